@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.26)
+# The core has no hot loops for -O3 to repay its build time with.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
+project(nvfuser LANGUAGES CXX)
+
+option(BUILD_TEST "Build the C++ tests" OFF)
+option(NVFUSER_WERROR "Treat compiler warnings as errors" OFF)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(LocatePackages)
+include(EmbedFiles)
+
+set(generated "${PROJECT_BINARY_DIR}/generated")
+nvfuser_locate_torch("${generated}")
+nvfuser_locate_cuda("${generated}")
+nvfuser_locate_pybind11()
+
+add_library(nvfuser_settings INTERFACE)
+target_compile_features(nvfuser_settings INTERFACE cxx_std_20)
+target_include_directories(nvfuser_settings INTERFACE csrc)
+target_include_directories(nvfuser_settings SYSTEM INTERFACE "${generated}")
+target_compile_options(nvfuser_settings INTERFACE
+  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${NVFUSER_WERROR}>:-Werror>)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# ---- the core: one shared library that sees neither Python nor torch
+
+# A part of the device library may use only what comes before it.
+set(device_library types hardware conversions memory indexing arithmetic reduction)
+list(TRANSFORM device_library REPLACE ".+" "csrc/device/\\0.cuh")
+nvfuser_embed_files("${generated}/device_library.inc" ${device_library})
+nvfuser_embed_files("${generated}/emulator_prelude.inc" csrc/emulator/abi.h csrc/emulator/hardware_twin.cuh)
+
+set(core_patterns ir index ops passes plan schedule kernel runtime emulator)
+list(TRANSFORM core_patterns REPLACE ".+" "csrc/\\0/*.cpp")
+file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
+find_package(Threads REQUIRED)
+add_library(nvfuser_codegen SHARED ${core_sources} "${generated}/device_library.inc" "${generated}/emulator_prelude.inc")
+target_link_libraries(nvfuser_codegen PUBLIC nvfuser_settings PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
+install(TARGETS nvfuser_codegen LIBRARY DESTINATION nvfuser/lib)
+
+# ---- the Python module
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${binding_sources})
+target_link_libraries(_C PRIVATE nvfuser_codegen)
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+install(TARGETS _C LIBRARY DESTINATION nvfuser)
+
+if(BUILD_TEST)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

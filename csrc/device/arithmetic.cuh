@@ -1,0 +1,150 @@
+//: Unsigned
+// Wide enough for T, and not promoted back to a signed type. Signed overflow would be undefined; torch wraps.
+template <class T>
+struct UnsignedFor {
+  using Type = decltype(T() + 0U);
+};
+template <>
+struct UnsignedFor<int64> {
+  using Type = uint64;
+};
+template <class T>
+using Unsigned = typename UnsignedFor<T>::Type;
+
+//: wrapping_add
+template <class T>
+inline T wrapping_add(T a, T b) {
+  return T(Unsigned<T>(a) + Unsigned<T>(b));
+}
+
+//: wrapping_sub
+template <class T>
+inline T wrapping_sub(T a, T b) {
+  return T(Unsigned<T>(a) - Unsigned<T>(b));
+}
+
+//: wrapping_mul
+template <class T>
+inline T wrapping_mul(T a, T b) {
+  return T(Unsigned<T>(a) * Unsigned<T>(b));
+}
+
+//: wrapping_neg
+template <class T>
+inline T wrapping_neg(T x) {
+  return T(-Unsigned<T>(x));
+}
+
+//: magnitude
+template <class T>
+inline T magnitude(T x) {
+  return x < T(0) ? wrapping_neg(x) : x;
+}
+
+//: complement
+template <class T>
+inline T complement(T x) {
+  return is_same<T, bool> ? T(!x) : T(~Unsigned<T>(x));
+}
+
+//: maximum
+template <class T>
+inline T maximum(T a, T b) {
+  if constexpr (is_same<T, float> || is_same<T, double>) {
+    if (a == b) return a == 0 ? a + b : a;  // +0 is the larger zero, in either order
+  }
+  return a > b || a != a ? a : b;
+}
+
+//: minimum
+template <class T>
+inline T minimum(T a, T b) {
+  if constexpr (is_same<T, float> || is_same<T, double>) {
+    if (a == b) return a == 0 ? -(-a - b) : a;
+  }
+  return a < b || a != a ? a : b;
+}
+
+//: truncated_quotient truncated_remainder
+// Dividing by 0 gives 0, and the lowest integer over -1 wraps, so that neither can trap.
+template <class T>
+inline bool is_minus_one(T x) {
+  return x < T(0) && x == T(-1);
+}
+
+//: truncated_quotient
+template <class T>
+inline T truncated_quotient(T a, T b) {
+  return b == T(0) ? T(0) : is_minus_one(b) ? wrapping_neg(a) : T(a / b);
+}
+
+//: truncated_remainder
+template <class T>
+inline T truncated_remainder(T a, T b) {
+  return b == T(0) || is_minus_one(b) ? T(0) : T(a % b);
+}
+
+//: floored
+// Gives a truncated remainder the sign of the divisor.
+template <class T>
+inline T floored(T rest, T divisor) {
+  return rest != T(0) && (rest < T(0)) != (divisor < T(0)) ? T(rest + divisor) : rest;
+}
+
+//: common_divisor
+template <class T>
+inline T common_divisor(T a, T b) {
+  a = magnitude(a);
+  b = magnitude(b);
+  while (a != 0) {
+    const T rest = truncated_remainder(b, a);
+    b = a;
+    a = rest;
+  }
+  return b;
+}
+
+//: integer_power
+template <class T>
+inline T integer_power(T base, T exponent) {
+  if (exponent < T(0)) return base == T(1) || base == T(-1) ? (exponent & 1 ? base : T(1)) : T(0);
+  T result = 1;
+  for (Unsigned<T> rest = exponent; rest != 0; rest >>= 1) {
+    if (rest & 1) result = wrapping_mul(result, base);
+    base = wrapping_mul(base, base);
+  }
+  return result;
+}
+
+//: shift_left
+template <class T>
+inline T shift_left(T a, T bits) {
+  return uint64(bits) < 8 * sizeof(T) ? T(Unsigned<T>(a) << bits) : T(0);
+}
+
+//: shift_right
+template <class T>
+inline T shift_right(T a, T bits) {
+  return uint64(bits) < 8 * sizeof(T) ? T(a >> bits) : T(a < T(0) ? -1 : 0);
+}
+
+//: shift_right_logical
+template <class T>
+inline T shift_right_logical(T a, T bits) {
+  constexpr Unsigned<T> kOwnBits = ~Unsigned<T>(0) >> 8 * (sizeof(Unsigned<T>) - sizeof(T));
+  return uint64(bits) < 8 * sizeof(T) ? T((Unsigned<T>(a) & kOwnBits) >> bits) : T(0);
+}
+
+//: interpolate
+// From the nearer end, so that both ends are exact.
+template <class T>
+inline T interpolate(T start, T end, T weight) {
+  return fabs(weight) < T(0.5) ? fma(weight, end - start, start) : fma(weight - 1, end - start, end);
+}
+
+//: hardware_exp
+inline float hardware_exp(float x) { return hardware_exp2(x * 1.442695041f); }
+
+//: hardware_sigmoid
+inline float hardware_sigmoid(float x) { return hardware_reciprocal_of_normal(1 + hardware_exp(-x)); }
+

@@ -1,0 +1,161 @@
+//: __global__
+#ifdef __CUDA_ARCH__  // on the host, the emulator supplies twins of these
+
+//: shared_base
+inline char* shared_base() {
+  extern __shared__ __align__(16) char base[];
+  return base;
+}
+
+//: load_words store_words
+template <int N>
+struct alignas(4 * N) Words {
+  unsigned at[N];
+};
+
+//: load_words
+template <int N>
+inline void load_words(const void* address, unsigned* words) {
+  const Words<N> loaded = *static_cast<const Words<N>*>(address);
+#pragma unroll
+  for (int i = 0; i < N; ++i) words[i] = loaded.at[i];
+}
+
+//: store_words
+template <int N>
+inline void store_words(void* address, const unsigned* words) {
+  Words<N> stored;
+#pragma unroll
+  for (int i = 0; i < N; ++i) stored.at[i] = words[i];
+  *static_cast<Words<N>*>(address) = stored;
+}
+
+//: shuffle_word
+inline unsigned shuffle_word(unsigned word, int lane_mask) { return __shfl_xor_sync(~0U, word, lane_mask); }
+
+//: block_sync
+inline void block_sync() { __syncthreads(); }
+
+//: cluster_announce_start
+inline void cluster_announce_start() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+
+//: cluster_wait
+inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+//: cluster_sync
+inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  cluster_wait();
+}
+
+//: peer_address
+// The same place in the shared memory of another block of the cluster.
+inline void* peer_address(void* own, int rank) {
+  void* peer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(own), "r"(rank));
+  return peer;
+}
+
+//: grid_sync
+// A cooperative launch gets a counter from the driver, which names it in two environment registers. The blocks'
+// arrivals add up to 2^31, so the last one flips the top bit and leaves the rest ready for the next barrier.
+inline void grid_sync() {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    unsigned high, low, before, now;
+    asm("mov.u32 %0, %%envreg1;" : "=r"(high));
+    asm("mov.u32 %0, %%envreg2;" : "=r"(low));
+    const uint64 counter = (uint64(high) << 32 | low) + 4;
+    const unsigned share = blockIdx.x + blockIdx.y == 0 ? (1U << 31) - (gridDim.x * gridDim.y - 1) : 1;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    } while ((before ^ now) >> 31 == 0);
+  }
+  __syncthreads();
+}
+
+//: half_to_float
+inline float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+//: floats_to_halves
+inline unsigned floats_to_halves(float low, float high) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+//: floats_to_bfloats
+inline unsigned floats_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  const auto rounded = [](float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fffU : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(high) << 16 | rounded(low);
+#endif
+}
+
+//: maximum
+#if __CUDA_ARCH__ >= 800
+inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+//: minimum
+#if __CUDA_ARCH__ >= 800
+inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+//: hardware_exp2
+inline float hardware_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: hardware_reciprocal_of_normal
+inline float hardware_reciprocal_of_normal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: hardware_div
+inline float hardware_div(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+//: hardware_tanh
+inline float hardware_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+//: multiply_high
+inline unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }
+
+//: fail_assertion
+inline void fail_assertion(const char* message) { __assertfail(message, "nvfuser", 0, "generated kernel", 1); }
+
+//: __global__
+#endif
+

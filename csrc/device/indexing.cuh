@@ -1,0 +1,26 @@
+//: divide modulo
+// No index that matters is negative, so these skip the work of signed division.
+inline int divide(int x, int divisor) { return int(unsigned(x) / unsigned(divisor)); }
+inline int modulo(int x, int divisor) { return int(unsigned(x) % unsigned(divisor)); }
+inline int64 divide(int64 x, int64 divisor) { return int64(uint64(x) / uint64(divisor)); }
+inline int64 modulo(int64 x, int64 divisor) { return int64(uint64(x) % uint64(divisor)); }
+inline int64 divide(int64 x, int divisor) { return divide(x, int64(divisor)); }
+inline int64 modulo(int64 x, int divisor) { return modulo(x, int64(divisor)); }
+
+//: Divisor
+// Worked out on the host; exact for dividends below 2^31.
+struct Divisor {
+  unsigned value;
+  unsigned multiplier;
+  unsigned shift;
+};
+inline int divide(int x, Divisor by) { return int(multiply_high(x, by.multiplier) >> by.shift); }
+inline int modulo(int x, Divisor by) { return int(x - divide(x, by) * by.value); }
+
+//: checked_index
+inline int64 checked_index(int64 index, int64 extent, bool is_used) {
+  if (uint64(index) < uint64(extent)) return index;
+  if (is_used) fail_assertion("an index is out of range for the axis that it selects from");
+  return 0;
+}
+

@@ -1,0 +1,105 @@
+//: Team
+// The threads of a block that share a reduction: Size of them, Stride apart.
+template <int Stride, int Size, int BlockThreads>
+struct Team {
+  static constexpr int kStride = Stride;
+  static constexpr int kSize = Size;
+  static constexpr int kCount = BlockThreads / Size;
+  static constexpr int kInWarp = Stride >= 32 ? 1 : Stride * Size < 32 ? Size : 32 / Stride;
+  static constexpr int kWarps = Size / kInWarp;
+
+  static int number() { return threadIdx.x / (Stride * Size) * Stride + threadIdx.x % Stride; }
+  static int member() { return threadIdx.x / Stride % Size; }
+};
+
+//: butterfly
+// Combines Count lanes, Stride apart. Every combiner is commutative, so all of them get the same bits.
+template <int Stride, int Count, class T, class Combine>
+inline T butterfly(T own, Combine combine) {
+#pragma unroll
+  for (int distance = Stride * Count / 2; distance >= Stride; distance /= 2) {
+    unsigned words[(sizeof(T) + 3) / 4] = {};
+    memcpy(words, &own, sizeof own);
+#pragma unroll
+    for (unsigned& word : words) word = shuffle_word(word, distance);
+    T other;
+    memcpy(&other, words, sizeof other);
+    own = combine(own, other);
+  }
+  return own;
+}
+
+//: warp_reduce
+template <class Team, class T, int N, class Combine>
+inline void warp_reduce(T (&totals)[N], Combine combine) {
+#pragma unroll
+  for (T& total : totals) total = butterfly<Team::kStride, Team::kInWarp>(total, combine);
+}
+
+//: block_publish
+template <class Team, class T, int N>
+inline void block_publish(const T (&totals)[N], T* partials) {
+  if (Team::member() % Team::kInWarp != 0) return;
+  const int warp = Team::member() / Team::kInWarp;
+#pragma unroll
+  for (int i = 0; i < N; ++i) partials[(i * Team::kWarps + warp) * Team::kCount + Team::number()] = totals[i];
+}
+
+//: block_collect
+// The members in each warp share out the partials.
+template <class Team, class T, int N, class Combine>
+inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
+  constexpr int kSharers = Team::kWarps <= 4 ? 1 : Team::kWarps < Team::kInWarp ? Team::kWarps : Team::kInWarp;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const T* own = &partials[(i * Team::kWarps + Team::member() % kSharers) * Team::kCount + Team::number()];
+    T total = own[0];
+#pragma unroll
+    for (int warp = kSharers; warp < Team::kWarps; warp += kSharers) total = combine(total, own[warp * Team::kCount]);
+    totals[i] = butterfly<Team::kStride, kSharers>(total, combine);
+  }
+}
+
+//: cluster_publish
+// Each block pushes its totals to every peer, so that nothing remote is read and blocks may exit freely.
+template <class Team, int Parts, class T, int N>
+inline void cluster_publish(const T (&totals)[N], T* partials) {
+  for (int peer = Team::member(); peer < Parts; peer += Team::kSize) {
+    T* remote = static_cast<T*>(peer_address(partials, peer));
+#pragma unroll
+    for (int i = 0; i < N; ++i) remote[(i * Parts + blockIdx.y) * Team::kCount + Team::number()] = totals[i];
+  }
+}
+
+//: cluster_collect
+template <class Team, int Parts, class T, int N, class Combine>
+inline void cluster_collect(T (&totals)[N], const T* partials, Combine combine) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const T* own = &partials[i * Parts * Team::kCount + Team::number()];
+    totals[i] = own[0];
+#pragma unroll
+    for (int part = 1; part < Parts; ++part) totals[i] = combine(totals[i], own[part * Team::kCount]);
+  }
+}
+
+//: grid_publish
+template <class Team, class T, int N>
+inline void grid_publish(const T (&totals)[N], T* partials) {
+  if (Team::member() != 0) return;
+  T* own = &partials[(blockIdx.x * gridDim.y + blockIdx.y) * N * Team::kCount + Team::number()];
+#pragma unroll
+  for (int i = 0; i < N; ++i) own[i * Team::kCount] = totals[i];
+}
+
+//: grid_collect
+// Adds this member's share of the blocks' totals to its own.
+template <class Team, class T, int N, class Combine>
+inline void grid_collect(T (&totals)[N], const T* partials, Combine combine) {
+  for (unsigned part = Team::member(); part < gridDim.y; part += Team::kSize) {
+    const T* theirs = &partials[(blockIdx.x * gridDim.y + part) * N * Team::kCount + Team::number()];
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[i] = combine(totals[i], theirs[i * Team::kCount]);
+  }
+}
+

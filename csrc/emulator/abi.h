@@ -1,0 +1,29 @@
+// What an emulated kernel and the scheduler that runs it know of each other. The text of this file is also put
+// ahead of every kernel, so it includes nothing.
+#ifndef NVFUSER_EMULATOR_ABI
+#define NVFUSER_EMULATOR_ABI
+
+struct EmulatedIndex {
+  unsigned x, y, z;
+};
+
+/// The scheduler rewrites the first fields whenever it switches threads.
+struct EmulatedThread {
+  EmulatedIndex thread;
+  EmulatedIndex block;
+  EmulatedIndex grid;
+  char* shared;
+
+  unsigned (*shuffle)(unsigned word, int lane_mask);
+  void (*block_sync)();
+  void (*cluster_arrive)();
+  void (*cluster_wait)();
+  void (*grid_sync)();
+  char* (*peer_shared)(int rank);
+  /// Ends the launch; it does not return.
+  void (*fail)(const char* message);
+};
+
+using EmulatedKernel = void (*)(const EmulatedThread* thread, void** parameters);
+
+#endif

@@ -1,0 +1,139 @@
+// Host twins of device/hardware.cuh, and of what NVRTC has built in. With abi.h it precedes every emulated
+// kernel. It includes nothing, because parsing one system header would take longer than the kernel.
+
+#define __global__
+#define __launch_bounds__(...)
+#define memcpy __builtin_memcpy
+
+static const EmulatedThread* emulated;
+#define threadIdx (emulated->thread)
+#define blockIdx (emulated->block)
+#define gridDim (emulated->grid)
+
+// ---- maths
+
+#define TWIN_UNARY(name)                  \
+  extern "C" double name(double) noexcept; \
+  inline float name(float x) { return __builtin_##name##f(x); }
+#define TWIN_BINARY(name)                         \
+  extern "C" double name(double, double) noexcept; \
+  inline float name(float a, float b) { return __builtin_##name##f(a, b); }
+
+// clang-format off
+TWIN_UNARY(acos) TWIN_UNARY(acosh) TWIN_UNARY(asin) TWIN_UNARY(asinh) TWIN_UNARY(atan) TWIN_UNARY(atanh)
+TWIN_UNARY(ceil) TWIN_UNARY(cos) TWIN_UNARY(cosh) TWIN_UNARY(erf) TWIN_UNARY(erfc) TWIN_UNARY(exp) TWIN_UNARY(exp2)
+TWIN_UNARY(expm1) TWIN_UNARY(fabs) TWIN_UNARY(floor) TWIN_UNARY(lgamma) TWIN_UNARY(log) TWIN_UNARY(log10)
+TWIN_UNARY(log1p) TWIN_UNARY(log2) TWIN_UNARY(rint) TWIN_UNARY(sin) TWIN_UNARY(sinh) TWIN_UNARY(sqrt) TWIN_UNARY(tan)
+TWIN_UNARY(tanh) TWIN_UNARY(trunc)
+TWIN_BINARY(atan2) TWIN_BINARY(copysign) TWIN_BINARY(fmod) TWIN_BINARY(hypot) TWIN_BINARY(nextafter) TWIN_BINARY(pow)
+extern "C" double fma(double, double, double) noexcept;
+// clang-format on
+
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline float rsqrt(float x) { return float(rsqrt(double(x))); }
+
+// Newton's method on log(erfc(x)), which is concave and so cannot diverge.
+inline double erfcinv(double y) {
+  if (!(y > 0 && y < 2)) return y == 0 ? __builtin_inf() : y == 2 ? -__builtin_inf() : __builtin_nan("");
+  if (y > 1) return -erfcinv(2 - y);
+  long double x = __builtin_sqrtl(-__builtin_logl(y));
+  for (int i = 0; i < 12; ++i) {
+    const long double tail = __builtin_erfcl(x);
+    x += __builtin_logl(tail / y) * tail * __builtin_expl(x * x) * 0.886226925452758013649L;
+  }
+  return double(x);
+}
+
+inline double erfinv(double y) {
+  if (!(fabs(y) < 0.5)) return copysign(erfcinv(1 - fabs(y)), y);
+  double x = y;
+  for (int i = 0; i < 8; ++i) x -= (erf(x) - y) * exp(x * x) * 0.886226925452758013649;
+  return copysign(x, y);
+}
+
+inline float erfcinv(float y) { return float(erfcinv(double(y))); }
+inline float erfinv(float y) { return float(erfinv(double(y))); }
+
+inline float twin_flushed(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
+inline float hardware_exp2(float x) { return twin_flushed(exp2(x)); }
+inline float hardware_reciprocal_of_normal(float x) { return twin_flushed(1 / twin_flushed(x)); }
+inline float hardware_div(float a, float b) { return a / b; }
+inline float hardware_tanh(float x) { return tanh(x); }
+inline unsigned multiply_high(unsigned a, unsigned b) { return unsigned(1ULL * a * b >> 32); }
+
+// ---- 16-bit floats
+
+inline float half_to_float(unsigned short bits) {
+  const int exponent = bits >> 10 & 31;
+  const int fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? __builtin_nanf("") : __builtin_inff())
+                     : exponent == 0 ? fraction * 0x1p-24f
+                                     : __builtin_ldexpf(float(1024 + fraction), exponent - 25);
+  return bits >> 15 ? -size : size;
+}
+
+inline unsigned twin_half(float x) {
+  const unsigned sign = __builtin_signbit(x) ? 0x8000 : 0;
+  const float size = fabs(x);
+  if (!(size < 65520)) return size != size ? 0x7fff : sign | 0x7c00;
+  const int exponent = size < 0x1p-14f ? -14 : __builtin_ilogbf(size);
+  return sign | (((exponent + 14) << 10) + unsigned(rint(__builtin_ldexpf(size, 10 - exponent))));
+}
+
+inline unsigned twin_bfloat(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline unsigned floats_to_halves(float low, float high) { return twin_half(high) << 16 | twin_half(low); }
+inline unsigned floats_to_bfloats(float low, float high) { return twin_bfloat(high) << 16 | twin_bfloat(low); }
+
+// ---- memory and synchronisation
+
+inline void fail_assertion(const char* message) { emulated->fail(message); }
+
+inline void twin_check_aligned(const void* address, unsigned long bytes) {
+  if (reinterpret_cast<unsigned long>(address) % bytes != 0) emulated->fail("a vector access is misaligned");
+}
+
+template <int N>
+inline void load_words(const void* address, unsigned* words) {
+  twin_check_aligned(address, 4 * N);
+  memcpy(words, address, 4 * N);
+}
+
+template <int N>
+inline void store_words(void* address, const unsigned* words) {
+  twin_check_aligned(address, 4 * N);
+  memcpy(address, words, 4 * N);
+}
+
+inline char* shared_base() { return emulated->shared; }
+inline void* peer_address(void* own, int rank) { return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base()); }
+inline unsigned shuffle_word(unsigned word, int lane_mask) { return emulated->shuffle(word, lane_mask); }
+inline void block_sync() { emulated->block_sync(); }
+inline void cluster_announce_start() { emulated->cluster_arrive(); }
+inline void cluster_wait() { emulated->cluster_wait(); }
+inline void cluster_sync() {
+  emulated->cluster_arrive();
+  emulated->cluster_wait();
+}
+inline void grid_sync() { emulated->grid_sync(); }
+
+// ---- launching
+
+template <int... Positions, class... Parameters>
+inline void twin_launch(void (*kernel)(Parameters...), void** parameters) {
+  if constexpr (sizeof...(Positions) == sizeof...(Parameters)) {
+    kernel(*static_cast<Parameters*>(parameters[Positions])...);
+  } else {
+    twin_launch<Positions..., sizeof...(Positions)>(kernel, parameters);
+  }
+}
+
+#define TWIN_ENTRY(kernel)                                                             \
+  extern "C" void emulated_kernel(const EmulatedThread* thread, void** parameters) { \
+    emulated = thread;                                                                 \
+    twin_launch<>(kernel, parameters);                                                 \
+  }

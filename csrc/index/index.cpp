@@ -1,0 +1,178 @@
+#include "index/index.h"
+
+#include <algorithm>
+
+#include "ir/require.h"
+
+namespace nvfuser {
+
+Index::Index(Term term) {
+  if (term.scale != 0) terms_.push_back(std::move(term));
+}
+
+Index Index::symbol(std::string name, Range range, int64_t multiple) {
+  const size_t hash = std::hash<std::string>()(name);
+  Atom atom{.name = std::move(name), .range = range, .multiple = multiple, .hash = hash};
+  return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
+}
+
+Index Index::counter(std::string name, int64_t extent) {
+  return extent <= 1 ? Index() : symbol(std::move(name), {0, extent - 1});
+}
+
+bool Index::is_affine() const {
+  return std::ranges::all_of(terms_, [](const Term& term) { return term.atom->is_symbol(); });
+}
+
+const std::string& Index::name() const {
+  NVF_ENSURE(terms_.size() == 1 && terms_[0].atom->is_symbol());
+  return terms_[0].atom->name;
+}
+
+Range Index::range() const {
+  Range total{constant_.value, constant_.value};
+  for (const auto& [atom, scale] : terms_) {
+    const int64_t at_min = atom->range.min * scale.value;
+    const int64_t at_max = atom->range.max * scale.value;
+    total.min += std::min(at_min, at_max);
+    total.max += std::max(at_min, at_max);
+  }
+  return total;
+}
+
+int64_t Index::multiple() const {
+  int64_t common = std::abs(constant_.value);
+  for (const auto& [atom, scale] : terms_) common = std::gcd(common, atom->multiple * scale.value);
+  return common;
+}
+
+int64_t Index::scale_of(std::string_view symbol) const {
+  for (const auto& [atom, scale] : terms_) {
+    if (atom->name == symbol) return scale.value;
+  }
+  return 0;
+}
+
+bool Index::mentions(std::string_view symbol) const {
+  return std::ranges::any_of(terms_, [&](const Term& term) {
+    return term.atom->is_symbol() ? term.atom->name == symbol : term.atom->of.mentions(symbol);
+  });
+}
+
+void Index::for_each_symbol(const std::function<void(const Atom&)>& visit) const {
+  for (const Term& term : terms_) {
+    if (term.atom->is_symbol()) {
+      visit(*term.atom);
+    } else {
+      term.atom->of.for_each_symbol(visit);
+    }
+  }
+}
+
+int64_t Index::evaluate(const std::function<int64_t(const Atom&)>& value_of_symbol) const {
+  int64_t total = constant_.value;
+  for (const auto& [atom, scale] : terms_) {
+    int64_t value = atom->is_symbol() ? value_of_symbol(*atom) : atom->of.evaluate(value_of_symbol);
+    value /= atom->divisor.value;
+    total += scale.value * (atom->modulus == 0 ? value : value % atom->modulus.value);
+  }
+  return total;
+}
+
+Index Index::substitute(const Substitution& replacements) const {
+  Index result = constant_;
+  result.terms_.reserve(terms_.size());
+  const auto add_scaled = [&](const Index& part, Number scale) {
+    for (const Term& term : part.terms_) result.add_term({term.atom, term.scale * scale});
+    result.constant_ = result.constant_ + part.constant_ * scale;
+  };
+  for (const Term& term : terms_) {
+    const Atom& atom = *term.atom;
+    if (!atom.is_symbol()) {
+      add_scaled(digit(atom.of.substitute(replacements), atom.divisor, atom.modulus), term.scale);
+    } else if (auto found = std::ranges::find(replacements, atom.name, &Substitution::value_type::first);
+               found != replacements.end()) {
+      add_scaled(found->second, term.scale);
+    } else {
+      result.add_term(term);
+    }
+  }
+  result.rejoin_digits();
+  return result;
+}
+
+size_t Index::hash() const {
+  auto sum = static_cast<size_t>(constant_.value);  // a sum, because the order of terms means nothing
+  for (const auto& [atom, scale] : terms_) sum += hash_combine(atom->hash, scale.value);
+  return sum;
+}
+
+std::string Index::to_string() const {
+  std::vector<std::string> parts;
+  for (const auto& [atom, scale] : terms_) {
+    std::string text = atom->is_symbol() ? atom->name : fmt::format("({})", atom->of.to_string());
+    if (atom->divisor != 1) text += fmt::format(" / {}", atom->divisor.value);
+    if (atom->modulus != 0) text += fmt::format(" % {}", atom->modulus.value);
+    parts.push_back(scale == 1 ? text : fmt::format("{} * {}", text, scale.value));
+  }
+  if (constant_ != 0 || parts.empty()) parts.push_back(std::to_string(constant_.value));
+  return fmt::format("{}", fmt::join(parts, " + "));
+}
+
+Index& Index::operator+=(const Index& other) {
+  for (const Term& term : other.terms_) add_term(term);
+  constant_ = constant_ + other.constant_;
+  rejoin_digits();
+  return *this;
+}
+
+Index& Index::scale_by(Number factor) {
+  if (factor == 0) terms_.clear();
+  for (Term& term : terms_) term.scale = term.scale * factor;
+  constant_ = constant_ * factor;
+  return *this;
+}
+
+void Index::add_term(const Term& term) {
+  const auto same = std::ranges::find_if(terms_, [&](const Term& own) { return *own.atom == *term.atom; });
+  if (same == terms_.end()) {
+    if (term.scale != 0) terms_.push_back(term);
+  } else if (same->scale = same->scale + term.scale; same->scale == 0) {
+    terms_.erase(same);
+  }
+}
+
+bool operator==(const Index& a, const Index& b) {
+  return a.constant_ == b.constant_ && std::ranges::is_permutation(a.terms_, b.terms_, [](const Term& x, const Term& y) {
+           return x.scale == y.scale && *x.atom == *y.atom;
+         });
+}
+
+bool operator==(const Atom& a, const Atom& b) {
+  return a.hash == b.hash && a.name == b.name && a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of;
+}
+
+Index offset_of(std::span<const Index> coordinates, std::span<const int64_t> strides) {
+  Index offset;
+  for (size_t i = 0; i < coordinates.size(); ++i) offset += coordinates[i] * Number::dynamic(strides[i]);
+  return offset;
+}
+
+std::vector<Index> unflatten(const Index& flat, std::span<const int64_t> extents) {
+  std::vector<Index> coordinates(extents.size());
+  const int64_t total = product(extents);
+  int64_t inner = 1;
+  for (size_t i = extents.size(); i-- > 0; inner *= extents[i]) {
+    if (extents[i] == 1) continue;
+    const bool is_outermost = inner * extents[i] == total;
+    coordinates[i] = digit(flat, Number::dynamic(inner), is_outermost ? 0 : Number::dynamic(extents[i]));
+  }
+  return coordinates;
+}
+
+std::vector<Index> substitute(std::vector<Index> indices, const Substitution& replacements) {
+  for (Index& index : indices) index = index.substitute(replacements);
+  return indices;
+}
+
+}  // namespace nvfuser

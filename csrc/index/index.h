@@ -1,0 +1,135 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "index/arithmetic.h"
+
+namespace nvfuser {
+
+/// An integer that the planner knows. A dynamic one reaches the kernel as an argument, so that the
+/// kernel's text serves other sizes too; arithmetic passes the flag on and comparison ignores it.
+struct Number {
+  int64_t value = 0;
+  bool is_dynamic = false;
+
+  Number() = default;
+  Number(int64_t literal) : value(literal) {}  // NOLINT(google-explicit-constructor)
+  static Number dynamic(int64_t value) { return Number(value).with_flag(true); }
+
+  friend bool operator==(Number a, Number b) { return a.value == b.value; }
+  friend Number operator+(Number a, Number b) { return Number(a.value + b.value).with_flag(either(a, b)); }
+  friend Number operator*(Number a, Number b) { return Number(a.value * b.value).with_flag(either(a, b)); }
+  friend Number operator/(Number a, Number b) { return Number(a.value / b.value).with_flag(either(a, b)); }
+
+ private:
+  static bool either(Number a, Number b) { return a.is_dynamic || b.is_dynamic; }
+  /// Being 0, 1 or -1 is a fact that the text may hold.
+  Number with_flag(bool flag) {
+    is_dynamic = flag && (value < -1 || value > 1);
+    return *this;
+  }
+};
+
+/// Both ends are included.
+struct Range {
+  int64_t min = 0;
+  int64_t max = 0;
+};
+
+struct Atom;
+
+struct Term {
+  std::shared_ptr<const Atom> atom;
+  Number scale;
+};
+
+class Index;
+/// Replacements for symbols, by name.
+using Substitution = std::vector<std::pair<std::string, Index>>;
+
+/// An integer expression, always simplified: a constant plus scaled atoms.
+class Index {
+ public:
+  Index() = default;
+  Index(Number constant) : constant_(constant) {}   // NOLINT(google-explicit-constructor)
+  Index(int64_t constant) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  explicit Index(Term term);
+
+  /// A variable within `range` that is a multiple of `multiple`. Its name is its identity.
+  static Index symbol(std::string name, Range range, int64_t multiple = 1);
+  /// A variable that counts from 0 up to `extent`; just 0 if that is 1.
+  static Index counter(std::string name, int64_t extent);
+
+  const std::vector<Term>& terms() const { return terms_; }
+  Number constant() const { return constant_; }
+  bool is_constant() const { return terms_.empty(); }
+  /// Whether it holds no division or remainder.
+  bool is_affine() const;
+  /// The name of the symbol that is all of this expression.
+  const std::string& name() const;
+
+  Range range() const;
+  /// The largest number known to divide it; 0 if it is 0.
+  int64_t multiple() const;
+  /// The scale of a symbol's own term, not counting its uses under division.
+  int64_t scale_of(std::string_view symbol) const;
+  bool mentions(std::string_view symbol) const;
+  void for_each_symbol(const std::function<void(const Atom&)>& visit) const;
+  int64_t evaluate(const std::function<int64_t(const Atom&)>& value_of_symbol) const;
+  /// Replaces all the symbols at once.
+  Index substitute(const Substitution& replacements) const;
+
+  size_t hash() const;
+  std::string to_string() const;
+
+  Index& operator+=(const Index& other);
+  friend Index operator+(Index a, const Index& b) { return a += b; }
+  friend Index operator-(Index a, const Index& b) { return a += b * -1; }
+  friend Index operator*(Index a, Number factor) { return a.scale_by(factor); }
+  friend bool operator==(const Index& a, const Index& b);
+
+ private:
+  Index& scale_by(Number factor);
+  void add_term(const Term& term);
+  void rejoin_digits();
+
+  std::vector<Term> terms_;  // in order of first appearance, so that text does not depend on sizes
+  Number constant_;
+};
+
+/// A symbol, or a digit of another expression: `(of / divisor) % modulus`, where a modulus of 0 means none.
+struct Atom {
+  std::string name;
+  Index of;
+  Number divisor = 1;
+  Number modulus = 0;
+  Range range;
+  int64_t multiple = 1;
+  size_t hash = 0;
+
+  bool is_symbol() const { return !name.empty(); }
+  friend bool operator==(const Atom& a, const Atom& b);
+};
+
+/// `(x / divisor) % modulus`. Wherever `x` is negative the result is unspecified.
+Index digit(Index x, Number divisor, Number modulus);
+inline Index operator/(const Index& x, Number divisor) { return digit(x, divisor, 0); }
+inline Index operator%(const Index& x, Number modulus) { return digit(x, 1, modulus); }
+
+/// `x == high + low`, where for some factor g of the step, g divides `high` and `0 <= low < g`.
+/// So `low`, which leaves `high` at least one term, never carries `x` across a multiple of the step.
+struct HighAndLow {
+  Index high;
+  Index low;
+};
+HighAndLow separate_low_part(const Index& x, int64_t step);
+
+/// The sum of `coordinates[i] * strides[i]`, with dynamic strides.
+Index offset_of(std::span<const Index> coordinates, std::span<const int64_t> strides);
+/// The coordinates of row-major position `flat` in a shape of dynamic extents.
+std::vector<Index> unflatten(const Index& flat, std::span<const int64_t> extents);
+std::vector<Index> substitute(std::vector<Index> indices, const Substitution& replacements);
+
+}  // namespace nvfuser

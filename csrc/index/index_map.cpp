@@ -1,0 +1,61 @@
+#include "index/index_map.h"
+
+namespace nvfuser {
+
+std::string coordinate_name(size_t axis, char prefix) { return prefix + std::to_string(axis); }
+
+std::vector<Index> coordinates_of(const Shape& shape, char prefix) {
+  std::vector<Index> coordinates;
+  coordinates.reserve(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    coordinates.push_back(Index::counter(coordinate_name(axis, prefix), shape[axis]));
+  }
+  return coordinates;
+}
+
+Substitution at_coordinates(std::span<const Index> coordinates, char prefix) {
+  Substitution values;
+  values.reserve(coordinates.size());
+  for (size_t axis = 0; axis < coordinates.size(); ++axis) {
+    values.emplace_back(coordinate_name(axis, prefix), coordinates[axis]);
+  }
+  return values;
+}
+
+IndexMap broadcast_map(const Shape& from, const Shape& to) {
+  std::vector<Index> coordinates = coordinates_of(to);
+  coordinates.erase(coordinates.begin(), coordinates.end() - std::ssize(from));
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] == 1) coordinates[axis] = 0;
+  }
+  return {.coordinates = coordinates};
+}
+
+IndexMap reshape_map(const Shape& from, const Shape& to) {
+  return {.coordinates = unflatten(offset_of(coordinates_of(to), row_major_strides(to)), from)};
+}
+
+Shape dense_strides(const Shape& shape, std::span<const int64_t> order) {
+  Shape strides(shape.size());
+  int64_t inner = 1;
+  for (size_t position = order.size(); position-- > 0;) {
+    strides[order[position]] = inner;
+    inner *= std::max<int64_t>(shape[order[position]], 1);
+  }
+  return strides;
+}
+
+Shape row_major_strides(const Shape& shape) {
+  Shape order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return dense_strides(shape, order);
+}
+
+int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment) {
+  const Index first = offset - Index::counter(lane, lanes);
+  if (first.mentions(lane)) return 1;
+  const int64_t common = std::gcd(std::gcd(lanes, alignment), first.multiple());
+  return common & -common;
+}
+
+}  // namespace nvfuser

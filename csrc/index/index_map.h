@@ -1,0 +1,34 @@
+#pragma once
+
+#include "index/condition.h"
+
+namespace nvfuser {
+
+/// Where a consumer's element comes from: the producer's coordinates as functions of the consumer's,
+/// which appear as the symbols of `coordinates_of`. They mean something only where `valid` holds.
+struct IndexMap {
+  std::vector<Index> coordinates;
+  Condition valid;
+
+  friend bool operator==(const IndexMap&, const IndexMap&) = default;
+};
+
+/// One symbol for each axis of `shape`, named `prefix` and its position.
+std::vector<Index> coordinates_of(const Shape& shape, char prefix = 'd');
+std::string coordinate_name(size_t axis, char prefix = 'd');
+/// Gives the symbols of `coordinates_of` these values.
+Substitution at_coordinates(std::span<const Index> coordinates, char prefix = 'd');
+
+/// Axes of size 1 in `from` stretch, and `to` may have more axes in front.
+IndexMap broadcast_map(const Shape& from, const Shape& to);
+IndexMap reshape_map(const Shape& from, const Shape& to);
+
+/// Strides without gaps, with `order` listing the axes outermost first.
+Shape dense_strides(const Shape& shape, std::span<const int64_t> order);
+Shape row_major_strides(const Shape& shape);
+
+/// The most elements, a power of two up to `lanes`, that one aligned access can take from `offset` as
+/// the symbol `lane` counts up. `alignment` is that of the buffer, in elements.
+int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment);
+
+}  // namespace nvfuser

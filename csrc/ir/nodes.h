@@ -1,0 +1,133 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/exceptions.h"
+#include "ir/type.h"
+
+namespace nvfuser {
+
+class Expr;
+class Fusion;
+class IrCloner;
+
+/// A node of the IR, owned by one Fusion.
+class Statement {
+ public:
+  virtual ~Statement() = default;
+  Statement& operator=(const Statement&) = delete;
+
+  Fusion* fusion() const { return fusion_; }
+  /// Counts nodes of one class in order of creation.
+  int64_t name() const { return name_; }
+  virtual std::string toString() const = 0;
+
+  template <class T>
+  bool isA() const {
+    return dynamic_cast<const T*>(this) != nullptr;
+  }
+  template <class T>
+  const T* as() const {
+    if (!isA<T>()) throw Error(toString() + " is not of the class that it was cast to");
+    return static_cast<const T*>(this);
+  }
+  template <class T>
+  T* as() {
+    return const_cast<T*>(static_cast<const Statement*>(this)->as<T>());
+  }
+
+ protected:
+  Statement() = default;
+  Statement(const Statement&) = default;
+
+ private:
+  friend class Fusion;
+  /// A copy that points into the original's fusion until relink() is called.
+  virtual std::unique_ptr<Statement> shallowCopy() const = 0;
+  virtual void relink(const IrCloner& cloner) = 0;
+
+  Fusion* fusion_ = nullptr;
+  int64_t name_ = -1;
+};
+
+/// A value. Plain Vals are scalars.
+class Val : public Statement {
+ public:
+  explicit Val(DataType dtype);
+  explicit Val(const PolymorphicValue& value, DataType dtype = DataType::Null);
+
+  DataType dtype() const { return dtype_; }
+  /// Set for literals alone.
+  const std::optional<PolymorphicValue>& value() const { return value_; }
+  std::optional<int64_t> constantInt() const;
+  Expr* definition() const { return definition_; }
+  const std::vector<Expr*>& uses() const { return uses_; }
+  bool isFusionInput() const { return is_input_; }
+  std::string toString() const override;
+
+ protected:
+  void relink(const IrCloner& cloner) override;
+
+ private:
+  friend class Fusion;
+  std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<Val>(*this); }
+
+  DataType dtype_;
+  std::optional<PolymorphicValue> value_;
+  Expr* definition_ = nullptr;
+  std::vector<Expr*> uses_;
+  bool is_input_ = false;
+};
+
+/// What an Expr does, with its (inputs) and [attributes].
+enum class OpKind : uint8_t {
+  Elementwise,  // (operands...), a row of the op table
+  Cast,         // (x)
+  Reduce,       // (x) [axes...], by sum, prod, max or min
+  Size,         // (x) [axis]
+  Broadcast,    // (x) [whether each output axis is new...]
+  Expand,       // (x, sizes...)
+  Permute,      // (x) [input axis of each output axis...]
+  Squeeze,      // (x) [axes...]
+  Reshape,      // (x, sizes...)
+  Slice,        // (x, starts..., ends..., steps...) [whether bounds are taken as given]
+  Pad,          // (x, fill, before and after for each axis, last axis first...)
+  Cat,          // (pieces...) [axis]
+  Gather,       // (x, index) [axis]
+  Full,         // (fill, sizes...)
+  Iota,         // (length)
+  Split,        // (axis) [factor, whether it sizes the inner axis] -> outer, inner
+  Merge,        // (outer, inner)
+};
+
+/// An operation. There is one class for all of them: ops differ in data alone.
+class Expr final : public Statement {
+ public:
+  Expr(OpKind kind, std::string op_name, std::vector<Val*> inputs, std::vector<Val*> outputs,
+       std::vector<int64_t> attributes = {});
+
+  OpKind kind() const { return kind_; }
+  const std::string& opName() const { return op_name_; }
+  const std::vector<Val*>& inputs() const { return inputs_; }
+  const std::vector<Val*>& outputs() const { return outputs_; }
+  const std::vector<int64_t>& attributes() const { return attributes_; }
+  Val* input(size_t index) const { return inputs_.at(index); }
+  Val* output(size_t index) const { return outputs_.at(index); }
+  int64_t attribute(size_t index) const { return attributes_.at(index); }
+  std::string toString() const override;
+
+ private:
+  std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<Expr>(*this); }
+  void relink(const IrCloner& cloner) override;
+
+  OpKind kind_;
+  std::string op_name_;
+  std::vector<Val*> inputs_;
+  std::vector<Val*> outputs_;
+  std::vector<int64_t> attributes_;
+};
+
+}  // namespace nvfuser

@@ -1,0 +1,84 @@
+#include "ir/tensor_view.h"
+
+#include <algorithm>
+
+#include "ir/fusion.h"
+#include "ir/require.h"
+
+namespace nvfuser {
+
+std::string IterDomain::toString() const {
+  const char letter = "irb?"[static_cast<size_t>(type_)];
+  const std::string binding = parallel_type_ == ParallelType::Serial ? "" : fmt::format(":{}", parallel_type_);
+  return fmt::format("{}{{{}}}{}", letter, extent_->toString(), binding);
+}
+
+void IterDomain::relink(const IrCloner& cloner) {
+  Val::relink(cloner);
+  extent_ = cloner.clone(extent_);
+}
+
+TensorView::TensorView(Domain logical, DataType dtype, Domain root)
+    : Val(dtype), root_(std::move(root)), logical_(std::move(logical)), loop_(logical_) {
+  for (const IterDomain* id : logical_) {
+    contiguity_.push_back(id->isBroadcast() || id->isReduction() ? std::nullopt : std::optional(true));
+  }
+}
+
+void TensorView::setAllocationDomain(Domain allocation, Contiguity contiguity) {
+  NVF_REQUIRE(std::ranges::is_permutation(allocation, logical_),
+              "the allocation domain of {} must hold each of its logical axes once", toString());
+  NVF_REQUIRE(contiguity.size() == allocation.size(), "expected {} contiguity flags for {}, but got {}",
+              allocation.size(), toString(), contiguity.size());
+  allocation_ = std::move(allocation);
+  contiguity_ = std::move(contiguity);
+}
+
+Domain TensorView::dims() const {
+  Domain kept = logical_;
+  std::erase_if(kept, [](const IterDomain* id) { return id->isReduction(); });
+  return kept;
+}
+
+int64_t TensorView::rank() const {
+  return std::ranges::count_if(logical_, [](const IterDomain* id) { return !id->isReduction(); });
+}
+
+std::vector<int64_t> TensorView::memoryOrder() const {
+  const Domain kept = dims();
+  std::vector<int64_t> order;
+  for (const IterDomain* id : getMaybeAllocationDomain()) {
+    if (!id->isReduction()) order.push_back(std::ranges::find(kept, id) - kept.begin());
+  }
+  return order;
+}
+
+void TensorView::setCpuScalar(bool is_cpu_scalar) {
+  NVF_REQUIRE(!is_cpu_scalar || logical_.empty(), "is_cpu is for tensors of rank 0, but this one has rank {}", rank());
+  is_cpu_scalar_ = is_cpu_scalar;
+}
+
+IterDomain* TensorView::axis(int64_t position) const { return loop_[wrapAxis("axis", position, nDims())]; }
+
+std::string TensorView::toString() const {
+  std::vector<std::string> axes;
+  axes.reserve(loop_.size());
+  for (const IterDomain* id : loop_) axes.push_back(id->toString());
+  return fmt::format("T{}_{}[{}]", name(), dtype(), fmt::join(axes, ", "));
+}
+
+void TensorView::relink(const IrCloner& cloner) {
+  Val::relink(cloner);
+  for (Domain* domain : {&root_, &logical_, &loop_, &allocation_}) *domain = cloner.clone(*domain);
+}
+
+std::vector<Expr*> transformsBetween(const Domain& from, const Domain& to) {
+  return exprsBetween({from.begin(), from.end()}, {to.begin(), to.end()});
+}
+
+int64_t wrapAxis(std::string_view op, int64_t axis, int64_t rank) {
+  NVF_REQUIRE(-rank <= axis && axis < rank, "{}: axis {} is out of range for a tensor of rank {}", op, axis, rank);
+  return axis < 0 ? axis + rank : axis;
+}
+
+}  // namespace nvfuser

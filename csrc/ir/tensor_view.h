@@ -1,0 +1,95 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/nodes.h"
+
+namespace nvfuser {
+
+/// One axis of a tensor or of its loop nest.
+class IterDomain final : public Val {
+ public:
+  /// A broadcast axis whose `extent` is not the literal 1 is expanded: it repeats one element.
+  IterDomain(Val* extent, IterType type) : Val(DataType::Int), extent_(extent), type_(type) {}
+
+  Val* extent() const { return extent_; }
+  IterType getIterType() const { return type_; }
+  bool isReduction() const { return type_ == IterType::Reduction; }
+  bool isBroadcast() const { return type_ == IterType::Broadcast; }
+  bool isExpanded() const { return isBroadcast() && extent_->constantInt() != 1; }
+  ParallelType getParallelType() const { return parallel_type_; }
+  void parallelize(ParallelType type) { parallel_type_ = type; }
+  std::string toString() const override;
+
+ private:
+  std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<IterDomain>(*this); }
+  void relink(const IrCloner& cloner) override;
+
+  Val* extent_;
+  IterType type_;
+  ParallelType parallel_type_ = ParallelType::Serial;
+};
+
+using Domain = std::vector<IterDomain*>;
+/// One entry for each axis of an allocation domain; none for broadcast and reduction axes.
+using Contiguity = std::vector<std::optional<bool>>;
+
+/// A tensor, seen through four domains that Split and Merge expressions connect:
+///   root        the axes of its operand, where they differ from the logical ones (after rFactor)
+///   logical     the axes that it has, and those that it reduced
+///   loop        its loop nest, which only a user's schedule changes
+///   allocation  its axes in memory order, outermost first
+class TensorView final : public Val {
+ public:
+  TensorView(Domain logical, DataType dtype, Domain root = {});
+
+  bool hasRoot() const { return !root_.empty(); }
+  const Domain& getRootDomain() const { return root_; }
+  const Domain& getMaybeRootDomain() const { return hasRoot() ? root_ : logical_; }
+  const Domain& getLogicalDomain() const { return logical_; }
+  const Domain& getLoopDomain() const { return loop_; }
+  bool hasAllocation() const { return !allocation_.empty(); }
+  const Domain& getMaybeAllocationDomain() const { return hasAllocation() ? allocation_ : logical_; }
+  const Contiguity& getContiguity() const { return contiguity_; }
+  void setAllocationDomain(Domain allocation, Contiguity contiguity);
+
+  /// The logical domain without its reductions: the axes that consumers see.
+  Domain dims() const;
+  int64_t rank() const;
+  /// Positions in dims(), in memory order, outermost first.
+  std::vector<int64_t> memoryOrder() const;
+
+  /// A rank-0 input that lives on the host and is passed to kernels by value.
+  bool isCpuScalar() const { return is_cpu_scalar_; }
+  void setCpuScalar(bool is_cpu_scalar);
+
+  int64_t nDims() const { return static_cast<int64_t>(loop_.size()); }
+  IterDomain* axis(int64_t position) const;
+  TensorView* split(int64_t axis, int64_t factor, bool inner_split = true);
+  TensorView* merge(int64_t axis_o, int64_t axis_i);
+  TensorView* merge(int64_t axis) { return merge(axis, axis + 1); }
+  TensorView* reorder(const std::unordered_map<int64_t, int64_t>& old2new);
+  /// Moves the reduction of these loop axes into a new producer, which it returns.
+  TensorView* rFactor(const std::vector<int64_t>& axes);
+
+  std::string toString() const override;
+
+ private:
+  std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<TensorView>(*this); }
+  void relink(const IrCloner& cloner) override;
+
+  Domain root_;
+  Domain logical_;
+  Domain loop_;
+  Domain allocation_;
+  Contiguity contiguity_;
+  bool is_cpu_scalar_ = false;
+};
+
+/// The Splits and Merges that lead from `from` to `to`, in order.
+std::vector<Expr*> transformsBetween(const Domain& from, const Domain& to);
+
+/// Counts a negative axis from the end, and refuses one out of range in the name of `op`.
+int64_t wrapAxis(std::string_view op, int64_t axis, int64_t rank);
+
+}  // namespace nvfuser

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace nvfuser {
+
+enum class DataType : uint8_t {
+  Bool,
+  Byte,
+  Char,
+  Short,
+  Int32,
+  Int,
+  UInt64,
+  Float8_e4m3fn,
+  Float8_e5m2,
+  Float8_e8m0fnu,
+  Half,
+  BFloat16,
+  Float,
+  Double,
+  ComplexFloat,
+  ComplexDouble,
+  Null,
+};
+
+/// In promotion order.
+enum class TypeKind : uint8_t { Boolean, Integer, Floating, Complex };
+
+struct DataTypeInfo {
+  DataType type;
+  const char* name;
+  const char* torch_name;
+  const char* cuda_name;
+  TypeKind kind;
+  int bytes;
+};
+
+/// Every type but Null.
+const std::vector<DataTypeInfo>& dataTypes();
+const DataTypeInfo& typeInfo(DataType type);
+inline const char* format_as(DataType type) { return type == DataType::Null ? "Null" : typeInfo(type).name; }
+inline TypeKind kindOf(DataType type) { return typeInfo(type).kind; }
+inline int dataTypeSize(DataType type) { return typeInfo(type).bytes; }
+
+/// Floating types that are only stored: arithmetic on them happens in Float.
+inline bool isNarrowFloat(DataType type) { return kindOf(type) == TypeKind::Floating && dataTypeSize(type) < 4; }
+inline DataType computeType(DataType type) { return isNarrowFloat(type) ? DataType::Float : type; }
+/// The type of a complex number's parts; any other type is its own.
+DataType realType(DataType type);
+
+/// A scalar at the widest type of its kind. Alternatives are in the order of TypeKind.
+using PolymorphicValue = std::variant<bool, int64_t, double, std::complex<double>>;
+
+inline TypeKind kindOf(const PolymorphicValue& value) { return static_cast<TypeKind>(value.index()); }
+DataType widestType(TypeKind kind);
+/// Rounds or wraps as a cast does. Narrow floats are rounded only as far as Float.
+PolymorphicValue convertValue(const PolymorphicValue& value, DataType type);
+/// Unlike ==, tells 0.0 from -0.0 and finds NaN equal to itself.
+bool sameBits(const PolymorphicValue& a, const PolymorphicValue& b);
+std::string toString(const PolymorphicValue& value);
+
+enum class IterType : uint8_t {
+  Iteration,
+  Reduction,
+  Broadcast,
+  /// Sized at run time, and a broadcast axis if that size is 1.
+  Symbolic,
+};
+
+enum class ParallelType : uint8_t { Serial, Unroll, Vectorize, TIDx, TIDy, TIDz, BIDx, BIDy, BIDz };
+
+const char* format_as(ParallelType type);
+
+}  // namespace nvfuser

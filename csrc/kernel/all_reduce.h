@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernel/builder.h"
+
+namespace nvfuser::kir {
+
+/// The threads that share a reduction: `size` of them, `stride` apart, in each of `parts` blocks along the
+/// grid's y. Stride and size are powers of two.
+struct Team {
+  int64_t stride;
+  int64_t size;
+  int64_t block_threads;
+  /// Block, Cluster or Grid.
+  Space reach = Space::Block;
+  int64_t parts = 1;
+  /// Blocks in the whole grid.
+  int64_t blocks = 1;
+};
+
+/// A local buffer of partial results.
+struct Accumulator {
+  BufferId buffer;
+  const ElementwiseOp* combiner;
+};
+
+/// Declares one, holding the combiner's identity.
+Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements);
+void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);
+
+/// Leaves the team's totals with every member, combined in a fixed order. Every thread must reach it.
+void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator> accumulators);
+
+}  // namespace nvfuser::kir

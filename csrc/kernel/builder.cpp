@@ -1,0 +1,100 @@
+#include "kernel/builder.h"
+
+#include "ir/require.h"
+
+namespace nvfuser::kir {
+
+// Every name gets a number, which also keeps it apart from functions such as `exp2` and `log10`.
+std::string Builder::fresh_name(std::string_view stem) {
+  return fmt::format("{}_{}", stem, name_counts_[std::string(stem)]++);
+}
+
+BufferId Builder::add_buffer(Buffer buffer) {
+  kernel_.buffers.push_back(std::move(buffer));
+  return static_cast<BufferId>(kernel_.buffers.size()) - 1;
+}
+
+BufferId Builder::tensor(NodeId node, bool is_output) {
+  if (const auto found = tensors_.find(node); found != tensors_.end()) return found->second;
+  return tensors_[node] = add_buffer({.name = fresh_name(is_output ? "out" : "in"),
+                                      .dtype = graph_[node].dtype,
+                                      .space = Space::Tensor,
+                                      .node = node,
+                                      .alignment = graph_[node].alignment,
+                                      .is_output = is_output});
+}
+
+BufferId Builder::local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed) {
+  const BufferId id = add_buffer({fresh_name(stem), dtype, Space::Local, elements});
+  add(Declare{id, is_zeroed});
+  return id;
+}
+
+BufferId Builder::scratch(std::string_view stem, DataType dtype, int64_t elements, Space space) {
+  return add_buffer({fresh_name(stem), dtype, space, elements});
+}
+
+Value Builder::load(BufferId buffer, Index index) const {
+  return {.kind = Value::Kind::Load, .dtype = kernel_.buffers[buffer].dtype, .index = std::move(index), .buffer = buffer};
+}
+
+Value Builder::whole(BufferId buffer, bool is_written) const {
+  return {.kind = Value::Kind::Buffer, .buffer = buffer, .has_effect = is_written};
+}
+
+Value Builder::let(std::string_view stem, Value value) {
+  Value variable{.kind = Value::Kind::Variable, .dtype = value.dtype, .text = fresh_name(stem)};
+  add(Let{variable.text, std::move(value), variable.dtype});
+  return variable;
+}
+
+Index Builder::let_index(const std::string& name, const Index& value) {
+  if (value.is_constant()) return value;
+  add(Let{name, index_value(value)});
+  return Index::symbol(name, value.range(), value.multiple());
+}
+
+Index Builder::let_builtin(const std::string& name, const char* builtin, int64_t extent) {
+  add(Let{name, {.kind = Value::Kind::Variable, .text = builtin}});
+  // Never a constant, and never bounded more tightly than this: one more block must not change the text.
+  return Index::symbol(name, {0, std::max<int64_t>(extent - 1, 1)});
+}
+
+Block Builder::nested(const std::function<void()>& body) {
+  open_.emplace_back();
+  body();
+  Block block = std::move(open_.back());
+  open_.pop_back();
+  return block;
+}
+
+void Builder::loop(const std::string& counter, Number extent, LoopKind kind,
+                   const std::function<void(const Index&)>& body) {
+  if (extent == 1) return body(0);
+  add(Loop{counter, 0, extent, 1, kind, nested([&] { body(Index::counter(counter, extent.value)); })});
+}
+
+void Builder::strided_loop(const std::string& counter, const Index& start, Number end, Number step,
+                           const std::function<void(const Index&)>& body) {
+  const Index position = Index::symbol(counter, {0, end.value + step.value}, std::gcd(start.multiple(), step.value));
+  add(Loop{counter, start, end, step, LoopKind::Serial, nested([&] { body(position); })});
+}
+
+void Builder::guard(const Condition& condition, const std::function<void()>& body) {
+  if (condition.is_true()) return body();
+  if (!condition.is_false()) add(If{condition, nested(body)});
+}
+
+void Builder::fill(BufferId local, const PolymorphicValue& value) {
+  loop("slot", buffer(local).elements, LoopKind::Unrolled,
+       [&](const Index& slot) { add(Store{local, slot, constant(value, buffer(local).dtype)}); });
+}
+
+Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
+  kernel_.name = std::move(name);
+  kernel_.launch = launch;
+  kernel_.body = std::move(open_.front());
+  return std::move(kernel_);
+}
+
+}  // namespace nvfuser::kir

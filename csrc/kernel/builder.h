@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+
+#include "kernel/loop_ir.h"
+
+namespace nvfuser::kir {
+
+/// Writes a kernel from top to bottom.
+class Builder {
+ public:
+  explicit Builder(const Graph& graph) : graph_(graph), open_(1) {}
+
+  void add(decltype(Statement::node) statement) { open_.back().push_back({std::move(statement)}); }
+  /// `stem`, with a number if that is taken.
+  std::string fresh_name(std::string_view stem);
+
+  /// The kernel's one parameter for this node.
+  BufferId tensor(NodeId node, bool is_output);
+  /// Declares a local buffer here.
+  BufferId local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed = false);
+  /// A buffer in which threads meet.
+  BufferId scratch(std::string_view stem, DataType dtype, int64_t elements, Space space);
+  const Buffer& buffer(BufferId id) const { return kernel_.buffers[id]; }
+  Value load(BufferId buffer, Index index) const;
+  Value whole(BufferId buffer, bool is_written) const;
+
+  Value let(std::string_view stem, Value value);
+  /// Gives `value` a symbol that keeps what is known about it. `name` must be free in this scope.
+  Index let_index(const std::string& name, const Index& value);
+  /// Names a thread or block index, such as `blockIdx.x`.
+  Index let_builtin(const std::string& name, const char* builtin, int64_t extent);
+
+  /// With an extent of 1 there is no loop, and the body's counter is 0.
+  void loop(const std::string& counter, Number extent, LoopKind kind, const std::function<void(const Index&)>& body);
+  void strided_loop(const std::string& counter, const Index& start, Number end, Number step,
+                    const std::function<void(const Index&)>& body);
+  /// All predication goes through here: the body runs where the condition holds.
+  void guard(const Condition& condition, const std::function<void()>& body);
+  void fill(BufferId local, const PolymorphicValue& value);
+
+  Kernel finish(std::string name, const LaunchShape& launch) &&;
+
+ private:
+  Block nested(const std::function<void()>& body);
+  BufferId add_buffer(Buffer buffer);
+
+  const Graph& graph_;
+  Kernel kernel_;
+  std::vector<Block> open_;
+  std::map<NodeId, BufferId> tensors_;
+  std::map<std::string, int, std::less<>> name_counts_;
+};
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,281 @@
+#include "kernel/cuda_printer.h"
+
+#include <fmt/args.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <map>
+
+#include "ir/require.h"
+
+namespace nvfuser::kir {
+namespace {
+
+template <class T>
+ParameterBytes bytes_of(const T& value) {
+  ParameterBytes result;
+  std::memcpy(result.bytes.data(), &value, sizeof value);
+  return result;
+}
+
+/// What device/indexing.cuh needs to divide by a multiplication and a shift.
+ParameterBytes divisor_bytes(int64_t divisor) {
+  const int bits = std::bit_width(static_cast<uint64_t>(divisor - 1));
+  const auto multiplier = static_cast<uint32_t>(ceil_div(int64_t{1} << (31 + bits), divisor));
+  return bytes_of(std::array{static_cast<uint32_t>(divisor), multiplier, static_cast<uint32_t>(bits - 1)});
+}
+
+const char* type_name(DataType dtype) { return dtype == DataType::Null ? "Index" : typeInfo(dtype).cuda_name; }
+
+std::string real_literal(double value, DataType dtype) {
+  const bool is_double = dtype == DataType::Double;
+  std::string text;
+  if (!std::isfinite(value)) {
+    text = fmt::format(fmt::runtime(is_double ? "double({})" : "{}"), std::isnan(value) ? "not_a_number" : "infinity");
+  } else {
+    text = is_double ? fmt::format("{}", std::abs(value)) : fmt::format("{}", static_cast<float>(std::abs(value)));
+    if (text.find_first_of(".e") == std::string::npos) text += ".0";
+    if (!is_double) text += 'f';
+  }
+  return std::signbit(value) ? fmt::format("(-{})", text) : text;
+}
+
+std::string literal(const PolymorphicValue& given, DataType dtype) {
+  const PolymorphicValue value = convertValue(given, dtype);
+  if (const auto* complex = std::get_if<std::complex<double>>(&value)) {
+    const DataType part = realType(dtype);
+    return fmt::format("make_complex({}, {})", real_literal(complex->real(), part), real_literal(complex->imag(), part));
+  }
+  if (const auto* real = std::get_if<double>(&value)) return real_literal(*real, dtype);
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    const bool is_lowest = *integer == std::numeric_limits<int64_t>::min();  // its digits alone would overflow
+    return fmt::format("{}({})", type_name(dtype), is_lowest ? "1ULL << 63" : std::to_string(*integer));
+  }
+  return toString(value);
+}
+
+class Printer {
+ public:
+  Printer(const Kernel& kernel, bool has_wide_indices) : kernel_(kernel), has_wide_indices_(has_wide_indices) {}
+
+  /// Nothing if an index does not fit in 32 bits, and must.
+  std::optional<PrintedKernel> print() && {
+    for (const Buffer& buffer : kernel_.buffers) place(buffer);
+    print_block(kernel_.body);
+    if (overflows_ && !has_wide_indices_) return std::nullopt;
+    const LaunchShape& launch = kernel_.launch;
+    result_.name = kernel_.name;
+    result_.launch = launch;
+    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void __launch_bounds__({}{}) {}(\n    {}) {{\n{}}}\n",
+                               has_wide_indices_ ? "int64" : "int", launch.threads,
+                               launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "", kernel_.name,
+                               fmt::join(declarations_, ",\n    "), body_);
+    return std::move(result_);
+  }
+
+ private:
+  // ---- parameters
+
+  void add_parameter(std::string declaration, Parameter parameter) {
+    declarations_.push_back(std::move(declaration));
+    result_.parameters.push_back(parameter);
+  }
+
+  void place(const Buffer& buffer) {
+    const char* type = type_name(buffer.dtype);
+    const int64_t bytes = round_up(buffer.elements * dataTypeSize(buffer.dtype), Node::kVectorBytes);
+    if (buffer.space == Space::Tensor) {
+      add_parameter(fmt::format("{}{}* __restrict__ {}", buffer.is_output ? "" : "const ", type, buffer.name),
+                    {Parameter::Kind::Tensor, buffer.node});
+    } else if (buffer.space == Space::Grid) {
+      add_parameter(fmt::format("{}* {}", type, buffer.name), {Parameter::Kind::Workspace, result_.workspace_bytes});
+      result_.workspace_bytes += bytes;
+    } else if (buffer.space != Space::Local) {
+      line(fmt::format("{0}* const {1} = shared_memory<{0}>({2});", type, buffer.name, result_.shared_bytes));
+      result_.shared_bytes += bytes;
+    }
+  }
+
+  /// Uses that agree in role and value share a parameter. Going by value alone would let a coincidence, such as a
+  /// square matrix, change the text.
+  std::string shared_parameter(std::string_view stem, std::string_view type, const std::string& identity, Parameter parameter) {
+    const auto [entry, is_new] = parameter_names_.try_emplace(fmt::format("{} {} {}", stem, type, identity));
+    if (is_new) {
+      entry->second = fmt::format("{}{}", stem, stem_counts_[stem]++);
+      add_parameter(fmt::format("const {} {}", type, entry->second), parameter);
+    }
+    return entry->second;
+  }
+
+  void check_fits(int64_t value) { overflows_ |= std::abs(value) > std::numeric_limits<int32_t>::max(); }
+
+  std::string number(Number given, std::string_view stem, std::string_view role) {
+    check_fits(given.value);
+    if (!given.is_dynamic) return std::to_string(given.value);
+    return shared_parameter(stem, "Index", fmt::format("{} {}", role, given.value),
+                            {.kind = Parameter::Kind::Fixed, .fixed = bytes_of(given.value)});
+  }
+
+  std::string divisor(Number given) {
+    check_fits(given.value);
+    if (!given.is_dynamic || has_wide_indices_ || overflows_) return number(given, "divisor", "");
+    return shared_parameter("divisor", "Divisor", std::to_string(given.value),
+                            {.kind = Parameter::Kind::Fixed, .fixed = divisor_bytes(given.value)});
+  }
+
+  // ---- expressions
+
+  std::string atom(const Atom& given) {
+    std::string text = given.is_symbol() ? given.name : index(given.of);
+    if (given.divisor != 1) text = fmt::format("divide({}, {})", text, divisor(given.divisor));
+    return given.modulus == 0 ? text : fmt::format("modulo({}, {})", text, divisor(given.modulus));
+  }
+
+  std::string index(const Index& given) {
+    std::string text;
+    int64_t magnitude = std::abs(given.constant().value);
+    for (const auto& [part, scale] : given.terms()) {
+      magnitude += std::abs(scale.value) * std::max(std::abs(part->range.min), std::abs(part->range.max));
+      const std::string name = atom(*part);
+      text += (text.empty() ? "" : " + ") + (scale == 1 ? name : name + " * " + number(scale, "stride", name));
+    }
+    check_fits(magnitude);
+    if (text.empty()) return number(given.constant(), "offset", "");
+    return given.constant() == 0 ? text : text + " + " + number(given.constant(), "offset", "");
+  }
+
+  std::string condition(const Condition& given) {
+    std::string text;
+    for (const Bound& bound : given.bounds()) {
+      const std::string role = bound.index.is_constant() ? "" : bound.index.terms()[0].atom->name;
+      const std::string left = index(bound.index);
+      text += fmt::format("{}{} {} {}", text.empty() ? "" : " && ", left, bound.is_upper ? "<" : ">=",
+                          number(bound.limit, "extent", role));
+    }
+    return text.empty() ? "true" : text;
+  }
+
+  const std::string& name(BufferId buffer) const { return kernel_.buffers[buffer].name; }
+
+  std::string value(const Value& given) {
+    switch (given.kind) {
+      case Value::Kind::Constant:
+        if (!given.is_dynamic) return literal(given.constant, given.dtype);
+        return shared_parameter("constant", type_name(given.dtype), toString(given.constant),
+                                {.kind = Parameter::Kind::Fixed, .fixed = encode(given.constant, given.dtype)});
+      case Value::Kind::Argument:
+        return shared_parameter("scalar", type_name(given.dtype), std::to_string(given.argument),
+                                {Parameter::Kind::Scalar, given.argument, given.dtype});
+      case Value::Kind::Variable:
+        return given.text;
+      case Value::Kind::Index:
+        return index(given.index);
+      case Value::Kind::Test:
+        return condition(given.condition);
+      case Value::Kind::Load:
+        return fmt::format("{}[{}]", name(given.buffer), index(given.index));
+      case Value::Kind::Buffer:
+        return name(given.buffer);
+      case Value::Kind::Convert:
+        return fmt::format("convert<{}>({})", type_name(given.dtype), value(given.operands[0]));
+      case Value::Kind::Call: {
+        fmt::dynamic_format_arg_store<fmt::format_context> operands;
+        for (const Value& operand : given.operands) operands.push_back(value(operand));
+        return fmt::vformat(given.text, operands);
+      }
+    }
+    NVF_UNREACHABLE();
+  }
+
+  // ---- statements
+
+  void line(std::string_view text) { fmt::format_to(std::back_inserter(body_), "{:{}}{}\n", "", 2 * depth_, text); }
+
+  void print_block(const Block& block) {
+    for (const Statement& statement : block) std::visit([&](const auto& node) { print(node); }, statement.node);
+  }
+
+  void print_nested(const Block& block) {
+    ++depth_;
+    print_block(block);
+    --depth_;
+  }
+
+  void print(const Declare& declare) {
+    const Buffer& buffer = kernel_.buffers[declare.buffer];
+    line(fmt::format(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"),
+                     type_name(buffer.dtype), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : ""));
+  }
+
+  void print(const Let& let) { line(fmt::format("const {} {} = {};", type_name(let.dtype), let.name, value(let.value))); }
+
+  void print(const Store& store) {
+    const std::string at = index(store.index);
+    line(fmt::format(fmt::runtime(kernel_.buffers[store.buffer].is_packed ? "{}.set({}, {});" : "{}[{}] = {};"),
+                     name(store.buffer), at, value(store.value)));
+  }
+
+  void print(const VectorCopy& copy) {
+    const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
+    line(fmt::format("{}_vector<{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width, address, name(copy.local),
+                     index(copy.local_index)));
+  }
+
+  void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
+
+  void print(const Barrier& barrier) {
+    line(barrier.reach == Space::Block ? "block_sync();" : barrier.reach == Space::Cluster ? "cluster_sync();" : "grid_sync();");
+  }
+
+  void print(const Loop& loop) {
+    check_fits(loop.end.value + loop.step.value);
+    const std::string start = index(loop.start);
+    const std::string end = number(loop.end, "extent", "column");
+    const std::string step = loop.step == 1 ? "++" + loop.counter : loop.counter + " += " + number(loop.step, "stride", loop.counter);
+    line(loop.kind == LoopKind::Serial ? "#pragma unroll 1" : "#pragma unroll");
+    line(fmt::format("for (Index {0} = {1}; {0} < {2}; {3}) {{", loop.counter, start, end, step));
+    print_nested(loop.body);
+    line("}");
+  }
+
+  void print(const If& branch) {
+    line(fmt::format("if ({}) {{", condition(branch.condition)));
+    print_nested(branch.body);
+    if (!branch.otherwise.empty()) {
+      line("} else {");
+      print_nested(branch.otherwise);
+    }
+    line("}");
+  }
+
+  const Kernel& kernel_;
+  bool has_wide_indices_;
+  bool overflows_ = false;
+  PrintedKernel result_;
+  std::vector<std::string> declarations_;
+  std::map<std::string, std::string> parameter_names_;
+  std::map<std::string_view, int> stem_counts_;
+  std::string body_;
+  int depth_ = 1;
+};
+
+}  // namespace
+
+ParameterBytes encode(const PolymorphicValue& value, DataType dtype) {
+  static_assert(std::endian::native == std::endian::little, "narrow integers are read from the front of wide ones");
+  const PolymorphicValue converted = convertValue(value, dtype);
+  if (dtype == DataType::Float) return bytes_of(static_cast<float>(std::get<double>(converted)));
+  if (dtype == DataType::ComplexFloat) return bytes_of(std::complex<float>(std::get<std::complex<double>>(converted)));
+  return std::visit([](const auto& number) { return bytes_of(number); }, converted);
+}
+
+PrintedKernel print_cuda(const Kernel& kernel) {
+  std::optional<PrintedKernel> printed = Printer(kernel, false).print();
+  if (!printed) printed = Printer(kernel, true).print();
+  NVF_ENSURE(printed);
+  return std::move(*printed);
+}
+
+}  // namespace nvfuser::kir

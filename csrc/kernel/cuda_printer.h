@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+
+#include "kernel/loop_ir.h"
+
+namespace nvfuser::kir {
+
+/// The bytes of one kernel parameter.
+struct alignas(16) ParameterBytes {
+  std::array<std::byte, 16> bytes{};
+};
+
+/// As a kernel takes a scalar of this type, which is not a narrow float.
+ParameterBytes encode(const PolymorphicValue& value, DataType dtype);
+
+struct Parameter {
+  enum class Kind : uint8_t {
+    Fixed,      // `fixed`, on every call with this signature
+    Tensor,     // the address of node `source`
+    Scalar,     // the call's argument number `source`, as `dtype`
+    Workspace,  // an address `source` bytes into the kernel's workspace
+  };
+
+  Kind kind;
+  int64_t source = 0;
+  DataType dtype = DataType::Null;
+  ParameterBytes fixed;
+};
+
+struct PrintedKernel {
+  std::string name;
+  /// The kernel alone. It holds facts about sizes, never the sizes, so equal text means one kernel serves both.
+  std::string text;
+  std::vector<Parameter> parameters;
+  LaunchShape launch;
+  int64_t shared_bytes = 0;
+  int64_t workspace_bytes = 0;
+};
+
+PrintedKernel print_cuda(const Kernel& kernel);
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,164 @@
+#pragma once
+
+// The loop IR: what one thread does. Planned and hand-scheduled fusions both lower into it.
+
+#include <array>
+#include <variant>
+
+#include "passes/graph.h"
+
+namespace nvfuser::kir {
+
+/// Where a buffer lives. From Block on, threads meet in it, and need a barrier of that reach.
+enum class Space : uint8_t { Local, Tensor, Block, Cluster, Grid };
+
+using BufferId = int32_t;
+
+struct Buffer {
+  std::string name;
+  DataType dtype;
+  Space space;
+  int64_t elements = 0;
+  /// Of a tensor.
+  NodeId node = -1;
+  int64_t alignment = Node::kVectorBytes;
+  bool is_output = false;
+  /// Narrow elements that stay together in 32-bit registers.
+  bool is_packed = false;
+};
+
+struct Value {
+  enum class Kind : uint8_t {
+    Constant,  // `constant`, which is a kernel argument if `is_dynamic`
+    Argument,  // the call's scalar number `argument`
+    Variable,  // `text`
+    Index,
+    Test,     // whether `condition` holds
+    Load,     // `buffer` at `index`
+    Buffer,   // all of `buffer`, for a call to read, or to write if `has_effect`
+    Convert,  // the operand, cast
+    Call,     // `text`, with {0}, {1}... for the operands
+  };
+
+  Kind kind;
+  DataType dtype = DataType::Null;
+  std::string text;
+  std::vector<Value> operands;
+  Index index;
+  Condition condition;
+  BufferId buffer = -1;
+  PolymorphicValue constant;
+  int argument = -1;
+  bool is_dynamic = false;
+  bool has_effect = false;
+
+  /// Visits it and everything under it.
+  void walk(const std::function<void(const Value&)>& visit) const;
+};
+
+Value constant(const PolymorphicValue& value, DataType dtype);
+Value index_value(Index index);
+Value test(Condition condition);
+Value call(std::string text, DataType dtype, std::vector<Value> operands);
+Value apply(const ElementwiseOp& op, DataType dtype, std::vector<Value> operands);
+Value convert(Value value, DataType dtype);
+
+struct Statement;
+using Block = std::vector<Statement>;
+
+/// Brings a local buffer into scope.
+struct Declare {
+  BufferId buffer;
+  bool is_zeroed = false;
+};
+
+/// Names a value. With no dtype it is an index, and `name` is its symbol.
+struct Let {
+  std::string name;
+  Value value;
+  DataType dtype = DataType::Null;
+};
+
+struct Store {
+  BufferId buffer;
+  Index index;
+  Value value;
+};
+
+/// Moves `width` neighbours between a tensor and a local buffer in one access. A store may narrow floats.
+struct VectorCopy {
+  BufferId tensor;
+  Index tensor_index;
+  BufferId local;
+  Index local_index;
+  int64_t width;
+  bool is_store;
+};
+
+/// A call made for its effect.
+struct Evaluate {
+  Value call;
+};
+
+struct Barrier {
+  Space reach;
+};
+
+enum class LoopKind : uint8_t { Serial, Unrolled, Vector };
+
+struct Loop {
+  std::string counter;
+  Index start;
+  Number end;
+  Number step;
+  LoopKind kind;
+  Block body;
+};
+
+struct If {
+  Condition condition;
+  Block body;
+  Block otherwise;
+};
+
+struct Statement {
+  std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, Loop, If> node;
+
+  template <class T>
+  T* as() {
+    return std::get_if<T>(&node);
+  }
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&node);
+  }
+};
+
+/// Calls `visit(buffer, is_write)` for each use of a buffer in the statement and under it.
+void for_each_access(const Statement& statement, const std::function<void(BufferId, bool)>& visit);
+
+struct LaunchShape {
+  std::array<int64_t, 3> grid = {1, 1, 1};
+  int64_t threads = 1;
+  /// Blocks in a cluster, along the grid's y.
+  int64_t cluster = 1;
+  bool is_cooperative = false;
+  /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
+  int64_t blocks_per_sm = 0;
+};
+
+struct Kernel {
+  std::string name;
+  std::vector<Buffer> buffers;
+  Block body;
+  LaunchShape launch;
+};
+
+template <class... Visitors>
+struct Overloaded : Visitors... {
+  using Visitors::operator()...;
+};
+template <class... Visitors>
+Overloaded(Visitors...) -> Overloaded<Visitors...>;
+
+}  // namespace nvfuser::kir

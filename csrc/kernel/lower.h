@@ -1,0 +1,14 @@
+#pragma once
+
+// The two ways into the loop IR. Both give scalar code without barriers, for kernel/passes.h to finish.
+
+#include "kernel/loop_ir.h"
+#include "plan/plan.h"
+#include "schedule/stages.h"
+
+namespace nvfuser::kir {
+
+Kernel lower(const Graph& graph, const Workload& work, const Plan& plan);
+Kernel lower(const Graph& graph, const Schedule& schedule);
+
+}  // namespace nvfuser::kir

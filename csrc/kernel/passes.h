@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kernel/loop_ir.h"
+
+namespace nvfuser::kir {
+
+/// Moves values and tests out of the loops that they do not depend on.
+Kernel hoist(Kernel kernel);
+
+/// Turns each vector loop that copies between a tensor and registers into the widest accesses that it can
+/// prove aligned. A test that differs by lane is made once for the whole vector, with the loop kept for
+/// vectors that fail it. Other vector loops are unrolled. Expects `hoist` to have run.
+Kernel vectorize(Kernel kernel);
+
+/// Puts a barrier wherever a buffer in which threads meet is read after a write, or written after a read.
+/// Assumes that every thread makes the same trips through a loop that uses such a buffer.
+Kernel place_barriers(Kernel kernel);
+
+}  // namespace nvfuser::kir

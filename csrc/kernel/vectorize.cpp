@@ -1,0 +1,98 @@
+#include "kernel/passes.h"
+
+namespace nvfuser::kir {
+namespace {
+
+constexpr int64_t kWordBytes = 4;
+
+/// The test that every lane passes, if the lanes that pass are sure to be neighbours.
+std::optional<Condition> for_all_lanes(const Condition& condition, const Loop& loop) {
+  Condition whole;
+  for (const Bound& bound : condition.bounds()) {
+    const int64_t slope = bound.index.scale_of(loop.counter);
+    const Index first = bound.index - Index::counter(loop.counter, loop.end.value) * slope;
+    if (first.mentions(loop.counter)) return std::nullopt;
+    const bool last_is_worst = (slope > 0) == bound.is_upper;
+    const Index worst = last_is_worst ? first + slope * (loop.end.value - 1) : first;
+    whole &= Condition::always_tested({worst, bound.limit, bound.is_upper});
+  }
+  return whole;
+}
+
+class Vectorizer {
+ public:
+  explicit Vectorizer(std::vector<Buffer>& buffers) : buffers_(buffers) {}
+
+  Block rewrite(Block block) {
+    Block result;
+    for (Statement& statement : block) {
+      if (Loop* loop = statement.as<Loop>()) {
+        loop->body = rewrite(std::move(loop->body));
+        if (loop->kind == LoopKind::Vector) {
+          loop->kind = LoopKind::Unrolled;
+          if (vectorize(*loop, result)) continue;
+        }
+      } else if (If* branch = statement.as<If>()) {
+        branch->body = rewrite(std::move(branch->body));
+      }
+      result.push_back(std::move(statement));
+    }
+    return result;
+  }
+
+ private:
+  /// The store as a copy of one lane, if it is one between a tensor and registers.
+  std::optional<VectorCopy> as_copy(const Store& store) const {
+    const bool is_store = buffers_[store.buffer].space == Space::Tensor;
+    const Value* source = &store.value;
+    if (is_store && source->kind == Value::Kind::Convert) source = source->operands.data();
+    if (source->kind != Value::Kind::Load) return std::nullopt;
+    VectorCopy copy = is_store ? VectorCopy{store.buffer, store.index, source->buffer, source->index, 1, true}
+                               : VectorCopy{source->buffer, source->index, store.buffer, store.index, 1, false};
+    if (buffers_[copy.tensor].space != Space::Tensor || buffers_[copy.local].space != Space::Local) return std::nullopt;
+    return copy;
+  }
+
+  bool vectorize(Loop& loop, Block& result) {
+    Condition guard;
+    const Block* body = &loop.body;
+    for (; body->size() == 1 && body->front().as<If>(); body = &body->front().as<If>()->body) {
+      guard &= body->front().as<If>()->condition;
+    }
+    const Store* store = body->size() == 1 ? body->front().as<Store>() : nullptr;
+    const std::optional<VectorCopy> copy = store ? as_copy(*store) : std::nullopt;
+    const std::optional<Condition> all_pass = for_all_lanes(guard, loop);
+    if (!copy || !all_pass) return false;
+
+    const int64_t lanes = loop.end.value;
+    const int64_t bytes = dataTypeSize(buffers_[copy->tensor].dtype);
+    const int64_t width = std::min(vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes),
+                                   vector_width(copy->local_index, loop.counter, lanes, lanes));
+    if (width == 1 || width * bytes < kWordBytes) return false;
+    if (!copy->is_store && bytes < kWordBytes) buffers_[copy->local].is_packed = true;
+
+    Block copies;
+    for (int64_t lane = 0; lane < lanes; lane += width) {
+      const Substitution at{{loop.counter, lane}};
+      copies.push_back({VectorCopy{copy->tensor, copy->tensor_index.substitute(at), copy->local,
+                                   copy->local_index.substitute(at), width, copy->is_store}});
+    }
+    if (guard.is_true()) {
+      std::ranges::move(copies, std::back_inserter(result));
+    } else {
+      result.push_back({If{*all_pass, std::move(copies), {{std::move(loop)}}}});
+    }
+    return true;
+  }
+
+  std::vector<Buffer>& buffers_;
+};
+
+}  // namespace
+
+Kernel vectorize(Kernel kernel) {
+  kernel.body = Vectorizer(kernel.buffers).rewrite(std::move(kernel.body));
+  return kernel;
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,222 @@
+#include "ops/alias.h"
+
+#include <algorithm>
+
+#include "ops/arith.h"
+#include "ops/building.h"
+#include "ops/tensor_view_builder.h"
+
+namespace nvfuser {
+namespace {
+
+IterDomain* expanded_axis(std::string_view op, size_t position, IterDomain* id, Val* size) {
+  const std::optional<int64_t> from = id->extent()->constantInt();
+  const std::optional<int64_t> to = size->constantInt();
+  if (to == -1) return axis_like(id);
+  NVF_REQUIRE(to.value_or(0) >= 0, "{}: expected a size of -1 or more for axis {}, but got {}", op, position, *to);
+  NVF_REQUIRE(!from || !to || from == 1 || from == to, "{}: axis {} has size {}, so it cannot be expanded to {}", op,
+              position, *from, *to);
+  if (id->isBroadcast()) return IrBuilder::create<IterDomain>(size, IterType::Broadcast);
+  return from ? axis_like(id) : IrBuilder::create<IterDomain>(size, to == 1 ? IterType::Broadcast : id->getIterType());
+}
+
+TensorView* expand_for(std::string_view op, TensorView* x, const std::vector<Val*>& sizes) {
+  require_values(op, {x});
+  require_integers(op, "shape", sizes);
+  NVF_REQUIRE(std::ssize(sizes) >= x->rank(), "{}: expected at least {} sizes, but got {}", op, x->rank(), sizes.size());
+  Domain axes = x->dims();
+  while (axes.size() < sizes.size()) axes.insert(axes.begin(), broadcast_axis());
+  for (size_t i = 0; i < axes.size(); ++i) axes[i] = expanded_axis(op, i, axes[i], sizes[i]);
+  return define(OpKind::Expand, op, joined({x}, sizes), axes, x->dtype());
+}
+
+std::optional<int64_t> constant_product(const std::vector<Val*>& sizes) {
+  int64_t total = 1;
+  for (const Val* size : sizes) {
+    const std::optional<int64_t> value = size->constantInt();
+    if (!value || __builtin_mul_overflow(total, *value, &total)) return std::nullopt;
+  }
+  return total;
+}
+
+}  // namespace
+
+Val* size(TensorView* x, int64_t axis) {
+  require_values("size", {x});
+  axis = wrapAxis("size", axis, x->rank());
+  if (Val* extent = x->dims()[axis]->extent(); extent->constantInt()) return extent;
+  Val* result = unknown_extent();
+  IrBuilder::create<Expr>(OpKind::Size, "size", std::vector<Val*>{x}, std::vector{result}, std::vector{axis});
+  return result;
+}
+
+std::vector<Val*> shape(TensorView* x) {
+  require_values("shape", {x});
+  std::vector<Val*> sizes(x->rank());
+  for (int64_t axis = 0; axis < x->rank(); ++axis) sizes[axis] = size(x, axis);
+  return sizes;
+}
+
+TensorView* broadcast(TensorView* x, const std::vector<bool>& is_broadcast_dim) {
+  require_values("broadcast", {x});
+  const auto kept = std::count(is_broadcast_dim.begin(), is_broadcast_dim.end(), false);
+  NVF_REQUIRE(kept == x->rank(), "broadcast: expected one False for each of the operand's {} axes, but got {}", x->rank(),
+              kept);
+  const Domain dims = x->dims();
+  Domain axes;
+  for (size_t next = 0; const bool is_new : is_broadcast_dim) {
+    axes.push_back(is_new ? broadcast_axis() : axis_like(dims[next++]));
+  }
+  return define(OpKind::Broadcast, "broadcast", {x}, axes, x->dtype(), {is_broadcast_dim.begin(), is_broadcast_dim.end()});
+}
+
+TensorView* expand(TensorView* x, const std::vector<Val*>& sizes) { return expand_for("expand", x, sizes); }
+
+TensorView* broadcast_in_dim(TensorView* x, const std::vector<Val*>& sizes, const std::vector<int64_t>& broadcast_dims) {
+  constexpr std::string_view op = "broadcast_in_dim";
+  require_values(op, {x});
+  NVF_REQUIRE(std::ssize(broadcast_dims) == x->rank(),
+              "{}: expected one entry of broadcast_dims for each of the operand's {} axes, but got {}", op, x->rank(),
+              broadcast_dims);
+  std::vector<bool> is_new(sizes.size(), true);
+  for (const int64_t axis : require_distinct_axes(op, broadcast_dims, std::ssize(sizes))) is_new[axis] = false;
+  return expand_for(op, broadcast(x, is_new), sizes);
+}
+
+TensorView* permute(TensorView* x, const std::vector<int64_t>& new2old) {
+  require_values("permute", {x});
+  NVF_REQUIRE(std::ssize(new2old) == x->rank(), "permute: expected {} axes, but got {}", x->rank(), new2old);
+  require_distinct_axes("permute", new2old, x->rank());
+  const Domain dims = x->dims();
+  Domain axes;
+  std::vector<int64_t> order;
+  for (const int64_t axis : new2old) axes.push_back(axis_like(dims[order.emplace_back(wrapAxis("permute", axis, x->rank()))]));
+  return define(OpKind::Permute, "permute", {x}, axes, x->dtype(), order);
+}
+
+TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeeze_expanded) {
+  require_values("squeeze", {x});
+  std::vector<int64_t> dropped = require_distinct_axes("squeeze", axes, std::max<int64_t>(x->rank(), 1));
+  if (x->rank() == 0) dropped.clear();
+  if (squeeze_expanded) {
+    std::vector<Slice> first_of_expanded;
+    for (int64_t axis = 0; const IterDomain* id : x->dims()) {
+      const bool shrinks = id->isExpanded() && std::ranges::count(dropped, axis) != 0;
+      first_of_expanded.push_back({literal(0), shrinks ? literal(1) : size(x, axis), literal(1)});
+      ++axis;
+    }
+    x = slice(x, first_of_expanded);
+  }
+  Domain kept;
+  for (int64_t axis = 0; const IterDomain* id : x->dims()) {
+    if (std::ranges::count(dropped, axis) == 0) {
+      kept.push_back(axis_like(id));
+    } else {
+      NVF_REQUIRE(id->extent()->constantInt().value_or(1) == 1, "squeeze: expected size 1 on axis {}, but got {}{}", axis,
+                  id->extent()->toString(), id->isExpanded() ? "; squeeze_expanded=True drops an expanded axis" : "");
+    }
+    ++axis;
+  }
+  return define(OpKind::Squeeze, "squeeze", {x}, kept, x->dtype(), dropped);
+}
+
+TensorView* reshape(TensorView* x, const std::vector<Val*>& sizes) {
+  require_values("reshape", {x});
+  require_integers("reshape", "new_shape", sizes);
+  const auto is_inferred = [](const Val* size) { return size->constantInt() == -1; };
+  NVF_REQUIRE(std::ranges::count_if(sizes, is_inferred) <= 1, "reshape: at most one size may be -1");
+  std::vector<Val*> extents;
+  for (const IterDomain* id : x->dims()) extents.push_back(id->extent());
+  const std::optional<int64_t> elements = constant_product(extents);
+  const int64_t others = -constant_product(sizes).value_or(0);
+  Domain axes;
+  for (Val* size : sizes) {
+    NVF_REQUIRE(size->constantInt().value_or(0) >= -1, "reshape: expected sizes of -1 or more, but got {}", size->toString());
+    if (is_inferred(size)) size = elements && others > 0 ? literal(*elements / others) : unknown_extent();
+    axes.push_back(axis_of_extent(size));
+  }
+  return define(OpKind::Reshape, "reshape", joined({x}, sizes), axes, x->dtype());
+}
+
+TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_normalization) {
+  require_values("slice", {x});
+  NVF_REQUIRE(std::ssize(ranges) == x->rank(), "slice: expected a range for each of {} axes, but got {}", x->rank(),
+              ranges.size());
+  std::vector<Val*> inputs(1 + 3 * ranges.size(), x);
+  Domain axes;
+  for (size_t axis = 0; const auto& [start, stop, step] : ranges) {
+    require_integers("slice", "the bounds and strides", {start, stop, step});
+    NVF_REQUIRE(step->constantInt().value_or(1) > 0, "slice: expected a positive stride on axis {}, but got {}", axis,
+                step->toString());
+    inputs[1 + axis] = start;
+    inputs[1 + ranges.size() + axis] = stop;
+    inputs[1 + 2 * ranges.size() + axis] = step;
+    const int64_t first = start->constantInt().value_or(0);
+    const int64_t last = stop->constantInt().value_or(first);
+    NVF_REQUIRE(first >= 0, "slice: a constant start must not be negative, but got {} on axis {}", first, axis);
+    NVF_REQUIRE(!start->constantInt() || last >= first, "slice: the end {} is below the start {} on axis {}", last, first, axis);
+    const std::optional<int64_t> whole = x->dims()[axis++]->extent()->constantInt();
+    if (whole && start->constantInt() && stop->constantInt() && step->constantInt()) {
+      const int64_t span = std::min(last, *whole) - std::min(first, *whole);
+      axes.push_back(axis_of_extent(literal(span == 0 ? 0 : 1 + (span - 1) / *step->constantInt())));
+    } else {
+      axes.push_back(axis_of_extent(unknown_extent()));
+    }
+  }
+  return define(OpKind::Slice, "slice", inputs, axes, x->dtype(), {manual_normalization});
+}
+
+TensorView* pad(TensorView* x, const std::vector<Val*>& pad_widths, Val* value) {
+  require_values("pad", {x});
+  require_integers("pad", "pad_widths", pad_widths);
+  NVF_REQUIRE(pad_widths.size() % 2 == 0 && std::ssize(pad_widths) <= 2 * x->rank(),
+              "pad: expected pairs of widths for up to {} axes, but got {} widths", x->rank(), pad_widths.size());
+  if (!value) value = IrBuilder::create<Val>(false);
+  require_scalar("pad", "value", value);
+  NVF_REQUIRE(kindOf(value->dtype()) <= kindOf(x->dtype()), "pad: a {} tensor cannot hold the {} value {}", x->dtype(),
+              value->dtype(), value->toString());
+  Domain axes = axes_like(x->dims());
+  for (size_t pair = 0; pair < pad_widths.size() / 2; ++pair) {
+    IterDomain*& id = axes[axes.size() - 1 - pair];
+    const auto before = pad_widths[2 * pair]->constantInt();
+    const auto after = pad_widths[2 * pair + 1]->constantInt();
+    if (before == 0 && after == 0) continue;
+    const std::optional<int64_t> whole = id->extent()->constantInt();
+    const bool is_known = whole && before && after && *whole + *before + *after >= 0;
+    id = axis_of_extent(is_known ? literal(*whole + *before + *after) : unknown_extent());
+  }
+  return define(OpKind::Pad, "pad", joined({x, maybeCastOp(x->dtype(), value)}, pad_widths), axes, x->dtype());
+}
+
+TensorView* cat(const std::vector<TensorView*>& pieces, int64_t axis) {
+  NVF_REQUIRE(!pieces.empty(), "cat: expected at least one tensor, but got none");
+  const std::vector<Val*> inputs(pieces.begin(), pieces.end());
+  require_values("cat", inputs);
+  const TensorView* first = pieces.front();
+  axis = wrapAxis("cat", axis, first->rank());
+  std::optional<int64_t> total = 0;
+  for (const TensorView* piece : pieces) {
+    NVF_REQUIRE(piece->rank() == first->rank() && piece->dtype() == first->dtype(),
+                "cat: expected tensors of one rank and dtype, but got rank {} {} and rank {} {}", first->rank(),
+                first->dtype(), piece->rank(), piece->dtype());
+    const std::optional<int64_t> length = piece->dims()[axis]->extent()->constantInt();
+    total = total && length ? std::optional(*total + *length) : std::nullopt;
+  }
+  Domain axes;
+  for (const IterDomain* id : first->dims()) axes.push_back(axis_of_extent(id->extent()));
+  axes[axis] = axis_of_extent(total ? literal(*total) : unknown_extent());
+  return define(OpKind::Cat, "cat", inputs, axes, first->dtype(), {axis});
+}
+
+TensorView* stride_order(TensorView* x, const std::vector<int64_t>& order) {
+  require_values("stride_order", {x});
+  TensorView* copy = set(x);
+  if (order.empty()) return copy;
+  const Domain allocation = inMemoryOrder("stride_order", copy->getLogicalDomain(), order);
+  Contiguity dense;
+  for (const IterDomain* id : allocation) dense.push_back(id->isBroadcast() ? std::nullopt : std::optional(true));
+  copy->setAllocationDomain(allocation, dense);
+  return copy;
+}
+
+}  // namespace nvfuser

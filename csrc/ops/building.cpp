@@ -1,0 +1,69 @@
+#include "ops/building.h"
+
+#include <algorithm>
+
+namespace nvfuser {
+namespace {
+
+constexpr size_t kMaxRank = 32;
+
+}  // namespace
+
+IterDomain* axis_like(const IterDomain* id) { return IrBuilder::create<IterDomain>(id->extent(), id->getIterType()); }
+
+Domain axes_like(const Domain& domain) {
+  Domain axes;
+  for (const IterDomain* id : domain) axes.push_back(axis_like(id));
+  return axes;
+}
+
+IterDomain* axis_of_extent(Val* extent) {
+  const std::optional<int64_t> size = extent->constantInt();
+  if (size == 1) return broadcast_axis();
+  return IrBuilder::create<IterDomain>(extent, size ? IterType::Iteration : IterType::Symbolic);
+}
+
+TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, Domain axes, DataType dtype,
+                   std::vector<int64_t> attributes) {
+  NVF_REQUIRE(axes.size() <= kMaxRank, "{}: tensors have at most {} axes, but the result would have {}", op, kMaxRank,
+              axes.size());
+  auto* result = IrBuilder::create<TensorView>(std::move(axes), dtype);
+  IrBuilder::create<Expr>(kind, std::string(op), std::move(inputs), std::vector<Val*>{result}, std::move(attributes));
+  return result;
+}
+
+void require_values(std::string_view op, const std::vector<Val*>& values) {
+  for (const Val* value : values) {
+    IrBuilder::activeFusion().requireOwned(op, value);
+    NVF_REQUIRE(!value->isA<IterDomain>(), "{}: expected a tensor or a scalar, but got an axis", op);
+  }
+}
+
+void require_scalar(std::string_view op, std::string_view argument, const Val* value) {
+  IrBuilder::activeFusion().requireOwned(op, value);
+  NVF_REQUIRE(!value->isA<TensorView>() && !value->isA<IterDomain>(), "{}: {} must be a scalar, but got {}", op,
+              argument, value->toString());
+}
+
+void require_integers(std::string_view op, std::string_view argument, const std::vector<Val*>& values) {
+  for (const Val* value : values) {
+    require_scalar(op, argument, value);
+    NVF_REQUIRE(kindOf(value->dtype()) == TypeKind::Integer, "{}: {} must hold integers, but got the {} {}", op,
+                argument, value->dtype(), value->toString());
+  }
+}
+
+std::vector<int64_t> require_distinct_axes(std::string_view op, std::vector<int64_t> axes, int64_t rank) {
+  for (int64_t& axis : axes) axis = wrapAxis(op, axis, rank);
+  std::ranges::sort(axes);
+  const auto repeated = std::ranges::adjacent_find(axes);
+  NVF_REQUIRE(repeated == axes.end(), "{}: axis {} is given twice", op, *repeated);
+  return axes;
+}
+
+std::vector<Val*> joined(std::vector<Val*> front, const std::vector<Val*>& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
+}  // namespace nvfuser

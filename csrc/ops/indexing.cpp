@@ -1,0 +1,64 @@
+#include "ops/indexing.h"
+
+#include "ops/alias.h"
+#include "ops/arith.h"
+#include "ops/building.h"
+
+namespace nvfuser {
+namespace {
+
+int64_t checked_axis(std::string_view op, TensorView* x, TensorView* index, int64_t axis) {
+  require_values(op, {x, index});
+  NVF_REQUIRE(kindOf(index->dtype()) == TypeKind::Integer, "{}: the index must hold integers, but got {}", op,
+              index->dtype());
+  return wrapAxis(op, axis, x->rank());
+}
+
+TensorView* define_gather(std::string_view op, TensorView* x, int64_t axis, TensorView* index) {
+  NVF_REQUIRE(index->rank() == x->rank(), "{}: expected an index of the operand's rank {}, but got rank {}", op,
+              x->rank(), index->rank());
+  Domain axes;
+  for (const IterDomain* id : index->dims()) axes.push_back(axis_of_extent(id->extent()));
+  return define(OpKind::Gather, op, {x, maybeCastOp(DataType::Int, index)}, axes, x->dtype(), {axis});
+}
+
+}  // namespace
+
+TensorView* gather(TensorView* x, int64_t axis, TensorView* index) {
+  return define_gather("gather", x, checked_axis("gather", x, index, axis), index);
+}
+
+TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis) {
+  constexpr std::string_view op = "take_along_axis";
+  axis = checked_axis(op, x, index, axis);
+  NVF_REQUIRE(index->rank() == x->rank(), "{}: expected an index of the operand's rank {}, but got rank {}", op,
+              x->rank(), index->rank());
+  std::vector<Val*> x_sizes = shape(x);
+  std::vector<Val*> index_sizes = shape(index);
+  for (int64_t other = 0; other < x->rank(); ++other) {
+    if (other == axis) continue;
+    Val*& own = x_sizes[other];
+    Val*& asked = index_sizes[other];
+    if (own->constantInt() == 1) {
+      own = asked;
+    } else if (own->constantInt() || asked->constantInt() == 1) {
+      asked = own;
+    } else {
+      own = asked = where(eq(own, literal(1)), asked, own);
+    }
+  }
+  index = maybeCastOp(DataType::Int, index)->as<TensorView>();
+  TensorView* wrapped = where(lt(index, literal(0)), add(index, x_sizes[axis]), index);
+  return define_gather(op, expand(x, x_sizes), axis, expand(wrapped, index_sizes));
+}
+
+TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index) {
+  axis = checked_axis("index_select", x, index, axis);
+  NVF_REQUIRE(index->rank() <= 1, "index_select: expected an index of rank 0 or 1, but got rank {}", index->rank());
+  if (index->rank() == 0) index = broadcast(index, {true});
+  std::vector<Val*> sizes = shape(x);
+  sizes[axis] = size(index, 0);
+  return define_gather("index_select", x, axis, broadcast_in_dim(index, sizes, {axis}));
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/fusion_guard.h"
+
+namespace nvfuser {
+
+/// As torch.gather: the result has the shape of `index`.
+TensorView* gather(TensorView* x, int64_t axis, TensorView* index);
+/// As torch.take_along_dim: the other axes broadcast, and negative indices count from the end.
+TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis);
+/// As torch.index_select, with an index of rank 0 or 1.
+TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index);
+
+}  // namespace nvfuser

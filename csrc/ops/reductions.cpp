@@ -1,0 +1,98 @@
+#include "ops/alias.h"
+#include "ops/arith.h"
+#include "ops/building.h"
+#include "ops/op_table.h"
+
+namespace nvfuser {
+namespace {
+
+TensorView* cast_to(DataType dtype, TensorView* x) { return maybeCastOp(dtype, x)->as<TensorView>(); }
+
+std::vector<int64_t> reduced_axes(std::string_view op, TensorView* x, const std::vector<int64_t>& axes) {
+  require_values(op, {x});
+  if (x->rank() == 0) {  // as in torch, it answers to 0 and -1
+    require_distinct_axes(op, axes, 1);
+    return {};
+  }
+  NVF_REQUIRE(!axes.empty(), "{}: expected at least one axis to reduce, but got none", op);
+  return require_distinct_axes(op, axes, x->rank());
+}
+
+TensorView* restore_axes(TensorView* reduced, const std::vector<int64_t>& axes) {
+  std::vector<bool> is_new(reduced->rank() + axes.size());
+  for (const int64_t axis : axes) is_new[axis] = true;
+  return broadcast(reduced, is_new);
+}
+
+TensorView* reduce(std::string_view op, TensorView* x, const std::vector<int64_t>& given_axes, bool keep_dim,
+                   DataType dtype) {
+  const std::vector<int64_t> axes = reduced_axes(op, x, given_axes);
+  NVF_REQUIRE(combiner_of(op).accepts(kindOf(dtype)), "{}: complex numbers have no order, but got {}", op, dtype);
+  Domain domain = axes_like(x->dims());
+  for (const int64_t axis : axes) domain[axis] = IrBuilder::create<IterDomain>(domain[axis]->extent(), IterType::Reduction);
+  TensorView* operand = cast_to(computeType(dtype), cast_to(dtype, x));
+  TensorView* result = cast_to(dtype, define(OpKind::Reduce, op, {operand}, domain, operand->dtype(), axes));
+  return keep_dim ? restore_axes(result, axes) : result;
+}
+
+TensorView* accumulate(std::string_view op, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim,
+                       DataType dtype) {
+  require_values(op, {x});
+  if (dtype == DataType::Null) dtype = kindOf(x->dtype()) < TypeKind::Floating ? DataType::Int : x->dtype();
+  return reduce(op, x, axes, keep_dim, dtype);
+}
+
+TensorView* extremum(std::string_view op, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim,
+                     DataType dtype) {
+  require_values(op, {x});
+  NVF_REQUIRE(dtype == DataType::Null, "{}: dtype must be DataType.Null, but got {}; cast the operand instead", op, dtype);
+  return reduce(op, x, axes, keep_dim, x->dtype());
+}
+
+// Two passes, because a sum of raw squares cancels badly.
+VarMeanResult moments(std::string_view op, TensorView* x, const std::vector<int64_t>& given_axes, int64_t correction,
+                      bool keep_dim) {
+  const std::vector<int64_t> axes = reduced_axes(op, x, given_axes);
+  NVF_REQUIRE(kindOf(x->dtype()) >= TypeKind::Floating, "{}: expected a floating or complex tensor, but got {}", op,
+              x->dtype());
+  NVF_REQUIRE(correction >= 0, "{}: correction must not be negative, but got {}", op, correction);
+  Val* count = axes.empty() ? literal(1) : size(x, axes[0]);
+  for (size_t i = 1; i < axes.size(); ++i) count = mul(count, size(x, axes[i]));
+  Val* freedom = correction == 0 ? count : maximum(sub(count, literal(correction)), literal(0));
+
+  TensorView* wide = cast_to(computeType(x->dtype()), x);
+  TensorView* mean = div(sum(wide, axes), count);
+  TensorView* deviation = sub(wide, restore_axes(mean, axes));
+  if (kindOf(x->dtype()) == TypeKind::Complex) deviation = abs(deviation);
+  TensorView* var = cast_to(realType(x->dtype()), div(sum(mul(deviation, deviation), axes), freedom));
+  mean = cast_to(x->dtype(), mean);
+  return keep_dim ? VarMeanResult{restore_axes(var, axes), restore_axes(mean, axes)} : VarMeanResult{var, mean};
+}
+
+}  // namespace
+
+TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
+  return accumulate("sum", x, axes, keep_dim, dtype);
+}
+
+TensorView* prod(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
+  return accumulate("prod", x, axes, keep_dim, dtype);
+}
+
+TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
+  return extremum("max", x, axes, keep_dim, dtype);
+}
+
+TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
+  return extremum("min", x, axes, keep_dim, dtype);
+}
+
+VarMeanResult variance_mean(TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
+  return moments("var_mean", x, axes, correction, keep_dim);
+}
+
+TensorView* variance(TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
+  return moments("var", x, axes, correction, keep_dim).var;
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,52 @@
+#include "ops/tensor_view_builder.h"
+
+#include <algorithm>
+
+#include "ops/building.h"
+
+namespace nvfuser {
+
+Domain inMemoryOrder(std::string_view op, const Domain& axes, const std::vector<int64_t>& stride_order) {
+  if (stride_order.empty()) return axes;
+  const int64_t rank = std::ssize(axes);
+  NVF_REQUIRE(stride_order.size() == axes.size(), "{}: expected a stride_order of {} entries, but got {}", op, rank,
+              stride_order);
+  Domain sorted(rank, nullptr);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const int64_t place = stride_order[axis] + (stride_order[axis] < 0 ? rank : 0);
+    NVF_REQUIRE(0 <= place && place < rank && !sorted[rank - 1 - place],
+                "{}: stride_order must hold each of 0 to {} once, but got {}", op, rank - 1, stride_order);
+    sorted[rank - 1 - place] = axes[axis];
+  }
+  return sorted;
+}
+
+TensorView* TensorViewBuilder::build() const {
+  constexpr std::string_view op = "define_tensor";
+  Domain axes;
+  for (const int64_t size : shape_) {
+    NVF_REQUIRE(size >= -1, "{}: expected sizes of -1 or more, but got {}", op, shape_);
+    axes.push_back(size == -1 ? IrBuilder::create<IterDomain>(unknown_extent(), IterType::Iteration)
+                              : axis_of_extent(literal(size)));
+  }
+  Domain allocation = inMemoryOrder(op, axes, stride_order_);
+
+  const auto* listed = std::get_if<Contiguity>(&contiguity_);
+  Contiguity flags = listed ? *listed : Contiguity(axes.size(), std::get<bool>(contiguity_));
+  NVF_REQUIRE(flags.size() == axes.size(), "{}: expected {} contiguity flags, one for each axis, but got {}", op,
+              axes.size(), flags.size());
+  for (size_t position = 0; position < flags.size(); ++position) {
+    IterDomain*& id = allocation[position];
+    if (id->isBroadcast()) {
+      flags[position] = std::nullopt;
+    } else if (!flags[position]) {
+      IterDomain*& in_logical = *std::ranges::find(axes, id);
+      id = in_logical = IrBuilder::create<IterDomain>(id->extent(), IterType::Broadcast);
+    }
+  }
+  auto* tensor = IrBuilder::create<TensorView>(axes, dtype_);
+  tensor->setAllocationDomain(allocation, flags);
+  return tensor;
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,79 @@
+#include "passes/arguments.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ir/require.h"
+#include "passes/graph.h"
+
+namespace nvfuser {
+namespace {
+
+void check_strides(size_t position, const TensorView& declared, const Argument& given) {
+  const std::vector<int64_t> order = declared.memoryOrder();
+  std::optional<int64_t> dense_stride = 1;
+  for (size_t place = order.size(); place-- > 0;) {
+    const int64_t axis = order[place];
+    const int64_t stride = given.strides[axis];
+    const std::optional<bool> contiguous = declared.getContiguity()[place];
+    if (given.sizes[axis] == 1) {  // its stride means nothing
+      if (contiguous == false) dense_stride = std::nullopt;
+    } else if (!contiguous) {
+      NVF_REQUIRE(stride == 0, "input {}: axis {} is declared expanded, so expected stride 0, but got strides {}",
+                  position, axis, given.strides);
+    } else {
+      NVF_REQUIRE(!*contiguous || stride == dense_stride.value_or(stride),
+                  "input {}: axis {} is declared contiguous, so expected stride {}, but got sizes {} with strides {}",
+                  position, axis, dense_stride.value_or(0), given.sizes, given.strides);
+      dense_stride = stride * given.sizes[axis];
+    }
+  }
+}
+
+void check_tensor(size_t position, const TensorView& declared, const Argument& given) {
+  NVF_REQUIRE(given.is_tensor, "input {}: expected a tensor, but got the number {}", position, toString(given.scalar));
+  NVF_REQUIRE(std::ssize(given.sizes) == declared.rank(), "input {}: expected rank {}, but got rank {} (sizes {})",
+              position, declared.rank(), given.sizes.size(), given.sizes);
+  NVF_REQUIRE(given.dtype == declared.dtype(), "input {}: expected dtype {}, but got {}", position, declared.dtype(),
+              given.dtype);
+  NVF_REQUIRE(!declared.isCpuScalar() || given.device == Argument::kCpu,
+              "input {}: it is declared is_cpu, but got a tensor on cuda:{}", position, given.device);
+  for (size_t axis = 0; const IterDomain* id : declared.dims()) {
+    const int64_t size = given.sizes[axis];
+    NVF_REQUIRE(id->extent()->constantInt().value_or(size) == size,
+                "input {}: expected size {} on axis {}, but got sizes {}", position, id->extent()->toString(), axis,
+                given.sizes);
+    NVF_REQUIRE(given.strides[axis] >= 0, "input {}: strides must not be negative, but got {}", position, given.strides);
+    ++axis;
+  }
+  if (product(given.sizes) > 0) check_strides(position, declared, given);
+}
+
+void check_scalar(size_t position, const Val& declared, const Argument& given) {
+  NVF_REQUIRE(!given.is_tensor, "input {}: expected a {} scalar, but got a tensor", position, declared.dtype());
+  constexpr std::array python_types = {"bool", "int", "float", "complex"};
+  NVF_REQUIRE(kindOf(given.scalar) <= kindOf(declared.dtype()), "input {}: expected a {} scalar, but got the {} {}",
+              position, declared.dtype(), python_types[given.scalar.index()], toString(given.scalar));
+}
+
+}  // namespace
+
+int64_t Argument::alignment() const {
+  const auto address = reinterpret_cast<uintptr_t>(data) | Node::kVectorBytes;
+  return int64_t{1} << std::countr_zero(address);
+}
+
+void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) {
+  NVF_REQUIRE(arguments.size() == fusion.inputs().size(), "expected {} inputs, but got {}", fusion.inputs().size(),
+              arguments.size());
+  for (size_t position = 0; const Val* input : fusion.inputs()) {
+    if (input->isA<TensorView>()) {
+      check_tensor(position, *input->as<TensorView>(), arguments[position]);
+    } else {
+      check_scalar(position, *input, arguments[position]);
+    }
+    ++position;
+  }
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+
+#include "ir/fusion.h"
+
+namespace nvfuser {
+
+/// One argument of a call. It borrows its sizes and strides from the caller's tensor.
+struct Argument {
+  static constexpr int kCpu = -1;
+
+  bool is_tensor = false;
+  PolymorphicValue scalar;
+  DataType dtype = DataType::Null;
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+  void* data = nullptr;
+  int device = kCpu;
+  /// The host's own name for the tensor.
+  void* handle = nullptr;
+
+  /// Of `data`, in bytes, up to a vector.
+  int64_t alignment() const;
+};
+
+/// Refuses arguments that differ from what the fusion's inputs declare.
+void check_arguments(const Fusion& fusion, std::span<const Argument> arguments);
+
+}  // namespace nvfuser

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "passes/arguments.h"
+#include "passes/graph.h"
+
+namespace nvfuser {
+
+struct BoundFusion {
+  Graph graph;
+  std::unordered_map<const Val*, NodeId> nodes;
+};
+
+/// Gives every extent a number, and checks everything that the definition declares or implies.
+/// Of the scalar arguments it reads only those that `decides_shapes` marks.
+BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments);
+
+/// For each input, whether it is a scalar that some size is computed from.
+std::vector<bool> decides_shapes(const Fusion& fusion);
+
+}  // namespace nvfuser

@@ -1,0 +1,160 @@
+#include "passes/dataflow.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+
+#include "ir/require.h"
+
+namespace nvfuser {
+namespace {
+
+using Coordinates = std::vector<Index>;
+
+struct Request {
+  NodeId node;
+  Coordinates at;
+  Condition when;
+
+  friend bool operator==(const Request&, const Request&) = default;
+};
+
+struct RequestHash {
+  size_t operator()(const Request& request) const {
+    size_t seed = hash_combine(request.when.hash(), request.node);
+    for (const Index& coordinate : request.at) seed = hash_combine(seed, coordinate.hash());
+    return seed;
+  }
+};
+
+class Evaluator {
+ public:
+  Evaluator(const Graph& graph, const std::vector<bool>& is_anchor) : graph_(graph), is_anchor_(is_anchor) {}
+
+  Dataflow run(std::span<const Anchor> anchors) && {
+    for (const auto& [id, coordinates] : anchors) {
+      const Node& node = graph_[id];
+      Coordinates kept = coordinates;
+      ValueId value = 0;
+      if (node.kind == NodeKind::Reduce) {
+        value = add({FlowKind::Reduce, node.dtype, id, {read(node.operands[0], coordinates, {})}});
+        for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
+      } else {
+        value = compute(id, coordinates, {});
+      }
+      own_[id] = value;
+      flow_.writes.push_back({id, value, offset_of(kept, node.strides)});
+    }
+    return std::move(flow_);
+  }
+
+ private:
+  ValueId add(Flow value) {
+    const auto note = [&](const Atom& symbol) {
+      const auto found = gathered_.find(symbol.name);
+      if (found != gathered_.end() && std::ranges::count(value.gathered, found->second) == 0) {
+        value.gathered.push_back(found->second);
+      }
+    };
+    if (!gathered_.empty()) {
+      value.index.for_each_symbol(note);
+      value.when.for_each_symbol(note);
+    }
+    flow_.values.push_back(std::move(value));
+    return flow_.size() - 1;
+  }
+
+  ValueId read(NodeId id, const Coordinates& at, const Condition& when) {
+    if (const auto found = own_.find(id); found != own_.end()) return found->second;
+    const Node& node = graph_[id];
+    // A lone element is always there to read, and a value known everywhere serves under any condition.
+    Request request{id, node.shape.empty() ? Coordinates() : at, {}};
+    auto known = memo_.find(request);
+    if (known == memo_.end() && !when.is_true() && !node.shape.empty()) {
+      request.when = when;
+      known = memo_.find(request);
+    }
+    if (known != memo_.end()) return known->second;
+    const ValueId value = node.kind == NodeKind::Input || is_anchor_[id]
+                              ? add({.kind = FlowKind::Load,
+                                     .dtype = node.dtype,
+                                     .node = id,
+                                     .index = offset_of(request.at, node.strides),
+                                     .when = request.when,
+                                     .coordinates = request.at})
+                              : compute(id, request.at, request.when);
+    memo_.emplace(std::move(request), value);
+    return value;
+  }
+
+  ValueId compute(NodeId id, const Coordinates& at, const Condition& when) {
+    const Node& node = graph_[id];
+    switch (node.kind) {
+      case NodeKind::Argument:
+      case NodeKind::Constant:
+        return add({FlowKind::Leaf, node.dtype, id});
+      case NodeKind::Position:
+        return add({.kind = FlowKind::Position, .dtype = node.dtype, .node = id, .index = at[0]});
+      case NodeKind::Elementwise:
+      case NodeKind::Cast: {
+        std::vector<ValueId> operands;
+        operands.reserve(node.operands.size());
+        for (const NodeId operand : node.operands) operands.push_back(read(operand, at, when));
+        if (node.op && node.op->result == Result::Moved) return operands[0];
+        return add({FlowKind::Apply, node.dtype, id, std::move(operands)});
+      }
+      case NodeKind::View:
+        return view(id, 0, at_coordinates(at), when);
+      case NodeKind::Gather:
+        return gather(id, at, when);
+      case NodeKind::Input:
+      case NodeKind::Reduce:
+        break;
+    }
+    NVF_UNREACHABLE();
+  }
+
+  /// The view's value where none of the pieces before `piece` is valid.
+  ValueId view(NodeId id, size_t piece, const Substitution& at, const Condition& when) {
+    const Node& node = graph_[id];
+    const IndexMap& map = node.maps[piece];
+    const bool is_last = piece + 1 == node.maps.size();
+    const Condition valid = map.valid.substitute(at);
+    if (valid.is_false() && !is_last) return view(id, piece + 1, at, when);
+    const ValueId value = read(node.operands[piece], substitute(map.coordinates, at), when & valid);
+    if (is_last || valid.is_true()) return value;
+    return add({FlowKind::Choose, node.dtype, id, {value, view(id, piece + 1, at, when)}, {}, valid});
+  }
+
+  ValueId gather(NodeId id, Coordinates at, const Condition& when) {
+    const Node& node = graph_[id];
+    const int64_t extent = graph_[node.operands[0]].shape[node.axes[0]];
+    const ValueId asked = read(node.operands[1], at, when);
+    const std::string name = fmt::format("index{}", flow_.size());
+    const Index symbol = Index::symbol(name, {0, extent - 1});
+    const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
+    gathered_[name] = checked;
+    at[node.axes[0]] = symbol;
+    return read(node.operands[0], at, when);
+  }
+
+  const Graph& graph_;
+  const std::vector<bool>& is_anchor_;
+  Dataflow flow_;
+  std::unordered_map<NodeId, ValueId> own_;
+  std::unordered_map<Request, ValueId, RequestHash> memo_;
+  std::unordered_map<std::string, ValueId> gathered_;
+};
+
+}  // namespace
+
+const Shape& domain_of(const Graph& graph, NodeId anchor) {
+  const Node& node = graph[anchor];
+  return node.kind == NodeKind::Reduce ? graph[node.operands[0]].shape : node.shape;
+}
+
+Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {
+  return Evaluator(graph, is_anchor).run(anchors);
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "ops/op_table.h"
+
+namespace nvfuser {
+
+/// The result of an elementwise op on numbers, for the ops that sizes are computed with, whose results
+/// the host and the device agree on exactly. Nothing for other ops, or for an integer division by zero.
+std::optional<PolymorphicValue> compute_on_host(std::string_view op, std::span<const PolymorphicValue> operands,
+                                                DataType result);
+
+}  // namespace nvfuser

@@ -1,0 +1,28 @@
+#pragma once
+
+// Graph -> Graph. Only `simplify` renumbers nodes.
+
+#include "passes/graph.h"
+
+namespace nvfuser {
+
+/// Turns outputs that only view an input into windows. It runs before `simplify`, which would make
+/// views of ops that users expect a fresh tensor from.
+Graph return_views(Graph graph);
+
+/// Shares equal nodes, drops casts and views that change nothing, and removes what no output needs.
+Graph simplify(Graph graph);
+
+/// Turns a product with one use, in a sum, into an fma. Kernels are compiled without contraction, so
+/// a value has the same bits wherever it is computed. Leaves the products for `simplify` to remove.
+Graph contract_products(Graph graph);
+
+/// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,
+/// unless a comparison or a rounding to integers could magnify their error.
+Graph use_hardware_math(Graph graph);
+
+/// Gives each output a node of its own, and each node the strides that it would be stored with: dense,
+/// in the order that the user asked for or else that of its largest operand.
+Graph choose_layouts(Graph graph);
+
+}  // namespace nvfuser

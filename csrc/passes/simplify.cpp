@@ -1,0 +1,121 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "passes/rewrites.h"
+#include "passes/views.h"
+
+namespace nvfuser {
+namespace {
+
+size_t hash_of(const Node& node) {
+  size_t seed = hash_range(hash_range(hash_range(static_cast<size_t>(node.kind), node.operands), node.shape), node.axes);
+  for (const IndexMap& map : node.maps) {
+    for (const Index& coordinate : map.coordinates) seed = hash_combine(seed, coordinate.hash());
+  }
+  if (const auto* real = std::get_if<double>(&node.value)) seed = hash_combine(seed, std::bit_cast<size_t>(*real));
+  if (const auto* integer = std::get_if<int64_t>(&node.value)) seed = hash_combine(seed, *integer);
+  return hash_combine(hash_combine(seed, reinterpret_cast<size_t>(node.op)), node.argument);
+}
+
+bool is_same_value(const Node& a, const Node& b) {
+  return a.kind == b.kind && a.dtype == b.dtype && a.operands == b.operands && a.shape == b.shape && a.op == b.op &&
+         a.axes == b.axes && a.maps == b.maps && sameBits(a.value, b.value) && a.is_dynamic == b.is_dynamic &&
+         a.argument == b.argument;
+}
+
+bool is_exact_widening(DataType from, DataType to) {
+  return kindOf(from) == TypeKind::Floating && kindOf(to) == TypeKind::Floating && !isNarrowFloat(to) &&
+         dataTypeSize(to) > dataTypeSize(from);
+}
+
+class Simplifier {
+ public:
+  Graph run(Graph old) && {
+    std::vector<NodeId> renamed;
+    for (Node& node : old.nodes) {
+      for (NodeId& operand : node.operands) operand = renamed[operand];
+      renamed.push_back(simplified(std::move(node)));
+    }
+    graph_.outputs = std::move(old.outputs);
+    for (Output& output : graph_.outputs) {
+      if (output.node) output.node = renamed[*output.node];
+    }
+    return std::move(graph_);
+  }
+
+ private:
+  NodeId simplified(Node node) {
+    if (node.elements() == 0) return shared({.kind = NodeKind::Constant, .dtype = node.dtype, .shape = node.shape});
+    if (node.operands.empty()) return shared(std::move(node));
+    const NodeId first = node.operands[0];
+    const Node& operand = graph_[first];
+    switch (node.kind) {
+      case NodeKind::Cast:
+        if (operand.dtype == node.dtype) return first;
+        if (operand.kind == NodeKind::Cast && is_exact_widening(graph_[operand.operands[0]].dtype, operand.dtype)) {
+          node.operands = operand.operands;
+          return simplified(std::move(node));
+        }
+        // The host can round a scalar argument once, in place of every thread.
+        if (operand.kind == NodeKind::Argument && operand.dtype == DataType::Double && node.dtype == DataType::Float) {
+          return shared({.kind = NodeKind::Argument, .dtype = node.dtype, .argument = operand.argument});
+        }
+        break;
+      case NodeKind::View:
+        if (node.maps[0].valid.is_true() && operand.shape == node.shape &&
+            node.maps[0].coordinates == coordinates_of(node.shape)) {
+          return first;
+        }
+        break;
+      case NodeKind::Reduce:
+        if (operand.elements() == node.elements()) return add_squeeze(graph_, first, node.axes);
+        break;
+      case NodeKind::Elementwise:
+        if (node.op->name == "set") return first;
+        if (node.op->name == "add" || node.op->name == "mul") std::ranges::sort(node.operands);
+        break;
+      default:
+        break;
+    }
+    return shared(std::move(node));
+  }
+
+  NodeId shared(Node node) {
+    const size_t hash = hash_of(node);
+    for (auto [at, end] = by_hash_.equal_range(hash); at != end; ++at) {
+      if (is_same_value(graph_[at->second], node)) return at->second;
+    }
+    return by_hash_.emplace(hash, graph_.add(std::move(node)))->second;
+  }
+
+  Graph graph_;
+  std::unordered_multimap<size_t, NodeId> by_hash_;
+};
+
+Graph remove_dead_nodes(Graph graph) {
+  std::vector<bool> is_live(graph.size());
+  for (const Output& output : graph.outputs) {
+    if (output.node) is_live[*output.node] = true;
+  }
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (!is_live[id]) continue;
+    for (const NodeId operand : graph[id].operands) is_live[operand] = true;
+  }
+  Graph kept{.outputs = std::move(graph.outputs)};
+  std::vector<NodeId> renamed(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!is_live[id]) continue;
+    for (NodeId& operand : graph.nodes[id].operands) operand = renamed[operand];
+    renamed[id] = kept.add(std::move(graph.nodes[id]));
+  }
+  for (Output& output : kept.outputs) {
+    if (output.node) output.node = renamed[*output.node];
+  }
+  return kept;
+}
+
+}  // namespace
+
+Graph simplify(Graph graph) { return remove_dead_nodes(Simplifier().run(std::move(graph))); }
+
+}  // namespace nvfuser

@@ -1,0 +1,193 @@
+#include "plan/partition.h"
+
+#include <algorithm>
+#include <map>
+#include <queue>
+#include <set>
+#include <utility>
+
+#include "ir/require.h"
+
+namespace nvfuser {
+namespace {
+
+// The cost of recomputing a value, in operations, counted as if nothing under it were shared.
+constexpr int64_t kLoadCost = 4;
+constexpr int64_t kMostToRepeat = 48;
+/// Also bounds the depth of evaluation.
+constexpr int64_t kMostToInline = 256;
+/// How many of the latest readers of a tensor a new reader tries to join.
+constexpr size_t kSiblingsTried = 4;
+
+std::vector<bool> choose_anchors(const Graph& graph) {
+  const auto only_moves = [&](NodeId id) { return graph[id].maps.size() == 1; };
+  std::vector<int> uses = graph.use_counts();
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
+  }
+  std::vector<bool> is_anchor(graph.size());
+  for (const Output& output : graph.outputs) {
+    if (output.node) is_anchor[*output.node] = true;
+  }
+  std::vector<int64_t> costs(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    int64_t cost = node.operands.empty() ? 0 : 1;
+    for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) cost += costs[operand];
+    const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
+    if (node.kind == NodeKind::Reduce || name_of(node) == "segment_set" ||
+        cost > (is_shared ? kMostToRepeat : kMostToInline)) {
+      is_anchor[id] = true;
+    }
+    costs[id] = is_anchor[id] || node.kind == NodeKind::Input ? kLoadCost : cost;
+  }
+  return is_anchor;
+}
+
+class Partitioner {
+ public:
+  explicit Partitioner(const Graph& graph)
+      : graph_(graph), is_anchor_(choose_anchors(graph)), groups_(graph.size()), readers_(graph.size()) {}
+
+  Partition run() && {
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!is_anchor_[id] || graph_[id].elements() == 0) continue;
+      add_group(id);
+      while (merge_best_neighbour(id)) {
+      }
+    }
+    Partition result{.is_anchor = is_anchor_, .is_stored = stored_nodes()};
+    for (const NodeId id : running_order()) result.segments.push_back(std::move(groups_[id].segment));
+    return result;
+  }
+
+ private:
+  /// Numbered by its last anchor.
+  struct Group {
+    Segment segment;
+    NodeId merged_into = -1;
+    std::set<NodeId> producers;
+    std::set<NodeId> consumers;
+  };
+
+  NodeId group_of(NodeId anchor) {
+    NodeId root = anchor;
+    while (groups_[root].merged_into >= 0) root = groups_[root].merged_into;
+    while (anchor != root) anchor = std::exchange(groups_[anchor].merged_into, root);
+    return root;
+  }
+
+  void link(NodeId producer, NodeId consumer) {
+    if (producer == consumer) return;
+    groups_[producer].consumers.insert(consumer);
+    groups_[consumer].producers.insert(producer);
+  }
+
+  void add_group(NodeId anchor) {
+    groups_[anchor].segment = segment_of(graph_, anchor, is_anchor_);
+    for (const Access& access : groups_[anchor].segment.accesses) {
+      if (access.is_write) continue;
+      std::vector<NodeId>& readers = readers_[access.node];
+      if (readers.empty() || readers.back() != anchor) readers.push_back(anchor);
+      if (is_anchor_[access.node]) link(group_of(access.node), anchor);
+    }
+  }
+
+  /// Those that share a tensor with the group, most bytes first.
+  std::vector<NodeId> neighbours(NodeId id) {
+    std::map<NodeId, int64_t, std::greater<>> saved;
+    for (const Access& access : groups_[id].segment.accesses) {
+      std::set<NodeId> sharing;
+      const std::vector<NodeId>& readers = readers_[access.node];
+      for (const NodeId reader : std::span(readers).last(std::min(readers.size(), kSiblingsTried))) {
+        sharing.insert(group_of(reader));
+      }
+      if (is_anchor_[access.node]) sharing.insert(group_of(access.node));
+      for (const NodeId other : sharing) saved[other] += graph_[access.node].bytes();
+    }
+    saved.erase(id);
+    std::vector<NodeId> others;
+    others.reserve(saved.size());
+    for (const auto& entry : saved) others.push_back(entry.first);
+    std::ranges::stable_sort(others, std::greater(), [&](NodeId other) { return saved[other]; });
+    return others;
+  }
+
+  /// Whether some third group has to run after `from` and before `to`.
+  bool has_detour(NodeId from, NodeId to) const {
+    std::set<NodeId> seen = groups_[from].consumers;
+    seen.erase(to);
+    for (std::vector<NodeId> pending(seen.begin(), seen.end()); !pending.empty();) {
+      const Group& group = groups_[pending.back()];
+      pending.pop_back();
+      if (group.consumers.contains(to)) return true;
+      for (const NodeId next : group.consumers) {
+        if (seen.insert(next).second) pending.push_back(next);
+      }
+    }
+    return false;
+  }
+
+  bool merge_best_neighbour(NodeId id) {
+    for (const NodeId other : neighbours(id)) {
+      if (has_detour(other, id) || has_detour(id, other)) continue;
+      std::optional<Segment> merged = merge(graph_, groups_[other].segment, groups_[id].segment);
+      if (!merged) continue;
+      groups_[id].segment = std::move(*merged);
+      const Group absorbed = std::exchange(groups_[other], {.merged_into = id});
+      for (const NodeId producer : absorbed.producers) {
+        groups_[producer].consumers.erase(other);
+        link(producer, id);
+      }
+      for (const NodeId consumer : absorbed.consumers) {
+        groups_[consumer].producers.erase(other);
+        link(id, consumer);
+      }
+      return true;
+    }
+    return false;
+  }
+
+  std::vector<bool> stored_nodes() {
+    std::vector<bool> is_stored(graph_.size());
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      is_stored[id] = is_anchor_[id] && std::ranges::any_of(readers_[id], [&](NodeId reader) {
+                        return group_of(reader) != group_of(id);
+                      });
+    }
+    for (const Output& output : graph_.outputs) {
+      if (output.node) is_stored[*output.node] = true;
+    }
+    return is_stored;
+  }
+
+  /// As near to the order of definition as dependencies allow, which keeps intermediates short-lived.
+  std::vector<NodeId> running_order() {
+    std::priority_queue<NodeId, std::vector<NodeId>, std::greater<>> ready;
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!groups_[id].segment.anchors.empty() && groups_[id].producers.empty()) ready.push(id);
+    }
+    std::vector<NodeId> order;
+    while (!ready.empty()) {
+      const NodeId id = order.emplace_back(ready.top());
+      ready.pop();
+      for (const NodeId consumer : groups_[id].consumers) {
+        groups_[consumer].producers.erase(id);
+        if (groups_[consumer].producers.empty()) ready.push(consumer);
+      }
+    }
+    NVF_ENSURE(std::ranges::all_of(groups_, [](const Group& group) { return group.producers.empty(); }));
+    return order;
+  }
+
+  const Graph& graph_;
+  std::vector<bool> is_anchor_;
+  std::vector<Group> groups_;
+  std::vector<std::vector<NodeId>> readers_;
+};
+
+}  // namespace
+
+Partition partition(const Graph& graph) { return Partitioner(graph).run(); }
+
+}  // namespace nvfuser

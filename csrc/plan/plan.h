@@ -1,0 +1,48 @@
+#pragma once
+
+#include "plan/target.h"
+#include "plan/workload.h"
+
+namespace nvfuser {
+
+/// How a block covers a stretch of the rows, or of the columns. From the inside out:
+struct Tiling {
+  /// Neighbouring elements that one thread loads at once.
+  int64_t lanes = 1;
+  int64_t threads = 1;
+  /// Vectors that a thread has in flight, unrolled.
+  int64_t steps = 1;
+
+  int64_t tile() const { return lanes * threads * steps; }
+};
+
+/// Which blocks share a row.
+enum class Spread : uint8_t { Block, Cluster, Grid };
+
+struct Plan {
+  Tiling rows;
+  Tiling columns;
+  Spread spread = Spread::Block;
+  /// How many blocks share a row.
+  int64_t parts = 1;
+  /// Each block's part of a row is one tile, which stays in registers between passes. Otherwise blocks
+  /// loop over tiles, and each pass reads its operands again.
+  bool is_resident = true;
+  /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
+  int64_t blocks_per_sm = 0;
+
+  int64_t threads() const { return rows.threads * columns.threads; }
+};
+
+/// Choices that replace the planner's own where they are not 0. It adapts the rest to them.
+struct PlanHints {
+  int64_t block_threads = 0;
+  int64_t steps = 0;
+};
+
+Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints = {});
+
+/// The plan in words.
+std::string describe(const Workload& work, const Plan& plan);
+
+}  // namespace nvfuser

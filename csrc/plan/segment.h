@@ -1,0 +1,37 @@
+#pragma once
+
+#include "passes/dataflow.h"
+
+namespace nvfuser {
+
+struct Axis {
+  int64_t extent;
+  bool is_reduced;
+};
+
+struct Access {
+  NodeId node;
+  Index offset;
+  bool is_write;
+};
+
+/// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
+/// parallel ones, and reads the others only at their own coordinates.
+struct Segment {
+  static constexpr char kAxisPrefix = 'a';
+
+  /// Indices name them by `coordinate_name(position, kAxisPrefix)`.
+  std::vector<Axis> axes;
+  /// Producers first.
+  std::vector<Anchor> anchors;
+  std::vector<Access> accesses;
+  /// How many scalar operations it holds, at most.
+  int64_t size = 0;
+};
+
+Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor);
+
+/// The one segment that does the work of both, if their iteration spaces can be laid over each other.
+std::optional<Segment> merge(const Graph& graph, const Segment& first, const Segment& second);
+
+}  // namespace nvfuser

@@ -1,0 +1,40 @@
+#include "plan/target.h"
+
+#include <string>
+#include <vector>
+
+#include "ir/require.h"
+
+namespace nvfuser {
+namespace {
+
+constexpr Target gpu(int architecture, int64_t sms, int64_t threads, int64_t shared_kib, int64_t l2_mib) {
+  return {.architecture = architecture,
+          .sm_count = sms,
+          .threads_per_sm = threads,
+          .shared_bytes_per_block = shared_kib << 10,
+          .cluster_size = architecture >= 90 ? 8 : 1,
+          .l2_bytes = l2_mib << 20};
+}
+
+constexpr Target kKnown[] = {
+    gpu(75, 40, 1024, 64, 4),       // T4
+    gpu(80, 108, 2048, 163, 40),    // A100
+    gpu(86, 84, 1536, 99, 6),       // A40
+    gpu(89, 142, 1536, 99, 96),     // L40S
+    gpu(90, 132, 2048, 227, 50),    // H100
+    gpu(100, 148, 2048, 227, 126),  // B200
+    gpu(120, 170, 1536, 99, 96),    // RTX 5090
+};
+
+}  // namespace
+
+Target Target::named(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Target& target : kKnown) {
+    if (names.emplace_back(fmt::format("sm_{}", target.architecture)) == name) return target;
+  }
+  fail("expected a target among {}, but got '{}'", fmt::join(names, ", "), name);
+}
+
+}  // namespace nvfuser

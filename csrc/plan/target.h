@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace nvfuser {
+
+/// A GPU, as far as planning needs to know it.
+struct Target {
+  /// 90 for sm_90.
+  int architecture = 0;
+  int64_t sm_count = 0;
+  int64_t threads_per_sm = 0;
+  int64_t threads_per_block = 1024;
+  int64_t registers_per_sm = 65536;
+  int64_t shared_bytes_per_block = 0;
+  /// 1 where there are no clusters.
+  int64_t cluster_size = 1;
+  int64_t l2_bytes = 0;
+
+  /// The best-known GPU of an architecture such as "sm_90".
+  static Target named(std::string_view name);
+};
+
+}  // namespace nvfuser

@@ -1,0 +1,94 @@
+#include "emulator/emulator.h"
+#include "passes/bind.h"
+#include "python/torch_bridge.h"
+#include "runtime/compile.h"
+#include "runtime/executor.h"
+#include "runtime/gpu.h"
+#include "runtime/nvrtc_compiler.h"
+#include "runtime/stats.h"
+
+namespace nvfuser::python {
+namespace {
+
+using namespace py::literals;
+
+/// Returns None, having checked the inputs, if they are for the reference evaluator.
+py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
+  TorchBridge& torch = TorchBridge::instance();
+  const Arguments arguments = torch.read(inputs);
+  const std::optional<int> found = executor.device_of(arguments.values, requested);
+  const int index = found ? *found : torch.device_without_tensors(requested);
+  const bool is_on_cpu = index == Argument::kCpu;
+  if (is_on_cpu && !environment_lists("NVFUSER_ENABLE", "emulate")) {
+    bind(executor.fusion(), arguments.values);
+    return py::none();
+  }
+  std::vector<HostTensor> results = executor.execute(arguments.values, is_on_cpu ? emulator::device() : gpu(index), torch);
+  py::list outputs(results.size());
+  for (Py_ssize_t i = 0; HostTensor & result : results) {
+    PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
+  }
+  return outputs;
+}
+
+Program compile_for(const Executor& executor, py::handle inputs, const Target& target) {
+  std::vector<Shape> storage;
+  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  Device absent(0, target);
+  return compile(executor.fusion(), arguments.values, executor.options(), absent, TorchBridge::instance());
+}
+
+void bind_options(py::module_& module) {
+  py::class_<Target>(module, "Target")
+      .def(py::init(&Target::named), "name"_a)
+      .def_readwrite("sm_count", &Target::sm_count)
+      .def_readwrite("threads_per_sm", &Target::threads_per_sm)
+      .def_readwrite("threads_per_block", &Target::threads_per_block)
+      .def_readwrite("shared_bytes_per_block", &Target::shared_bytes_per_block)
+      .def_readwrite("cluster_size", &Target::cluster_size);
+  py::class_<PlanHints>(module, "PlanHints")
+      .def_readwrite("block_threads", &PlanHints::block_threads)
+      .def_readwrite("steps", &PlanHints::steps);
+  py::class_<Options>(module, "Options")
+      .def(py::init(&Options::from_environment))
+      .def_readwrite("auto_schedule", &Options::auto_schedule)
+      .def_readwrite("hardware_math", &Options::hardware_math)
+      .def_readwrite("fma", &Options::fma)
+      .def_readwrite("target", &Options::target)
+      .def_readwrite("hints", &Options::hints);
+}
+
+void bind_program(py::module_& module) {
+  using Step = Program::Step;
+  py::class_<Step>(module, "Kernel", "One kernel of a program.")
+      .def_property_readonly("name", [](const Step& step) { return step.printed.name; })
+      .def_property_readonly("source", [](const Step& step) { return step.kernel->source; })
+      .def_property_readonly("cubin", [](const Step& step) { return py::bytes(step.kernel->binary.image); })
+      .def_property_readonly("registers", [](const Step& step) { return step.kernel->binary.registers; })
+      .def_property_readonly("spill_bytes", [](const Step& step) { return step.kernel->binary.spill_bytes; })
+      .def_property_readonly("_text", [](const Step& step) { return step.kernel->text; });
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program", "The kernels for one signature; str() explains their plans.")
+      .def_readonly("kernels", &Program::steps)
+      .def("__str__", &Program::to_string);
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  bind_options(module);
+  bind_program(module);
+  py::class_<Executor>(module, "Executor")
+      .def(py::init<const Fusion&, const Options&>())
+      .def("execute", &execute)
+      .def("compile_for", &compile_for)
+      .def("last_program", [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
+  module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
+  module.def("stats", [] {
+    const Stats& counts = stats();
+    return py::dict("kernel_launches"_a = counts.kernel_launches.load(), "library_calls"_a = counts.library_calls.load(),
+                    "nvrtc_compiles"_a = counts.nvrtc_compiles.load(), "emulator_compiles"_a = counts.emulator_compiles.load(),
+                    "disk_cache_hits"_a = counts.disk_cache_hits.load());
+  });
+}
+
+}  // namespace nvfuser::python

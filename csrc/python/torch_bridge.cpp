@@ -1,0 +1,232 @@
+#include "python/torch_bridge.h"
+
+#include <algorithm>
+
+#include "ir/require.h"
+
+namespace nvfuser::python {
+namespace {
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+bool holds(py::handle predicate, py::handle tensor) {
+  return checked(PyObject_CallOneArg(predicate.ptr(), tensor.ptr())).ptr() == Py_True;
+}
+
+bool is_list(py::handle object) { return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()); }
+
+std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+DataType from_dlpack(DLDataType type) {
+  using enum DataType;
+  const auto with_bits = [&](std::initializer_list<DataType> choices) {
+    const auto* found = std::ranges::find(choices, type.bits * type.lanes / 8, dataTypeSize);
+    return found == choices.end() ? Null : *found;
+  };
+  switch (type.code) {
+    case kDLFloat:
+      return with_bits({Float, Half, Double});
+    case kDLBfloat:
+      return BFloat16;
+    case kDLInt:
+      return with_bits({Int, Int32, Short, Char});
+    case kDLUInt:
+      return with_bits({Byte, UInt64});
+    case kDLBool:
+      return Bool;
+    case kDLComplex:
+      return with_bits({ComplexFloat, ComplexDouble});
+    case kDLFloat8_e4m3fn:
+      return Float8_e4m3fn;
+    case kDLFloat8_e5m2:
+      return Float8_e5m2;
+    case kDLFloat8_e8m0fnu:
+      return Float8_e8m0fnu;
+    default:
+      return Null;
+  }
+}
+
+py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
+
+}  // namespace
+
+std::optional<PolymorphicValue> to_number(py::handle object) {
+  PyObject* raw = object.ptr();
+  if (PyBool_Check(raw)) return raw == Py_True;
+  if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
+  if (PyComplex_Check(raw)) return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+  if (PyLong_Check(raw)) {
+    int overflow = 0;
+    const int64_t integer = PyLong_AsLongLongAndOverflow(raw, &overflow);
+    NVF_REQUIRE(overflow == 0, "expected an integer that fits in 64 bits, but got {}", std::string(py::str(object)));
+    return integer;
+  }
+  if (type_name(object).starts_with("numpy.") && !PySequence_Check(raw) && py::hasattr(object, "item")) {
+    const py::object plain = object.attr("item")();
+    if (!type_name(plain).starts_with("numpy.")) return to_number(plain);
+  }
+  return std::nullopt;
+}
+
+TorchBridge::TorchBridge()
+    : torch_(py::module_::import("torch")),
+      tensor_type_(torch_.attr("Tensor")),
+      empty_strided_(torch_.attr("empty_strided")),
+      quick_empty_strided_(py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
+      is_neg_(tensor_type_.attr("is_neg")),
+      is_conj_(tensor_type_.attr("is_conj")) {
+  const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
+  NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
+              std::string(py::str(torch_.attr("__version__"))));
+  exchange_ = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+  NVF_REQUIRE(exchange_->header.version.major == DLPACK_MAJOR_VERSION, "this torch speaks DLPack {}, but nvfuser was built for {}",
+              exchange_->header.version.major, DLPACK_MAJOR_VERSION);
+  for (const DataTypeInfo& info : dataTypes()) dtypes_.push_back(torch_.attr(info.torch_name));
+}
+
+TorchBridge& TorchBridge::instance() {
+  // Never destroyed: by then the interpreter would be gone. The GIL guards it.
+  static TorchBridge* bridge = nullptr;
+  if (!bridge) bridge = new TorchBridge();
+  return *bridge;
+}
+
+DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
+  const py::object dtype = tensor.attr("dtype");
+  const auto found = std::ranges::find_if(dtypes_, [&](const py::object& known) { return known.is(dtype); });
+  NVF_REQUIRE(found != dtypes_.end(), "input {}: nvfuser has no data type for {}", position, std::string(py::str(dtype)));
+  return static_cast<DataType>(found - dtypes_.begin());
+}
+
+Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
+  // DLPack would hand over the data without these lazy flags.
+  if (holds(is_neg_, tensor)) tensor = tensor.attr("resolve_neg")();
+  DLTensor view{};
+  if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    const py::error_already_set cause;
+    dtype_of(tensor, position);
+    const std::string reason = py::str(cause.value());
+    fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})", position,
+         std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),
+         reason.substr(0, reason.find('\n')));
+  }
+  if (view.dtype.code == kDLComplex && holds(is_conj_, tensor)) {
+    tensor = tensor.attr("resolve_conj")();
+    return read_tensor(tensor, position);
+  }
+  NVF_REQUIRE(view.device.device_type == kDLCUDA || view.device.device_type == kDLCPU,
+              "input {}: expected a tensor on the CPU or a CUDA device, but got one on {}", position,
+              std::string(py::str(tensor.attr("device"))));
+  const auto rank = static_cast<size_t>(view.ndim);
+  const DataType dtype = from_dlpack(view.dtype);
+  const Argument argument{.is_tensor = true,
+                          .dtype = dtype == DataType::Null ? dtype_of(tensor, position) : dtype,
+                          .sizes = {view.shape, rank},
+                          .strides = {view.strides, rank},
+                          .data = static_cast<char*>(view.data) + view.byte_offset,
+                          .device = view.device.device_type == kDLCPU ? Argument::kCpu : view.device.device_id,
+                          .handle = tensor.ptr()};
+  NVF_REQUIRE(view.data || product(argument.sizes) == 0, "input {}: expected a tensor with data, but this {} has none",
+              position, type_name(tensor));
+  return argument;
+}
+
+Arguments TorchBridge::read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const {
+  if (!is_list(inputs)) throw py::type_error("inputs must be a list or a tuple, but got " + type_name(inputs));
+  Arguments arguments;
+  arguments.owners.reserve(PySequence_Fast_GET_SIZE(inputs.ptr()));
+  const auto items = [](py::handle list) {
+    return std::span(PySequence_Fast_ITEMS(list.ptr()), PySequence_Fast_GET_SIZE(list.ptr()));
+  };
+  for (PyObject* input : items(inputs)) {
+    for (PyObject* item : is_list(input) ? items(input) : std::span(&input, 1)) {
+      arguments.owners.push_back(py::reinterpret_borrow<py::object>(item));
+    }
+  }
+  arguments.values.reserve(arguments.owners.size());
+  for (py::object& input : arguments.owners) {
+    const size_t position = arguments.values.size();
+    if (PyObject_TypeCheck(input.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+      arguments.values.push_back(read_tensor(input, position));
+    } else if (const std::optional<PolymorphicValue> number = to_number(input)) {
+      arguments.values.push_back({.scalar = *number});
+    } else {
+      throw py::type_error(fmt::format("input {}: expected a tensor or a number, but got {}", position, type_name(input)));
+    }
+  }
+  return arguments;
+}
+
+Arguments TorchBridge::read(py::handle inputs) const {
+  return read_each(inputs, [this](py::object& tensor, size_t position) { return read_tensor(tensor, position); });
+}
+
+Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) const {
+  return read_each(inputs, [&](py::object& tensor, size_t position) {
+    const DataType dtype = dtype_of(tensor, position);
+    const auto offset = tensor.attr("storage_offset")().cast<uintptr_t>() * dataTypeSize(dtype);
+    return Argument{.is_tensor = true,
+                    .dtype = dtype,
+                    .sizes = storage.emplace_back(tensor.attr("shape").cast<Shape>()),
+                    .strides = storage.emplace_back(tensor.attr("stride")().cast<Shape>()),
+                    .data = reinterpret_cast<void*>(offset)};  // NOLINT(performance-no-int-to-ptr): for its alignment
+  });
+}
+
+int TorchBridge::device_without_tensors(std::optional<int> requested) const {
+  const py::object cuda = torch_.attr("cuda");
+  const bool has_gpu = cuda.attr("is_available")().cast<bool>();
+  const int device = requested.value_or(has_gpu ? 0 : Argument::kCpu);
+  NVF_REQUIRE(has_gpu || device == Argument::kCpu, "device is cuda:{}, but torch finds no GPU", device);
+  if (device != Argument::kCpu) cuda.attr("init")();
+  return device;
+}
+
+HostTensor TorchBridge::own(py::object tensor, void* data) { return {{tensor.release().ptr(), {this}}, data}; }
+
+HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
+  if (!layout.prepared) {
+    py::tuple call = py::make_tuple(as_tuple(layout.sizes), as_tuple(layout.strides), dtypes_[static_cast<size_t>(layout.dtype)]);
+    layout.prepared = {call.release().ptr(), [](void* tuple) { Py_DECREF(static_cast<PyObject*>(tuple)); }};
+  }
+  const auto call = py::reinterpret_borrow<py::tuple>(static_cast<PyObject*>(layout.prepared.get()));
+  py::object tensor;
+  if (device != Argument::kCpu && !quick_empty_strided_.is_none()) {
+    tensor = checked(PyObject_Call(quick_empty_strided_.ptr(), call.ptr(), nullptr));
+  } else {
+    const py::object where = device == Argument::kCpu ? py::str("cpu") : py::str(fmt::format("cuda:{}", device));
+    tensor = empty_strided_(call[0], call[1], py::arg("dtype") = call[2], py::arg("device") = where);
+  }
+  DLTensor view{};
+  if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) throw py::error_already_set();
+  NVF_REQUIRE(view.data || product(layout.sizes) == 0, "torch allocated a {} with no data; is a dispatch mode active?",
+              type_name(tensor));
+  return own(std::move(tensor), static_cast<char*>(view.data) + view.byte_offset);
+}
+
+HostTensor TorchBridge::view(void* base, const TensorLayout& layout, int64_t offset) {
+  const py::object tensor = py::handle(static_cast<PyObject*>(base)).attr("detach")();
+  offset += tensor.attr("storage_offset")().cast<int64_t>();
+  return own(tensor.attr("as_strided")(as_tuple(layout.sizes), as_tuple(layout.strides), offset));
+}
+
+HostTensor TorchBridge::share(void* handle) { return own(py::reinterpret_borrow<py::object>(static_cast<PyObject*>(handle))); }
+
+void TorchBridge::release(void* handle) { Py_DECREF(static_cast<PyObject*>(handle)); }
+
+void* TorchBridge::current_stream(int device) {
+  void* stream = nullptr;
+  if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
+  return stream;
+}
+
+void TorchBridge::while_unlocked(const std::function<void()>& work) {
+  const py::gil_scoped_release unlocked;
+  work();
+}
+
+}  // namespace nvfuser::python

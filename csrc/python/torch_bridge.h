@@ -1,0 +1,58 @@
+#pragma once
+
+// Reaches torch through DLPack's C table and through Python, never through its C++ ABI, so that one binary serves
+// every version of torch.
+
+#include <ATen/dlpack.h>
+
+#include "passes/arguments.h"
+#include "python/bindings.h"
+#include "runtime/host.h"
+
+namespace nvfuser::python {
+
+/// The arguments of one call, and the objects that they borrow from.
+struct Arguments {
+  std::vector<Argument> values;
+  std::vector<py::object> owners;
+};
+
+/// Use it only while holding the GIL.
+class TorchBridge final : public Host {
+ public:
+  static TorchBridge& instance();
+
+  /// Flattens lists and tuples among the inputs by one level.
+  Arguments read(py::handle inputs) const;
+  /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
+  Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
+  /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
+  int device_without_tensors(std::optional<int> requested) const;
+
+  HostTensor allocate(const TensorLayout& layout, int device) override;
+  HostTensor view(void* base, const TensorLayout& layout, int64_t offset) override;
+  HostTensor share(void* handle) override;
+  void release(void* handle) override;
+  void* current_stream(int device) override;
+  void while_unlocked(const std::function<void()>& work) override;
+
+ private:
+  TorchBridge();
+
+  Arguments read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const;
+  Argument read_tensor(py::object& tensor, size_t position) const;
+  DataType dtype_of(py::handle tensor, size_t position) const;
+  HostTensor own(py::object tensor, void* data = nullptr);
+
+  py::module_ torch_;
+  py::object tensor_type_;
+  const DLPackExchangeAPI* exchange_ = nullptr;
+  py::object empty_strided_;
+  /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.
+  py::object quick_empty_strided_;
+  py::object is_neg_;
+  py::object is_conj_;
+  std::vector<py::object> dtypes_;
+};
+
+}  // namespace nvfuser::python

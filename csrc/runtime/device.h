@@ -1,0 +1,57 @@
+#pragma once
+
+#include "kernel/cuda_printer.h"
+#include "plan/target.h"
+#include "runtime/disk_cache.h"
+#include "runtime/host.h"
+#include "runtime/lru_cache.h"
+
+namespace nvfuser {
+
+using Launcher = std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream)>;
+
+struct CompiledKernel {
+  /// The kernel alone, and with the device functions that it uses.
+  std::string text;
+  std::string source;
+  Binary binary;
+  Launcher launch;
+};
+
+/// Something that kernels are compiled for and run on: a GPU, or the emulator.
+class Device {
+ public:
+  Device(int index, const Target& target) : index_(index), target_(target) {}
+  virtual ~Device() = default;
+
+  /// The CUDA ordinal, or Argument::kCpu.
+  int index() const { return index_; }
+  const Target& target() const { return target_; }
+
+  /// Each from memory, else from disk, else compiled; the last in parallel and with the host unlocked.
+  std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
+                                                                Host& host);
+
+  /// Makes it this thread's device for as long as the result lives.
+  [[nodiscard]] virtual std::shared_ptr<void> activate() { return nullptr; }
+  /// Sees memory that was just allocated for a kernel to fill.
+  virtual void on_allocation(void* /*data*/, int64_t /*bytes*/) const {}
+
+ protected:
+  /// All that decides a binary besides its source. By default, kernels are cubins for the target.
+  virtual std::string toolchain() const;
+  virtual Binary compile(const std::string& name, const std::string& source) const;
+  /// By default, kernels cannot be launched.
+  virtual Launcher load(const std::string& name, const Binary& binary) const;
+
+ private:
+  static constexpr size_t kKernelsKept = 2048;
+
+  Binary cached_or_compiled(const std::string& name, const std::string& source) const;
+
+  int index_;
+  Target target_;
+  LruCache<std::string, CompiledKernel> kernels_{kKernelsKept};
+};
+
+}  // namespace nvfuser

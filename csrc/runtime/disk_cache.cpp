@@ -1,0 +1,83 @@
+#include "runtime/disk_cache.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "ir/require.h"
+#include "runtime/files.h"
+#include "runtime/options.h"
+
+namespace nvfuser {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Precedes the key and the image. The checksum covers everything after itself.
+struct Header {
+  uint64_t checksum;
+  uint64_t key_bytes;
+  int64_t registers;
+  int64_t spill_bytes;
+};
+
+uint64_t hash_of(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
+
+uint64_t checksum_of(std::string_view entry) { return hash_of(entry.substr(sizeof Header::checksum)); }
+
+fs::path entry_path(const fs::path& directory, std::string_view key) {
+  return directory / fmt::format("{:016x}.kernel", hash_of(key));
+}
+
+bool publish(const fs::path& directory, std::string_view key, std::string_view entry) {
+  std::error_code ignored;
+  fs::create_directories(directory.parent_path(), ignored);
+  mkdir(directory.c_str(), S_IRWXU);
+  std::string aside = directory / "partial-XXXXXX";
+  const int descriptor = mkstemp(aside.data());
+  if (descriptor < 0) return false;
+  close(descriptor);
+  if (write_file(aside, entry) && std::rename(aside.c_str(), entry_path(directory, key).c_str()) == 0) return true;
+  fs::remove(aside, ignored);
+  return false;
+}
+
+}  // namespace
+
+fs::path cache_directory() {
+  if (const std::string chosen = environment("NVFUSER_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const fs::path caches = environment("XDG_CACHE_HOME"); !caches.empty()) return caches / "nvfuser";
+  const fs::path home = environment("HOME");
+  return home.empty() ? home : home / ".cache" / "nvfuser";
+}
+
+std::optional<Binary> read_cached(std::string_view key) {
+  const fs::path directory = cache_directory();
+  const std::string entry = directory.empty() ? "" : read_file(entry_path(directory, key));
+  Header header{};
+  if (entry.size() < sizeof header + key.size()) return std::nullopt;
+  std::memcpy(&header, entry.data(), sizeof header);
+  const std::string_view rest = std::string_view(entry).substr(sizeof header);
+  if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key)) return std::nullopt;
+  return Binary{std::string(rest.substr(key.size())), header.registers, header.spill_bytes};
+}
+
+void write_cached(std::string_view key, const Binary& binary) {
+  const fs::path directory = cache_directory();
+  if (directory.empty()) return;
+  Header header{0, key.size(), binary.registers, binary.spill_bytes};
+  std::string entry(reinterpret_cast<const char*>(&header), sizeof header);
+  entry.append(key).append(binary.image);
+  header.checksum = checksum_of(entry);
+  std::memcpy(entry.data(), &header, sizeof header);
+
+  static std::atomic_flag has_warned;
+  if (!publish(directory, key, entry) && !has_warned.test_and_set()) {
+    fmt::print(stderr, "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
+               directory.string());
+  }
+}
+
+}  // namespace nvfuser

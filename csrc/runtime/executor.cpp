@@ -1,0 +1,69 @@
+#include "runtime/executor.h"
+
+#include "ir/require.h"
+#include "passes/bind.h"
+#include "runtime/compile.h"
+
+namespace nvfuser {
+namespace {
+
+std::string device_name(int device) { return device == Argument::kCpu ? "cpu" : fmt::format("cuda:{}", device); }
+
+}  // namespace
+
+Executor::Executor(Fusion fusion, const Options& options)
+    : fusion_(std::move(fusion)), options_(options), decides_shapes_(decides_shapes(fusion_)) {
+  for (const Val* input : fusion_.inputs()) {
+    is_cpu_scalar_.push_back(input->isA<TensorView>() && input->as<TensorView>()->isCpuScalar());
+  }
+}
+
+std::optional<int> Executor::device_of(std::span<const Argument> arguments, std::optional<int> requested) const {
+  if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
+  std::optional<size_t> first;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].is_tensor || is_cpu_scalar_[i]) continue;
+    const int device = arguments[i].device;
+    if (!first) first = i;
+    NVF_REQUIRE(device == arguments[*first].device, "input {} is on {}, but input {} is on {}{}", i, device_name(device),
+                *first, device_name(arguments[*first].device),
+                arguments[i].sizes.empty() || arguments[*first].sizes.empty() ? "; declare a CPU scalar with is_cpu=True" : "");
+    NVF_REQUIRE(device == requested.value_or(device), "input {} is on {}, but device is {}", i, device_name(device),
+                device_name(*requested));
+  }
+  return first ? std::optional(arguments[*first].device) : std::nullopt;
+}
+
+Executor::Signature Executor::signature_of(std::span<const Argument> arguments, int device) const {
+  Signature signature;
+  signature.reserve(1 + 12 * arguments.size());
+  signature.push_back(device);
+  for (size_t i = 0; const Argument& argument : arguments) {
+    if (argument.is_tensor) {
+      signature.insert(signature.end(), {std::ssize(argument.sizes), static_cast<int64_t>(argument.dtype), argument.device,
+                                         argument.alignment()});
+      signature.insert(signature.end(), argument.sizes.begin(), argument.sizes.end());
+      signature.insert(signature.end(), argument.strides.begin(), argument.strides.end());
+    } else {
+      signature.push_back(-1 - static_cast<int64_t>(argument.scalar.index()));
+      if (i < decides_shapes_.size() && decides_shapes_[i]) {
+        const auto bits = std::bit_cast<std::array<int64_t, 2>>(kir::encode(argument.scalar, widestType(kindOf(argument.scalar))));
+        signature.insert(signature.end(), bits.begin(), bits.end());
+      }
+    }
+    ++i;
+  }
+  return signature;
+}
+
+std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host) {
+  const auto activation = device.activate();
+  Signature signature = signature_of(arguments, device.index());
+  std::shared_ptr<const Program> program = programs_.find(signature);
+  if (!program) {
+    program = programs_.insert(std::move(signature), std::make_shared<Program>(compile(fusion_, arguments, options_, device, host)));
+  }
+  return program->run(arguments, device, host);
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,146 @@
+// The one file that sees the CUDA driver.
+
+#include "runtime/gpu.h"
+
+#include <cuda.h>
+
+#include <map>
+
+#include "runtime/shared_library.h"
+
+namespace nvfuser {
+namespace {
+
+#define NVF_DRIVER_FUNCTIONS(X) \
+  X(cuInit)                     \
+  X(cuGetErrorString)           \
+  X(cuDeviceGetCount)           \
+  X(cuDeviceGet)                \
+  X(cuDeviceGetAttribute)       \
+  X(cuDevicePrimaryCtxRetain)   \
+  X(cuCtxGetCurrent)            \
+  X(cuCtxSetCurrent)            \
+  X(cuModuleLoadData)           \
+  X(cuModuleGetFunction)        \
+  X(cuFuncSetAttribute)         \
+  X(cuLaunchKernelEx)
+
+struct Driver {
+#define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  NVF_DRIVER_FUNCTIONS(NVF_DECLARE)
+#undef NVF_DECLARE
+
+  Driver() {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    NVF_REQUIRE(library, "the NVIDIA driver could not be loaded: {}", loader_error());
+#define NVF_RESOLVE(name) resolve(library, "the NVIDIA driver", #name, name);
+    NVF_DRIVER_FUNCTIONS(NVF_RESOLVE)
+#undef NVF_RESOLVE
+    check(cuInit(0), "starting CUDA");
+  }
+
+  void check(CUresult result, const char* action) const {
+    if (result == CUDA_SUCCESS) return;
+    const char* reason = nullptr;
+    cuGetErrorString(result, &reason);
+    fail("CUDA error {} while {}: {}", static_cast<int>(result), action, reason ? reason : "unknown");
+  }
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+CUdevice device_at(int index) {
+  int count = 0;
+  driver().check(driver().cuDeviceGetCount(&count), "counting GPUs");
+  NVF_REQUIRE(0 <= index && index < count, "there is no device cuda:{}; this machine has {}", index, count);
+  CUdevice device = 0;
+  driver().check(driver().cuDeviceGet(&device, index), "opening the GPU");
+  return device;
+}
+
+Target target_of(CUdevice device) {
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    driver().check(driver().cuDeviceGetAttribute(&value, which, device), "querying the GPU");
+    return value;
+  };
+  return {.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .threads_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+          .threads_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+          .registers_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR),
+          .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          .cluster_size = attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) != 0 ? 8 : 1,
+          .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
+}
+
+void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream) {
+  CUlaunchAttribute attribute{};
+  if (shape.is_cooperative) {
+    attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attribute.value.cooperative = 1;
+  } else {
+    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attribute.value.clusterDim = {1, static_cast<unsigned>(shape.cluster), 1};
+  }
+  const auto narrow = [](int64_t count) { return static_cast<unsigned>(count); };
+  const CUlaunchConfig config{.gridDimX = narrow(shape.grid[0]),
+                              .gridDimY = narrow(shape.grid[1]),
+                              .gridDimZ = narrow(shape.grid[2]),
+                              .blockDimX = narrow(shape.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = narrow(shared_bytes),
+                              .hStream = static_cast<CUstream>(stream),
+                              .attrs = &attribute,
+                              .numAttrs = shape.is_cooperative || shape.cluster > 1 ? 1U : 0U};
+  driver().check(driver().cuLaunchKernelEx(&config, function, parameters, nullptr), "launching a kernel");
+}
+
+class Gpu final : public Device {
+ public:
+  explicit Gpu(int index) : Device(index, target_of(device_at(index))) {
+    driver().check(driver().cuDevicePrimaryCtxRetain(&context_, device_at(index)), "creating a context");
+  }
+
+  // Torch takes its current device from the current context, so this steers allocation too.
+  std::shared_ptr<void> activate() override {
+    CUcontext previous = nullptr;
+    driver().check(driver().cuCtxGetCurrent(&previous), "reading the context");
+    if (previous == context_) return nullptr;
+    driver().check(driver().cuCtxSetCurrent(context_), "switching the context");
+    // A new thread has no context and means device 0, so there it can keep this one.
+    if (!previous && index() == 0) return nullptr;
+    return {context_, [previous](void*) { driver().cuCtxSetCurrent(previous); }};
+  }
+
+ private:
+  // Modules stay loaded, because a captured graph may launch them long after we have forgotten them.
+  Launcher load(const std::string& name, const Binary& binary) const override {
+    CUmodule module = nullptr;
+    CUfunction function = nullptr;
+    driver().check(driver().cuModuleLoadData(&module, binary.image.data()), "loading a kernel");
+    driver().check(driver().cuModuleGetFunction(&function, module, name.c_str()), "loading a kernel");
+    driver().check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                               static_cast<int>(target().shared_bytes_per_block)),
+                   "allowing a kernel its shared memory");
+    return std::bind_front(launch, function);
+  }
+
+  CUcontext context_ = nullptr;
+};
+
+}  // namespace
+
+Device& gpu(int index) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> gpus;
+  const std::scoped_lock lock(mutex);
+  return gpus.try_emplace(index, index).first->second;
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,128 @@
+#include "runtime/nvrtc_compiler.h"
+
+#include <nvrtc.h>
+
+#include <cctype>
+#include <memory>
+
+#include "runtime/options.h"
+#include "runtime/shared_library.h"
+#include "runtime/stats.h"
+
+namespace nvfuser {
+namespace {
+
+namespace fs = std::filesystem;
+
+#define NVF_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion)              \
+  X(nvrtcCreateProgram)        \
+  X(nvrtcDestroyProgram)       \
+  X(nvrtcCompileProgram)       \
+  X(nvrtcGetProgramLogSize)    \
+  X(nvrtcGetProgramLog)        \
+  X(nvrtcGetCUBINSize)         \
+  X(nvrtcGetCUBIN)             \
+  X(nvrtcGetErrorString)
+
+std::vector<std::string>& candidates() {
+  static std::vector<std::string> libraries;
+  return libraries;
+}
+
+void* open_library() {
+  std::vector<std::string> tried = candidates();
+  const std::string cuda_home = environment("CUDA_HOME");
+  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+    if (!cuda_home.empty()) tried.push_back(fs::path(cuda_home) / "lib64" / name);
+    tried.emplace_back(name);
+    tried.push_back(fs::path("/usr/local/cuda/lib64") / name);
+  }
+  for (const std::string& path : tried) {
+    if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
+  }
+  fail("NVRTC was not found: install it with `pip install nvidia-cuda-nvrtc`, or set CUDA_HOME. Tried {}",
+       fmt::join(tried, ", "));
+}
+
+struct Nvrtc {
+#define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  NVF_NVRTC_FUNCTIONS(NVF_DECLARE)
+#undef NVF_DECLARE
+  int major = 0;
+  int minor = 0;
+
+  Nvrtc() {
+    void* library = open_library();
+#define NVF_RESOLVE(name) resolve(library, "NVRTC", #name, name);
+    NVF_NVRTC_FUNCTIONS(NVF_RESOLVE)
+#undef NVF_RESOLVE
+    nvrtcVersion(&major, &minor);
+    // NVIDIA's pip package cannot find its own builtins unless they are loaded already.
+    if (Dl_info self; dladdr(reinterpret_cast<void*>(nvrtcVersion), &self) != 0) {
+      const fs::path builtins = fs::path(self.dli_fname).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+      dlopen(builtins.c_str(), RTLD_NOW);
+    }
+  }
+
+  void check(nvrtcResult result) const { NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC: {}", nvrtcGetErrorString(result)); }
+
+  std::vector<std::string> options(int architecture) const {
+    // Contraction would let two computations of one value round differently.
+    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false",
+                                      "--device-as-default-execution-space", "--ptxas-options=--verbose"};
+    if (std::pair(major, minor) >= std::pair(12, 4)) flags.emplace_back("--minimal");
+    // We keep our own cache, and a hit in NVRTC's would not report registers.
+    if (std::pair(major, minor) >= std::pair(12, 9)) flags.emplace_back("--no-cache");
+    return flags;
+  }
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc loaded;
+  return loaded;
+}
+
+int64_t number_before(std::string_view log, std::string_view unit) {
+  const size_t end = log.find(unit);
+  if (end == std::string_view::npos) return 0;
+  size_t start = end;
+  while (start > 0 && std::isdigit(static_cast<unsigned char>(log[start - 1])) != 0) --start;
+  return start == end ? 0 : std::stoll(std::string(log.substr(start, end - start)));
+}
+
+}  // namespace
+
+void set_nvrtc_candidates(std::vector<std::string> libraries) { candidates() = std::move(libraries); }
+
+std::string nvrtc_toolchain(int architecture) {
+  return fmt::format("NVRTC {}.{} {}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "));
+}
+
+Binary compile_cubin(const std::string& source, int architecture) {
+  const Nvrtc& api = nvrtc();
+  nvrtcProgram program = nullptr;
+  api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
+
+  const std::vector<std::string> options = api.options(architecture);
+  std::vector<const char*> flags;
+  flags.reserve(options.size());
+  for (const std::string& option : options) flags.push_back(option.c_str());
+  const nvrtcResult result = api.nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+  ++stats().nvrtc_compiles;
+
+  size_t bytes = 0;
+  api.check(api.nvrtcGetProgramLogSize(program, &bytes));
+  std::string log(bytes, '\0');
+  api.check(api.nvrtcGetProgramLog(program, log.data()));
+  NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC {}.{} could not compile a kernel for sm_{}:\n{}\n{}", api.major, api.minor,
+              architecture, log.c_str(), source);
+
+  api.check(api.nvrtcGetCUBINSize(program, &bytes));
+  Binary binary{std::string(bytes, '\0'), number_before(log, " registers"), number_before(log, " bytes spill stores")};
+  api.check(api.nvrtcGetCUBIN(program, binary.image.data()));
+  return binary;
+}
+
+}  // namespace nvfuser

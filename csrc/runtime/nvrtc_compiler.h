@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/disk_cache.h"
+
+namespace nvfuser {
+
+/// Libraries to try, by path or name, before the system's own. NVRTC is loaded at first use.
+void set_nvrtc_candidates(std::vector<std::string> libraries);
+
+/// The version and options: all that decides a cubin besides its source.
+std::string nvrtc_toolchain(int architecture);
+Binary compile_cubin(const std::string& source, int architecture);
+
+}  // namespace nvfuser

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace nvfuser {
+
+struct Options {
+  /// Otherwise the fusion's own loop domains are lowered, as one kernel.
+  bool auto_schedule = true;
+  bool hardware_math = true;
+  bool fma = true;
+  /// Plans for this in place of the device.
+  std::optional<Target> target;
+  PlanHints hints;
+
+  /// The defaults, less what NVFUSER_DISABLE names.
+  static Options from_environment();
+};
+
+/// The value of an environment variable, or "".
+std::string environment(const char* variable);
+/// Whether the comma-separated list in an environment variable holds `name`.
+bool environment_lists(const char* variable, std::string_view name);
+
+}  // namespace nvfuser

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace nvfuser {
+
+/// Counts for the whole process.
+struct Stats {
+  std::atomic<int64_t> kernel_launches;
+  std::atomic<int64_t> library_calls;
+  std::atomic<int64_t> nvrtc_compiles;
+  std::atomic<int64_t> emulator_compiles;
+  std::atomic<int64_t> disk_cache_hits;
+};
+
+Stats& stats();
+
+}  // namespace nvfuser

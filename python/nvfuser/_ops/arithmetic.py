@@ -1,0 +1,68 @@
+"""Elementwise ops, casts and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import _C
+from .._C import DataType, TensorView, Val
+from .signatures import OPS, Axes, Operand, converted, op
+
+
+def _elementwise(name: str, arity: int, description: str) -> Callable[..., Val]:
+    def call(*operands: Operand) -> Val:
+        if len(operands) != arity:
+            raise TypeError(f"{name}: expected {arity} operand{'s' * (arity > 1)}, but got {len(operands)}")
+        values = [converted(name, f"operand {i}", "Operand", operand) for i, operand in enumerate(operands)]
+        return _C.ops.elementwise(name, values)
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = description
+    return call
+
+
+OPS.update({row[0]: _elementwise(*row) for row in _C.ops.table()})
+
+
+@op
+def cast(arg: Operand, dtype: DataType) -> Val:
+    """Convert to `dtype`, rounding as torch's `.to(dtype)` does."""
+    return _C.ops.cast(dtype, arg)
+
+
+def _reduction(name: str, description: str) -> Callable[..., TensorView]:
+    def reduce(
+        arg: TensorView,
+        dims: Axes | None = None,
+        keepdim: bool = False,
+        dtype: DataType = DataType.Null,
+        *,
+        dim: Axes | None = None,
+    ) -> TensorView:
+        if dims is not None and dim is not None:
+            raise TypeError(f"{name}: expected dim or dims, but got both")
+        axes = next(each for each in (dims, dim, range(arg.ndim)) if each is not None)
+        result: TensorView = getattr(_C.ops, name)(arg, axes, keepdim, dtype)
+        return result
+
+    reduce.__name__ = reduce.__qualname__ = name
+    reduce.__doc__ = f"{description} Without `dims` or `dim`, over all axes."
+    return op(reduce)
+
+
+_reduction("sum", "Add up along axes. Bool and integers give Int; `dtype` casts the operand first.")
+_reduction("prod", "Multiply along axes. Bool and integers give Int; `dtype` casts the operand first.")
+_reduction("max", "The largest value along axes; NaN if there is one.")
+_reduction("min", "The smallest value along axes; NaN if there is one.")
+
+
+@op
+def var(arg: TensorView, dims: Axes, correction: int = 1, keepdim: bool = False) -> TensorView:
+    """The variance along axes, dividing by max(N - correction, 0)."""
+    return _C.ops.var(arg, dims, correction, keepdim)
+
+
+@op
+def var_mean(arg: TensorView, dims: Axes, correction: int = 1, keepdim: bool = False) -> tuple[TensorView, TensorView]:
+    """The variance, as `var` gives it, and the mean."""
+    return _C.ops.var_mean(arg, dims, correction, keepdim)

@@ -1,0 +1,66 @@
+"""Declaring tensors and scalars. Nothing here makes them inputs of the fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._C import DataType, TensorView, Val
+from .._dtypes import FROM_TORCH
+from .._layout import compute_tensor_descriptor
+from .signatures import checked, converted
+
+
+@checked
+def define_tensor(
+    shape: Sequence[int] | None = None,
+    contiguity: Sequence[bool | None] | bool = False,
+    dtype: DataType = DataType.Float,
+    is_cpu: bool = False,
+    stride_order: Sequence[int] = (),
+    *,
+    sizes: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    static_sizes: bool = False,
+) -> TensorView:
+    if shape is None and sizes is not None and strides is not None:
+        contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
+        shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+    elif shape is None or sizes is not None or strides is not None:
+        raise TypeError("define_tensor: expected either shape, or both sizes and strides")
+    if isinstance(contiguity, bool):
+        contiguity = [contiguity] * len(shape)
+    return _C.ops.tensor(shape, contiguity, dtype, is_cpu, stride_order)
+
+
+def declaration_of(tensor: torch.Tensor, static_sizes: bool) -> dict[str, Any]:
+    """The arguments of `define_tensor` for tensors like this one."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"from_pytorch: expected a torch tensor, but got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"from_pytorch: expected a dense tensor, but got layout {tensor.layout}")
+    if tensor.dtype not in FROM_TORCH:
+        raise ValueError(f"from_pytorch: nvfuser has no data type for {tensor.dtype}")
+    return {
+        "sizes": list(tensor.shape),
+        "strides": list(tensor.stride()),
+        "dtype": FROM_TORCH[tensor.dtype],
+        "static_sizes": static_sizes,
+        "is_cpu": tensor.is_cpu and tensor.ndim == 0,
+    }
+
+
+def define_scalar(value: object = None, dtype: DataType | None = None) -> Val:
+    """A constant, or without a value an unknown scalar."""
+    if isinstance(value, DataType) and dtype is None:
+        value, dtype = None, value
+    dtype = converted("define_scalar", "dtype", "DataType | None", dtype)
+    if value is None:
+        return _C.ops.scalar(DataType.Double if dtype is None else dtype)
+    constant = _C.ops.constant(value, DataType.Null if dtype is None else dtype)
+    if constant is None:
+        raise TypeError(f"define_scalar: value must be a bool, int, float or complex, but got {type(value).__name__}")
+    return constant
