@@ -147,4 +147,3 @@ inline float hardware_exp(float x) { return hardware_exp2(x * 1.442695041f); }
 
 //: hardware_sigmoid
 inline float hardware_sigmoid(float x) { return hardware_reciprocal_of_normal(1 + hardware_exp(-x)); }
-

@@ -38,4 +38,3 @@ struct BFloat16 {
     return convert<To>(bit_cast<float>(unsigned(bits) << 16));
   }
 };
-

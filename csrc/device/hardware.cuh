@@ -158,4 +158,3 @@ inline void fail_assertion(const char* message) { __assertfail(message, "nvfuser
 
 //: __global__
 #endif
-

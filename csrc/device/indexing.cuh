@@ -23,4 +23,3 @@ inline int64 checked_index(int64 index, int64 extent, bool is_used) {
   if (is_used) fail_assertion("an index is out of range for the axis that it selects from");
   return 0;
 }
-

@@ -58,4 +58,3 @@ inline void store_vector(T* address, const Wide* registers, int first) {
   }
   store_words<kWords>(address, words);
 }
-

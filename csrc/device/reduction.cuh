@@ -102,4 +102,3 @@ inline void grid_collect(T (&totals)[N], const T* partials, Combine combine) {
     for (int i = 0; i < N; ++i) totals[i] = combine(totals[i], theirs[i * Team::kCount]);
   }
 }
-

@@ -26,4 +26,3 @@ inline To bit_cast(From from) {
 //: infinity not_a_number
 #define infinity bit_cast<float>(0x7f800000)
 #define not_a_number bit_cast<float>(0x7fc00000)
-

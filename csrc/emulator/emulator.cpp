@@ -53,7 +53,8 @@ std::vector<std::string> compiler_command() {
   std::istringstream words(environment("CXX"));  // such as "ccache g++"
   for (std::string word; words >> word;) command.push_back(word);
   if (command.empty()) command.emplace_back("c++");
-  command.insert(command.end(), {"-std=c++17", "-O1", "-w", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-exceptions"});
+  command.insert(command.end(),
+                 {"-std=c++17", "-O1", "-w", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-exceptions"});
   if (dlsym(RTLD_DEFAULT, "__asan_init")) {
     command.insert(command.end(), {"-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"});
   } else {

@@ -12,10 +12,10 @@ static const EmulatedThread* emulated;
 
 // ---- maths
 
-#define TWIN_UNARY(name)                  \
+#define TWIN_UNARY(name)                   \
   extern "C" double name(double) noexcept; \
   inline float name(float x) { return __builtin_##name##f(x); }
-#define TWIN_BINARY(name)                         \
+#define TWIN_BINARY(name)                          \
   extern "C" double name(double, double) noexcept; \
   inline float name(float a, float b) { return __builtin_##name##f(a, b); }
 
@@ -67,7 +67,7 @@ inline unsigned multiply_high(unsigned a, unsigned b) { return unsigned(1ULL * a
 inline float half_to_float(unsigned short bits) {
   const int exponent = bits >> 10 & 31;
   const int fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? __builtin_nanf("") : __builtin_inff())
+  const float size = exponent == 31  ? (fraction ? __builtin_nanf("") : __builtin_inff())
                      : exponent == 0 ? fraction * 0x1p-24f
                                      : __builtin_ldexpf(float(1024 + fraction), exponent - 25);
   return bits >> 15 ? -size : size;
@@ -110,7 +110,9 @@ inline void store_words(void* address, const unsigned* words) {
 }
 
 inline char* shared_base() { return emulated->shared; }
-inline void* peer_address(void* own, int rank) { return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base()); }
+inline void* peer_address(void* own, int rank) {
+  return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base());
+}
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return emulated->shuffle(word, lane_mask); }
 inline void block_sync() { emulated->block_sync(); }
 inline void cluster_announce_start() { emulated->cluster_arrive(); }
@@ -132,8 +134,8 @@ inline void twin_launch(void (*kernel)(Parameters...), void** parameters) {
   }
 }
 
-#define TWIN_ENTRY(kernel)                                                             \
+#define TWIN_ENTRY(kernel)                                                           \
   extern "C" void emulated_kernel(const EmulatedThread* thread, void** parameters) { \
-    emulated = thread;                                                                 \
-    twin_launch<>(kernel, parameters);                                                 \
+    emulated = thread;                                                               \
+    twin_launch<>(kernel, parameters);                                               \
   }

@@ -22,7 +22,8 @@ class Stacks {
   char* take() {
     if (free_.empty()) {
       constexpr size_t kAtOnce = 1024;
-      void* fresh = mmap(nullptr, kAtOnce * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      void* fresh = mmap(nullptr, kAtOnce * kStackBytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
       NVF_REQUIRE(fresh != MAP_FAILED, "the emulator ran out of memory for its threads");
       madvise(fresh, kAtOnce * kStackBytes, MADV_NOHUGEPAGE);
       for (size_t i = 0; i < kAtOnce; ++i) free_.push_back(static_cast<char*>(fresh) + i * kStackBytes);
@@ -73,7 +74,8 @@ class Gang {
         everyone_{threads_.size()} {
     NVF_ENSURE(block_threads_ % kWarp == 0);
     running = this;
-    view.grid = {static_cast<unsigned>(shape.grid[0]), static_cast<unsigned>(shape.grid[1]), static_cast<unsigned>(shape.grid[2])};
+    view.grid = {static_cast<unsigned>(shape.grid[0]), static_cast<unsigned>(shape.grid[1]),
+                 static_cast<unsigned>(shape.grid[2])};
   }
 
   ~Gang() {
@@ -108,7 +110,8 @@ class Gang {
     Thread& thread = threads_[current_];
     const int64_t block = first_block_ + static_cast<int64_t>(current_ / block_threads_);
     view.thread = {static_cast<unsigned>(current_ % block_threads_), 0, 0};
-    view.block = {static_cast<unsigned>(block / shape_.grid[1] % shape_.grid[0]), static_cast<unsigned>(block % shape_.grid[1]),
+    view.block = {static_cast<unsigned>(block / shape_.grid[1] % shape_.grid[0]),
+                  static_cast<unsigned>(block % shape_.grid[1]),
                   static_cast<unsigned>(block / shape_.grid[1] / shape_.grid[0])};
     view.shared = shared_[current_ / block_threads_].data();
     if (!thread.stack) {
@@ -174,7 +177,8 @@ class Gang {
   }
 
   char* peer_shared(int rank) {
-    if (cluster().round == rounds_before_start_) fail_launch("it touches the shared memory of a block that may not have started");
+    if (cluster().round == rounds_before_start_)
+      fail_launch("it touches the shared memory of a block that may not have started");
     return shared_.at(rank).data();
   }
 
@@ -200,7 +204,8 @@ class Gang {
   static inline EmulatedThread view{
       .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
       .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
-      .cluster_arrive = [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
+      .cluster_arrive =
+          [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
       .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
       .grid_sync = [] { running->sync(running->grid()); },
       .peer_shared = [](int rank) { return running->peer_shared(rank); },
@@ -210,7 +215,8 @@ class Gang {
 
 }  // namespace
 
-void run_grid(EmulatedKernel kernel, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, uint64_t seed) {
+void run_grid(EmulatedKernel kernel, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters,
+              uint64_t seed) {
   static std::mutex one_launch_at_a_time;
   const std::scoped_lock lock(one_launch_at_a_time);
   const int64_t blocks = product(shape.grid);

@@ -38,7 +38,8 @@ void Condition::for_each_symbol(const std::function<void(const Atom&)>& visit) c
 
 Condition Condition::substitute(const Substitution& replacements) const {
   Condition result;
-  for (const Bound& bound : bounds_) result &= decided({bound.index.substitute(replacements), bound.limit, bound.is_upper});
+  for (const Bound& bound : bounds_)
+    result &= decided({bound.index.substitute(replacements), bound.limit, bound.is_upper});
   return result;
 }
 

@@ -105,7 +105,8 @@ Index digit(Index x, Number divisor, Number modulus) {
       return digit(Number::dynamic(std::max<int64_t>(max, 0)), divisor, modulus);
     }
     // (high + low) / d  ->  high / d
-    if (auto [high, low] = separate_low_part(x, divisor.value); !low.is_constant()) return digit(high, divisor, modulus);
+    if (auto [high, low] = separate_low_part(x, divisor.value); !low.is_constant())
+      return digit(high, divisor, modulus);
     // (q d + r) / d  ->  q + r / d
     if (auto [quotient, rest] = divide_terms(x, divisor); !quotient.is_constant() && rest.range().min >= 0) {
       if (rest.range().max < divisor.value) return digit(quotient, 1, modulus);

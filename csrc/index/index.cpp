@@ -143,9 +143,9 @@ void Index::add_term(const Term& term) {
 }
 
 bool operator==(const Index& a, const Index& b) {
-  return a.constant_ == b.constant_ && std::ranges::is_permutation(a.terms_, b.terms_, [](const Term& x, const Term& y) {
-           return x.scale == y.scale && *x.atom == *y.atom;
-         });
+  return a.constant_ == b.constant_ &&
+         std::ranges::is_permutation(
+             a.terms_, b.terms_, [](const Term& x, const Term& y) { return x.scale == y.scale && *x.atom == *y.atom; });
 }
 
 bool operator==(const Atom& a, const Atom& b) {

@@ -13,10 +13,13 @@ Value combining(const Accumulator& accumulator, DataType dtype) {
   return call(fmt::format("[](auto a, auto b) {{{{ return {}; }}}}", body), DataType::Null, {});
 }
 
-std::string geometry(const Team& team) { return fmt::format("Team<{}, {}, {}>", team.stride, team.size, team.block_threads); }
+std::string geometry(const Team& team) {
+  return fmt::format("Team<{}, {}, {}>", team.stride, team.size, team.block_threads);
+}
 
 /// All publish before any collects, so that they share one barrier.
-void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach, int64_t copies) {
+void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach,
+              int64_t copies) {
   const std::string_view level = reach == Space::Block ? "block" : reach == Space::Cluster ? "cluster" : "grid";
   const std::string arguments = geometry(team) + (reach == Space::Cluster ? fmt::format(", {}", team.parts) : "");
   std::vector<BufferId> meeting_places;

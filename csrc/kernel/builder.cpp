@@ -35,7 +35,8 @@ BufferId Builder::scratch(std::string_view stem, DataType dtype, int64_t element
 }
 
 Value Builder::load(BufferId buffer, Index index) const {
-  return {.kind = Value::Kind::Load, .dtype = kernel_.buffers[buffer].dtype, .index = std::move(index), .buffer = buffer};
+  return {
+      .kind = Value::Kind::Load, .dtype = kernel_.buffers[buffer].dtype, .index = std::move(index), .buffer = buffer};
 }
 
 Value Builder::whole(BufferId buffer, bool is_written) const {

@@ -46,7 +46,8 @@ std::string literal(const PolymorphicValue& given, DataType dtype) {
   const PolymorphicValue value = convertValue(given, dtype);
   if (const auto* complex = std::get_if<std::complex<double>>(&value)) {
     const DataType part = realType(dtype);
-    return fmt::format("make_complex({}, {})", real_literal(complex->real(), part), real_literal(complex->imag(), part));
+    return fmt::format("make_complex({}, {})", real_literal(complex->real(), part),
+                       real_literal(complex->imag(), part));
   }
   if (const auto* real = std::get_if<double>(&value)) return real_literal(*real, dtype);
   if (const auto* integer = std::get_if<int64_t>(&value)) {
@@ -68,10 +69,11 @@ class Printer {
     const LaunchShape& launch = kernel_.launch;
     result_.name = kernel_.name;
     result_.launch = launch;
-    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void __launch_bounds__({}{}) {}(\n    {}) {{\n{}}}\n",
-                               has_wide_indices_ ? "int64" : "int", launch.threads,
-                               launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "", kernel_.name,
-                               fmt::join(declarations_, ",\n    "), body_);
+    result_.text =
+        fmt::format("using Index = {};\n\nextern \"C\" __global__ void __launch_bounds__({}{}) {}(\n    {}) {{\n{}}}\n",
+                    has_wide_indices_ ? "int64" : "int", launch.threads,
+                    launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "", kernel_.name,
+                    fmt::join(declarations_, ",\n    "), body_);
     return std::move(result_);
   }
 
@@ -100,7 +102,8 @@ class Printer {
 
   /// Uses that agree in role and value share a parameter. Going by value alone would let a coincidence, such as a
   /// square matrix, change the text.
-  std::string shared_parameter(std::string_view stem, std::string_view type, const std::string& identity, Parameter parameter) {
+  std::string shared_parameter(std::string_view stem, std::string_view type, const std::string& identity,
+                               Parameter parameter) {
     const auto [entry, is_new] = parameter_names_.try_emplace(fmt::format("{} {} {}", stem, type, identity));
     if (is_new) {
       entry->second = fmt::format("{}{}", stem, stem_counts_[stem]++);
@@ -151,8 +154,8 @@ class Printer {
     for (const Bound& bound : given.bounds()) {
       const std::string role = bound.index.is_constant() ? "" : bound.index.terms()[0].atom->name;
       const std::string left = index(bound.index);
-      text += fmt::format("{}{} {} {}", text.empty() ? "" : " && ", left, bound.is_upper ? "<" : ">=",
-                          number(bound.limit, "extent", role));
+      text += fmt::format("{}{} {} {}", text.empty() ? "" : " && ", left,
+                          bound.is_upper ? "<" : ">=", number(bound.limit, "extent", role));
     }
     return text.empty() ? "true" : text;
   }
@@ -209,7 +212,9 @@ class Printer {
                      type_name(buffer.dtype), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : ""));
   }
 
-  void print(const Let& let) { line(fmt::format("const {} {} = {};", type_name(let.dtype), let.name, value(let.value))); }
+  void print(const Let& let) {
+    line(fmt::format("const {} {} = {};", type_name(let.dtype), let.name, value(let.value)));
+  }
 
   void print(const Store& store) {
     const std::string at = index(store.index);
@@ -219,21 +224,24 @@ class Printer {
 
   void print(const VectorCopy& copy) {
     const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
-    line(fmt::format("{}_vector<{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width, address, name(copy.local),
-                     index(copy.local_index)));
+    line(fmt::format("{}_vector<{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width, address,
+                     name(copy.local), index(copy.local_index)));
   }
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
   void print(const Barrier& barrier) {
-    line(barrier.reach == Space::Block ? "block_sync();" : barrier.reach == Space::Cluster ? "cluster_sync();" : "grid_sync();");
+    line(barrier.reach == Space::Block     ? "block_sync();"
+         : barrier.reach == Space::Cluster ? "cluster_sync();"
+                                           : "grid_sync();");
   }
 
   void print(const Loop& loop) {
     check_fits(loop.end.value + loop.step.value);
     const std::string start = index(loop.start);
     const std::string end = number(loop.end, "extent", "column");
-    const std::string step = loop.step == 1 ? "++" + loop.counter : loop.counter + " += " + number(loop.step, "stride", loop.counter);
+    const std::string step =
+        loop.step == 1 ? "++" + loop.counter : loop.counter + " += " + number(loop.step, "stride", loop.counter);
     line(loop.kind == LoopKind::Serial ? "#pragma unroll 1" : "#pragma unroll");
     line(fmt::format("for (Index {0} = {1}; {0} < {2}; {3}) {{", loop.counter, start, end, step));
     print_nested(loop.body);

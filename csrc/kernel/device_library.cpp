@@ -32,7 +32,8 @@ class Library {
       const size_t names = at + kMarker.size();
       const size_t body = text.find('\n', names);
       at = text.find(kMarker, body);
-      for_each_word(text.substr(names, body - names), [&](std::string_view name) { defining_.emplace(name, parts_.size()); });
+      for_each_word(text.substr(names, body - names),
+                    [&](std::string_view name) { defining_.emplace(name, parts_.size()); });
       parts_.push_back(text.substr(body + 1, at == std::string_view::npos ? at : at - body));
     }
   }

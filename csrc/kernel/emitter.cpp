@@ -8,7 +8,8 @@ namespace nvfuser::kir {
 namespace {
 
 Value leaf(const Node& node) {
-  if (node.kind == NodeKind::Argument) return {.kind = Value::Kind::Argument, .dtype = node.dtype, .argument = node.argument};
+  if (node.kind == NodeKind::Argument)
+    return {.kind = Value::Kind::Argument, .dtype = node.dtype, .argument = node.argument};
   Value value = constant(node.value, node.dtype);
   value.is_dynamic = node.is_dynamic;
   return value;
@@ -52,7 +53,8 @@ Value Emitter::compute(ValueId id) {
       return builder_.let("piece", apply(op_named("where"), flow.dtype, std::move(operands)));
     case FlowKind::CheckedIndex: {
       const Number extent = Number::dynamic(flow.index.range().max + 1);
-      Value checked = call("checked_index({0}, {1}, {2})", flow.dtype, {operands[0], index_value(extent), test(condition_of(id))});
+      Value checked =
+          call("checked_index({0}, {1}, {2})", flow.dtype, {operands[0], index_value(extent), test(condition_of(id))});
       checked.has_effect = true;
       return builder_.let("checked", std::move(checked));
     }

@@ -105,7 +105,9 @@ class PlanLowering {
     });
   }
 
-  int64_t lanes(Span span) const { return span.lanes ? plan_.rows.lanes * (span.columns ? plan_.columns.lanes : 1) : 1; }
+  int64_t lanes(Span span) const {
+    return span.lanes ? plan_.rows.lanes * (span.columns ? plan_.columns.lanes : 1) : 1;
+  }
 
   void for_each_lane(Span span, Point point, LoopKind kind, const std::function<void(const Point&)>& body) {
     builder_.loop(kLane, lanes(span), kind, [&](const Index& lane) {
@@ -115,7 +117,9 @@ class PlanLowering {
   }
 
   Index row_at(const Point& point) const { return plan_.rows.lanes > 1 ? point.row + point.lane : point.row; }
-  Index column_at(const Point& point) const { return plan_.columns.lanes > 1 ? point.column + point.lane : point.column; }
+  Index column_at(const Point& point) const {
+    return plan_.columns.lanes > 1 ? point.column + point.lane : point.column;
+  }
   Substitution symbols_at(const Point& point) const {
     return {{Workload::kRow, row_at(point)}, {Workload::kColumn, column_at(point)}};
   }
@@ -127,24 +131,26 @@ class PlanLowering {
     return inside;
   }
 
-  bool has_partial_vectors() const { return work_.rows % plan_.rows.lanes != 0 || work_.columns % plan_.columns.lanes != 0; }
+  bool has_partial_vectors() const {
+    return work_.rows % plan_.rows.lanes != 0 || work_.columns % plan_.columns.lanes != 0;
+  }
 
   std::vector<bool> lane_variation() const {
     const auto first_lane = [](const char* name, int64_t extent, int64_t lanes) {
       return Index::symbol(name, {0, round_up(extent, lanes) + lanes}, lanes);
     };
-    const Substitution anywhere = symbols_at({.row = first_lane(Workload::kRow, work_.rows, plan_.rows.lanes),
-                                              .column = first_lane(Workload::kColumn, work_.columns, plan_.columns.lanes),
-                                              .lane = Index::counter(kLane, lanes({true, true, true}))});
+    const Substitution anywhere =
+        symbols_at({.row = first_lane(Workload::kRow, work_.rows, plan_.rows.lanes),
+                    .column = first_lane(Workload::kColumn, work_.columns, plan_.columns.lanes),
+                    .lane = Index::counter(kLane, lanes({true, true, true}))});
     std::vector<bool> varies;
     for (const Flow& value : flow_.values) {
       const auto inherits = [&](ValueId source) { return varies[source]; };
-      varies.push_back(value.kind == FlowKind::Reduce
-                           ? plan_.rows.lanes > 1
-                           : value.index.substitute(anywhere).mentions(kLane) ||
-                                 value.when.substitute(anywhere).mentions(kLane) ||
-                                 std::ranges::any_of(value.operands, inherits) ||
-                                 std::ranges::any_of(value.gathered, inherits));
+      varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.lanes > 1
+                                                      : value.index.substitute(anywhere).mentions(kLane) ||
+                                                            value.when.substitute(anywhere).mentions(kLane) ||
+                                                            std::ranges::any_of(value.operands, inherits) ||
+                                                            std::ranges::any_of(value.gathered, inherits));
     }
     return varies;
   }
@@ -283,14 +289,16 @@ class PlanLowering {
   /// Computes, once for each row, what a sweep over elements would otherwise repeat.
   void keep_row_values(const Sinks& per_element) {
     const auto is_per_row = [&](ValueId id) { return span_of(id).rows && !span_of(id).columns; };
-    Sinks sinks{.kept = work_.cone(values_in(per_element), [&](ValueId id) { return is_per_row(id) || fragments_.contains(id); })};
+    Sinks sinks{.kept = work_.cone(values_in(per_element),
+                                   [&](ValueId id) { return is_per_row(id) || fragments_.contains(id); })};
     std::erase_if(sinks.kept, [&](ValueId id) { return !is_per_row(id) || fragments_.contains(id); });
     if (!sinks.kept.empty()) sweep(sinks, false);
   }
 
   /// Sums each tile apart before adding it to the total, so that long rows lose less to rounding.
   void stream(const Sinks& sinks) {
-    const Number step = (plan_.spread == Spread::Grid ? Number::dynamic(plan_.parts) : plan_.parts) * plan_.columns.tile();
+    const Number step =
+        (plan_.spread == Spread::Grid ? Number::dynamic(plan_.parts) : plan_.parts) * plan_.columns.tile();
     builder_.strided_loop("start", first_column_, Number::dynamic(work_.columns), step, [&](const Index& start) {
       const auto outside = fragments_;
       enter_tile(start);
@@ -301,7 +309,8 @@ class PlanLowering {
       sweep(in_tile, true);
       for (size_t i = 0; i < sinks.accumulated.size(); ++i) {
         builder_.loop("slot", elements(kPerRow), LoopKind::Unrolled, [&](const Index& at) {
-          accumulate(builder_, sinks.accumulated[i].second, at, builder_.load(in_tile.accumulated[i].second.buffer, at));
+          accumulate(builder_, sinks.accumulated[i].second, at,
+                     builder_.load(in_tile.accumulated[i].second.buffer, at));
         });
       }
       fragments_ = outside;
@@ -357,6 +366,8 @@ class PlanLowering {
 
 }  // namespace
 
-Kernel lower(const Graph& graph, const Workload& work, const Plan& plan) { return PlanLowering(graph, work, plan).lower(); }
+Kernel lower(const Graph& graph, const Workload& work, const Plan& plan) {
+  return PlanLowering(graph, work, plan).lower();
+}
 
 }  // namespace nvfuser::kir

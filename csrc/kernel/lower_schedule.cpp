@@ -12,7 +12,8 @@ using enum ParallelType;
 
 class ScheduleLowering {
  public:
-  ScheduleLowering(const Graph& graph, const Schedule& schedule) : graph_(graph), schedule_(schedule), builder_(graph) {}
+  ScheduleLowering(const Graph& graph, const Schedule& schedule)
+      : graph_(graph), schedule_(schedule), builder_(graph) {}
 
   Kernel lower() && {
     const Index thread = builder_.let_builtin("thread", "threadIdx.x", threads());
@@ -42,8 +43,10 @@ class ScheduleLowering {
     const ScheduledAxis& axis = axes.front();
     const auto inner = [&](const Index&) { nest(axes.subspan(1), with_reduced, body); };
     if (is_launch_index(axis.type) || axis.extent == 1 || (axis.is_reduced && !with_reduced)) return inner(0);
-    if (axis.type == Serial) return builder_.loop(axis.position.name(), Number::dynamic(axis.extent), LoopKind::Serial, inner);
-    builder_.loop(axis.position.name(), axis.extent, axis.type == Vectorize ? LoopKind::Vector : LoopKind::Unrolled, inner);
+    if (axis.type == Serial)
+      return builder_.loop(axis.position.name(), Number::dynamic(axis.extent), LoopKind::Serial, inner);
+    builder_.loop(axis.position.name(), axis.extent, axis.type == Vectorize ? LoopKind::Vector : LoopKind::Unrolled,
+                  inner);
   }
 
   Emitter emitter_for(const Stage& stage) {
@@ -51,9 +54,10 @@ class ScheduleLowering {
               const Flow& value = stage.flow[id];
               if (value.kind != FlowKind::Load) return std::nullopt;
               const auto held = stage.read_slots.find(id);
-              Value loaded = held == stage.read_slots.end()
-                                 ? builder_.load(builder_.tensor(value.node, false), emitter.index_of(id))
-                                 : builder_.load(totals_.at(value.node), held->second.substitute(emitter.point_for(id)));
+              Value loaded =
+                  held == stage.read_slots.end()
+                      ? builder_.load(builder_.tensor(value.node, false), emitter.index_of(id))
+                      : builder_.load(totals_.at(value.node), held->second.substitute(emitter.point_for(id)));
               if (!value.when.is_true()) {
                 const Value zero = convert(constant(false, DataType::Bool), value.dtype);
                 loaded = apply(op_named("where"), value.dtype, {test(emitter.condition_of(id)), loaded, zero});

@@ -66,8 +66,9 @@ class Vectorizer {
 
     const int64_t lanes = loop.end.value;
     const int64_t bytes = dataTypeSize(buffers_[copy->tensor].dtype);
-    const int64_t width = std::min(vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes),
-                                   vector_width(copy->local_index, loop.counter, lanes, lanes));
+    const int64_t width =
+        std::min(vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes),
+                 vector_width(copy->local_index, loop.counter, lanes, lanes));
     if (width == 1 || width * bytes < kWordBytes) return false;
     if (!copy->is_store && bytes < kWordBytes) buffers_[copy->local].is_packed = true;
 

@@ -23,7 +23,8 @@ IterDomain* expanded_axis(std::string_view op, size_t position, IterDomain* id, 
 TensorView* expand_for(std::string_view op, TensorView* x, const std::vector<Val*>& sizes) {
   require_values(op, {x});
   require_integers(op, "shape", sizes);
-  NVF_REQUIRE(std::ssize(sizes) >= x->rank(), "{}: expected at least {} sizes, but got {}", op, x->rank(), sizes.size());
+  NVF_REQUIRE(std::ssize(sizes) >= x->rank(), "{}: expected at least {} sizes, but got {}", op, x->rank(),
+              sizes.size());
   Domain axes = x->dims();
   while (axes.size() < sizes.size()) axes.insert(axes.begin(), broadcast_axis());
   for (size_t i = 0; i < axes.size(); ++i) axes[i] = expanded_axis(op, i, axes[i], sizes[i]);
@@ -60,19 +61,21 @@ std::vector<Val*> shape(TensorView* x) {
 TensorView* broadcast(TensorView* x, const std::vector<bool>& is_broadcast_dim) {
   require_values("broadcast", {x});
   const auto kept = std::count(is_broadcast_dim.begin(), is_broadcast_dim.end(), false);
-  NVF_REQUIRE(kept == x->rank(), "broadcast: expected one False for each of the operand's {} axes, but got {}", x->rank(),
-              kept);
+  NVF_REQUIRE(kept == x->rank(), "broadcast: expected one False for each of the operand's {} axes, but got {}",
+              x->rank(), kept);
   const Domain dims = x->dims();
   Domain axes;
   for (size_t next = 0; const bool is_new : is_broadcast_dim) {
     axes.push_back(is_new ? broadcast_axis() : axis_like(dims[next++]));
   }
-  return define(OpKind::Broadcast, "broadcast", {x}, axes, x->dtype(), {is_broadcast_dim.begin(), is_broadcast_dim.end()});
+  return define(OpKind::Broadcast, "broadcast", {x}, axes, x->dtype(),
+                {is_broadcast_dim.begin(), is_broadcast_dim.end()});
 }
 
 TensorView* expand(TensorView* x, const std::vector<Val*>& sizes) { return expand_for("expand", x, sizes); }
 
-TensorView* broadcast_in_dim(TensorView* x, const std::vector<Val*>& sizes, const std::vector<int64_t>& broadcast_dims) {
+TensorView* broadcast_in_dim(TensorView* x, const std::vector<Val*>& sizes,
+                             const std::vector<int64_t>& broadcast_dims) {
   constexpr std::string_view op = "broadcast_in_dim";
   require_values(op, {x});
   NVF_REQUIRE(std::ssize(broadcast_dims) == x->rank(),
@@ -90,7 +93,8 @@ TensorView* permute(TensorView* x, const std::vector<int64_t>& new2old) {
   const Domain dims = x->dims();
   Domain axes;
   std::vector<int64_t> order;
-  for (const int64_t axis : new2old) axes.push_back(axis_like(dims[order.emplace_back(wrapAxis("permute", axis, x->rank()))]));
+  for (const int64_t axis : new2old)
+    axes.push_back(axis_like(dims[order.emplace_back(wrapAxis("permute", axis, x->rank()))]));
   return define(OpKind::Permute, "permute", {x}, axes, x->dtype(), order);
 }
 
@@ -112,8 +116,9 @@ TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeez
     if (std::ranges::count(dropped, axis) == 0) {
       kept.push_back(axis_like(id));
     } else {
-      NVF_REQUIRE(id->extent()->constantInt().value_or(1) == 1, "squeeze: expected size 1 on axis {}, but got {}{}", axis,
-                  id->extent()->toString(), id->isExpanded() ? "; squeeze_expanded=True drops an expanded axis" : "");
+      NVF_REQUIRE(id->extent()->constantInt().value_or(1) == 1, "squeeze: expected size 1 on axis {}, but got {}{}",
+                  axis, id->extent()->toString(),
+                  id->isExpanded() ? "; squeeze_expanded=True drops an expanded axis" : "");
     }
     ++axis;
   }
@@ -131,7 +136,8 @@ TensorView* reshape(TensorView* x, const std::vector<Val*>& sizes) {
   const int64_t others = -constant_product(sizes).value_or(0);
   Domain axes;
   for (Val* size : sizes) {
-    NVF_REQUIRE(size->constantInt().value_or(0) >= -1, "reshape: expected sizes of -1 or more, but got {}", size->toString());
+    NVF_REQUIRE(size->constantInt().value_or(0) >= -1, "reshape: expected sizes of -1 or more, but got {}",
+                size->toString());
     if (is_inferred(size)) size = elements && others > 0 ? literal(*elements / others) : unknown_extent();
     axes.push_back(axis_of_extent(size));
   }
@@ -154,7 +160,8 @@ TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_n
     const int64_t first = start->constantInt().value_or(0);
     const int64_t last = stop->constantInt().value_or(first);
     NVF_REQUIRE(first >= 0, "slice: a constant start must not be negative, but got {} on axis {}", first, axis);
-    NVF_REQUIRE(!start->constantInt() || last >= first, "slice: the end {} is below the start {} on axis {}", last, first, axis);
+    NVF_REQUIRE(!start->constantInt() || last >= first, "slice: the end {} is below the start {} on axis {}", last,
+                first, axis);
     const std::optional<int64_t> whole = x->dims()[axis++]->extent()->constantInt();
     if (whole && start->constantInt() && stop->constantInt() && step->constantInt()) {
       const int64_t span = std::min(last, *whole) - std::min(first, *whole);

@@ -14,10 +14,10 @@ Val* elementwise(std::string_view name, const std::vector<Val*>& operands);
 template <class... Operands>
 using ResultOf = std::conditional_t<(std::is_same_v<Operands, TensorView> || ...), TensorView, Val>*;
 
-#define NVF_OP(name, arity, ...)                                                  \
+#define NVF_OP(name, arity, ...)                                                         \
   template <class... Operands, class = std::enable_if_t<sizeof...(Operands) == (arity)>> \
-  ResultOf<Operands...> name(Operands*... operands) {                             \
-    return static_cast<ResultOf<Operands...>>(elementwise(#name, {operands...})); \
+  ResultOf<Operands...> name(Operands*... operands) {                                    \
+    return static_cast<ResultOf<Operands...>>(elementwise(#name, {operands...}));        \
   }
 #include "ops/elementwise.def"
 #undef NVF_OP
@@ -30,11 +30,14 @@ inline TensorView* castOp(DataType dtype, TensorView* value) {
 Val* maybeCastOp(DataType dtype, Val* value);
 
 /// Bool and integers give Int. An explicit `dtype` casts the operand first.
-TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, DataType dtype = DataType::Null);
+TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
+                DataType dtype = DataType::Null);
 TensorView* prod(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
                  DataType dtype = DataType::Null);
-TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, DataType dtype = DataType::Null);
-TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, DataType dtype = DataType::Null);
+TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
+                DataType dtype = DataType::Null);
+TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
+                DataType dtype = DataType::Null);
 
 struct VarMeanResult {
   TensorView* var;

@@ -73,7 +73,8 @@ std::string accepted_in_words(const ElementwiseOp& op) {
 
 Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
   const ElementwiseOp& op = op_named(name);
-  NVF_REQUIRE(std::ssize(operands) == op.arity, "{}: expected {} operands, but got {}", name, op.arity, operands.size());
+  NVF_REQUIRE(std::ssize(operands) == op.arity, "{}: expected {} operands, but got {}", name, op.arity,
+              operands.size());
   require_values(name, operands);
   const int conditions = op.result == Result::Selected ? 1 : 0;
   NVF_REQUIRE(conditions == 0 || operands[0]->dtype() == DataType::Bool, "{}: the condition must be Bool, but got {}",
@@ -81,9 +82,11 @@ Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
 
   const DataType promoted = promoteOperands({operands.begin() + conditions, operands.end()});
   const DataType computed = operand_type(op, promoted);
-  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, accepted_in_words(op), promoted);
+  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, accepted_in_words(op),
+              promoted);
   // The next Float is not the next Half.
-  NVF_REQUIRE(name != "nextafter" || !isNarrowFloat(promoted), "nextafter: expected Float or Double, but got {}", promoted);
+  NVF_REQUIRE(name != "nextafter" || !isNarrowFloat(promoted), "nextafter: expected Float or Double, but got {}",
+              promoted);
 
   std::vector<Val*> cast = operands;
   for (int i = conditions; i < op.arity; ++i) cast[i] = maybeCastOp(computed, cast[i]);

@@ -12,7 +12,8 @@ Domain new_axes(std::string_view op, const std::vector<Val*>& sizes) {
   require_integers(op, "the shape", sizes);
   Domain axes;
   for (Val* size : sizes) {
-    NVF_REQUIRE(size->constantInt().value_or(0) >= 0, "{}: sizes must not be negative, but got {}", op, size->toString());
+    NVF_REQUIRE(size->constantInt().value_or(0) >= 0, "{}: sizes must not be negative, but got {}", op,
+                size->toString());
     axes.push_back(axis_of_extent(size));
   }
   return axes;

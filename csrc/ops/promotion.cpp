@@ -7,7 +7,9 @@
 namespace nvfuser {
 namespace {
 
-DataType complex_of(DataType real) { return real == DataType::Double ? DataType::ComplexDouble : DataType::ComplexFloat; }
+DataType complex_of(DataType real) {
+  return real == DataType::Double ? DataType::ComplexDouble : DataType::ComplexFloat;
+}
 
 DataType promote_across_tiers(DataType higher, DataType lower) {
   if (higher == DataType::Null) return lower;

@@ -29,7 +29,8 @@ TensorView* reduce(std::string_view op, TensorView* x, const std::vector<int64_t
   const std::vector<int64_t> axes = reduced_axes(op, x, given_axes);
   NVF_REQUIRE(combiner_of(op).accepts(kindOf(dtype)), "{}: complex numbers have no order, but got {}", op, dtype);
   Domain domain = axes_like(x->dims());
-  for (const int64_t axis : axes) domain[axis] = IrBuilder::create<IterDomain>(domain[axis]->extent(), IterType::Reduction);
+  for (const int64_t axis : axes)
+    domain[axis] = IrBuilder::create<IterDomain>(domain[axis]->extent(), IterType::Reduction);
   TensorView* operand = cast_to(computeType(dtype), cast_to(dtype, x));
   TensorView* result = cast_to(dtype, define(OpKind::Reduce, op, {operand}, domain, operand->dtype(), axes));
   return keep_dim ? restore_axes(result, axes) : result;
@@ -45,7 +46,8 @@ TensorView* accumulate(std::string_view op, TensorView* x, const std::vector<int
 TensorView* extremum(std::string_view op, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim,
                      DataType dtype) {
   require_values(op, {x});
-  NVF_REQUIRE(dtype == DataType::Null, "{}: dtype must be DataType.Null, but got {}; cast the operand instead", op, dtype);
+  NVF_REQUIRE(dtype == DataType::Null, "{}: dtype must be DataType.Null, but got {}; cast the operand instead", op,
+              dtype);
   return reduce(op, x, axes, keep_dim, x->dtype());
 }
 

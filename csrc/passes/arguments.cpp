@@ -43,7 +43,8 @@ void check_tensor(size_t position, const TensorView& declared, const Argument& g
     NVF_REQUIRE(id->extent()->constantInt().value_or(size) == size,
                 "input {}: expected size {} on axis {}, but got sizes {}", position, id->extent()->toString(), axis,
                 given.sizes);
-    NVF_REQUIRE(given.strides[axis] >= 0, "input {}: strides must not be negative, but got {}", position, given.strides);
+    NVF_REQUIRE(given.strides[axis] >= 0, "input {}: strides must not be negative, but got {}", position,
+                given.strides);
     ++axis;
   }
   if (product(given.sizes) > 0) check_strides(position, declared, given);

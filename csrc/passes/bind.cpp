@@ -146,9 +146,9 @@ class Binder {
         const int64_t wanted = shape[rank - own.size() + axis];
         if (own[axis] == wanted) continue;
         const bool stretches = expr.input(i)->as<TensorView>()->dims()[axis]->getIterType() != IterType::Iteration;
-        NVF_REQUIRE(own[axis] == 1 && stretches, "{}: operand {} has sizes {}, but another has size {} on its axis {}{}",
-                    expr.opName(), i, own, wanted, axis,
-                    own[axis] == 1 ? "; an input axis stretches only if it is declared with size 1" : "");
+        NVF_REQUIRE(own[axis] == 1 && stretches,
+                    "{}: operand {} has sizes {}, but another has size {} on its axis {}{}", expr.opName(), i, own,
+                    wanted, axis, own[axis] == 1 ? "; an input axis stretches only if it is declared with size 1" : "");
       }
     }
     return shape;

@@ -79,7 +79,7 @@ std::vector<int64_t> memory_order(const Shape& shape, const Shape& strides) {
   std::vector<int64_t> sorted;
   std::ranges::copy_if(order, std::back_inserter(sorted), has_say);
   std::ranges::stable_sort(sorted, std::greater(), [&](int64_t axis) { return strides[axis]; });
-  for (size_t next = 0; int64_t & axis : order) {
+  for (size_t next = 0; int64_t& axis : order) {
     if (has_say(axis)) axis = sorted[next++];
   }
   return order;

@@ -8,7 +8,8 @@ namespace nvfuser {
 namespace {
 
 size_t hash_of(const Node& node) {
-  size_t seed = hash_range(hash_range(hash_range(static_cast<size_t>(node.kind), node.operands), node.shape), node.axes);
+  size_t seed =
+      hash_range(hash_range(hash_range(static_cast<size_t>(node.kind), node.operands), node.shape), node.axes);
   for (const IndexMap& map : node.maps) {
     for (const Index& coordinate : map.coordinates) seed = hash_combine(seed, coordinate.hash());
   }

@@ -68,7 +68,8 @@ NodeId add_squeeze(Graph& graph, NodeId x, std::span<const int64_t> axes) {
   IndexMap map;
   for (int64_t axis = 0; const int64_t size : graph[x].shape) {
     const bool is_dropped = std::ranges::count(axes, axis) != 0;
-    NVF_REQUIRE(!is_dropped || size == 1, "squeeze: expected size 1 on axis {}, but got sizes {}", axis, graph[x].shape);
+    NVF_REQUIRE(!is_dropped || size == 1, "squeeze: expected size 1 on axis {}, but got sizes {}", axis,
+                graph[x].shape);
     map.coordinates.push_back(Index::counter(coordinate_name(shape.size()), size));
     if (!is_dropped) shape.push_back(size);
     ++axis;
@@ -131,8 +132,8 @@ NodeId add_pad(Graph& graph, NodeId x, NodeId fill, std::span<const int64_t> wid
     const auto is_sane = [](int64_t width) { return -kMostBytes < width && width < kMostBytes; };
     NVF_REQUIRE(is_sane(before[axis]) && is_sane(after), "pad: widths {} are too large", widths);
     shape[axis] += before[axis] + after;
-    NVF_REQUIRE(shape[axis] >= 0, "pad: widths {} and {} trim more than the {} elements of axis {}", before[axis], after,
-                from[axis], axis);
+    NVF_REQUIRE(shape[axis] >= 0, "pad: widths {} and {} trim more than the {} elements of axis {}", before[axis],
+                after, from[axis], axis);
   }
   require_countable("pad", shape);
   IndexMap map{coordinates_of(shape)};

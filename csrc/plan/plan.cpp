@@ -77,7 +77,8 @@ class Planner {
   /// The widest vector along `symbol` that at least half the bytes can be moved in.
   int64_t lanes_along(const char* symbol, int64_t extent) const {
     for (int64_t lanes = std::min(Node::kVectorBytes / widest_element(), floor_pow2(extent)); lanes > 1; lanes /= 2) {
-      const Index position = Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes) + Index::counter("lane", lanes);
+      const Index position =
+          Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes) + Index::counter("lane", lanes);
       int64_t balance = 0;
       for (const Stream& stream : streams_) {
         const int64_t bytes = dataTypeSize(stream.node->dtype);
@@ -160,7 +161,8 @@ class Planner {
   /// Loops over the tiles of a row, and shares the row among blocks if there are too few rows to fill the GPU.
   Plan streamed(Plan plan) const {
     plan.is_resident = false;
-    const int64_t blocks_per_sm = std::max<int64_t>(std::min(kCooperativeThreads, target_.threads_per_sm) / plan.threads(), 1);
+    const int64_t blocks_per_sm =
+        std::max<int64_t>(std::min(kCooperativeThreads, target_.threads_per_sm) / plan.threads(), 1);
     const int64_t room = blocks_per_sm * target_.sm_count / ceil_div(work_.rows, plan.rows.tile());
     const int64_t parts = std::min(room, ceil_div(work_.columns, plan.columns.tile()));
     if (parts < 2) return plan;
@@ -197,9 +199,9 @@ Plan make_plan(const Graph& graph, const Workload& work, const Target& target, c
 std::string describe(const Workload& work, const Plan& plan) {
   if (work.columns == 1) return fmt::format("{} elements, in tiles of {}", work.rows, describe(plan.rows));
   const size_t passes = work.passes().size();
-  std::string text = fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ",
-                                 work.rows, work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows),
-                                 describe(plan.columns));
+  std::string text =
+      fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
+                  work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
   text += plan.is_resident ? "rows stay in registers" : "rows are streamed";
   if (plan.spread == Spread::Block) return text;
   return text + fmt::format(", each shared by {} blocks of {}", plan.parts,

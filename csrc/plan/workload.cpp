@@ -43,11 +43,10 @@ std::vector<size_t> memory_order(const Segment& segment, const Dataflow& flow) {
 
   Shape votes(order.size());
   for (const Walk& walk : walks) votes[walk.fastest] += walk.bytes;
-  const Walk& leader =
-      *std::ranges::max_element(walks, {}, [&](const Walk& walk) { return std::pair(votes[walk.fastest], walk.bytes); });
-  std::ranges::stable_sort(order, std::greater(), [&](size_t axis) {
-    return std::pair(leader.strides[axis] == 0, leader.strides[axis]);
-  });
+  const Walk& leader = *std::ranges::max_element(
+      walks, {}, [&](const Walk& walk) { return std::pair(votes[walk.fastest], walk.bytes); });
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t axis) { return std::pair(leader.strides[axis] == 0, leader.strides[axis]); });
   return order;
 }
 
@@ -84,7 +83,7 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
     for (const size_t axis : axes) extents.push_back(segment.axes[axis].extent);
     (is_reduced ? work.columns : work.rows) = product(extents);
     const Index position = Index::counter(is_reduced ? Workload::kColumn : Workload::kRow, product(extents));
-    for (size_t i = 0; Index & coordinate : unflatten(position, extents)) {
+    for (size_t i = 0; Index& coordinate : unflatten(position, extents)) {
       flat.emplace_back(coordinate_name(axes[i++], Segment::kAxisPrefix), std::move(coordinate));
     }
   }

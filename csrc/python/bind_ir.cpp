@@ -18,7 +18,8 @@ void bind_enums(py::module_& module) {
   module.def("torch_name", [](DataType dtype) { return typeInfo(dtype).torch_name; });
 
   py::enum_<ParallelType> parallel_type(module, "ParallelType");
-  constexpr std::array names = {"serial", "unroll", "vectorize", "block_x", "block_y", "block_z", "grid_x", "grid_y", "grid_z"};
+  constexpr std::array names = {"serial",  "unroll", "vectorize", "block_x", "block_y",
+                                "block_z", "grid_x", "grid_y",    "grid_z"};
   for (size_t i = 0; i < names.size(); ++i) parallel_type.value(names[i], static_cast<ParallelType>(i));
 }
 

@@ -12,7 +12,8 @@ namespace {
 void bind_values(py::module_& ops) {
   ops.def("tensor", [](const std::vector<int64_t>& shape, const Contiguity& contiguity, DataType dtype, bool is_cpu,
                        const std::vector<int64_t>& order) {
-    TensorView* tensor = TensorViewBuilder().shape(shape).contiguity(contiguity).dtype(dtype).strideOrder(order).build();
+    TensorView* tensor =
+        TensorViewBuilder().shape(shape).contiguity(contiguity).dtype(dtype).strideOrder(order).build();
     tensor->setCpuScalar(is_cpu);
     return tensor;
   });
@@ -42,12 +43,13 @@ void bind_ops(py::module_& module) {
   });
   ops.def("size", &size).def("broadcast", &broadcast).def("broadcast_in_dim", &broadcast_in_dim).def("expand", &expand);
   ops.def("permute", &permute).def("squeeze", &squeeze).def("reshape", &reshape).def("pad", &pad).def("cat", &cat);
-  ops.def("slice", [](TensorView* x, const std::vector<std::tuple<Val*, Val*, Val*>>& given, bool manual_normalization) {
-    std::vector<Slice> ranges;
-    ranges.reserve(given.size());
-    for (const auto& [start, stop, step] : given) ranges.push_back({start, stop, step});
-    return slice(x, ranges, manual_normalization);
-  });
+  ops.def("slice",
+          [](TensorView* x, const std::vector<std::tuple<Val*, Val*, Val*>>& given, bool manual_normalization) {
+            std::vector<Slice> ranges;
+            ranges.reserve(given.size());
+            for (const auto& [start, stop, step] : given) ranges.push_back({start, stop, step});
+            return slice(x, ranges, manual_normalization);
+          });
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
   ops.def("full", &full).def("iota", &iota);

@@ -23,9 +23,10 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
     bind(executor.fusion(), arguments.values);
     return py::none();
   }
-  std::vector<HostTensor> results = executor.execute(arguments.values, is_on_cpu ? emulator::device() : gpu(index), torch);
+  std::vector<HostTensor> results =
+      executor.execute(arguments.values, is_on_cpu ? emulator::device() : gpu(index), torch);
   py::list outputs(results.size());
-  for (Py_ssize_t i = 0; HostTensor & result : results) {
+  for (Py_ssize_t i = 0; HostTensor& result : results) {
     PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
   }
   return outputs;
@@ -67,7 +68,8 @@ void bind_program(py::module_& module) {
       .def_property_readonly("registers", [](const Step& step) { return step.kernel->binary.registers; })
       .def_property_readonly("spill_bytes", [](const Step& step) { return step.kernel->binary.spill_bytes; })
       .def_property_readonly("_text", [](const Step& step) { return step.kernel->text; });
-  py::class_<Program, std::shared_ptr<Program>>(module, "Program", "The kernels for one signature; str() explains their plans.")
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program",
+                                                "The kernels for one signature; str() explains their plans.")
       .def_readonly("kernels", &Program::steps)
       .def("__str__", &Program::to_string);
 }
@@ -81,12 +83,14 @@ void bind_runtime(py::module_& module) {
       .def(py::init<const Fusion&, const Options&>())
       .def("execute", &execute)
       .def("compile_for", &compile_for)
-      .def("last_program", [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
+      .def("last_program",
+           [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
   module.def("stats", [] {
     const Stats& counts = stats();
-    return py::dict("kernel_launches"_a = counts.kernel_launches.load(), "library_calls"_a = counts.library_calls.load(),
-                    "nvrtc_compiles"_a = counts.nvrtc_compiles.load(), "emulator_compiles"_a = counts.emulator_compiles.load(),
+    return py::dict("kernel_launches"_a = counts.kernel_launches.load(),
+                    "library_calls"_a = counts.library_calls.load(), "nvrtc_compiles"_a = counts.nvrtc_compiles.load(),
+                    "emulator_compiles"_a = counts.emulator_compiles.load(),
                     "disk_cache_hits"_a = counts.disk_cache_hits.load());
   });
 }

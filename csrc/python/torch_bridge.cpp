@@ -76,15 +76,17 @@ TorchBridge::TorchBridge()
     : torch_(py::module_::import("torch")),
       tensor_type_(torch_.attr("Tensor")),
       empty_strided_(torch_.attr("empty_strided")),
-      quick_empty_strided_(py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
+      quick_empty_strided_(
+          py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
       is_neg_(tensor_type_.attr("is_neg")),
       is_conj_(tensor_type_.attr("is_conj")) {
   const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
   NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
               std::string(py::str(torch_.attr("__version__"))));
   exchange_ = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
-  NVF_REQUIRE(exchange_->header.version.major == DLPACK_MAJOR_VERSION, "this torch speaks DLPack {}, but nvfuser was built for {}",
-              exchange_->header.version.major, DLPACK_MAJOR_VERSION);
+  NVF_REQUIRE(exchange_->header.version.major == DLPACK_MAJOR_VERSION,
+              "this torch speaks DLPack {}, but nvfuser was built for {}", exchange_->header.version.major,
+              DLPACK_MAJOR_VERSION);
   for (const DataTypeInfo& info : dataTypes()) dtypes_.push_back(torch_.attr(info.torch_name));
 }
 
@@ -98,7 +100,8 @@ TorchBridge& TorchBridge::instance() {
 DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
   const py::object dtype = tensor.attr("dtype");
   const auto found = std::ranges::find_if(dtypes_, [&](const py::object& known) { return known.is(dtype); });
-  NVF_REQUIRE(found != dtypes_.end(), "input {}: nvfuser has no data type for {}", position, std::string(py::str(dtype)));
+  NVF_REQUIRE(found != dtypes_.end(), "input {}: nvfuser has no data type for {}", position,
+              std::string(py::str(dtype)));
   return static_cast<DataType>(found - dtypes_.begin());
 }
 
@@ -110,8 +113,8 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
     const py::error_already_set cause;
     dtype_of(tensor, position);
     const std::string reason = py::str(cause.value());
-    fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})", position,
-         std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),
+    fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})",
+         position, std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),
          reason.substr(0, reason.find('\n')));
   }
   if (view.dtype.code == kDLComplex && holds(is_conj_, tensor)) {
@@ -135,7 +138,8 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
   return argument;
 }
 
-Arguments TorchBridge::read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const {
+Arguments TorchBridge::read_each(py::handle inputs,
+                                 const std::function<Argument(py::object&, size_t)>& read_tensor) const {
   if (!is_list(inputs)) throw py::type_error("inputs must be a list or a tuple, but got " + type_name(inputs));
   Arguments arguments;
   arguments.owners.reserve(PySequence_Fast_GET_SIZE(inputs.ptr()));
@@ -155,7 +159,8 @@ Arguments TorchBridge::read_each(py::handle inputs, const std::function<Argument
     } else if (const std::optional<PolymorphicValue> number = to_number(input)) {
       arguments.values.push_back({.scalar = *number});
     } else {
-      throw py::type_error(fmt::format("input {}: expected a tensor or a number, but got {}", position, type_name(input)));
+      throw py::type_error(
+          fmt::format("input {}: expected a tensor or a number, but got {}", position, type_name(input)));
     }
   }
   return arguments;
@@ -190,7 +195,8 @@ HostTensor TorchBridge::own(py::object tensor, void* data) { return {{tensor.rel
 
 HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
   if (!layout.prepared) {
-    py::tuple call = py::make_tuple(as_tuple(layout.sizes), as_tuple(layout.strides), dtypes_[static_cast<size_t>(layout.dtype)]);
+    py::tuple call =
+        py::make_tuple(as_tuple(layout.sizes), as_tuple(layout.strides), dtypes_[static_cast<size_t>(layout.dtype)]);
     layout.prepared = {call.release().ptr(), [](void* tuple) { Py_DECREF(static_cast<PyObject*>(tuple)); }};
   }
   const auto call = py::reinterpret_borrow<py::tuple>(static_cast<PyObject*>(layout.prepared.get()));
@@ -214,13 +220,16 @@ HostTensor TorchBridge::view(void* base, const TensorLayout& layout, int64_t off
   return own(tensor.attr("as_strided")(as_tuple(layout.sizes), as_tuple(layout.strides), offset));
 }
 
-HostTensor TorchBridge::share(void* handle) { return own(py::reinterpret_borrow<py::object>(static_cast<PyObject*>(handle))); }
+HostTensor TorchBridge::share(void* handle) {
+  return own(py::reinterpret_borrow<py::object>(static_cast<PyObject*>(handle)));
+}
 
 void TorchBridge::release(void* handle) { Py_DECREF(static_cast<PyObject*>(handle)); }
 
 void* TorchBridge::current_stream(int device) {
   void* stream = nullptr;
-  if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
+  if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0)
+    throw py::error_already_set();
   return stream;
 }
 

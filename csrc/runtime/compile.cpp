@@ -21,7 +21,8 @@ kir::PrintedKernel finish(kir::Kernel kernel) {
 
 }  // namespace
 
-Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device, Host& host) {
+Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
+                Host& host) {
   const Target target = options.target.value_or(device.target());
   BoundFusion bound = bind(fusion, arguments);
   Graph& graph = bound.graph;

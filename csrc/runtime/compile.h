@@ -6,6 +6,7 @@
 namespace nvfuser {
 
 /// The whole compiler: from a fusion and the signature of a call to a launch plan.
-Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device, Host& host);
+Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
+                Host& host);
 
 }  // namespace nvfuser

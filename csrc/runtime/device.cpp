@@ -47,8 +47,8 @@ Binary Device::cached_or_compiled(const std::string& name, const std::string& so
   return binary;
 }
 
-std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(std::span<const kir::PrintedKernel* const> printed,
-                                                                      Host& host) {
+std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(
+    std::span<const kir::PrintedKernel* const> printed, Host& host) {
   std::map<std::string_view, std::shared_ptr<const CompiledKernel>> by_text;
   std::vector<const kir::PrintedKernel*> missing;
   for (const kir::PrintedKernel* kernel : printed) {

@@ -8,7 +8,8 @@
 
 namespace nvfuser {
 
-using Launcher = std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream)>;
+using Launcher =
+    std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream)>;
 
 struct CompiledKernel {
   /// The kernel alone, and with the device functions that it uses.
@@ -30,7 +31,7 @@ class Device {
 
   /// Each from memory, else from disk, else compiled; the last in parallel and with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
-                                                                Host& host);
+                                                                 Host& host);
 
   /// Makes it this thread's device for as long as the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> activate() { return nullptr; }

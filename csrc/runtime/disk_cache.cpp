@@ -60,7 +60,8 @@ std::optional<Binary> read_cached(std::string_view key) {
   if (entry.size() < sizeof header + key.size()) return std::nullopt;
   std::memcpy(&header, entry.data(), sizeof header);
   const std::string_view rest = std::string_view(entry).substr(sizeof header);
-  if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key)) return std::nullopt;
+  if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key))
+    return std::nullopt;
   return Binary{std::string(rest.substr(key.size())), header.registers, header.spill_bytes};
 }
 
@@ -75,7 +76,8 @@ void write_cached(std::string_view key, const Binary& binary) {
 
   static std::atomic_flag has_warned;
   if (!publish(directory, key, entry) && !has_warned.test_and_set()) {
-    fmt::print(stderr, "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
+    fmt::print(stderr,
+               "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
                directory.string());
   }
 }

@@ -25,9 +25,10 @@ std::optional<int> Executor::device_of(std::span<const Argument> arguments, std:
     if (!arguments[i].is_tensor || is_cpu_scalar_[i]) continue;
     const int device = arguments[i].device;
     if (!first) first = i;
-    NVF_REQUIRE(device == arguments[*first].device, "input {} is on {}, but input {} is on {}{}", i, device_name(device),
-                *first, device_name(arguments[*first].device),
-                arguments[i].sizes.empty() || arguments[*first].sizes.empty() ? "; declare a CPU scalar with is_cpu=True" : "");
+    NVF_REQUIRE(
+        device == arguments[*first].device, "input {} is on {}, but input {} is on {}{}", i, device_name(device),
+        *first, device_name(arguments[*first].device),
+        arguments[i].sizes.empty() || arguments[*first].sizes.empty() ? "; declare a CPU scalar with is_cpu=True" : "");
     NVF_REQUIRE(device == requested.value_or(device), "input {} is on {}, but device is {}", i, device_name(device),
                 device_name(*requested));
   }
@@ -40,14 +41,15 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
   signature.push_back(device);
   for (size_t i = 0; const Argument& argument : arguments) {
     if (argument.is_tensor) {
-      signature.insert(signature.end(), {std::ssize(argument.sizes), static_cast<int64_t>(argument.dtype), argument.device,
-                                         argument.alignment()});
+      signature.insert(signature.end(), {std::ssize(argument.sizes), static_cast<int64_t>(argument.dtype),
+                                         argument.device, argument.alignment()});
       signature.insert(signature.end(), argument.sizes.begin(), argument.sizes.end());
       signature.insert(signature.end(), argument.strides.begin(), argument.strides.end());
     } else {
       signature.push_back(-1 - static_cast<int64_t>(argument.scalar.index()));
       if (i < decides_shapes_.size() && decides_shapes_[i]) {
-        const auto bits = std::bit_cast<std::array<int64_t, 2>>(kir::encode(argument.scalar, widestType(kindOf(argument.scalar))));
+        const auto bits =
+            std::bit_cast<std::array<int64_t, 2>>(kir::encode(argument.scalar, widestType(kindOf(argument.scalar))));
         signature.insert(signature.end(), bits.begin(), bits.end());
       }
     }
@@ -61,7 +63,8 @@ std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, D
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
-    program = programs_.insert(std::move(signature), std::make_shared<Program>(compile(fusion_, arguments, options_, device, host)));
+    program = programs_.insert(std::move(signature),
+                               std::make_shared<Program>(compile(fusion_, arguments, options_, device, host)));
   }
   return program->run(arguments, device, host);
 }

@@ -60,17 +60,21 @@ struct Nvrtc {
     nvrtcVersion(&major, &minor);
     // NVIDIA's pip package cannot find its own builtins unless they are loaded already.
     if (Dl_info self; dladdr(reinterpret_cast<void*>(nvrtcVersion), &self) != 0) {
-      const fs::path builtins = fs::path(self.dli_fname).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+      const fs::path builtins =
+          fs::path(self.dli_fname).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
       dlopen(builtins.c_str(), RTLD_NOW);
     }
   }
 
-  void check(nvrtcResult result) const { NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC: {}", nvrtcGetErrorString(result)); }
+  void check(nvrtcResult result) const {
+    NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC: {}", nvrtcGetErrorString(result));
+  }
 
   std::vector<std::string> options(int architecture) const {
     // Contraction would let two computations of one value round differently.
-    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false",
-                                      "--device-as-default-execution-space", "--ptxas-options=--verbose"};
+    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17",
+                                      "--fmad=false", "--device-as-default-execution-space",
+                                      "--ptxas-options=--verbose"};
     if (std::pair(major, minor) >= std::pair(12, 4)) flags.emplace_back("--minimal");
     // We keep our own cache, and a hit in NVRTC's would not report registers.
     if (std::pair(major, minor) >= std::pair(12, 9)) flags.emplace_back("--no-cache");
@@ -116,8 +120,8 @@ Binary compile_cubin(const std::string& source, int architecture) {
   api.check(api.nvrtcGetProgramLogSize(program, &bytes));
   std::string log(bytes, '\0');
   api.check(api.nvrtcGetProgramLog(program, log.data()));
-  NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC {}.{} could not compile a kernel for sm_{}:\n{}\n{}", api.major, api.minor,
-              architecture, log.c_str(), source);
+  NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC {}.{} could not compile a kernel for sm_{}:\n{}\n{}", api.major,
+              api.minor, architecture, log.c_str(), source);
 
   api.check(api.nvrtcGetCUBINSize(program, &bytes));
   Binary binary{std::string(bytes, '\0'), number_before(log, " registers"), number_before(log, " bytes spill stores")};

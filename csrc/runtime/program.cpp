@@ -40,7 +40,8 @@ void launch(const Program::Step& step, std::span<const Argument> arguments, std:
         patched[i] = scalar_bytes(arguments[parameter.source], parameter.dtype);
         break;
       case Parameter::Kind::Workspace:
-        patched[i] = kir::encode(reinterpret_cast<int64_t>(slots[step.workspace].data) + parameter.source, DataType::Int);
+        patched[i] =
+            kir::encode(reinterpret_cast<int64_t>(slots[step.workspace].data) + parameter.source, DataType::Int);
         break;
     }
     ++i;
@@ -153,7 +154,8 @@ std::string Program::to_string() const {
     text += fmt::format("\n{}: {}\n  {}\n  grid {}, {} threads, {} bytes of shared memory", number++, step.printed.name,
                         step.description, fmt::join(launch.grid, " x "), launch.threads, step.printed.shared_bytes);
     const Binary& binary = step.kernel->binary;
-    if (binary.registers > 0) text += fmt::format(", {} registers, {} bytes spilled", binary.registers, binary.spill_bytes);
+    if (binary.registers > 0)
+      text += fmt::format(", {} registers, {} bytes spilled", binary.registers, binary.spill_bytes);
   }
   return text;
 }

@@ -46,7 +46,8 @@ struct DescribedKernel {
   std::string description;
 };
 
-/// Gives each tensor a slot, which is allocated for the kernel that writes it and released after the last that reads it.
+/// Gives each tensor a slot, which is allocated for the kernel that writes it and released after the last that reads
+/// it.
 Program assemble(const Graph& graph, size_t argument_count, std::vector<DescribedKernel> kernels);
 
 }  // namespace nvfuser

@@ -22,7 +22,8 @@ class ScheduleReader {
     for (size_t i = 0; const Output& output : graph_.outputs) {
       const Val* value = fusion.outputs()[i++];
       if (!output.node || product(output.shape) == 0) continue;
-      NVF_REQUIRE(value->isA<TensorView>(), "a scheduled fusion's outputs must be tensors, but got {}", value->toString());
+      NVF_REQUIRE(value->isA<TensorView>(), "a scheduled fusion's outputs must be tensors, but got {}",
+                  value->toString());
       tensors_.emplace(*output.node, value->as<TensorView>());
     }
     for (const auto& entry : tensors_) is_stage_[entry.first] = true;
@@ -58,16 +59,18 @@ class ScheduleReader {
                   "{}: axis {} is reduced across blocks, which only automatic plans do", tensor.toString(), axis);
       NVF_REQUIRE(extents[axis] < (type == ParallelType::BIDx ? int64_t{1} << 31 : 65536),
                   "{}: axis {} has extent {}, too many for {}", tensor.toString(), axis, extents[axis], type);
-      schedule_.launch[type] = std::max(schedule_.extent(type), is_thread_index(type) ? ceil_pow2(extents[axis]) : extents[axis]);
+      schedule_.launch[type] =
+          std::max(schedule_.extent(type), is_thread_index(type) ? ceil_pow2(extents[axis]) : extents[axis]);
     }
   }
 
   void pad_block(const Target& target) {
     const int64_t others = schedule_.extent(ParallelType::TIDy) * schedule_.extent(ParallelType::TIDz);
     const int64_t threads = schedule_.extent(ParallelType::TIDx) * others;
-    NVF_REQUIRE(threads <= target.threads_per_block,
-                "the schedule needs {} threads in a block, with each index padded to a power of two, but the GPU has {}",
-                threads, target.threads_per_block);
+    NVF_REQUIRE(
+        threads <= target.threads_per_block,
+        "the schedule needs {} threads in a block, with each index padded to a power of two, but the GPU has {}",
+        threads, target.threads_per_block);
     if (threads < kWarp) schedule_.launch[ParallelType::TIDx] = kWarp / others;  // shuffles need whole warps
   }
 
@@ -86,8 +89,8 @@ class ScheduleReader {
         stage.held_slot = stage.held_slot * extent + positions.back();
         stage.held_elements *= extent;
         NVF_REQUIRE(stage.held_elements <= kMostHeldElements,
-                    "{}: with axis {} serial, each thread would hold over {} results; parallelize it", tensor.toString(),
-                    axis, kMostHeldElements);
+                    "{}: with axis {} serial, each thread would hold over {} results; parallelize it",
+                    tensor.toString(), axis, kMostHeldElements);
       }
       ++axis;
     }
@@ -104,8 +107,8 @@ class ScheduleReader {
   /// Where the reading thread holds an element of an earlier stage, which it must have computed itself.
   Index slot_read(const Flow& load, const TensorView& reader) const {
     const TensorView& tensor = *tensors_.at(load.node);
-    NVF_REQUIRE(graph_[load.node].kind == NodeKind::Reduce, "{} reads the output {}; give that output a copy of its own",
-                reader.toString(), tensor.toString());
+    NVF_REQUIRE(graph_[load.node].kind == NodeKind::Reduce,
+                "{} reads the output {}; give that output a copy of its own", reader.toString(), tensor.toString());
     std::vector<Index> logical;
     for (size_t next = 0; const IterDomain* id : tensor.getLogicalDomain()) {
       logical.push_back(id->isReduction() ? Index() : load.coordinates[next++]);

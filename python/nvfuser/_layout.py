@@ -11,7 +11,9 @@ def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> t
     Contiguity is in memory order, outermost first, with None for axes of size 1 or stride 0.
     """
     if len(sizes) != len(strides):
-        raise RuntimeError(f"expected one stride for each size, but got sizes {list(sizes)} and strides {list(strides)}")
+        raise RuntimeError(
+            f"expected one stride for each size, but got sizes {list(sizes)} and strides {list(strides)}"
+        )
     if any(stride < 0 for stride in strides):
         raise RuntimeError(f"strides must not be negative, but got {list(strides)}")
     rank = len(sizes)

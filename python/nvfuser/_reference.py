@@ -178,14 +178,18 @@ def _as_output(value: _C.Val, result: Tensor) -> Tensor:
 
 def _scalar(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
     widest = {bool: torch.bool, int: torch.int64, float: torch.float64}.get(type(number))
-    return torch.tensor(number, dtype=widest or (torch.complex128 if type(number) is complex else None), device=device).to(TO_TORCH[dtype])
+    return torch.tensor(
+        number, dtype=widest or (torch.complex128 if type(number) is complex else None), device=device
+    ).to(TO_TORCH[dtype])
 
 
 @torch.no_grad()
 def evaluate(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[Tensor]:
     """Run a fusion on inputs that the core has checked, on whatever device they are."""
     arguments = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
-    device = next((each.device for each in arguments if isinstance(each, Tensor) and not each.is_cpu), torch.device("cpu"))
+    device = next(
+        (each.device for each in arguments if isinstance(each, Tensor) and not each.is_cpu), torch.device("cpu")
+    )
     known = {
         value: given.to(device) if isinstance(given, Tensor) else _scalar(given, value.dtype(), device)
         for value, given in zip(fusion.inputs(), arguments, strict=True)
