@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import shutil
@@ -14,6 +15,13 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 BUILD = ROOT / "build" / "dev"
+# Puts the folder of a torch that is reused on the path, after the packages of `.venv` itself.
+BORROWED = "installed-torch.pth"
+CORES = len(os.sched_getaffinity(0))
+
+
+def succeeds(*command: str | Path) -> bool:
+    return subprocess.run(command, cwd=ROOT, check=False).returncode == 0
 
 
 def run(*command: str | Path, quiet: bool = False) -> None:
@@ -53,7 +61,7 @@ def _install_torch(requirement: str) -> None:
     if not requirement and not _folder_of("torch"):
         if installed := _folder_of("torch", sys.executable):
             print("Using the torch in", installed, flush=True)
-            (_site_packages() / "installed-torch.pth").write_text(f"{Path(installed).parent}\n")
+            (_site_packages() / BORROWED).write_text(f"{Path(installed).parent}\n")
         else:
             requirement = "torch>=2.10"
     if requirement:
@@ -61,6 +69,19 @@ def _install_torch(requirement: str) -> None:
     # A CUDA build of torch brings NVRTC and the CUDA headers with it.
     if _ask(PYTHON, "import torch; print(torch.version.cuda)") == "None":
         _pip_install("nvidia-cuda-nvrtc==13.0.*", "nvidia-cuda-runtime==13.0.*")
+
+
+def _install_tools(listed: Path) -> None:
+    # A tool that pip found beside a borrowed torch would have no command in `.venv`.
+    borrowed = _site_packages() / BORROWED
+    hidden = borrowed.with_suffix(".hidden")
+    if borrowed.exists():
+        borrowed.replace(hidden)
+    try:
+        _pip_install("-r", listed)
+    finally:
+        if hidden.exists():
+            hidden.replace(borrowed)
 
 
 def _install_package() -> None:
@@ -78,16 +99,20 @@ def _install_package() -> None:
 def prepare(*requirement_files: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit(f"nvfuser needs Python 3.10 or later, but {sys.executable} is {sys.version.split()[0]}")
+    if not os.environ.get("CXX") and not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        sys.exit("nvfuser needs a C++20 compiler, but there is none on PATH; install g++ or set CXX")
     if not (VENV / "bin" / "pip").exists():
         run(sys.executable, "-m", "venv", VENV)
     os.environ["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ.get('PATH', '')}"
     os.environ.setdefault("CCACHE_BASEDIR", str(ROOT))
+    # Each compiler takes up to a gigabyte, and ninja's default is more of them than there are cores.
+    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(CORES))
 
     requirement = os.environ.get("NVFUSER_TORCH", "")
     _once("torch", requirement, lambda: _install_torch(requirement))
     for name in ("requirements.txt", *requirement_files):
         listed = ROOT / "scripts" / name
-        _once(name, listed.read_text(), lambda listed=listed: _pip_install("-r", listed))  # type: ignore[misc]
+        _once(name, listed.read_text(), functools.partial(_install_tools, listed))
 
     if not (BUILD / "build.ninja").exists():
         (VENV / "package.stamp").unlink(missing_ok=True)
