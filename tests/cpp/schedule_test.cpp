@@ -1,0 +1,108 @@
+// Fusions scheduled by hand, run on the emulator with no torch.
+
+#include <cstdlib>
+
+#include "emulator/emulator.h"
+#include "fusion_fixture.h"
+#include "harness.h"
+#include "runtime/executor.h"
+
+namespace nvfuser::testing {
+namespace {
+
+/// A tensor's handle is its address.
+class MallocHost final : public Host {
+ public:
+  HostTensor allocate(const TensorLayout& layout, int /*device*/) override {
+    return share(std::malloc(product(layout.sizes) * dataTypeSize(layout.dtype)));
+  }
+  HostTensor share(void* handle) override {
+    ++references_[handle];
+    return {{handle, {this}}, handle};
+  }
+  void release(void* handle) override {
+    if (--references_[handle] == 0) std::free(handle);
+  }
+  HostTensor view(void* /*base*/, const TensorLayout& /*layout*/, int64_t /*offset*/) override {
+    throw Error("MallocHost has no views");
+  }
+  void* current_stream(int /*device*/) override { return nullptr; }
+
+ private:
+  std::unordered_map<void*, int> references_;
+};
+
+/// Row sums of small integers, which are exact in any order.
+struct RowSums : FusionFixture {
+  RowSums(int64_t rows, int64_t columns) : data(rows * columns), expected(rows) {
+    for (int64_t i = 0; i < rows * columns; ++i) expected[i / columns] += data[i] = static_cast<float>(i * i % 31);
+    total = sum(input({rows, columns}, data.data()), {1});
+    fusion.addOutput(total);
+  }
+
+  /// Checks the result, and returns the one kernel that gave it.
+  Program::Step run(bool auto_schedule = false) const {
+    MallocHost host;
+    Executor executor(fusion, {.auto_schedule = auto_schedule});
+    const std::vector<HostTensor> outputs = executor.execute(arguments, emulator::device(), host);
+    for (size_t row = 0; row < expected.size(); ++row)
+      CHECK_EQ(static_cast<float*>(outputs[0].data)[row], expected[row]);
+    CHECK(executor.last_program()->steps.size() == 1);
+    return executor.last_program()->steps[0];
+  }
+
+  /// A block for each row, in which each thread sums a share of the columns first.
+  void schedule(int64_t threads) const {
+    TensorView* partial = total->split(1, threads)->rFactor({1});
+    for (TensorView* tensor : {partial, total}) {
+      tensor->axis(0)->parallelize(ParallelType::BIDx);
+      tensor->axis(-1)->parallelize(ParallelType::TIDx);
+    }
+  }
+
+  std::vector<float> data;
+  std::vector<float> expected;
+  TensorView* total;
+};
+
+TEST(a_reduction_runs_as_it_was_scheduled) {
+  for (const int64_t columns : {5, 128, 1000}) {
+    const RowSums sums(7, columns);
+    sums.schedule(128);
+    const kir::LaunchShape launch = sums.run().printed.launch;
+    CHECK_EQ(launch.grid[0], 7);
+    CHECK_EQ(launch.threads, 128);
+  }
+}
+
+TEST(a_schedule_may_use_any_number_of_threads) {
+  const RowSums sums(3, 1000);
+  sums.schedule(48);
+  sums.run();
+}
+
+TEST(an_empty_schedule_is_serial) { RowSums(3, 50).run(); }
+
+TEST(sizes_with_the_same_facts_share_a_kernel) {
+  const auto kernel_for = [](int64_t rows) { return RowSums(rows, 256).run(/*auto_schedule=*/true).kernel; };
+  CHECK(kernel_for(101) == kernel_for(203));
+}
+
+TEST(a_schedule_that_cannot_be_launched_is_refused) {
+  const RowSums sums(3, 5000);
+  sums.schedule(2048);
+  CHECK_ERROR(sums.run(), "needs 2048 threads in a block");
+}
+
+TEST(a_schedule_that_would_change_the_result_is_refused) {
+  const RowSums across_blocks(3, 100);
+  across_blocks.total->axis(1)->parallelize(ParallelType::BIDx);
+  CHECK_ERROR(across_blocks.run(), "is reduced across blocks");
+
+  const RowSums mismatched(3, 100);
+  mismatched.total->split(1, 32)->rFactor({1})->axis(-1)->parallelize(ParallelType::TIDx);
+  CHECK_ERROR(mismatched.run(), "would read it from other threads");
+}
+
+}  // namespace
+}  // namespace nvfuser::testing
