@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import nvfuser
@@ -108,6 +109,9 @@ def run_on_reference(body, inputs):
         outputs = define(body, inputs).execute(inputs, device="cpu")
     assert counts["kernel_launches"] == 0
     return outputs
+
+
+on_both_evaluators = pytest.mark.parametrize("evaluate", [run, run_on_reference], ids=["kernel", "reference"])
 
 
 def plan_of(fd):
