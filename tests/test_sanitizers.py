@@ -1,0 +1,71 @@
+"""The emulator under AddressSanitizer, which sees the stray accesses that leave results right."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+
+@pytest.fixture(scope="module")
+def sanitized():
+    """The environment of a process whose kernels run on the emulator, compiled with sanitizers."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        pytest.skip("needs a C++ compiler")
+    # Without libstdc++ loaded first, ASan cannot intercept C++ exceptions.
+    libraries = [
+        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    if not all(Path(library).is_absolute() for library in libraries):
+        pytest.skip("the C++ compiler has no libasan")
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "NVFUSER_ENABLE": "emulate",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+@pytest.fixture(scope="module")
+def good_kernels_then_a_bad_read(sanitized):
+    """One process for both, because importing torch under ASan is slow."""
+    return run_python(
+        """
+        import torch
+        from norms import softmax
+        from support import assert_close, run, sample
+        from test_normalizations import PLANS
+
+        for name in ["rows_within_a_warp", "rows_resident_in_a_cluster", "columns_streamed_by_a_grid"]:
+            target, (rows, columns), axis, _ = PLANS[name]
+            x = sample(rows, columns - 1)
+            assert_close(run(lambda ops, x: softmax(ops, x, axis), [x], target=target), x.softmax(axis))
+        x = sample(5, 12)
+        padded = torch.nn.functional.pad(torch.cat([x, x]), [4, 3])
+        assert_close(run(lambda ops, x: ops.pad(ops.cat([x, x]), [4, 3]), [x]), padded)
+        print("good kernels passed", flush=True)
+
+        x = sample(256)
+        x.untyped_storage().resize_(255 * x.itemsize)
+        run(lambda ops, x: ops.neg(x), [x])
+        """,
+        **sanitized,
+    )
+
+
+def test_kernels_stay_inside_their_tensors(good_kernels_then_a_bad_read):
+    assert "good kernels passed" in good_kernels_then_a_bad_read.stdout, good_kernels_then_a_bad_read.stderr
+
+
+def test_a_read_past_the_storage_is_caught(good_kernels_then_a_bad_read):
+    finished = good_kernels_then_a_bad_read
+    assert "good kernels passed" in finished.stdout
+    assert finished.returncode != 0
+    assert "ERROR: AddressSanitizer" in finished.stderr
+    assert "READ of size" in finished.stderr
+    assert "kernel.cpp" in finished.stderr or "kernel.so" in finished.stderr
