@@ -33,7 +33,7 @@ BAD_OPS = {
     "slice: a constant start must not be negative, but got -1": lambda ops, x, i: ops.slice(i, [-1], [1]),
     "slice: the end 1 is below the start 2 on axis 0": lambda ops, x, i: ops.slice(i, [2], [1]),
     "pad: expected pairs of widths .*, but got 3": lambda ops, x, i: ops.pad(x, [1, 1, 1]),
-    "pad: an? Int tensor cannot hold the Double value 0.5": lambda ops, x, i: ops.pad(i, [1, 1], 0.5),
+    "pad: a tensor of dtype Int cannot hold the Double value 0.5": lambda ops, x, i: ops.pad(i, [1, 1], 0.5),
     "cat: expected at least one tensor, but got none": lambda ops, x, i: ops.cat([]),
     "cat: expected .* one rank and dtype, but got rank 2 Float and rank 1 Int": lambda ops, x, i: ops.cat([x, i]),
     "gather: the index must hold integers, but got Float": lambda ops, x, i: ops.gather(x, x, 0),
@@ -115,8 +115,8 @@ BAD_INPUTS = {
     r"input 0: axis 0 is declared contiguous, so expected stride 6, .* strides \[12, 1\]": lambda x: [x[::2], 1],
     "input 0: expected .* on the CPU or a CUDA device, but got .* on meta": lambda x: [x.to("meta"), 1],
     "input 0: expected a dense tensor .* but got one with layout torch.sparse_coo": lambda x: [x.to_sparse(), 1],
-    "input 1: expected an? Int scalar, but got a tensor": lambda x: [x, x],
-    "input 1: expected an? Int scalar, but got the float 0.5": lambda x: [x, 0.5],
+    "input 1: expected a scalar of dtype Int, but got a tensor": lambda x: [x, x],
+    "input 1: expected a scalar of dtype Int, but got the float 0.5": lambda x: [x, 0.5],
     "expected an integer that fits in 64 bits, but got 18446744073709551616": lambda x: [x, 2**64],
 }
 

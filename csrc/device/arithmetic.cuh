@@ -65,6 +65,16 @@ inline T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+//: at_least_zero
+template <class T>
+inline T at_least_zero(T x) {
+  return maximum(x, T(0));
+}
+
+//: has_sign_bit
+inline bool has_sign_bit(float x) { return bit_cast<int>(x) < 0; }
+inline bool has_sign_bit(double x) { return bit_cast<int64>(x) < 0; }
+
 //: truncated_quotient truncated_remainder
 // Dividing by 0 gives 0, and the lowest integer over -1 wraps, so that neither can trap.
 template <class T>

@@ -12,20 +12,23 @@ struct Team {
   static int member() { return threadIdx.x / Stride % Size; }
 };
 
+//: shuffle
+template <class T>
+inline T shuffle(T value, int lane_mask) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+#pragma unroll
+  for (unsigned& word : words) word = shuffle_word(word, lane_mask);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
 //: butterfly
 // Combines Count lanes, Stride apart. Every combiner is commutative, so all of them get the same bits.
 template <int Stride, int Count, class T, class Combine>
 inline T butterfly(T own, Combine combine) {
 #pragma unroll
-  for (int distance = Stride * Count / 2; distance >= Stride; distance /= 2) {
-    unsigned words[(sizeof(T) + 3) / 4] = {};
-    memcpy(words, &own, sizeof own);
-#pragma unroll
-    for (unsigned& word : words) word = shuffle_word(word, distance);
-    T other;
-    memcpy(&other, words, sizeof other);
-    own = combine(own, other);
-  }
+  for (int distance = Stride * Count / 2; distance >= Stride; distance /= 2) own = combine(own, shuffle(own, distance));
   return own;
 }
 

@@ -93,7 +93,8 @@ class Emulator final : public Device {
  public:
   Emulator() : Device(Argument::kCpu, Target::named("sm_90")) {}
 
-  void on_allocation(void* data, int64_t bytes) const override {
+  void on_allocation(void* data, const TensorLayout& layout) const override {
+    const int64_t bytes = product(layout.sizes) * dataTypeSize(layout.dtype);
     if (bytes > 0) std::memset(data, kPoison, bytes);
   }
 

@@ -150,6 +150,21 @@ void Index::rejoin_digits() {
       return;
     }
   }
+
+  // Digits that were simplified apart may still cancel, once x / d % m is written x / d - m (x / (d m)).
+  const auto is_digit = [](const Term& term) { return !term.atom->is_symbol(); };
+  if (std::ranges::count_if(terms_, is_digit) < 2) return;
+  Index expanded = constant_;
+  for (const Term& term : terms_) {
+    const Atom& atom = *term.atom;
+    if (atom.modulus == 0) {
+      expanded.add_term(term);
+      continue;
+    }
+    expanded.add_scaled(atom.of / atom.divisor, term.scale);
+    expanded.add_scaled(atom.of / (atom.divisor * atom.modulus), term.scale * atom.modulus * -1);
+  }
+  if (expanded.is_affine()) *this = std::move(expanded);
 }
 
 }  // namespace nvfuser

@@ -82,17 +82,13 @@ int64_t Index::evaluate(const std::function<int64_t(const Atom&)>& value_of_symb
 Index Index::substitute(const Substitution& replacements) const {
   Index result = constant_;
   result.terms_.reserve(terms_.size());
-  const auto add_scaled = [&](const Index& part, Number scale) {
-    for (const Term& term : part.terms_) result.add_term({term.atom, term.scale * scale});
-    result.constant_ = result.constant_ + part.constant_ * scale;
-  };
   for (const Term& term : terms_) {
     const Atom& atom = *term.atom;
     if (!atom.is_symbol()) {
-      add_scaled(digit(atom.of.substitute(replacements), atom.divisor, atom.modulus), term.scale);
+      result.add_scaled(digit(atom.of.substitute(replacements), atom.divisor, atom.modulus), term.scale);
     } else if (auto found = std::ranges::find(replacements, atom.name, &Substitution::value_type::first);
                found != replacements.end()) {
-      add_scaled(found->second, term.scale);
+      result.add_scaled(found->second, term.scale);
     } else {
       result.add_term(term);
     }
@@ -120,8 +116,7 @@ std::string Index::to_string() const {
 }
 
 Index& Index::operator+=(const Index& other) {
-  for (const Term& term : other.terms_) add_term(term);
-  constant_ = constant_ + other.constant_;
+  add_scaled(other, 1);
   rejoin_digits();
   return *this;
 }
@@ -131,6 +126,11 @@ Index& Index::scale_by(Number factor) {
   for (Term& term : terms_) term.scale = term.scale * factor;
   constant_ = constant_ * factor;
   return *this;
+}
+
+void Index::add_scaled(const Index& part, Number scale) {
+  for (const Term& term : part.terms_) add_term({term.atom, term.scale * scale});
+  constant_ = constant_ + part.constant_ * scale;
 }
 
 void Index::add_term(const Term& term) {

@@ -93,6 +93,7 @@ class Index {
  private:
   Index& scale_by(Number factor);
   void add_term(const Term& term);
+  void add_scaled(const Index& part, Number scale);
   void rejoin_digits();
 
   std::vector<Term> terms_;  // in order of first appearance, so that text does not depend on sizes

@@ -1,5 +1,7 @@
 #include "index/index_map.h"
 
+#include <algorithm>
+
 namespace nvfuser {
 
 std::string coordinate_name(size_t axis, char prefix) { return prefix + std::to_string(axis); }
@@ -49,6 +51,26 @@ Shape row_major_strides(const Shape& shape) {
   Shape order(shape.size());
   std::iota(order.begin(), order.end(), 0);
   return dense_strides(shape, order);
+}
+
+Shape dense_strides_like(const Shape& shape, const Shape& strides) {
+  Shape order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto has_say = [&](int64_t axis) { return shape[axis] > 1 && strides[axis] != 0; };
+  Shape sorted;
+  std::ranges::copy_if(order, std::back_inserter(sorted), has_say);
+  std::ranges::stable_sort(sorted, std::greater(), [&](int64_t axis) { return strides[axis]; });
+  for (size_t next = 0; int64_t& axis : order) {
+    if (has_say(axis)) axis = sorted[next++];
+  }
+  return dense_strides(shape, order);
+}
+
+std::optional<Shape> strides_of(const Index& offset, const Shape& shape) {
+  if (!offset.is_affine()) return std::nullopt;
+  Shape strides;
+  for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(offset.scale_of(coordinate_name(axis)));
+  return strides;
 }
 
 int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "index/condition.h"
 
 namespace nvfuser {
@@ -26,6 +28,10 @@ IndexMap reshape_map(const Shape& from, const Shape& to);
 /// Strides without gaps, with `order` listing the axes outermost first.
 Shape dense_strides(const Shape& shape, std::span<const int64_t> order);
 Shape row_major_strides(const Shape& shape);
+/// Strides without gaps, in the order of these. Axes of size 1 or stride 0 keep their logical place.
+Shape dense_strides_like(const Shape& shape, const Shape& strides);
+/// The strides in an offset over `coordinates_of(shape)`, unless it divides.
+std::optional<Shape> strides_of(const Index& offset, const Shape& shape);
 
 /// The most elements, a power of two up to `lanes`, that one aligned access can take from `offset` as
 /// the symbol `lane` counts up. `alignment` is that of the buffer, in elements.

@@ -1,5 +1,6 @@
 #include "ir/fusion.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <unordered_set>
 
@@ -16,6 +17,7 @@ IrCloner Fusion::copy(const Fusion* from, Fusion* to) {
   for (const auto& node : made.nodes_) node->relink(cloner);
   made.inputs_ = cloner.clone(from->inputs_);
   made.outputs_ = cloner.clone(from->outputs_);
+  for (const auto& [value, input] : from->updates_) made.updates_.push_back({cloner.clone(value), cloner.clone(input)});
   made.names_ = from->names_;
   swap(made, *to);
   return cloner;
@@ -25,6 +27,7 @@ void swap(Fusion& a, Fusion& b) noexcept {
   std::swap(a.nodes_, b.nodes_);
   std::swap(a.inputs_, b.inputs_);
   std::swap(a.outputs_, b.outputs_);
+  std::swap(a.updates_, b.updates_);
   std::swap(a.names_, b.names_);
   a.claimNodes();
   b.claimNodes();
@@ -81,7 +84,25 @@ void Fusion::addOutput(Val* output) {
   outputs_.push_back(output);
 }
 
-std::vector<Expr*> Fusion::exprs() const { return exprsBetween({}, outputs_); }
+void Fusion::addUpdate(Val* value, TensorView* input) {
+  requireOwned("add_output", value);
+  requireOwned("add_output", input);
+  NVF_REQUIRE(input->isFusionInput() && !input->isCpuScalar(),
+              "add_output: alias_input must be a tensor input of the fusion and not a CPU scalar, but got {}",
+              input->toString());
+  NVF_REQUIRE(value->isA<TensorView>() && value->as<TensorView>()->rank() == input->rank(),
+              "add_output: expected a tensor of rank {} to write to {}, but got {}", input->rank(), input->toString(),
+              value->toString());
+  NVF_REQUIRE(std::ranges::count(updates_, input, &Update::input) == 0, "add_output: {} is written in place already",
+              input->toString());
+  updates_.push_back({value, input});
+}
+
+std::vector<Expr*> Fusion::exprs() const {
+  std::vector<Val*> needed = outputs_;
+  for (const Update& update : updates_) needed.push_back(update.value);
+  return exprsBetween({}, needed);
+}
 
 std::vector<Val*> Fusion::vals() const {
   std::vector<Val*> found;
@@ -96,6 +117,8 @@ std::string Fusion::toString() const {
   for (const Val* input : inputs_) text += fmt::format("  {}\n", input->toString());
   text += "Outputs:\n";
   for (const Val* output : outputs_) text += fmt::format("  {}\n", output->toString());
+  for (const auto& [value, input] : updates_)
+    text += fmt::format("  {} in place of {}\n", value->toString(), input->toString());
   text += "Math:\n";
   for (const Expr* expr : exprs()) text += fmt::format("  {}\n", expr->toString());
   return text;

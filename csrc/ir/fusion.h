@@ -56,7 +56,19 @@ class Fusion {
   const std::vector<Val*>& inputs() const { return inputs_; }
   const std::vector<Val*>& outputs() const { return outputs_; }
 
-  /// The expressions that the outputs need, producers first.
+  struct Update {
+    Val* value;
+    TensorView* input;
+  };
+  /// Writes `value` over an input, after every read of it. As an output too, `value` is that input.
+  void addUpdate(Val* value, TensorView* input);
+  const std::vector<Update>& updates() const { return updates_; }
+
+  /// Draws from the default generator are numbered as they are defined, whether or not they are used.
+  int64_t nextRandomDraw() { return names_.draws++; }
+  int64_t randomDraws() const { return names_.draws; }
+
+  /// The expressions that the outputs and updates need, producers first.
   std::vector<Expr*> exprs() const;
   /// Every tensor and scalar, in order of creation.
   std::vector<Val*> vals() const;
@@ -76,11 +88,13 @@ class Fusion {
     int64_t axes = 0;
     int64_t scalars = 0;
     int64_t exprs = 0;
+    int64_t draws = 0;
   };
 
   std::vector<std::unique_ptr<Statement>> nodes_;
   std::vector<Val*> inputs_;
   std::vector<Val*> outputs_;
+  std::vector<Update> updates_;
   NameCounts names_;
 };
 

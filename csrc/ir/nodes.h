@@ -87,6 +87,7 @@ enum class OpKind : uint8_t {
   Elementwise,  // (operands...), a row of the op table
   Cast,         // (x)
   Reduce,       // (x) [axes...], by sum, prod, max or min
+  Scan,         // (x) [axis], by cumsum, cumprod, cummax or cummin
   Size,         // (x) [axis]
   Broadcast,    // (x) [whether each output axis is new...]
   Expand,       // (x, sizes...)
@@ -94,11 +95,15 @@ enum class OpKind : uint8_t {
   Squeeze,      // (x) [axes...]
   Reshape,      // (x, sizes...)
   Slice,        // (x, starts..., ends..., steps...) [whether bounds are taken as given]
+  Select,       // (x, position) [axis]
   Pad,          // (x, fill, before and after for each axis, last axis first...)
   Cat,          // (pieces...) [axis]
   Gather,       // (x, index) [axis]
+  Scatter,      // (x, index, src) [axis]
   Full,         // (fill, sizes...)
   Iota,         // (length)
+  Random,       // (seed, offset, sizes...) [-1, or the number of an implicit draw, which ignores seed and offset]
+  Library,      // (operands..., sizes of each result...) [operand count, `like` of each result...]
   Split,        // (axis) [factor, whether it sizes the inner axis] -> outer, inner
   Merge,        // (outer, inner)
 };

@@ -58,7 +58,8 @@ const std::vector<DataTypeInfo>& dataTypes() {
 }
 
 const DataTypeInfo& typeInfo(DataType type) {
-  NVF_REQUIRE(type < DataType::Null, "expected a data type, but got DataType.Null");
+  NVF_REQUIRE(type != DataType::Null, "expected a data type, but got DataType.Null");
+  NVF_REQUIRE(type < DataType::Null, "the 4-bit floats serve only block quantisation on Blackwell, which is left out");
   return dataTypes()[static_cast<size_t>(type)];
 }
 

@@ -26,6 +26,9 @@ enum class DataType : uint8_t {
   ComplexFloat,
   ComplexDouble,
   Null,
+  // Known by name alone: no op or input accepts them.
+  Float4_e2m1fn,
+  Float4_e2m1fn_x2,
 };
 
 /// In promotion order.
@@ -40,7 +43,7 @@ struct DataTypeInfo {
   int bytes;
 };
 
-/// Every type but Null.
+/// Every type before Null.
 const std::vector<DataTypeInfo>& dataTypes();
 const DataTypeInfo& typeInfo(DataType type);
 inline const char* format_as(DataType type) { return type == DataType::Null ? "Null" : typeInfo(type).name; }

@@ -17,6 +17,8 @@ std::string geometry(const Team& team) {
   return fmt::format("Team<{}, {}, {}>", team.stride, team.size, team.block_threads);
 }
 
+int64_t warps_in(const Team& team) { return ceil_div(team.stride * team.size, std::max(team.stride, kWarp)); }
+
 /// All publish before any collects, so that they share one barrier.
 void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach,
               int64_t copies) {
@@ -48,8 +50,7 @@ void reduce_in_block(Builder& builder, const Team& team, std::span<const Accumul
                                 {builder.whole(accumulator.buffer, true), combiner})});
     }
   }
-  const int64_t warps = team.stride * team.size / std::max(team.stride, kWarp);
-  if (warps > 1) exchange(builder, team, accumulators, Space::Block, warps);
+  if (warps_in(team) > 1) exchange(builder, team, accumulators, Space::Block, warps_in(team));
 }
 
 }  // namespace
@@ -74,6 +75,20 @@ void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator>
     exchange(builder, team, accumulators, Space::Grid, team.blocks);
     reduce_in_block(builder, team, accumulators);
   }
+}
+
+void scan_tile(Builder& builder, const Team& team, BufferId values, int64_t lanes, const Accumulator& carried) {
+  const Buffer own = builder.buffer(values);
+  const int64_t elements = own.elements / lanes * warps_in(team) * team.block_threads / team.size;
+  const BufferId place = builder.scratch("partials", own.dtype, elements, Space::Block);
+  const std::string arguments =
+      fmt::format("{}, {}, {}", geometry(team), builder.buffer(carried.buffer).elements, lanes);
+  const Value combiner = combining(carried, own.dtype);
+  builder.add(Evaluate{call(fmt::format("scan_publish<{}>({{0}}, {{1}}, {{2}})", arguments), DataType::Null,
+                            {builder.whole(values, true), builder.whole(place, true), combiner})});
+  builder.add(Evaluate{
+      call(fmt::format("scan_collect<{}>({{0}}, {{1}}, {{2}}, {{3}})", arguments), DataType::Null,
+           {builder.whole(values, true), builder.whole(place, false), combiner, builder.whole(carried.buffer, true)})});
 }
 
 }  // namespace nvfuser::kir

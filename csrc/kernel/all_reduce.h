@@ -30,4 +30,8 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
 /// Leaves the team's totals with every member, combined in a fixed order. Every thread must reach it.
 void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator> accumulators);
 
+/// Scans a tile in place. `values` holds, for each step, `lanes` neighbouring columns of each row that `carried`
+/// has a total for; those totals start the scan, and take in the tile. The team is within one block.
+void scan_tile(Builder& builder, const Team& team, BufferId values, int64_t lanes, const Accumulator& carried);
+
 }  // namespace nvfuser::kir

@@ -16,6 +16,7 @@ BufferId Builder::add_buffer(Buffer buffer) {
 
 BufferId Builder::tensor(NodeId node, bool is_output) {
   if (const auto found = tensors_.find(node); found != tensors_.end()) return found->second;
+  kernel_.updates_in_place |= is_output && graph_[node].argument >= 0;
   return tensors_[node] = add_buffer({.name = fresh_name(is_output ? "out" : "in"),
                                       .dtype = graph_[node].dtype,
                                       .space = Space::Tensor,

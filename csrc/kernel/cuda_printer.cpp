@@ -89,7 +89,8 @@ class Printer {
     const char* type = type_name(buffer.dtype);
     const int64_t bytes = round_up(buffer.elements * dataTypeSize(buffer.dtype), Node::kVectorBytes);
     if (buffer.space == Space::Tensor) {
-      add_parameter(fmt::format("{}{}* __restrict__ {}", buffer.is_output ? "" : "const ", type, buffer.name),
+      add_parameter(fmt::format("{}{}* {}{}", buffer.is_output ? "" : "const ", type,
+                                kernel_.updates_in_place ? "" : "__restrict__ ", buffer.name),
                     {Parameter::Kind::Tensor, buffer.node});
     } else if (buffer.space == Space::Grid) {
       add_parameter(fmt::format("{}* {}", type, buffer.name), {Parameter::Kind::Workspace, result_.workspace_bytes});

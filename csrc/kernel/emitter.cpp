@@ -60,6 +60,7 @@ Value Emitter::compute(ValueId id) {
     }
     case FlowKind::Load:
     case FlowKind::Reduce:
+    case FlowKind::Scan:
       break;
   }
   NVF_UNREACHABLE();

@@ -10,7 +10,7 @@ namespace nvfuser::kir {
 /// Writes out dataflow values at one point of a loop nest, each at most once.
 class Emitter {
  public:
-  /// Where the lowering keeps a value, if it does. It must answer for every load and reduction.
+  /// Where the lowering keeps a value, if it does. It must answer for every load, reduction and scan.
   using Lookup = std::function<std::optional<Value>(Emitter&, ValueId)>;
 
   /// `point` gives the dataflow's symbols their values here.

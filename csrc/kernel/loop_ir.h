@@ -152,6 +152,8 @@ struct Kernel {
   std::vector<Buffer> buffers;
   Block body;
   LaunchShape launch;
+  /// It writes to memory that it may also read, through another parameter.
+  bool updates_in_place = false;
 };
 
 template <class... Visitors>

@@ -39,9 +39,10 @@ struct Fragment {
 
 /// What a sweep does with the values that it computes.
 struct Sinks {
-  std::vector<ValueId> kept;
+  std::vector<std::pair<ValueId, Fragment>> kept;
   std::vector<std::pair<ValueId, Accumulator>> accumulated;
   std::vector<const Write*> written;
+  std::vector<const Write*> scattered;
 };
 
 class PlanLowering {
@@ -53,14 +54,15 @@ class PlanLowering {
     const int64_t tiles = ceil_div(work_.rows, plan_.rows.tile());
     locate_thread(tiles);
     const int passes = static_cast<int>(work_.passes().size());
-    for (int phase = 0; phase < passes; ++phase) lower_pass(phase, tiles);
+    for (int phase = 0; phase < passes; ++phase) lower_pass(phase, phase + 1 == passes);
     Sinks per_row;
     for (const Write& write : flow_.writes) {
-      if (!write.offset.mentions(Workload::kColumn)) per_row.written.push_back(&write);
+      if (!write.offset.mentions(Workload::kColumn))
+        (write.address < 0 ? per_row.written : per_row.scattered).push_back(&write);
     }
-    if (!per_row.written.empty()) builder_.guard(is_leader_, [&] { sweep(per_row, false); });
+    if (!values_in(per_row).empty()) builder_.guard(is_leader_, [&] { sweep(per_row, false); });
 
-    const char* kind = passes == 0 ? "pointwise" : passes == 1 ? "reduction" : "normalization";
+    const char* kind = passes == 0 ? "pointwise" : work_.scan ? "scan" : passes == 1 ? "reduction" : "normalization";
     return std::move(builder_).finish(fmt::format("nvfuser_{}", kind),
                                       {.grid = {tiles, plan_.parts, 1},
                                        .threads = plan_.threads(),
@@ -73,6 +75,14 @@ class PlanLowering {
   // ---- where a thread is
 
   int64_t team_stride() const { return work_.columns_are_inner ? 1 : plan_.rows.threads; }
+
+  Team team() const {
+    constexpr std::array reaches = {Space::Block, Space::Cluster, Space::Grid};
+    const int64_t blocks = ceil_div(work_.rows, plan_.rows.tile()) * plan_.parts;
+    return {team_stride(),   plan_.columns.threads,
+            plan_.threads(), reaches[static_cast<size_t>(plan_.spread)],
+            plan_.parts,     blocks};
+  }
 
   void locate_thread(int64_t tiles) {
     const Index thread = builder_.let_builtin("thread", "threadIdx.x", plan_.threads());
@@ -146,11 +156,12 @@ class PlanLowering {
     std::vector<bool> varies;
     for (const Flow& value : flow_.values) {
       const auto inherits = [&](ValueId source) { return varies[source]; };
-      varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.lanes > 1
-                                                      : value.index.substitute(anywhere).mentions(kLane) ||
-                                                            value.when.substitute(anywhere).mentions(kLane) ||
-                                                            std::ranges::any_of(value.operands, inherits) ||
-                                                            std::ranges::any_of(value.gathered, inherits));
+      varies.push_back(value.kind == FlowKind::Scan     ? true
+                       : value.kind == FlowKind::Reduce ? plan_.rows.lanes > 1
+                                                        : value.index.substitute(anywhere).mentions(kLane) ||
+                                                              value.when.substitute(anywhere).mentions(kLane) ||
+                                                              std::ranges::any_of(value.operands, inherits) ||
+                                                              std::ranges::any_of(value.gathered, inherits));
     }
     return varies;
   }
@@ -207,7 +218,9 @@ class PlanLowering {
   // ---- sweeps
 
   static std::vector<ValueId> values_in(const Sinks& sinks) {
-    std::vector<ValueId> values = sinks.kept;
+    std::vector<ValueId> values;
+    for (const auto& entry : sinks.kept) values.push_back(entry.first);
+    for (const Write* write : sinks.scattered) values.insert(values.end(), {write->value, write->address});
     for (const auto& entry : sinks.accumulated) values.push_back(entry.first);
     for (const Write* write : sinks.written) values.push_back(write->value);
     return values;
@@ -235,8 +248,14 @@ class PlanLowering {
         for (size_t i = 0; i < staged.size(); ++i) {
           builder_.add(Store{staged[i], point.lane, emitter.value(staged_value(*sinks.written[i]))});
         }
-        for (const ValueId id : sinks.kept) {
-          builder_.add(Store{keeping_.at(id), slot(kPerRow, point), emitter.value(id)});
+        for (const auto& [id, fragment] : sinks.kept) {
+          const Store store{fragment.buffer, slot(fragment.span, point), emitter.value(id)};
+          builder_.guard(lane_is_inside, [&] { builder_.add(store); });
+        }
+        for (const Write* write : sinks.scattered) {
+          const Store store{builder_.tensor(write->node, true), emitter.index_of(write->address),
+                            emitter.value(write->value)};
+          builder_.guard(lane_is_inside, [&] { builder_.add(store); });
         }
         for (const auto& entry : sinks.accumulated) {
           const Value value = emitter.value(entry.first);
@@ -275,7 +294,6 @@ class PlanLowering {
         load_fragment(id);
       }
     }
-    for (const ValueId id : sinks.kept) keeping_[id] = builder_.local("kept", flow_[id].dtype, elements(kPerRow), true);
     for_each_vector(span, [&](const Point& vector) {
       builder_.guard(is_inside(span, vector), [&] {
         for (const ValueId id : late) load_fragment(id, &vector);
@@ -283,16 +301,31 @@ class PlanLowering {
       });
     });
     for (const ValueId id : late) fragments_.erase(id);
-    for (const ValueId id : sinks.kept) fragments_[id] = {keeping_.at(id), kPerRow};
   }
 
   /// Computes, once for each row, what a sweep over elements would otherwise repeat.
   void keep_row_values(const Sinks& per_element) {
     const auto is_per_row = [&](ValueId id) { return span_of(id).rows && !span_of(id).columns; };
-    Sinks sinks{.kept = work_.cone(values_in(per_element),
-                                   [&](ValueId id) { return is_per_row(id) || fragments_.contains(id); })};
-    std::erase_if(sinks.kept, [&](ValueId id) { return !is_per_row(id) || fragments_.contains(id); });
+    const auto stops = [&](ValueId id) { return is_per_row(id) || fragments_.contains(id); };
+    Sinks sinks;
+    for (const ValueId id : work_.cone(values_in(per_element), stops)) {
+      if (!is_per_row(id) || fragments_.contains(id)) continue;
+      sinks.kept.emplace_back(id, Fragment{builder_.local("kept", flow_[id].dtype, elements(kPerRow), true), kPerRow});
+    }
     if (!sinks.kept.empty()) sweep(sinks, false);
+    fragments_.insert(sinks.kept.begin(), sinks.kept.end());
+  }
+
+  void sweep_tile(const Sinks& sinks) {
+    if (work_.scan && carried_) {
+      const Flow& scan = flow_[*work_.scan];
+      const Fragment scanned{builder_.local("scanned", scan.dtype, elements(kPerElement)), kPerElement};
+      builder_.fill(scanned.buffer, identity_of(*carried_->combiner, scan.dtype));
+      sweep({.kept = {{scan.operands[0], scanned}}}, true);
+      scan_tile(builder_, team(), scanned.buffer, plan_.columns.lanes, *carried_);
+      fragments_[*work_.scan] = scanned;
+    }
+    sweep(sinks, true);
   }
 
   /// Sums each tile apart before adding it to the total, so that long rows lose less to rounding.
@@ -306,7 +339,7 @@ class PlanLowering {
       for (auto& [value, accumulator] : in_tile.accumulated) {
         accumulator = declare_accumulator(builder_, *accumulator.combiner, flow_[value].dtype, elements(kPerRow));
       }
-      sweep(in_tile, true);
+      sweep_tile(in_tile);
       for (size_t i = 0; i < sinks.accumulated.size(); ++i) {
         builder_.loop("slot", elements(kPerRow), LoopKind::Unrolled, [&](const Index& at) {
           accumulate(builder_, sinks.accumulated[i].second, at,
@@ -317,7 +350,7 @@ class PlanLowering {
     });
   }
 
-  void lower_pass(int phase, int64_t tiles) {
+  void lower_pass(int phase, bool is_last) {
     Sinks sinks;
     std::vector<ValueId> reductions;
     std::vector<Accumulator> totals;
@@ -329,24 +362,26 @@ class PlanLowering {
       sinks.accumulated.emplace_back(value.operands[0], totals.back());
     }
     for (const Write& write : flow_.writes) {
-      if (write.offset.mentions(Workload::kColumn) && work_.variations[write.value].phase == phase) {
-        sinks.written.push_back(&write);
-      }
+      // An input is overwritten only once no pass will read it again.
+      const bool is_due = graph_[write.node].argument >= 0 ? is_last : work_.variations[write.value].phase == phase;
+      if (is_due && write.offset.mentions(Workload::kColumn)) sinks.written.push_back(&write);
     }
     keep_row_values(sinks);
+    if (work_.scan) {
+      const Node& scan = graph_[flow_[*work_.scan].node];
+      carried_ = declare_accumulator(builder_, *scan.op, scan.dtype, elements(kPerRow));
+    }
     if (plan_.is_resident) {
-      sweep(sinks, true);
+      sweep_tile(sinks);
     } else {
       stream(sinks);
     }
-    constexpr std::array reaches = {Space::Block, Space::Cluster, Space::Grid};
-    const Team team{team_stride(), plan_.columns.threads, plan_.threads(), reaches[static_cast<size_t>(plan_.spread)],
-                    plan_.parts,   tiles * plan_.parts};
-    all_reduce(builder_, team, totals);
+    all_reduce(builder_, team(), totals);
     for (size_t i = 0; i < totals.size(); ++i) fragments_[reductions[i]] = {totals[i].buffer, kPerRow};
   }
 
   static constexpr Span kPerRow{.rows = true, .lanes = true};
+  static constexpr Span kPerElement{true, true, true};
 
   const Graph& graph_;
   const Workload& work_;
@@ -355,7 +390,8 @@ class PlanLowering {
   Builder builder_;
   std::vector<bool> varies_by_lane_;
   std::map<ValueId, Fragment> fragments_;
-  std::map<ValueId, BufferId> keeping_;
+  /// A scan's totals over earlier tiles.
+  std::optional<Accumulator> carried_;
   Index first_row_;
   Index first_column_;
   Index column_in_tile_;

@@ -180,8 +180,8 @@ TensorView* pad(TensorView* x, const std::vector<Val*>& pad_widths, Val* value) 
               "pad: expected pairs of widths for up to {} axes, but got {} widths", x->rank(), pad_widths.size());
   if (!value) value = IrBuilder::create<Val>(false);
   require_scalar("pad", "value", value);
-  NVF_REQUIRE(kindOf(value->dtype()) <= kindOf(x->dtype()), "pad: a {} tensor cannot hold the {} value {}", x->dtype(),
-              value->dtype(), value->toString());
+  NVF_REQUIRE(kindOf(value->dtype()) <= kindOf(x->dtype()), "pad: a tensor of dtype {} cannot hold the {} value {}",
+              x->dtype(), value->dtype(), value->toString());
   Domain axes = axes_like(x->dims());
   for (size_t pair = 0; pair < pad_widths.size() / 2; ++pair) {
     IterDomain*& id = axes[axes.size() - 1 - pair];

@@ -39,6 +39,9 @@ TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim =
 TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
                 DataType dtype = DataType::Null);
 
+/// An inclusive cumsum, cumprod, cummax or cummin, which keeps the dtype.
+TensorView* scan(std::string_view name, TensorView* x, int64_t axis);
+
 struct VarMeanResult {
   TensorView* var;
   TensorView* mean;

@@ -23,6 +23,17 @@ IterDomain* axis_of_extent(Val* extent) {
   return IrBuilder::create<IterDomain>(extent, size ? IterType::Iteration : IterType::Symbolic);
 }
 
+Domain new_axes(std::string_view op, const std::vector<Val*>& sizes) {
+  require_integers(op, "the shape", sizes);
+  Domain axes;
+  for (Val* size : sizes) {
+    NVF_REQUIRE(size->constantInt().value_or(0) >= 0, "{}: sizes must not be negative, but got {}", op,
+                size->toString());
+    axes.push_back(axis_of_extent(size));
+  }
+  return axes;
+}
+
 TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, Domain axes, DataType dtype,
                    std::vector<int64_t> attributes) {
   NVF_REQUIRE(axes.size() <= kMaxRank, "{}: tensors have at most {} axes, but the result would have {}", op, kMaxRank,

@@ -14,6 +14,7 @@ IterDomain* axis_like(const IterDomain* id);
 Domain axes_like(const Domain& domain);
 /// A broadcast axis if `extent` is 1, or may turn out to be.
 IterDomain* axis_of_extent(Val* extent);
+Domain new_axes(std::string_view op, const std::vector<Val*>& sizes);
 
 /// Adds an expression with one tensor as its result.
 TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, Domain axes, DataType dtype,

@@ -8,17 +8,6 @@
 namespace nvfuser {
 namespace {
 
-Domain new_axes(std::string_view op, const std::vector<Val*>& sizes) {
-  require_integers(op, "the shape", sizes);
-  Domain axes;
-  for (Val* size : sizes) {
-    NVF_REQUIRE(size->constantInt().value_or(0) >= 0, "{}: sizes must not be negative, but got {}", op,
-                size->toString());
-    axes.push_back(axis_of_extent(size));
-  }
-  return axes;
-}
-
 Val* iota_parameter(std::string_view name, Val* value, DataType dtype) {
   require_scalar("iota", name, value);
   NVF_REQUIRE(kindOf(value->dtype()) <= kindOf(dtype), "iota: dtype {} cannot hold the {} {} {}", dtype, value->dtype(),
@@ -36,6 +25,18 @@ Val* iota_parameter(std::string_view name, Val* value, DataType dtype) {
 TensorView* full(const std::vector<Val*>& sizes, Val* fill_value, DataType dtype) {
   require_scalar("full", "fill_value", fill_value);
   return define(OpKind::Full, "full", joined({maybeCastOp(dtype, fill_value)}, sizes), new_axes("full", sizes), dtype);
+}
+
+TensorView* randomOp(std::string_view name, const std::vector<Val*>& sizes, DataType dtype, Val* seed, Val* offset) {
+  NVF_REQUIRE(dtype == DataType::Float || dtype == DataType::Double, "{}: expected Float or Double, but got {}", name,
+              dtype);
+  NVF_REQUIRE(!seed == !offset, "{}: expected both rng_seed and rng_offset, or neither", name);
+  const Domain axes = new_axes(name, sizes);
+  const int64_t draw = seed ? -1 : IrBuilder::activeFusion().nextRandomDraw();
+  if (!seed) seed = offset = literal(0);
+  require_integers(name, "rng_seed and rng_offset", {seed, offset});
+  const std::vector state = {maybeCastOp(DataType::Int, seed), maybeCastOp(DataType::Int, offset)};
+  return define(OpKind::Random, name, joined(state, sizes), axes, dtype, {draw});
 }
 
 TensorView* iota(Val* length, Val* start, Val* step, DataType dtype) {

@@ -52,6 +52,30 @@ TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis) {
   return define_gather(op, expand(x, x_sizes), axis, expand(wrapped, index_sizes));
 }
 
+TensorView* select(TensorView* x, int64_t axis, Val* position) {
+  require_values("select", {x});
+  require_integers("select", "index", {position});
+  axis = wrapAxis("select", axis, x->rank());
+  Domain axes = axes_like(x->dims());
+  axes.erase(axes.begin() + axis);
+  return define(OpKind::Select, "select", {x, position}, axes, x->dtype(), {axis});
+}
+
+TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src) {
+  axis = checked_axis("scatter", x, index, axis);
+  require_values("scatter", {src});
+  const auto* tensor = dynamic_cast<const TensorView*>(src);
+  NVF_REQUIRE(index->rank() == x->rank() && (!tensor || tensor->rank() == x->rank()),
+              "scatter: expected an index and src of the operand's rank {}, but got {} and {}", x->rank(),
+              index->toString(), src->toString());
+  NVF_REQUIRE(!tensor || tensor->dtype() == x->dtype(), "scatter: expected src of the operand's dtype {}, but got {}",
+              x->dtype(), src->dtype());
+  Domain axes;
+  for (const IterDomain* id : x->dims()) axes.push_back(axis_of_extent(id->extent()));
+  return define(OpKind::Scatter, "scatter", {x, maybeCastOp(DataType::Int, index), maybeCastOp(x->dtype(), src)}, axes,
+                x->dtype(), {axis});
+}
+
 TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index) {
   axis = checked_axis("index_select", x, index, axis);
   NVF_REQUIRE(index->rank() <= 1, "index_select: expected an index of rank 0 or 1, but got rank {}", index->rank());

@@ -10,5 +10,9 @@ TensorView* gather(TensorView* x, int64_t axis, TensorView* index);
 TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis);
 /// As torch.index_select, with an index of rank 0 or 1.
 TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index);
+/// As torch.select, with a scalar position.
+TensorView* select(TensorView* x, int64_t axis, Val* position);
+/// As torch.scatter, out of place. `src` is a tensor or a scalar.
+TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src);
 
 }  // namespace nvfuser

@@ -18,6 +18,10 @@ constexpr ElementwiseOp kPassOps[] = {
     {"fma", 3, Result::Promoted, "f", "fma({0}, {1}, {2})"},
     {"fma_minus", 3, Result::Promoted, "f", "fma({0}, {1}, -{2})"},
     {"minus_fma", 3, Result::Promoted, "f", "fma(-{0}, {1}, {2})"},
+    {"random_uniform_float", 4, Result::Promoted, "i", "uniform_float(philox({0}, {1}, {2}), {3})"},
+    {"random_uniform_double", 4, Result::Promoted, "i", "uniform_double(philox({0}, {1}, {2}), {3})"},
+    {"random_normal_float", 4, Result::Promoted, "i", "normal_float(philox({0}, {1}, {2}), {3})"},
+    {"random_normal_double", 4, Result::Promoted, "i", "normal_double(philox({0}, {1}, {2}), {3})"},
     {"hardware_div", 2, Result::Promoted, "f", "hardware_div({0}, {1})"},
     {"hardware_truediv", 2, Result::Promoted, "f", "hardware_div({0}, {1})"},
     {"hardware_exp", 1, Result::Promoted, "f", "hardware_exp({0})"},
@@ -68,6 +72,7 @@ const ElementwiseOp& op_named(std::string_view name) {
 }
 
 const ElementwiseOp& combiner_of(std::string_view reduction) {
+  if (reduction.starts_with("cum")) reduction.remove_prefix(3);
   if (reduction == "sum") return op_named("add");
   if (reduction == "prod") return op_named("mul");
   NVF_ENSURE(reduction == "max" || reduction == "min");

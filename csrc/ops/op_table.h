@@ -37,11 +37,11 @@ struct ElementwiseOp {
 
 /// The ops that users call.
 std::span<const ElementwiseOp> elementwise_ops();
-/// Finds one of those, or one that only passes introduce: `fma` and `hardware_<op>`. Null if there is none.
+/// Finds one of those, or one that only passes introduce: such as `fma`. Null if there is none.
 const ElementwiseOp* find_op(std::string_view name);
 const ElementwiseOp& op_named(std::string_view name);
 
-/// The op that combines two partial results of the reduction sum, prod, max or min.
+/// The op that combines two partial results of the reduction sum, prod, max or min, or of a scan such as cumsum.
 const ElementwiseOp& combiner_of(std::string_view reduction);
 /// The value that `combiner` leaves its other operand unchanged with.
 PolymorphicValue identity_of(const ElementwiseOp& combiner, DataType dtype);

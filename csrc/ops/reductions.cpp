@@ -89,6 +89,17 @@ TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, 
   return extremum("min", x, axes, keep_dim, dtype);
 }
 
+TensorView* scan(std::string_view name, TensorView* x, int64_t axis) {
+  const std::vector<int64_t> axes = reduced_axes(name, x, {axis});
+  NVF_REQUIRE(combiner_of(name).accepts(kindOf(x->dtype())), "{}: complex numbers have no order, but got {}", name,
+              x->dtype());
+  if (axes.empty()) return set(x);
+  TensorView* operand = cast_to(computeType(x->dtype()), x);
+  Domain domain = axes_like(x->dims());
+  if (const IterDomain* along = domain[axes[0]]; along->isExpanded()) domain[axes[0]] = axis_of_extent(along->extent());
+  return cast_to(x->dtype(), define(OpKind::Scan, name, {operand}, domain, operand->dtype(), axes));
+}
+
 VarMeanResult variance_mean(TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
   return moments("var_mean", x, axes, correction, keep_dim);
 }

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "ir/require.h"
-#include "passes/graph.h"
+#include "passes/overlap.h"
 
 namespace nvfuser {
 namespace {
@@ -51,10 +51,12 @@ void check_tensor(size_t position, const TensorView& declared, const Argument& g
 }
 
 void check_scalar(size_t position, const Val& declared, const Argument& given) {
-  NVF_REQUIRE(!given.is_tensor, "input {}: expected a {} scalar, but got a tensor", position, declared.dtype());
+  NVF_REQUIRE(!given.is_tensor, "input {}: expected a scalar of dtype {}, but got a tensor", position,
+              declared.dtype());
   constexpr std::array python_types = {"bool", "int", "float", "complex"};
-  NVF_REQUIRE(kindOf(given.scalar) <= kindOf(declared.dtype()), "input {}: expected a {} scalar, but got the {} {}",
-              position, declared.dtype(), python_types[given.scalar.index()], toString(given.scalar));
+  NVF_REQUIRE(kindOf(given.scalar) <= kindOf(declared.dtype()),
+              "input {}: expected a scalar of dtype {}, but got the {} {}", position, declared.dtype(),
+              python_types[given.scalar.index()], toString(given.scalar));
 }
 
 }  // namespace
@@ -75,6 +77,29 @@ void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) 
     }
     ++position;
   }
+}
+
+std::vector<Destination> check_destinations(const Fusion& fusion, std::span<const Argument> arguments) {
+  std::vector<Destination> destinations;
+  for (const Fusion::Update& update : fusion.updates()) {
+    const auto position = static_cast<int>(std::ranges::find(fusion.inputs(), update.input) - fusion.inputs().begin());
+    const Argument& target = arguments[position];
+    NVF_REQUIRE(!target.is_copy, "input {} is written in place, so it cannot be a lazily negated or conjugated view",
+                position);
+    NVF_REQUIRE(!overlaps_itself(target),
+                "input {} is written in place, but with sizes {} and strides {} its elements overlap", position,
+                target.sizes, target.strides);
+    std::vector<int> sharing;
+    for (int other = 0; other < std::ssize(arguments); ++other) {
+      if (other == position || shares_elements(target, arguments[other])) sharing.push_back(other);
+    }
+    for (const Destination& earlier : destinations) {
+      NVF_REQUIRE(std::ranges::count(sharing, earlier.argument) == 0,
+                  "inputs {} and {} are both written in place, but they overlap", earlier.argument, position);
+    }
+    destinations.push_back({position, {target.strides.begin(), target.strides.end()}, target.alignment(), sharing});
+  }
+  return destinations;
 }
 
 }  // namespace nvfuser

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "ir/fusion.h"
+#include "passes/graph.h"
 
 namespace nvfuser {
 
@@ -17,6 +18,10 @@ struct Argument {
   std::span<const int64_t> strides;
   void* data = nullptr;
   int device = kCpu;
+  /// False if `data` gives only the alignment, as when planning without running.
+  bool has_address = false;
+  /// It stands in for the caller's tensor, so writing to it would be lost.
+  bool is_copy = false;
   /// The host's own name for the tensor.
   void* handle = nullptr;
 
@@ -26,5 +31,8 @@ struct Argument {
 
 /// Refuses arguments that differ from what the fusion's inputs declare.
 void check_arguments(const Fusion& fusion, std::span<const Argument> arguments);
+
+/// Where each of the fusion's updates goes. Refuses targets that overlap themselves or each other.
+std::vector<Destination> check_destinations(const Fusion& fusion, std::span<const Argument> arguments);
 
 }  // namespace nvfuser

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "ir/require.h"
+#include "passes/composites.h"
 #include "passes/host_arithmetic.h"
 #include "passes/transforms.h"
 #include "passes/views.h"
@@ -21,10 +22,14 @@ std::span<Val* const> size_operands(const Expr& expr) {
     case OpKind::Expand:
     case OpKind::Reshape:
     case OpKind::Slice:
+    case OpKind::Select:
     case OpKind::Full:
       return inputs.subspan(1);
     case OpKind::Pad:
+    case OpKind::Random:
       return inputs.subspan(2);
+    case OpKind::Library:
+      return inputs.subspan(expr.attribute(0));
     default:
       return {};
   }
@@ -52,21 +57,54 @@ class Binder {
       nodes_[input] = bind_input(*input, arguments[position], position, deciding[position]);
       ++position;
     }
-    for (const Expr* expr : exprs) nodes_[expr->output(0)] = bind_expr(*expr);
-    std::unordered_map<const Val*, int> identities;
-    for (const Val* output : fusion.outputs()) {
-      const auto* tensor = dynamic_cast<const TensorView*>(output);
-      const bool has_order = tensor && tensor->hasAllocation() && !tensor->isFusionInput();
-      const NodeId id = node(output);
-      graph_.outputs.push_back({.node = id,
-                                .shape = graph_[id].shape,
-                                .memory_order = has_order ? std::optional(tensor->memoryOrder()) : std::nullopt,
-                                .identity = identities.emplace(output, identities.size()).first->second});
+    const size_t declared = fusion.inputs().size();
+    const size_t count = declared + (fusion.randomDraws() > 0 ? 2 : 0);
+    for (size_t i = declared; i < count; ++i) {
+      const bool is_in_memory = i < arguments.size() && arguments[i].is_tensor;
+      generator_.push_back(graph_.add({.kind = is_in_memory ? NodeKind::Input : NodeKind::Argument,
+                                       .dtype = DataType::Int,
+                                       .argument = static_cast<int>(i),
+                                       .alignment = sizeof(int64_t)}));
     }
-    return {std::move(graph_), std::move(nodes_)};
+    for (const Expr* expr : exprs) name(expr->output(0), bind_expr(*expr));
+    bind_outputs(fusion, arguments.first(declared));
+    return {std::move(graph_), std::move(nodes_), count};
   }
 
  private:
+  NodeId name(const Val* val, NodeId id) {
+    if (val->isA<TensorView>() && graph_[id].tensor_name < 0) graph_.nodes[id].tensor_name = val->name();
+    return nodes_[val] = id;
+  }
+
+  void bind_outputs(const Fusion& fusion, std::span<const Argument> arguments) {
+    const std::vector<Destination> destinations = check_destinations(fusion, arguments);
+    std::unordered_map<const Val*, int> identities;
+    for (const Val* value : fusion.outputs()) {
+      const NodeId id = node(value);
+      Output output{.shape = graph_[id].shape, .identity = identities.emplace(value, identities.size()).first->second};
+      const auto update = std::ranges::find(fusion.updates(), value, &Fusion::Update::value);
+      if (update != fusion.updates().end() && update->input->dtype() == value->dtype()) {
+        output.window = {.is_whole = true};
+        output.argument = destinations[update - fusion.updates().begin()].argument;
+      } else {
+        const auto* tensor = dynamic_cast<const TensorView*>(value);
+        if (tensor && tensor->hasAllocation() && !tensor->isFusionInput()) output.memory_order = tensor->memoryOrder();
+        output.node = id;
+      }
+      graph_.outputs.push_back(std::move(output));
+    }
+    for (int i = 0; const auto& [value, input] : fusion.updates()) {
+      const NodeId id = cast(node(value), input->dtype());
+      NVF_REQUIRE(graph_[id].shape == graph_[node(input)].shape,
+                  "add_output: a value of sizes {} cannot be written to input {} of sizes {}", graph_[id].shape,
+                  destinations[i].argument, graph_[node(input)].shape);
+      graph_.outputs.push_back(
+          {.node = id, .shape = graph_[id].shape, .destination = destinations[i], .identity = -1 - i});
+      ++i;
+    }
+  }
+
   NodeId constant(const PolymorphicValue& value, DataType dtype, bool is_dynamic, Shape shape = {}) {
     return graph_.add({.kind = NodeKind::Constant,
                        .dtype = dtype,
@@ -101,6 +139,7 @@ class Binder {
                        .dtype = given.dtype,
                        .shape = {given.sizes.begin(), given.sizes.end()},
                        .argument = position,
+                       .is_cpu_tensor = input.as<TensorView>()->isCpuScalar(),
                        .strides = {given.strides.begin(), given.strides.end()},
                        .alignment = given.alignment()});
   }
@@ -220,6 +259,44 @@ class Binder {
         {.kind = NodeKind::Gather, .dtype = source.dtype, .shape = index.shape, .operands = operands, .axes = {axis}});
   }
 
+  NodeId bind_random(const Expr& expr) {
+    NodeId seed = node(expr.input(0));
+    NodeId offset = node(expr.input(1));
+    if (const int64_t draw = expr.attribute(0); draw >= 0) {
+      seed = generator_[0];
+      offset = graph_.add({.kind = NodeKind::Elementwise,
+                           .dtype = DataType::Int,
+                           .operands = {generator_[1], constant(draw, DataType::Int, true)},
+                           .op = &op_named("add")});
+    }
+    return add_random(graph_, expr.opName(), expr.output(0)->dtype(), new_shape(expr), seed, offset);
+  }
+
+  NodeId bind_library_call(const Expr& expr) {
+    auto op = std::make_shared<LibraryOp>(LibraryOp{expr.opName()});
+    std::vector<NodeId> operands;
+    for (const Val* input : std::span(expr.inputs()).first(expr.attribute(0))) {
+      op->is_scalar.push_back(!input->isA<TensorView>());
+      operands.push_back(node(input));
+    }
+    const NodeId call =
+        graph_.add({.kind = NodeKind::Library, .dtype = DataType::Bool, .operands = operands, .library = op});
+    const Shape sizes = new_shape(expr);
+    auto next_size = sizes.begin();
+    for (int64_t i = 0; const Val* result : expr.outputs()) {
+      const Shape shape(next_size, next_size + result->as<TensorView>()->rank());
+      next_size += std::ssize(shape);
+      op->results.push_back({result->dtype(), shape, row_major_strides(shape)});
+      name(result, graph_.add({.kind = NodeKind::Result,
+                               .dtype = result->dtype(),
+                               .shape = shape,
+                               .operands = {call},
+                               .axes = {i, expr.attribute(1 + i)}}));
+      ++i;
+    }
+    return node(expr.output(0));
+  }
+
   NodeId bind_expr(const Expr& expr) {
     const NodeId x = node(expr.input(0));
     switch (expr.kind()) {
@@ -228,6 +305,8 @@ class Binder {
         return bind_pointwise(expr);
       case OpKind::Reduce:
         return bind_reduction(expr);
+      case OpKind::Scan:
+        return add_scan(graph_, combiner_of(expr.opName()), x, expr.attribute(0));
       case OpKind::Size:
         return constant(graph_[x].shape[expr.attribute(0)], DataType::Int, true);
       case OpKind::Broadcast:
@@ -252,6 +331,14 @@ class Binder {
         return add_expand(graph_, "full", x, new_shape(expr));
       case OpKind::Iota:
         return graph_.add({.kind = NodeKind::Position, .dtype = DataType::Int, .shape = new_shape(expr)});
+      case OpKind::Select:
+        return add_select(graph_, x, expr.attribute(0), sizes(expr)[0]);
+      case OpKind::Scatter:
+        return add_scatter(graph_, x, expr.attribute(0), node(expr.input(1)), node(expr.input(2)));
+      case OpKind::Random:
+        return bind_random(expr);
+      case OpKind::Library:
+        return bind_library_call(expr);
       case OpKind::Split:
       case OpKind::Merge:
         break;
@@ -261,12 +348,15 @@ class Binder {
 
   Graph graph_;
   std::unordered_map<const Val*, NodeId> nodes_;
+  /// The seed and the offset.
+  std::vector<NodeId> generator_;
 };
 
 }  // namespace
 
-BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments) {
-  check_arguments(fusion, arguments);
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments) {
+  const bool has_generator = fusion.randomDraws() > 0 && arguments.size() == fusion.inputs().size() + 2;
+  check_arguments(fusion, has_generator ? arguments.first(fusion.inputs().size()) : arguments);
   return Binder().bind(fusion, arguments);
 }
 

@@ -8,11 +8,13 @@ namespace nvfuser {
 struct BoundFusion {
   Graph graph;
   std::unordered_map<const Val*, NodeId> nodes;
+  size_t argument_count;
 };
 
 /// Gives every extent a number, and checks everything that the definition declares or implies.
-/// Of the scalar arguments it reads only those that `decides_shapes` marks.
-BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments);
+/// Of the scalar arguments it reads only those that `decides_shapes` marks. If the fusion draws from the host's
+/// generator, a seed and an offset may follow the arguments; without them, they are taken to be scalars.
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments);
 
 /// For each input, whether it is a scalar that some size is computed from.
 std::vector<bool> decides_shapes(const Fusion& fusion);

@@ -39,6 +39,13 @@ class Evaluator {
       if (node.kind == NodeKind::Reduce) {
         value = add({FlowKind::Reduce, node.dtype, id, {read(node.operands[0], coordinates, {})}});
         for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
+      } else if (node.kind == NodeKind::Scan) {
+        value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
+      } else if (node.kind == NodeKind::Scatter) {
+        const Index offset = offset_of(indexed(id, coordinates, {}), node.strides);
+        const ValueId address = add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset});
+        flow_.writes.push_back({id, read(node.operands[2], coordinates, {}), offset, address});
+        continue;
       } else {
         value = compute(id, coordinates, {});
       }
@@ -106,12 +113,10 @@ class Evaluator {
       case NodeKind::View:
         return view(id, 0, at_coordinates(at), when);
       case NodeKind::Gather:
-        return gather(id, at, when);
-      case NodeKind::Input:
-      case NodeKind::Reduce:
-        break;
+        return read(node.operands[0], indexed(id, at, when), when);
+      default:
+        NVF_UNREACHABLE();
     }
-    NVF_UNREACHABLE();
   }
 
   /// The view's value where none of the pieces before `piece` is valid.
@@ -126,7 +131,8 @@ class Evaluator {
     return add({FlowKind::Choose, node.dtype, id, {value, view(id, piece + 1, at, when)}, {}, valid});
   }
 
-  ValueId gather(NodeId id, Coordinates at, const Condition& when) {
+  /// The coordinates in a gather's or a scatter's tensor that its index names.
+  Coordinates indexed(NodeId id, Coordinates at, const Condition& when) {
     const Node& node = graph_[id];
     const int64_t extent = graph_[node.operands[0]].shape[node.axes[0]];
     const ValueId asked = read(node.operands[1], at, when);
@@ -135,7 +141,7 @@ class Evaluator {
     const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
     gathered_[name] = checked;
     at[node.axes[0]] = symbol;
-    return read(node.operands[0], at, when);
+    return at;
   }
 
   const Graph& graph_;
@@ -150,6 +156,7 @@ class Evaluator {
 
 const Shape& domain_of(const Graph& graph, NodeId anchor) {
   const Node& node = graph[anchor];
+  if (node.kind == NodeKind::Scatter) return graph[node.operands[1]].shape;
   return node.kind == NodeKind::Reduce ? graph[node.operands[0]].shape : node.shape;
 }
 

@@ -17,6 +17,7 @@ enum class FlowKind : uint8_t {
   Choose,        // the first operand where `when` holds, else the second
   CheckedIndex,  // the operand, which must be in the range of the symbol `index` where `when` holds
   Reduce,        // the operand combined by the node's op over the reduced axes
+  Scan,          // its running combination along them
 };
 
 struct Flow {
@@ -35,7 +36,7 @@ struct Flow {
 /// A node that a kernel computes in its own right, not merely on behalf of a consumer.
 struct Anchor {
   NodeId node;
-  /// For a reduction, the coordinates of its operand.
+  /// For a reduction, the coordinates of its operand; for a scatter, of its index.
   std::vector<Index> coordinates;
 };
 
@@ -43,6 +44,8 @@ struct Write {
   NodeId node;
   ValueId value;
   Index offset;
+  /// For a scatter, the Position value that stands in for `offset`; otherwise -1.
+  ValueId address = -1;
 };
 
 /// Operands precede their users.

@@ -11,12 +11,13 @@ NodeId Graph::add(Node node) {
   return size() - 1;
 }
 
-NodeId Graph::add_copy(NodeId id) {
+NodeId Graph::add_copy(NodeId id, std::string_view op) {
   return add({.kind = NodeKind::Elementwise,
               .dtype = nodes[id].dtype,
               .shape = nodes[id].shape,
               .operands = {id},
-              .op = &op_named("set")});
+              .op = &op_named(op),
+              .tensor_name = nodes[id].tensor_name});
 }
 
 std::vector<int> Graph::use_counts() const {
@@ -32,7 +33,8 @@ std::vector<int> Graph::use_counts() const {
 
 std::string_view name_of(const Node& node) {
   if (node.kind == NodeKind::Elementwise) return node.op->name;
-  constexpr std::array names = {"input", "argument", "constant", "position", "", "cast", "view", "gather", "reduce"};
+  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",  "view",
+                                "gather", "reduce",   "scan",     "scatter",  "library", "result"};
   return names[static_cast<size_t>(node.kind)];
 }
 
@@ -48,7 +50,8 @@ std::string Graph::to_string() const {
       for (const Index& coordinate : node.maps[i].coordinates) coordinates.push_back(coordinate.to_string());
       parts[i] += fmt::format("[{}]", fmt::join(coordinates, ", "));
     }
-    if (node.kind == NodeKind::Reduce) parts.emplace_back(node.op->name);
+    if (node.op && node.kind != NodeKind::Elementwise) parts.emplace_back(node.op->name);
+    if (node.library) parts.push_back(node.library->name);
     if (!node.axes.empty()) parts.push_back(fmt::format("{}", node.axes));
     text += fmt::format("%{}: {}{} = {}({})\n", id++, node.dtype, node.shape, name_of(node), fmt::join(parts, ", "));
   }

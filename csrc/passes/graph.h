@@ -18,7 +18,33 @@ enum class NodeKind : uint8_t {
   Cast,
   View,    // the operand whose map is valid; the last one where no other is
   Gather,  // (source, index): the source, with its coordinate on `axes[0]` read from the index
-  Reduce,  // the operand combined by `op` over `axes`
+  // The rest cannot be computed on behalf of a consumer, one element at a time.
+  Reduce,   // the operand combined by `op` over `axes`
+  Scan,     // the operand's running combination by `op` along `axes[0]`
+  Scatter,  // (base, index, source): the base, overwritten in its own memory where the index says on `axes[0]`
+  Library,  // a call to the host
+  Result,   // result number `axes[0]` of a Library node; `axes[1]` is the operand that it is laid out like, or -1
+};
+
+/// Some of a stored tensor's elements.
+struct Window {
+  Shape shape;
+  Shape strides;
+  int64_t offset = 0;
+  /// It is the tensor itself.
+  bool is_whole = false;
+};
+
+struct LibraryOp {
+  struct Result {
+    DataType dtype;
+    Shape shape;
+    Shape strides;
+  };
+
+  std::string name;
+  std::vector<bool> is_scalar;
+  std::vector<Result> results;
 };
 
 /// One value of a fusion whose extents all have numbers.
@@ -33,7 +59,16 @@ struct Node {
   PolymorphicValue value;
   /// A constant that follows from the sizes, which the kernel's text must not hold.
   bool is_dynamic = false;
+  /// The argument that it is; or, for a copy, that it is written over.
   int argument = -1;
+  bool is_cpu_tensor = false;
+  /// An in-place write that waits for every other segment.
+  bool runs_last = false;
+  std::shared_ptr<const LibraryOp> library;
+  /// How a library call sees each operand.
+  std::vector<Window> windows;
+  /// Of the TensorView that it came from, if any.
+  int64_t tensor_name = -1;
 
   /// Where its elements are, or would be if it were stored.
   Shape strides;
@@ -42,24 +77,31 @@ struct Node {
 
   int64_t elements() const { return product(shape); }
   int64_t bytes() const { return elements() * dataTypeSize(dtype); }
+  /// Whether this library call gets an operand from the host, so that no kernel has to store it.
+  bool passes_by_value(size_t position, const Node& operand) const {
+    return library->is_scalar[position] && operand.operands.empty();
+  }
 
   static constexpr int64_t kVectorBytes = 16;
 };
 
-/// A result that only views an argument.
-struct Window {
+/// The argument that an in-place output is written over.
+struct Destination {
   int argument;
   Shape strides;
-  int64_t offset;
-  /// It is the argument itself.
-  bool is_whole;
+  int64_t alignment;
+  /// The arguments that have elements in common with it, itself included.
+  std::vector<int> sharing;
 };
 
 struct Output {
-  /// Absent for a window.
+  /// Absent for a window on an argument.
   std::optional<NodeId> node;
   Shape shape;
   std::optional<Window> window;
+  int argument = -1;
+  /// Set for an in-place output, which is not returned.
+  std::optional<Destination> destination;
   /// The order in memory that the user asked for, outermost first.
   std::optional<std::vector<int64_t>> memory_order;
   /// Outputs with equal numbers are one value of the definition, and are returned as one tensor.
@@ -75,7 +117,7 @@ struct Graph {
   NodeId size() const { return static_cast<NodeId>(nodes.size()); }
   NodeId add(Node node);
   /// An elementwise copy of a node.
-  NodeId add_copy(NodeId id);
+  NodeId add_copy(NodeId id, std::string_view op = "set");
   /// How often each node is an operand or an output.
   std::vector<int> use_counts() const;
   std::string to_string() const;

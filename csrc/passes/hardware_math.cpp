@@ -16,10 +16,10 @@ std::vector<Origin> origins_of(const Graph& graph) {
   std::vector<Origin> origins;
   for (const Node& node : graph.nodes) {
     Origin origin;
-    if (node.kind == NodeKind::Input && kindOf(node.dtype) >= TypeKind::Floating) {
+    if ((node.kind == NodeKind::Input || node.kind == NodeKind::Result) && kindOf(node.dtype) >= TypeKind::Floating) {
       origin = {node.elements(), isNarrowFloat(node.dtype)};
     }
-    for (const NodeId operand : node.operands) {
+    for (const NodeId operand : node.kind == NodeKind::Result ? std::span<const NodeId>() : node.operands) {
       const Origin other = origins[operand];
       if (other.elements > origin.elements) origin = other;
       if (other.elements == origin.elements) origin.is_narrow &= other.is_narrow;

@@ -7,35 +7,6 @@
 namespace nvfuser {
 namespace {
 
-std::optional<Shape> strides_of(const Index& offset, const Shape& shape) {
-  if (!offset.is_affine()) return std::nullopt;
-  Shape strides;
-  for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(offset.scale_of(coordinate_name(axis)));
-  return strides;
-}
-
-std::optional<Window> window_of(const Graph& graph, NodeId output) {
-  std::vector<const IndexMap*> chain;
-  NodeId id = output;
-  for (; graph[id].kind == NodeKind::View && graph[id].maps.size() == 1; id = graph[id].operands[0]) {
-    chain.push_back(graph[id].maps.data());
-  }
-  const Node& input = graph[id];
-  if (input.kind != NodeKind::Input) return std::nullopt;
-  if (chain.empty()) return Window{input.argument, input.strides, 0, true};
-  if (graph[output].elements() == 0) return std::nullopt;
-
-  Index offset = offset_of(coordinates_of(input.shape), input.strides);
-  for (const IndexMap* map : chain | std::views::reverse) offset = offset.substitute(at_coordinates(map->coordinates));
-  const Shape& shape = graph[output].shape;
-  std::optional<Shape> strides = strides_of(offset, shape);
-  if (!strides) return std::nullopt;
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    if (shape[axis] == 1) (*strides)[axis] = axis + 1 < shape.size() ? (*strides)[axis + 1] * shape[axis + 1] : 1;
-  }
-  return Window{input.argument, *strides, offset.constant().value, false};
-}
-
 int64_t distinct_elements(const Shape& shape, const Shape& strides) {
   int64_t count = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) count *= strides[axis] == 0 ? 1 : shape[axis];
@@ -43,7 +14,7 @@ int64_t distinct_elements(const Shape& shape, const Shape& strides) {
 }
 
 /// Strides that say how a node's elements follow those of its inputs, with 0 where it only repeats.
-Shape inherited_strides(const Node& node, const std::vector<Shape>& inherited) {
+Shape inherited_strides(const Graph& graph, const Node& node, const std::vector<Shape>& inherited) {
   switch (node.kind) {
     case NodeKind::Input:
       return node.strides;
@@ -64,25 +35,19 @@ Shape inherited_strides(const Node& node, const std::vector<Shape>& inherited) {
       for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
       return kept;
     }
+    case NodeKind::Scan:
+    case NodeKind::Scatter:
+      return inherited[node.operands[0]];
+    case NodeKind::Result: {
+      const int64_t like = node.axes[1];
+      const Shape& model = inherited[like < 0 ? node.operands[0] : graph[node.operands[0]].operands[like]];
+      return model.size() == node.shape.size() ? model : row_major_strides(node.shape);
+    }
     case NodeKind::Constant:
       return Shape(node.shape.size());
     default:
       return row_major_strides(node.shape);
   }
-}
-
-/// Axes that have no say keep their logical place.
-std::vector<int64_t> memory_order(const Shape& shape, const Shape& strides) {
-  std::vector<int64_t> order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto has_say = [&](int64_t axis) { return shape[axis] > 1 && strides[axis] != 0; };
-  std::vector<int64_t> sorted;
-  std::ranges::copy_if(order, std::back_inserter(sorted), has_say);
-  std::ranges::stable_sort(sorted, std::greater(), [&](int64_t axis) { return strides[axis]; });
-  for (size_t next = 0; int64_t& axis : order) {
-    if (has_say(axis)) axis = sorted[next++];
-  }
-  return order;
 }
 
 void separate_outputs(Graph& graph) {
@@ -92,9 +57,14 @@ void separate_outputs(Graph& graph) {
     if (!output.node) continue;
     const auto [entry, is_first] = by_identity.emplace(output.identity, *output.node);
     if (is_first) {
-      const bool is_taken = is_claimed[*output.node] || graph[*output.node].operands.empty();
-      is_claimed[*output.node] = true;
-      if (is_taken) entry->second = graph.add_copy(*output.node);
+      const Node& node = graph[*output.node];
+      const bool has_own_layout = node.kind == NodeKind::Result || node.kind == NodeKind::Scatter;
+      if (is_claimed[*output.node] || node.operands.empty() || output.destination ||
+          (has_own_layout && output.memory_order)) {
+        entry->second = graph.add_copy(*output.node);
+      } else {
+        is_claimed[*output.node] = true;
+      }
     }
     output.node = entry->second;
   }
@@ -102,25 +72,22 @@ void separate_outputs(Graph& graph) {
 
 }  // namespace
 
-Graph return_views(Graph graph) {
-  for (Output& output : graph.outputs) {
-    if (output.node && !output.memory_order) output.window = window_of(graph, *output.node);
-    if (output.window) output.node.reset();
-  }
-  return graph;
-}
-
 Graph choose_layouts(Graph graph) {
   separate_outputs(graph);
   std::vector<Shape> inherited;
   for (Node& node : graph.nodes) {
-    inherited.push_back(inherited_strides(node, inherited));
+    inherited.push_back(inherited_strides(graph, node, inherited));
     if (node.kind == NodeKind::Input) continue;
-    node.strides = dense_strides(node.shape, memory_order(node.shape, inherited.back()));
+    node.strides = dense_strides_like(node.shape, inherited.back());
   }
   for (const Output& output : graph.outputs) {
-    if (output.node && output.memory_order) {
-      graph.nodes[*output.node].strides = dense_strides(output.shape, *output.memory_order);
+    if (!output.node) continue;
+    Node& node = graph.nodes[*output.node];
+    if (output.memory_order) node.strides = dense_strides(output.shape, *output.memory_order);
+    if (output.destination) {
+      node.argument = output.destination->argument;
+      node.strides = output.destination->strides;
+      node.alignment = output.destination->alignment;
     }
   }
   return graph;

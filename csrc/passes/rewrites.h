@@ -1,6 +1,6 @@
 #pragma once
 
-// Graph -> Graph. Only `simplify` renumbers nodes.
+// Graph -> Graph. Those that remove nodes renumber the rest.
 
 #include "passes/graph.h"
 
@@ -12,6 +12,7 @@ Graph return_views(Graph graph);
 
 /// Shares equal nodes, drops casts and views that change nothing, and removes what no output needs.
 Graph simplify(Graph graph);
+Graph remove_dead_nodes(Graph graph);
 
 /// Turns a product with one use, in a sum, into an fma. Kernels are compiled without contraction, so
 /// a value has the same bits wherever it is computed. Leaves the products for `simplify` to remove.
@@ -24,5 +25,8 @@ Graph use_hardware_math(Graph graph);
 /// Gives each output a node of its own, and each node the strides that it would be stored with: dense,
 /// in the order that the user asked for or else that of its largest operand.
 Graph choose_layouts(Graph graph);
+
+/// Lets library calls read views without a copy, and outputs view their results. Expects `choose_layouts`.
+Graph view_around_library_calls(Graph graph);
 
 }  // namespace nvfuser

@@ -21,7 +21,7 @@ size_t hash_of(const Node& node) {
 bool is_same_value(const Node& a, const Node& b) {
   return a.kind == b.kind && a.dtype == b.dtype && a.operands == b.operands && a.shape == b.shape && a.op == b.op &&
          a.axes == b.axes && a.maps == b.maps && sameBits(a.value, b.value) && a.is_dynamic == b.is_dynamic &&
-         a.argument == b.argument;
+         a.argument == b.argument && a.library == b.library;
 }
 
 bool is_exact_widening(DataType from, DataType to) {
@@ -93,6 +93,8 @@ class Simplifier {
   std::unordered_multimap<size_t, NodeId> by_hash_;
 };
 
+}  // namespace
+
 Graph remove_dead_nodes(Graph graph) {
   std::vector<bool> is_live(graph.size());
   for (const Output& output : graph.outputs) {
@@ -114,8 +116,6 @@ Graph remove_dead_nodes(Graph graph) {
   }
   return kept;
 }
-
-}  // namespace
 
 Graph simplify(Graph graph) { return remove_dead_nodes(Simplifier().run(std::move(graph))); }
 

@@ -19,6 +19,8 @@ void require_countable(std::string_view op, const Shape& shape) {
   }
 }
 
+}  // namespace
+
 NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
   return graph.add({.kind = NodeKind::View,
                     .dtype = graph[x].dtype,
@@ -26,8 +28,6 @@ NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
                     .operands = {x},
                     .maps = {std::move(map)}});
 }
-
-}  // namespace
 
 NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new) {
   Shape shape;
@@ -109,6 +109,17 @@ NodeId add_slice(Graph& graph, NodeId x, std::span<const int64_t> bounds, bool i
     map.coordinates.push_back(Index::counter(coordinate_name(axis), shape.back()) * Number::dynamic(step) +
                               Number::dynamic(start));
   }
+  return add_view(graph, x, shape, map);
+}
+
+NodeId add_select(Graph& graph, NodeId x, int64_t axis, int64_t position) {
+  Shape shape = graph[x].shape;
+  const int64_t size = shape[axis];
+  NVF_REQUIRE(-size <= position && position < size, "select: index {} is out of range for axis {} of size {}", position,
+              axis, size);
+  shape.erase(shape.begin() + axis);
+  IndexMap map{coordinates_of(shape)};
+  map.coordinates.insert(map.coordinates.begin() + axis, Number::dynamic(floor_mod(position, size)));
   return add_view(graph, x, shape, map);
 }
 

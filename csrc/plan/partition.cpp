@@ -29,13 +29,19 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   for (const Output& output : graph.outputs) {
     if (output.node) is_anchor[*output.node] = true;
   }
+  for (const Node& call : graph.nodes) {
+    if (call.kind != NodeKind::Library) continue;
+    for (size_t i = 0; const NodeId operand : call.operands) {
+      if (!call.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
+    }
+  }
   std::vector<int64_t> costs(graph.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     int64_t cost = node.operands.empty() ? 0 : 1;
     for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) cost += costs[operand];
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
-    if (node.kind == NodeKind::Reduce || name_of(node) == "segment_set" ||
+    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" ||
         cost > (is_shared ? kMostToRepeat : kMostToInline)) {
       is_anchor[id] = true;
     }
@@ -51,7 +57,12 @@ class Partitioner {
 
   Partition run() && {
     for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (!is_anchor_[id] || graph_[id].elements() == 0) continue;
+      if (!is_computed(id)) continue;
+      if (graph_[id].kind == NodeKind::Result) {
+        groups_[id].merged_into = graph_[id].operands[0];
+        groups_[graph_[id].operands[0]].segment.accesses.push_back({id, {}, true});
+        continue;
+      }
       add_group(id);
       while (merge_best_neighbour(id)) {
       }
@@ -69,6 +80,8 @@ class Partitioner {
     std::set<NodeId> producers;
     std::set<NodeId> consumers;
   };
+
+  bool is_computed(NodeId id) const { return is_anchor_[id] && graph_[id].elements() > 0; }
 
   NodeId group_of(NodeId anchor) {
     NodeId root = anchor;
@@ -89,7 +102,7 @@ class Partitioner {
       if (access.is_write) continue;
       std::vector<NodeId>& readers = readers_[access.node];
       if (readers.empty() || readers.back() != anchor) readers.push_back(anchor);
-      if (is_anchor_[access.node]) link(group_of(access.node), anchor);
+      if (is_computed(access.node)) link(group_of(access.node), anchor);
     }
   }
 
@@ -102,7 +115,7 @@ class Partitioner {
       for (const NodeId reader : std::span(readers).last(std::min(readers.size(), kSiblingsTried))) {
         sharing.insert(group_of(reader));
       }
-      if (is_anchor_[access.node]) sharing.insert(group_of(access.node));
+      if (is_computed(access.node)) sharing.insert(group_of(access.node));
       for (const NodeId other : sharing) saved[other] += graph_[access.node].bytes();
     }
     saved.erase(id);
@@ -177,6 +190,7 @@ class Partitioner {
       }
     }
     NVF_ENSURE(std::ranges::all_of(groups_, [](const Group& group) { return group.producers.empty(); }));
+    std::ranges::stable_partition(order, [&](NodeId id) { return !graph_[id].runs_last; });
     return order;
   }
 

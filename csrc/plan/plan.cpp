@@ -165,7 +165,7 @@ class Planner {
         std::max<int64_t>(std::min(kCooperativeThreads, target_.threads_per_sm) / plan.threads(), 1);
     const int64_t room = blocks_per_sm * target_.sm_count / ceil_div(work_.rows, plan.rows.tile());
     const int64_t parts = std::min(room, ceil_div(work_.columns, plan.columns.tile()));
-    if (parts < 2) return plan;
+    if (parts < 2 || work_.scan) return plan;
     if (parts < 2 * target_.cluster_size) {
       plan.spread = Spread::Cluster;
       plan.parts = floor_pow2(parts);

@@ -217,9 +217,15 @@ class Overlay {
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {
   const Node& node = graph[anchor];
   Segment segment{.anchors = {{anchor}}};
+  if (node.kind == NodeKind::Library) {
+    for (const NodeId operand : node.operands) segment.accesses.push_back({operand, {}, false});
+    return segment;
+  }
+  if (node.kind == NodeKind::Scatter) segment.accesses.push_back({node.operands[0], {}, false});
   for (int64_t dim = 0; const int64_t extent : domain_of(graph, anchor)) {
     segment.anchors[0].coordinates.push_back(axis_symbol(segment.axes.size(), extent));
-    const bool is_reduced = node.kind == NodeKind::Reduce && std::ranges::count(node.axes, dim) != 0;
+    const bool is_reduced =
+        (node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan) && std::ranges::count(node.axes, dim) != 0;
     if (extent > 1) segment.axes.push_back({extent, is_reduced});
     ++dim;
   }
@@ -235,6 +241,15 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
 }
 
 std::optional<Segment> merge(const Graph& graph, const Segment& first, const Segment& second) {
+  const auto stays_apart = [&](const Segment& own, const Segment& other) {
+    return std::ranges::any_of(own.anchors, [&](const Anchor& anchor) {
+      const Node& node = graph[anchor.node];
+      // A scan's kernel has a single pass, over columns in the scan's own order.
+      if (node.kind == NodeKind::Scan) return std::ranges::any_of(other.axes, &Axis::is_reduced);
+      return node.kind == NodeKind::Library || node.kind == NodeKind::Scatter || node.runs_last;
+    });
+  };
+  if (stays_apart(first, second) || stays_apart(second, first)) return std::nullopt;
   std::set<NodeId> tensors;
   for (const Segment* segment : {&first, &second}) {
     for (const Access& access : segment->accesses) tensors.insert(access.node);

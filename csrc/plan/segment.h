@@ -27,6 +27,9 @@ struct Segment {
   std::vector<Access> accesses;
   /// How many scalar operations it holds, at most.
   int64_t size = 0;
+
+  /// Then it is no kernel: its one anchor is the call, and its accesses have no offsets.
+  bool is_library_call(const Graph& graph) const { return graph[anchors[0].node].kind == NodeKind::Library; }
 };
 
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor);

@@ -50,6 +50,16 @@ std::vector<size_t> memory_order(const Segment& segment, const Dataflow& flow) {
   return order;
 }
 
+/// A scan's columns must count up along its axis, into however many parts a reshape has split that.
+void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<size_t>& reduced_axes) {
+  for (const auto& [node, coordinates] : segment.anchors) {
+    if (graph[node].kind != NodeKind::Scan) continue;
+    const Index& along = coordinates[graph[node].axes[0]];
+    std::ranges::sort(reduced_axes, std::greater(),
+                      [&](size_t axis) { return along.scale_of(coordinate_name(axis, Segment::kAxisPrefix)); });
+  }
+}
+
 std::vector<Variation> variations_of(const Dataflow& flow) {
   std::vector<Variation> variations;
   for (const Flow& value : flow.values) {
@@ -62,6 +72,7 @@ std::vector<Variation> variations_of(const Dataflow& flow) {
         own.phase = std::max(own.phase, variations[source].phase);
       }
     }
+    if (value.kind == FlowKind::Scan) own.by_row = own.by_column = true;
     variations.push_back(value.kind == FlowKind::Reduce ? Variation{true, false, own.phase + 1} : own);
   }
   return variations;
@@ -79,6 +90,7 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   for (const bool is_reduced : {false, true}) {
     std::vector<size_t> axes = order;
     std::erase_if(axes, [&](size_t axis) { return segment.axes[axis].is_reduced != is_reduced; });
+    if (is_reduced) order_as_scanned(graph, segment, axes);
     Shape extents;
     for (const size_t axis : axes) extents.push_back(segment.axes[axis].extent);
     (is_reduced ? work.columns : work.rows) = product(extents);
@@ -94,6 +106,9 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   }
   for (Write& write : work.flow.writes) write.offset = write.offset.substitute(flat);
   work.variations = variations_of(work.flow);
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
+  }
   return work;
 }
 
@@ -105,7 +120,7 @@ std::vector<std::vector<ValueId>> Workload::passes() const {
     targets[phase].push_back(value);
   };
   for (const Flow& value : flow.values) {
-    if (value.kind == FlowKind::Reduce) add(value.operands[0]);
+    if (value.kind == FlowKind::Reduce || value.kind == FlowKind::Scan) add(value.operands[0]);
   }
   for (const Write& write : flow.writes) {
     if (write.offset.mentions(kColumn)) add(write.value);

@@ -25,6 +25,8 @@ struct Workload {
   /// Its indices are over the symbols kRow and kColumn, and its writes are those that reach memory.
   Dataflow flow;
   std::vector<Variation> variations;
+  /// A workload with a scan has no reduction.
+  std::optional<ValueId> scan;
 
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
   std::vector<std::vector<ValueId>> passes() const;

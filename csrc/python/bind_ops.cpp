@@ -2,6 +2,7 @@
 #include "ops/arith.h"
 #include "ops/factories.h"
 #include "ops/indexing.h"
+#include "ops/library.h"
 #include "ops/op_table.h"
 #include "ops/tensor_view_builder.h"
 #include "python/bindings.h"
@@ -52,7 +53,15 @@ void bind_ops(py::module_& module) {
           });
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
-  ops.def("full", &full).def("iota", &iota);
+  ops.def("scan", &scan).def("select", &select).def("scatter", &scatter);
+  ops.def("full", &full).def("iota", &iota).def("random", &randomOp);
+  using Result = std::tuple<std::vector<Val*>, DataType, int64_t>;
+  ops.def("library", [](const std::string& name, const std::vector<Val*>& operands, const std::vector<Result>& given) {
+    std::vector<LibraryResult> results;
+    results.reserve(given.size());
+    for (const auto& [sizes, dtype, like] : given) results.push_back({sizes, dtype, like});
+    return libraryCall(name, operands, results);
+  });
 }
 
 }  // namespace nvfuser::python

@@ -20,7 +20,7 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
   const int index = found ? *found : torch.device_without_tensors(requested);
   const bool is_on_cpu = index == Argument::kCpu;
   if (is_on_cpu && !environment_lists("NVFUSER_ENABLE", "emulate")) {
-    bind(executor.fusion(), arguments.values);
+    bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
   std::vector<HostTensor> results =
@@ -35,8 +35,16 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
 Program compile_for(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
   const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  check_arguments(executor.fusion(), arguments.values);
   Device absent(0, target);
   return compile(executor.fusion(), arguments.values, executor.options(), absent, TorchBridge::instance());
+}
+
+std::vector<std::vector<int64_t>> stored_tensors(const Executor& executor, py::handle inputs) {
+  std::vector<Shape> storage;
+  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  check_arguments(executor.fusion(), arguments.values);
+  return stored_by_step(executor.fusion(), arguments.values, executor.options());
 }
 
 void bind_options(py::module_& module) {
@@ -56,21 +64,23 @@ void bind_options(py::module_& module) {
       .def_readwrite("hardware_math", &Options::hardware_math)
       .def_readwrite("fma", &Options::fma)
       .def_readwrite("target", &Options::target)
+      .def_readwrite("dump", &Options::dump)
       .def_readwrite("hints", &Options::hints);
 }
 
 void bind_program(py::module_& module) {
-  using Step = Program::Step;
-  py::class_<Step>(module, "Kernel", "One kernel of a program.")
-      .def_property_readonly("name", [](const Step& step) { return step.printed.name; })
-      .def_property_readonly("source", [](const Step& step) { return step.kernel->source; })
-      .def_property_readonly("cubin", [](const Step& step) { return py::bytes(step.kernel->binary.image); })
-      .def_property_readonly("registers", [](const Step& step) { return step.kernel->binary.registers; })
-      .def_property_readonly("spill_bytes", [](const Step& step) { return step.kernel->binary.spill_bytes; })
-      .def_property_readonly("_text", [](const Step& step) { return step.kernel->text; });
+  using Kernel = Program::Kernel;
+  py::class_<Kernel>(module, "Kernel", "One kernel of a program.")
+      .def_property_readonly("name", [](const Kernel& kernel) { return kernel.printed.name; })
+      .def_property_readonly("source", [](const Kernel& kernel) { return kernel.compiled->source; })
+      .def_property_readonly("cubin", [](const Kernel& kernel) { return py::bytes(kernel.compiled->binary.image); })
+      .def_property_readonly("registers", [](const Kernel& kernel) { return kernel.compiled->binary.registers; })
+      .def_property_readonly("spill_bytes", [](const Kernel& kernel) { return kernel.compiled->binary.spill_bytes; })
+      .def_property_readonly("_text", [](const Kernel& kernel) { return kernel.compiled->text; });
   py::class_<Program, std::shared_ptr<Program>>(module, "Program",
                                                 "The kernels for one signature; str() explains their plans.")
-      .def_readonly("kernels", &Program::steps)
+      .def_readonly("kernels", &Program::kernels)
+      .def_readonly("dump_text", &Program::dump_text)
       .def("__str__", &Program::to_string);
 }
 
@@ -83,6 +93,7 @@ void bind_runtime(py::module_& module) {
       .def(py::init<const Fusion&, const Options&>())
       .def("execute", &execute)
       .def("compile_for", &compile_for)
+      .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);

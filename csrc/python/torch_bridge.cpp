@@ -50,6 +50,15 @@ DataType from_dlpack(DLDataType type) {
   }
 }
 
+bool has_layout(const Argument& tensor, const TensorLayout& layout) {
+  if (tensor.dtype != layout.dtype || !std::ranges::equal(tensor.sizes, layout.sizes)) return false;
+  if (product(tensor.sizes) == 0) return true;
+  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] != layout.strides[axis]) return false;
+  }
+  return tensor.alignment() == Node::kVectorBytes;
+}
+
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
 
 }  // namespace
@@ -79,7 +88,8 @@ TorchBridge::TorchBridge()
       quick_empty_strided_(
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
       is_neg_(tensor_type_.attr("is_neg")),
-      is_conj_(tensor_type_.attr("is_conj")) {
+      is_conj_(tensor_type_.attr("is_conj")),
+      increment_version_(torch_.attr("autograd").attr("graph").attr("increment_version")) {
   const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
   NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
               std::string(py::str(torch_.attr("__version__"))));
@@ -132,6 +142,7 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
                           .strides = {view.strides, rank},
                           .data = static_cast<char*>(view.data) + view.byte_offset,
                           .device = view.device.device_type == kDLCPU ? Argument::kCpu : view.device.device_id,
+                          .has_address = true,
                           .handle = tensor.ptr()};
   NVF_REQUIRE(view.data || product(argument.sizes) == 0, "input {}: expected a tensor with data, but this {} has none",
               position, type_name(tensor));
@@ -155,7 +166,9 @@ Arguments TorchBridge::read_each(py::handle inputs,
   for (py::object& input : arguments.owners) {
     const size_t position = arguments.values.size();
     if (PyObject_TypeCheck(input.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+      const py::object given = input;
       arguments.values.push_back(read_tensor(input, position));
+      arguments.values.back().is_copy = !input.is(given);
     } else if (const std::optional<PolymorphicValue> number = to_number(input)) {
       arguments.values.push_back({.scalar = *number});
     } else {
@@ -193,13 +206,17 @@ int TorchBridge::device_without_tensors(std::optional<int> requested) const {
 
 HostTensor TorchBridge::own(py::object tensor, void* data) { return {{tensor.release().ptr(), {this}}, data}; }
 
-HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
+py::handle TorchBridge::prepared(const TensorLayout& layout) const {
   if (!layout.prepared) {
     py::tuple call =
         py::make_tuple(as_tuple(layout.sizes), as_tuple(layout.strides), dtypes_[static_cast<size_t>(layout.dtype)]);
     layout.prepared = {call.release().ptr(), [](void* tuple) { Py_DECREF(static_cast<PyObject*>(tuple)); }};
   }
-  const auto call = py::reinterpret_borrow<py::tuple>(static_cast<PyObject*>(layout.prepared.get()));
+  return static_cast<PyObject*>(layout.prepared.get());
+}
+
+HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
+  const auto call = py::reinterpret_borrow<py::tuple>(prepared(layout));
   py::object tensor;
   if (device != Argument::kCpu && !quick_empty_strided_.is_none()) {
     tensor = checked(PyObject_Call(quick_empty_strided_.ptr(), call.ptr(), nullptr));
@@ -231,6 +248,38 @@ void* TorchBridge::current_stream(int device) {
   if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0)
     throw py::error_already_set();
   return stream;
+}
+
+void TorchBridge::mark_written(void* handle) { increment_version_(py::handle(static_cast<PyObject*>(handle))); }
+
+std::vector<HostTensor> TorchBridge::call_library(const std::string& name, std::span<const Argument> operands,
+                                                  std::span<const TensorLayout> results) {
+  if (!call_library_) call_library_ = py::module_::import("nvfuser._library").attr("call");
+  py::list given;
+  py::list layouts;
+  for (const Argument& operand : operands) {
+    given.append(operand.is_tensor ? py::reinterpret_borrow<py::object>(static_cast<PyObject*>(operand.handle))
+                                   : py::cast(operand.scalar));
+  }
+  for (const TensorLayout& layout : results) layouts.append(prepared(layout));
+  std::vector<HostTensor> tensors;
+  for (const py::handle returned : call_library_(name, given, layouts)) {
+    auto tensor = py::reinterpret_borrow<py::object>(returned);
+    const Argument made = read_tensor(tensor, tensors.size());
+    NVF_ENSURE(tensors.size() < results.size() && has_layout(made, results[tensors.size()]));
+    tensors.push_back(own(std::move(tensor), made.data));
+  }
+  NVF_ENSURE(tensors.size() == results.size());
+  return tensors;
+}
+
+std::vector<HostTensor> TorchBridge::reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments) {
+  if (!next_random_state_) next_random_state_ = py::module_::import("nvfuser._random").attr("next_state");
+  Arguments state = read(next_random_state_(device, draws));
+  arguments.insert(arguments.end(), state.values.begin(), state.values.end());
+  std::vector<HostTensor> owners;
+  for (py::object& owner : state.owners) owners.push_back(own(std::move(owner)));
+  return owners;
 }
 
 void TorchBridge::while_unlocked(const std::function<void()>& work) {

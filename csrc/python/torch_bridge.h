@@ -34,6 +34,10 @@ class TorchBridge final : public Host {
   HostTensor share(void* handle) override;
   void release(void* handle) override;
   void* current_stream(int device) override;
+  void mark_written(void* handle) override;
+  std::vector<HostTensor> call_library(const std::string& name, std::span<const Argument> operands,
+                                       std::span<const TensorLayout> results) override;
+  std::vector<HostTensor> reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments) override;
   void while_unlocked(const std::function<void()>& work) override;
 
  private:
@@ -42,6 +46,8 @@ class TorchBridge final : public Host {
   Arguments read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const;
   Argument read_tensor(py::object& tensor, size_t position) const;
   DataType dtype_of(py::handle tensor, size_t position) const;
+  /// Its sizes, strides and dtype, as a tuple that the layout keeps.
+  py::handle prepared(const TensorLayout& layout) const;
   HostTensor own(py::object tensor, void* data = nullptr);
 
   py::module_ torch_;
@@ -52,6 +58,10 @@ class TorchBridge final : public Host {
   py::object quick_empty_strided_;
   py::object is_neg_;
   py::object is_conj_;
+  py::object increment_version_;
+  /// From our own Python package, found at first use.
+  py::object call_library_;
+  py::object next_random_state_;
   std::vector<py::object> dtypes_;
 };
 

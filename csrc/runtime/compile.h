@@ -9,4 +9,8 @@ namespace nvfuser {
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Host& host);
 
+/// For each kernel or library call that `compile` would make, the names of the TensorViews that it stores.
+std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,
+                                                 const Options& options);
+
 }  // namespace nvfuser

@@ -36,7 +36,7 @@ class Device {
   /// Makes it this thread's device for as long as the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> activate() { return nullptr; }
   /// Sees memory that was just allocated for a kernel to fill.
-  virtual void on_allocation(void* /*data*/, int64_t /*bytes*/) const {}
+  virtual void on_allocation(void* /*data*/, const TensorLayout& /*layout*/) const {}
 
  protected:
   /// All that decides a binary besides its source. By default, kernels are cubins for the target.

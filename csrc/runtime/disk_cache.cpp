@@ -55,7 +55,8 @@ fs::path cache_directory() {
 
 std::optional<Binary> read_cached(std::string_view key) {
   const fs::path directory = cache_directory();
-  const std::string entry = directory.empty() ? "" : read_file(entry_path(directory, key));
+  if (directory.empty()) return std::nullopt;
+  const std::string entry = read_file(entry_path(directory, key));
   Header header{};
   if (entry.size() < sizeof header + key.size()) return std::nullopt;
   std::memcpy(&header, entry.data(), sizeof header);

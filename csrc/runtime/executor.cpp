@@ -1,7 +1,10 @@
 #include "runtime/executor.h"
 
+#include <algorithm>
+
 #include "ir/require.h"
 #include "passes/bind.h"
+#include "passes/overlap.h"
 #include "runtime/compile.h"
 
 namespace nvfuser {
@@ -14,6 +17,8 @@ std::string device_name(int device) { return device == Argument::kCpu ? "cpu" : 
 Executor::Executor(Fusion fusion, const Options& options)
     : fusion_(std::move(fusion)), options_(options), decides_shapes_(decides_shapes(fusion_)) {
   for (const Val* input : fusion_.inputs()) {
+    if (std::ranges::count(fusion_.updates(), input, &Fusion::Update::input) != 0)
+      written_.push_back(is_cpu_scalar_.size());
     is_cpu_scalar_.push_back(input->isA<TensorView>() && input->as<TensorView>()->isCpuScalar());
   }
 }
@@ -55,11 +60,28 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
     }
     ++i;
   }
+  for (const size_t target : written_) {
+    signature.push_back(arguments[target].is_copy);
+    for (size_t other = 0; other < arguments.size(); ++other) {
+      if (other == target || !spans_meet(arguments[target], arguments[other])) continue;
+      const int64_t distance =
+          reinterpret_cast<int64_t>(arguments[other].data) - reinterpret_cast<int64_t>(arguments[target].data);
+      signature.insert(signature.end(), {2 + static_cast<int64_t>(other), distance});
+    }
+  }
   return signature;
 }
 
 std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host) {
   const auto activation = device.activate();
+  if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
+  if (fusion_.randomDraws() == 0) return run(arguments, device, host);
+  std::vector<Argument> with_generator(arguments.begin(), arguments.end());
+  const auto state = host.reserve_random_draws(device.index(), fusion_.randomDraws(), with_generator);
+  return run(with_generator, device, host);
+}
+
+std::vector<HostTensor> Executor::run(std::span<const Argument> arguments, Device& device, Host& host) {
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {

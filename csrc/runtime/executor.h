@@ -30,11 +30,13 @@ class Executor {
   static constexpr size_t kSignaturesKept = 1024;
 
   Signature signature_of(std::span<const Argument> arguments, int device) const;
+  std::vector<HostTensor> run(std::span<const Argument> arguments, Device& device, Host& host);
 
   Fusion fusion_;
   Options options_;
   std::vector<bool> decides_shapes_;
   std::vector<bool> is_cpu_scalar_;
+  std::vector<size_t> written_;
   LruCache<Signature, Program, SignatureHash> programs_{kSignaturesKept};
 };
 

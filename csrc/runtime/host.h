@@ -3,8 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "index/arithmetic.h"
-#include "ir/type.h"
+#include "passes/arguments.h"
 
 namespace nvfuser {
 
@@ -42,6 +41,14 @@ class Host {
   virtual HostTensor share(void* handle) = 0;
   virtual void release(void* handle) = 0;
   virtual void* current_stream(int device) = 0;
+  /// Tells it that a tensor was changed in place.
+  virtual void mark_written(void* /*handle*/) {}
+  /// Runs an op of its own, on the handles and scalars of `operands`. The results have exactly these layouts.
+  virtual std::vector<HostTensor> call_library(const std::string& name, std::span<const Argument> operands,
+                                               std::span<const TensorLayout> results);
+  /// Reserves draws from the device's generator, and appends its seed and offset: two integers, or two tensors that
+  /// hold them, which the result keeps alive.
+  virtual std::vector<HostTensor> reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments);
   /// Runs slow work that touches no tensor, letting the host's other threads go on.
   virtual void while_unlocked(const std::function<void()>& work) { work(); }
 };

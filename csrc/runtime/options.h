@@ -1,8 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "plan/plan.h"
 
@@ -16,6 +16,8 @@ struct Options {
   /// Plans for this in place of the device.
   std::optional<Target> target;
   PlanHints hints;
+  /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
+  std::set<std::string> dump;
 
   /// The defaults, less what NVFUSER_DISABLE names.
   static Options from_environment();

@@ -1,7 +1,6 @@
 #include "runtime/program.h"
 
 #include <cstring>
-#include <map>
 
 #include "ir/require.h"
 #include "runtime/stats.h"
@@ -20,8 +19,9 @@ ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
   return result;
 }
 
-void launch(const Program::Step& step, std::span<const Argument> arguments, std::span<HostTensor> slots, void* stream) {
-  const std::vector<Parameter>& parameters = step.printed.parameters;
+void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, std::span<HostTensor> slots,
+            void* stream) {
+  const std::vector<Parameter>& parameters = kernel.printed.parameters;
   // Scratch that a warm call reuses. The driver has copied it by the time the launch returns.
   thread_local std::vector<ParameterBytes> patched;
   thread_local std::vector<const void*> addresses;
@@ -41,127 +41,109 @@ void launch(const Program::Step& step, std::span<const Argument> arguments, std:
         break;
       case Parameter::Kind::Workspace:
         patched[i] =
-            kir::encode(reinterpret_cast<int64_t>(slots[step.workspace].data) + parameter.source, DataType::Int);
+            kir::encode(reinterpret_cast<int64_t>(slots[kernel.workspace].data) + parameter.source, DataType::Int);
         break;
     }
     ++i;
   }
-  step.kernel->launch(step.printed.launch, step.printed.shared_bytes, const_cast<void**>(addresses.data()), stream);
+  kernel.compiled->launch(kernel.printed.launch, kernel.printed.shared_bytes, const_cast<void**>(addresses.data()),
+                          stream);
   stats().kernel_launches.fetch_add(1, std::memory_order_relaxed);
 }
 
-class Assembler {
+/// The tensors of one call.
+class Frame {
  public:
-  Assembler(const Graph& graph, size_t argument_count)
-      : graph_(graph), program_{.argument_count = static_cast<Program::Slot>(argument_count)} {}
+  Frame(const Program& program, std::span<const Argument> arguments, const Device& device, Host& host)
+      : program_(program),
+        arguments_(arguments),
+        device_(device),
+        host_(host),
+        slots_(arguments.size() + program.layouts.size()) {
+    for (size_t slot = 0; slot < arguments.size(); ++slot) slots_[slot].data = arguments[slot].data;
+  }
 
-  Program assemble(std::vector<DescribedKernel> kernels) && {
-    for (DescribedKernel& kernel : kernels) add_step(std::move(kernel));
-    for (const Output& output : graph_.outputs) add_result(output);
-    for (const auto& [slot, step] : last_uses_) program_.steps[step].released.push_back(slot);
-    return std::move(program_);
+  void run(const Program::Step& step, void* stream) {
+    for (const Program::Slot slot : step.allocated) {
+      const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
+      slots_[slot] = host_.allocate(layout, device_.index());
+      device_.on_allocation(slots_[slot].data, layout);
+    }
+    if (step.kernel >= 0) launch(program_.kernels[step.kernel], arguments_, slots_, stream);
+    if (step.call >= 0) call_library(program_.calls[step.call]);
+    for (const Program::Slot slot : step.released) slots_[slot] = {};
+  }
+
+  HostTensor tensor(const Program::Operand& operand) {
+    void* handle =
+        operand.slot < program_.argument_count ? arguments_[operand.slot].handle : slots_[operand.slot].handle.get();
+    return operand.view ? host_.view(handle, *operand.view, operand.offset) : host_.share(handle);
   }
 
  private:
-  Program::Slot new_slot(TensorLayout layout, std::vector<Program::Slot>& allocated) {
-    program_.allocations.push_back(std::move(layout));
-    return allocated.emplace_back(program_.argument_count + program_.allocations.size() - 1);
-  }
-
-  Program::Slot slot_of(NodeId id, std::vector<Program::Slot>& allocated) {
-    const Node& node = graph_[id];
-    if (node.kind == NodeKind::Input) return node.argument;
-    const auto [entry, is_new] = slots_.try_emplace(id);
-    if (is_new) entry->second = new_slot({node.dtype, node.shape, node.strides}, allocated);
-    return entry->second;
-  }
-
-  void add_step(DescribedKernel kernel) {
-    Program::Step step{.printed = std::move(kernel.printed), .description = std::move(kernel.description)};
-    for (Parameter& parameter : step.printed.parameters) {
-      if (parameter.kind != Parameter::Kind::Tensor) continue;
-      const Program::Slot slot = slot_of(static_cast<NodeId>(parameter.source), step.allocated);
-      parameter.source = slot;
-      if (slot >= program_.argument_count) last_uses_[slot] = program_.steps.size();
+  void call_library(const Program::LibraryCall& call) {
+    std::vector<HostTensor> views;
+    std::vector<Argument> operands;
+    for (const Program::Operand& operand : call.operands) {
+      if (operand.slot < 0) {
+        operands.push_back({.scalar = operand.number});
+      } else if (operand.slot < program_.argument_count && !operand.view) {
+        operands.push_back(arguments_[operand.slot]);
+      } else {
+        operands.push_back({.is_tensor = true, .handle = views.emplace_back(tensor(operand)).handle.get()});
+      }
     }
-    if (step.printed.workspace_bytes > 0) {
-      step.workspace = new_slot({DataType::Byte, {step.printed.workspace_bytes}, {1}}, step.allocated);
-      step.released.push_back(step.workspace);
-    }
-    program_.steps.push_back(std::move(step));
-  }
-
-  void add_result(const Output& output) {
-    Program::Result& result = program_.results.emplace_back();
-    if (output.node) {
-      result.slot = slot_of(*output.node, program_.empty_outputs);
-      last_uses_.erase(result.slot);
-    } else if (output.window) {
-      result.slot = output.window->argument;
-      result.offset = output.window->offset;
-      if (!output.window->is_whole) result.view = {DataType::Null, output.shape, output.window->strides};
+    std::vector<HostTensor> results = host_.call_library(call.name, operands, call.results);
+    ++stats().library_calls;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (call.slots[i] >= 0) slots_[call.slots[i]] = std::move(results[i]);
     }
   }
 
-  const Graph& graph_;
-  Program program_;
-  std::map<NodeId, Program::Slot> slots_;
-  std::map<Program::Slot, size_t> last_uses_;
+  const Program& program_;
+  std::span<const Argument> arguments_;
+  const Device& device_;
+  Host& host_;
+  std::vector<HostTensor> slots_;
 };
 
 }  // namespace
 
 void Program::load_kernels(Device& device, Host& host) {
   std::vector<const kir::PrintedKernel*> printed;
-  printed.reserve(steps.size());
-  for (const Step& step : steps) printed.push_back(&step.printed);
-  for (size_t i = 0; auto& kernel : device.kernels_for(printed, host)) {
-    steps[i].kernel = std::move(kernel);
-    std::string().swap(steps[i++].printed.text);  // every signature would hold a copy
+  printed.reserve(kernels.size());
+  for (const Kernel& kernel : kernels) printed.push_back(&kernel.printed);
+  for (size_t i = 0; auto& compiled : device.kernels_for(printed, host)) {
+    kernels[i].compiled = std::move(compiled);
+    std::string().swap(kernels[i++].printed.text);  // every signature would hold a copy
   }
 }
 
 std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host) const {
-  std::vector<HostTensor> slots(argument_count + allocations.size());
-  for (Slot slot = 0; slot < argument_count; ++slot) slots[slot].data = arguments[slot].data;
-  const auto allocate = [&](const std::vector<Slot>& fresh) {
-    for (const Slot slot : fresh) {
-      const TensorLayout& layout = allocations[slot - argument_count];
-      slots[slot] = host.allocate(layout, device.index());
-      device.on_allocation(slots[slot].data, product(layout.sizes) * dataTypeSize(layout.dtype));
-    }
-  };
-  allocate(empty_outputs);
+  for (const Slot slot : written) host.mark_written(arguments[slot].handle);
+  Frame frame(*this, arguments, device, host);
   void* stream = host.current_stream(device.index());
-  for (const Step& step : steps) {
-    allocate(step.allocated);
-    launch(step, arguments, slots, stream);
-    for (const Slot slot : step.released) slots[slot] = {};
-  }
+  for (const Step& step : steps) frame.run(step, stream);
   std::vector<HostTensor> outputs;
   outputs.reserve(results.size());
-  for (const Result& result : results) {
-    void* handle = result.slot < argument_count ? arguments[result.slot].handle : slots[result.slot].handle.get();
-    outputs.push_back(result.view ? host.view(handle, *result.view, result.offset) : host.share(handle));
-  }
+  for (const Operand& result : results) outputs.push_back(frame.tensor(result));
   return outputs;
 }
 
 std::string Program::to_string() const {
-  std::string text = fmt::format("{} kernel{}", steps.size(), steps.size() == 1 ? "" : "s");
+  std::string text = fmt::format("{} kernel{}", kernels.size(), kernels.size() == 1 ? "" : "s");
   for (size_t number = 0; const Step& step : steps) {
-    const kir::LaunchShape& launch = step.printed.launch;
-    text += fmt::format("\n{}: {}\n  {}\n  grid {}, {} threads, {} bytes of shared memory", number++, step.printed.name,
-                        step.description, fmt::join(launch.grid, " x "), launch.threads, step.printed.shared_bytes);
-    const Binary& binary = step.kernel->binary;
+    if (step.call >= 0) text += fmt::format("\n{}: {}, a library call", number++, calls[step.call].name);
+    if (step.kernel < 0) continue;
+    const auto& [printed, description, compiled, workspace] = kernels[step.kernel];
+    text +=
+        fmt::format("\n{}: {}\n  {}\n  grid {}, {} threads, {} bytes of shared memory", number++, printed.name,
+                    description, fmt::join(printed.launch.grid, " x "), printed.launch.threads, printed.shared_bytes);
+    const Binary& binary = compiled->binary;
     if (binary.registers > 0)
       text += fmt::format(", {} registers, {} bytes spilled", binary.registers, binary.spill_bytes);
   }
   return text;
-}
-
-Program assemble(const Graph& graph, size_t argument_count, std::vector<DescribedKernel> kernels) {
-  return Assembler(graph, argument_count).assemble(std::move(kernels));
 }
 
 }  // namespace nvfuser

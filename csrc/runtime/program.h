@@ -7,47 +7,57 @@ namespace nvfuser {
 
 /// The launch plan for one signature. Running it allocates, patches pointers and launches; it never sees the IR.
 struct Program {
-  /// Names a tensor of a call. The first slots are the arguments, and `allocations` follow.
+  /// Names a tensor of a call. The first slots are the arguments, and one follows for each of `layouts`.
   using Slot = int32_t;
 
-  struct Step {
+  struct Kernel {
     /// Its tensor parameters name slots.
     kir::PrintedKernel printed;
-    std::shared_ptr<const CompiledKernel> kernel;
     /// The plan, in words.
     std::string description;
-    std::vector<Slot> allocated;
-    std::vector<Slot> released;
+    std::shared_ptr<const CompiledKernel> compiled;
     Slot workspace = -1;
   };
 
-  struct Result {
-    Slot slot;
-    /// Set if it is a view of the slot.
+  /// A slot, a view of one, or with no slot a number.
+  struct Operand {
+    Slot slot = -1;
     std::optional<TensorLayout> view;
     int64_t offset = 0;
+    PolymorphicValue number;
+  };
+
+  struct LibraryCall {
+    std::string name;
+    std::vector<Operand> operands;
+    std::vector<TensorLayout> results;
+    /// -1 for a result that nothing uses.
+    std::vector<Slot> slots;
+  };
+
+  /// Allocates, runs a kernel or a library call if it has one, and releases.
+  struct Step {
+    int kernel = -1;
+    int call = -1;
+    std::vector<Slot> allocated;
+    std::vector<Slot> released;
   };
 
   Slot argument_count = 0;
-  std::vector<TensorLayout> allocations;
-  /// Outputs with no elements, which no step makes.
-  std::vector<Slot> empty_outputs;
+  std::vector<TensorLayout> layouts;
+  std::vector<Kernel> kernels;
+  std::vector<LibraryCall> calls;
   std::vector<Step> steps;
-  std::vector<Result> results;
+  std::vector<Operand> results;
+  /// The arguments that it updates in place.
+  std::vector<Slot> written;
+  /// What Options::dump asked to see.
+  std::string dump_text;
 
   /// For both of these, the device must be active.
   void load_kernels(Device& device, Host& host);
   std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Host& host) const;
   std::string to_string() const;
 };
-
-struct DescribedKernel {
-  kir::PrintedKernel printed;
-  std::string description;
-};
-
-/// Gives each tensor a slot, which is allocated for the kernel that writes it and released after the last that reads
-/// it.
-Program assemble(const Graph& graph, size_t argument_count, std::vector<DescribedKernel> kernels);
 
 }  // namespace nvfuser

@@ -15,8 +15,11 @@ constexpr int64_t kWarp = 32;
 class ScheduleReader {
  public:
   ScheduleReader(const Fusion& fusion, const BoundFusion& bound) : graph_(bound.graph), is_stage_(graph_.size()) {
+    NVF_REQUIRE(fusion.updates().empty(), "a fusion with in-place outputs cannot be scheduled by hand");
     for (const Expr* expr : fusion.exprs()) {
       const NodeId id = bound.nodes.at(expr->output(0));
+      NVF_REQUIRE(expr->kind() != OpKind::Scan && expr->kind() != OpKind::Scatter && expr->kind() != OpKind::Library,
+                  "{} cannot be scheduled by hand", expr->opName());
       if (graph_[id].kind == NodeKind::Reduce) tensors_.emplace(id, expr->output(0)->as<TensorView>());
     }
     for (size_t i = 0; const Output& output : graph_.outputs) {
@@ -82,9 +85,9 @@ class ScheduleReader {
       const IterDomain* loop = tensor.axis(axis);
       const ParallelType type = loop->getParallelType();
       const bool is_bound = is_launch_index(type);
-      positions.push_back(is_bound ? schedule_.position(type) : Index::counter(coordinate_name(axis, 'i'), extent));
+      positions.push_back(Index::counter(is_bound ? format_as(type) : coordinate_name(axis, 'i'), extent));
       stage.axes.push_back({positions.back(), extent, type, loop->isReduction()});
-      if (is_bound) stage.inside &= Condition::below(positions.back(), Number::dynamic(extent));
+      if (is_bound) stage.inside &= Condition::below(schedule_.position(type), Number::dynamic(extent));
       if (!is_bound && !loop->isReduction() && graph_[id].kind == NodeKind::Reduce) {
         stage.held_slot = stage.held_slot * extent + positions.back();
         stage.held_elements *= extent;

@@ -7,7 +7,7 @@
 namespace nvfuser::testing {
 namespace {
 
-Graph graph_of(const FusionFixture& f) { return choose_layouts(simplify(nvfuser::bind(f.fusion, f.arguments).graph)); }
+Graph graph_of(const FusionFixture& f) { return choose_layouts(simplify(bind_arguments(f.fusion, f.arguments).graph)); }
 
 int64_t kernels_of(const FusionFixture& f) { return std::ssize(partition(graph_of(f)).segments); }
 
@@ -40,7 +40,7 @@ TEST(binding_gives_the_graph_that_the_manual_shows) {
   FusionFixture f;
   TensorView* x = f.input({4096, 1000});
   f.fusion.addOutput(sub(x, max(x, {1}, true)));
-  CHECK_EQ(nvfuser::bind(f.fusion, f.arguments).graph.to_string(), R"(%0: Float[4096, 1000] = input(0)
+  CHECK_EQ(bind_arguments(f.fusion, f.arguments).graph.to_string(), R"(%0: Float[4096, 1000] = input(0)
 %1: Float[4096] = reduce(%0, maximum, [1])
 %2: Float[4096, 1] = view(%1[d0])
 %3: Float[4096, 1000] = view(%2[d0, 0])

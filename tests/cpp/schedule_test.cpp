@@ -41,14 +41,14 @@ struct RowSums : FusionFixture {
   }
 
   /// Checks the result, and returns the one kernel that gave it.
-  Program::Step run(bool auto_schedule = false) const {
+  Program::Kernel run(bool auto_schedule = false) const {
     MallocHost host;
     Executor executor(fusion, {.auto_schedule = auto_schedule});
     const std::vector<HostTensor> outputs = executor.execute(arguments, emulator::device(), host);
     for (size_t row = 0; row < expected.size(); ++row)
       CHECK_EQ(static_cast<float*>(outputs[0].data)[row], expected[row]);
-    CHECK(executor.last_program()->steps.size() == 1);
-    return executor.last_program()->steps[0];
+    CHECK(executor.last_program()->kernels.size() == 1);
+    return executor.last_program()->kernels[0];
   }
 
   /// A block for each row, in which each thread sums a share of the columns first.
@@ -84,7 +84,7 @@ TEST(a_schedule_may_use_any_number_of_threads) {
 TEST(an_empty_schedule_is_serial) { RowSums(3, 50).run(); }
 
 TEST(sizes_with_the_same_facts_share_a_kernel) {
-  const auto kernel_for = [](int64_t rows) { return RowSums(rows, 256).run(/*auto_schedule=*/true).kernel; };
+  const auto kernel_for = [](int64_t rows) { return RowSums(rows, 256).run(/*auto_schedule=*/true).compiled; };
   CHECK(kernel_for(101) == kernel_for(203));
 }
 

@@ -1,0 +1,54 @@
+//: philox
+// Philox4x32-10. The key is the seed; the counter's low half is the offset and its high half the position.
+struct RandomWords {
+  unsigned at[4];
+
+  // By selection, because an index unknown at compile time would move the words to local memory.
+  unsigned operator[](int i) const { return i < 2 ? (i == 0 ? at[0] : at[1]) : (i == 2 ? at[2] : at[3]); }
+};
+
+inline RandomWords philox(uint64 seed, uint64 offset, uint64 position) {
+  RandomWords x = {{unsigned(offset), unsigned(offset >> 32), unsigned(position), unsigned(position >> 32)}};
+#pragma unroll
+  for (unsigned i = 0; i < 10; ++i) {
+    const uint64 first = uint64(x.at[0]) * 0xD2511F53U;
+    const uint64 second = uint64(x.at[2]) * 0xCD9E8D57U;
+    x = {{unsigned(second >> 32) ^ x.at[1] ^ (unsigned(seed) + i * 0x9E3779B9U), unsigned(second),
+          unsigned(first >> 32) ^ x.at[3] ^ (unsigned(seed >> 32) + i * 0xBB67AE85U), unsigned(first)}};
+  }
+  return x;
+}
+
+//: uniform_float normal_float
+// In (0, 1].
+inline float positive_float(unsigned word) { return fma(float(word), 0x1p-32f, 0x1p-33f); }
+
+//: uniform_float
+inline float uniform_float(RandomWords words, int which) {
+  const float value = positive_float(words[which]);
+  return value == 1 ? 0 : value;
+}
+
+//: uniform_double normal_double
+// In (0, 1), from the top 52 bits of a pair of words.
+inline double uniform_double(RandomWords words, int which) {
+  const uint64 bits = uint64(words[2 * which + 1]) << 32 | words[2 * which];
+  return (double(bits >> 12) + 0.5) * 0x1p-52;
+}
+
+//: box_muller
+template <class T>
+inline T box_muller(T for_radius, T for_angle, bool is_second) {
+  const T angle = T(6.283185307179586) * for_angle;
+  return sqrt(-2 * log(for_radius)) * (is_second ? cos(angle) : sin(angle));
+}
+
+//: normal_float
+inline float normal_float(RandomWords words, int which) {
+  return box_muller(positive_float(words[which & 2]), positive_float(words[which | 1]), which & 1);
+}
+
+//: normal_double
+inline double normal_double(RandomWords words, int which) {
+  return box_muller(uniform_double(words, 0), uniform_double(words, 1), which & 1);
+}

@@ -1,0 +1,98 @@
+#include "passes/composites.h"
+
+#include "ir/require.h"
+#include "passes/views.h"
+
+namespace nvfuser {
+namespace {
+
+// One block scans a row, so a few long rows are cut into stretches that are scanned apart.
+constexpr int64_t kLongRow = 1 << 16;
+constexpr int64_t kFewRows = 128;
+constexpr int64_t kStretch = 1 << 12;
+
+NodeId add_along(Graph& graph, NodeKind kind, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  Shape shape = graph[x].shape;
+  if (kind == NodeKind::Reduce) shape.erase(shape.begin() + axis);
+  return graph.add(
+      {.kind = kind, .dtype = graph[x].dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = {axis}});
+}
+
+NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t before, int64_t after) {
+  Shape widths(2 * (graph[x].shape.size() - 1 - axis));
+  widths.insert(widths.end(), {before, after});
+  return add_pad(graph, x, fill, widths);
+}
+
+NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  const DataType dtype = graph[x].dtype;
+  const NodeId identity =
+      graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
+  const int64_t excess = floor_mod(-graph[x].shape[axis], kStretch);
+  const NodeId padded = add_pad_along(graph, x, identity, axis, 0, excess);
+  const Shape whole = graph[padded].shape;
+  Shape cut = whole;
+  cut[axis] /= kStretch;
+  cut.insert(cut.begin() + axis + 1, kStretch);
+  const NodeId stretches = add_reshape(graph, padded, cut);
+
+  const NodeId totals = add_along(graph, NodeKind::Reduce, combiner, stretches, axis + 1);
+  const NodeId before = add_pad_along(graph, add_scan(graph, combiner, totals, axis), identity, axis, 1, -1);
+  Shape is_new(cut.size());
+  is_new[axis + 1] = 1;
+  const std::vector operands = {add_expand(graph, "scan", add_broadcast(graph, before, is_new), cut),
+                                add_along(graph, NodeKind::Scan, combiner, stretches, axis + 1)};
+  const NodeId joined =
+      graph.add({.kind = NodeKind::Elementwise, .dtype = dtype, .shape = cut, .operands = operands, .op = &combiner});
+  return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
+}
+
+}  // namespace
+
+NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  const int64_t length = graph[x].shape[axis];
+  if (length <= 1 || graph[x].elements() == 0) return graph.add_copy(x);
+  if (length >= kLongRow && graph[x].elements() / length < kFewRows)
+    return add_scan_in_stretches(graph, combiner, x, axis);
+  return add_along(graph, NodeKind::Scan, combiner, x, axis);
+}
+
+NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {
+  const Shape shape = graph[x].shape;
+  const Shape written = graph[index].shape;
+  if (product(written) == 0) return graph.add_copy(x);
+  const Shape offered = graph[source].shape.empty() ? written : graph[source].shape;
+  for (int64_t other = 0; other < std::ssize(shape); ++other) {
+    NVF_REQUIRE(written[other] <= offered[other] && (other == axis || written[other] <= shape[other]),
+                "scatter: on axis {}, an index of sizes {} is larger than the tensor of sizes {} or src of sizes {}",
+                other, written, shape, graph[source].shape);
+  }
+  NVF_REQUIRE(shape[axis] > 0, "scatter: axis {} is empty, so every index is out of range", axis);
+  if (!graph[source].shape.empty()) source = add_view(graph, source, written, {coordinates_of(written)});
+  const NodeId base = graph.add_copy(x, "segment_set");
+  graph.nodes[base].value = int64_t{base};  // so that it is never shared: the scatter takes over its memory
+  return graph.add({.kind = NodeKind::Scatter,
+                    .dtype = graph[x].dtype,
+                    .shape = shape,
+                    .operands = {base, index, source},
+                    .axes = {axis}});
+}
+
+NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, const Shape& shape, NodeId seed,
+                  NodeId offset) {
+  if (product(shape) == 0) return graph.add({.kind = NodeKind::Constant, .dtype = dtype, .shape = shape});
+  // As index expressions, the simplifier can see that neighbouring lanes share a counter, and so one call.
+  const int64_t per_call = Node::kVectorBytes / dataTypeSize(dtype);
+  const Index position = offset_of(coordinates_of(shape), row_major_strides(shape));
+  const NodeId positions = graph.add({.kind = NodeKind::Position, .dtype = DataType::Int, .shape = {product(shape)}});
+  const NodeId counter = add_view(graph, positions, shape, {{position / per_call}});
+  const NodeId word = add_view(graph, positions, shape, {{position % per_call}});
+  const ElementwiseOp& op = op_named(fmt::format("{}_{}", distribution, typeInfo(dtype).cuda_name));
+  return graph.add({.kind = NodeKind::Elementwise,
+                    .dtype = dtype,
+                    .shape = shape,
+                    .operands = {seed, offset, counter, word},
+                    .op = &op});
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,70 @@
+#include "plan/updates.h"
+
+#include <algorithm>
+
+#include "plan/workload.h"
+
+namespace nvfuser {
+namespace {
+
+bool reads_target(const Graph& graph, NodeId id, const Destination& target) {
+  return graph[id].kind == NodeKind::Input && std::ranges::count(target.sharing, graph[id].argument) != 0;
+}
+
+bool is_safe_in_kernel(const Graph& graph, const Workload& work, NodeId update, const Destination& target) {
+  const Write& write = *std::ranges::find(work.flow.writes, update, &Write::node);
+  std::vector<ValueId> in_passes;
+  for (const std::vector<ValueId>& pass : work.passes()) in_passes.insert(in_passes.end(), pass.begin(), pass.end());
+  in_passes = work.cone(in_passes, [&](ValueId id) { return work.flow[id].kind == FlowKind::Reduce; });
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    const Flow& load = work.flow[id];
+    if (load.kind != FlowKind::Load || !reads_target(graph, load.node, target)) continue;
+    if (graph[load.node].argument != target.argument || load.index != write.offset) return false;
+    // One thread writes a row's value, but every thread of the row reads it in a pass.
+    if (!work.variations[id].by_column && std::ranges::count(in_passes, id) != 0) return false;
+  }
+  return true;
+}
+
+bool is_safe(const Graph& graph, const Partition& parts, NodeId update, const Destination& target) {
+  const auto own = std::ranges::find_if(parts.segments, [&](const Segment& segment) {
+    return std::ranges::count(segment.anchors, update, &Anchor::node) != 0;
+  });
+  if (own == parts.segments.end()) return true;
+  const auto reads = [&](const Segment& segment) {
+    return std::ranges::any_of(segment.accesses,
+                               [&](const Access& access) { return reads_target(graph, access.node, target); });
+  };
+  // A library call may yet refuse its operands, and a refused call must have changed nothing.
+  const auto comes_too_late = [&](const Segment& later) { return reads(later) || later.is_library_call(graph); };
+  if (std::any_of(own + 1, parts.segments.end(), comes_too_late)) return false;
+  return !reads(*own) || is_safe_in_kernel(graph, flatten(graph, parts, *own), update, target);
+}
+
+NodeId through_temporary(Graph& graph, NodeId update) {
+  Node copy = graph[update];
+  copy.operands = {update};
+  copy.runs_last = true;
+  Node& temporary = graph.nodes[update];
+  temporary.argument = -1;
+  temporary.alignment = Node::kVectorBytes;
+  temporary.strides = dense_strides_like(temporary.shape, temporary.strides);
+  return graph.add(std::move(copy));
+}
+
+}  // namespace
+
+Partition partition_around_updates(Graph& graph) {
+  for (;;) {
+    Partition parts = partition(graph);
+    std::vector<NodeId*> unsafe;
+    for (Output& output : graph.outputs) {
+      if (!output.node || !output.destination || graph[*output.node].runs_last) continue;
+      if (!is_safe(graph, parts, *output.node, *output.destination)) unsafe.push_back(&*output.node);
+    }
+    if (unsafe.empty()) return parts;
+    for (NodeId* update : unsafe) *update = through_temporary(graph, *update);
+  }
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,90 @@
+#include "runtime/assemble.h"
+
+namespace nvfuser {
+namespace {
+
+Program::Operand through(Program::Slot slot, const Window& window) {
+  if (window.is_whole) return {slot};
+  return {slot, TensorLayout{DataType::Null, window.shape, window.strides}, window.offset};
+}
+
+}  // namespace
+
+Assembler::Assembler(const Graph& graph, size_t argument_count)
+    : graph_(graph), program_{.argument_count = static_cast<Program::Slot>(argument_count)} {
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].kind == NodeKind::Result) library_results_.emplace(graph[id].operands[0], id);
+  }
+}
+
+Program::Slot Assembler::new_slot(TensorLayout layout) {
+  program_.layouts.push_back(std::move(layout));
+  return program_.argument_count + static_cast<Program::Slot>(program_.layouts.size()) - 1;
+}
+
+Program::Slot Assembler::slot_of(NodeId id) {
+  const Node& node = graph_[id];
+  if (node.kind == NodeKind::Scatter) return slot_of(node.operands[0]);
+  if (node.argument >= 0) return node.argument;
+  const auto [entry, is_new] = slots_.try_emplace(id);
+  if (is_new) {
+    entry->second = new_slot({node.dtype, node.shape, node.strides});
+    program_.steps.back().allocated.push_back(entry->second);
+  }
+  last_uses_[entry->second] = program_.steps.size() - 1;
+  return entry->second;
+}
+
+void Assembler::add_kernel(kir::PrintedKernel printed, std::string description) {
+  Program::Step& step = program_.steps.emplace_back(Program::Step{.kernel = static_cast<int>(program_.kernels.size())});
+  Program::Kernel& kernel = program_.kernels.emplace_back(Program::Kernel{std::move(printed), std::move(description)});
+  for (kir::Parameter& parameter : kernel.printed.parameters) {
+    if (parameter.kind == kir::Parameter::Kind::Tensor)
+      parameter.source = slot_of(static_cast<NodeId>(parameter.source));
+  }
+  if (kernel.printed.workspace_bytes > 0) {
+    kernel.workspace = new_slot({DataType::Byte, {kernel.printed.workspace_bytes}, {1}});
+    step.allocated.push_back(kernel.workspace);
+    step.released.push_back(kernel.workspace);
+  }
+}
+
+Program::Operand Assembler::library_operand(const Node& call, size_t position) {
+  const Node& operand = graph_[call.operands[position]];
+  if (call.passes_by_value(position, operand) && operand.kind == NodeKind::Constant) return {.number = operand.value};
+  return through(slot_of(call.operands[position]), call.windows[position]);
+}
+
+void Assembler::add_library_call(NodeId id) {
+  const Node& node = graph_[id];
+  program_.steps.push_back({.call = static_cast<int>(program_.calls.size())});
+  Program::LibraryCall call{.name = node.library->name};
+  for (size_t i = 0; i < node.operands.size(); ++i) call.operands.push_back(library_operand(node, i));
+  for (const auto& [dtype, shape, strides] : node.library->results) call.results.push_back({dtype, shape, strides});
+  call.slots.resize(call.results.size(), -1);
+  for (auto [at, end] = library_results_.equal_range(id); at != end; ++at) {
+    const Node& result = graph_[at->second];
+    call.results[result.axes[0]].strides = result.strides;
+    call.slots[result.axes[0]] = slots_[at->second] = new_slot(call.results[result.axes[0]]);
+    slot_of(at->second);
+  }
+  program_.calls.push_back(std::move(call));
+}
+
+Program Assembler::finish() && {
+  program_.steps.emplace_back();  // for outputs with no elements, which nothing has made
+  for (const Output& output : graph_.outputs) {
+    if (output.destination) {
+      program_.written.push_back(output.destination->argument);
+      continue;
+    }
+    const Program::Slot slot = output.node ? slot_of(*output.node) : output.argument;
+    program_.results.push_back(through(slot, output.window.value_or(Window{.is_whole = true})));
+  }
+  for (const auto& [slot, step] : last_uses_) {
+    if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);
+  }
+  return std::move(program_);
+}
+
+}  // namespace nvfuser

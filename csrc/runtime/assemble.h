@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+
+#include "runtime/program.h"
+
+namespace nvfuser {
+
+/// Builds a program step by step. Each tensor gets a slot, which is allocated for the step that writes it and
+/// released after the last that reads it.
+class Assembler {
+ public:
+  Assembler(const Graph& graph, size_t argument_count);
+
+  void add_kernel(kir::PrintedKernel printed, std::string description);
+  void add_library_call(NodeId call);
+  Program finish() &&;
+
+ private:
+  Program::Slot new_slot(TensorLayout layout);
+  /// For use by the latest step.
+  Program::Slot slot_of(NodeId id);
+  Program::Operand library_operand(const Node& call, size_t position);
+
+  const Graph& graph_;
+  Program program_;
+  std::map<NodeId, Program::Slot> slots_;
+  std::map<Program::Slot, size_t> last_uses_;
+  std::multimap<NodeId, NodeId> library_results_;
+};
+
+}  // namespace nvfuser

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "runtime/options.h"
+#include "runtime/program.h"
+
+namespace nvfuser {
+
+/// Gathers the stages of one compilation that Options::dump names.
+class Dump {
+ public:
+  explicit Dump(const Options& options) : wanted_(options.dump) {}
+
+  /// Calls `text` only if one of `names` is wanted.
+  void add(std::initializer_list<const char*> names, const std::function<std::string()>& text);
+  /// Adds what can be said of the finished program, and leaves it all there.
+  void finish(Program& program);
+
+ private:
+  const std::set<std::string>& wanted_;
+  std::string text_;
+};
+
+}  // namespace nvfuser
