@@ -63,6 +63,15 @@ void bind_ir(py::module_& module) {
       .def("exprs", &Fusion::exprs)
       .def("add_input", &Fusion::addInput, "input"_a)
       .def("add_output", &Fusion::addOutput, "output"_a)
+      .def("add_update", &Fusion::addUpdate, "value"_a, "input"_a)
+      .def("updates",
+           [](const Fusion& fusion) {
+             std::vector<std::pair<Val*, TensorView*>> updates;
+             updates.reserve(fusion.updates().size());
+             for (const auto& [value, input] : fusion.updates()) updates.emplace_back(value, input);
+             return updates;
+           })
+      .def("random_draws", &Fusion::randomDraws)
       .def("__str__", &Fusion::toString);
   module.def("set_active_fusion", &FusionGuard::setCurFusion);
 }

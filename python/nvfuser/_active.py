@@ -25,3 +25,9 @@ def activated(fusion: _C.Fusion) -> Iterator[None]:
     finally:
         _state.fusion = previous
         _C.set_active_fusion(previous)
+
+
+def active_fusion() -> _C.Fusion:
+    if _state.fusion is None:
+        raise RuntimeError("ops can be called only inside a FusionDefinition's `with` block")
+    return _state.fusion

@@ -156,4 +156,4 @@ class FusionDefinition:
         return tuple(map(self._wrap, result)) if isinstance(result, tuple) else self._wrap(result)
 
     def _wrap(self, value: Any) -> Any:
-        return handle_class(value)(self, next(self._indices), value)
+        return None if value is None else handle_class(value)(self, next(self._indices), value)

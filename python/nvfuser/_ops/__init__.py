@@ -1,6 +1,33 @@
 """The ops, as functions on the IR values of the active fusion. Importing a module registers its ops."""
 
-from . import arithmetic, inputs, movement
+from . import (
+    arithmetic,
+    attention,
+    indexing,
+    inputs,
+    left_out,
+    movement,
+    normalization,
+    pointwise,
+    products,
+    sampling,
+    scans,
+    sorting,
+)
 from .signatures import OPS
 
-__all__ = ["OPS", "arithmetic", "inputs", "movement"]
+__all__ = [
+    "OPS",
+    "arithmetic",
+    "attention",
+    "indexing",
+    "inputs",
+    "left_out",
+    "movement",
+    "normalization",
+    "pointwise",
+    "products",
+    "sampling",
+    "scans",
+    "sorting",
+]

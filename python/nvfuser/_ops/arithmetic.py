@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 
 from .. import _C
 from .._C import DataType, TensorView, Val
+from .building import is_complex, value_of
 from .signatures import OPS, Axes, Operand, converted, op
 
 
@@ -26,27 +28,43 @@ OPS.update({row[0]: _elementwise(*row) for row in _C.ops.table()})
 
 @op
 def cast(arg: Operand, dtype: DataType) -> Val:
-    """Convert to `dtype`, rounding as torch's `.to(dtype)` does."""
-    return _C.ops.cast(dtype, arg)
+    """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""
+    value = value_of(arg)
+    result = _C.ops.cast(dtype, value)
+    if is_complex(value.dtype()) and not is_complex(dtype) and dtype != DataType.Bool:
+        warnings.warn("Casting complex values to real discards the imaginary part", stacklevel=2)
+    return result
+
+
+def reduction_arguments(
+    name: str, arg: TensorView, dims: Axes | DataType | None, dim: Axes | None, dtype: DataType
+) -> tuple[Sequence[int], DataType]:
+    """The axes and dtype that `(arg, dtype)`, `(arg, dim, ...)` or `(arg, dims, ...)` asks for."""
+    if isinstance(dims, DataType):
+        if dtype != DataType.Null:
+            raise TypeError(f"{name}: expected one dtype, but got {dims.name} and {dtype.name}")
+        dims, dtype = None, dims
+    if dims is not None and dim is not None:
+        raise TypeError(f"{name}: expected dim or dims, but got both")
+    axes = next(each for each in (dims, dim, range(arg.ndim)) if each is not None)
+    return [axes] if isinstance(axes, int) else axes, dtype
 
 
 def _reduction(name: str, description: str) -> Callable[..., TensorView]:
     def reduce(
         arg: TensorView,
-        dims: Axes | None = None,
+        dims: Axes | DataType | None = None,
         keepdim: bool = False,
         dtype: DataType = DataType.Null,
         *,
         dim: Axes | None = None,
     ) -> TensorView:
-        if dims is not None and dim is not None:
-            raise TypeError(f"{name}: expected dim or dims, but got both")
-        axes = next(each for each in (dims, dim, range(arg.ndim)) if each is not None)
+        axes, dtype = reduction_arguments(name, arg, dims, dim, dtype)
         result: TensorView = getattr(_C.ops, name)(arg, axes, keepdim, dtype)
         return result
 
     reduce.__name__ = reduce.__qualname__ = name
-    reduce.__doc__ = f"{description} Without `dims` or `dim`, over all axes."
+    reduce.__doc__ = f"{description} Without `dims` or `dim`, over all axes, and then `dtype` may come second."
     return op(reduce)
 
 

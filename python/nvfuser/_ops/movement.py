@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import _C
 from .._C import DataType, TensorView, Val
+from .building import apply, sizes_of, value_of, wrapped_axis
 from .signatures import Axes, ScalarLike, Sizes, converted, op
 
 
@@ -18,7 +19,7 @@ def size(arg: TensorView, dim: int) -> Val:
 @op
 def shape(arg: TensorView) -> list[Val]:
     """The size of every axis."""
-    return [_C.ops.size(arg, dim) for dim in range(arg.ndim)]
+    return sizes_of(arg)
 
 
 @op
@@ -81,10 +82,24 @@ def pad(arg: TensorView, pad_widths: Sizes, value: ScalarLike | None = None) -> 
     return _C.ops.pad(arg, pad_widths, value)
 
 
+def _unpadded(padded: TensorView, dim: int) -> TensorView:
+    """Take back what `pad` added along one axis, and keep what it trimmed or did to the others."""
+    definition = padded.definition()
+    if definition is None or definition.op_name() != "pad":
+        raise RuntimeError("cat: with manual_padding, every operand must be the result of pad")
+    piece, fill, *widths = definition.inputs()
+    assert isinstance(piece, TensorView)
+    pair = padded.ndim - 1 - wrapped_axis("cat", dim, padded.ndim)
+    for position in range(2 * pair, min(2 * pair + 2, len(widths))):
+        width = widths[position].value()
+        widths[position] = value_of(min(width, 0)) if isinstance(width, int) else apply("minimum", widths[position], 0)
+    return piece if all(width.value() == 0 for width in widths) else _C.ops.pad(piece, widths, fill)
+
+
 @op
-def cat(tensors: Sequence[TensorView], dim: int = 0) -> TensorView:
-    """Join tensors of one dtype and rank along an axis."""
-    return _C.ops.cat(tensors, dim)
+def cat(tensors: Sequence[TensorView], dim: int = 0, manual_padding: bool = False) -> TensorView:
+    """Join tensors of one dtype and rank along an axis. With the flag, `pad` has brought each to the joint size."""
+    return _C.ops.cat([_unpadded(each, dim) for each in tensors] if manual_padding else tensors, dim)
 
 
 @op

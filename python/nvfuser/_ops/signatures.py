@@ -75,6 +75,10 @@ def _optional(convert: _Converter) -> _Converter:
     return lambda given: None if given is None else convert(given)
 
 
+def _axes_or_dtype(given: object) -> object:
+    return given if isinstance(given, DataType) else _one_or_list_of(_integer)(given)
+
+
 def _contiguity(given: object) -> object:
     return given if isinstance(given, bool) else _list_of(_optional(_flag))(given)
 
@@ -86,6 +90,8 @@ _KINDS: dict[str, tuple[str, _Converter]] = {
     "ScalarLike": ("a scalar or a number", _scalar),
     "Sizes": ("a list of ints and scalars", _list_of(_scalar)),
     "Axes": ("an int or a list of ints", _one_or_list_of(_integer)),
+    "Axes | DataType": ("an int or a list of ints", _axes_or_dtype),
+    "str": ("a string", _instance_of(str)),
     "DataType": ("a DataType", _instance_of(DataType)),
     "int": ("an int", _integer),
     "bool": ("a bool", _flag),

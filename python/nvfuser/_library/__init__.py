@@ -1,0 +1,67 @@
+"""Runs the ops that are handed to torch. `nvfuser._ops.library` describes each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import attention, products
+
+Layout: TypeAlias = tuple[Sequence[int], Sequence[int] | None, torch.dtype]
+
+_ALIGNMENT = 16
+
+
+def _argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
+    return torch.argsort(x, dim=dim, descending=descending, stable=stable)
+
+
+def _topk(x: Tensor, k: int | Tensor, dim: int, largest: bool, is_sorted: bool) -> Sequence[Tensor]:
+    return torch.topk(x, int(k), dim, largest, is_sorted)
+
+
+FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
+    "argsort": _argsort,
+    "grouped_mm": products.grouped_mm,
+    "linear": products.linear,
+    "matmul": torch.matmul,
+    "scaled_mm": products.scaled_mm,
+    "sdpfa_bwd": attention.backward,
+    "sdpfa_fwd": attention.forward,
+    "topk": _topk,
+}
+_TAKE_DTYPE = ("grouped_mm", "scaled_mm")
+
+
+def _arguments(operands: Sequence[Any]) -> list[Any]:
+    """The last operand has a bit set for each argument that is not None. Trailing ones take their defaults."""
+    given, present = iter(operands), operands[-1]
+    return [next(given) if present >> position & 1 else None for position in range(present.bit_length())]
+
+
+def _laid_out(name: str, result: Tensor, layout: Layout) -> Tensor:
+    sizes, strides, dtype = layout
+    if result.shape != tuple(sizes):
+        raise RuntimeError(f"{name}: the operands' shapes give {list(result.shape)}, where {list(sizes)} was expected")
+    if strides is None:
+        return result.to(dtype)
+    if result.dtype == dtype and result.data_ptr() % _ALIGNMENT == 0:
+        if result.stride() == tuple(strides):
+            return result
+        if all(size == 1 or own == wanted for size, own, wanted in zip(sizes, result.stride(), strides, strict=True)):
+            return result.as_strided(sizes, strides)
+    return torch.empty_strided(sizes, strides, dtype=dtype, device=result.device).copy_(result)
+
+
+def call(name: str, operands: Sequence[Any], layouts: Sequence[Layout]) -> list[Tensor]:
+    """Return fresh tensors with exactly these layouts. Strides of None accept any."""
+    place = operands[0].device.type
+    options = {"dtype": layouts[0][2]} if name in _TAKE_DTYPE else {}
+    with torch.no_grad(), torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext():
+        results = FUNCTIONS[name](*_arguments(operands), **options)
+        results = [results] if isinstance(results, Tensor) else results
+        return [_laid_out(name, result, layout) for result, layout in zip(results, layouts, strict=True)]

@@ -1,0 +1,106 @@
+"""Matrix products: torch's own kernels where they apply, and plain products everywhere else."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None and weight.ndim == 1:  # torch takes this only for some ranks of x
+        return torch.matmul(x, weight) + bias
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _capability(x: Tensor) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(x.device) if x.is_cuda else (0, 0)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether it is row- or column-major, with every row or column starting on a 16-byte boundary."""
+    inner, outer = (-1, -2) if x.stride(-1) == 1 else (-2, -1)
+    steps = [x.stride(outer), *x.stride()[:-2]]
+    return (
+        x.numel() > 0
+        and x.stride(inner) == 1
+        and x.stride(outer) >= x.shape[inner]
+        and all(each % _ALIGNMENT == 0 for each in (x.data_ptr(), *(step * x.itemsize for step in steps)))
+    )
+
+
+def _row_major(x: Tensor) -> Tensor:
+    is_ready = x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0
+    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _suits_float8_kernels(a: Tensor, b: Tensor) -> bool:
+    dtypes = {a.dtype, b.dtype}
+    return (
+        dtypes in ({torch.float8_e4m3fn}, {torch.float8_e4m3fn, torch.float8_e5m2})
+        and a.numel() * b.numel() > 0
+        and all(size % _ALIGNMENT == 0 for size in b.shape[-2:])
+    )
+
+
+def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, dtype: torch.dtype) -> Tensor:
+    rows, columns = a.shape[0], b.shape[1]
+    if scale_a.numel() not in (1, rows) or scale_b.numel() not in (1, columns):  # scales for blocks
+        return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
+    scale_a, scale_b = _row_major(scale_a.float().reshape(-1, 1)), _row_major(scale_b.float().reshape(1, -1))
+    if _capability(a) < (8, 9) or not _suits_float8_kernels(a, b):
+        return a.float() @ b.float() * scale_a * scale_b
+    a, b = _row_major(a), _row_major(b.t()).t()
+    counts = scale_a.numel(), scale_b.numel()
+    if counts == (1, 1) or (counts == (rows, columns) and dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn):
+        return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
+    one = scale_a.new_ones(())
+    return torch._scaled_mm(a, b, one, one, out_dtype=torch.float32) * scale_a * scale_b
+
+
+def _suits_grouped_kernels(a: Tensor, b: Tensor) -> bool:
+    """Every group must start aligned, wherever the offsets put it: torch asserts that on the device."""
+    if _capability(a)[0] != 9 or a.ndim == 3 or not (_is_aligned(a) and _is_aligned(b)):
+        return False
+    return a.stride(0) != 1 if b.ndim == 3 else a.stride(1) != 1 and b.stride(0) != 1
+
+
+def _group_by_group(a: Tensor, b: Tensor, offsets: Tensor, scales: tuple[Tensor, Tensor] | None) -> Tensor:
+    ends, rows, columns = offsets.tolist(), a.shape[-2], b.shape[-1]
+    length = columns if a.ndim == 3 else rows if b.ndim == 3 else a.shape[1]
+    if any(start > end for start, end in itertools.pairwise([0, *ends, length])):
+        raise RuntimeError(f"grouped_mm: offsets must rise from 0 to at most {length}, but got {ends}")
+    result = a.new_zeros((len(ends), rows, columns) if a.ndim == b.ndim else (rows, columns))
+    if scales is not None:
+        per_row = scales[0].reshape(1 if b.ndim == 3 else len(ends), rows, 1).expand(len(ends), -1, -1)
+        per_column = scales[1].reshape(1 if a.ndim == 3 else len(ends), 1, columns).expand(len(ends), -1, -1)
+    whole = slice(None)
+    for group, part in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))):
+        m, k, n = (whole, whole, part) if a.ndim == 3 else (part, whole, whole) if b.ndim == 3 else (whole, part, whole)
+        left, right, target = (each[group] if each.ndim == 3 else each for each in (a, b, result))
+        product = left[m, k] @ right[k, n]
+        target[m, n] = product if scales is None else product * per_row[group, m] * per_column[group, :, n]
+    return result
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    if a.shape[-1] != b.shape[-2] or any(each.ndim == 3 and len(each) != len(offsets) for each in (a, b)):
+        raise RuntimeError(f"grouped_mm: cannot multiply {list(a.shape)} by {list(b.shape)} in {len(offsets)} groups")
+    is_native = dtype == torch.bfloat16 and 0 < len(offsets) < 1024 and _suits_grouped_kernels(a, b)
+    if scale_a is None or scale_b is None:
+        return torch._grouped_mm(a, b, offsets.contiguous()) if is_native else _group_by_group(a, b, offsets, None)
+    if is_native and b.ndim == 3 and a.dtype == b.dtype and _suits_float8_kernels(a, b):
+        scale_a, scale_b = _row_major(scale_a.float().flatten()), _row_major(scale_b.float().reshape(len(b), -1))
+        return torch._scaled_grouped_mm(a, _row_major(b.mT).mT, scale_a, scale_b, offsets.contiguous(), out_dtype=dtype)
+    return _group_by_group(a.float(), b.float(), offsets, (scale_a.float(), scale_b.float()))

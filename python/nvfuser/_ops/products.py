@@ -1,0 +1,145 @@
+"""Matrix products, which torch runs."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TypeAlias
+
+from .._C import DataType, TensorView, Val
+from .building import (
+    apply,
+    apply_to_tensor,
+    as_type,
+    is_integer,
+    require,
+    require_floating,
+    require_same_dtype,
+    require_same_size,
+    sizes_of,
+)
+from .library import Result, library_call
+from .signatures import Operand, op
+
+_Scaled: TypeAlias = tuple[TensorView, None, None]
+
+
+def _broadcast_size(a: Val | None, b: Val | None) -> Val:
+    if a is None or (b is not None and a.value() == 1):
+        a, b = b, None
+    assert a is not None
+    if b is None or b.value() == 1:
+        return a
+    require_same_size("matmul", "batch sizes other than 1", a, b)
+    return next((size for size in (a, b) if size.value() is not None), None) or apply("where", apply("eq", a, 1), b, a)
+
+
+@op
+def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
+    """As `torch.matmul`, for operands of one dtype, which is kept."""
+    require_same_dtype("matmul", arg1, arg2)
+    left, right = sizes_of(arg1), sizes_of(arg2)
+    require(bool(left and right), f"matmul: expected ranks of 1 or more, but got {arg1.ndim} and {arg2.ndim}")
+    require_same_size("matmul", "the inner sizes", left[-1], right[-2:][0])
+    batch = [*itertools.starmap(_broadcast_size, itertools.zip_longest(left[-3::-1], right[-3::-1]))][::-1]
+    sizes = [*batch, *left[-2:-1], *right[1:][-1:]]
+    return library_call("matmul", [arg1, arg2], Result(sizes, arg1.dtype()))[0]
+
+
+@op
+def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
+    """As `torch.nn.functional.linear`, for operands of one dtype, which is kept."""
+    require_same_dtype("linear", arg1, arg2, bias)
+    require(
+        arg1.ndim >= 1 and arg2.ndim in (1, 2),
+        f"linear: expected an input of rank 1 or more and a weight of rank 1 or 2, but got {arg1.ndim} and {arg2.ndim}",
+    )
+    left, right = sizes_of(arg1), sizes_of(arg2)
+    require_same_size("linear", "the inner sizes", left[-1], right[-1])
+    return library_call("linear", [arg1, arg2, bias], Result([*left[:-1], *right[:-1]], arg1.dtype()))[0]
+
+
+def _scaled(
+    name: str,
+    operands: list[TensorView],
+    sizes: list[Val],
+    epilogue: tuple[Operand | None, TensorView | None, Operand | None],
+    dtype: DataType,
+    scales_output: bool,
+) -> _Scaled:
+    require(not scales_output, f"{name}: scaling the output is not supported")
+    require_floating(name, dtype)
+    alpha, bias, beta = epilogue
+    require(beta is None or bias is not None, f"{name}: beta scales the bias, but there is none")
+    is_final = alpha is None and bias is None and dtype in (DataType.BFloat16, DataType.Half)
+    (product,) = library_call(name, operands, Result(sizes, dtype if is_final else DataType.Float))
+    if alpha is not None:
+        product = apply_to_tensor("mul", product, alpha)
+    if bias is not None:
+        product = apply_to_tensor("add", product, bias if beta is None else apply("mul", bias, beta))
+    return as_type(product, dtype), None, None
+
+
+@op
+def scaled_mm(
+    mat1: TensorView,
+    mat2: TensorView,
+    scale1: TensorView,
+    scale2: TensorView,
+    alpha: Operand | None = None,
+    bias: TensorView | None = None,
+    beta: Operand | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> _Scaled:
+    """`alpha * (mat1 * scale1) @ (mat2 * scale2) + beta * bias`, with scales as `torch._scaled_mm` takes them.
+
+    Returns (output, None, None): the output has no scales of its own.
+    """
+    require(mat1.ndim == mat2.ndim == 2, f"scaled_mm: expected matrices, but got ranks {mat1.ndim} and {mat2.ndim}")
+    (rows, inner), (other_inner, columns) = sizes_of(mat1), sizes_of(mat2)
+    require_same_size("scaled_mm", "the inner sizes", inner, other_inner)
+    scales_output = output_block_scale_size != 0 or output_gamma
+    operands = [mat1, mat2, scale1, scale2]
+    return _scaled("scaled_mm", operands, [rows, columns], (alpha, bias, beta), dtype, scales_output)
+
+
+@op
+def grouped_mm(
+    mat1: TensorView,
+    mat2: TensorView,
+    offsets: TensorView,
+    scale1: TensorView | None = None,
+    scale2: TensorView | None = None,
+    alpha: Operand | None = None,
+    bias: TensorView | None = None,
+    beta: Operand | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> TensorView | _Scaled:
+    """One product for each group, as `torch._grouped_mm`; `offsets` holds where each group ends.
+
+    [m,k] by [g,k,n] splits m, and [g,m,k] by [k,n] splits n, giving [m,n]; [m,k] by [k,n] splits k, giving [g,m,n].
+    With scales, for each row and column as `torch._scaled_grouped_mm` takes them, the rest is as in `scaled_mm`.
+    """
+    require(
+        (mat1.ndim, mat2.ndim) in ((2, 3), (3, 2), (2, 2)),
+        f"grouped_mm: expected ranks 2 and 3, 3 and 2, or 2 and 2, but got {mat1.ndim} and {mat2.ndim}",
+    )
+    require(offsets.ndim == 1 and is_integer(offsets.dtype()), "grouped_mm: offsets must be integers, of rank 1")
+    left, right = sizes_of(mat1), sizes_of(mat2)
+    require_same_size("grouped_mm", "the inner sizes", left[-1], right[-2])
+    sizes = [*(sizes_of(offsets) if mat1.ndim == mat2.ndim else []), left[-2], right[-1]]
+    operands = [mat1, mat2, as_type(offsets, DataType.Int32)]
+    if scale1 is not None and scale2 is not None:
+        scales_output = output_block_scale_size != 0 or output_gamma
+        return _scaled("grouped_mm", [*operands, scale1, scale2], sizes, (alpha, bias, beta), dtype, scales_output)
+    require(
+        all(each is None for each in (scale1, scale2, alpha, bias, beta)),
+        "grouped_mm: expected both scale1 and scale2, or nothing after offsets",
+    )
+    require_same_dtype("grouped_mm", mat1, mat2)
+    return library_call("grouped_mm", operands, Result(sizes, mat1.dtype()))[0]
