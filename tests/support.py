@@ -50,7 +50,7 @@ def sample(*shape, dtype=torch.float32):
     if dtype == torch.bool:
         return torch.rand(shape, device=DEVICE) < 0.5
     if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32), device=DEVICE).to(dtype)
+        return torch.randn(shape, dtype=dtype if dtype.itemsize >= 4 else torch.float32, device=DEVICE).to(dtype)
     return torch.randint(-9, 10, shape, device=DEVICE).to(dtype)
 
 
