@@ -1,0 +1,50 @@
+"""The fuzzer's flags, and its summary. The flags exist when pytest is given this folder."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+BATCH = 50
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fuzz")
+    group.addoption("--fuzz-graphs", type=int, metavar="N", help="run N random graphs, and no other test")
+    group.addoption("--fuzz-seed", type=int, default=0, metavar="S", help="which random graphs to run")
+    group.addoption("--fuzz-replay", metavar="SEED:OPS", help="run the one graph that a failure names")
+    group.addoption("--fuzz-shrink", action="store_true", help="cut a failing graph down before reporting it")
+
+
+def pytest_generate_tests(metafunc):
+    if "batch" in metafunc.fixturenames:
+        total = 1 if metafunc.config.getoption("fuzz_replay") else metafunc.config.getoption("fuzz_graphs") or 60
+        size = min(BATCH, (total + 1) // 2)
+        batches = [(first, min(size, total - first)) for first in range(0, total, size)]
+        metafunc.parametrize(("batch", "count"), batches)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fuzz_graphs") or config.getoption("fuzz_replay"):
+        items[:] = [item for item in items if "batch" in item.fixturenames]
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The tensors are small, and the other cores have workers of their own."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reached = Counter()
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.stats.get(outcome, []):
+            reached.update(dict(report.user_properties).get("fuzzed", {}))
+    if reached:
+        plans = {name.removeprefix("plan: "): reached.pop(name) for name in sorted(reached) if name.startswith("plan")}
+        terminalreporter.section("fuzzer")
+        terminalreporter.line("passed: " + ", ".join(f"{count} {name}" for name, count in reached.items()))
+        terminalreporter.line("graphs by kind of plan: " + ", ".join(f"{name} {n}" for name, n in plans.items()))

@@ -1,0 +1,264 @@
+"""Grows a random graph, one step of a few ops at a time."""
+
+from contextlib import contextmanager
+from random import Random
+
+import torch
+
+from . import arithmetic, bounds, inputs, movement
+from .arithmetic import cast, elementwise, reduction, where
+from .bounds import require
+from .graph import TYPE_NAMES, Graph, shapes
+from .movement import random_axis
+
+NUMBERS = [0.5, -0.25, 2.0, 1.5, -1.0, 0.1, 1.0, 0.0, 1, 2, 3, -2, 0]
+
+
+def _random_reduction(g, x, axes, keepdim):
+    name = g.random.choice(["sum"] * 6 + ["max", "max", "min", "var", "mean", "prod"])
+    if name == "prod" and g.chance(0.5):  # factors that can neither overflow nor vanish
+        x = cast(g, where(g, _condition(g, x), g.constant(1), g.constant(-1)), g.float_type)
+    return reduction(g, name, x, axes, keepdim)
+
+
+def _conformed(g, x, dims, *, expands=False):
+    """x, reduced, permuted and broadcast until it broadcasts to `dims`."""
+    aligned = zip(reversed(x.dims), reversed(dims), strict=False)
+    if x.dims == dims or (not expands and x.rank <= len(dims) and all(a in (b, g.one) for a, b in aligned)):
+        return x
+    places, spare = [], []
+    for axis, dim in enumerate(x.dims):
+        free = [place for place, other in enumerate(dims) if other == dim and place not in places]
+        (places if free else spare).append(g.random.choice(free) if free else axis)
+    if spare:
+        x = _random_reduction(g, x, spare, False)
+    x = movement.permute(g, x, sorted(range(x.rank), key=places.__getitem__))
+    return movement.broadcast(g, x, dims, sorted(places), expands=expands or g.chance(0.3))
+
+
+def _scalar(g):
+    if g.chance(0.6):
+        return g.constant(g.random.choice(NUMBERS))
+    scalar = g.scalar_input(g.random.choices(NUMBERS[:8] if g.chance(0.7) else NUMBERS[8:], k=g.calls))
+    return elementwise(g, "mul", scalar, g.constant(2)) if g.chance(0.2) else scalar
+
+
+def _made(g, dims):
+    dtype = g.random.choice([torch.int64, torch.int32, torch.float32])
+    if dims and g.chance(0.6):
+        return arithmetic.iota(g, g.random.choice(dims), dtype)
+    fill = movement.number_for(g, dtype)
+    calls = [bounds.exact(torch.full(shape, fill)) for shape in shapes(dims, g.calls)]
+    return g.computed(f"full({g.sizes(dims)}, {fill}, {TYPE_NAMES[dtype]})", dtype, calls)
+
+
+def _partner(g, x):
+    """An operand that broadcasts to x. Loose ends come first, so that few ops are needed only as outputs."""
+    loose = [other for other in g.unused() if other is not x]
+    roll = g.random.random()
+    if loose and g.chance(0.7):
+        other = g.random.choice(loose)
+    elif roll < 0.2:
+        return _scalar(g)
+    elif roll < 0.45:
+        other = inputs.new_tensor(g, [g.one if g.chance(0.1) else dim for dim in x.dims if g.chance(0.75)])
+    elif roll < 0.52:
+        other = _made(g, x.dims)
+    else:
+        other = g.random.choice(g.tensors)
+    return _conformed(g, other, x.dims)
+
+
+def _condition(g, x):
+    if x.dtype == torch.bool:
+        return x
+    return elementwise(g, g.random.choice(list(arithmetic.COMPARISONS)), x, _partner(g, x))
+
+
+def _positive(g, x):
+    return elementwise(g, "add", elementwise(g, "abs", x), g.constant(0.5 if x.dtype.is_floating_point else 1))
+
+
+def unary(g, x):
+    name = g.random.choice([*arithmetic.KEPT, "neg", "neg", "exp", "exp", "tanh", "sigmoid", "erf", "sin", "cos"])
+    return elementwise(g, name, x)
+
+
+def of_positive(g, x):
+    return elementwise(g, g.random.choice(["sqrt", "rsqrt", "log", "reciprocal"]), _positive(g, x))
+
+
+def binary(g, x):
+    name = g.random.choice(["add", "add", "add", "sub", "sub", "mul", "mul", "mul", "maximum", "minimum"])
+    return elementwise(g, name, *g.random.sample([x, _partner(g, x)], 2))
+
+
+def divide(g, x):
+    return elementwise(g, "truediv", x, _positive(g, _partner(g, x)))
+
+
+def integer(g, x):
+    name, other = g.random.choice(list(arithmetic.INTEGER)), _partner(g, x)
+    x, other = (cast(g, each, torch.int32) if each.dtype.is_floating_point else each for each in (x, other))
+    return elementwise(g, name, x, other if name.startswith("bitwise") else _positive(g, other))
+
+
+def choose(g, x):
+    return where(g, _condition(g, x), *g.random.sample([x, _partner(g, x)], 2))
+
+
+def convert(g, x):
+    return cast(g, x, inputs.random_type(g) if g.chance(0.5) else g.random.choice(inputs.FLOATS))
+
+
+def _random_axes(g, x):
+    """Often the axes of the graph's first reduction, since that is when reductions share a kernel."""
+    require(x.rank > 0)
+    axes = [axis for axis, dim in enumerate(x.dims) if dim in g.reduced]
+    if not axes or g.chance(0.25):
+        axes = sorted(g.random.sample(range(x.rank), g.random.choice([1, g.random.randint(1, x.rank)])))
+    g.reduced = g.reduced or [x.dims[axis] for axis in axes]
+    return axes
+
+
+def reduce(g, x):
+    return _random_reduction(g, x, _random_axes(g, x), g.chance(0.3))
+
+
+def normalize(g, x):
+    axes, keepdim = _random_axes(g, x), g.chance(0.5)
+    total = _random_reduction(g, x, axes, keepdim)
+    if g.chance(0.2):
+        total = unary(g, total)
+    if not keepdim:
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        total = movement.broadcast(g, total, x.dims, kept, expands=g.chance(0.5))
+    return elementwise(g, g.random.choice(["sub", "sub", "add", "mul", "maximum"]), x, total)
+
+
+def softmax(g, x):
+    axes = _random_axes(g, x)
+    weights = elementwise(g, "exp", elementwise(g, "sub", x, reduction(g, "max", x, axes, True)))
+    return elementwise(g, "truediv", weights, reduction(g, "sum", weights, axes, True))
+
+
+def scan(g, x):
+    return arithmetic.scan(g, g.random.choice(["cumsum"] * 3 + ["cummax", "cummin", "cumprod"]), x, random_axis(g, x))
+
+
+def matmul(g, x):
+    require(x.rank > 0)
+    x = cast(g, x, torch.float64 if x.dtype == torch.float64 else torch.float32)  # libraries differ on 16-bit sums
+    dims = [x.dims[-1], g.random.choice(g.axes)][: g.random.choice([1, 2, 2])]
+    g.require_small(x.dims[:-1] + dims[1:])
+    other = (
+        inputs.new_tensor(g, dims) if g.chance(0.5) else _conformed(g, g.random.choice(g.tensors), dims, expands=True)
+    )
+    return arithmetic.matmul(g, x, cast(g, other, x.dtype))
+
+
+def gather_computed(g, x):
+    """Through an index that the graph computes itself."""
+    axis = random_axis(g, x)
+    require(min(x.dims[axis]) > 0)
+    raw = cast(g, _conformed(g, g.random.choice(g.tensors), x.dims, expands=True), torch.int64)
+    index = elementwise(g, "remainder", raw, g.scalar_input(x.dims[axis]))
+    return g.moved(f"gather({x}, {index}, {axis})", lambda call, t: t.gather(axis, index.calls[call].value.long()), x)
+
+
+ARITHMETIC = {unary: 8, of_positive: 2, binary: 22, divide: 2, integer: 2, choose: 4, convert: 5}
+REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1}
+MOVES = {
+    movement.permute: 5,
+    movement.new_axis: 2,
+    movement.expand: 2,
+    movement.squeeze: 2,
+    movement.split_axis: 3,
+    movement.merge_axes: 3,
+    movement.reshape_freely: 4,
+    movement.slice_: 4,
+    movement.pad: 3,
+    movement.cat: 3,
+    movement.select: 1,
+    movement.gather: 3,
+    movement.scatter: 1,
+    movement.copy: 1,
+    gather_computed: 1,
+}
+
+
+@contextmanager
+def _attempt(g):
+    length = len(g.definitions)
+    try:
+        yield
+    except bounds.Unsuitable:
+        del g.definitions[length:]
+
+
+def _random_settings(g):
+    choice = g.random.choice
+    if g.chance(0.75):
+        threads = choice([32, 32, 64, 64, 128, 1024])
+        yield (
+            f"target = shrunken_target(sm_count={choice([1, 2, 4, 8])}, cluster_size={choice([1, 1, 2, 4, 8])}, "
+            f"threads_per_block={threads}, threads_per_sm={threads * choice([1, 2])}, "
+            f"shared_bytes_per_block={choice([16, 48]) << 10})"
+        )
+    if g.chance(0.2):  # small tensors would seldom be unrolled
+        yield f"hints.steps = {choice([2, 4])}"
+
+
+def _add_inputs(g):
+    first = inputs.new_tensor(g, g.axes)
+    if g.chance(0.15):
+        inputs.another_view(g, first)
+
+
+def _add_updates(g):
+    written = set()
+    for target in g.tensors:
+        storage = id(target.arguments[0].storage) if target.arguments else None
+        if storage is None or storage in written or not inputs.is_writable(target) or g.chance(0.4):
+            continue
+        with _attempt(g):
+            fitting = [x for x in g.tensors if x.dims == target.dims and not x.arguments] or g.unused()
+            require(fitting)
+            x = cast(g, _conformed(g, g.random.choice(fitting[-3:]), target.dims, expands=True), target.dtype)
+            require(all(x is not other for other, _ in g.outputs))
+            g.outputs.append((x, target))
+            written.add(storage)
+
+
+def _add_outputs(g):
+    if g.chance(0.25):
+        _add_updates(g)
+    updates = [x for x, _ in g.outputs]
+    returned = [x for x in g.unused() if x not in updates or g.chance(0.3)]
+    while g.chance(0.3):  # an intermediate, an input, or an output again
+        returned.append(g.random.choice(g.tensors))
+    g.outputs += [(x, None) for x in g.random.sample(returned, len(returned))]
+
+
+def generate(seed, op_count):
+    """A graph of about `op_count` ops, which depends on nothing but the arguments."""
+    random = Random(f"{seed}:{op_count}")
+    g = Graph(random, calls=3 if random.random() < 0.15 else 2)
+    g.float_type = random.choice(inputs.FLOATS)
+    g.has_special_values = g.chance(0.05)
+    g.settings = list(_random_settings(g))
+    while not g.definitions:
+        with _attempt(g):
+            g.axes = inputs.random_axes(g)
+            _add_inputs(g)
+
+    # Leaving kinds of step out makes the others meet more often.
+    steps = {step: weight for step, weight in (REDUCTIONS | MOVES).items() if g.chance(0.6)} | ARITHMETIC
+    while g.op_count < op_count:
+        (step,) = random.choices(list(steps), list(steps.values()))
+        with _attempt(g):
+            x = g.tensors[-1] if g.chance(0.8) else random.choice(g.tensors)
+            step(g, x if x.rank > 0 or g.chance(0.3) else random.choice(g.tensors))
+            require(g.op_count <= op_count)
+    _add_outputs(g)
+    return g
