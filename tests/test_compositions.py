@@ -161,6 +161,21 @@ def test_scatter_and_select(evaluate, dtype):
     assert_equal(evaluate(body, [x, index, source, -2]), [x.scatter(1, index, source), x.scatter(1, index, 1), x[-2]])
 
 
+@both_ways
+@pytest.mark.parametrize("shape", [(), (0, 4), (1, 1)])
+def test_tensors_with_one_element_or_none(evaluate, shape):
+    x = sample(*shape)
+    outputs = evaluate(lambda ops, x: [ops.softmax(x), ops.mean(x, 0), ops.cumsum(x, 0, 1.0), ops.gelu(x)], [x])
+    assert_close(outputs, [x.softmax(-1), x.mean(0), x.cumsum(0) + 1, functional.gelu(x)])
+
+
+@for_dtypes(torch.bfloat16, torch.int8, torch.float8_e4m3fn, torch.complex128)
+def test_nvrtc_accepts_scans_scatter_and_triu(dtype):
+    inputs = [torch.empty(9, 300, dtype=dtype), torch.empty(9, 5, dtype=torch.int64)]
+    fd = define(lambda ops, x, index: [ops.cumsum(ops.triu(x), 1, 1), ops.scatter(x, index, 1, 1)], inputs)
+    assert all(kernel.cubin for kernel in fd.compile_for(inputs).kernels)
+
+
 MISTAKES = {
     "triu: expected a tensor of rank 2 or more": lambda ops, x, i: ops.triu(i),
     "softmax: expected a floating dtype, but got Int": lambda ops, x, i: ops.softmax(i),

@@ -99,3 +99,9 @@ def test_mistakes_are_named():
         define(lambda ops: ops.uniform(0, 1, [2], dtype=DataType.Int), [])
     with pytest.raises(RuntimeError, match="normal: expected both rng_seed and rng_offset"):
         define(lambda ops: ops.normal(0, 1, [2], rng_seed=1), [])
+
+
+def test_nvrtc_accepts_every_distribution():
+    inputs = [torch.empty(9, 64, dtype=dtype) for dtype in (torch.float64, torch.float32, torch.float16)]
+    fd = define(lambda ops, *xs: [draw(x) for x in xs for draw in (ops.rand_like, ops.randn_like)], inputs)
+    assert all(kernel.cubin for kernel in fd.compile_for(inputs).kernels)

@@ -58,7 +58,7 @@ def next_state(device_index: int, draws: int) -> tuple[int, int] | tuple[Tensor,
         seed, offset = torch.empty(2, dtype=torch.int64, device=torch.device("cuda", device_index)).random_()
         return seed, offset
     if not torch.cuda.default_generators:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     generator = torch.cuda.default_generators[device_index]
     with _lock:
         used = generator.get_offset()

@@ -50,8 +50,12 @@ def _only_views_input(value: _C.Val) -> bool:
     return definition is None and value.is_tensor()
 
 
+def _memory_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
 def _as_output(value: _C.Val, result: Tensor, written: Sequence[Tensor]) -> Tensor:
-    if _only_views_input(value) and not any(torch._C._is_alias_of(result, target) for target in written):
+    if _only_views_input(value) and _memory_of(result) not in map(_memory_of, written):
         return result
     if isinstance(value, _C.TensorView) and value.has_allocation():
         laid_out = torch.empty_permuted(result.shape, value.memory_order(), dtype=result.dtype, device=result.device)

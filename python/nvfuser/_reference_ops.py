@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -49,7 +50,8 @@ def _power(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _erfcinv(x: Tensor) -> Tensor:
-    return (-torch.special.ndtri(x.double() / 2) * 0.5**0.5).to(x.dtype)
+    quantile: Tensor = torch.special.ndtri(x.double() / 2)
+    return (quantile * -math.sqrt(0.5)).to(x.dtype)
 
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {

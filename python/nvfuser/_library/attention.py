@@ -117,6 +117,9 @@ def forward(*arguments: Any) -> Sequence[Tensor]:
             problem.is_causal,
             scale=problem.scale,
         )
+        # Torch leaves these uninitialised, and equal inputs should give equal outputs.
+        for unset in (unused,) if problem.dropout_p else (unused, state):
+            unset.view(torch.int64).zero_()
         return output.unflatten(0, query.shape[:-3]), logsumexp.unflatten(0, query.shape[:-3]), state, unused
     query, key, value = problem.operands()
     weights, logsumexp = problem.weights(query, key)
@@ -130,7 +133,7 @@ def forward(*arguments: Any) -> Sequence[Tensor]:
 def _gathered_like(gradient: Tensor, operand: Tensor) -> Tensor:
     """Adds up over the heads and batches that shared the operand."""
     if gradient.shape[-3] != operand.shape[-3]:
-        gradient = gradient.unflatten(-3, (operand.shape[-3], -1)).sum(-3)
+        gradient = torch.unflatten(gradient, -3, (operand.shape[-3], -1)).sum(-3)
     return gradient.sum_to_size(operand.shape)
 
 

@@ -43,7 +43,7 @@ def reduction_arguments(
     if isinstance(dims, DataType):
         if dtype != DataType.Null:
             raise TypeError(f"{name}: expected one dtype, but got {dims.name} and {dtype.name}")
-        dims, dtype = None, dims
+        return reduction_arguments(name, arg, None, dim, dims)
     if dims is not None and dim is not None:
         raise TypeError(f"{name}: expected dim or dims, but got both")
     axes = next(each for each in (dims, dim, range(arg.ndim)) if each is not None)

@@ -30,7 +30,9 @@ def _broadcast_size(a: Val | None, b: Val | None) -> Val:
     if b is None or b.value() == 1:
         return a
     require_same_size("matmul", "batch sizes other than 1", a, b)
-    return next((size for size in (a, b) if size.value() is not None), None) or apply("where", apply("eq", a, 1), b, a)
+    if a.value() is not None or b.value() is not None:
+        return b if a.value() is None else a
+    return apply("where", apply("eq", a, 1), b, a)
 
 
 @op

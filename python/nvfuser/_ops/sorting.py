@@ -21,8 +21,8 @@ def _sortable(op_name: str, arg: TensorView) -> TensorView:
 @op
 def argsort(arg: TensorView, dim: int, descending: bool = False, stable: bool = False) -> TensorView:
     """The Int indices that sort an axis. NaN counts as the largest value."""
-    arguments = [_sortable("argsort", arg), wrapped_axis("argsort", dim, arg.ndim), descending, stable]
-    return library_call("argsort", arguments, Result(sizes_of(arg), DataType.Int, like=0))[0]
+    x, axis = _sortable("argsort", arg), wrapped_axis("argsort", dim, arg.ndim)
+    return library_call("argsort", [x, axis, descending, stable], Result(sizes_of(arg), DataType.Int, like=0))[0]
 
 
 @op
