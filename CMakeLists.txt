@@ -49,6 +49,11 @@ target_link_libraries(_C PRIVATE nvfuser_codegen)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C LIBRARY DESTINATION nvfuser)
 
+# For version(). In a file, so that a new commit recompiles nothing.
+execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  OUTPUT_FILE "${generated}/revision.txt" ERROR_QUIET)
+install(FILES "${generated}/revision.txt" DESTINATION nvfuser OPTIONAL)
+
 if(BUILD_TEST)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from nvfuser._C import ParallelType
 from support import assert_equal, define, execute, plan_of, sample
 
 from nvfuser._active import activated
+from nvfuser._C import ParallelType
 
 
 def scheduled_row_sum(schedule):

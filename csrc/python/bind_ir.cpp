@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ir/fusion_guard.h"
+#include "ops/alias.h"
 #include "python/bindings.h"
 
 namespace nvfuser::python {
@@ -14,13 +15,35 @@ using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>
 void bind_enums(py::module_& module) {
   py::enum_<DataType> data_type(module, "DataType");
   for (const DataTypeInfo& info : dataTypes()) data_type.value(info.name, info.type);
-  data_type.value("Null", DataType::Null);
-  module.def("torch_name", [](DataType dtype) { return typeInfo(dtype).torch_name; });
+  data_type.value("Float4_e2m1fn", DataType::Float4_e2m1fn).value("Float4_e2m1fn_x2", DataType::Float4_e2m1fn_x2);
+  data_type.value("Index", DataType::Int).value("Null", DataType::Null);
+  module.def("torch_names", [] {
+    py::dict names;
+    for (const DataTypeInfo& info : dataTypes()) names[py::cast(info.type)] = info.torch_name;
+    return names;
+  });
 
   py::enum_<ParallelType> parallel_type(module, "ParallelType");
   constexpr std::array names = {"serial",  "unroll", "vectorize", "block_x", "block_y",
                                 "block_z", "grid_x", "grid_y",    "grid_z"};
   for (size_t i = 0; i < names.size(); ++i) parallel_type.value(names[i], static_cast<ParallelType>(i));
+}
+
+Val* size_of(TensorView* tensor, int64_t axis) {
+  const FusionGuard guard(tensor->fusion());
+  return size(tensor, axis);
+}
+
+std::vector<Val*> shape_of(TensorView* tensor) {
+  const FusionGuard guard(tensor->fusion());
+  return shape(tensor);
+}
+
+std::vector<std::pair<Val*, TensorView*>> updates_of(const Fusion& fusion) {
+  std::vector<std::pair<Val*, TensorView*>> pairs;
+  pairs.reserve(fusion.updates().size());
+  for (const auto& [value, input] : fusion.updates()) pairs.emplace_back(value, input);
+  return pairs;
 }
 
 void bind_nodes(py::module_& module) {
@@ -30,10 +53,13 @@ void bind_nodes(py::module_& module) {
       .def("op_name", &Expr::opName)
       .def("inputs", &Expr::inputs)
       .def("outputs", &Expr::outputs)
+      .def("input", &Expr::input, "index"_a)
+      .def("output", &Expr::output, "index"_a)
       .def("attributes", &Expr::attributes);
   val.def("dtype", &Val::dtype)
       .def("value", &Val::value)
       .def("is_tensor", &Val::isA<TensorView>)
+      .def("is_symbolic", [](const Val& self) { return !self.value(); })
       .def("definition", &Val::definition)
       .def("uses", &Val::uses);
   NodeClass<IterDomain, Val>(module, "IterDomain")
@@ -42,6 +68,11 @@ void bind_nodes(py::module_& module) {
       .def("parallelize", &IterDomain::parallelize, "parallel_type"_a);
   NodeClass<TensorView, Val>(module, "TensorView")
       .def_property_readonly("ndim", &TensorView::rank)
+      .def("size", &size_of, "dim"_a)
+      .def("shape", &shape_of)
+      .def("dims", &TensorView::dims)
+      .def("contiguity", &TensorView::getContiguity)
+      .def("is_cpu_scalar", &TensorView::isCpuScalar)
       .def("has_allocation", &TensorView::hasAllocation)
       .def("memory_order", &TensorView::memoryOrder)
       .def("axis", &TensorView::axis, "index"_a)
@@ -58,19 +89,15 @@ void bind_ir(py::module_& module) {
   bind_nodes(module);
   py::class_<Fusion>(module, "Fusion")
       .def(py::init<>())
+      .def(py::init<const Fusion&>())
       .def("inputs", &Fusion::inputs)
       .def("outputs", &Fusion::outputs)
+      .def("vals", &Fusion::vals)
       .def("exprs", &Fusion::exprs)
       .def("add_input", &Fusion::addInput, "input"_a)
       .def("add_output", &Fusion::addOutput, "output"_a)
       .def("add_update", &Fusion::addUpdate, "value"_a, "input"_a)
-      .def("updates",
-           [](const Fusion& fusion) {
-             std::vector<std::pair<Val*, TensorView*>> updates;
-             updates.reserve(fusion.updates().size());
-             for (const auto& [value, input] : fusion.updates()) updates.emplace_back(value, input);
-             return updates;
-           })
+      .def("updates", &updates_of)
       .def("random_draws", &Fusion::randomDraws)
       .def("__str__", &Fusion::toString);
   module.def("set_active_fusion", &FusionGuard::setCurFusion);

@@ -12,14 +12,19 @@ namespace {
 
 using namespace py::literals;
 
+int device_for(const Executor& executor, const Arguments& arguments, std::optional<int> requested) {
+  const std::optional<int> found = executor.device_of(arguments.values, requested);
+  return found ? *found : TorchBridge::instance().device_without_tensors(requested);
+}
+
 /// Returns None, having checked the inputs, if they are for the reference evaluator.
+template <bool AlwaysEmulates>
 py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
   TorchBridge& torch = TorchBridge::instance();
   const Arguments arguments = torch.read(inputs);
-  const std::optional<int> found = executor.device_of(arguments.values, requested);
-  const int index = found ? *found : torch.device_without_tensors(requested);
+  const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
-  if (is_on_cpu && !environment_lists("NVFUSER_ENABLE", "emulate")) {
+  if (is_on_cpu && !AlwaysEmulates && !environment_lists("NVFUSER_ENABLE", "emulate")) {
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
@@ -30,6 +35,12 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
     PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
   }
   return outputs;
+}
+
+std::shared_ptr<Program> program_for(Executor& executor, py::handle inputs, std::optional<int> requested) {
+  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const int index = device_for(executor, arguments, requested);
+  return std::const_pointer_cast<Program>(executor.program_for(arguments.values, index, TorchBridge::instance()));
 }
 
 Program compile_for(const Executor& executor, py::handle inputs, const Target& target) {
@@ -91,7 +102,9 @@ void bind_runtime(py::module_& module) {
   bind_program(module);
   py::class_<Executor>(module, "Executor")
       .def(py::init<const Fusion&, const Options&>())
-      .def("execute", &execute)
+      .def("execute", &execute<false>)
+      .def("emulate", &execute<true>)
+      .def("program_for", &program_for)
       .def("compile_for", &compile_for)
       .def("partition", &stored_tensors)
       .def("last_program",

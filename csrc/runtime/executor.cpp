@@ -81,6 +81,14 @@ std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, D
   return run(with_generator, device, host);
 }
 
+std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, int device, Host& host) {
+  check_arguments(fusion_, arguments);
+  if (fusion_.randomDraws() == 0) return programs_.peek(signature_of(arguments, device));
+  std::vector<Argument> with_generator(arguments.begin(), arguments.end());
+  const auto state = host.reserve_random_draws(device, 0, with_generator);
+  return programs_.peek(signature_of(with_generator, device));
+}
+
 std::vector<HostTensor> Executor::run(std::span<const Argument> arguments, Device& device, Host& host) {
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);

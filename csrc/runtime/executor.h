@@ -18,6 +18,8 @@ class Executor {
   std::optional<int> device_of(std::span<const Argument> arguments, std::optional<int> requested) const;
 
   std::vector<HostTensor> execute(std::span<const Argument> arguments, Device& device, Host& host);
+  /// What a call with these arguments would run, if that is compiled already.
+  std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, int device, Host& host);
   /// What the latest call ran; null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 

@@ -24,6 +24,13 @@ class LruCache {
     return found->second->value;
   }
 
+  /// As find, but it does not count as a use.
+  Pointer peek(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = places_.find(key);
+    return found == places_.end() ? nullptr : found->second->value;
+  }
+
   Pointer most_recent() {
     const std::scoped_lock lock(mutex_);
     return by_age_.empty() ? nullptr : by_age_.front().value;

@@ -27,7 +27,7 @@ def activated(fusion: _C.Fusion) -> Iterator[None]:
         _C.set_active_fusion(previous)
 
 
-def active_fusion() -> _C.Fusion:
+def active_fusion(action: str) -> _C.Fusion:
     if _state.fusion is None:
-        raise RuntimeError("ops can be called only inside a FusionDefinition's `with` block")
+        raise RuntimeError(f"{action}: no fusion is active; call it in a FusionDefinition's or a FusionGuard's block")
     return _state.fusion

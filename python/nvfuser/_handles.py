@@ -1,24 +1,79 @@
-"""The values that a definition hands out."""
+"""The values that a definition of `nvfuser` hands out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
-from . import _C
+from ._record import Named, mapped
 
 if TYPE_CHECKING:
-    from ._definition import FusionDefinition
+    from ._legacy import FusionDefinition
 
 
-class _Handle:
-    def __init__(self, definition: FusionDefinition, index: int, value: Any) -> None:
+class _Handle(Named):
+    def __init__(self, definition: FusionDefinition, named: Named) -> None:
+        super().__init__(named._ref, named._value)
         self._definition = definition
-        self._value = value
-        self.index = index
+
+    @property
+    def index(self) -> int:
+        """Its number in the definition, as `repr` of that shows it."""
+        return self._ref.index
 
 
-class Scalar(_Handle):
+def _operator(op: str, is_reflected: bool = False) -> Callable[[_Operand, _Operand | complex], Any]:
+    def apply(self: _Operand, other: _Operand | complex) -> Any:
+        if not isinstance(other, _Operand | Number):
+            return NotImplemented
+        return self._definition._apply(op, *((other, self) if is_reflected else (self, other)))
+
+    return apply
+
+
+class _Operand(_Handle):
+    """Operators are ops: `/` is `div`, which truncates integers, and `%` is `mod`."""
+
+    __array_ufunc__ = None  # so that numpy's numbers defer to the reflected operators
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _operator("bitwise_left_shift", True)
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _operator("bitwise_right_shift", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+
+    def __neg__(self) -> Any:
+        return self._definition._apply("neg", self)
+
+    def __abs__(self) -> Any:
+        return self._definition._apply("abs", self)
+
+    def __invert__(self) -> Any:
+        return self._definition._apply("bitwise_not", self)
+
+    def __eq__(self, other: Any) -> Any:
+        """Whether two Tensors, or two Scalars, are the same value. Any other pair builds `eq`."""
+        return self._is(other) if type(other) is type(self) else _operator("eq")(self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return not self._is(other) if type(other) is type(self) else _operator("ne")(self, other)
+
+    def __hash__(self) -> int:
+        return hash(self._ref)
+
+    def _is(self, other: _Operand) -> bool:
+        return self._definition is other._definition and self._ref == other._ref
+
+
+class Scalar(_Operand):
     """A number in a definition: a constant, an input, or computed from those and from sizes."""
 
     def __repr__(self) -> str:
@@ -33,8 +88,7 @@ class Vector(_Handle):
         return len(self._value)
 
     def at(self, index: int) -> Scalar:
-        scalar: Scalar = self._definition._wrap(self._value[index])
-        return scalar
+        return self._definition.ops.at(self, index)
 
     __getitem__ = at
 
@@ -48,7 +102,7 @@ class Vector(_Handle):
         return f"Vector(index={self.index}, size={self.size})"
 
 
-class Tensor(_Handle):
+class Tensor(_Operand):
     """A tensor in a definition."""
 
     @property
@@ -56,22 +110,17 @@ class Tensor(_Handle):
         return int(self._value.ndim)
 
     def size(self, dim: int) -> Scalar:
-        scalar: Scalar = self._definition.ops.size(self, dim)
-        return scalar
+        return self._definition.ops.size(self, dim)
 
     def shape(self) -> Vector:
-        vector: Vector = self._definition.ops.shape(self)
-        return vector
+        return self._definition.ops.shape(self)
 
     def __repr__(self) -> str:
         return f"Tensor(index={self.index}, ndim={self.ndim})"
 
 
-def handle_class(value: _C.Val | Sequence[_C.Val]) -> type[_Handle]:
-    return Tensor if isinstance(value, _C.TensorView) else Scalar if isinstance(value, _C.Val) else Vector
+_CLASSES = {"T": Tensor, "S": Scalar, "V": Vector}
 
 
-def unwrapped(argument: object) -> Any:
-    if isinstance(argument, _Handle):
-        return argument._value
-    return [unwrapped(item) for item in argument] if isinstance(argument, list | tuple) else argument
+def handles(definition: FusionDefinition, results: Any) -> Any:
+    return mapped(lambda named: named and _CLASSES[named._ref.kind](definition, named), results)

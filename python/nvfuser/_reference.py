@@ -88,11 +88,12 @@ def _compute(fusion: _C.Fusion, given: dict[_C.Val, Tensor], device: torch.devic
 
 
 @torch.no_grad()
-def evaluate(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[Tensor]:
-    """Run a fusion on inputs that the core has checked, on whatever device they are."""
+def evaluate(fusion: _C.Fusion, inputs: Sequence[Any], default_device: torch.device | None = None) -> list[Tensor]:
+    """Run a fusion on inputs that the core has checked, on their GPU if any, else on `default_device` or the CPU."""
     arguments = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
     device = next(
-        (each.device for each in arguments if isinstance(each, Tensor) and not each.is_cpu), torch.device("cpu")
+        (each.device for each in arguments if isinstance(each, Tensor) and not each.is_cpu),
+        default_device or torch.device("cpu"),
     )
     given = {
         value: each.to(device) if isinstance(each, Tensor) else _scalar(each, value.dtype(), device)

@@ -11,7 +11,7 @@ from .. import _C
 from .._C import DataType, TensorView, Val
 from .._dtypes import FROM_TORCH
 from .._layout import compute_tensor_descriptor
-from .signatures import checked, converted
+from .signatures import Sizes, checked, converted, op
 
 
 @checked
@@ -64,3 +64,33 @@ def define_scalar(value: object = None, dtype: DataType | None = None) -> Val:
     if constant is None:
         raise TypeError(f"define_scalar: value must be a bool, int, float or complex, but got {type(value).__name__}")
     return constant
+
+
+def define_vector(values: Sizes | int, dtype: DataType = DataType.Int) -> list[Val]:
+    """These ints and scalars as a list of scalars, or this many unknown scalars."""
+    if dtype != DataType.Int:
+        raise RuntimeError(f"define_vector: dtype must be DataType.Int, but got {dtype}")
+    if isinstance(values, int):
+        if values < 0:
+            raise RuntimeError(f"define_vector: size must not be negative, but got {values}")
+        return [_C.ops.scalar(dtype) for _ in range(values)]
+    scalars: list[Val] = converted("define_vector", "values", "Sizes", values)
+    for scalar in scalars:
+        constant = scalar.value()
+        if scalar.dtype() not in (DataType.Int, DataType.Int32) or (isinstance(constant, int) and constant < -1):
+            raise RuntimeError(f"define_vector: expected integers of -1 or more, but got {scalar!r}")
+    return scalars
+
+
+@op
+def at(arg: Sequence[Val], index: int) -> Val:
+    """One element of a vector. A negative index counts from the end."""
+    if not -len(arg) <= index < len(arg):
+        raise RuntimeError(f"at: index {index} is out of range for a vector of size {len(arg)}")
+    return arg[index]
+
+
+@op
+def tensor_sizes(arg: TensorView) -> list[Val]:
+    """The size of every axis, as a list of scalars."""
+    return arg.shape()

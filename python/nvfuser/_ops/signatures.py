@@ -86,6 +86,7 @@ def _contiguity(given: object) -> object:
 _KINDS: dict[str, tuple[str, _Converter]] = {
     "TensorView": ("a tensor", _instance_of(TensorView)),
     "Sequence[TensorView]": ("a list of tensors", _list_of(_instance_of(TensorView))),
+    "Sequence[Val]": ("a vector", _list_of(_scalar)),
     "Operand": ("a tensor, a scalar or a number", _operand),
     "ScalarLike": ("a scalar or a number", _scalar),
     "Sizes": ("a list of ints and scalars", _list_of(_scalar)),

@@ -11,8 +11,8 @@ def input_behind(tensor: TensorView) -> TensorView | None:
     """The input that `tensor` is, or is a cast of."""
     definition = tensor.definition()
     source = definition.inputs()[0] if definition is not None and definition.op_name() == "cast" else tensor
-    return source if isinstance(source, TensorView) and source in active_fusion().inputs() else None
+    return source if isinstance(source, TensorView) and source in active_fusion("input_behind").inputs() else None
 
 
 def write_back(value: TensorView, target: TensorView) -> None:
-    active_fusion().add_update(as_type(value, target.dtype()), target)
+    active_fusion("write_back").add_update(as_type(value, target.dtype()), target)

@@ -1,0 +1,168 @@
+"""The caches through which equal fusions share their kernels."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from . import _C, _serialization
+from ._executor_cache import FusionExecutorCache
+from ._fusion import Fusion
+from ._options import from_environment, sharing_key
+from ._structure import digest
+
+logger = logging.getLogger("nvfuser")
+
+DEFAULT_CAPACITY = 16384
+
+
+@dataclass
+class _Entry:
+    id: int
+    fusion: Fusion
+    executors: dict[Hashable, FusionExecutorCache] = field(default_factory=dict)
+
+
+class LRUCache:
+    """Keeps the executors of the `max_fusions` fusions that were last asked for."""
+
+    def __init__(self, max_fusions: int) -> None:
+        self._lock = threading.RLock()
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._next_id = self._lookups = self._hits = 0
+        self._resize(max_fusions)
+
+    def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
+        """The executor that all fusions equal to this one share."""
+        if not isinstance(fusion, Fusion):
+            raise TypeError(f"cache_compile: expected a Fusion, but got {type(fusion).__name__}")
+        return self._executor_for(fusion, from_environment())
+
+    def num_fusions(self) -> int:
+        return len(self._entries)
+
+    def stats(self) -> str:
+        """How full the cache is, and how often it was of use."""
+        rate = self._hits / self._lookups if self._lookups else 0
+        return (
+            f"Total Fusions: {self.num_fusions()} of at most {self._capacity}\n"
+            f"Cache Lookups: {self._lookups}\nCache Hits: {self._hits}\nHit Rate: {rate:.0%}\n"
+        )
+
+    def _executor_for(self, fusion: Fusion, options: _C.Options) -> FusionExecutorCache:
+        structure, key = digest(fusion), sharing_key(options)
+        with self._lock:
+            self._lookups += 1
+            entry = self._entries.get(structure)
+            if entry is None:
+                executor = FusionExecutorCache(fusion, self._next_id, _settings=options)
+                entry = self._insert(structure, _Entry(self._next_id, executor._fusion))
+            else:
+                self._hits += 1
+                self._entries.move_to_end(structure)
+                executor = entry.executors.get(key) or FusionExecutorCache(fusion, entry.id, _settings=options)
+            if key is not None:
+                entry.executors[key] = executor
+            return executor
+
+    def _insert(self, structure: bytes, entry: _Entry) -> _Entry:
+        self._entries[structure] = entry
+        self._next_id = max(self._next_id, entry.id + 1)
+        self._resize(self._capacity)
+        return entry
+
+    def _resize(self, capacity: int) -> None:
+        if capacity < 1:
+            raise RuntimeError(f"max_fusions must be at least 1, but got {capacity}")
+        with self._lock:
+            self._capacity = capacity
+            while len(self._entries) > capacity:
+                self._entries.popitem(last=False)
+
+
+class FusionCache(LRUCache):
+    """The process's cache, in which equal definitions share an id and kernels. `get()` returns it."""
+
+    _instance: ClassVar[FusionCache | None] = None
+    _creation_lock: ClassVar[threading.Lock] = threading.Lock()
+
+    @staticmethod
+    def get(
+        max_fusions: int | None = None, selected_device: int | None = None, load_from_default_workspace: bool = True
+    ) -> FusionCache:
+        """Return the cache, resized if `max_fusions` is given. It serves every device.
+
+        The first call loads what `nvfuser.serialize()` saved, unless the flag is off.
+        """
+        with FusionCache._creation_lock:
+            cache = FusionCache._instance
+            if cache is None:
+                cache = FusionCache._instance = FusionCache(DEFAULT_CAPACITY)
+                if load_from_default_workspace and os.path.isfile(workspace := _default_workspace()):
+                    try:
+                        cache.deserialize(workspace)
+                    except (OSError, RuntimeError) as error:
+                        logger.warning("starting with an empty FusionCache: %s", error)
+        if max_fusions is not None:
+            cache._resize(max_fusions)
+        return cache
+
+    @staticmethod
+    def reset() -> None:
+        """Forget every fusion, and count ids from 0. Definitions that exist still run."""
+        cache = FusionCache.get(load_from_default_workspace=False)
+        with cache._lock:
+            cache._entries.clear()
+            cache._next_id = cache._lookups = cache._hits = 0
+
+    def serialize(self, filename: str | os.PathLike[str]) -> None:
+        """Save the definitions and their ids as JSON. Their kernels are in the disk cache already."""
+        with self._lock:
+            fusions = {entry.id: entry.fusion for entry in self._entries.values() if entry.fusion._is_recorded}
+        _serialization.save(fusions, Path(filename))
+
+    def deserialize(self, filename: str | os.PathLike[str]) -> None:
+        """Load what `serialize` saved into this cache, which must be empty, since the ids come too."""
+        fusions = _serialization.load(Path(filename))
+        with self._lock:
+            if self._entries:
+                raise RuntimeError("deserialize: the FusionCache holds fusions already; call FusionCache.reset() first")
+            for fusion_id, fusion in fusions.items():
+                self._insert(digest(fusion), _Entry(fusion_id, fusion))
+
+    def _fusion_with_id(self, fusion_id: int) -> Fusion:
+        with self._lock:
+            for entry in self._entries.values():
+                if entry.id == fusion_id:
+                    return entry.fusion
+        raise RuntimeError(f"the FusionCache holds no fusion with id {fusion_id}")
+
+
+def _default_workspace() -> Path:
+    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("NVFUSER_CACHE_DIR") or Path(user_caches, "nvfuser"), "fusions.json")
+
+
+def serialize() -> None:
+    """Save the FusionCache in the cache folder, where the next process finds it."""
+    cache, workspace = FusionCache.get(), _default_workspace()
+    workspace.parent.mkdir(parents=True, exist_ok=True)
+    cache.serialize(workspace)
+
+
+def enable_automatic_serialization() -> None:
+    """Call `serialize()` when the process exits."""
+    atexit.unregister(serialize)
+    atexit.register(serialize)
+
+
+def disable_automatic_serialization() -> None:
+    """Undo `enable_automatic_serialization()`."""
+    atexit.unregister(serialize)

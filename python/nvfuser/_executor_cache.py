@@ -1,0 +1,109 @@
+"""FusionExecutorCache: one fusion, and the kernels that it has been compiled to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+import torch
+
+from . import _C, _options, _reference
+from ._devices import Device, device_index, target_for
+from ._fusion import Fusion
+
+
+def _cuda_text(program: _C.Program, intrinsic_code: bool) -> str:
+    return "\n".join(kernel.source if intrinsic_code else kernel._text for kernel in program.kernels)
+
+
+class FusionExecutorCache:
+    """Runs a copy of `fusion`, compiling for each new signature of inputs."""
+
+    def __init__(
+        self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True, *, _settings: _C.Options | None = None
+    ) -> None:
+        if not isinstance(fusion, Fusion):
+            raise TypeError(f"FusionExecutorCache: expected a Fusion, but got {type(fusion).__name__}")
+        self._fusion = Fusion(fusion)
+        self._id = fusion_id
+        self._options = _options.switched(_settings or _options.from_environment(), frozenset(), frozenset())
+        self._options.auto_schedule &= auto_schedule
+        self._executor = _C.Executor(fusion, self._options)
+        # Set while a call without options needs nothing but this executor.
+        self._plain: _C.Executor | None = None if self._options.dump else self._executor
+        self._latest = self._executor
+        self._variants = {(self._options.hardware_math, self._options.fma): self._executor}
+
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Device = None,
+        _enable_options: Iterable[str] = (),
+        _disable_options: Iterable[str] = (),
+    ) -> list[torch.Tensor]:
+        """Run on tensors and numbers, in the order that they were declared, on torch's current stream."""
+        if self._plain is None or _enable_options or _disable_options:
+            return self._run(inputs, device, _enable_options, _disable_options)
+        outputs = self._plain.execute(inputs, None if device is None else device_index(device))
+        return _reference.evaluate(self._fusion, inputs) if outputs is None else outputs
+
+    def fusion(self) -> Fusion:
+        """A copy of the fusion that this runs."""
+        return Fusion(self._fusion)
+
+    def is_compiled(self, inputs: Sequence[Any], device: Device = None) -> bool:
+        """Whether a call with these inputs would find its kernels ready."""
+        return self._executor.program_for(inputs, device_index(device)) is not None
+
+    def get_cuda_kernel(self, inputs: Sequence[Any], intrinsic_code: bool = False, device: Device = None) -> str:
+        """The kernels for these inputs; with `intrinsic_code`, the device functions that they use too."""
+        return _cuda_text(self._program_for(inputs, device), intrinsic_code)
+
+    def get_scheduled_ir(self, inputs: Sequence[Any], tensor_transforms: bool = False, device: Device = None) -> str:
+        """The plan of each kernel for these inputs, in words."""
+        return str(self._program_for(inputs, device))
+
+    def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
+        """The plan of each kernel of the latest call, in words."""
+        return str(self._last_program())
+
+    def _last_cuda_code(self, intrinsic_code: bool) -> str:
+        return _cuda_text(self._last_program(), intrinsic_code)
+
+    def _last_program(self) -> _C.Program:
+        program = self._latest.last_program()
+        if program is None:
+            raise RuntimeError(
+                "this fusion has not run as a kernel yet: execute it on CUDA tensors, or read compile_for(inputs)"
+            )
+        return program
+
+    def _program_for(self, inputs: Sequence[Any], device: Device) -> _C.Program:
+        ready = self._executor.program_for(inputs, device_index(device))
+        return ready or self._executor.compile_for(inputs, target_for(inputs))
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        device: Device,
+        enable: Iterable[str],
+        disable: Iterable[str],
+        debug_output: TextIO | None = None,
+    ) -> list[torch.Tensor]:
+        on, off = _options.switches(enable or (), disable or ())
+        options = _options.switched(self._options, on, off) if on or off else self._options
+        variant = options.hardware_math, options.fma
+        if variant not in self._variants:
+            self._variants[variant] = _C.Executor(self._fusion, options)
+        self._latest = executor = self._variants[variant]
+        self._plain = executor if executor is self._executor and not options.dump else None
+
+        index = device_index(device)
+        will_dump = options.dump and executor.program_for(inputs, index) is None
+        outputs = (executor.emulate if "emulate" in on else executor.execute)(inputs, index)
+        if outputs is None:
+            return _reference.evaluate(self._fusion, inputs)
+        if will_dump and (program := executor.program_for(inputs, index)) is not None:
+            print(program.dump_text, end="", file=debug_output)
+        return outputs

@@ -1,0 +1,204 @@
+"""The FusionDefinition of `nvfuser`, whose values are handles with indices and operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from . import _printing, _segmentation
+from ._C import DataType, TensorView
+from ._caches import FusionCache
+from ._definition import Definition
+from ._fusion import Fusion
+from ._handles import Scalar, Tensor, Vector, handles
+from ._operators import Operators
+from ._ops import inputs as declarations
+from ._spellings import respelled
+from ._validation import get_val_tolerances
+
+
+class FusionDefinition(Definition):
+    """A fusion, defined in a `with` block or by a subclass's `definition` method.
+
+    CUDA tensors run through generated kernels. CPU tensors run on the reference evaluator, or with
+    NVFUSER_ENABLE=emulate through those same kernels on the emulator.
+
+    Args:
+        id: Start as the definition that has this id in the FusionCache.
+        max_length: Refuse a definition of more calls than this.
+    """
+
+    _module = "nvfuser"
+
+    def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
+        super().__init__()
+        self.ops = Operators(self)
+        #: In a definition that `segment` made: for each input's and output's index, its index in the original.
+        self.original_indices: dict[int, int] = {}
+        self._max_length = max_length
+        if id is not None:
+            self._become(FusionCache.get()._fusion_with_id(id))
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        super().__exit__(kind, error, None)
+        if error is None:
+            length = len(self._fusion._calls)
+            if self._max_length is not None and length > self._max_length:
+                self._is_defined = False
+                raise RuntimeError(f"this definition has {length} records, but its max_length is {self._max_length}")
+            self._ready()
+
+    def definition(self) -> None:
+        """Subclasses define the fusion here, in place of a `with` block. It runs at first use."""
+        raise NotImplementedError(
+            "this FusionDefinition is not defined: complete a `with` block, or override definition()"
+        )
+
+    def define_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Declare a tensor input, in one of two forms.
+
+        `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`: a size of -1 is known at run
+        time and 1 broadcasts. `stride_order[i]` is the rank of axis i in memory, where 0 is the fastest.
+        `contiguity` is in memory order, outermost first: True is dense, False any stride, None stride 0.
+
+        `(sizes=, strides=, dtype=Float, static_sizes=False, is_cpu=False)`: any tensor laid out like this one.
+        """
+        return Tensor(self, self._require_open("define_tensor")._define_tensor(*args, **kwargs))
+
+    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> Tensor:
+        """Declare an input with the dtype and layout of `tensor`, and with `static_sizes` its sizes too."""
+        return self.define_tensor(**declarations.declaration_of(tensor, static_sizes))
+
+    def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Scalar:
+        """Make a constant or, without a value, declare a scalar input, by default Double."""
+        return Scalar(self, self._require_open("define_scalar")._define_scalar(value, dtype))
+
+    define_constant = define_scalar
+
+    def define_vector(
+        self,
+        values: Sequence[Scalar | int] | int | None = None,
+        dtype: DataType = DataType.Int,
+        *,
+        size: int | None = None,
+    ) -> Vector:
+        """Group ints and scalars or, given a size, declare that many Int inputs."""
+        if (values is None) == (size is None):
+            raise TypeError("define_vector: expected either values or a size")
+        return Vector(self, self._require_open("define_vector")._define_vector(values if size is None else size, dtype))
+
+    def add_output(
+        self,
+        output: Tensor | Scalar,
+        alias_input: Tensor | Sequence[int] | None = None,
+        stride_order: Sequence[int] | None = None,
+    ) -> None:
+        """Return `output` from `execute`. A scalar comes back as a tensor of rank 0.
+
+        With `alias_input` it is written into that input instead. With `stride_order`, which may also come
+        second, it is dense in that order, where 0 marks the fastest axis.
+        """
+        if isinstance(alias_input, list | tuple) and stride_order is None:
+            alias_input, stride_order = None, alias_input
+        self._require_open("add_output")._add_output(output, alias_input, stride_order)
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Execute with `kwargs`, and raise RuntimeError unless the outputs are these, or the reference evaluator's."""
+        self._validated(inputs, reference_outputs, kwargs or {})
+
+    def getValTolerances(self, inputs: Sequence[Any]) -> list[tuple[float, float]]:
+        """The (atol, rtol) that `validate` allows each output."""
+        return get_val_tolerances(self._ready()._fusion, inputs)
+
+    def segment(self, inputs: Sequence[Any]) -> list[FusionDefinition]:
+        """A definition for each step that these inputs take, in order; none if they take one.
+
+        A segment's `original_indices` say which of this definition's values its inputs and outputs are.
+        """
+        self._ready()
+        segments = []
+        for fusion, original_indices in _segmentation.segments(self._fusion, self._options, inputs):
+            segments.append(FusionDefinition())
+            segments[-1]._become(fusion)
+            segments[-1].original_indices = original_indices
+        return segments
+
+    def id(self) -> int | None:
+        """The number that equal definitions share in the FusionCache; None until this one is defined."""
+        return None if self._runner is None else self._runner._id
+
+    def inputs(self) -> list[int]:
+        """The index of each input. The elements of a vector have the vector's."""
+        self._ready()
+        return [ref.index for ref in _segmentation.input_refs(self._fusion)]
+
+    def outputs(self) -> list[int]:
+        """The index of each tensor and scalar that `execute` returns."""
+        self._ready()
+        calls = [call for call in self._fusion._record() if call.name == "add_output"]
+        return [ref.index for call in calls if "alias_input" not in call.kwargs for ref in call.operands()]
+
+    def extents(self) -> list[int]:
+        """An index for each axis of each tensor input: -1, -2 and so on, since no call made them."""
+        self._ready()
+        axes = sum(value.ndim for value in self._fusion.inputs() if isinstance(value, TensorView))
+        return list(range(-1, -1 - axes, -1))
+
+    def fusion_ir(self) -> str:
+        """The definition's IR, as text."""
+        self._ready()
+        return str(self._fusion)
+
+    def last_cuda_code(self, intrinsic_code: bool = False, override_user_schedule: bool = False) -> str:
+        """The kernels of the latest call; with `intrinsic_code`, the device functions that they use too."""
+        return self._ready()._last_cuda_code(intrinsic_code)
+
+    def cuda_code_for(
+        self, inputs: Sequence[Any], intrinsic_code: bool = False, override_user_schedule: bool = False
+    ) -> str:
+        """The kernels for these inputs, as `last_cuda_code` gives them."""
+        return self._ready().get_cuda_kernel(inputs, intrinsic_code)
+
+    def last_scheduled_fusion_ir(self, tensor_transforms: bool = False, override_user_schedule: bool = False) -> str:
+        """The plan of each kernel of the latest call, in words."""
+        return self._ready().get_most_recent_scheduled_ir()
+
+    def scheduled_fusion_ir_for(
+        self, inputs: Sequence[Any], tensor_transforms: bool = False, override_user_schedule: bool = False
+    ) -> str:
+        """The plan of each kernel for these inputs, in words."""
+        return self._ready().get_scheduled_ir(inputs)
+
+    def __repr__(self) -> str:
+        """A Python function that rebuilds this fusion exactly."""
+        return _printing.legacy_source(self._function_name(), self._fusion._record())
+
+    def _function_name(self) -> str:
+        return f"nvfuser_fusion_id{self.id()}"
+
+    def _define(self) -> None:
+        if not self._is_defined:
+            with self:
+                self.definition()
+
+    def _become(self, fusion: Fusion) -> None:
+        with self:
+            self._fusion = Fusion(fusion)
+
+    def _apply(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = respelled(op, args, kwargs, is_legacy=True)
+        return handles(self, self._require_open(op)._apply(op, args, kwargs, as_vector=op == "shape"))
+
+
+def clone(src_fd: FusionDefinition, empty_fd: FusionDefinition) -> None:
+    """Define `empty_fd` as a copy of `src_fd`."""
+    src_fd._ready()
+    empty_fd._become(src_fd._fusion)

@@ -1,0 +1,27 @@
+"""`fd.ops` of `nvfuser`. scripts/generate_op_reference.py writes the stubs of its methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ._ops import OPS
+
+if TYPE_CHECKING:
+    from ._legacy import FusionDefinition
+
+
+class Operators:
+    """Each op adds to the definition that this belongs to."""
+
+    def __init__(self, definition: FusionDefinition) -> None:
+        self._definition = definition
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in OPS:
+            raise AttributeError(f"there is no op named '{name}'", name=name, obj=self)
+        return functools.update_wrapper(functools.partial(self._definition._apply, name), OPS[name])
+
+    def __dir__(self) -> list[str]:
+        return sorted(OPS)

@@ -1,0 +1,74 @@
+"""The names that `_enable_options`, `_disable_options` and the environment variables hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Iterable
+
+from . import _C
+
+ENABLE = ("emulate", "hardware_math", "fma")
+DISABLE = ("hardware_math", "fma")
+
+# Upstream's names, which mean nothing here.
+IGNORED_ENABLE = (
+    "fast_math",
+    "fuse_matmul",
+    "fuse_multiple_matmuls",
+    "host_ir_lowering",
+    "id_model",
+    "id_model_extra_validation",
+    "kernel_debug",
+    "kernel_lineinfo",
+    "warn_register_spill",
+)
+IGNORED_DISABLE = (
+    "kernel_reuse",
+    "matmul_expr_eval",
+    "multidevice",
+    "nvrtc_caching",
+    "nvtx",
+    "parallel_compile",
+    "parallel_serde",
+    "predicate_elimination",
+)
+
+
+def _chosen(argument: str, names: Iterable[str], ours: tuple[str, ...], ignored: tuple[str, ...]) -> frozenset[str]:
+    if isinstance(names, str):
+        raise TypeError(f"{argument} must be a list of names, but got the string {names!r}")
+    given = frozenset(names)
+    if unknown := given.difference(ours, ignored):
+        raise RuntimeError(f"{argument}: {min(map(repr, unknown))} is not one of {', '.join(sorted(ours + ignored))}")
+    return given.intersection(ours)
+
+
+def switches(enable: Iterable[str], disable: Iterable[str]) -> tuple[frozenset[str], frozenset[str]]:
+    """Check the names, and keep those that have an effect."""
+    on = _chosen("_enable_options", enable, ENABLE, IGNORED_ENABLE)
+    off = _chosen("_disable_options", disable, DISABLE, IGNORED_DISABLE)
+    if on & off:
+        raise RuntimeError(f"'{min(on & off)}' is in both _enable_options and _disable_options")
+    return on, off
+
+
+def switched(options: _C.Options, on: frozenset[str], off: frozenset[str]) -> _C.Options:
+    changed = _C.Options()
+    for name in ("auto_schedule", "target", "hints", "dump"):
+        setattr(changed, name, getattr(options, name))
+    for name in DISABLE:
+        setattr(changed, name, name in on or (getattr(options, name) and name not in off))
+    return changed
+
+
+def sharing_key(options: _C.Options) -> Hashable | None:
+    """Equal fusions share an executor if these are equal. None if it is planned or scheduled in a way of its own."""
+    if not options.auto_schedule or options.target is not None or options.hints.block_threads or options.hints.steps:
+        return None
+    return options.hardware_math, options.fma, frozenset(options.dump)
+
+
+def from_environment() -> _C.Options:
+    options = _C.Options()
+    options.dump = set(os.environ.get("NVFUSER_DUMP", "").replace(",", " ").split())
+    return options

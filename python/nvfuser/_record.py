@@ -1,0 +1,92 @@
+"""The calls that made a fusion, as plain data. Printing, cloning, segmenting and saving all read them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import _C
+from ._C import DataType, Val
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Names a Tensor, Scalar or Vector that a call returned."""
+
+    kind: Literal["T", "S", "V"]
+    index: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of an op or of a method of the definition. Its arguments are Refs, literals and lists of those."""
+
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+
+    def operands(self) -> Iterator[Ref]:
+        return leaves([*self.args, *self.kwargs.values()], Ref)
+
+    def results(self) -> Iterator[Ref]:
+        return leaves(self.result, Ref)
+
+
+class Named:
+    """An IR value, or for a vector a list of them, with its name in the record."""
+
+    def __init__(self, ref: Ref, value: Any) -> None:
+        self._ref = ref
+        self._value = value
+
+
+def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply `function` to everything in nested lists and tuples."""
+    if isinstance(nested, list | tuple):
+        items = [mapped(function, item) for item in nested]
+        return tuple(items) if isinstance(nested, tuple) else items
+    return function(nested)
+
+
+def leaves(nested: Any, kind: type) -> Iterator[Any]:
+    if isinstance(nested, list | tuple):
+        for item in nested:
+            yield from leaves(item, kind)
+    elif isinstance(nested, kind):
+        yield nested
+
+
+def unwrapped(nested: Any) -> Any:
+    return mapped(lambda item: item._value if isinstance(item, Named) else item, nested)
+
+
+def literal(given: Any) -> Any:
+    """An argument that an op accepted, as a built-in value: numpy's numbers and subclasses do not print as source."""
+    if given is None or isinstance(given, bool | DataType):
+        return given
+    if isinstance(given, str):
+        return str(given)
+    if isinstance(given, int | float | complex):
+        return int(given) if isinstance(given, int) else float(given) if isinstance(given, float) else complex(given)
+    return literal(given.item()) if hasattr(given, "item") else operator.index(given)
+
+
+def identity(value: Val) -> tuple[bool, int]:
+    """Tells values apart, in a fusion and in its copies. A fusion that held its values could never be freed."""
+    return value.is_tensor(), value.name()
+
+
+def declaration(tensor: _C.TensorView) -> dict[str, Any]:
+    """The arguments of `define_tensor` that declare this input."""
+    extents = [axis.extent().value() for axis in tensor.dims()]
+    order = tensor.memory_order()
+    return {
+        "shape": [-1 if extent is None else extent for extent in extents],
+        "contiguity": tensor.contiguity(),
+        "dtype": tensor.dtype(),
+        "is_cpu": tensor.is_cpu_scalar(),
+        "stride_order": [tensor.ndim - 1 - order.index(axis) for axis in range(tensor.ndim)],
+    }

@@ -1,0 +1,61 @@
+"""Scripts that run a fusion again, on random inputs like the ones that it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from ._printing import source_of
+from ._record import literal, mapped
+from .nvfuser_version import version
+
+
+def without_data(inputs: Sequence[Any]) -> list[Any]:
+    mode = FakeTensorMode()
+    return list(mapped(lambda each: mode.from_tensor(each.detach()) if torch.is_tensor(each) else each, inputs))
+
+
+def _random_like(tensor: torch.Tensor) -> str:
+    sizes, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    is_plain = tensor.is_contiguous() and offset == 0
+    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    stored = sizes if is_plain else (last + 1 if tensor.numel() else offset,)
+    place = f"device={str(tensor.device)!r}"
+    if tensor.is_floating_point() or tensor.is_complex():
+        drawn_as = torch.float32 if tensor.element_size() == 1 else tensor.dtype
+        text = f"torch.randn({stored}, dtype={drawn_as}, {place})"
+    else:
+        # Integers may be indices, so they keep to the range that they had.
+        has_values = tensor.numel() and not (tensor.is_meta or isinstance(tensor, FakeTensor))
+        low, high = map(int, tensor.long().aminmax()) if has_values else (0, 1)
+        drawn_as = torch.int64
+        text = f"torch.randint({min(low, 2**63 - 2)}, {min(high + 1, 2**63 - 1)}, {stored}, {place})"
+    text += f".to({tensor.dtype})" if drawn_as != tensor.dtype else ""
+    return text if is_plain else f"{text}.as_strided({sizes}, {strides}, {offset})"
+
+
+def _input_source(given: Any) -> str:
+    if isinstance(given, list | tuple):
+        return f"[{', '.join(map(_input_source, given))}]"
+    return _random_like(given) if isinstance(given, torch.Tensor) else source_of(literal(given))
+
+
+def script(module: str, function_name: str, function: str, inputs: Sequence[Any] | None) -> str:
+    lines = [
+        "# CUDA devices:",
+        *(f"#  {index}: {torch.cuda.get_device_name(index)}" for index in range(torch.cuda.device_count())),
+        f"# torch version: {torch.__version__}",
+        f"# cuda version: {torch.version.cuda}",
+        f"# nvfuser version: {version()}",
+        "import torch",
+        f"from {module} import FusionDefinition, DataType",
+        f"\n{function.strip()}\n",
+        "with FusionDefinition() as fd:",
+        f"    {function_name}(fd)",
+    ]
+    if inputs is not None:
+        lines += ["\ninputs = [", *(f"    {_input_source(each)}," for each in inputs), "]", "fd.execute(inputs)"]
+    return "\n".join(lines) + "\n"

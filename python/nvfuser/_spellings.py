@@ -1,0 +1,34 @@
+"""The ops take the argument names and positions of `nvfuser_direct`. This accepts those of `nvfuser` too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._C import TensorView
+from ._record import unwrapped
+
+_RENAMED = {
+    "gather": {"arg1": "arg"},
+    "take_along_axis": {"arg1": "arg"},
+    "triu": {"input": "arg"},
+    "sdpfa_bwd": {"log_sumexp": "logsumexp"},
+}
+_ATTENTION_SCALARS = ("dropout_p", "is_causal", "scale")
+
+
+def _has_scalar(bias_and_mask: tuple[Any, ...]) -> bool:
+    """Thunder 0.2.6 uses the legacy positions with `nvfuser_direct`, where bias and mask now stand."""
+    return any(each is not None and not isinstance(each, TensorView) for each in unwrapped(bias_and_mask))
+
+
+def respelled(
+    op: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_legacy: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    renamed = list(kwargs.items())
+    if op in _RENAMED:
+        renamed = [(_RENAMED[op].get(name, name), each) for name, each in renamed]
+    elif op == "sdpfa_fwd" and len(args) <= 6 and (is_legacy or _has_scalar(args[3:5])):
+        args, renamed = args[:3], [*zip(_ATTENTION_SCALARS, args[3:], strict=False), *renamed]
+    if len(dict(renamed)) < len(renamed):
+        raise TypeError(f"{op}: an argument is given twice")
+    return args, dict(renamed)

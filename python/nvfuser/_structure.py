@@ -1,0 +1,39 @@
+"""When two fusions are the same, and so may share kernels."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+
+from . import _C
+from ._record import declaration, identity
+
+
+def digest(fusion: _C.Fusion) -> bytes:
+    """A hash of all that a run depends on. Names, dead code and the way that the calls were spelled are left out."""
+    numbers: dict[tuple[bool, int], int] = {}
+
+    def named(value: _C.Val) -> object:
+        constant = value.value()
+        if constant is None:
+            return numbers.setdefault(identity(value), len(numbers))
+        # By bits, since NaNs of either sign print alike.
+        bits = constant if isinstance(constant, int) else struct.pack("dd", constant.real, constant.imag)
+        return value.dtype().value, bits
+
+    def defined(value: _C.Val) -> object:
+        if isinstance(value, _C.TensorView) and (value.has_allocation() or value.definition() is None):
+            return named(value), declaration(value)
+        return named(value), value.dtype().value
+
+    parts = [
+        [defined(value) for value in fusion.inputs()],
+        [
+            (expr.op_name(), expr.attributes(), [*map(named, expr.inputs())], [*map(defined, expr.outputs())])
+            for expr in fusion.exprs()
+        ],
+        [named(value) for value in fusion.outputs()],
+        [(named(value), named(target)) for value, target in fusion.updates()],
+        fusion.random_draws(),
+    ]
+    return hashlib.sha256(repr(parts).encode()).digest()

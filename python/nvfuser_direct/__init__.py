@@ -1,0 +1,44 @@
+"""nvFuser's newer Python interface, whose values are the IR's own. It shares its compiler and caches with `nvfuser`."""
+
+from nvfuser import DataType, ParallelType, __version__, compute_tensor_descriptor, stats, version
+from nvfuser._C import Expr, IterDomain, Statement, TensorView, Val
+from nvfuser._caches import LRUCache
+from nvfuser._executor_cache import FusionExecutorCache
+from nvfuser._fusion import Fusion, FusionGuard
+from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
+
+from . import multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils
+from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
+from ._lru_fusion_cache import LruFusionCache
+from .multidevice import execute_with_dtensors
+
+__all__ = [
+    "DataType",
+    "Expr",
+    "Fusion",
+    "FusionDefinition",
+    "FusionExecutorCache",
+    "FusionGuard",
+    "IterDomain",
+    "LRUCache",
+    "LruFusionCache",
+    "ParallelType",
+    "Statement",
+    "TensorView",
+    "Val",
+    "__version__",
+    "compute_tensor_descriptor",
+    "define_scalar",
+    "define_tensor",
+    "execute_with_dtensors",
+    "get_val_tolerances",
+    "multidevice",
+    "nvf_cutlass",
+    "nvfuser_direct_version",
+    "ops",
+    "pytorch_utils",
+    "stats",
+    "translate_fusion",
+    "validate_with_auto_inferred_outputs",
+    "version",
+]

@@ -1,0 +1,131 @@
+"""The FusionDefinition of `nvfuser_direct`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from nvfuser import _printing
+from nvfuser._C import DataType, TensorView, Val
+from nvfuser._definition import Definition
+from nvfuser._devices import Device
+from nvfuser._executor_cache import FusionExecutorCache
+from nvfuser._fusion import Fusion, FusionGuard, active_fusion
+from nvfuser._ops.inputs import declaration_of
+from nvfuser._record import unwrapped
+
+from . import ops
+
+_Self = TypeVar("_Self", bound="FusionDefinition")
+
+
+class FusionDefinition(Definition):
+    """A fusion, defined in a `with` block.
+
+    CUDA tensors run through generated kernels. CPU tensors run on the reference evaluator, or with
+    NVFUSER_ENABLE=emulate through those same kernels on the emulator.
+    """
+
+    _module = "nvfuser_direct"
+    ops = ops
+
+    def __enter__(self: _Self) -> _Self:
+        super().__enter__()
+        self._guard = FusionGuard(self._fusion).__enter__()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._guard.__exit__(kind, error, None)
+        del self._guard
+        super().__exit__(kind, error, None)
+
+    @property
+    def fusion(self) -> Fusion:
+        """The IR. Once the definition has run, changes to it have no effect."""
+        # Programs delete `_fusion` once they have set `fec`.
+        return self._fusion if hasattr(self, "_fusion") else self.fec.fusion()
+
+    @property
+    def fec(self) -> FusionExecutorCache:
+        """What `execute` runs. It exists once the definition has run, or has been given one."""
+        if self._runner is None:
+            raise AttributeError("this FusionDefinition has no `fec` until it has run")
+        return self._runner
+
+    @fec.setter
+    def fec(self, executor: FusionExecutorCache) -> None:
+        if not isinstance(executor, FusionExecutorCache):
+            raise TypeError(f"fec must be a FusionExecutorCache, but got {type(executor).__name__}")
+        self._runner = executor
+
+    def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
+        """Declare a tensor input, with the arguments of `nvfuser.FusionDefinition.define_tensor`."""
+        return cast(TensorView, self._require_open("define_tensor")._define_tensor(*args, **kwargs)._value)
+
+    def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
+        """Declare an input with the dtype and layout of `tensor`, and with `static_sizes` its sizes too."""
+        return self.define_tensor(**declaration_of(tensor, static_sizes))
+
+    def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Val:
+        """Make a constant or, without a value, declare a scalar input, by default Double."""
+        return cast(Val, self._require_open("define_scalar")._define_scalar(value, dtype)._value)
+
+    def define_vector(self, size: int) -> list[Val]:
+        """Declare `size` Int inputs, which `execute` takes one by one or as a list."""
+        if not isinstance(size, int):
+            raise TypeError(f"define_vector: size must be an int, but got {type(size).__name__}")
+        return cast(list[Val], unwrapped(self._require_open("define_vector")._define_vector(size, as_vector=False)))
+
+    def add_output(self, output: Val, alias_input: Val | None = None) -> None:
+        """Return `output` from `execute` or, with `alias_input`, write it into that input instead."""
+        self._require_open("add_output").add_output(output, alias_input)
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any] | None = None,
+        device: Device = None,
+        **kwargs: Any,
+    ) -> list[torch.Tensor]:
+        """Execute and return the outputs; raise RuntimeError unless they are these, or the reference evaluator's."""
+        return self._validated(inputs, reference_outputs, {"device": device, **kwargs})
+
+    def validate_definition(self) -> tuple[bool, str | None]:
+        """Whether there is a fusion to run, and if not, why."""
+        if self._is_open:
+            return False, "this FusionDefinition is still being defined; leave its `with` block first"
+        if not self._is_defined:
+            return False, "this FusionDefinition is not defined: complete a `with` block"
+        if not (self.fusion.outputs() or self.fusion.updates()):
+            return False, "this FusionDefinition has no outputs: call add_output in its `with` block"
+        return True, None
+
+    def __repr__(self) -> str:
+        """A Python function that rebuilds this fusion exactly."""
+        return _printing.direct_source(self._function_name(), self.fusion._record())
+
+    def _function_name(self) -> str:
+        return "nvfuser_fusion"
+
+    def _define(self) -> None:
+        is_valid, reason = self.validate_definition()
+        if not is_valid:
+            raise NotImplementedError(reason)
+
+
+def define_tensor(*args: Any, **kwargs: Any) -> TensorView:
+    """Declare a tensor in the active fusion. `Fusion.add_input` makes it an input."""
+    return cast(TensorView, active_fusion("define_tensor")._define_tensor(*args, **kwargs, is_input=False)._value)
+
+
+def define_scalar(value: complex | DataType | None = None, dtype: DataType | None = None) -> Val:
+    """Make a constant in the active fusion or, without a value, a scalar for `Fusion.add_input`."""
+    return cast(Val, active_fusion("define_scalar")._define_scalar(value, dtype, is_input=False)._value)
+
+
+def translate_fusion(fusion: Fusion) -> str:
+    """A Python function that rebuilds `fusion` in a FusionDefinition, as `repr` of one gives it."""
+    return _printing.direct_source("nvfuser_fusion", fusion._record())
