@@ -224,7 +224,13 @@ def _add_updates(g):
         with _attempt(g):
             fitting = [x for x in g.tensors if x.dims == target.dims and not x.arguments] or g.unused()
             require(fitting)
-            x = cast(g, _conformed(g, g.random.choice(fitting[-3:]), target.dims, expands=True), target.dtype)
+            x = _conformed(g, g.random.choice(fitting[-3:]), target.dims, expands=True)
+            if target.rank > 1 and g.chance(
+                0.4
+            ):  # a read of the target at other indices, which rules out writing it directly
+                shuffled = movement.reshape(g, movement.permute(g, target), target.dims)
+                x = elementwise(g, "maximum", x, shuffled)
+            x = cast(g, x, target.dtype)
             require(all(x is not other for other, _ in g.outputs))
             g.outputs.append((x, target))
             written.add(storage)
