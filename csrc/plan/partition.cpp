@@ -29,10 +29,11 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   for (const Output& output : graph.outputs) {
     if (output.node) is_anchor[*output.node] = true;
   }
-  for (const Node& call : graph.nodes) {
-    if (call.kind != NodeKind::Library) continue;
-    for (size_t i = 0; const NodeId operand : call.operands) {
-      if (!call.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
+  for (const Node& user : graph.nodes) {
+    if (user.runs_last) is_anchor[user.operands[0]] = true;
+    if (user.kind != NodeKind::Library) continue;
+    for (size_t i = 0; const NodeId operand : user.operands) {
+      if (!user.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
     }
   }
   std::vector<int64_t> costs(graph.size());

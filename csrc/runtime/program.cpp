@@ -120,10 +120,10 @@ void Program::load_kernels(Device& device, Host& host) {
 }
 
 std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host) const {
-  for (const Slot slot : written) host.mark_written(arguments[slot].handle);
   Frame frame(*this, arguments, device, host);
   void* stream = host.current_stream(device.index());
   for (const Step& step : steps) frame.run(step, stream);
+  for (const Slot slot : written) host.mark_written(arguments[slot].handle);
   std::vector<HostTensor> outputs;
   outputs.reserve(results.size());
   for (const Operand& result : results) outputs.push_back(frame.tensor(result));
