@@ -104,7 +104,9 @@ def where(g, condition, a, b):
 
 
 def cast(g, x, dtype):
-    return x if x.dtype == dtype else g.computed(f"cast({x}, {TYPE_NAMES[dtype]})", dtype, _calls_as(x, dtype))
+    if x.dtype == dtype:
+        return x
+    return g.computed(f"cast({x}, {TYPE_NAMES[dtype]})", dtype, _calls_as(x, dtype), is_tensor=x.is_tensor)
 
 
 def _extreme(name, x, axes, dtype):
