@@ -176,6 +176,15 @@ def test_legacy_keywords():
     assert_equal(execute(fd, [x, index]), x.gather(1, index))
 
 
+def test_labels_masked_with_a_float_zero_still_index():
+    x, labels = sample(3, 5), torch.tensor([[4], [-100], [2]], device=DEVICE)
+    with nvfuser_direct.FusionDefinition() as fd:
+        t, i = fd.from_pytorch(x), fd.from_pytorch(labels)
+        masked = fd.ops.where(fd.ops.ne(i, -100), i, fd.define_scalar(0, dtype=DataType.Float))
+        fd.add_output(fd.ops.take_along_axis(t, masked, dim=1))
+    assert_equal(execute(fd, [x, labels]), x.gather(1, labels.clamp(min=0)))
+
+
 @both_modules
 def test_attention_takes_the_legacy_positions(module):
     q = sample(1, 2, 8, 16, dtype=torch.bfloat16)

@@ -345,7 +345,7 @@ class Operators:
     def sum(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
         """Add up along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     def take_along_axis(self, arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
-        """As `torch.take_along_dim`: the other axes match or broadcast."""
+        """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
     tan: _Elementwise1
     """Tangent."""
     tanh: _Elementwise1

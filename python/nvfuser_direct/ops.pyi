@@ -341,7 +341,7 @@ def sub_alpha(a: _Operand, b: _Operand, s: _Operand) -> _Val:
 def sum(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
     """Add up along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
 def take_along_axis(arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
-    """As `torch.take_along_dim`: the other axes match or broadcast."""
+    """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
 tan: _Elementwise1
 """Tangent."""
 tanh: _Elementwise1

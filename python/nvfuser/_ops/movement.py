@@ -116,7 +116,10 @@ def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 @op
 def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
-    """As `torch.take_along_dim`: the other axes match or broadcast."""
+    """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
+    # Thunder's cross-entropy masks its labels with a Float zero, which promotes them.
+    if index.dtype() in (DataType.Float, DataType.Double):
+        index = _C.ops.cast(DataType.Int, index)
     return _C.ops.take_along_axis(arg, index, dim)
 
 
