@@ -17,8 +17,6 @@ from nvfuser._fusion import Fusion, FusionGuard, active_fusion
 from nvfuser._ops.inputs import declaration_of
 from nvfuser._record import unwrapped
 
-from . import ops
-
 _Self = TypeVar("_Self", bound="FusionDefinition")
 
 
@@ -29,8 +27,9 @@ class FusionDefinition(Definition):
     NVFUSER_ENABLE=emulate through those same kernels on the emulator.
     """
 
+    from . import ops  # imported here, so that type checkers follow `fd.ops` to its stubs
+
     _module = "nvfuser_direct"
-    ops = ops
 
     def __enter__(self: _Self) -> _Self:
         super().__enter__()
