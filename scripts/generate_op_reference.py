@@ -152,12 +152,12 @@ def _signatures(name: str) -> Iterator[tuple[list[inspect.Parameter], str]]:
         yield parameters, "_Val"
 
 
-def _declaration(name: str, is_method: bool) -> str:
+def _declaration(name: str) -> str:
     docstring = f'"""{_docstring(name)}"""\n'
     if name in ARITIES:
         return f"{name}: _Elementwise{ARITIES[name]}\n{docstring}"
     signatures = list(_signatures(name))
-    receiver = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)] * is_method
+    receiver = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
     return "".join(
         "@overload\n" * (len(signatures) > 1)
         + f"def {name}{inspect.Signature(receiver + parameters)} -> {result}:\n{textwrap.indent(docstring, '    ')}"
@@ -166,10 +166,12 @@ def _declaration(name: str, is_method: bool) -> str:
 
 
 def stub(is_legacy: bool) -> str:
-    ops = "".join(_declaration(name, is_legacy) for name in sorted(OPS))
+    methods = textwrap.indent("".join(map(_declaration, sorted(OPS))), "    ")
     if is_legacy:
-        constructor = "def __init__(self, definition: FusionDefinition) -> None: ...\n"
-        ops = f"class Operators:\n{textwrap.indent(constructor + ops, '    ')}"
+        ops = f"class Operators:\n    def __init__(self, definition: FusionDefinition) -> None: ...\n{methods}"
+    else:  # a class too, because type checkers do not follow an attribute such as `fd.ops` into a module
+        functions = "".join(f"{name} = _ops.{name}\n" for name in sorted(OPS))
+        ops = f"class _Operators:\n{methods}\n_ops: _Operators\n{functions}"
     protocols = "\n".join(map(_protocol, OPERAND_NAMES))
     return STUB.format(
         notice=NOTICE, values=LEGACY_VALUES if is_legacy else DIRECT_VALUES, protocols=protocols, ops=ops

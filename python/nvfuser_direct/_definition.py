@@ -17,6 +17,8 @@ from nvfuser._fusion import Fusion, FusionGuard, active_fusion
 from nvfuser._ops.inputs import declaration_of
 from nvfuser._record import unwrapped
 
+from . import ops
+
 _Self = TypeVar("_Self", bound="FusionDefinition")
 
 
@@ -27,9 +29,8 @@ class FusionDefinition(Definition):
     NVFUSER_ENABLE=emulate through those same kernels on the emulator.
     """
 
-    from . import ops  # imported here, so that type checkers follow `fd.ops` to its stubs
-
     _module = "nvfuser_direct"
+    ops = cast("ops._Operators", ops)
 
     def __enter__(self: _Self) -> _Self:
         super().__enter__()

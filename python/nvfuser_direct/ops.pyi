@@ -40,335 +40,483 @@ class _Elementwise3(Protocol):
     @overload
     def __call__(self, a: _ScalarLike, b: _ScalarLike, c: _ScalarLike, /) -> _Scalar: ...
 
-abs: _Elementwise1
-"""Absolute value; real for a complex operand."""
-acos: _Elementwise1
-"""Inverse cosine."""
-acosh: _Elementwise1
-"""Inverse hyperbolic cosine."""
-add: _Elementwise2
-"""a + b."""
-@overload
-def add_alpha(a: _TensorView, b: _Operand, s: _Operand) -> _TensorView:
-    """a + b * s."""
-@overload
-def add_alpha(a: _Operand, b: _Operand, s: _Operand) -> _Val:
-    """a + b * s."""
-@overload
-def addcmul(a: _TensorView, b: _Operand, c: _Operand, s: _Operand) -> _TensorView:
-    """a + b * c * s."""
-@overload
-def addcmul(a: _Operand, b: _Operand, c: _Operand, s: _Operand) -> _Val:
-    """a + b * c * s."""
-def argsort(arg: _TensorView, dim: int, descending: bool = ..., stable: bool = ...) -> _TensorView:
-    """The Int indices that sort an axis. NaN counts as the largest value."""
-asin: _Elementwise1
-"""Inverse sine."""
-asinh: _Elementwise1
-"""Inverse hyperbolic sine."""
-def at(arg: _Sizes, index: int) -> _Scalar:
-    """One element of a vector. A negative index counts from the end."""
-atan: _Elementwise1
-"""Inverse tangent."""
-atan2: _Elementwise2
-"""The angle of the point (b, a)."""
-atanh: _Elementwise1
-"""Inverse hyperbolic tangent."""
-def batch_norm(arg: _TensorView, weight: _TensorView | None, bias: _TensorView | None, running_mean: _TensorView | None, running_var: _TensorView | None, momentum: _ScalarLike, eps: _ScalarLike, training: bool, channels_last: bool = ...) -> tuple[_TensorView, _TensorView, _TensorView]:
-    """Normalise each channel, which is axis 1 or the last. Returns the output, the mean and 1 / std.
+class _Operators:
+    abs: _Elementwise1
+    """Absolute value; real for a complex operand."""
+    acos: _Elementwise1
+    """Inverse cosine."""
+    acosh: _Elementwise1
+    """Inverse hyperbolic cosine."""
+    add: _Elementwise2
+    """a + b."""
+    @overload
+    def add_alpha(self, a: _TensorView, b: _Operand, s: _Operand) -> _TensorView:
+        """a + b * s."""
+    @overload
+    def add_alpha(self, a: _Operand, b: _Operand, s: _Operand) -> _Val:
+        """a + b * s."""
+    @overload
+    def addcmul(self, a: _TensorView, b: _Operand, c: _Operand, s: _Operand) -> _TensorView:
+        """a + b * c * s."""
+    @overload
+    def addcmul(self, a: _Operand, b: _Operand, c: _Operand, s: _Operand) -> _Val:
+        """a + b * c * s."""
+    def argsort(self, arg: _TensorView, dim: int, descending: bool = ..., stable: bool = ...) -> _TensorView:
+        """The Int indices that sort an axis. NaN counts as the largest value."""
+    asin: _Elementwise1
+    """Inverse sine."""
+    asinh: _Elementwise1
+    """Inverse hyperbolic sine."""
+    def at(self, arg: _Sizes, index: int) -> _Scalar:
+        """One element of a vector. A negative index counts from the end."""
+    atan: _Elementwise1
+    """Inverse tangent."""
+    atan2: _Elementwise2
+    """The angle of the point (b, a)."""
+    atanh: _Elementwise1
+    """Inverse hyperbolic tangent."""
+    def batch_norm(self, arg: _TensorView, weight: _TensorView | None, bias: _TensorView | None, running_mean: _TensorView | None, running_var: _TensorView | None, momentum: _ScalarLike, eps: _ScalarLike, training: bool, channels_last: bool = ...) -> tuple[_TensorView, _TensorView, _TensorView]:
+        """Normalise each channel, which is axis 1 or the last. Returns the output, the mean and 1 / std.
 
-    Training uses the batch's statistics and updates the running ones in place, with the unbiased variance.
-    Otherwise the running ones are used, if there are any."""
-bitwise_and: _Elementwise2
-"""a & b."""
-bitwise_left_shift: _Elementwise2
-"""a << b; 0 if b is negative or too large."""
-bitwise_not: _Elementwise1
-"""Flips every bit; logical not for Bool."""
-bitwise_or: _Elementwise2
-"""a | b."""
-bitwise_right_shift: _Elementwise2
-"""a >> b, filling with the sign bit."""
-bitwise_xor: _Elementwise2
-"""a ^ b."""
-def broadcast(arg: _TensorView, is_broadcast_dim: Sequence[bool]) -> _TensorView:
-    """Insert an axis of size 1 for each True; there is one flag for each axis of the result."""
-def broadcast_in_dim(arg: _TensorView, shape: _Sizes, broadcast_dims: Sequence[int]) -> _TensorView:
-    """Make axis i into axis `broadcast_dims[i]` of a tensor of this shape, repeating along the rest."""
-@overload
-def cast(arg: _TensorView, dtype: DataType) -> _TensorView:
-    """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""
-@overload
-def cast(arg: _Operand, dtype: DataType) -> _Val:
-    """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""
-def cat(tensors: Sequence[_TensorView], dim: int = ..., manual_padding: bool = ...) -> _TensorView:
-    """Join tensors of one dtype and rank along an axis. With the flag, `pad` has brought each to the joint size."""
-ceil: _Elementwise1
-"""Rounds up."""
-@overload
-def clamp(arg: _TensorView, min_val: _Operand | None = ..., max_val: _Operand | None = ...) -> _TensorView:
-    """min(max(arg, min_val), max_val), in the dtype of `arg`. Either bound may be None; NaN propagates."""
-@overload
-def clamp(arg: _Operand, min_val: _Operand | None = ..., max_val: _Operand | None = ...) -> _Val:
-    """min(max(arg, min_val), max_val), in the dtype of `arg`. Either bound may be None; NaN propagates."""
-complex: _Elementwise2
-"""The complex number with real part a and imaginary part b."""
-cos: _Elementwise1
-"""Cosine."""
-cosh: _Elementwise1
-"""Hyperbolic cosine."""
-def cummax(arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-    """The largest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
-def cummin(arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-    """The smallest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
-def cumprod(arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-    """The product up to and including each element of an axis, starting from `init`. Keeps the dtype."""
-def cumsum(arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-    """The sum up to and including each element of an axis, starting from `init`. Keeps the dtype."""
-def cutlass_nvfp4_grouped_mm(*args: object, **kwargs: object) -> NoReturn:
-    """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
-div: _Elementwise2
-"""a / b; integers truncate toward zero."""
-def embedding_fwd(input: _TensorView, weight: _TensorView, padding_idx: _ScalarLike | None = ..., max_norm: _ScalarLike | None = ..., norm_type: _ScalarLike | None = ..., scale_grad_by_freq: _ScalarLike | None = ..., sparse: _ScalarLike | None = ...) -> _TensorView:
-    """As `torch.nn.functional.embedding`: the rows of `weight` that `input` names.
+        Training uses the batch's statistics and updates the running ones in place, with the unbiased variance.
+        Otherwise the running ones are used, if there are any."""
+    bitwise_and: _Elementwise2
+    """a & b."""
+    bitwise_left_shift: _Elementwise2
+    """a << b; 0 if b is negative or too large."""
+    bitwise_not: _Elementwise1
+    """Flips every bit; logical not for Bool."""
+    bitwise_or: _Elementwise2
+    """a | b."""
+    bitwise_right_shift: _Elementwise2
+    """a >> b, filling with the sign bit."""
+    bitwise_xor: _Elementwise2
+    """a ^ b."""
+    def broadcast(self, arg: _TensorView, is_broadcast_dim: Sequence[bool]) -> _TensorView:
+        """Insert an axis of size 1 for each True; there is one flag for each axis of the result."""
+    def broadcast_in_dim(self, arg: _TensorView, shape: _Sizes, broadcast_dims: Sequence[int]) -> _TensorView:
+        """Make axis i into axis `broadcast_dims[i]` of a tensor of this shape, repeating along the rest."""
+    @overload
+    def cast(self, arg: _TensorView, dtype: DataType) -> _TensorView:
+        """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""
+    @overload
+    def cast(self, arg: _Operand, dtype: DataType) -> _Val:
+        """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""
+    def cat(self, tensors: Sequence[_TensorView], dim: int = ..., manual_padding: bool = ...) -> _TensorView:
+        """Join tensors of one dtype and rank along an axis. With the flag, `pad` has brought each to the joint size."""
+    ceil: _Elementwise1
+    """Rounds up."""
+    @overload
+    def clamp(self, arg: _TensorView, min_val: _Operand | None = ..., max_val: _Operand | None = ...) -> _TensorView:
+        """min(max(arg, min_val), max_val), in the dtype of `arg`. Either bound may be None; NaN propagates."""
+    @overload
+    def clamp(self, arg: _Operand, min_val: _Operand | None = ..., max_val: _Operand | None = ...) -> _Val:
+        """min(max(arg, min_val), max_val), in the dtype of `arg`. Either bound may be None; NaN propagates."""
+    complex: _Elementwise2
+    """The complex number with real part a and imaginary part b."""
+    cos: _Elementwise1
+    """Cosine."""
+    cosh: _Elementwise1
+    """Hyperbolic cosine."""
+    def cummax(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
+        """The largest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+    def cummin(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
+        """The smallest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+    def cumprod(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
+        """The product up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+    def cumsum(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
+        """The sum up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+    def cutlass_nvfp4_grouped_mm(self, *args: object, **kwargs: object) -> NoReturn:
+        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    div: _Elementwise2
+    """a / b; integers truncate toward zero."""
+    def embedding_fwd(self, input: _TensorView, weight: _TensorView, padding_idx: _ScalarLike | None = ..., max_norm: _ScalarLike | None = ..., norm_type: _ScalarLike | None = ..., scale_grad_by_freq: _ScalarLike | None = ..., sparse: _ScalarLike | None = ...) -> _TensorView:
+        """As `torch.nn.functional.embedding`: the rows of `weight` that `input` names.
 
-    `max_norm` scales longer rows down to it, as in torch also in `weight` itself if that is an input.
-    `padding_idx`, `scale_grad_by_freq` and `sparse` matter only to gradients."""
-eq: _Elementwise2
-"""a == b."""
-erf: _Elementwise1
-"""Error function."""
-erfc: _Elementwise1
-"""1 - erf(x)."""
-erfcinv: _Elementwise1
-"""erfinv(1 - x)."""
-erfinv: _Elementwise1
-"""Inverse error function."""
-exp: _Elementwise1
-"""e to the power x."""
-exp2: _Elementwise1
-"""2 to the power x."""
-def expand(arg: _TensorView, shape: _Sizes) -> _TensorView:
-    """Repeat axes of size 1 up to `shape`, where -1 keeps an axis and extra sizes add axes in front."""
-expm1: _Elementwise1
-"""exp(x) - 1, accurate near 0."""
-floor: _Elementwise1
-"""Rounds down."""
-fmod: _Elementwise2
-"""Remainder with the sign of a."""
-frac: _Elementwise1
-"""x - trunc(x): the fraction, with the sign of x."""
-def full(shape: _Sizes, fill_value: _ScalarLike, dtype: DataType) -> _TensorView:
-    """A tensor that holds one value."""
-def gather(arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
-    """As `torch.gather`."""
-gcd: _Elementwise2
-"""Greatest common divisor."""
-ge: _Elementwise2
-"""a >= b."""
-@overload
-def gelu(arg: _TensorView, approximate: str = ...) -> _TensorView:
-    """x times the normal distribution function of x, or with `approximate="tanh"` its usual estimate."""
-@overload
-def gelu(arg: _Operand, approximate: str = ...) -> _Val:
-    """x times the normal distribution function of x, or with `approximate="tanh"` its usual estimate."""
-def grouped_mm(mat1: _TensorView, mat2: _TensorView, offsets: _TensorView, scale1: _TensorView | None = ..., scale2: _TensorView | None = ..., alpha: _Operand | None = ..., bias: _TensorView | None = ..., beta: _Operand | None = ..., dtype: DataType = ..., output_block_scale_size: int = ..., output_block_scale_dtype: DataType = ..., output_gamma: bool = ...) -> _TensorView | tuple[_TensorView, None, None]:
-    """One product for each group, as `torch._grouped_mm`; `offsets` holds where each group ends.
+        `max_norm` scales longer rows down to it, as in torch also in `weight` itself if that is an input.
+        `padding_idx`, `scale_grad_by_freq` and `sparse` matter only to gradients."""
+    eq: _Elementwise2
+    """a == b."""
+    erf: _Elementwise1
+    """Error function."""
+    erfc: _Elementwise1
+    """1 - erf(x)."""
+    erfcinv: _Elementwise1
+    """erfinv(1 - x)."""
+    erfinv: _Elementwise1
+    """Inverse error function."""
+    exp: _Elementwise1
+    """e to the power x."""
+    exp2: _Elementwise1
+    """2 to the power x."""
+    def expand(self, arg: _TensorView, shape: _Sizes) -> _TensorView:
+        """Repeat axes of size 1 up to `shape`, where -1 keeps an axis and extra sizes add axes in front."""
+    expm1: _Elementwise1
+    """exp(x) - 1, accurate near 0."""
+    floor: _Elementwise1
+    """Rounds down."""
+    fmod: _Elementwise2
+    """Remainder with the sign of a."""
+    frac: _Elementwise1
+    """x - trunc(x): the fraction, with the sign of x."""
+    def full(self, shape: _Sizes, fill_value: _ScalarLike, dtype: DataType) -> _TensorView:
+        """A tensor that holds one value."""
+    def gather(self, arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
+        """As `torch.gather`."""
+    gcd: _Elementwise2
+    """Greatest common divisor."""
+    ge: _Elementwise2
+    """a >= b."""
+    @overload
+    def gelu(self, arg: _TensorView, approximate: str = ...) -> _TensorView:
+        """x times the normal distribution function of x, or with `approximate="tanh"` its usual estimate."""
+    @overload
+    def gelu(self, arg: _Operand, approximate: str = ...) -> _Val:
+        """x times the normal distribution function of x, or with `approximate="tanh"` its usual estimate."""
+    def grouped_mm(self, mat1: _TensorView, mat2: _TensorView, offsets: _TensorView, scale1: _TensorView | None = ..., scale2: _TensorView | None = ..., alpha: _Operand | None = ..., bias: _TensorView | None = ..., beta: _Operand | None = ..., dtype: DataType = ..., output_block_scale_size: int = ..., output_block_scale_dtype: DataType = ..., output_gamma: bool = ...) -> _TensorView | tuple[_TensorView, None, None]:
+        """One product for each group, as `torch._grouped_mm`; `offsets` holds where each group ends.
 
-    [m,k] by [g,k,n] splits m, and [g,m,k] by [k,n] splits n, giving [m,n]; [m,k] by [k,n] splits k, giving [g,m,n].
-    With scales, for each row and column as `torch._scaled_grouped_mm` takes them, the rest is as in `scaled_mm`."""
-gt: _Elementwise2
-"""a > b."""
-imag: _Elementwise1
-"""Imaginary part of a complex operand."""
-def index_select(arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
-    """As `torch.index_select`, with an index of rank 0 or 1."""
-def iota(length: _ScalarLike, start: _ScalarLike | None = ..., step: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
-    """`start + i * step` for i below `length`; by default 0, 1, 2 and so on."""
-isfinite: _Elementwise1
-"""Whether x is neither infinite nor NaN."""
-isinf: _Elementwise1
-"""Whether x is infinite."""
-isnan: _Elementwise1
-"""Whether x is NaN."""
-isneginf: _Elementwise1
-"""Whether x is negative infinity."""
-isposinf: _Elementwise1
-"""Whether x is positive infinity."""
-isreal: _Elementwise1
-"""Whether the imaginary part is 0."""
-def layer_norm(arg: _TensorView, normalized_shape: _Sizes, weight: _TensorView | None = ..., bias: _TensorView | None = ..., eps: _ScalarLike = ...) -> _TensorView:
-    """As `torch.nn.functional.layer_norm`. A size of -1 in `normalized_shape` matches any."""
-le: _Elementwise2
-"""a <= b."""
-lerp: _Elementwise3
-"""a + c * (b - a)."""
-lgamma: _Elementwise1
-"""Logarithm of the absolute value of the gamma function."""
-def linear(arg1: _TensorView, arg2: _TensorView, bias: _TensorView | None = ...) -> _TensorView:
-    """As `torch.nn.functional.linear`, for operands of one dtype, which is kept."""
-log: _Elementwise1
-"""Natural logarithm."""
-log10: _Elementwise1
-"""Logarithm to base 10."""
-log1p: _Elementwise1
-"""log(1 + x), accurate near 0."""
-log2: _Elementwise1
-"""Logarithm to base 2."""
-def log_softmax(arg: _TensorView, dim: int = ...) -> _TensorView:
-    """The logarithm of `softmax`, without underflow."""
-logical_and: _Elementwise2
-"""Whether neither a nor b is 0."""
-logical_not: _Elementwise1
-"""Whether x is 0."""
-logical_or: _Elementwise2
-"""Whether a or b is not 0."""
-logical_right_shift: _Elementwise2
-"""a >> b, filling with zeros."""
-lt: _Elementwise2
-"""a < b."""
-def matmul(arg1: _TensorView, arg2: _TensorView) -> _TensorView:
-    """As `torch.matmul`, for operands of one dtype, which is kept."""
-def max(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-    """The largest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
-maximum: _Elementwise2
-"""The larger operand; NaN if either is."""
-def mean(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-    """The average along axes, by default all. Bool and integers give Float; `dtype` casts the operand first."""
-def min(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-    """The smallest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
-minimum: _Elementwise2
-"""The smaller operand; NaN if either is."""
-mod: _Elementwise2
-"""Integer remainder with the sign of a."""
-mul: _Elementwise2
-"""a * b."""
-ne: _Elementwise2
-"""a != b."""
-neg: _Elementwise1
-"""-x."""
-nextafter: _Elementwise2
-"""The next Float or Double after a, toward b."""
-def normal(mean: _ScalarLike, std: _ScalarLike, shape: _Sizes, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
-    """Normally distributed, from Philox. Without a seed and offset, torch's default generator gives them."""
-def nv_block_quantize(*args: object, **kwargs: object) -> NoReturn:
-    """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
-def nv_grouped_block_quantize(*args: object, **kwargs: object) -> NoReturn:
-    """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
-def pad(arg: _TensorView, pad_widths: _Sizes, value: _ScalarLike | None = ...) -> _TensorView:
-    """Add `value`, by default 0, in (before, after) widths, last axis first. Negative widths trim."""
-def permute(arg: _TensorView, dims: Sequence[int]) -> _TensorView:
-    """Reorder axes: axis i of the result is axis `dims[i]`."""
-pow: _Elementwise2
-"""a to the power b; for integers and b < 0, 0 unless a is 1 or -1."""
-def preprocess_grouped_matmul_input_sf(*args: object, **kwargs: object) -> NoReturn:
-    """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
-def prod(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-    """Multiply along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
-def rand_like(arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
-    """`uniform` on [0, 1), with the shape and dtype of `arg`."""
-def randn_like(arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
-    """`normal` with mean 0 and deviation 1, with the shape and dtype of `arg`."""
-real: _Elementwise1
-"""Real part."""
-reciprocal: _Elementwise1
-"""1 / x."""
-relu: _Elementwise1
-"""max(x, 0); NaN stays NaN."""
-remainder: _Elementwise2
-"""Remainder with the sign of b."""
-def reshape(arg: _TensorView, new_shape: _Sizes) -> _TensorView:
-    """The same elements, in row-major order, in a new shape. One size may be -1."""
-def rms_norm(arg: _TensorView, normalized_shape: _Sizes, weight: _TensorView | None = ..., eps: _ScalarLike | None = ...) -> _TensorView:
-    """As `torch.nn.functional.rms_norm`; `eps` is by default that of Float, or of Double for a Double operand."""
-round: _Elementwise1
-"""Rounds to the nearest integer, ties to even."""
-rsqrt: _Elementwise1
-"""1 / sqrt(x)."""
-def scaled_mm(mat1: _TensorView, mat2: _TensorView, scale1: _TensorView, scale2: _TensorView, alpha: _Operand | None = ..., bias: _TensorView | None = ..., beta: _Operand | None = ..., dtype: DataType = ..., output_block_scale_size: int = ..., output_block_scale_dtype: DataType = ..., output_gamma: bool = ...) -> tuple[_TensorView, None, None]:
-    """`alpha * (mat1 * scale1) @ (mat2 * scale2) + beta * bias`, with scales as `torch._scaled_mm` takes them.
+        [m,k] by [g,k,n] splits m, and [g,m,k] by [k,n] splits n, giving [m,n]; [m,k] by [k,n] splits k, giving [g,m,n].
+        With scales, for each row and column as `torch._scaled_grouped_mm` takes them, the rest is as in `scaled_mm`."""
+    gt: _Elementwise2
+    """a > b."""
+    imag: _Elementwise1
+    """Imaginary part of a complex operand."""
+    def index_select(self, arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
+        """As `torch.index_select`, with an index of rank 0 or 1."""
+    def iota(self, length: _ScalarLike, start: _ScalarLike | None = ..., step: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
+        """`start + i * step` for i below `length`; by default 0, 1, 2 and so on."""
+    isfinite: _Elementwise1
+    """Whether x is neither infinite nor NaN."""
+    isinf: _Elementwise1
+    """Whether x is infinite."""
+    isnan: _Elementwise1
+    """Whether x is NaN."""
+    isneginf: _Elementwise1
+    """Whether x is negative infinity."""
+    isposinf: _Elementwise1
+    """Whether x is positive infinity."""
+    isreal: _Elementwise1
+    """Whether the imaginary part is 0."""
+    def layer_norm(self, arg: _TensorView, normalized_shape: _Sizes, weight: _TensorView | None = ..., bias: _TensorView | None = ..., eps: _ScalarLike = ...) -> _TensorView:
+        """As `torch.nn.functional.layer_norm`. A size of -1 in `normalized_shape` matches any."""
+    le: _Elementwise2
+    """a <= b."""
+    lerp: _Elementwise3
+    """a + c * (b - a)."""
+    lgamma: _Elementwise1
+    """Logarithm of the absolute value of the gamma function."""
+    def linear(self, arg1: _TensorView, arg2: _TensorView, bias: _TensorView | None = ...) -> _TensorView:
+        """As `torch.nn.functional.linear`, for operands of one dtype, which is kept."""
+    log: _Elementwise1
+    """Natural logarithm."""
+    log10: _Elementwise1
+    """Logarithm to base 10."""
+    log1p: _Elementwise1
+    """log(1 + x), accurate near 0."""
+    log2: _Elementwise1
+    """Logarithm to base 2."""
+    def log_softmax(self, arg: _TensorView, dim: int = ...) -> _TensorView:
+        """The logarithm of `softmax`, without underflow."""
+    logical_and: _Elementwise2
+    """Whether neither a nor b is 0."""
+    logical_not: _Elementwise1
+    """Whether x is 0."""
+    logical_or: _Elementwise2
+    """Whether a or b is not 0."""
+    logical_right_shift: _Elementwise2
+    """a >> b, filling with zeros."""
+    lt: _Elementwise2
+    """a < b."""
+    def matmul(self, arg1: _TensorView, arg2: _TensorView) -> _TensorView:
+        """As `torch.matmul`, for operands of one dtype, which is kept."""
+    def max(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
+        """The largest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+    maximum: _Elementwise2
+    """The larger operand; NaN if either is."""
+    def mean(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
+        """The average along axes, by default all. Bool and integers give Float; `dtype` casts the operand first."""
+    def min(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
+        """The smallest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+    minimum: _Elementwise2
+    """The smaller operand; NaN if either is."""
+    mod: _Elementwise2
+    """Integer remainder with the sign of a."""
+    mul: _Elementwise2
+    """a * b."""
+    ne: _Elementwise2
+    """a != b."""
+    neg: _Elementwise1
+    """-x."""
+    nextafter: _Elementwise2
+    """The next Float or Double after a, toward b."""
+    def normal(self, mean: _ScalarLike, std: _ScalarLike, shape: _Sizes, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
+        """Normally distributed, from Philox. Without a seed and offset, torch's default generator gives them."""
+    def nv_block_quantize(self, *args: object, **kwargs: object) -> NoReturn:
+        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def nv_grouped_block_quantize(self, *args: object, **kwargs: object) -> NoReturn:
+        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def pad(self, arg: _TensorView, pad_widths: _Sizes, value: _ScalarLike | None = ...) -> _TensorView:
+        """Add `value`, by default 0, in (before, after) widths, last axis first. Negative widths trim."""
+    def permute(self, arg: _TensorView, dims: Sequence[int]) -> _TensorView:
+        """Reorder axes: axis i of the result is axis `dims[i]`."""
+    pow: _Elementwise2
+    """a to the power b; for integers and b < 0, 0 unless a is 1 or -1."""
+    def preprocess_grouped_matmul_input_sf(self, *args: object, **kwargs: object) -> NoReturn:
+        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def prod(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
+        """Multiply along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+    def rand_like(self, arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
+        """`uniform` on [0, 1), with the shape and dtype of `arg`."""
+    def randn_like(self, arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
+        """`normal` with mean 0 and deviation 1, with the shape and dtype of `arg`."""
+    real: _Elementwise1
+    """Real part."""
+    reciprocal: _Elementwise1
+    """1 / x."""
+    relu: _Elementwise1
+    """max(x, 0); NaN stays NaN."""
+    remainder: _Elementwise2
+    """Remainder with the sign of b."""
+    def reshape(self, arg: _TensorView, new_shape: _Sizes) -> _TensorView:
+        """The same elements, in row-major order, in a new shape. One size may be -1."""
+    def rms_norm(self, arg: _TensorView, normalized_shape: _Sizes, weight: _TensorView | None = ..., eps: _ScalarLike | None = ...) -> _TensorView:
+        """As `torch.nn.functional.rms_norm`; `eps` is by default that of Float, or of Double for a Double operand."""
+    round: _Elementwise1
+    """Rounds to the nearest integer, ties to even."""
+    rsqrt: _Elementwise1
+    """1 / sqrt(x)."""
+    def scaled_mm(self, mat1: _TensorView, mat2: _TensorView, scale1: _TensorView, scale2: _TensorView, alpha: _Operand | None = ..., bias: _TensorView | None = ..., beta: _Operand | None = ..., dtype: DataType = ..., output_block_scale_size: int = ..., output_block_scale_dtype: DataType = ..., output_gamma: bool = ...) -> tuple[_TensorView, None, None]:
+        """`alpha * (mat1 * scale1) @ (mat2 * scale2) + beta * bias`, with scales as `torch._scaled_mm` takes them.
 
-    Returns (output, None, None): the output has no scales of its own."""
-def scatter(arg: _TensorView, index: _TensorView, src: _Operand, dim: int) -> _TensorView:
-    """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index` along an axis."""
-def sdpfa_bwd(grad_output: _TensorView, query: _TensorView, key: _TensorView, value: _TensorView, output: _TensorView, logsumexp: _TensorView, dropout_p: _ScalarLike | None, is_causal: _ScalarLike | None, philox_seed: _TensorView, philox_offset: _TensorView, scale: _ScalarLike | None = ..., *, bias: _TensorView | None = ..., mask: _TensorView | None = ...) -> tuple[_TensorView, ...]:
-    """The gradients of query, key and value, given the arguments and results of `sdpfa_fwd`."""
-def sdpfa_fwd(query: _TensorView, key: _TensorView, value: _TensorView, bias: _TensorView | None = ..., mask: _TensorView | None = ..., dropout_p: _ScalarLike | None = ..., is_causal: _ScalarLike | None = ..., scale: _ScalarLike | None = ...) -> tuple[_TensorView, ...]:
-    """Attention over [..., heads, length, width], as `torch.nn.functional.scaled_dot_product_attention`.
+        Returns (output, None, None): the output has no scales of its own."""
+    def scatter(self, arg: _TensorView, index: _TensorView, src: _Operand, dim: int) -> _TensorView:
+        """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index` along an axis."""
+    def sdpfa_bwd(self, grad_output: _TensorView, query: _TensorView, key: _TensorView, value: _TensorView, output: _TensorView, logsumexp: _TensorView, dropout_p: _ScalarLike | None, is_causal: _ScalarLike | None, philox_seed: _TensorView, philox_offset: _TensorView, scale: _ScalarLike | None = ..., *, bias: _TensorView | None = ..., mask: _TensorView | None = ...) -> tuple[_TensorView, ...]:
+        """The gradients of query, key and value, given the arguments and results of `sdpfa_fwd`."""
+    def sdpfa_fwd(self, query: _TensorView, key: _TensorView, value: _TensorView, bias: _TensorView | None = ..., mask: _TensorView | None = ..., dropout_p: _ScalarLike | None = ..., is_causal: _ScalarLike | None = ..., scale: _ScalarLike | None = ...) -> tuple[_TensorView, ...]:
+        """Attention over [..., heads, length, width], as `torch.nn.functional.scaled_dot_product_attention`.
 
-    `bias` is added to the scores, and False in `mask` hides one. Key and value may have fewer heads than the query.
-    Returns the output, the Float logsumexp of the scores, and the seed and offset that `sdpfa_bwd` takes."""
-segment_set: _Elementwise1
-"""A copy of x that ends a kernel: its users run in a later one."""
-def select(arg: _TensorView, index: _ScalarLike, dim: int) -> _TensorView:
-    """The slice at one index of an axis, without that axis."""
-set: _Elementwise1
-"""A copy of x."""
-def shape(arg: _TensorView) -> _Vector:
-    """The size of every axis."""
-sigmoid: _Elementwise1
-"""1 / (1 + exp(-x))."""
-sign: _Elementwise1
-"""-1, 0 or 1; 0 for NaN."""
-signbit: _Elementwise1
-"""Whether the sign bit is set."""
-silu: _Elementwise1
-"""x * sigmoid(x)."""
-sin: _Elementwise1
-"""Sine."""
-sinh: _Elementwise1
-"""Hyperbolic sine."""
-def size(arg: _TensorView, dim: int) -> _Scalar:
-    """The size of one axis, as a scalar."""
-def slice(arg: _TensorView, start_indices: _Sizes, end_indices: _Sizes, strides: _Sizes | None = ..., manual_normalization: bool = ...) -> _TensorView:
-    """Keep `start:end:stride` of every axis. Bounds are clamped, unless `manual_normalization` vouches for them."""
-def softmax(arg: _TensorView, dim: int = ...) -> _TensorView:
-    """exp(x) over its sum along an axis, without overflow."""
-sqrt: _Elementwise1
-"""Square root."""
-def squeeze(arg: _TensorView, dims: _Axes, squeeze_expanded: bool = ...) -> _TensorView:
-    """Drop axes of size 1, and with the flag expanded axes too."""
-def stride_order(arg: _TensorView, stride_order: Sequence[int]) -> _TensorView:
-    """The same values, laid out densely in this order if they are an output; 0 marks the fastest axis."""
-sub: _Elementwise2
-"""a - b."""
-@overload
-def sub_alpha(a: _TensorView, b: _Operand, s: _Operand) -> _TensorView:
-    """a - b * s."""
-@overload
-def sub_alpha(a: _Operand, b: _Operand, s: _Operand) -> _Val:
-    """a - b * s."""
-def sum(arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-    """Add up along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
-def take_along_axis(arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
-    """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
-tan: _Elementwise1
-"""Tangent."""
-tanh: _Elementwise1
-"""Hyperbolic tangent."""
-def tensor_sizes(arg: _TensorView) -> list[_Scalar]:
-    """The size of every axis, as a list of scalars."""
-@overload
-def threshold(arg: _TensorView, threshold: _Operand, value: _Operand) -> _TensorView:
-    """`value` where `arg <= threshold`, and `arg` elsewhere, in the dtype of `arg`."""
-@overload
-def threshold(arg: _Operand, threshold: _Operand, value: _Operand) -> _Val:
-    """`value` where `arg <= threshold`, and `arg` elsewhere, in the dtype of `arg`."""
-def topk(arg: _TensorView, k: _ScalarLike, dim: int = ..., largest: bool = ..., sorted: bool = ...) -> tuple[_TensorView, _TensorView]:
-    """The `k` largest or smallest values along an axis and their Int indices, in order only if `sorted`."""
-def triu(arg: _TensorView, diagonal: _ScalarLike = ...) -> _TensorView:
-    """Zero what lies below a diagonal of the last two axes; 0 is the main one, and 1 the next above it."""
-truediv: _Elementwise2
-"""a / b; integers become Float first."""
-trunc: _Elementwise1
-"""Rounds toward zero."""
-def uniform(minval: _ScalarLike, maxval: _ScalarLike, shape: _Sizes, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
-    """Uniform on [minval, maxval), from Philox. Without a seed and offset, torch's default generator gives them."""
-def var(arg: _TensorView, dims: _Axes, correction: int = ..., keepdim: bool = ...) -> _TensorView:
-    """The variance along axes, dividing by max(N - correction, 0)."""
-def var_mean(arg: _TensorView, dims: _Axes, correction: int = ..., keepdim: bool = ...) -> tuple[_TensorView, _TensorView]:
-    """The variance, as `var` gives it, and the mean."""
-def welford(arg: _TensorView, dims: Sequence[int]) -> tuple[_TensorView, _TensorView, _TensorView]:
-    """The mean along axes, the sum of squared deviations from it, and the Int count. Integers give Float."""
-where: _Elementwise3
-"""b where the Bool a holds, else c."""
+        `bias` is added to the scores, and False in `mask` hides one. Key and value may have fewer heads than the query.
+        Returns the output, the Float logsumexp of the scores, and the seed and offset that `sdpfa_bwd` takes."""
+    segment_set: _Elementwise1
+    """A copy of x that ends a kernel: its users run in a later one."""
+    def select(self, arg: _TensorView, index: _ScalarLike, dim: int) -> _TensorView:
+        """The slice at one index of an axis, without that axis."""
+    set: _Elementwise1
+    """A copy of x."""
+    def shape(self, arg: _TensorView) -> _Vector:
+        """The size of every axis."""
+    sigmoid: _Elementwise1
+    """1 / (1 + exp(-x))."""
+    sign: _Elementwise1
+    """-1, 0 or 1; 0 for NaN."""
+    signbit: _Elementwise1
+    """Whether the sign bit is set."""
+    silu: _Elementwise1
+    """x * sigmoid(x)."""
+    sin: _Elementwise1
+    """Sine."""
+    sinh: _Elementwise1
+    """Hyperbolic sine."""
+    def size(self, arg: _TensorView, dim: int) -> _Scalar:
+        """The size of one axis, as a scalar."""
+    def slice(self, arg: _TensorView, start_indices: _Sizes, end_indices: _Sizes, strides: _Sizes | None = ..., manual_normalization: bool = ...) -> _TensorView:
+        """Keep `start:end:stride` of every axis. Bounds are clamped, unless `manual_normalization` vouches for them."""
+    def softmax(self, arg: _TensorView, dim: int = ...) -> _TensorView:
+        """exp(x) over its sum along an axis, without overflow."""
+    sqrt: _Elementwise1
+    """Square root."""
+    def squeeze(self, arg: _TensorView, dims: _Axes, squeeze_expanded: bool = ...) -> _TensorView:
+        """Drop axes of size 1, and with the flag expanded axes too."""
+    def stride_order(self, arg: _TensorView, stride_order: Sequence[int]) -> _TensorView:
+        """The same values, laid out densely in this order if they are an output; 0 marks the fastest axis."""
+    sub: _Elementwise2
+    """a - b."""
+    @overload
+    def sub_alpha(self, a: _TensorView, b: _Operand, s: _Operand) -> _TensorView:
+        """a - b * s."""
+    @overload
+    def sub_alpha(self, a: _Operand, b: _Operand, s: _Operand) -> _Val:
+        """a - b * s."""
+    def sum(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
+        """Add up along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+    def take_along_axis(self, arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
+        """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
+    tan: _Elementwise1
+    """Tangent."""
+    tanh: _Elementwise1
+    """Hyperbolic tangent."""
+    def tensor_sizes(self, arg: _TensorView) -> list[_Scalar]:
+        """The size of every axis, as a list of scalars."""
+    @overload
+    def threshold(self, arg: _TensorView, threshold: _Operand, value: _Operand) -> _TensorView:
+        """`value` where `arg <= threshold`, and `arg` elsewhere, in the dtype of `arg`."""
+    @overload
+    def threshold(self, arg: _Operand, threshold: _Operand, value: _Operand) -> _Val:
+        """`value` where `arg <= threshold`, and `arg` elsewhere, in the dtype of `arg`."""
+    def topk(self, arg: _TensorView, k: _ScalarLike, dim: int = ..., largest: bool = ..., sorted: bool = ...) -> tuple[_TensorView, _TensorView]:
+        """The `k` largest or smallest values along an axis and their Int indices, in order only if `sorted`."""
+    def triu(self, arg: _TensorView, diagonal: _ScalarLike = ...) -> _TensorView:
+        """Zero what lies below a diagonal of the last two axes; 0 is the main one, and 1 the next above it."""
+    truediv: _Elementwise2
+    """a / b; integers become Float first."""
+    trunc: _Elementwise1
+    """Rounds toward zero."""
+    def uniform(self, minval: _ScalarLike, maxval: _ScalarLike, shape: _Sizes, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
+        """Uniform on [minval, maxval), from Philox. Without a seed and offset, torch's default generator gives them."""
+    def var(self, arg: _TensorView, dims: _Axes, correction: int = ..., keepdim: bool = ...) -> _TensorView:
+        """The variance along axes, dividing by max(N - correction, 0)."""
+    def var_mean(self, arg: _TensorView, dims: _Axes, correction: int = ..., keepdim: bool = ...) -> tuple[_TensorView, _TensorView]:
+        """The variance, as `var` gives it, and the mean."""
+    def welford(self, arg: _TensorView, dims: Sequence[int]) -> tuple[_TensorView, _TensorView, _TensorView]:
+        """The mean along axes, the sum of squared deviations from it, and the Int count. Integers give Float."""
+    where: _Elementwise3
+    """b where the Bool a holds, else c."""
+
+_ops: _Operators
+abs = _ops.abs
+acos = _ops.acos
+acosh = _ops.acosh
+add = _ops.add
+add_alpha = _ops.add_alpha
+addcmul = _ops.addcmul
+argsort = _ops.argsort
+asin = _ops.asin
+asinh = _ops.asinh
+at = _ops.at
+atan = _ops.atan
+atan2 = _ops.atan2
+atanh = _ops.atanh
+batch_norm = _ops.batch_norm
+bitwise_and = _ops.bitwise_and
+bitwise_left_shift = _ops.bitwise_left_shift
+bitwise_not = _ops.bitwise_not
+bitwise_or = _ops.bitwise_or
+bitwise_right_shift = _ops.bitwise_right_shift
+bitwise_xor = _ops.bitwise_xor
+broadcast = _ops.broadcast
+broadcast_in_dim = _ops.broadcast_in_dim
+cast = _ops.cast
+cat = _ops.cat
+ceil = _ops.ceil
+clamp = _ops.clamp
+complex = _ops.complex
+cos = _ops.cos
+cosh = _ops.cosh
+cummax = _ops.cummax
+cummin = _ops.cummin
+cumprod = _ops.cumprod
+cumsum = _ops.cumsum
+cutlass_nvfp4_grouped_mm = _ops.cutlass_nvfp4_grouped_mm
+div = _ops.div
+embedding_fwd = _ops.embedding_fwd
+eq = _ops.eq
+erf = _ops.erf
+erfc = _ops.erfc
+erfcinv = _ops.erfcinv
+erfinv = _ops.erfinv
+exp = _ops.exp
+exp2 = _ops.exp2
+expand = _ops.expand
+expm1 = _ops.expm1
+floor = _ops.floor
+fmod = _ops.fmod
+frac = _ops.frac
+full = _ops.full
+gather = _ops.gather
+gcd = _ops.gcd
+ge = _ops.ge
+gelu = _ops.gelu
+grouped_mm = _ops.grouped_mm
+gt = _ops.gt
+imag = _ops.imag
+index_select = _ops.index_select
+iota = _ops.iota
+isfinite = _ops.isfinite
+isinf = _ops.isinf
+isnan = _ops.isnan
+isneginf = _ops.isneginf
+isposinf = _ops.isposinf
+isreal = _ops.isreal
+layer_norm = _ops.layer_norm
+le = _ops.le
+lerp = _ops.lerp
+lgamma = _ops.lgamma
+linear = _ops.linear
+log = _ops.log
+log10 = _ops.log10
+log1p = _ops.log1p
+log2 = _ops.log2
+log_softmax = _ops.log_softmax
+logical_and = _ops.logical_and
+logical_not = _ops.logical_not
+logical_or = _ops.logical_or
+logical_right_shift = _ops.logical_right_shift
+lt = _ops.lt
+matmul = _ops.matmul
+max = _ops.max
+maximum = _ops.maximum
+mean = _ops.mean
+min = _ops.min
+minimum = _ops.minimum
+mod = _ops.mod
+mul = _ops.mul
+ne = _ops.ne
+neg = _ops.neg
+nextafter = _ops.nextafter
+normal = _ops.normal
+nv_block_quantize = _ops.nv_block_quantize
+nv_grouped_block_quantize = _ops.nv_grouped_block_quantize
+pad = _ops.pad
+permute = _ops.permute
+pow = _ops.pow
+preprocess_grouped_matmul_input_sf = _ops.preprocess_grouped_matmul_input_sf
+prod = _ops.prod
+rand_like = _ops.rand_like
+randn_like = _ops.randn_like
+real = _ops.real
+reciprocal = _ops.reciprocal
+relu = _ops.relu
+remainder = _ops.remainder
+reshape = _ops.reshape
+rms_norm = _ops.rms_norm
+round = _ops.round
+rsqrt = _ops.rsqrt
+scaled_mm = _ops.scaled_mm
+scatter = _ops.scatter
+sdpfa_bwd = _ops.sdpfa_bwd
+sdpfa_fwd = _ops.sdpfa_fwd
+segment_set = _ops.segment_set
+select = _ops.select
+set = _ops.set
+shape = _ops.shape
+sigmoid = _ops.sigmoid
+sign = _ops.sign
+signbit = _ops.signbit
+silu = _ops.silu
+sin = _ops.sin
+sinh = _ops.sinh
+size = _ops.size
+slice = _ops.slice
+softmax = _ops.softmax
+sqrt = _ops.sqrt
+squeeze = _ops.squeeze
+stride_order = _ops.stride_order
+sub = _ops.sub
+sub_alpha = _ops.sub_alpha
+sum = _ops.sum
+take_along_axis = _ops.take_along_axis
+tan = _ops.tan
+tanh = _ops.tanh
+tensor_sizes = _ops.tensor_sizes
+threshold = _ops.threshold
+topk = _ops.topk
+triu = _ops.triu
+truediv = _ops.truediv
+trunc = _ops.trunc
+uniform = _ops.uniform
+var = _ops.var
+var_mean = _ops.var_mean
+welford = _ops.welford
+where = _ops.where
