@@ -89,7 +89,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_a_miss_and_is_replaced(cache_folder, damage):
     original, _ = compile_afresh()
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.kernel")
     entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     for should_hit in (False, True):
         kernel, is_hit = compile_afresh()

@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <charconv>
 #include <cstring>
 
 #include "ir/require.h"
+#include "runtime/cache_eviction.h"
 #include "runtime/files.h"
 #include "runtime/options.h"
 
@@ -31,6 +33,22 @@ fs::path entry_path(const fs::path& directory, std::string_view key) {
   return directory / fmt::format("{:016x}.kernel", hash_of(key));
 }
 
+uint64_t byte_limit() {
+  const std::string text = environment("NVFUSER_CACHE_BYTES");
+  if (text.empty()) return uint64_t{1} << 30;
+  uint64_t limit = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
+  NVF_REQUIRE(error == std::errc() && end == text.data() + text.size(),
+              "NVFUSER_CACHE_BYTES must be a whole number of bytes, such as 1073741824, but is '{}'", text);
+  return limit;
+}
+
+/// A file's time of modification is its time of last use. The file system's own clock is too coarse to order uses.
+void mark_used(const fs::path& path) {
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+}
+
 bool publish(const fs::path& directory, std::string_view key, std::string_view entry) {
   std::error_code ignored;
   fs::create_directories(directory.parent_path(), ignored);
@@ -39,7 +57,12 @@ bool publish(const fs::path& directory, std::string_view key, std::string_view e
   const int descriptor = mkstemp(aside.data());
   if (descriptor < 0) return false;
   close(descriptor);
-  if (write_file(aside, entry) && std::rename(aside.c_str(), entry_path(directory, key).c_str()) == 0) return true;
+  const fs::path path = entry_path(directory, key);
+  if (write_file(aside, entry) && std::rename(aside.c_str(), path.c_str()) == 0) {
+    mark_used(path);
+    account_and_evict(directory, entry.size(), byte_limit());
+    return true;
+  }
   fs::remove(aside, ignored);
   return false;
 }
@@ -47,7 +70,7 @@ bool publish(const fs::path& directory, std::string_view key, std::string_view e
 }  // namespace
 
 fs::path cache_directory() {
-  if (const std::string chosen = environment("NVFUSER_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (std::string chosen = environment("NVFUSER_CACHE_DIR"); !chosen.empty()) return chosen;
   if (const fs::path caches = environment("XDG_CACHE_HOME"); !caches.empty()) return caches / "nvfuser";
   const fs::path home = environment("HOME");
   return home.empty() ? home : home / ".cache" / "nvfuser";
@@ -56,13 +79,16 @@ fs::path cache_directory() {
 std::optional<Binary> read_cached(std::string_view key) {
   const fs::path directory = cache_directory();
   if (directory.empty()) return std::nullopt;
-  const std::string entry = read_file(entry_path(directory, key));
+  byte_limit();  // refuses a bad value whether or not this is a hit
+  const fs::path path = entry_path(directory, key);
+  const std::string entry = read_file(path);
   Header header{};
   if (entry.size() < sizeof header + key.size()) return std::nullopt;
   std::memcpy(&header, entry.data(), sizeof header);
   const std::string_view rest = std::string_view(entry).substr(sizeof header);
   if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key))
     return std::nullopt;
+  mark_used(path);
   return Binary{std::string(rest.substr(key.size())), header.registers, header.spill_bytes};
 }
 

@@ -20,7 +20,7 @@ struct Binary {
 std::filesystem::path cache_directory();
 
 std::optional<Binary> read_cached(std::string_view key);
-/// Warns once if the folder cannot be written.
+/// Evicts old entries to stay within NVFUSER_CACHE_BYTES. Warns once if the folder cannot be written.
 void write_cached(std::string_view key, const Binary& binary);
 
 }  // namespace nvfuser

@@ -1,0 +1,14 @@
+#pragma once
+
+// Bounds the disk cache. Processes share a running total in a locked file, so only a full cache is scanned. The total
+// errs high, as when an entry is replaced, and each scan corrects it.
+
+#include <cstdint>
+#include <filesystem>
+
+namespace nvfuser {
+
+/// Counts an entry just written. If the entries then exceed `limit`, deletes the least recently used.
+void account_and_evict(const std::filesystem::path& directory, uint64_t added_bytes, uint64_t limit);
+
+}  // namespace nvfuser
