@@ -1,0 +1,48 @@
+"""A dot chart in SVG of each engine's time over the copy's."""
+
+from __future__ import annotations
+
+import math
+from html import escape
+
+from .results import OURS, Results
+
+_COLOURS = {"eager": "#aaaaaa", "inductor": "#e69f00", "upstream": "#cc79a7", OURS: "#0060b0"}
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 720, 240, 700, 76, 14
+_LEAST, _MOST = 0.7, 8
+
+
+def _x(ratio: float) -> int:
+    share = math.log(min(max(ratio, _LEAST), _MOST) / _LEAST, _MOST / _LEAST)
+    return round(_LEFT + share * (_RIGHT - _LEFT))
+
+
+def _text(x: int, y: int, words: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def _dot(x: int, y: int, engine: str) -> str:
+    return f'<circle cx="{x}" cy="{y}" r="{4 if engine == OURS else 3}" fill="{_COLOURS[engine]}"/>'
+
+
+def chart(results: Results) -> str:
+    ratios = {engine: found for engine in _COLOURS if (found := results.ratios(engine, "copy"))}
+    names = list(results.figures("copy"))
+    bottom = _TOP + _ROW * len(names)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 8}" '
+        'font-family="sans-serif" font-size="11">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        _text(8, 16, "GPU time over that of a copy of as many bytes; further left is faster"),
+        _text(8, 31, results.setting),
+    ]
+    for index, engine in enumerate(ratios):
+        parts += [_dot(_LEFT + 90 * index, 46, engine), _text(_LEFT + 90 * index + 8, 50, engine)]
+    for tick in (1, 1.5, 2, 3, 4, 6, _MOST):
+        parts.append(f'<path d="M{_x(tick)} {_TOP - 4}V{bottom}" stroke="{"#333" if tick == 1 else "#ddd"}"/>')
+        parts.append(_text(_x(tick), _TOP - 8, f"{tick}+" if tick == _MOST else str(tick), "middle"))
+    for index, name in enumerate(names):
+        y = _TOP + _ROW * index + _ROW // 2
+        parts += [_text(_LEFT - 8, y + 4, name, "end"), f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="#eee"/>']
+        parts += [_dot(_x(found[name]), y, engine) for engine, found in ratios.items() if name in found]
+    return "\n".join([*parts, "</svg>\n"])

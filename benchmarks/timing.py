@@ -1,0 +1,69 @@
+"""Clocks for the GPU and the host."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .algebra import as_list
+from .inputs import DEVICE
+
+_Result = TypeVar("_Result")
+
+_ROTATED_BYTES = 400 * 2**20  # several times the largest L2
+_MOST_SETS = 64
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def timed(action: Callable[[], _Result], *, waits: bool = False) -> tuple[float, _Result]:
+    """Seconds on the host, from an idle GPU until `action` returns or, if `waits`, until its kernels finish."""
+    synchronize()
+    start = time.perf_counter()
+    result = action()
+    if waits:
+        synchronize()
+    return time.perf_counter() - start, result
+
+
+def host_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor]) -> float:
+    calls = 50 if DEVICE == "cuda" else 1  # too few to fill the launch queue
+
+    def burst() -> None:
+        for _ in range(calls):
+            function(*inputs)
+
+    return statistics.median(timed(burst)[0] for _ in range(21)) / calls * 1e6
+
+
+def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], moved: int) -> tuple[float, list[Tensor]]:
+    """The time of a call that moves `moved` bytes, and the outputs of one more replay, made over NaNs."""
+    if DEVICE != "cuda":
+        seconds, outputs = timed(lambda: function(*inputs))
+        return seconds * 1e6, as_list(outputs)
+    count = min(max(_ROTATED_BYTES // moved + 1, 2), _MOST_SETS)
+    copies = [[tensor.clone() for tensor in inputs] for _ in range(count)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Kept, so that no call is given the memory of an earlier one.
+        results = [as_list(function(*copy)) for copy in copies]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    graph.replay()
+    for mark in marks:
+        graph.replay()
+        graph.replay()
+        mark.record()
+    for output in results[-1]:
+        output.fill_(torch.nan)
+    graph.replay()
+    synchronize()
+    milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+    return milliseconds * 1e3 / (2 * count), [output.clone() for output in results[-1]]

@@ -1,0 +1,121 @@
+"""The benchmark's fusions mean what their PyTorch forms mean, and its command survives bad cases."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import nvfuser
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from benchmarks import engines, latency  # noqa: E402
+from benchmarks.bars import bars  # noqa: E402
+from benchmarks.cases import CASES  # noqa: E402
+from benchmarks.checking import Expected, WrongResult  # noqa: E402
+from benchmarks.results import Results, Run  # noqa: E402
+
+WORKLOADS = {name.split()[0]: case.shrunken() for name, case in CASES.items()}
+
+
+def benchmark(*arguments, **environment):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False)
+
+
+def test_the_count_of_cases():
+    assert sum(case.times_gpu for case in CASES.values()) == 47
+    assert sum(case.times_host for case in CASES.values()) == 3
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_fusion_matches_its_pytorch_form(name):
+    assert engines.measure_fusion(nvfuser, WORKLOADS[name])["bytes"] > 0
+
+
+@pytest.mark.parametrize("name", ["softmax", "dropout_add_layer_norm"])
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.5, lambda y: y * torch.nan, torch.Tensor.float])
+def test_a_wrong_result_is_caught(name, spoil):
+    case = WORKLOADS[name]
+    inputs = case.inputs()
+    with pytest.raises(WrongResult):
+        Expected(case, inputs).check([spoil(case.eager(*inputs))])
+
+
+LATENCIES = latency.measurements({"layer_norm 8192x4096": WORKLOADS["layer_norm"]}, is_small=True)
+
+
+@pytest.mark.parametrize("name", LATENCIES)
+def test_a_latency_is_measured_under_its_conditions(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert all(figure >= 0 for figure in LATENCIES[name]().values())
+
+
+FAULTY_PEER = """
+import os
+from nvfuser import DataType, FusionDefinition as Sound
+
+class FusionDefinition(Sound):
+    def execute(self, inputs):
+        if len(inputs) == 2:
+            os._exit(7)
+        if len(inputs) == 4:
+            raise ValueError("refused")
+        return super().execute(inputs)
+"""
+
+
+def test_a_failure_or_a_crash_loses_one_case(tmp_path):
+    (tmp_path / "peer.py").write_text(FAULTY_PEER)
+    options = "--small", "--engines", "upstream", "--upstream", "peer", "--only", "adamw|^add_rms|^rms_norm 16x"
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert benchmark(*options, "--out", tmp_path, PYTHONPATH=path).returncode == 1
+    results = Results.load(tmp_path)
+    assert results.failures("upstream") == {
+        "adamw 4096x4096": "ValueError: refused",
+        "rms_norm 16x4096": "exit status 7",
+    }
+    assert list(results.figures("upstream")) == ["add_rms_norm 8192x4096"]
+
+
+def made_up_results():
+    def run(*times):
+        rows = {name: {"gpu_us": t, "host_us": t, "first_call_s": t} for name, t in zip("ab", times, strict=True)}
+        return Run("NVIDIA H100", {"torch": "2.11"}, rows)
+
+    return Results({"copy": run(10, 10), "nvfuser": run(8, 12.5), "inductor": run(20, 10), "upstream": run(40, 10)})
+
+
+def test_bars_follow_the_figures():
+    results = made_up_results()
+    assert [(bar.figure, bar.verdict) for bar in bars(results)][:6] == [
+        (pytest.approx(1), "pass"),
+        (1.25, "FAIL"),
+        (0.2, "pass"),
+        (1.25, "FAIL"),
+        (0.41, "pass"),
+        (None, "not measured"),
+    ]
+    results.rows("nvfuser")["b"] = {"failed": "wrong"}
+    assert next(bars(results)).verdict.startswith("FAIL")
+
+
+def test_the_page_is_written_from_json_alone(tmp_path):
+    for engine, run in made_up_results().runs.items():
+        run.save(tmp_path, engine)
+    page = tmp_path / "performance.md"
+    page.write_bytes((ROOT / "docs" / page.name).read_bytes())
+    texts = []
+    for _ in range(2):
+        assert benchmark("--report", tmp_path, "--page", page).returncode == 0
+        texts.append(page.read_text())
+    assert texts[0] == texts[1]
+    assert all(
+        part in texts[0] for part in ("NVIDIA H100, torch 2.11", "| b | 10.0 | 10.0 | 10.0 | 12.5 |", "## Method")
+    )
+    ElementTree.parse(page.with_suffix(".svg"))
