@@ -10,6 +10,7 @@ from support import DEVICE, assert_close, assert_equal, counting, execute, run_p
 import nvfuser
 import nvfuser_direct
 from nvfuser import DataType, FusionDefinition, Scalar, Tensor
+from nvfuser_direct import _C_DIRECT
 
 both_modules = pytest.mark.parametrize("module", [nvfuser, nvfuser_direct], ids=lambda module: module.__name__)
 
@@ -275,6 +276,50 @@ def test_what_is_not_available_says_so():
         nvfuser_direct.multidevice.DeviceMesh([0, 1])
     with pytest.raises(NotImplementedError, match="left out"):
         nvfuser_direct.nvf_cutlass.nvfp4_scaled_mm()
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (nvfuser, "DeviceMesh"),
+        (nvfuser._C, "LaunchParams"),
+        (nvfuser_direct, "PythonProfiler"),
+        (_C_DIRECT, "KernelExecutor"),
+    ],
+)
+def test_a_name_that_is_not_available_imports_and_says_so(module, name):
+    with pytest.raises(NotImplementedError, match=f"{name}: .* is not available yet"):
+        getattr(module, name)()
+
+
+def test_a_multidevice_schedule_is_not_passed_over():
+    class Sharded(FusionDefinition):
+        def multidevice_schedule(self): ...
+
+    with pytest.raises(NotImplementedError, match="one GPU"):
+        Sharded()
+
+
+def test_enums_and_native_modules():
+    assert nvfuser._C.FusionDefinition is FusionDefinition
+    assert _C_DIRECT.Fusion is nvfuser_direct.Fusion
+    assert getattr(nvfuser.MemoryType, "global") == _C_DIRECT.MemoryType["global"] != nvfuser.CacheOp["global"]
+    assert nvfuser.SchedulerType.pointwise != nvfuser_direct.SchedulerType.reduction
+    assert nvfuser.ParallelType.tma != nvfuser.LoadStoreOpType.tma
+    with nvfuser_direct.FusionDefinition() as fd, pytest.raises(RuntimeError, match="mesh_x is not available"):
+        fd.define_tensor([-1]).axis(0).parallelize(nvfuser_direct.ParallelType.mesh_x)
+
+
+def test_print_kernel_makes_up_inputs_that_fit():
+    with nvfuser_direct.FusionDefinition() as fd:
+        x = fd.define_tensor([-1, 3, -1], contiguity=[None, True, True], stride_order=[0, 2, 1])
+        factor = fd.ops.mul(fd.define_tensor([], is_cpu=True), fd.define_scalar())
+        fd.add_output(fd.ops.sum(fd.ops.mul(x, factor), [0]))
+    assert "__global__" in fd.fusion.print_kernel()
+    with nvfuser_direct.FusionDefinition() as fd:
+        fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), [7]))
+    with pytest.raises(RuntimeError, match="get_cuda_kernel takes real ones: reshape"):
+        fd.fusion.print_kernel()
 
 
 def test_direct_definition_needs_outputs():

@@ -1,9 +1,13 @@
-"""Faults that the fuzzer found, each cut down to a few ops."""
+"""Faults found by the fuzzer or in use, each cut down to a few ops."""
+
+import sys
 
 import pytest
-from support import assert_equal, execute, sample
+import torch
+from support import DEVICE, assert_equal, define, execute, on_both_evaluators, sample
 
-from nvfuser import FusionDefinition
+import nvfuser_direct
+from nvfuser import DataType, FusionDefinition
 
 
 @pytest.mark.parametrize("y_shape", [(4, 4), (3, 4, 4)])
@@ -16,3 +20,62 @@ def test_an_update_through_a_temporary_beside_one_that_reads_its_target(y_shape)
         fd.add_output(fd.ops.add(x, y), alias_input=y)
     execute(fd, [a, b])
     assert_equal([a, b], expected)
+
+
+def test_partial_sums_of_different_splits_are_different_fusions():
+    x = sample(3, 8, dtype=torch.int64)
+    for factor in (2, 4):
+        with nvfuser_direct.FusionDefinition() as fd:
+            total = fd.ops.sum(fd.from_pytorch(x), [1])
+            fd.add_output(total.split(1, factor).rfactor([1]))
+        assert_equal(execute(fd, [x]), x.view(3, -1, factor).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"),
+    [
+        (lambda ops, n: ops.pow(2, n), 64),
+        (lambda ops, n: ops.pow(-1, -n) + ops.pow(n, -1), 1),
+        (lambda ops, n: ops.gcd(n, 4), 2),
+        (lambda ops, n: ops.relu(-n) + ops.sign(n), 1),
+        (lambda ops, n: ~(-n), 5),
+        (lambda ops, n: ops.where(~(n > 3), 1, 2), 2),
+        (lambda ops, n: ops.cast(ops.clamp(n * 0.75, 0.0, 3.0), DataType.Int), 3),
+        (lambda ops, n: ops.cast(ops.fmod(n, 4.0) + ops.remainder(n, 5.0), DataType.Int), 3),
+    ],
+)
+@on_both_evaluators
+def test_sizes_from_exact_arithmetic(evaluate, length, expected):
+    assert_equal(evaluate(lambda ops, n: ops.iota(length(ops, n)), [6]), torch.arange(expected))
+
+
+@on_both_evaluators
+def test_indexing_a_tensor_of_rank_0(evaluate):
+    def body(ops, x, first):
+        x, index = ops.sum(x), ops.squeeze(first, [0])
+        picked = [ops.gather(x, index, 0), ops.take_along_axis(x, index, -1), ops.index_select(x, first, 0)]
+        return [*picked, ops.scatter(x, index, 2, 0), ops.scatter(x, index, ops.neg(x), 0)]
+
+    outputs = evaluate(body, [torch.tensor([3, 4], device=DEVICE), torch.tensor([0], device=DEVICE)])
+    assert_equal(outputs, [*torch.tensor([7, 7, 7, 2, -7])])
+
+
+@on_both_evaluators
+def test_the_largest_step_keeps_the_first_element(evaluate):
+    x = sample(9)
+    assert_equal(evaluate(lambda ops, x: -ops.slice(x, [2], [sys.maxsize], [sys.maxsize]), [x]), -x[2:3])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda ops, x: ops.cat([ops.expand(ops.sum(x), [2**55])] * 600), "cat: .* too large"),
+        (lambda ops, x: ops.iota(2**62), "iota: .* too large"),
+        (lambda ops, x: ops.matmul(x, x), r"matmul, on tensors of sizes \[\[4, 6\], \[4, 6\]\]"),
+        (lambda ops, x: ops.broadcast_in_dim(x, [4, 6], [1, 0]), "broadcast_dims must increase"),
+    ],
+)
+def test_refusals_name_their_op(body, message):
+    inputs = [sample(4, 6)]
+    with pytest.raises(RuntimeError, match=message):
+        define(body, inputs).execute(inputs)

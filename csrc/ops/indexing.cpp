@@ -1,5 +1,7 @@
 #include "ops/indexing.h"
 
+#include <algorithm>
+
 #include "ops/alias.h"
 #include "ops/arith.h"
 #include "ops/building.h"
@@ -11,12 +13,16 @@ int64_t checked_axis(std::string_view op, TensorView* x, TensorView* index, int6
   require_values(op, {x, index});
   NVF_REQUIRE(kindOf(index->dtype()) == TypeKind::Integer, "{}: the index must hold integers, but got {}", op,
               index->dtype());
-  return wrapAxis(op, axis, x->rank());
+  return wrapAxis(op, axis, std::max<int64_t>(x->rank(), 1));
 }
+
+/// As in torch, an operand of rank 0 is indexed as a vector of one element.
+TensorView* at_least_vector(TensorView* x) { return x->rank() == 0 ? broadcast(x, {true}) : x; }
 
 TensorView* define_gather(std::string_view op, TensorView* x, int64_t axis, TensorView* index) {
   NVF_REQUIRE(index->rank() == x->rank(), "{}: expected an index of the operand's rank {}, but got rank {}", op,
               x->rank(), index->rank());
+  if (x->rank() == 0) return squeeze(define_gather(op, at_least_vector(x), 0, at_least_vector(index)), {0});
   Domain axes;
   for (const IterDomain* id : index->dims()) axes.push_back(axis_of_extent(id->extent()));
   return define(OpKind::Gather, op, {x, maybeCastOp(DataType::Int, index)}, axes, x->dtype(), {axis});
@@ -33,6 +39,7 @@ TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis) {
   axis = checked_axis(op, x, index, axis);
   NVF_REQUIRE(index->rank() == x->rank(), "{}: expected an index of the operand's rank {}, but got rank {}", op,
               x->rank(), index->rank());
+  if (x->rank() == 0) return squeeze(takeAlongAxis(at_least_vector(x), at_least_vector(index), 0), {0});
   std::vector<Val*> x_sizes = shape(x);
   std::vector<Val*> index_sizes = shape(index);
   for (int64_t other = 0; other < x->rank(); ++other) {
@@ -70,6 +77,10 @@ TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src) {
               index->toString(), src->toString());
   NVF_REQUIRE(!tensor || tensor->dtype() == x->dtype(), "scatter: expected src of the operand's dtype {}, but got {}",
               x->dtype(), src->dtype());
+  if (x->rank() == 0) {
+    Val* source = tensor ? at_least_vector(src->as<TensorView>()) : src;
+    return squeeze(scatter(at_least_vector(x), 0, at_least_vector(index), source), {0});
+  }
   Domain axes;
   for (const IterDomain* id : x->dims()) axes.push_back(axis_of_extent(id->extent()));
   return define(OpKind::Scatter, "scatter", {x, maybeCastOp(DataType::Int, index), maybeCastOp(x->dtype(), src)}, axes,
@@ -79,7 +90,8 @@ TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src) {
 TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index) {
   axis = checked_axis("index_select", x, index, axis);
   NVF_REQUIRE(index->rank() <= 1, "index_select: expected an index of rank 0 or 1, but got rank {}", index->rank());
-  if (index->rank() == 0) index = broadcast(index, {true});
+  if (x->rank() == 0) return squeeze(indexSelect(at_least_vector(x), 0, index), {0});
+  index = at_least_vector(index);
   std::vector<Val*> sizes = shape(x);
   sizes[axis] = size(index, 0);
   return define_gather("index_select", x, axis, broadcast_in_dim(index, sizes, {axis}));

@@ -160,6 +160,8 @@ class Binder {
     const Shape shape = sizes(expr);
     NVF_REQUIRE(std::ranges::none_of(shape, [](int64_t size) { return size < 0; }),
                 "{}: sizes must not be negative, but got {}", expr.opName(), shape);
+    // A library call lists the sizes of all its results together.
+    if (expr.kind() != OpKind::Library) require_countable(expr.opName(), shape);
     return shape;
   }
 

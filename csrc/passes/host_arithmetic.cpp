@@ -1,6 +1,7 @@
 #include "passes/host_arithmetic.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "index/arithmetic.h"
 
@@ -20,7 +21,16 @@ Answer compare(std::string_view op, T a, T b) {
   return std::nullopt;
 }
 
-Answer on_integers(std::string_view op, int64_t a, int64_t b) {
+uint64_t power(int64_t base, int64_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  uint64_t result = 1;
+  for (uint64_t factor = base, rest = exponent; rest != 0; factor *= factor, rest >>= 1) {
+    if (rest & 1) result *= factor;
+  }
+  return result;
+}
+
+Answer on_integers(std::string_view op, int64_t a, int64_t b, bool is_bool) {
   const auto wrapped = [](uint64_t value) { return static_cast<int64_t>(value); };
   const auto bits = static_cast<uint64_t>(a);
   if (op == "add") return wrapped(bits + b);
@@ -28,12 +38,17 @@ Answer on_integers(std::string_view op, int64_t a, int64_t b) {
   if (op == "mul") return wrapped(bits * b);
   if (op == "neg" || (op == "div" && b == -1)) return wrapped(-bits);
   if (op == "abs") return wrapped(a < 0 ? -bits : bits);
+  if (op == "pow") return wrapped(power(a, b));
+  if (op == "gcd" && a >= 0 && b >= 0) return std::gcd(a, b);
+  if (op == "sign") return int64_t{(a > 0) - (a < 0)};
+  if (op == "relu") return std::max<int64_t>(a, 0);
   if (op == "maximum") return std::max(a, b);
   if (op == "minimum") return std::min(a, b);
   if (op == "ceil" || op == "floor" || op == "trunc" || op == "round") return a;
   if (op == "bitwise_and" || op == "logical_and") return a & b;
   if (op == "bitwise_or" || op == "logical_or") return a | b;
   if (op == "bitwise_xor") return a ^ b;
+  if (op == "bitwise_not") return is_bool ? a ^ 1 : ~a;
   if (op == "logical_not") return a == 0;
   if (op == "bitwise_left_shift" && 0 <= b && b < 64) return wrapped(bits << b);
   if (op == "bitwise_right_shift" && 0 <= b && b < 64) return a >> b;
@@ -59,6 +74,12 @@ Answer on_reals(std::string_view op, double a, double b) {
   if (op == "floor") return std::floor(a);
   if (op == "trunc") return std::trunc(a);
   if (op == "round") return std::nearbyint(a);
+  if (op == "fmod") return std::fmod(a, b);
+  if (op == "remainder" && a >= 0 && b > 0) return std::fmod(a, b);
+  // NaN and the order of signed zeros are left to the kernel.
+  const bool is_ordered = a < b || a > b || (a == b && std::signbit(a) == std::signbit(b));
+  if (op == "maximum" && is_ordered) return std::max(a, b);
+  if (op == "minimum" && is_ordered) return std::min(a, b);
   return compare(op, a, b);
 }
 
@@ -75,7 +96,8 @@ Answer compute_on_host(std::string_view op, std::span<const PolymorphicValue> op
   } else if (op == "where") {
     answer = operands[std::get<bool>(a) ? 1 : 2];
   } else if (kindOf(a) <= TypeKind::Integer) {
-    answer = on_integers(op, std::get<int64_t>(as(DataType::Int, a)), std::get<int64_t>(as(DataType::Int, b)));
+    answer = on_integers(op, std::get<int64_t>(as(DataType::Int, a)), std::get<int64_t>(as(DataType::Int, b)),
+                         result == DataType::Bool);
   } else if (kindOf(a) == TypeKind::Floating) {
     answer = on_reals(op, std::get<double>(a), std::get<double>(b));
   }

@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kMostPieces = 16;
 constexpr int64_t kMostBytes = int64_t{1} << 60;
 
+}  // namespace
+
 void require_countable(std::string_view op, const Shape& shape) {
   int64_t bytes = Node::kVectorBytes;
   for (const int64_t size : shape) {
@@ -18,8 +20,6 @@ void require_countable(std::string_view op, const Shape& shape) {
                 "{}: a tensor of sizes {} is too large", op, shape);
   }
 }
-
-}  // namespace
 
 NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
   return graph.add({.kind = NodeKind::View,
@@ -166,6 +166,7 @@ NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis) {
     NVF_REQUIRE(others == cat.shape, "cat: sizes may differ only on axis {}, but got {} and {}", axis,
                 graph[pieces[0]].shape, graph[piece].shape);
     cat.shape[axis] += graph[piece].shape[axis];
+    require_countable("cat", cat.shape);
     if (graph[piece].shape[axis] > 0) cat.operands.push_back(piece);
   }
   if (cat.operands.size() <= 1) return graph.add_copy(cat.operands.empty() ? pieces[0] : cat.operands[0]);

@@ -6,6 +6,9 @@
 
 namespace nvfuser {
 
+/// Refuses sizes whose count of bytes could overflow in index arithmetic.
+void require_countable(std::string_view op, const Shape& shape);
+
 NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map);
 /// `is_new` has a flag for each axis of the result.
 NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new);

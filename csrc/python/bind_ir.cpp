@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ir/fusion_guard.h"
+#include "ir/require.h"
 #include "ops/alias.h"
 #include "python/bindings.h"
 
@@ -11,6 +12,11 @@ using namespace py::literals;
 
 template <class Node, class... Bases>
 using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>>;
+
+/// In the order of ParallelType, which ends at grid_z. The rest exist for programs to name.
+constexpr std::array kParallelTypes = {"serial", "unroll", "vectorize", "block_x",  "block_y", "block_z",
+                                       "grid_x", "grid_y", "grid_z",    "unswitch", "mma",     "tma",
+                                       "mesh_x", "mesh_y", "mesh_z",    "stream"};
 
 void bind_enums(py::module_& module) {
   py::enum_<DataType> data_type(module, "DataType");
@@ -24,9 +30,13 @@ void bind_enums(py::module_& module) {
   });
 
   py::enum_<ParallelType> parallel_type(module, "ParallelType");
-  constexpr std::array names = {"serial",  "unroll", "vectorize", "block_x", "block_y",
-                                "block_z", "grid_x", "grid_y",    "grid_z"};
-  for (size_t i = 0; i < names.size(); ++i) parallel_type.value(names[i], static_cast<ParallelType>(i));
+  for (uint8_t i = 0; const char* name : kParallelTypes) parallel_type.value(name, static_cast<ParallelType>(i++));
+}
+
+void parallelize(IterDomain& axis, ParallelType type) {
+  NVF_REQUIRE(type <= ParallelType::BIDz, "parallelize: ParallelType.{} is not available yet",
+              kParallelTypes.at(static_cast<size_t>(type)));
+  axis.parallelize(type);
 }
 
 Val* size_of(TensorView* tensor, int64_t axis) {
@@ -65,7 +75,7 @@ void bind_nodes(py::module_& module) {
   NodeClass<IterDomain, Val>(module, "IterDomain")
       .def("extent", &IterDomain::extent)
       .def("is_reduction", &IterDomain::isReduction)
-      .def("parallelize", &IterDomain::parallelize, "parallel_type"_a);
+      .def("parallelize", &parallelize, "parallel_type"_a);
   NodeClass<TensorView, Val>(module, "TensorView")
       .def_property_readonly("ndim", &TensorView::rank)
       .def("size", &size_of, "dim"_a)
@@ -75,6 +85,9 @@ void bind_nodes(py::module_& module) {
       .def("is_cpu_scalar", &TensorView::isCpuScalar)
       .def("has_allocation", &TensorView::hasAllocation)
       .def("memory_order", &TensorView::memoryOrder)
+      .def("has_root", &TensorView::hasRoot)
+      .def("get_root_domain", &TensorView::getRootDomain)
+      .def("get_logical_domain", &TensorView::getLogicalDomain)
       .def("axis", &TensorView::axis, "index"_a)
       .def("split", &TensorView::split, "axis"_a, "factor"_a, "inner_split"_a = true)
       .def("merge", py::overload_cast<int64_t, int64_t>(&TensorView::merge), "axis_o"_a, "axis_i"_a)

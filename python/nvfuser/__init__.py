@@ -1,6 +1,6 @@
 """A fusion compiler for NVIDIA GPUs: describe tensor maths, and run it as generated CUDA kernels."""
 
-from . import _C, _nvrtc, nvfuser_version, pytorch_utils
+from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils
 from ._C import DataType, ParallelType, stats
 from ._caches import (
     FusionCache,
@@ -9,17 +9,22 @@ from ._caches import (
     logger,
     serialize,
 )
+from ._enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
 from ._handles import Scalar, Tensor, Vector
 from ._layout import compute_contiguity, compute_tensor_descriptor
 from ._legacy import FusionDefinition, clone
 from .nvfuser_version import __version__, version
 
 __all__ = [
+    "CacheOp",
     "DataType",
     "FusionCache",
     "FusionDefinition",
+    "LoadStoreOpType",
+    "MemoryType",
     "ParallelType",
     "Scalar",
+    "SchedulerType",
     "Tensor",
     "Vector",
     "__version__",
@@ -36,11 +41,7 @@ __all__ = [
     "version",
 ]
 
-# Upstream implements these natively, and programs import them from there.
-vars(_C).update(
-    {
-        each.__name__: each
-        for each in (FusionCache, Scalar, Tensor, Vector, compute_contiguity, compute_tensor_descriptor)
-    }
-)
+globals().update(_unavailable.LEGACY)
+# Upstream implements most of these natively, and programs import them from there.
+vars(_C).update({name: globals()[name] for name in __all__}, **_unavailable.LEGACY)
 _nvrtc.register_candidates()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
@@ -93,6 +93,10 @@ class Definition:
         program = self._executor.compile_for(inputs, _C.Target(target))
         print(program.dump_text, end="")
         return program
+
+    def profile(self) -> NoReturn:
+        """Not available yet."""
+        raise ValueError("profile: no run has had profile=True, which is not available yet")
 
     def debug_output(self) -> str | None:
         """What the latest call with `capture_debug_output=True` captured."""

@@ -34,6 +34,9 @@ class FusionDefinition(Definition):
     _module = "nvfuser"
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
+        # Unlike `schedule`, it changes results, so it cannot be passed over.
+        if hasattr(self, "multidevice_schedule"):
+            raise NotImplementedError("multidevice_schedule: this nvfuser runs a fusion on one GPU")
         super().__init__()
         self.ops = Operators(self)
         #: In a definition that `segment` made: for each input's and output's index, its index in the original.

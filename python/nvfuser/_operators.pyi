@@ -98,7 +98,7 @@ class Operators:
     def broadcast(self, arg: _TensorView, is_broadcast_dim: Sequence[bool]) -> _TensorView:
         """Insert an axis of size 1 for each True; there is one flag for each axis of the result."""
     def broadcast_in_dim(self, arg: _TensorView, shape: _Sizes, broadcast_dims: Sequence[int]) -> _TensorView:
-        """Make axis i into axis `broadcast_dims[i]` of a tensor of this shape, repeating along the rest."""
+        """Put the axes, in order, at `broadcast_dims` of a tensor of this shape, repeating along the rest."""
     @overload
     def cast(self, arg: _TensorView, dtype: DataType) -> _TensorView:
         """Convert to `dtype`, rounding as torch's `.to(dtype)` does. Complex to real warns, and keeps the real part."""

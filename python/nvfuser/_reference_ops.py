@@ -106,7 +106,11 @@ def _expand(_: list[int], x: Tensor, *sizes: Tensor) -> Tensor:
 
 def _slice(_: list[int], x: Tensor, *bounds: Tensor) -> Tensor:
     numbers = _ints(bounds)
-    return x[tuple(slice(*numbers[axis :: x.ndim]) for axis in range(x.ndim))]
+    ranges = [numbers[axis :: x.ndim] for axis in range(x.ndim)]
+    # Torch's count of elements overflows with a huge step.
+    return x[
+        tuple(slice(start, end, min(step, size + 1)) for (start, end, step), size in zip(ranges, x.shape, strict=True))
+    ]
 
 
 def _pad(_: list[int], x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:

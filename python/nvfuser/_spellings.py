@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._C import TensorView
+from ._ops.building import require
 from ._record import unwrapped
 
 _RENAMED = {
@@ -21,6 +22,15 @@ def _has_scalar(bias_and_mask: tuple[Any, ...]) -> bool:
     return any(each is not None and not isinstance(each, TensorView) for each in unwrapped(bias_and_mask))
 
 
+def _require_increasing(broadcast_dims: object) -> None:
+    """Others would read as a transpose, which the op never makes."""
+    if isinstance(broadcast_dims, list | tuple) and all(type(axis) is int and axis >= 0 for axis in broadcast_dims):
+        require(
+            list(broadcast_dims) == sorted(broadcast_dims),
+            f"broadcast_in_dim: broadcast_dims must increase, but got {list(broadcast_dims)}; permute first",
+        )
+
+
 def respelled(
     op: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_legacy: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -29,6 +39,8 @@ def respelled(
         renamed = [(_RENAMED[op].get(name, name), each) for name, each in renamed]
     elif op == "sdpfa_fwd" and len(args) <= 6 and (is_legacy or _has_scalar(args[3:5])):
         args, renamed = args[:3], [*zip(_ATTENTION_SCALARS, args[3:], strict=False), *renamed]
+    elif op == "broadcast_in_dim" and is_legacy:
+        _require_increasing(args[2] if len(args) > 2 else kwargs.get("broadcast_dims"))
     if len(dict(renamed)) < len(renamed):
         raise TypeError(f"{op}: an argument is given twice")
     return args, dict(renamed)

@@ -9,6 +9,15 @@ from . import _C
 from ._record import declaration, identity
 
 
+def _derivation(axis: _C.Val, roots: list[int]) -> object:
+    """The splits and merges that lead from the root axes with these names to this one."""
+    step = axis.definition()
+    if step is None or axis.name() in roots:
+        return roots.index(axis.name())
+    place = [each.name() for each in step.outputs()].index(axis.name())
+    return step.op_name(), step.attributes(), place, [_derivation(each, roots) for each in step.inputs()]
+
+
 def digest(fusion: _C.Fusion) -> bytes:
     """A hash of all that a run depends on. Names, dead code and the way that the calls were spelled are left out."""
     numbers: dict[tuple[bool, int], int] = {}
@@ -22,6 +31,9 @@ def digest(fusion: _C.Fusion) -> bytes:
         return value.dtype().value, bits
 
     def defined(value: _C.Val) -> object:
+        if isinstance(value, _C.TensorView) and value.has_root():  # the partial result of an rfactor
+            roots = [axis.name() for axis in value.get_root_domain()]
+            return named(value), [_derivation(axis, roots) for axis in value.get_logical_domain()]
         if isinstance(value, _C.TensorView) and (value.has_allocation() or value.definition() is None):
             return named(value), declaration(value)
         return named(value), value.dtype().value

@@ -1,8 +1,9 @@
 """nvFuser's newer Python interface, whose values are the IR's own. It shares its compiler and caches with `nvfuser`."""
 
-from nvfuser import DataType, ParallelType, __version__, compute_tensor_descriptor, stats, version
+from nvfuser import DataType, ParallelType, __version__, _unavailable, compute_tensor_descriptor, stats, version
 from nvfuser._C import Expr, IterDomain, Statement, TensorView, Val
 from nvfuser._caches import LRUCache
+from nvfuser._enums import CacheOp, CommunicatorBackend, IdMappingMode, LoadStoreOpType, MemoryType, SchedulerType
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion, FusionGuard
 from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
@@ -13,16 +14,22 @@ from ._lru_fusion_cache import LruFusionCache
 from .multidevice import execute_with_dtensors
 
 __all__ = [
+    "CacheOp",
+    "CommunicatorBackend",
     "DataType",
     "Expr",
     "Fusion",
     "FusionDefinition",
     "FusionExecutorCache",
     "FusionGuard",
+    "IdMappingMode",
     "IterDomain",
     "LRUCache",
+    "LoadStoreOpType",
     "LruFusionCache",
+    "MemoryType",
     "ParallelType",
+    "SchedulerType",
     "Statement",
     "TensorView",
     "Val",
@@ -42,3 +49,8 @@ __all__ = [
     "validate_with_auto_inferred_outputs",
     "version",
 ]
+
+# Last, since it takes the names above.
+from . import _C_DIRECT as _C_DIRECT
+
+globals().update(_unavailable.DIRECT)

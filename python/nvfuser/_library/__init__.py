@@ -62,6 +62,12 @@ def call(name: str, operands: Sequence[Any], layouts: Sequence[Layout]) -> list[
     place = operands[0].device.type
     options = {"dtype": layouts[0][2]} if name in _TAKE_DTYPE else {}
     with torch.no_grad(), torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext():
-        results = FUNCTIONS[name](*_arguments(operands), **options)
+        try:
+            results = FUNCTIONS[name](*_arguments(operands), **options)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:  # callers catch running out of memory by its class
+                raise
+            sizes = [list(each.shape) for each in operands if isinstance(each, Tensor)]
+            raise RuntimeError(f"{name}, on tensors of sizes {sizes}: {error}") from error
         results = [results] if isinstance(results, Tensor) else results
         return [_laid_out(name, result, layout) for result, layout in zip(results, layouts, strict=True)]

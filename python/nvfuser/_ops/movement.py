@@ -30,7 +30,7 @@ def broadcast(arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
 
 @op
 def broadcast_in_dim(arg: TensorView, shape: Sizes, broadcast_dims: Sequence[int]) -> TensorView:
-    """Make axis i into axis `broadcast_dims[i]` of a tensor of this shape, repeating along the rest."""
+    """Put the axes, in order, at `broadcast_dims` of a tensor of this shape, repeating along the rest."""
     return _C.ops.broadcast_in_dim(arg, shape, broadcast_dims)
 
 
