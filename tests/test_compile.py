@@ -77,7 +77,7 @@ def test_a_small_view_with_huge_strides_gets_64_bit_indices():
 
 def test_last_cuda_code_follows_the_latest_call():
     x = sample(8, 64)
-    fd = define(softmax, [x])
+    fd = define(lambda ops, x: softmax(ops, ops.add(x, 0.8125)), [x])  # equal definitions share their latest call
     with pytest.raises(RuntimeError, match="has not run as a kernel yet"):
         fd.last_cuda_code()
     execute(fd, [x])

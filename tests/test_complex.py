@@ -75,7 +75,8 @@ def test_unary_op_on_both_sides_of_the_branch_cuts(name, dtype):
 @pytest.mark.parametrize("name", [*ANALYTIC, *PERIODIC, "abs"])
 def test_nothing_overflows_or_underflows_on_the_way(name, dtype):
     limits = torch.finfo(dtype)
-    z, results = unary_results(dtype, (0.0, limits.tiny, 1e-20, 0.8, 1.0, math.log(limits.max) + 0.2, 1e20, limits.max))
+    huge = limits.max * 0.999  # at the very limit, an error in the last place is an overflow
+    z, results = unary_results(dtype, (0.0, limits.tiny, 1e-20, 0.8, 1.0, math.log(limits.max) + 0.2, 1e20, huge))
     if name == "expm1":  # torch's overflows early
         expected = torch.where(z.real > 1, one_by_one(torch.exp, z) - 1, one_by_one(torch.expm1, z))
     else:

@@ -57,7 +57,7 @@ def test_welford_mean_and_the_dtype_overload(evaluate):
         return *ops.welford(x, [0, -1]), ops.mean(x, 1, True), ops.mean(i), ops.sum(i, DataType.Double)
 
     x, i = sample(4, 5, 6) + 100, sample(9, dtype=torch.int64)
-    moments = [x.mean((0, 2)), x.var((0, 2), correction=0) * 24, torch.full((5,), 24)]
+    moments = [x.mean((0, 2)), (x.double().var((0, 2), correction=0) * 24).float(), torch.full((5,), 24)]
     assert_close(evaluate(body, [x, i]), [*moments, x.mean(1, True), i.float().mean(), i.sum(dtype=torch.float64)])
 
 
@@ -120,7 +120,8 @@ def test_embedding(evaluate, shape, max_norm, norm_type):
     index, weight = torch.randint(0, 9, shape, device=place), torch.randn(9, 8, device=place)
     own = weight.clone()
     outputs = evaluate(lambda ops, i, w: ops.embedding_fwd(i, w, 0, max_norm, norm_type), [index, own])
-    assert_close(outputs, functional.embedding(index, weight, 0, max_norm, norm_type or 2.0))
+    weight = weight.cpu()  # torch's CUDA kernel takes the infinity norm of any row to be 1
+    assert_close(outputs, functional.embedding(index.cpu(), weight, 0, max_norm, norm_type or 2.0))
     assert_close(own, weight)
 
 

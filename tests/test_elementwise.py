@@ -266,7 +266,13 @@ def test_op_matches_torch(name, dtype, results):
     else:
         limits = torch.finfo(expected.dtype)
         units_in_last_place = 1 if expected.dtype.itemsize < 4 else 8  # CUDA's maths library promises no better
-        assert_close(actual, expected, rtol=units_in_last_place * limits.eps, atol=limits.tiny)
+        # Near the zeros of lgamma, that promise is of an absolute error.
+        assert_close(
+            actual,
+            expected,
+            rtol=units_in_last_place * limits.eps,
+            atol=limits.eps if name == "lgamma" else limits.tiny,
+        )
     if expected.is_floating_point() and ROWS[name].has_signed_zero:
         is_zero = (actual == 0) & (expected == 0)
         assert_equal(actual[is_zero].signbit(), expected[is_zero].signbit())

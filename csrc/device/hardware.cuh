@@ -21,6 +21,28 @@ inline void load_words(const void* address, unsigned* words) {
   for (int i = 0; i < N; ++i) words[i] = loaded.at[i];
 }
 
+//: load_words_past_ends
+// Memory is mapped in far larger pieces than a vector, so one that holds any of a tensor is safe to read whole.
+template <int N>
+inline void load_words_past_ends(const void* address, unsigned* words) {
+  load_words<N>(address, words);
+}
+
+//: funnel_shift
+inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }
+
+//: prefetch
+inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+//: wait_for_previous_kernel
+// Also lets the next kernel be launched, to wait here in its turn.
+inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 //: store_words
 template <int N>
 inline void store_words(void* address, const unsigned* words) {
@@ -42,18 +64,44 @@ inline void cluster_announce_start() { asm volatile("barrier.cluster.arrive.rela
 //: cluster_wait
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: cluster_sync
-inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-  cluster_wait();
+//: open_counter expect_bytes send_word wait_for_bytes
+inline unsigned shared_address(const void* address) { return unsigned(__cvta_generic_to_shared(address)); }
+
+//: open_counter
+// A counter is an mbarrier, whose phase flips each time that the bytes expected have arrived.
+inline void open_counter(void* counter) {
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter))
+      : "memory");
 }
 
-//: peer_address
-// The same place in the shared memory of another block of the cluster.
-inline void* peer_address(void* own, int rank) {
-  void* peer;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(own), "r"(rank));
-  return peer;
+//: expect_bytes
+inline void expect_bytes(void* counter, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
+               : "memory");
+}
+
+//: send_word
+// To the same place and counter in the shared memory of another block of the cluster.
+inline void send_word(unsigned word, void* place, void* counter, int rank) {
+  const auto remote = [rank](const void* own) {
+    unsigned address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+    return address;
+  };
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(remote(place)),
+               "r"(word), "r"(remote(counter))
+               : "memory");
+}
+
+//: wait_for_bytes
+inline void wait_for_bytes(void* counter, int phase) {
+  for (unsigned has_flipped = 0; !has_flipped;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(has_flipped)
+                 : "r"(shared_address(counter)), "r"(phase)
+                 : "memory");
+  }
 }
 
 //: grid_sync

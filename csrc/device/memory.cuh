@@ -14,7 +14,9 @@ struct Packed {
 
   T operator[](int i) const {
     const unsigned bits = words[i / kPerWord] >> i % kPerWord * kBits;
-    if constexpr (kBits == 16) {
+    if constexpr (is_same<T, bool>) {
+      return (bits & 0xff) != 0;
+    } else if constexpr (kBits == 16) {
       return bit_cast<T>(static_cast<unsigned short>(bits));
     } else {
       return bit_cast<T>(static_cast<unsigned char>(bits));
@@ -29,15 +31,51 @@ struct Packed {
   }
 };
 
+//: Ragged
+// An aligned vector, of which only some lanes belong to the tensor.
+struct Ragged {
+  template <int N>
+  static void load(const void* address, unsigned* words) {
+    load_words_past_ends<N>(address, words);
+  }
+};
+
+//: Shifted
+// A vector at any address, cut out of the aligned ones that it lies in.
+struct Shifted {
+  template <int N>
+  static void load(const void* address, unsigned* words) {
+    const unsigned skipped = unsigned(uint64(address)) % (4 * N);
+    const char* aligned = static_cast<const char*>(address) - skipped;
+    unsigned both[2 * N];
+    load_words_past_ends<N>(aligned, both);
+    load_words_past_ends<N>(skipped ? aligned + 4 * N : aligned, both + N);
+#pragma unroll
+    for (int by = N / 2; by > 0; by /= 2) {
+#pragma unroll
+      for (int i = 0; i < N + by; ++i) both[i] = skipped & 4 * by ? both[i + by] : both[i];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) words[i] = funnel_shift(both[i], both[i + 1], 8 * skipped);
+  }
+};
+
 //: load_vector
-template <int Width, class T, class Registers>
+struct Aligned {
+  template <int N>
+  static void load(const void* address, unsigned* words) {
+    load_words<N>(address, words);
+  }
+};
+
+template <int Width, class Access = Aligned, class T, class Registers>
 inline void load_vector(const T* address, Registers& registers, int first) {
   constexpr int kWords = Width * sizeof(T) / 4;
   if constexpr (sizeof(T) < 4) {
-    load_words<kWords>(address, &registers.words[first * int(sizeof(T)) / 4]);
+    Access::template load<kWords>(address, &registers.words[first * int(sizeof(T)) / 4]);
   } else {
     unsigned words[kWords];
-    load_words<kWords>(address, words);
+    Access::template load<kWords>(address, words);
     memcpy(&registers[first], words, sizeof words);
   }
 }

@@ -63,27 +63,65 @@ inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
   }
 }
 
+//: Mailbox
+// Two counters of arriving bytes, then a half for each, which rounds use in turn. A peer cannot get two rounds
+// ahead, since it needs this block's totals to finish the one between.
+template <class Team, int Parts, class T, int N>
+struct Mailbox {
+  static constexpr int kWords = (sizeof(T) + 3) / 4;
+  static constexpr int kHalf = N * Parts * Team::kCount * kWords;
+
+  int* start;
+  int round;
+
+  void* counter() const { return start + 2 * (round & 1); }
+  int* slot(int i, int part) const {
+    return start + 4 + (round & 1) * kHalf + ((i * Parts + part) * Team::kCount + Team::number()) * kWords;
+  }
+};
+
 //: cluster_publish
 // Each block pushes its totals to every peer, so that nothing remote is read and blocks may exit freely.
 template <class Team, int Parts, class T, int N>
-inline void cluster_publish(const T (&totals)[N], T* partials) {
+inline void cluster_publish(const T (&totals)[N], int* start, int round) {
+  const Mailbox<Team, Parts, T, N> box{start, round};
+  if (threadIdx.x == 0) expect_bytes(box.counter(), 4 * box.kHalf);
   for (int peer = Team::member(); peer < Parts; peer += Team::kSize) {
-    T* remote = static_cast<T*>(peer_address(partials, peer));
 #pragma unroll
-    for (int i = 0; i < N; ++i) remote[(i * Parts + blockIdx.y) * Team::kCount + Team::number()] = totals[i];
+    for (int i = 0; i < N; ++i) {
+      unsigned words[decltype(box)::kWords] = {};
+      memcpy(words, &totals[i], sizeof(T));
+#pragma unroll
+      for (int w = 0; w < box.kWords; ++w) send_word(words[w], box.slot(i, blockIdx.y) + w, box.counter(), peer);
+    }
   }
 }
 
 //: cluster_collect
 template <class Team, int Parts, class T, int N, class Combine>
-inline void cluster_collect(T (&totals)[N], const T* partials, Combine combine) {
+inline void cluster_collect(T (&totals)[N], int* start, int round, Combine combine) {
+  const Mailbox<Team, Parts, T, N> box{start, round};
+  wait_for_bytes(box.counter(), round >> 1 & 1);
+  // The members in each warp share out the parts, if they divide evenly.
+  constexpr int kSharers = (Parts & Parts - 1) != 0 || Parts > Team::kInWarp || Parts < 4 ? 1 : Parts;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const T* own = &partials[i * Parts * Team::kCount + Team::number()];
-    totals[i] = own[0];
 #pragma unroll
-    for (int part = 1; part < Parts; ++part) totals[i] = combine(totals[i], own[part * Team::kCount]);
+    for (int part = 0; part < Parts; part += kSharers) {
+      unsigned words[decltype(box)::kWords];
+#pragma unroll
+      for (int w = 0; w < box.kWords; ++w) words[w] = box.slot(i, part + Team::member() % kSharers)[w];
+      T theirs;
+      memcpy(&theirs, words, sizeof theirs);
+      totals[i] = part == 0 ? theirs : combine(totals[i], theirs);
+    }
+    totals[i] = butterfly<Team::kStride, kSharers>(totals[i], combine);
   }
+}
+
+//: open_mailbox
+inline void open_mailbox(int* start) {
+  if (threadIdx.x < 2) open_counter(start + 2 * threadIdx.x);
 }
 
 //: grid_publish

@@ -20,6 +20,9 @@ struct EmulatedThread {
   void (*cluster_wait)();
   void (*grid_sync)();
   char* (*peer_shared)(int rank);
+  /// A sleeper runs again only after another thread has woken them all.
+  void (*sleep)();
+  void (*wake_sleepers)();
   /// Ends the launch; it does not return.
   void (*fail)(const char* message);
 };

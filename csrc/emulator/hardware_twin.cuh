@@ -109,19 +109,56 @@ inline void store_words(void* address, const unsigned* words) {
   memcpy(address, words, 4 * N);
 }
 
-inline char* shared_base() { return emulated->shared; }
-inline void* peer_address(void* own, int rank) {
-  return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base());
+template <int N>
+__attribute__((no_sanitize_address, noinline)) void load_words_past_ends(const void* address, unsigned* words) {
+  twin_check_aligned(address, 4 * N);
+  for (int i = 0; i < N; ++i) words[i] = static_cast<const volatile unsigned*>(address)[i];
 }
+
+inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) {
+  return unsigned((1ULL * high << 32 | low) >> bits % 32);
+}
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+inline void wait_for_previous_kernel() {}
+inline char* shared_base() { return emulated->shared; }
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return emulated->shuffle(word, lane_mask); }
 inline void block_sync() { emulated->block_sync(); }
 inline void cluster_announce_start() { emulated->cluster_arrive(); }
 inline void cluster_wait() { emulated->cluster_wait(); }
-inline void cluster_sync() {
-  emulated->cluster_arrive();
-  emulated->cluster_wait();
-}
 inline void grid_sync() { emulated->grid_sync(); }
+
+struct TwinCounter {
+  int missing_bytes;
+  short is_expecting;
+  short phase;
+
+  void add(int bytes) {
+    missing_bytes += bytes;
+    if (!is_expecting || missing_bytes != 0) return;
+    is_expecting = false;
+    phase ^= 1;
+    emulated->wake_sleepers();
+  }
+};
+
+inline void open_counter(void* counter) { *static_cast<TwinCounter*>(counter) = {}; }
+
+inline void expect_bytes(void* counter, int bytes) {
+  static_cast<TwinCounter*>(counter)->is_expecting = true;
+  static_cast<TwinCounter*>(counter)->add(bytes);
+}
+
+inline void send_word(unsigned word, void* place, void* counter, int rank) {
+  const auto remote = [rank](void* own) {
+    return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base());
+  };
+  memcpy(remote(place), &word, sizeof word);
+  reinterpret_cast<TwinCounter*>(remote(counter))->add(-4);
+}
+
+inline void wait_for_bytes(void* counter, int phase) {
+  while (static_cast<TwinCounter*>(counter)->phase == phase) emulated->sleep();
+}
 
 // ---- launching
 

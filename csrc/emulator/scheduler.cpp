@@ -192,6 +192,7 @@ class Gang {
   std::vector<Barrier> warps_;
   std::vector<Barrier> blocks_;
   Barrier everyone_;
+  Barrier sleepers_{1};
   uint64_t rounds_before_start_ = 0;
   int64_t first_block_ = 0;
   std::vector<size_t> ready_;
@@ -209,6 +210,8 @@ class Gang {
       .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
       .grid_sync = [] { running->sync(running->grid()); },
       .peer_shared = [](int rank) { return running->peer_shared(rank); },
+      .sleep = [] { running->wait(running->sleepers_, running->sleepers_.round); },
+      .wake_sleepers = [] { running->arrive(running->sleepers_); },
       .fail = [](const char* message) { running->fail_launch(message); },
   };
 };

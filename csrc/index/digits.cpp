@@ -112,6 +112,11 @@ Index digit(Index x, Number divisor, Number modulus) {
       if (rest.range().max < divisor.value) return digit(quotient, 1, modulus);
       if (modulus == 0) return quotient + rest / divisor;
     }
+    // (a + r) / d  ->  a / d + r / d, for a symbol a that d divides
+    if (const Index rest = without_multiples_of(x, divisor); modulus == 0 && !rest.is_constant() && rest != x) {
+      if (const Index whole = x - rest; whole.range().min >= 0 && rest.range().min >= 0 && !whole.is_constant())
+        return whole / divisor + rest / divisor;
+    }
     // k x / (k d)  ->  x / d
     if (const Number common = common_scale(x, divisor); common != 1) {
       return digit(divide_terms(x, common).quotient, divisor / common, modulus);

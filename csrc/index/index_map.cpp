@@ -73,6 +73,10 @@ std::optional<Shape> strides_of(const Index& offset, const Shape& shape) {
   return strides;
 }
 
+bool is_contiguous(const Index& offset, const std::string& symbol, int64_t extent) {
+  return !(offset - Index::counter(symbol, extent)).mentions(symbol);
+}
+
 int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment) {
   const Index first = offset - Index::counter(lane, lanes);
   if (first.mentions(lane)) return 1;

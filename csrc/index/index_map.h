@@ -33,6 +33,9 @@ Shape dense_strides_like(const Shape& shape, const Shape& strides);
 /// The strides in an offset over `coordinates_of(shape)`, unless it divides.
 std::optional<Shape> strides_of(const Index& offset, const Shape& shape);
 
+/// Whether `offset` goes up by one as `symbol` counts up to `extent`.
+bool is_contiguous(const Index& offset, const std::string& symbol, int64_t extent);
+
 /// The most elements, a power of two up to `lanes`, that one aligned access can take from `offset` as
 /// the symbol `lane` counts up. `alignment` is that of the buffer, in elements.
 int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment);

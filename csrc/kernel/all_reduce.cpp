@@ -8,8 +8,8 @@ namespace {
 constexpr int64_t kWarp = 32;
 
 /// The combiner as a lambda.
-Value combining(const Accumulator& accumulator, DataType dtype) {
-  const std::string body = fmt::format(fmt::runtime(accumulator.combiner->cuda_for(kindOf(dtype))), "a", "b");
+Value combining(const Accumulator& accumulator) {
+  const std::string body = fmt::format(fmt::runtime(accumulator.combiner), "a", "b");
   return call(fmt::format("[](auto a, auto b) {{{{ return {}; }}}}", body), DataType::Null, {});
 }
 
@@ -19,25 +19,59 @@ std::string geometry(const Team& team) {
 
 int64_t warps_in(const Team& team) { return ceil_div(team.stride * team.size, std::max(team.stride, kWarp)); }
 
+void run(Builder& builder, std::string_view function, const std::string& template_arguments,
+         std::vector<Value> operands) {
+  std::string text = fmt::format("{}<{}>(", function, template_arguments);
+  for (size_t i = 0; i < operands.size(); ++i) text += fmt::format("{}{{{}}}", i ? ", " : "", i);
+  builder.add(Evaluate{call(text + ")", DataType::Null, std::move(operands))});
+}
+
 /// All publish before any collects, so that they share one barrier.
 void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach,
               int64_t copies) {
-  const std::string_view level = reach == Space::Block ? "block" : reach == Space::Cluster ? "cluster" : "grid";
-  const std::string arguments = geometry(team) + (reach == Space::Cluster ? fmt::format(", {}", team.parts) : "");
-  std::vector<BufferId> meeting_places;
+  const std::string level = reach == Space::Block ? "block" : "grid";
+  const Index turn = team.round % 2;
+  std::vector<Value> meeting_places;
   for (const Accumulator& accumulator : accumulators) {
     const Buffer own = builder.buffer(accumulator.buffer);
     const int64_t elements = copies * own.elements * team.block_threads / team.size;
-    const BufferId place = meeting_places.emplace_back(builder.scratch("partials", own.dtype, elements, reach));
-    builder.add(Evaluate{call(fmt::format("{}_publish<{}>({{0}}, {{1}})", level, arguments), DataType::Null,
-                              {builder.whole(accumulator.buffer, false), builder.whole(place, true)})});
+    const BufferId place = builder.scratch("partials", own.dtype, elements * (turn.range().max + 1), reach);
+    builder.buffer(place).record = own.record;
+    builder.buffer(place).fields = own.fields;
+    builder.buffer(place).is_alternating = !turn.is_constant();
+    meeting_places.push_back(builder.whole(place, false, turn * elements));
+    run(builder, level + "_publish", geometry(team),
+        {builder.whole(accumulator.buffer, false), builder.whole(place, true, turn * elements)});
+  }
+  if (reach == Space::Grid && team.is_finished) {
+    builder.add(Barrier{reach});
+    builder.guard(*team.is_finished, [&] { builder.add(Evaluate{call("return", DataType::Null, {})}); });
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
-    const DataType dtype = builder.buffer(accumulator.buffer).dtype;
-    if (reach == Space::Grid) builder.fill(accumulator.buffer, identity_of(*accumulator.combiner, dtype));
-    builder.add(Evaluate{call(fmt::format("{}_collect<{}>({{0}}, {{1}}, {{2}})", level, arguments), DataType::Null,
-                              {builder.whole(accumulator.buffer, true), builder.whole(meeting_places[i++], false),
-                               combining(accumulator, dtype)})});
+    if (reach == Space::Grid) builder.fill(accumulator.buffer, accumulator.identity);
+    run(builder, level + "_collect", geometry(team),
+        {builder.whole(accumulator.buffer, true), meeting_places[i++], combining(accumulator)});
+  }
+}
+
+/// A cluster's barrier would first wait for all of a block's stores to reach memory, so totals go by mailbox.
+void exchange_in_cluster(Builder& builder, const Team& team, std::span<const Accumulator> accumulators) {
+  constexpr int64_t kHeaderWords = 4;
+  const std::string arguments = fmt::format("{}, {}", geometry(team), team.parts);
+  std::vector<BufferId> mailboxes;
+  for (const Accumulator& accumulator : accumulators) {
+    const Buffer own = builder.buffer(accumulator.buffer);
+    const int64_t words =
+        ceil_div(own.fields * dataTypeSize(own.dtype), 4) * own.elements * team.parts * team.block_threads / team.size;
+    mailboxes.push_back(builder.scratch("mailbox", DataType::Int32,
+                                        kHeaderWords + (team.round.is_constant() ? 1 : 2) * words, Space::Cluster));
+    run(builder, "cluster_publish", arguments,
+        {builder.whole(accumulator.buffer, false), builder.whole(mailboxes.back(), true), index_value(team.round)});
+  }
+  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
+    run(builder, "cluster_collect", arguments,
+        {builder.whole(accumulator.buffer, true), builder.whole(mailboxes[i++], false), index_value(team.round),
+         combining(accumulator)});
   }
 }
 
@@ -45,9 +79,7 @@ void reduce_in_block(Builder& builder, const Team& team, std::span<const Accumul
   if (team.size == 1) return;
   if (team.stride < kWarp) {
     for (const Accumulator& accumulator : accumulators) {
-      const Value combiner = combining(accumulator, builder.buffer(accumulator.buffer).dtype);
-      builder.add(Evaluate{call(fmt::format("warp_reduce<{}>({{0}}, {{1}})", geometry(team)), DataType::Null,
-                                {builder.whole(accumulator.buffer, true), combiner})});
+      run(builder, "warp_reduce", geometry(team), {builder.whole(accumulator.buffer, true), combining(accumulator)});
     }
   }
   if (warps_in(team) > 1) exchange(builder, team, accumulators, Space::Block, warps_in(team));
@@ -56,20 +88,31 @@ void reduce_in_block(Builder& builder, const Team& team, std::span<const Accumul
 }  // namespace
 
 Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
-  const BufferId buffer = builder.local("total", dtype, elements);
-  builder.fill(buffer, identity_of(combiner, dtype));
-  return {buffer, &combiner};
+  Accumulator total{builder.local("total", dtype, elements), combiner.cuda_for(kindOf(dtype)),
+                    constant(identity_of(combiner, dtype), dtype)};
+  builder.fill(total.buffer, total.identity);
+  return total;
+}
+
+Accumulator declare_record(Builder& builder, const char* record, int64_t fields, DataType dtype, int64_t elements) {
+  const std::string type = fmt::format("{}<{}>", record, typeInfo(dtype).cuda_name);
+  Accumulator state{builder.local("state", dtype, elements), "{0}.merged({1})", call(type + "::empty()", dtype, {})};
+  builder.buffer(state.buffer).record = type;
+  builder.buffer(state.buffer).fields = fields;
+  builder.fill(state.buffer, state.identity);
+  return state;
 }
 
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value) {
   const DataType dtype = value.dtype;
   builder.add(Store{accumulator.buffer, slot,
-                    apply(*accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
+                    call(accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
 }
 
 void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator> accumulators) {
+  if (accumulators.empty()) return;
   reduce_in_block(builder, team, accumulators);
-  if (team.reach == Space::Cluster) exchange(builder, team, accumulators, Space::Cluster, team.parts);
+  if (team.reach == Space::Cluster) exchange_in_cluster(builder, team, accumulators);
   if (team.reach == Space::Grid) {
     // Members share out the blocks' partials, which leaves one more block reduction to do.
     exchange(builder, team, accumulators, Space::Grid, team.blocks);
@@ -83,12 +126,10 @@ void scan_tile(Builder& builder, const Team& team, BufferId values, int64_t lane
   const BufferId place = builder.scratch("partials", own.dtype, elements, Space::Block);
   const std::string arguments =
       fmt::format("{}, {}, {}", geometry(team), builder.buffer(carried.buffer).elements, lanes);
-  const Value combiner = combining(carried, own.dtype);
-  builder.add(Evaluate{call(fmt::format("scan_publish<{}>({{0}}, {{1}}, {{2}})", arguments), DataType::Null,
-                            {builder.whole(values, true), builder.whole(place, true), combiner})});
-  builder.add(Evaluate{
-      call(fmt::format("scan_collect<{}>({{0}}, {{1}}, {{2}}, {{3}})", arguments), DataType::Null,
-           {builder.whole(values, true), builder.whole(place, false), combiner, builder.whole(carried.buffer, true)})});
+  const Value combiner = combining(carried);
+  run(builder, "scan_publish", arguments, {builder.whole(values, true), builder.whole(place, true), combiner});
+  run(builder, "scan_collect", arguments,
+      {builder.whole(values, true), builder.whole(place, false), combiner, builder.whole(carried.buffer, true)});
 }
 
 }  // namespace nvfuser::kir

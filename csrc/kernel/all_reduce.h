@@ -15,16 +15,24 @@ struct Team {
   int64_t parts = 1;
   /// Blocks in the whole grid.
   int64_t blocks = 1;
+  /// In a loop, which trip this is.
+  Index round;
+  /// Where it holds, a block of the grid ends once it has handed in its totals.
+  std::optional<Condition> is_finished;
 };
 
 /// A local buffer of partial results.
 struct Accumulator {
   BufferId buffer;
-  const ElementwiseOp* combiner;
+  /// An expression in {0} and {1}.
+  std::string combiner;
+  Value identity;
 };
 
 /// Declares one, holding the combiner's identity.
 Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements);
+/// The same for a record of device/online.cuh.
+Accumulator declare_record(Builder& builder, const char* record, int64_t fields, DataType dtype, int64_t elements);
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);
 
 /// Leaves the team's totals with every member, combined in a fixed order. Every thread must reach it.

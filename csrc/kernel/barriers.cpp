@@ -1,5 +1,5 @@
+#include <algorithm>
 #include <map>
-#include <utility>
 
 #include "kernel/passes.h"
 
@@ -36,16 +36,14 @@ class BarrierPlacer {
   void protect(const Statement& statement, Block& before) {
     std::map<BufferId, bool> uses;
     for_each_access(statement, [&](BufferId buffer, bool is_write) {
-      if (buffers_[buffer].space >= Space::Block) uses[buffer] |= is_write;
+      if (buffers_[buffer].space == Space::Block || buffers_[buffer].space == Space::Grid) uses[buffer] |= is_write;
     });
     Space reach = Space::Local;
     for (const auto& [buffer, is_write] : uses) {
       const auto earlier = pending_.find(buffer);
-      if (earlier != pending_.end() && (is_write || earlier->second)) reach = std::max(reach, buffers_[buffer].space);
-      // A block's shared memory exists only once that block has started.
-      if (buffers_[buffer].space == Space::Cluster && !std::exchange(has_met_cluster_, true)) {
-        before.push_back({Evaluate{call("cluster_wait()", DataType::Null, {})}});
-      }
+      const bool must_wait =
+          earlier != pending_.end() && (earlier->second || (is_write && !buffers_[buffer].is_alternating));
+      if (must_wait) reach = std::max(reach, buffers_[buffer].space);
     }
     if (reach != Space::Local) {
       before.push_back({Barrier{reach}});
@@ -57,15 +55,27 @@ class BarrierPlacer {
   const std::vector<Buffer>& buffers_;
   /// The buffers used since the last barrier that covers them, and whether they were written.
   std::map<BufferId, bool> pending_;
-  bool has_met_cluster_ = false;
 };
 
 }  // namespace
 
 Kernel place_barriers(Kernel kernel) {
   kernel.body = BarrierPlacer(kernel.buffers).rewrite(std::move(kernel.body));
-  if (kernel.launch.cluster > 1) {
+  // A mailbox can be sent to only once its block has started and opened it.
+  const auto first_exchange = std::ranges::find_if(kernel.body, [&](const Statement& statement) {
+    bool reaches_peers = false;
+    for_each_access(statement,
+                    [&](BufferId buffer, bool) { reaches_peers |= kernel.buffers[buffer].space == Space::Cluster; });
+    return reaches_peers;
+  });
+  if (first_exchange != kernel.body.end()) {
+    kernel.body.insert(first_exchange, {Evaluate{call("cluster_wait()", DataType::Null, {})}});
     kernel.body.insert(kernel.body.begin(), {Evaluate{call("cluster_announce_start()", DataType::Null, {})}});
+  }
+  for (BufferId id = 0; id < std::ssize(kernel.buffers); ++id) {
+    if (kernel.buffers[id].space != Space::Cluster) continue;
+    const Value mailbox{.kind = Value::Kind::Buffer, .buffer = id, .has_effect = true};
+    kernel.body.insert(kernel.body.begin(), {Evaluate{call("open_mailbox({0})", DataType::Null, {mailbox})}});
   }
   return kernel;
 }

@@ -16,7 +16,6 @@ BufferId Builder::add_buffer(Buffer buffer) {
 
 BufferId Builder::tensor(NodeId node, bool is_output) {
   if (const auto found = tensors_.find(node); found != tensors_.end()) return found->second;
-  kernel_.updates_in_place |= is_output && graph_[node].argument >= 0;
   return tensors_[node] = add_buffer({.name = fresh_name(is_output ? "out" : "in"),
                                       .dtype = graph_[node].dtype,
                                       .space = Space::Tensor,
@@ -40,8 +39,8 @@ Value Builder::load(BufferId buffer, Index index) const {
       .kind = Value::Kind::Load, .dtype = kernel_.buffers[buffer].dtype, .index = std::move(index), .buffer = buffer};
 }
 
-Value Builder::whole(BufferId buffer, bool is_written) const {
-  return {.kind = Value::Kind::Buffer, .buffer = buffer, .has_effect = is_written};
+Value Builder::whole(BufferId buffer, bool is_written, Index first) const {
+  return {.kind = Value::Kind::Buffer, .index = std::move(first), .buffer = buffer, .has_effect = is_written};
 }
 
 Value Builder::let(std::string_view stem, Value value) {
@@ -87,15 +86,21 @@ void Builder::guard(const Condition& condition, const std::function<void()>& bod
   if (!condition.is_false()) add(If{condition, nested(body)});
 }
 
-void Builder::fill(BufferId local, const PolymorphicValue& value) {
-  loop("slot", buffer(local).elements, LoopKind::Unrolled,
-       [&](const Index& slot) { add(Store{local, slot, constant(value, buffer(local).dtype)}); });
+void Builder::branch(const Condition& condition, const std::function<void()>& body,
+                     const std::function<void()>& otherwise) {
+  add(If{condition, nested(body), nested(otherwise)});
+}
+
+void Builder::fill(BufferId local, const Value& value) {
+  loop("slot", buffer(local).elements, LoopKind::Unrolled, [&](const Index& slot) { add(Store{local, slot, value}); });
 }
 
 Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.name = std::move(name);
   kernel_.launch = launch;
   kernel_.body = std::move(open_.front());
+  if (launch.starts_early)
+    kernel_.body.insert(kernel_.body.begin(), {Evaluate{call("wait_for_previous_kernel()", DataType::Null, {})}});
   return std::move(kernel_);
 }
 

@@ -21,9 +21,9 @@ class Builder {
   BufferId local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed = false);
   /// A buffer in which threads meet.
   BufferId scratch(std::string_view stem, DataType dtype, int64_t elements, Space space);
-  const Buffer& buffer(BufferId id) const { return kernel_.buffers[id]; }
+  Buffer& buffer(BufferId id) { return kernel_.buffers[id]; }
   Value load(BufferId buffer, Index index) const;
-  Value whole(BufferId buffer, bool is_written) const;
+  Value whole(BufferId buffer, bool is_written, Index first = {}) const;
 
   Value let(std::string_view stem, Value value);
   /// Gives `value` a symbol that keeps what is known about it. `name` must be free in this scope.
@@ -37,7 +37,8 @@ class Builder {
                     const std::function<void(const Index&)>& body);
   /// All predication goes through here: the body runs where the condition holds.
   void guard(const Condition& condition, const std::function<void()>& body);
-  void fill(BufferId local, const PolymorphicValue& value);
+  void branch(const Condition& condition, const std::function<void()>& body, const std::function<void()>& otherwise);
+  void fill(BufferId local, const Value& value);
 
   Kernel finish(std::string name, const LaunchShape& launch) &&;
 

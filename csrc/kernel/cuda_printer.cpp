@@ -29,6 +29,10 @@ ParameterBytes divisor_bytes(int64_t divisor) {
 
 const char* type_name(DataType dtype) { return dtype == DataType::Null ? "Index" : typeInfo(dtype).cuda_name; }
 
+const char* element_type(const Buffer& buffer) {
+  return buffer.record.empty() ? type_name(buffer.dtype) : buffer.record.c_str();
+}
+
 std::string real_literal(double value, DataType dtype) {
   const bool is_double = dtype == DataType::Double;
   std::string text;
@@ -86,11 +90,12 @@ class Printer {
   }
 
   void place(const Buffer& buffer) {
-    const char* type = type_name(buffer.dtype);
-    const int64_t bytes = round_up(buffer.elements * dataTypeSize(buffer.dtype), Node::kVectorBytes);
+    const char* type = element_type(buffer);
+    const int64_t bytes = round_up(buffer.elements * buffer.fields * dataTypeSize(buffer.dtype), Node::kVectorBytes);
     if (buffer.space == Space::Tensor) {
-      add_parameter(fmt::format("{}{}* {}{}", buffer.is_output ? "" : "const ", type,
-                                kernel_.updates_in_place ? "" : "__restrict__ ", buffer.name),
+      // Not __restrict__, which would let loads rise above the wait for the previous kernel, or above an in-place
+      // store.
+      add_parameter(fmt::format("{}{}* {}", buffer.is_output ? "" : "const ", type, buffer.name),
                     {Parameter::Kind::Tensor, buffer.node});
     } else if (buffer.space == Space::Grid) {
       add_parameter(fmt::format("{}* {}", type, buffer.name), {Parameter::Kind::Workspace, result_.workspace_bytes});
@@ -181,7 +186,7 @@ class Printer {
       case Value::Kind::Load:
         return fmt::format("{}[{}]", name(given.buffer), index(given.index));
       case Value::Kind::Buffer:
-        return name(given.buffer);
+        return given.index == 0 ? name(given.buffer) : fmt::format("{} + {}", name(given.buffer), index(given.index));
       case Value::Kind::Convert:
         return fmt::format("convert<{}>({})", type_name(given.dtype), value(given.operands[0]));
       case Value::Kind::Call: {
@@ -210,7 +215,7 @@ class Printer {
   void print(const Declare& declare) {
     const Buffer& buffer = kernel_.buffers[declare.buffer];
     line(fmt::format(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"),
-                     type_name(buffer.dtype), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : ""));
+                     element_type(buffer), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : ""));
   }
 
   void print(const Let& let) {
@@ -225,17 +230,14 @@ class Printer {
 
   void print(const VectorCopy& copy) {
     const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
-    line(fmt::format("{}_vector<{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width, address,
-                     name(copy.local), index(copy.local_index)));
+    constexpr std::array kinds = {"", ", Ragged", ", Shifted"};
+    line(fmt::format("{}_vector<{}{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width,
+                     kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index)));
   }
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
-  void print(const Barrier& barrier) {
-    line(barrier.reach == Space::Block     ? "block_sync();"
-         : barrier.reach == Space::Cluster ? "cluster_sync();"
-                                           : "grid_sync();");
-  }
+  void print(const Barrier& barrier) { line(barrier.reach == Space::Block ? "block_sync();" : "grid_sync();"); }
 
   void print(const Loop& loop) {
     check_fits(loop.end.value + loop.step.value);

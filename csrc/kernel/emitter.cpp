@@ -61,6 +61,7 @@ Value Emitter::compute(ValueId id) {
     case FlowKind::Load:
     case FlowKind::Reduce:
     case FlowKind::Scan:
+    case FlowKind::Partial:
       break;
   }
   NVF_UNREACHABLE();

@@ -9,7 +9,7 @@
 
 namespace nvfuser::kir {
 
-/// Where a buffer lives. From Block on, threads meet in it, and need a barrier of that reach.
+/// Where a buffer lives. From Block on, threads meet in it, across that reach.
 enum class Space : uint8_t { Local, Tensor, Block, Cluster, Grid };
 
 using BufferId = int32_t;
@@ -25,6 +25,11 @@ struct Buffer {
   bool is_output = false;
   /// Narrow elements that stay together in 32-bit registers.
   bool is_packed = false;
+  /// Set if each element is this class of the device library, holding `fields` values of `dtype`.
+  std::string record;
+  int64_t fields = 1;
+  /// Trips round a loop use its two halves in turn, so a write need not wait for the last trip's reads.
+  bool is_alternating = false;
 };
 
 struct Value {
@@ -35,7 +40,7 @@ struct Value {
     Index,
     Test,     // whether `condition` holds
     Load,     // `buffer` at `index`
-    Buffer,   // all of `buffer`, for a call to read, or to write if `has_effect`
+    Buffer,   // `buffer` from `index` on, for a call to read, or to write if `has_effect`
     Convert,  // the operand, cast
     Call,     // `text`, with {0}, {1}... for the operands
   };
@@ -93,6 +98,8 @@ struct VectorCopy {
   Index local_index;
   int64_t width;
   bool is_store;
+  /// Of a load. Both of the others may read, and drop, bytes that share an aligned vector with the tensor's own.
+  enum class Kind : uint8_t { Aligned, Ragged, Shifted } kind = Kind::Aligned;
 };
 
 /// A call made for its effect.
@@ -143,6 +150,8 @@ struct LaunchShape {
   /// Blocks in a cluster, along the grid's y.
   int64_t cluster = 1;
   bool is_cooperative = false;
+  /// It may start before the kernel ahead of it in the stream has finished.
+  bool starts_early = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
 };
@@ -152,8 +161,6 @@ struct Kernel {
   std::vector<Buffer> buffers;
   Block body;
   LaunchShape launch;
-  /// It writes to memory that it may also read, through another parameter.
-  bool updates_in_place = false;
 };
 
 template <class... Visitors>

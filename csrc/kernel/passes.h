@@ -9,11 +9,13 @@ Kernel hoist(Kernel kernel);
 
 /// Turns each vector loop that copies between a tensor and registers into the widest accesses that it can
 /// prove aligned. A test that differs by lane is made once for the whole vector, with the loop kept for
-/// vectors that fail it. Other vector loops are unrolled. Expects `hoist` to have run.
+/// vectors that fail it. A guarded load may fill the lanes that fail with anything. Other vector loops are unrolled.
+/// Expects `hoist` to have run.
 Kernel vectorize(Kernel kernel);
 
 /// Puts a barrier wherever a buffer in which threads meet is read after a write, or written after a read.
-/// Assumes that every thread makes the same trips through a loop that uses such a buffer.
+/// A cluster's buffers are mailboxes, which need only opening. Assumes that every thread makes the same trips through a
+/// loop that uses such a buffer.
 Kernel place_barriers(Kernel kernel);
 
 }  // namespace nvfuser::kir

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernel/passes.h"
 
 namespace nvfuser::kir {
@@ -5,18 +7,27 @@ namespace {
 
 constexpr int64_t kWordBytes = 4;
 
-/// The test that every lane passes, if the lanes that pass are sure to be neighbours.
-std::optional<Condition> for_all_lanes(const Condition& condition, const Loop& loop) {
+/// The test that every lane passes, or that some lane does. Nothing if those that pass may not be neighbours.
+std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop, bool all) {
   Condition whole;
   for (const Bound& bound : condition.bounds()) {
     const int64_t slope = bound.index.scale_of(loop.counter);
     const Index first = bound.index - Index::counter(loop.counter, loop.end.value) * slope;
     if (first.mentions(loop.counter)) return std::nullopt;
     const bool last_is_worst = (slope > 0) == bound.is_upper;
-    const Index worst = last_is_worst ? first + slope * (loop.end.value - 1) : first;
-    whole &= Condition::always_tested({worst, bound.limit, bound.is_upper});
+    whole &= Condition::always_tested(
+        {last_is_worst == all ? first + slope * (loop.end.value - 1) : first, bound.limit, bound.is_upper});
   }
   return whole;
+}
+
+/// Whether a vector that has a lane within each bound is sure to have one within them all.
+bool is_one_interval(const Condition& condition, const std::string& lane) {
+  std::vector<Bound> ends = condition.bounds();
+  std::erase_if(ends, [&](const Bound& bound) { return !bound.index.mentions(lane); });
+  std::ranges::sort(ends, {}, &Bound::is_upper);
+  return ends.size() == 1 || (ends.size() == 2 && ends[0].index == ends[1].index && ends[0].index.scale_of(lane) == 1 &&
+                              ends[0].is_upper != ends[1].is_upper && ends[0].limit.value < ends[1].limit.value);
 }
 
 class Vectorizer {
@@ -34,6 +45,7 @@ class Vectorizer {
         }
       } else if (If* branch = statement.as<If>()) {
         branch->body = rewrite(std::move(branch->body));
+        branch->otherwise = rewrite(std::move(branch->otherwise));
       }
       result.push_back(std::move(statement));
     }
@@ -60,26 +72,35 @@ class Vectorizer {
       guard &= body->front().as<If>()->condition;
     }
     const Store* store = body->size() == 1 ? body->front().as<Store>() : nullptr;
-    const std::optional<VectorCopy> copy = store ? as_copy(*store) : std::nullopt;
-    const std::optional<Condition> all_pass = for_all_lanes(guard, loop);
+    std::optional<VectorCopy> copy = store ? as_copy(*store) : std::nullopt;
+    const std::optional<Condition> all_pass = for_lanes(guard, loop, true);
     if (!copy || !all_pass) return false;
 
     const int64_t lanes = loop.end.value;
     const int64_t bytes = dataTypeSize(buffers_[copy->tensor].dtype);
-    const int64_t width =
-        std::min(vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes),
-                 vector_width(copy->local_index, loop.counter, lanes, lanes));
-    if (width == 1 || width * bytes < kWordBytes) return false;
+    const int64_t widest = vector_width(copy->local_index, loop.counter, lanes, Node::kVectorBytes / bytes);
+    copy->width = std::min(
+        widest, vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes));
+    if (!copy->is_store && 2 * copy->width < widest && is_contiguous(copy->tensor_index, loop.counter, lanes)) {
+      copy->width = widest;
+      copy->kind = VectorCopy::Kind::Shifted;
+    } else if (!copy->is_store && copy->width == lanes && is_one_interval(guard, loop.counter)) {
+      copy->kind = VectorCopy::Kind::Ragged;
+    }
+    if (copy->width == 1 || copy->width * bytes < kWordBytes) return false;
     if (!copy->is_store && bytes < kWordBytes) buffers_[copy->local].is_packed = true;
 
     Block copies;
-    for (int64_t lane = 0; lane < lanes; lane += width) {
-      const Substitution at{{loop.counter, lane}};
-      copies.push_back({VectorCopy{copy->tensor, copy->tensor_index.substitute(at), copy->local,
-                                   copy->local_index.substitute(at), width, copy->is_store}});
+    for (int64_t lane = 0; lane < lanes; lane += copy->width) {
+      VectorCopy piece = *copy;
+      piece.tensor_index = copy->tensor_index.substitute({{loop.counter, lane}});
+      piece.local_index = copy->local_index.substitute({{loop.counter, lane}});
+      copies.push_back({std::move(piece)});
     }
     if (guard.is_true()) {
       std::ranges::move(copies, std::back_inserter(result));
+    } else if (copy->kind == VectorCopy::Kind::Ragged) {
+      result.push_back({If{for_lanes(guard, loop, false).value_or(*all_pass), std::move(copies)}});
     } else {
       result.push_back({If{*all_pass, std::move(copies), {{std::move(loop)}}}});
     }

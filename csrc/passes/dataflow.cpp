@@ -36,9 +36,13 @@ class Evaluator {
       const Node& node = graph_[id];
       Coordinates kept = coordinates;
       ValueId value = 0;
-      if (node.kind == NodeKind::Reduce) {
-        value = add({FlowKind::Reduce, node.dtype, id, {read(node.operands[0], coordinates, {})}});
+      if (node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial) {
+        value = add({node.kind == NodeKind::Reduce ? FlowKind::Reduce : FlowKind::Partial,
+                     node.dtype,
+                     id,
+                     {read(node.operands[0], coordinates, {})}});
         for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
+        if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
       } else if (node.kind == NodeKind::Scatter) {
@@ -157,7 +161,7 @@ class Evaluator {
 const Shape& domain_of(const Graph& graph, NodeId anchor) {
   const Node& node = graph[anchor];
   if (node.kind == NodeKind::Scatter) return graph[node.operands[1]].shape;
-  return node.kind == NodeKind::Reduce ? graph[node.operands[0]].shape : node.shape;
+  return node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial ? graph[node.operands[0]].shape : node.shape;
 }
 
 Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {

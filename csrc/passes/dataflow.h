@@ -9,6 +9,9 @@ namespace nvfuser {
 
 using ValueId = int32_t;
 
+/// Stands for the block's number in the offset of a Partial.
+constexpr const char* kBlockSymbol = "block";
+
 enum class FlowKind : uint8_t {
   Leaf,          // the node's constant or scalar argument
   Load,          // the node's element at `index`, where `when` holds
@@ -18,6 +21,7 @@ enum class FlowKind : uint8_t {
   CheckedIndex,  // the operand, which must be in the range of the symbol `index` where `when` holds
   Reduce,        // the operand combined by the node's op over the reduced axes
   Scan,          // its running combination along them
+  Partial,       // the operand combined over those of the parallel axes' elements that one block takes
 };
 
 struct Flow {

@@ -33,8 +33,8 @@ std::vector<int> Graph::use_counts() const {
 
 std::string_view name_of(const Node& node) {
   if (node.kind == NodeKind::Elementwise) return node.op->name;
-  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",  "view",
-                                "gather", "reduce",   "scan",     "scatter",  "library", "result"};
+  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",
+                                "gather", "reduce",   "partial",  "scan",     "scatter", "library", "result"};
   return names[static_cast<size_t>(node.kind)];
 }
 

@@ -20,6 +20,7 @@ enum class NodeKind : uint8_t {
   Gather,  // (source, index): the source, with its coordinate on `axes[0]` read from the index
   // The rest cannot be computed on behalf of a consumer, one element at a time.
   Reduce,   // the operand combined by `op` over `axes`
+  Partial,  // as Reduce, but with a first axis of blocks that each take some share of the elements
   Scan,     // the operand's running combination by `op` along `axes[0]`
   Scatter,  // (base, index, source): the base, overwritten in its own memory where the index says on `axes[0]`
   Library,  // a call to the host

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <queue>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -118,6 +119,11 @@ class Partitioner {
       }
       if (is_computed(access.node)) sharing.insert(group_of(access.node));
       for (const NodeId other : sharing) saved[other] += graph_[access.node].bytes();
+    }
+    // What follows from one kernel, such as the ends of its column sums, may at least share a launch.
+    for (const NodeId producer : groups_[id].producers) {
+      for (const NodeId sibling : groups_[producer].consumers | std::views::reverse | std::views::take(kSiblingsTried))
+        saved.emplace(sibling, 0);
     }
     saved.erase(id);
     std::vector<NodeId> others;

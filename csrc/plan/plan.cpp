@@ -1,189 +1,224 @@
 #include "plan/plan.h"
 
 #include <algorithm>
-#include <map>
 
 #include "ir/require.h"
+#include "plan/traffic.h"
 
 namespace nvfuser {
 namespace {
 
 constexpr int64_t kWarp = 32;
 constexpr int64_t kSmallBlock = 128;
-constexpr int64_t kStreamingBlock = 256;
+constexpr int64_t kMediumBlock = 256;
+constexpr int64_t kLargeBlock = 512;
 /// What a thread should have in flight, and the most that it may keep between passes.
 constexpr int64_t kBytesInFlight = 64;
 constexpr int64_t kResidentBytes = 128;
+/// Blocks that wait for each other must all be resident, so their registers are capped.
+constexpr int64_t kStreamingRegisters = 64;
 constexpr int64_t kMostSteps = 8;
 /// Threads for each SM below which a kernel trades steps for more threads.
 constexpr int64_t kBusyThreads = 512;
-/// A grid barrier needs every block resident, which caps registers at 64 a thread.
-constexpr int64_t kCooperativeThreads = 1024;
 /// Neighbouring threads should cover at least a cache line.
 constexpr int64_t kLineBytes = 128;
+/// Where a thread keeps totals for its columns: how many it takes, at best and at most.
+constexpr int64_t kFewOwnColumns = 16;
+constexpr int64_t kMostOwnColumns = 24;
+
+int64_t block_threads(int64_t wanted, const Target& target, const PlanHints& hints) {
+  return std::min(hints.block_threads ? hints.block_threads : wanted, target.threads_per_block);
+}
+
+/// How many blocks an SM holds if each thread has this many registers.
+int64_t blocks_with(int64_t registers, int64_t threads, const Target& target) {
+  constexpr int64_t kMostBlocks = 16;
+  return std::clamp<int64_t>(std::min(target.registers_per_sm / registers, target.threads_per_sm) / threads, 1,
+                             kMostBlocks);
+}
+
+/// How a kernel that keeps column totals covers a row.
+struct RowCover {
+  int64_t block;
+  int64_t threads;
+  int64_t parts;
+  int64_t blocks_per_sm;
+};
+
+RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints) {
+  const int64_t most = hints.steps ? 8 * hints.steps : kMostOwnColumns;
+  const int64_t block = block_threads(
+      columns > most * kMediumBlock && columns <= most * kLargeBlock ? kLargeBlock : kMediumBlock, target, hints);
+  const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
+  const int64_t parts = ceil_div(columns, threads * most);
+  const int64_t registers = columns <= threads * parts * kFewOwnColumns ? 80 : 128;
+  return {block, threads, parts, blocks_with(registers, block, target)};
+}
 
 class Planner {
  public:
   Planner(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints)
-      : graph_(graph), work_(work), target_(target), hints_(hints) {
-    for (const Flow& value : work.flow.values) {
-      if (value.kind == FlowKind::Load) add_stream(value.node, value.index, false);
-    }
-    for (const Write& write : work.flow.writes) add_stream(write.node, write.offset, true);
-    std::map<ValueId, int> passes_using;
-    for (const std::vector<ValueId>& pass : work.passes()) {
-      for (const ValueId load : work.element_loads(pass)) {
-        if (++passes_using[load] == 2) kept_bytes_ += dataTypeSize(work.flow[load].dtype);
-      }
-    }
-  }
+      : work_(work), target_(target), hints_(hints), traffic_(graph, work) {}
 
   Plan plan() const {
-    if (work_.columns == 1) return pointwise();
-    return work_.columns_are_inner ? along_rows() : across_rows();
+    Plan plan = work_.columns == 1          ? pointwise()
+                : !work_.transposed.empty() ? transposing()
+                : work_.row_blocks          ? with_column_totals()
+                : work_.columns_are_inner   ? along_rows()
+                                            : across_rows();
+    if (hints_.registers) plan.blocks_per_sm = blocks_with(hints_.registers, plan.threads(), target_);
+    plan.starts_early = target_.architecture >= 90 && plan.spread != Spread::Grid;
+    return plan;
   }
 
  private:
-  /// A tensor that is touched once for each element of the workload.
-  struct Stream {
-    const Node* node;
-    const Index* offset;
-    bool is_write;
-  };
-
-  void add_stream(NodeId id, const Index& offset, bool is_write) {
-    const bool is_full = (work_.rows == 1 || offset.mentions(Workload::kRow)) &&
-                         (work_.columns == 1 || offset.mentions(Workload::kColumn));
-    if (is_full && 4 * graph_[id].elements() >= std::min(work_.rows * work_.columns, largest_tensor())) {
-      streams_.push_back({&graph_[id], &offset, is_write});
-    }
-  }
-
-  int64_t largest_tensor() const {
-    int64_t largest = 0;
-    for (const Flow& value : work_.flow.values) {
-      if (value.kind == FlowKind::Load) largest = std::max(largest, graph_[value.node].elements());
-    }
-    for (const Write& write : work_.flow.writes) largest = std::max(largest, graph_[write.node].elements());
-    return largest;
-  }
-
-  int64_t widest_element() const {
-    int64_t widest = streams_.empty() ? 4 : 1;
-    for (const Stream& stream : streams_) widest = std::max<int64_t>(widest, dataTypeSize(stream.node->dtype));
-    return widest;
-  }
-
-  /// The widest vector along `symbol` that at least half the bytes can be moved in.
-  int64_t lanes_along(const char* symbol, int64_t extent) const {
-    for (int64_t lanes = std::min(Node::kVectorBytes / widest_element(), floor_pow2(extent)); lanes > 1; lanes /= 2) {
-      const Index position =
-          Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes) + Index::counter("lane", lanes);
-      int64_t balance = 0;
-      for (const Stream& stream : streams_) {
-        const int64_t bytes = dataTypeSize(stream.node->dtype);
-        const Index offset = stream.offset->substitute({{symbol, position}});
-        if (!offset.mentions("lane")) continue;
-        balance += vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes ? bytes : -bytes;
-      }
-      if (balance >= 0) return lanes;
-    }
-    return 1;
-  }
+  int64_t block(int64_t wanted) const { return block_threads(wanted, target_, hints_); }
 
   /// Enough to keep `bytes` in flight, unless that leaves the GPU short of threads.
   int64_t steps_for(int64_t lanes, int64_t bytes) const {
     if (hints_.steps) return hints_.steps;
-    int64_t read_bytes = 0;
-    for (const Stream& stream : streams_) read_bytes += stream.is_write ? 0 : dataTypeSize(stream.node->dtype);
-    const int64_t for_memory = bytes / (lanes * std::max(read_bytes, widest_element()));
+    const int64_t for_memory = bytes / (lanes * traffic_.read_bytes());
     const int64_t for_threads = work_.rows * work_.columns / (lanes * kBusyThreads * target_.sm_count);
     // Unrolled code is what takes the time to compile.
     const int64_t for_code = 4096 / (lanes * std::max(work_.flow.size(), 1));
     return floor_pow2(std::clamp<int64_t>(std::min({for_memory, for_threads, for_code}), 1, kMostSteps));
   }
 
-  int64_t block_threads(int64_t wanted) const {
-    return std::min(hints_.block_threads ? hints_.block_threads : wanted, target_.threads_per_block);
+  int64_t resident_steps(int64_t lanes) const {
+    return std::clamp<int64_t>(kResidentBytes / (lanes * traffic_.kept_bytes()), 1, 2 * kMostSteps);
   }
 
-  int64_t resident_steps(int64_t lanes) const {
-    return std::clamp<int64_t>(kResidentBytes / (lanes * kept_bytes_), 1, 2 * kMostSteps);
+  /// Blocks start at a limited rate, so each must move enough for that to keep up with memory.
+  int64_t small_block(int64_t elements_per_thread) const {
+    constexpr int64_t kLeastBlockBytes = 6 << 10;
+    return block(kSmallBlock * elements_per_thread * traffic_.distinct_bytes() < kLeastBlockBytes ? kMediumBlock
+                                                                                                  : kSmallBlock);
   }
+
+  int64_t threads_in_line(int64_t lanes) const { return std::min(kWarp, kLineBytes / (lanes * traffic_.widest())); }
 
   Plan pointwise() const {
-    const int64_t lanes = lanes_along(Workload::kRow, work_.rows);
-    return {.rows = {lanes, block_threads(kSmallBlock), steps_for(lanes, kBytesInFlight / 2)}};
+    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const int64_t steps = steps_for(lanes, kBytesInFlight / 2);
+    return {.rows = {lanes, small_block(lanes * steps), steps}};
+  }
+
+  Plan transposing() const {
+    const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
+    const int64_t threads = block(kLargeBlock);
+    const int64_t edge = std::clamp<int64_t>(kLineBytes / traffic_.widest(), kWarp, std::max(threads / 2, kWarp));
+    const int64_t rows = std::min(edge, threads);
+    const int64_t columns = std::max(std::min({2 * edge, threads / 2, ceil_pow2(work_.columns)}),
+                                     ceil_div(threads * Node::kVectorBytes / traffic_.widest(), rows));
+    const int64_t across = std::min(columns / lanes, kWarp);
+    return {.rows = {1, threads / across, rows * across / threads},
+            .columns = {lanes, across, columns / lanes / across},
+            .parts = ceil_div(work_.columns, columns),
+            .transposed_lanes = traffic_.transposed_lanes()};
+  }
+
+  /// Blocks go round the rows, and each thread keeps to the same columns.
+  Plan with_column_totals() const {
+    const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
+    RowCover cover = cover_of(work_.columns, target_, hints_);
+    cover.parts = std::min(cover.parts, target_.cluster_size);
+    return {.rows = {1, cover.block / cover.threads},
+            .columns = {lanes, cover.threads, ceil_div(work_.columns, lanes * cover.threads * cover.parts)},
+            .spread = cover.parts > 1 ? Spread::Cluster : Spread::Block,
+            .parts = cover.parts,
+            .blocks_per_sm = cover.blocks_per_sm};
   }
 
   /// Neighbouring threads share a row.
   Plan along_rows() const {
-    const int64_t lanes = lanes_along(Workload::kColumn, work_.columns);
-    const int64_t vectors = ceil_div(work_.columns, lanes);
+    const std::optional<Index> peeled_for = work_.scan ? std::nullopt : traffic_.misaligned_rows();
+    const int64_t lanes =
+        peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.lanes_along(Workload::kColumn, work_.columns);
+    const int64_t vectors = ceil_div(work_.columns + (peeled_for ? lanes - 1 : 0), lanes);
     const int64_t steps = steps_for(lanes, kBytesInFlight);
-    const int64_t line = std::min(kWarp, kLineBytes / (lanes * widest_element()));
-    const int64_t threads = ceil_pow2(std::max(ceil_div(vectors, steps), std::min(vectors, line)));
+    // A few vectors over a power of two are worth one more step, not twice the threads.
+    const int64_t most_of_them = steps > 1 && vectors > kMediumBlock ? vectors - vectors / 8 : vectors;
+    const int64_t threads =
+        ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, threads_in_line(lanes))));
 
     const auto one_tile = [&](int64_t row_threads, int64_t parts) {
-      return Plan{.rows = {.threads = std::max<int64_t>(block_threads(kSmallBlock) / row_threads, 1)},
-                  .columns = {lanes, row_threads, ceil_div(vectors, row_threads * parts)},
-                  .spread = parts > 1 ? Spread::Cluster : Spread::Block,
-                  .parts = parts};
+      const int64_t column_steps = ceil_div(vectors, row_threads * parts);
+      const int64_t row_steps = peeled_for || work_.scan ? 1 : std::max<int64_t>(steps / 2 / column_steps, 1);
+      return Plan{
+          .rows = {1, std::max<int64_t>(small_block(lanes * column_steps * row_steps) / row_threads, 1), row_steps},
+          .columns = {lanes, row_threads, column_steps},
+          .peeled_for = peeled_for,
+          .spread = parts > 1 ? Spread::Cluster : Spread::Block,
+          .parts = parts};
     };
-    const int64_t large_block = std::min(2 * kStreamingBlock, target_.threads_per_block);
-    if (threads <= large_block) return one_tile(threads, 1);
-    if (kept_bytes_ > 0) {
-      const int64_t needed = ceil_pow2(ceil_div(vectors, resident_steps(lanes)));
-      const int64_t parts = std::clamp<int64_t>(needed / large_block, 1, target_.cluster_size);
-      if (needed <= parts * target_.threads_per_block) return one_tile(std::max(needed / parts, large_block), parts);
+    const int64_t medium = std::min(kMediumBlock, target_.threads_per_block);
+    const int64_t large = std::min(kLargeBlock, target_.threads_per_block);
+    if (threads <= (steps == 1 ? large : medium)) return one_tile(threads, 1);
+    if (traffic_.kept_bytes() > 0) {
+      const int64_t needed = ceil_div(vectors, resident_steps(lanes));
+      const int64_t to_fill_gpu = std::min(floor_pow2(target_.sm_count / work_.rows), threads / large);
+      if (needed <= large && to_fill_gpu <= 2) return one_tile(std::max(ceil_pow2(needed), medium), 1);
+      for (int64_t size = to_fill_gpu > 2 ? large : medium; size <= target_.threads_per_block; size *= 2) {
+        const int64_t parts = std::max(ceil_pow2(ceil_div(needed, size)), std::min(to_fill_gpu, target_.cluster_size));
+        if (parts <= target_.cluster_size && size * hints_.registers <= target_.registers_per_sm)
+          return one_tile(size, parts);
+      }
     }
-    return streamed({.columns = {lanes, block_threads(kStreamingBlock), steps}});
+    return streamed({.columns = {lanes, block(kMediumBlock), steps}, .peeled_for = peeled_for});
   }
 
   /// Neighbouring threads take neighbouring rows.
   Plan across_rows() const {
-    const int64_t lanes = lanes_along(Workload::kRow, work_.rows);
+    // Each lane has totals of its own, and an online pair's take six registers.
+    const int64_t most_lanes = work_.pairs.empty() ? Node::kVectorBytes : 4;
+    const int64_t lanes = std::min(most_lanes, traffic_.lanes_along(Workload::kRow, work_.rows));
     const int64_t vectors = ceil_div(work_.rows, lanes);
-    const int64_t steps = std::min(steps_for(lanes, kBytesInFlight), work_.columns);
-    const int64_t block = block_threads(kStreamingBlock);
-    const int64_t line = std::min({kWarp, kLineBytes / (lanes * widest_element()), ceil_pow2(vectors)});
+    const int64_t steps =
+        std::min(steps_for(lanes, work_.pairs.empty() ? kBytesInFlight : kResidentBytes), work_.columns);
+    // With few rows many blocks share each, and larger blocks leave fewer partial totals.
+    const int64_t size = block(vectors <= 2 * kWarp ? kLargeBlock : kMediumBlock);
+    const int64_t line = std::min(threads_in_line(lanes), ceil_pow2(vectors));
+    const int64_t most_steps = traffic_.kept_bytes() > 0 ? resident_steps(lanes) : kMostSteps;
     const int64_t to_fill_gpu = ceil_div(2 * kBusyThreads * target_.sm_count, vectors);
-    const int64_t to_stay_resident = kept_bytes_ > 0 ? ceil_div(work_.columns, resident_steps(lanes)) : 1;
+    const int64_t to_stay_resident = traffic_.kept_bytes() > 0 ? ceil_div(work_.columns, most_steps) : 1;
     const int64_t wanted = std::max(std::min(to_fill_gpu, ceil_div(work_.columns, steps)), to_stay_resident);
-    const int64_t threads = std::min(ceil_pow2(wanted), block / line);
+    const int64_t threads = std::min(ceil_pow2(wanted), size / line);
 
-    Plan plan{.rows = {lanes, block / threads}, .columns = {1, threads, ceil_div(work_.columns, threads)}};
-    if (plan.columns.steps <= (kept_bytes_ > 0 ? resident_steps(lanes) : steps)) return plan;
-    plan.columns.steps = steps;
-    return streamed(plan);
+    // One tile is quicker than a loop or a barrier between blocks, so try a larger block, then a cluster, for it.
+    const int64_t large = std::min(kLargeBlock, target_.threads_per_block) / line;
+    const int64_t needed = ceil_div(work_.columns, most_steps);
+    if (needed <= threads)
+      return {.rows = {lanes, size / threads}, .columns = {1, threads, ceil_div(work_.columns, threads)}};
+    const int64_t parts = ceil_pow2(ceil_div(needed, large));
+    const bool leaves_gpu_idle = ceil_div(vectors, line) * parts <= 2 * target_.sm_count;
+    if (leaves_gpu_idle && parts <= (work_.scan ? 1 : target_.cluster_size)) {
+      return {.rows = {lanes, line},
+              .columns = {1, large, ceil_div(work_.columns, large * parts)},
+              .spread = parts > 1 ? Spread::Cluster : Spread::Block,
+              .parts = parts};
+    }
+    return streamed({.rows = {lanes, size / threads}, .columns = {1, threads, steps}});
   }
 
   /// Loops over the tiles of a row, and shares the row among blocks if there are too few rows to fill the GPU.
   Plan streamed(Plan plan) const {
     plan.is_resident = false;
-    const int64_t blocks_per_sm =
-        std::max<int64_t>(std::min(kCooperativeThreads, target_.threads_per_sm) / plan.threads(), 1);
+    const int64_t registers = std::max<int64_t>(hints_.registers, kStreamingRegisters);
+    const int64_t blocks_per_sm = blocks_with(registers, plan.threads(), target_);
     const int64_t room = blocks_per_sm * target_.sm_count / ceil_div(work_.rows, plan.rows.tile());
     const int64_t parts = std::min(room, ceil_div(work_.columns, plan.columns.tile()));
     if (parts < 2 || work_.scan) return plan;
-    if (parts < 2 * target_.cluster_size) {
-      plan.spread = Spread::Cluster;
-      plan.parts = floor_pow2(parts);
-    } else {
-      plan.spread = Spread::Grid;
-      plan.parts = parts;
-      plan.blocks_per_sm = blocks_per_sm;
-    }
+    plan.blocks_per_sm = blocks_per_sm;
+    // Larger clusters cannot fill the GPU evenly.
+    plan.spread = target_.cluster_size > 1 && parts < 4 ? Spread::Cluster : Spread::Grid;
+    plan.parts = plan.spread == Spread::Cluster ? floor_pow2(parts) : parts;
     return plan;
   }
 
-  const Graph& graph_;
   const Workload& work_;
   const Target& target_;
   const PlanHints& hints_;
-  std::vector<Stream> streams_;
-  /// For each element, the bytes that more than one pass reads.
-  int64_t kept_bytes_ = 0;
+  Traffic traffic_;
 };
 
 std::string describe(const Tiling& tiling) {
@@ -196,16 +231,32 @@ Plan make_plan(const Graph& graph, const Workload& work, const Target& target, c
   return Planner(graph, work, target, hints).plan();
 }
 
+int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const PlanHints& hints) {
+  // With fewer rows than this for each block, its partial totals are too large a share of the traffic.
+  constexpr int64_t kLeastRows = 4;
+  const RowCover cover = cover_of(columns, target, hints);
+  int64_t blocks = cover.blocks_per_sm * target.sm_count / cover.parts;
+  // A cluster stays within one group of SMs, so some SMs go unused, and one block too many is a second wave.
+  if (cover.parts > 2) blocks -= blocks / 7;
+  return cover.parts <= target.cluster_size && blocks > 1 && rows >= kLeastRows * blocks ? blocks : 0;
+}
+
 std::string describe(const Workload& work, const Plan& plan) {
   if (work.columns == 1) return fmt::format("{} elements, in tiles of {}", work.rows, describe(plan.rows));
   const size_t passes = work.passes().size();
   std::string text =
       fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
                   work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
+  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
   text += plan.is_resident ? "rows stay in registers" : "rows are streamed";
-  if (plan.spread == Spread::Block) return text;
-  return text + fmt::format(", each shared by {} blocks of {}", plan.parts,
-                            plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
+  if (plan.spread != Spread::Block) {
+    text += fmt::format(", each shared by {} blocks of {}", plan.parts,
+                        plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
+  }
+  if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
+  if (!work.pairs.empty()) text += "; chained reductions are paired online";
+  if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
+  return text;
 }
 
 }  // namespace nvfuser

@@ -22,6 +22,8 @@ enum class Spread : uint8_t { Block, Cluster, Grid };
 struct Plan {
   Tiling rows;
   Tiling columns;
+  /// Each row's vectors are shifted to align with this offset, which leaves a ragged one at either end.
+  std::optional<Index> peeled_for;
   Spread spread = Spread::Block;
   /// How many blocks share a row.
   int64_t parts = 1;
@@ -30,6 +32,10 @@ struct Plan {
   bool is_resident = true;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
+  /// The lanes with which transposed operands are read.
+  int64_t transposed_lanes = 1;
+  /// It is launched while the kernel before it drains, and waits for that before it touches memory.
+  bool starts_early = false;
 
   int64_t threads() const { return rows.threads * columns.threads; }
 };
@@ -38,9 +44,14 @@ struct Plan {
 struct PlanHints {
   int64_t block_threads = 0;
   int64_t steps = 0;
+  /// How many a thread needs, as learnt from a kernel that spilled.
+  int64_t registers = 0;
 };
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints = {});
+
+/// How many blocks should go round these rows if they keep column totals; 0 if they should not.
+int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const PlanHints& hints);
 
 /// The plan in words.
 std::string describe(const Workload& work, const Plan& plan);

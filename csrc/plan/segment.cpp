@@ -16,11 +16,6 @@ std::string axis_name(size_t axis) { return coordinate_name(axis, Segment::kAxis
 
 Index axis_symbol(size_t axis, int64_t extent) { return Index::counter(axis_name(axis), extent); }
 
-std::optional<size_t> axis_of(const Atom& atom) {
-  if (!atom.name.starts_with(Segment::kAxisPrefix)) return std::nullopt;
-  return std::stoul(atom.name.substr(1));
-}
-
 void substitute_axes(Segment& segment, const Substitution& replacements) {
   for (Anchor& anchor : segment.anchors) anchor.coordinates = substitute(std::move(anchor.coordinates), replacements);
   for (Access& access : segment.accesses) access.offset = access.offset.substitute(replacements);
@@ -35,7 +30,7 @@ struct Stride {
 std::vector<Stride> strides_in(const Index& offset) {
   std::vector<Stride> strides;
   for (const auto& [atom, scale] : offset.terms()) {
-    if (const auto axis = axis_of(*atom); axis && scale.value > 0) strides.push_back({*axis, scale.value});
+    if (const auto axis = Segment::axis_of(*atom); axis && scale.value > 0) strides.push_back({*axis, scale.value});
   }
   return strides;
 }
@@ -91,7 +86,10 @@ class Overlay {
     }
     const std::vector<size_t> only_first = axes_only_in(0);
     const std::vector<size_t> only_second = axes_only_in(1);
-    if (only_first.size() == 1 && only_second.size() == 1) unify(only_first[0], only_second[0]);
+    // Axes that no shared tensor ties together pair off in order, if there is one of them or nothing is shared.
+    if (only_first.size() == only_second.size() && (only_first.size() == 1 || 2 * only_first.size() == roles_.size())) {
+      for (size_t i = 0; i < only_first.size(); ++i) unify(only_first[i], only_second[i]);
+    }
     if (!roles_agree() || !reads_own_results(graph)) return std::nullopt;
     tidy();
     return std::move(joint_);
@@ -214,6 +212,11 @@ class Overlay {
 
 }  // namespace
 
+std::optional<size_t> Segment::axis_of(const Atom& atom) {
+  if (!atom.name.starts_with(kAxisPrefix)) return std::nullopt;
+  return std::stoul(atom.name.substr(1));
+}
+
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {
   const Node& node = graph[anchor];
   Segment segment{.anchors = {{anchor}}};
@@ -224,8 +227,11 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
   if (node.kind == NodeKind::Scatter) segment.accesses.push_back({node.operands[0], {}, false});
   for (int64_t dim = 0; const int64_t extent : domain_of(graph, anchor)) {
     segment.anchors[0].coordinates.push_back(axis_symbol(segment.axes.size(), extent));
-    const bool is_reduced =
-        (node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan) && std::ranges::count(node.axes, dim) != 0;
+    // A Partial joins a kernel whose rows it sums down, so the axes that it keeps are that kernel's reduced ones.
+    const bool is_listed = std::ranges::count(node.axes, dim) != 0;
+    const bool is_reduced = node.kind == NodeKind::Partial
+                                ? !is_listed
+                                : is_listed && (node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan);
     if (extent > 1) segment.axes.push_back({extent, is_reduced});
     ++dim;
   }
@@ -246,6 +252,11 @@ std::optional<Segment> merge(const Graph& graph, const Segment& first, const Seg
       const Node& node = graph[anchor.node];
       // A scan's kernel has a single pass, over columns in the scan's own order.
       if (node.kind == NodeKind::Scan) return std::ranges::any_of(other.axes, &Axis::is_reduced);
+      if (node.kind == NodeKind::Partial) {
+        return std::ranges::any_of(other.anchors, [&](const Anchor& theirs) {
+          return graph[theirs.node].kind == NodeKind::Partial && graph[theirs.node].shape[0] != node.shape[0];
+        });
+      }
       return node.kind == NodeKind::Library || node.kind == NodeKind::Scatter || node.runs_last;
     });
   };

@@ -28,6 +28,8 @@ struct Segment {
   /// How many scalar operations it holds, at most.
   int64_t size = 0;
 
+  /// The axis that an atom stands for, if it does.
+  static std::optional<size_t> axis_of(const Atom& atom);
   /// Then it is no kernel: its one anchor is the call, and its accesses have no offsets.
   bool is_library_call(const Graph& graph) const { return graph[anchors[0].node].kind == NodeKind::Library; }
 };

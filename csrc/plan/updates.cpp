@@ -54,9 +54,8 @@ NodeId through_temporary(Graph& graph, NodeId update) {
 
 }  // namespace
 
-Partition partition_around_updates(Graph& graph) {
-  for (;;) {
-    Partition parts = partition(graph);
+Partition partition_around_updates(Graph& graph, Partition parts) {
+  for (;; parts = partition(graph)) {
     std::vector<NodeId*> unsafe;
     for (Output& output : graph.outputs) {
       if (!output.node || !output.destination || graph[*output.node].runs_last) continue;

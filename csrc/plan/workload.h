@@ -12,8 +12,20 @@ struct Variation {
   int phase = 0;
 };
 
+/// Two reductions in a chain that one pass can make: a maximum and a sum of exp(x - maximum), or a sum and a
+/// sum of (x - mean)^2. Each thread makes both about a centre of its own, and those results are merged.
+struct OnlinePair {
+  bool is_softmax;
+  ValueId first;
+  ValueId second;
+  /// The maximum or the mean, and what `second` sums.
+  ValueId centre;
+  ValueId term;
+};
+
 /// A segment as a matrix. Its parallel axes are flattened into rows and its reduced axes into columns, each
-/// in the memory order of its largest tensors. With no reduction, a row is one element.
+/// in the memory order of its largest tensors. With no reduction, a row is one element, unless operands disagree
+/// on the order: then the columns run along the writes, and the rows along the `transposed` loads.
 struct Workload {
   static constexpr const char* kRow = "row";
   static constexpr const char* kColumn = "column";
@@ -27,6 +39,16 @@ struct Workload {
   std::vector<Variation> variations;
   /// A workload with a scan has no reduction.
   std::optional<ValueId> scan;
+  std::vector<ValueId> transposed;
+  std::vector<OnlinePair> pairs;
+  /// With Partial values, how many blocks must share out the rows; otherwise 0.
+  int64_t row_blocks = 0;
+
+  bool is_pointwise() const { return columns == 1 || !transposed.empty(); }
+  bool is_per_element(const Write& write) const {
+    return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
+  }
+  bool is_paired(ValueId reduction) const;
 
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
   std::vector<std::vector<ValueId>> passes() const;
@@ -37,5 +59,15 @@ struct Workload {
 };
 
 Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment);
+
+std::vector<Variation> variations_of(const Dataflow& flow);
+
+/// What the first of `passes` should leave in registers for the others, beyond its loads. They recompute the rest.
+std::vector<ValueId> worth_keeping(const Graph& graph, const Workload& work,
+                                   std::span<const std::vector<ValueId>> passes,
+                                   const std::function<bool(ValueId)>& is_held);
+
+/// Pairs the reductions that can be, which saves a pass for some more arithmetic. Returns whether there were any.
+bool pair_reductions(const Graph& graph, Workload& work);
 
 }  // namespace nvfuser

@@ -3,6 +3,7 @@
 #include "kernel/lower.h"
 #include "kernel/passes.h"
 #include "passes/rewrites.h"
+#include "plan/column_sums.h"
 #include "plan/updates.h"
 #include "runtime/assemble.h"
 #include "runtime/dump.h"
@@ -23,21 +24,58 @@ kir::PrintedKernel finish(kir::Kernel kernel, Dump& dump) {
   return kir::print_cuda(kir::place_barriers(kir::vectorize(kir::hoist(std::move(kernel)))));
 }
 
-Program planned(BoundFusion bound, const Options& options, const Target& target, Dump& dump) {
+Partition divide(Graph& graph, const Options& options, const Target& target) {
+  Partition parts = partition(graph);
+  if (split_column_sums(graph, parts, target, options.hints)) parts = partition(graph);
+  return partition_around_updates(graph, std::move(parts));
+}
+
+void add_kernel(Assembler& program, const Graph& graph, Workload work, const Target& target, PlanHints hints,
+                Dump& dump) {
+  constexpr int64_t kWarp = 32;
+  Plan plan = make_plan(graph, work, target, hints);
+  // A pass is dear once it reads memory again or waits for other blocks.
+  if ((!plan.is_resident || plan.parts > 1) && pair_reductions(graph, work))
+    plan = make_plan(graph, work, target, hints);
+  kir::PrintedKernel printed = finish(kir::lower(graph, work, plan), dump);
+  // Smaller blocks exchange less through shared memory.
+  for (Target smaller = target; printed.shared_bytes > target.shared_bytes_per_block && plan.threads() > kWarp;) {
+    smaller.threads_per_block = plan.threads() / 2;
+    plan = make_plan(graph, work, smaller, hints);
+    printed = finish(kir::lower(graph, work, plan), dump);
+  }
+  program.add_kernel(std::move(printed), describe(work, plan));
+}
+
+/// `hints` has an entry for each kernel.
+Program planned(BoundFusion bound, const Options& options, const Target& target, std::vector<PlanHints>& hints,
+                Dump& dump) {
   Graph graph = rewrite(std::move(bound.graph), options);
-  const Partition parts = partition_around_updates(graph);
+  const Partition parts = divide(graph, options, target);
   dump.add({"fusion_ir"}, [&] { return graph.to_string(); });
   Assembler program(graph, bound.argument_count);
-  for (const Segment& segment : parts.segments) {
+  hints.resize(parts.segments.size(), options.hints);
+  for (auto own_hints = hints.begin(); const Segment& segment : parts.segments) {
     if (segment.is_library_call(graph)) {
       program.add_library_call(segment.anchors[0].node);
       continue;
     }
-    const Workload work = flatten(graph, parts, segment);
-    const Plan plan = make_plan(graph, work, target, options.hints);
-    program.add_kernel(finish(kir::lower(graph, work, plan), dump), describe(work, plan));
+    add_kernel(program, graph, flatten(graph, parts, segment), target, *own_hints++, dump);
   }
   return std::move(program).finish();
+}
+
+/// Returns whether any kernel spilled, and could have more registers.
+bool learn_from_spills(const Program& program, std::vector<PlanHints>& hints) {
+  constexpr int64_t kMostRegisters = 255;
+  bool has_learnt = false;
+  for (size_t i = 0; i < std::min(program.kernels.size(), hints.size()); ++i) {
+    const Binary& binary = program.kernels[i].compiled->binary;
+    if (binary.spill_bytes == 0 || binary.registers >= kMostRegisters) continue;
+    hints[i].registers = std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), kMostRegisters);
+    has_learnt = true;
+  }
+  return has_learnt;
 }
 
 Program scheduled(const Fusion& fusion, BoundFusion bound, const Target& target, Dump& dump) {
@@ -53,21 +91,26 @@ Program scheduled(const Fusion& fusion, BoundFusion bound, const Target& target,
 
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Host& host) {
-  Dump dump(options);
-  dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
+  constexpr int kMostAttempts = 3;
   const Target target = options.target.value_or(device.target());
-  BoundFusion bound = bind_arguments(fusion, arguments);
-  Program program = options.auto_schedule ? planned(std::move(bound), options, target, dump)
-                                          : scheduled(fusion, std::move(bound), target, dump);
-  program.load_kernels(device, host);
-  dump.finish(program);
-  return program;
+  std::vector<PlanHints> hints;
+  for (int attempt = 1;; ++attempt) {
+    Dump dump(options);
+    dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
+    BoundFusion bound = bind_arguments(fusion, arguments);
+    Program program = options.auto_schedule ? planned(std::move(bound), options, target, hints, dump)
+                                            : scheduled(fusion, std::move(bound), target, dump);
+    program.load_kernels(device, host);
+    if (attempt < kMostAttempts && learn_from_spills(program, hints)) continue;
+    dump.finish(program);
+    return program;
+  }
 }
 
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,
                                                  const Options& options) {
   Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options);
-  const Partition parts = partition_around_updates(graph);
+  const Partition parts = partition_around_updates(graph, partition(graph));
   std::vector<std::vector<int64_t>> steps;
   for (const Segment& segment : parts.segments) {
     std::vector<int64_t>& names = steps.emplace_back();

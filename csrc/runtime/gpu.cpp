@@ -79,15 +79,18 @@ Target target_of(CUdevice device) {
 }
 
 void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream) {
-  CUlaunchAttribute attribute{};
-  if (shape.is_cooperative) {
-    attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-    attribute.value.cooperative = 1;
-  } else {
-    attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attribute.value.clusterDim = {1, static_cast<unsigned>(shape.cluster), 1};
-  }
-  const auto narrow = [](int64_t count) { return static_cast<unsigned>(count); };
+  std::array<CUlaunchAttribute, 3> attributes{};
+  unsigned count = 0;
+  const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].value;
+  };
+  if (shape.is_cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
+  if (shape.cluster > 1)
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {1, static_cast<unsigned>(shape.cluster), 1};
+  if (shape.starts_early)
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
+  const auto narrow = [](int64_t size) { return static_cast<unsigned>(size); };
   const CUlaunchConfig config{.gridDimX = narrow(shape.grid[0]),
                               .gridDimY = narrow(shape.grid[1]),
                               .gridDimZ = narrow(shape.grid[2]),
@@ -96,8 +99,8 @@ void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_b
                               .blockDimZ = 1,
                               .sharedMemBytes = narrow(shared_bytes),
                               .hStream = static_cast<CUstream>(stream),
-                              .attrs = &attribute,
-                              .numAttrs = shape.is_cooperative || shape.cluster > 1 ? 1U : 0U};
+                              .attrs = attributes.data(),
+                              .numAttrs = count};
   driver().check(driver().cuLaunchKernelEx(&config, function, parameters, nullptr), "launching a kernel");
 }
 

@@ -83,7 +83,7 @@ TEST(vectorize_takes_the_widest_aligned_access) {
   };
   CHECK_EQ(vectorized(thread * 4 + lane), "copy4");
   CHECK_EQ(vectorized(thread * 6 + lane), "copy2 copy2");
-  CHECK_EQ(vectorized(thread * 4 + lane + 1), "for{store}");
+  CHECK_EQ(vectorized(thread * 4 + lane + 1), "copy4");  // cut out of two aligned vectors
   CHECK_EQ(vectorized(thread * 8 + lane * 2), "for{store}");
 }
 
@@ -93,9 +93,15 @@ TEST(vectorize_respects_the_alignment_of_the_tensor) {
   CHECK_EQ(outline(vectorize(kernel).body), "copy2 copy2");
 }
 
-TEST(vectorize_keeps_the_loop_for_a_ragged_end) {
+TEST(vectorize_loads_an_aligned_vector_if_any_lane_is_inside) {
   const Index offset = thread * 4 + lane;
   CHECK_EQ(after(vectorize, {lanes(LoopKind::Vector, {when(Condition::below(offset, 101), {fetch(offset)})})}),
+           "if(thread * 4){copy4}");
+}
+
+TEST(vectorize_keeps_the_loop_for_a_ragged_end_that_is_not_aligned) {
+  const Index offset = thread * 4 + lane;
+  CHECK_EQ(after(vectorize, {lanes(LoopKind::Vector, {when(Condition::below(offset, 101), {fetch(offset + 1)})})}),
            "if(thread * 4 + 3){copy4}else{for{if(thread * 4 + lane){store}}}");
 }
 

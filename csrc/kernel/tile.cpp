@@ -1,0 +1,213 @@
+#include "kernel/tile.h"
+
+#include <algorithm>
+
+#include "ir/require.h"
+
+namespace nvfuser::kir {
+namespace {
+
+const char* const kLane = "lane";
+
+}  // namespace
+
+Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
+    : builder_(builder),
+      work_(work),
+      plan_(plan),
+      row_blocks_(work.row_blocks ? work.row_blocks : ceil_div(work.rows, plan.rows.tile())),
+      thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
+      block_(builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_)),
+      part_(plan.parts > 1 ? builder.let_builtin("part", "blockIdx.y", plan.parts) : 0),
+      row_thread_(digit(thread_, column_team().stride, plan.rows.threads)),
+      column_thread_(digit(thread_, row_team().stride, plan.columns.threads)) {
+  if (plan.is_resident) enter_columns(part_ * plan.columns.tile());
+}
+
+Team Tile::row_team() const {
+  const Space reach = plan_.spread == Spread::Cluster ? Space::Cluster
+                      : plan_.spread == Spread::Grid  ? Space::Grid
+                                                      : Space::Block;
+  return {work_.columns_are_inner ? 1 : plan_.rows.threads,
+          plan_.columns.threads,
+          plan_.threads(),
+          reach,
+          plan_.parts,
+          row_blocks_ * plan_.parts,
+          round_};
+}
+
+Team Tile::column_team() const {
+  return {work_.columns_are_inner ? plan_.columns.threads : 1, plan_.rows.threads, plan_.threads()};
+}
+
+Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
+
+LaunchShape Tile::launch() const {
+  return {.grid = {row_blocks_, plan_.parts, 1},
+          .threads = plan_.threads(),
+          .cluster = plan_.spread == Spread::Cluster ? plan_.parts : 1,
+          .is_cooperative = plan_.spread == Spread::Grid,
+          .starts_early = plan_.starts_early,
+          .blocks_per_sm = plan_.blocks_per_sm};
+}
+
+void Tile::enter_rows(const Index& origin) {
+  row_origin_ = origin;
+  first_row_ = builder_.let_index(plan_.rows.steps == 1 ? "row" : "first_row", origin + row_thread_ * plan_.rows.lanes);
+  if (!plan_.peeled_for) return;
+  const int64_t lanes = plan_.columns.lanes;
+  row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
+  // Not an index expression, which would be simplified differently for each remainder of the row's length.
+  builder_.add(Let{"shift", call(fmt::format("({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
+  shift_ = Index::symbol("shift", {0, lanes - 1});
+  builder_.add(Let{"boundary", index_value(row_start_ - shift_)});
+  boundary_ = Index::symbol("boundary", (row_start_ - shift_).range(), lanes);
+}
+
+void Tile::enter_columns(const Index& origin) {
+  column_origin_ = origin;
+  first_column_ = builder_.let_index(plan_.columns.steps == 1 ? "column" : "first_column",
+                                     origin + column_thread_ * plan_.columns.lanes);
+}
+
+void Tile::for_each_row_tile(const std::function<void()>& body) {
+  if (!work_.row_blocks) {
+    enter_rows(block_ * plan_.rows.tile());
+    return body();
+  }
+  const Number stride = Number::dynamic(row_blocks_) * plan_.rows.tile();
+  builder_.strided_loop("round", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1, [&](const Index& round) {
+    round_ = round;
+    enter_rows(round * stride + block_ * plan_.rows.tile());
+    body();
+  });
+}
+
+void Tile::for_each_column_tile(bool backwards, const std::function<void()>& body) {
+  if (plan_.is_resident) return body();
+  const int64_t tile = plan_.columns.tile();
+  const Number stride = (plan_.spread == Spread::Grid ? Number::dynamic(plan_.parts) : plan_.parts) * tile;
+  const int64_t covered = work_.columns + (plan_.peeled_for ? plan_.columns.lanes - 1 : 0);
+  builder_.strided_loop("start", part_ * tile, Number::dynamic(covered), stride, [&](const Index& start) {
+    Index origin = start;
+    if (backwards) {
+      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(round_up(covered, tile) - tile)) - start)});
+      origin = Index::symbol("mirrored", start.range(), tile);
+    }
+    enter_columns(origin);
+    body();
+  });
+}
+
+void Tile::for_each_vector(Span span, const Visit& body) {
+  const auto along = [&](bool spans, const char* name, const Tiling& tiling, const Index& first, const auto& inner) {
+    if (!spans || tiling.steps == 1) return inner(Index(), first);
+    builder_.loop(fmt::format("{}_step", name), tiling.steps, LoopKind::Unrolled, [&](const Index& step) {
+      inner(step, builder_.let_index(name, first + step * (tiling.threads * tiling.lanes)));
+    });
+  };
+  along(span.rows, "row", plan_.rows, first_row_, [&](const Index& row_step, const Index& row) {
+    along(span.columns, "column", plan_.columns, first_column_,
+          [&](const Index& column_step, const Index& column) { body({row_step, column_step, row, column}); });
+  });
+}
+
+void Tile::for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body) {
+  builder_.loop(kLane, lanes(span), kind, [&](const Index& lane) {
+    vector.lane = lane;
+    body(vector);
+  });
+}
+
+void Tile::for_each_vector_down_rows(int64_t lanes,
+                                     const std::function<void(const Index&, const Index&, const Index&)>& body) {
+  const int64_t down = plan_.rows.tile() / lanes;
+  const int64_t across = plan_.threads() / down;
+  NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
+  builder_.loop("step", plan_.columns.tile() / across, LoopKind::Unrolled,
+                [&](const Index& step) { body(step, thread_ % down * lanes, thread_ / down + step * across); });
+}
+
+int64_t Tile::lanes(Span span) const {
+  return span.lanes ? plan_.rows.lanes * (span.columns ? plan_.columns.lanes : 1) : 1;
+}
+
+int64_t Tile::elements(Span span) const {
+  return (span.rows ? plan_.rows.steps : 1) * (span.columns ? plan_.columns.steps : 1) * lanes(span);
+}
+
+Index Tile::slot(Span span, const Point& point) const {
+  Index vector = span.rows ? point.row_step : 0;
+  if (span.columns) vector = vector * plan_.columns.steps + point.column_step;
+  return vector * lanes(span) + (lanes(span) > 1 ? point.lane : 0);
+}
+
+Index Tile::row_at(const Point& point) const { return plan_.rows.lanes > 1 ? point.row + point.lane : point.row; }
+
+Index Tile::column_at(const Point& point) const {
+  return plan_.columns.lanes > 1 ? point.column + point.lane - shift_ : point.column;
+}
+
+Substitution Tile::symbols_at(const Point& point) const {
+  return {{Workload::kRow, row_at(point)}, {Workload::kColumn, column_at(point)}};
+}
+
+std::pair<Index, Index> Tile::within_tile(const Point& point) const {
+  const Index column_vector = column_thread_ + point.column_step * plan_.columns.threads;
+  return {row_thread_ + point.row_step * plan_.rows.threads, column_vector * plan_.columns.lanes + point.lane};
+}
+
+Index Tile::realigned(const Index& offset) const {
+  if (!plan_.peeled_for || offset.scale_of("shift") != -1) return offset;
+  const Index rest = offset + shift_ - row_start_;
+  return rest.mentions("row") ? offset : rest + boundary_;
+}
+
+std::vector<bool> Tile::lane_variation() const {
+  const auto anywhere = [&](const char* name, int64_t extent, int64_t count) {
+    const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
+    return std::pair(std::string(name), first + Index::counter(kLane, count));
+  };
+  const Substitution symbols = {anywhere(Workload::kRow, work_.rows, plan_.rows.lanes),
+                                anywhere(Workload::kColumn, work_.columns, plan_.columns.lanes)};
+  std::vector<bool> varies;
+  for (ValueId id = 0; const Flow& value : work_.flow.values) {
+    const auto inherits = [&](ValueId source) { return varies[source]; };
+    // Peeled vectors start anywhere, before the row included.
+    const bool is_peeled = plan_.peeled_for && work_.variations[id].by_column;
+    varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.lanes > 1
+                                                    : value.kind == FlowKind::Scan || is_peeled ||
+                                                          value.index.substitute(symbols).mentions(kLane) ||
+                                                          value.when.substitute(symbols).mentions(kLane) ||
+                                                          std::ranges::any_of(value.operands, inherits) ||
+                                                          std::ranges::any_of(value.gathered, inherits));
+    ++id;
+  }
+  return varies;
+}
+
+bool Tile::has_partial_vectors() const {
+  return plan_.peeled_for || work_.rows % plan_.rows.lanes != 0 || work_.columns % plan_.columns.lanes != 0;
+}
+
+Condition Tile::is_partly_inside(Span span, const Point& vector) const {
+  Condition inside;
+  if (span.rows) inside &= Condition::always_tested({row_at(vector), Number::dynamic(work_.rows)});
+  if (span.columns) inside &= Condition::always_tested({column_at(vector), Number::dynamic(work_.columns)});
+  return inside;
+}
+
+Condition Tile::is_inside(Span span, const Point& point) const {
+  const Condition before_end = is_partly_inside(span, point);
+  return span.columns && plan_.peeled_for ? before_end & Condition::always_tested({column_at(point), 0, false})
+                                          : before_end;
+}
+
+Condition Tile::is_wholly_inside(Span span, const Point& vector) const {
+  Point last = vector;
+  last.lane = lanes(span) - 1;
+  return is_inside(span, vector) & is_partly_inside(span, last);
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,103 @@
+#pragma once
+
+#include "kernel/all_reduce.h"
+#include "plan/plan.h"
+
+namespace nvfuser::kir {
+
+/// The loops that a buffer or a statement spans.
+struct Span {
+  bool rows = false;
+  bool columns = false;
+  bool lanes = false;
+};
+
+constexpr Span kPerRow{.rows = true, .lanes = true};
+constexpr Span kPerColumn{.columns = true, .lanes = true};
+constexpr Span kPerElement{true, true, true};
+
+/// One element of a thread's share.
+struct Point {
+  Index row_step;
+  Index column_step;
+  /// Of the vector's first lane.
+  Index row;
+  Index column;
+  Index lane;
+};
+
+/// A thread's share of a plan's current tile: its loops, its coordinates, and which of them exist.
+class Tile {
+ public:
+  using Visit = std::function<void(const Point&)>;
+
+  /// Names the thread and block indices.
+  Tile(Builder& builder, const Workload& work, const Plan& plan);
+
+  /// Runs `body` for each stretch of rows that this block takes.
+  void for_each_row_tile(const std::function<void()>& body);
+  /// Runs `body` for each stretch of the current rows' columns that this block takes.
+  void for_each_column_tile(bool backwards, const std::function<void()>& body);
+  void for_each_vector(Span span, const Visit& body);
+  void for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body);
+  /// Deals the whole tile out afresh, with neighbouring threads and `lanes` lanes going down the rows. `body` gets
+  /// the number of the vector, and its first row and its column within the tile.
+  void for_each_vector_down_rows(int64_t lanes,
+                                 const std::function<void(const Index&, const Index&, const Index&)>& body);
+
+  int64_t lanes(Span span) const;
+  int64_t elements(Span span) const;
+  /// The place of a point in a local buffer of this span.
+  Index slot(Span span, const Point& point) const;
+  Substitution symbols_at(const Point& point) const;
+  /// A point's row and column within the tile, and the tile's own.
+  std::pair<Index, Index> within_tile(const Point& point) const;
+  std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
+  /// The same offset, written so that its alignment shows if peeling gave it one.
+  Index realigned(const Index& offset) const;
+  /// For each value of the workload, whether the lanes of a vector differ in it.
+  std::vector<bool> lane_variation() const;
+
+  bool has_partial_vectors() const;
+  Condition is_inside(Span span, const Point& point) const;
+  Condition is_partly_inside(Span span, const Point& vector) const;
+  Condition is_wholly_inside(Span span, const Point& vector) const;
+
+  /// The threads that share a row, and those of the block that share a column.
+  Team row_team() const;
+  Team column_team() const;
+  /// The one thread of such a team that writes its totals.
+  Condition leads_row() const;
+  Condition leads_column() const { return Condition::below(row_thread_, 1); }
+  LaunchShape launch() const;
+  const Index& part() const { return part_; }
+  const Plan& plan() const { return plan_; }
+
+ private:
+  void enter_rows(const Index& origin);
+  void enter_columns(const Index& origin);
+  Index row_at(const Point& point) const;
+  Index column_at(const Point& point) const;
+
+  Builder& builder_;
+  const Workload& work_;
+  const Plan& plan_;
+  int64_t row_blocks_;
+  /// Counts the stretches of rows, if the block takes several.
+  Index round_;
+  Index thread_;
+  Index block_;
+  Index part_;
+  Index row_thread_;
+  Index column_thread_;
+  Index row_origin_;
+  Index column_origin_;
+  Index first_row_;
+  Index first_column_;
+  /// When peeled: where the row starts in memory, the vector boundary before that, and the distance between.
+  Index row_start_;
+  Index boundary_;
+  Index shift_;
+};
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,150 @@
+#include <algorithm>
+
+#include "plan/workload.h"
+
+namespace nvfuser {
+namespace {
+
+/// Shorter runs than this are left to the cache; a grid has no room for the tiles of longer rows.
+constexpr int64_t kShortestTransposed = 16;
+constexpr int64_t kLongestTransposed = 1 << 20;
+constexpr size_t kMostTransposed = 3;
+
+/// How one access moves through memory along each axis of the segment; 0 where it stays.
+struct Walk {
+  /// -1 for a write.
+  ValueId load;
+  Shape strides;
+  int64_t bytes;
+  size_t fastest;
+};
+
+std::vector<Walk> walks_of(const Segment& segment, const Dataflow& flow) {
+  std::vector<Walk> walks;
+  const auto note = [&](ValueId load, const Index& offset, DataType dtype) {
+    Walk walk{.load = load, .bytes = dataTypeSize(dtype), .fastest = segment.axes.size()};
+    const int64_t origin = offset.evaluate([](const Atom&) { return 0; });
+    for (size_t axis = 0; axis < segment.axes.size(); ++axis) {
+      const std::string name = coordinate_name(axis, Segment::kAxisPrefix);
+      const int64_t stride =
+          std::abs(offset.evaluate([&](const Atom& symbol) { return symbol.name == name; }) - origin);
+      walk.strides.push_back(stride);
+      if (stride == 0) continue;
+      walk.bytes *= segment.axes[axis].extent;
+      if (walk.fastest == segment.axes.size() || stride < walk.strides[walk.fastest]) walk.fastest = axis;
+    }
+    if (walk.fastest < segment.axes.size()) walks.push_back(std::move(walk));
+  };
+  for (const Write& write : flow.writes) note(-1, write.offset, flow[write.value].dtype);
+  for (ValueId id = 0; id < flow.size(); ++id) {
+    if (flow[id].kind == FlowKind::Load) note(id, flow[id].index, flow[id].dtype);
+  }
+  return walks;
+}
+
+/// The largest of the walks along the axis that most bytes run along. Writes come first, so they win ties.
+const Walk& most_common(std::span<const Walk> walks) {
+  Shape votes(walks[0].strides.size());
+  for (const Walk& walk : walks) votes[walk.fastest] += walk.bytes;
+  return *std::ranges::max_element(walks, {},
+                                   [&](const Walk& walk) { return std::pair(votes[walk.fastest], walk.bytes); });
+}
+
+void sort_outermost_first(std::vector<size_t>& axes, const Walk& walk) {
+  std::ranges::stable_sort(axes, std::greater(),
+                           [&](size_t axis) { return std::pair(walk.strides[axis] == 0, walk.strides[axis]); });
+}
+
+Shape extents_of(const Segment& segment, std::span<const size_t> axes) {
+  Shape extents;
+  for (const size_t axis : axes) extents.push_back(segment.axes[axis].extent);
+  return extents;
+}
+
+/// The segment's axes, each list outermost first.
+struct Sides {
+  std::vector<size_t> rows;
+  std::vector<size_t> columns;
+};
+
+/// For a segment with no reduction: makes columns of the axes that its writes run along, if large loads run along
+/// another.
+void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Sides& sides, Workload& work) {
+  const Walk& write = walks[0];
+  std::vector<Walk> across;
+  std::ranges::copy_if(walks, std::back_inserter(across), [&](const Walk& walk) {
+    return walk.load >= 0 && walk.fastest != write.fastest && walk.strides[write.fastest] >= kShortestTransposed &&
+           8 * walk.bytes >= write.bytes;
+  });
+  const auto is_gather = [](const Flow& value) { return value.kind == FlowKind::CheckedIndex; };
+  if (across.empty() || std::ranges::any_of(work.flow.values, is_gather)) return;
+  const Walk& other = most_common(across);
+  std::vector<size_t> order = sides.rows;
+  sort_outermost_first(order, write);
+  const auto cut = std::ranges::find(order, other.fastest) + 1;
+  Sides split{{order.begin(), cut}, {cut, order.end()}};
+  const int64_t columns = product(extents_of(segment, split.columns));
+  if (std::min(columns, product(extents_of(segment, split.rows))) < kShortestTransposed || columns > kLongestTransposed)
+    return;
+  sort_outermost_first(split.rows, other);
+  sides = split;
+  work.columns_are_inner = true;
+  for (const Walk& walk : across) {
+    if (walk.fastest == other.fastest && work.transposed.size() < kMostTransposed) work.transposed.push_back(walk.load);
+  }
+}
+
+/// A scan's columns must count up along its axis, into however many parts a reshape has split that.
+void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<size_t>& reduced_axes) {
+  for (const auto& [node, coordinates] : segment.anchors) {
+    if (graph[node].kind != NodeKind::Scan) continue;
+    const Index& along = coordinates[graph[node].axes[0]];
+    std::ranges::sort(reduced_axes, std::greater(),
+                      [&](size_t axis) { return along.scale_of(coordinate_name(axis, Segment::kAxisPrefix)); });
+  }
+}
+
+Sides choose_sides(const Graph& graph, const Segment& segment, Workload& work) {
+  std::vector<size_t> order(segment.axes.size());
+  std::iota(order.begin(), order.end(), 0);
+  const std::vector<Walk> walks = walks_of(segment, work.flow);
+  if (!walks.empty()) sort_outermost_first(order, most_common(walks));
+  work.columns_are_inner = work.row_blocks || (!order.empty() && segment.axes[order.back()].is_reduced);
+  Sides sides;
+  for (const size_t axis : order) (segment.axes[axis].is_reduced ? sides.columns : sides.rows).push_back(axis);
+  order_as_scanned(graph, segment, sides.columns);
+  if (sides.columns.empty() && !walks.empty() && walks[0].load < 0) split_for_transpose(segment, walks, sides, work);
+  return sides;
+}
+
+}  // namespace
+
+Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment) {
+  Workload work{.flow = evaluate(graph, segment.anchors, partition.is_anchor)};
+  std::erase_if(work.flow.writes, [&](const Write& write) { return !partition.is_stored[write.node]; });
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
+    if (work.flow[id].kind == FlowKind::Partial) work.row_blocks = graph[work.flow[id].node].shape[0];
+  }
+  const Sides sides = choose_sides(graph, segment, work);
+  Substitution flat;
+  const auto flatten_side = [&](const char* symbol, std::span<const size_t> axes) {
+    const Shape extents = extents_of(segment, axes);
+    for (size_t i = 0; Index& coordinate : unflatten(Index::counter(symbol, product(extents)), extents)) {
+      flat.emplace_back(coordinate_name(axes[i++], Segment::kAxisPrefix), std::move(coordinate));
+    }
+    return product(extents);
+  };
+  work.rows = flatten_side(Workload::kRow, sides.rows);
+  work.columns = flatten_side(Workload::kColumn, sides.columns);
+  for (Flow& value : work.flow.values) {
+    value.index = value.index.substitute(flat);
+    value.when = value.when.substitute(flat);
+    value.coordinates.clear();
+  }
+  for (Write& write : work.flow.writes) write.offset = write.offset.substitute(flat);
+  work.variations = variations_of(work.flow);
+  return work;
+}
+
+}  // namespace nvfuser

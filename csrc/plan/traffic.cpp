@@ -1,0 +1,95 @@
+#include "plan/traffic.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace nvfuser {
+namespace {
+
+/// Below this many vectors, the two ragged ends of a run cost more than vectors save.
+constexpr int64_t kLongRun = 16;
+
+Index by_lane(const Index& offset, const char* symbol, int64_t extent, int64_t lanes) {
+  const Index first = Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes);
+  return offset.substitute({{symbol, first + Index::counter("lane", lanes)}});
+}
+
+}  // namespace
+
+Traffic::Traffic(const Graph& graph, const Workload& work) : work_(work) {
+  for (const Write& write : work.flow.writes) streams_.push_back({&graph[write.node], &write.offset, true});
+  for (ValueId id = 0; const Flow& value : work.flow.values) {
+    const bool is_transposed = std::ranges::count(work.transposed, id++) != 0;
+    if (value.kind == FlowKind::Load) streams_.push_back({&graph[value.node], &value.index, false, is_transposed});
+  }
+  int64_t largest = 0;
+  for (const Stream& stream : streams_) largest = std::max(largest, stream.node->elements());
+  std::erase_if(streams_, [&](const Stream& stream) {
+    return (work.rows > 1 && !stream.offset->mentions(Workload::kRow)) ||
+           (work.columns > 1 && !stream.offset->mentions(Workload::kColumn)) ||
+           4 * stream.node->elements() < std::min(work.rows * work.columns, largest);
+  });
+  if (streams_.empty()) widest_ = 4;
+  for (const Stream& stream : streams_) {
+    widest_ = std::max<int64_t>(widest_, dataTypeSize(stream.node->dtype));
+    read_bytes_ += stream.is_write ? 0 : dataTypeSize(stream.node->dtype);
+  }
+  std::map<ValueId, int> passes_using;
+  for (const std::vector<ValueId>& pass : work.passes()) {
+    for (const ValueId load : work.element_loads(pass)) {
+      if (++passes_using[load] == 2) kept_bytes_ += dataTypeSize(work.flow[load].dtype);
+    }
+  }
+}
+
+int64_t Traffic::distinct_bytes() const {
+  std::set<const Node*> tensors;
+  int64_t bytes = 0;
+  for (const Stream& stream : streams_)
+    bytes += tensors.insert(stream.node).second ? dataTypeSize(stream.node->dtype) : 0;
+  return bytes;
+}
+
+int64_t Traffic::best_lanes(const char* symbol, int64_t extent, bool of_transposed) const {
+  // Narrower vectors of a row would gain too little to be worth another family of kernels.
+  const int64_t least = work_.columns_are_inner ? std::max<int64_t>(Node::kVectorBytes / 2 / widest_, 2) : 2;
+  for (int64_t lanes = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); lanes >= least; lanes /= 2) {
+    int64_t balance = 0;
+    for (const Stream& stream : streams_) {
+      const Index offset = by_lane(*stream.offset, symbol, extent, lanes);
+      if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
+      const int64_t bytes = dataTypeSize(stream.node->dtype);
+      // A load that is only misaligned can still be a vector, at twice the cost.
+      const bool can_shift =
+          !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
+      if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
+        balance += bytes;
+      } else if (!can_shift) {
+        balance -= stream.is_write ? 2 * bytes : bytes;
+      }
+    }
+    if (balance >= 0) return lanes;
+  }
+  return 1;
+}
+
+int64_t Traffic::lanes_along(const char* symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
+
+int64_t Traffic::transposed_lanes() const { return best_lanes(Workload::kRow, work_.rows, true); }
+
+std::optional<Index> Traffic::misaligned_rows() const {
+  const int64_t lanes = Node::kVectorBytes / widest_;
+  if (streams_.empty() || work_.columns < kLongRun * lanes) return std::nullopt;
+  const Stream& main = streams_.front();
+  const Index offset = by_lane(*main.offset, Workload::kColumn, work_.columns, lanes);
+  bool is_gathered = false;
+  main.offset->for_each_symbol(
+      [&](const Atom& symbol) { is_gathered |= symbol.name != Workload::kRow && symbol.name != Workload::kColumn; });
+  const bool helps = !is_gathered && main.node->alignment == Node::kVectorBytes &&
+                     is_contiguous(*main.offset, Workload::kColumn, work_.columns) &&
+                     vector_width(offset, "lane", lanes, lanes) < lanes;
+  return helps ? std::optional(*main.offset) : std::nullopt;
+}
+
+}  // namespace nvfuser

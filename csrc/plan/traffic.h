@@ -1,0 +1,46 @@
+#pragma once
+
+#include "plan/workload.h"
+
+namespace nvfuser {
+
+/// What a workload asks of memory, for each of its elements.
+class Traffic {
+ public:
+  Traffic(const Graph& graph, const Workload& work);
+
+  /// The bytes of the widest element that streams through.
+  int64_t widest() const { return widest_; }
+  int64_t read_bytes() const { return std::max(read_bytes_, widest_); }
+  /// The bytes read and written, counting each tensor once.
+  int64_t distinct_bytes() const;
+  /// The bytes that more than one pass reads.
+  int64_t kept_bytes() const { return kept_bytes_; }
+
+  /// The widest vector along a symbol that most of the bytes can be moved in.
+  int64_t lanes_along(const char* symbol, int64_t extent) const;
+  /// The same for the loads that are read down the rows.
+  int64_t transposed_lanes() const;
+  /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
+  std::optional<Index> misaligned_rows() const;
+
+ private:
+  /// A tensor that is touched once for each element.
+  struct Stream {
+    const Node* node;
+    const Index* offset;
+    bool is_write;
+    bool is_transposed;
+  };
+
+  int64_t best_lanes(const char* symbol, int64_t extent, bool of_transposed) const;
+
+  const Workload& work_;
+  /// Writes first.
+  std::vector<Stream> streams_;
+  int64_t widest_ = 1;
+  int64_t read_bytes_ = 0;
+  int64_t kept_bytes_ = 0;
+};
+
+}  // namespace nvfuser

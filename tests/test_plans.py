@@ -1,0 +1,156 @@
+"""The plans for awkward shapes: each is reached, and is right."""
+
+import math
+import re
+
+import pytest
+import torch
+from support import DEVICE, assert_close, assert_equal, counting, define, execute, plan_of, sample, shrunken_target
+from torch.nn import functional
+
+SMALL = {"sm_count": 2, "threads_per_block": 64, "threads_per_sm": 128}
+STREAMING = shrunken_target(**SMALL, cluster_size=1)
+CLUSTERED = shrunken_target(**SMALL, cluster_size=8)
+
+
+def planned(words, body, inputs, *, kernels=1, **options):
+    fd = define(body, inputs, **options)
+    outputs = execute(fd, inputs, kernels=kernels)
+    assert words in plan_of(fd)
+    return outputs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [129, 131, 258, 1023])
+def test_misaligned_rows_are_peeled(length, dtype):
+    x, weight, bias = sample(9, length, dtype=dtype), sample(length, dtype=dtype), sample(length + 1, dtype=dtype)[1:]
+    if length % (16 // x.element_size()) == 0:
+        x = sample(9, length + 1, dtype=dtype)
+        weight, bias = sample(length + 1, dtype=dtype), sample(length + 2, dtype=dtype)[1:]
+    outputs = planned("peeled", lambda ops, x, w, b: ops.layer_norm(x, [x.size(1)], w, b), [x, weight, bias])
+    assert_close(outputs, functional.layer_norm(x.double(), x.shape[1:], weight.double(), bias.double()).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_vectors_are_read_from_every_misalignment(dtype):
+    pool = sample(700, dtype=dtype)
+    fd = define(lambda ops, x: ops.set(x), [pool])
+    for start in range(17):
+        assert_equal(execute(fd, [pool[start : start + 613]]), pool[start : start + 613])
+    assert "Shifted" in fd.cuda_code_for([pool[1:614]]) or dtype == torch.float64
+
+
+@pytest.mark.parametrize("target", [STREAMING, CLUSTERED], ids=["streamed", "cluster"])
+def test_online_softmax_keeps_the_special_values(target):
+    x = sample(6, 9001) * 30
+    x[0, :8000] = -math.inf
+    x[1] = -math.inf
+    x[2, 77] = math.inf
+    x[3, 8999] = math.nan
+
+    def body(ops, x):
+        peak = ops.max(x, [1], True)
+        return [peak, ops.sum(ops.exp(ops.sub(x, peak)), [1]), ops.softmax(x, 1)]
+
+    peak = x.double().amax(1, True)
+    expected = [peak, (x.double() - peak).exp().sum(1), x.double().softmax(1)]
+    assert_close(planned("online", body, [x], target=target), [each.float() for each in expected])
+
+
+def test_a_log_sum_exp_reads_its_row_once():
+    def body(ops, x):
+        peak = ops.max(x, [1], True)
+        return ops.add(ops.log(ops.sum(ops.exp(ops.sub(x, peak)), [1], True)), peak)
+
+    x = sample(5, 9000)
+    assert_close(planned("in 1 pass", body, [x], target=STREAMING), x.double().logsumexp(1, True).float())
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_online_variance_survives_a_large_mean(axis):
+    x = (sample(12, 9000) + 1000).transpose(1, axis).contiguous()
+    outputs = planned("online", lambda ops, x: ops.var_mean(x, [axis], 0), [x], target=STREAMING)
+    assert_close(outputs, [each.float() for each in torch.var_mean(x.double(), axis, correction=0)], rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(150, 8), (150, 72), (101, 131), (64, 2048), (33, 4000)])
+def test_column_sums_join_the_kernel_that_reduces_rows(rows, columns):
+    def body(ops, grad, x):
+        along = ops.sum(ops.mul(grad, x), [1], True)
+        return [ops.sub(grad, along), ops.sum(ops.mul(grad, along), [0]), ops.max(x, [0])]
+
+    grad, x = (sample(rows, columns, dtype=torch.int32).double() for _ in range(2))
+    along = (grad * x).sum(1, True)
+    outputs = planned(
+        "partial column totals", body, [grad, x], kernels=2, target=shrunken_target(**SMALL | {"sm_count": 4})
+    )
+    assert_equal(outputs, [grad - along, (grad * along).sum(0), x.amax(0)])
+
+
+def test_rows_that_depend_on_column_sums_wait_for_them():
+    def body(ops, x):
+        return ops.sum(ops.mul(x, ops.sum(x, [0], True)), [1])
+
+    x = sample(150, 72, dtype=torch.int64)
+    assert_equal(execute(define(body, [x], target=CLUSTERED), [x], kernels=2), (x * x.sum(0)).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(16, 16), (128, 256), (67, 131), (200, 24)])
+def test_operands_in_another_order_go_through_shared_memory(rows, columns, dtype):
+    def body(ops, a, b, keep):
+        return ops.stride_order(ops.where(keep, a, ops.permute(b, [0, 2, 1])), [2, 1, 0])
+
+    a, b = sample(2, rows, columns, dtype=dtype), sample(2, columns, rows, dtype=dtype)
+    keep = sample(2, rows, columns, dtype=torch.bool)
+    assert_equal(planned("transposed", body, [a, b, keep]), torch.where(keep, a, b.mT))
+
+
+def test_random_numbers_are_drawn_once_for_all_passes():
+    fd = define(lambda ops, x: ops.softmax(ops.add(x, ops.rand_like(x)), 1), [x := sample(8, 256)])
+    execute(fd, [x], kernels=1)
+    assert fd.last_cuda_code().count("philox(") == 1
+
+
+def compiles(counts):
+    return counts["nvrtc_compiles"] + counts["emulator_compiles"] + counts["disk_cache_hits"]
+
+
+def test_few_kernels_serve_every_length_of_row():
+    pool = sample(2 * 4096)
+    fd = define(lambda ops, x: ops.softmax(x, 1), [pool.view(2, -1)])
+    kernels = set()
+    for length in range(1, 4097):
+        x = pool[: 2 * length].view(2, length)
+        outputs = fd.execute([x])
+        kernels.add(fd.last_cuda_code())
+        if length % 61 < 4:
+            assert_close(outputs, x.softmax(1))
+    assert len(kernels) <= 48
+
+
+@pytest.mark.parametrize("length", [10, 128, 1000, 4096])
+def test_few_kernels_serve_every_number_of_rows(length):
+    fd = define(lambda ops, x: ops.softmax(x, 1), [sample(2, length)])
+    row_counts = [*range(1000, 100_000, 3571), 1024, 4096, 100_000]
+    programs = [fd.compile_for([torch.empty(rows, length, device="meta")]) for rows in row_counts]
+    assert len({kernel.source for program in programs for kernel in program.kernels}) <= 3
+
+
+def test_a_new_scalar_compiles_nothing():
+    x = torch.ones(4, 40, device=DEVICE)
+    fd = define(lambda ops, x, gain: ops.sum(ops.mul(x, gain), [1]), [x, 2.0])
+    execute(fd, [x, 2.0])
+    with counting() as counts:
+        assert_equal(fd.execute([x, 0.25]), x.sum(1) * 0.25)
+    assert compiles(counts) == 0
+
+
+def test_a_kernel_that_needs_too_much_shared_memory_gets_smaller_blocks():
+    def body(ops, x):
+        return [ops.sum(ops.mul(x, k), [0]) for k in range(2, 22)]
+
+    x = sample(500, 64, dtype=torch.int64)
+    fd = define(body, [x], target=shrunken_target(shared_bytes_per_block=8192))
+    assert_equal(execute(fd, [x]), [(x * k).sum(0) for k in range(2, 22)])
+    assert max(map(int, re.findall(r"(\d+) bytes of shared", plan_of(fd)))) <= 8192
