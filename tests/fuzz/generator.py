@@ -142,6 +142,28 @@ def softmax(g, x):
     return elementwise(g, "truediv", weights, reduction(g, "sum", weights, axes, True))
 
 
+def standardize(g, x):
+    axes = _random_axes(g, x)
+    centred = elementwise(g, "sub", x, reduction(g, "mean", x, axes, True))
+    return elementwise(g, "add", centred, reduction(g, "var", x, axes, True))
+
+
+def both_ways(g, x):
+    """Reduces along the rows and down the columns, as the backward of a norm does."""
+    require(x.rank > 1)
+    axes = list(range(x.rank))
+    cut = g.random.randrange(1, x.rank)
+    rows = elementwise(g, "sub", x, _random_reduction(g, x, axes[cut:], True))
+    _random_reduction(g, g.random.choice([x, rows]), axes[:cut], False)
+    return rows
+
+
+def against_transposed(g, x):
+    require(x.rank > 1)
+    other = movement.permute(g, inputs.new_tensor(g, x.dims[::-1]), list(range(x.rank))[::-1])
+    return elementwise(g, g.random.choice(["add", "maximum"]), x, other)
+
+
 def scan(g, x):
     return arithmetic.scan(g, g.random.choice(["cumsum"] * 3 + ["cummax", "cummin", "cumprod"]), x, random_axis(g, x))
 
@@ -168,6 +190,8 @@ def gather_computed(g, x):
 
 ARITHMETIC = {unary: 8, of_positive: 2, binary: 22, divide: 2, integer: 2, choose: 4, convert: 5}
 REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1}
+# With wide matrices and a tiny GPU, these reach the plans that random graphs seldom do.
+AWKWARD = {both_ways: 10, against_transposed: 6, standardize: 6, softmax: 6, normalize: 6, movement.slice_: 2}
 MOVES = {
     movement.permute: 5,
     movement.new_axis: 2,
@@ -196,10 +220,10 @@ def _attempt(g):
         del g.definitions[length:]
 
 
-def _random_settings(g):
+def _random_settings(g, is_awkward):
     choice = g.random.choice
-    if g.chance(0.75):
-        threads = choice([32, 32, 64, 64, 128, 1024])
+    if is_awkward or g.chance(0.75):
+        threads = choice([32, 32, 64] if is_awkward else [32, 32, 64, 64, 128, 1024])
         yield (
             f"target = shrunken_target(sm_count={choice([1, 2, 4, 8])}, cluster_size={choice([1, 1, 2, 4, 8])}, "
             f"threads_per_block={threads}, threads_per_sm={threads * choice([1, 2])}, "
@@ -252,14 +276,17 @@ def generate(seed, op_count):
     g = Graph(random, calls=3 if random.random() < 0.15 else 2)
     g.float_type = random.choice(inputs.FLOATS)
     g.has_special_values = g.chance(0.05)
-    g.settings = list(_random_settings(g))
+    is_awkward = g.chance(0.25)
+    g.settings = list(_random_settings(g, is_awkward))
     while not g.definitions:
         with _attempt(g):
-            g.axes = inputs.random_axes(g)
+            g.axes = inputs.random_axes(g, is_awkward)
             _add_inputs(g)
 
     # Leaving kinds of step out makes the others meet more often.
-    steps = {step: weight for step, weight in (REDUCTIONS | MOVES).items() if g.chance(0.6)} | ARITHMETIC
+    steps = {
+        step: weight for step, weight in (AWKWARD if is_awkward else REDUCTIONS | MOVES).items() if g.chance(0.6)
+    } | ARITHMETIC
     while g.op_count < op_count:
         (step,) = random.choices(list(steps), list(steps.values()))
         with _attempt(g):

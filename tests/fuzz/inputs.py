@@ -48,12 +48,18 @@ def _similar(random, size):
     )
 
 
-def random_axes(g):
+def random_axes(g, is_matrix):
     """The dims that a graph's inputs share. Only the last call may be unlike the first."""
     rank = g.random.choice([1, 2, 2, 2, 2, 3, 3, 3, 4])
     has_long, is_varied = g.chance(0.35), g.chance(0.2)
 
+    if is_matrix:
+        rank = 2
+
     def draw_shape():
+        if is_matrix:
+            length = g.random.choice(SHORT[-9:] + LONG[:13])
+            return [length, g.random.choice([size for size in SHORT[3:] if size * length <= 9000][-10:])]
         shape = [g.random.choice(LONG if has_long else SHORT)]
         while len(shape) < rank:
             room = (9000 if has_long else 2500) // max(math.prod(shape), 1)
