@@ -79,3 +79,13 @@ def test_refusals_name_their_op(body, message):
     inputs = [sample(4, 6)]
     with pytest.raises(RuntimeError, match=message):
         define(body, inputs).execute(inputs)
+
+
+def test_idle_threads_do_not_check_an_index_that_is_being_overwritten():
+    with FusionDefinition() as fd:
+        table, index = fd.define_tensor([-1], dtype=DataType.Int), fd.define_tensor([1], dtype=DataType.Int)
+        fd.add_output(fd.ops.gather(table, index, 0), alias_input=index)
+    for _ in range(4):
+        index = torch.tensor([1], device=DEVICE)
+        execute(fd, [torch.tensor([50, 60], device=DEVICE), index], kernels=1)
+        assert index.item() == 60

@@ -202,18 +202,19 @@ class Gang {
 
   static inline Gang* running = nullptr;
   static inline Stacks stacks;
-  static inline EmulatedThread view{
-      .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
-      .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
-      .cluster_arrive =
-          [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
-      .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
-      .grid_sync = [] { running->sync(running->grid()); },
-      .peer_shared = [](int rank) { return running->peer_shared(rank); },
-      .sleep = [] { running->wait(running->sleepers_, running->sleepers_.round); },
-      .wake_sleepers = [] { running->arrive(running->sleepers_); },
-      .fail = [](const char* message) { running->fail_launch(message); },
-  };
+  static EmulatedThread view;
+};
+
+EmulatedThread Gang::view{
+    .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
+    .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
+    .cluster_arrive = [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
+    .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
+    .grid_sync = [] { running->sync(running->grid()); },
+    .peer_shared = [](int rank) { return running->peer_shared(rank); },
+    .sleep = [] { running->wait(running->sleepers_, running->sleepers_.round); },
+    .wake_sleepers = [] { running->arrive(running->sleepers_); },
+    .fail = [](const char* message) { running->fail_launch(message); },
 };
 
 }  // namespace

@@ -35,9 +35,11 @@ void Sweeper::load(ValueId id, const Point* only_vector) {
   const Span span = span_of(id);
   const bool has_gaps = tile_.has_partial_vectors() || !flow_[id].when.is_true();
   const BufferId buffer = builder_.local("loaded", flow_[id].dtype, tile_.elements(span), has_gaps);
+  // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
+  const Span guarded{span.rows || work_.rows == 1, span.columns, span.lanes};
   const auto load_vector = [&](const Point& vector) {
     tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
-      builder_.guard(tile_.is_inside(span, point),
+      builder_.guard(tile_.is_inside(guarded, point),
                      [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
     });
   };
