@@ -17,10 +17,17 @@ Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
       plan_(plan),
       row_blocks_(work.row_blocks ? work.row_blocks : ceil_div(work.rows, plan.rows.tile())),
       thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
-      block_(builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_)),
-      part_(plan.parts > 1 ? builder.let_builtin("part", "blockIdx.y", plan.parts) : 0),
       row_thread_(digit(thread_, column_team().stride, plan.rows.threads)),
       column_thread_(digit(thread_, row_team().stride, plan.columns.threads)) {
+  if (work.transposed.empty()) {
+    block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
+    if (plan.parts > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.parts);
+  } else {
+    // Blocks that run together should be neighbours in what they write.
+    const Index tile = builder.let_builtin("tile", "blockIdx.x", row_blocks_ * plan.parts);
+    block_ = builder.let_index(kBlockSymbol, tile / Number::dynamic(plan.parts));
+    part_ = builder.let_index("part", tile % Number::dynamic(plan.parts));
+  }
   if (plan.is_resident) enter_columns(part_ * plan.columns.tile());
 }
 
@@ -44,7 +51,8 @@ Team Tile::column_team() const {
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
 
 LaunchShape Tile::launch() const {
-  return {.grid = {row_blocks_, plan_.parts, 1},
+  const bool is_flat = !work_.transposed.empty();
+  return {.grid = {is_flat ? row_blocks_ * plan_.parts : row_blocks_, is_flat ? 1 : plan_.parts, 1},
           .threads = plan_.threads(),
           .cluster = plan_.spread == Spread::Cluster ? plan_.parts : 1,
           .is_cooperative = plan_.spread == Spread::Grid,

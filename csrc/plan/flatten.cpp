@@ -5,9 +5,8 @@
 namespace nvfuser {
 namespace {
 
-/// Shorter runs than this are left to the cache; a grid has no room for the tiles of longer rows.
+/// Shorter runs than this are left to the cache.
 constexpr int64_t kShortestTransposed = 16;
-constexpr int64_t kLongestTransposed = 1 << 20;
 constexpr size_t kMostTransposed = 3;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
@@ -84,8 +83,7 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   const auto cut = std::ranges::find(order, other.fastest) + 1;
   Sides split{{order.begin(), cut}, {cut, order.end()}};
   const int64_t columns = product(extents_of(segment, split.columns));
-  if (std::min(columns, product(extents_of(segment, split.rows))) < kShortestTransposed || columns > kLongestTransposed)
-    return;
+  if (std::min(columns, product(extents_of(segment, split.rows))) < kShortestTransposed) return;
   sort_outermost_first(split.rows, other);
   sides = split;
   work.columns_are_inner = true;
