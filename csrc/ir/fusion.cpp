@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "ir/require.h"
@@ -131,7 +132,8 @@ std::vector<Expr*> exprsBetween(const std::vector<Val*>& from, const std::vector
     Expr* expr;
     size_t next_input;
   };
-  std::unordered_set<const Statement*> seen(from.begin(), from.end());
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<const Statement*> seen(from.begin(), from.end(), 0, &arena);
   std::vector<Visit> path;  // not recursion: a chain of ops may be far deeper than the stack
   const auto enter = [&](const Val* val) {
     Expr* definition = val->definition();

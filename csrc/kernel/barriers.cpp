@@ -12,6 +12,7 @@ class BarrierPlacer {
 
   Block rewrite(Block block) {
     Block result;
+    result.reserve(block.size());
     for (Statement& statement : block) {
       if (const Barrier* barrier = statement.as<Barrier>()) {
         pass(barrier->reach);

@@ -33,6 +33,7 @@ void lift_lets(Block& body, Scope scope, Block& outside) {
     });
   }
   Block staying;
+  staying.reserve(body.size());
   for (Statement& statement : body) {
     const Let* let = statement.as<Let>();
     const bool leaves = let && can_leave(let->value, scope);
@@ -66,6 +67,7 @@ void hoist_from_loop(Loop loop, Block& outside) {
 
 Block hoist_block(Block block) {
   Block result;
+  result.reserve(block.size());
   for (Statement& statement : block) {
     if (Loop* loop = statement.as<Loop>()) {
       loop->body = hoist_block(std::move(loop->body));

@@ -36,6 +36,7 @@ class Vectorizer {
 
   Block rewrite(Block block) {
     Block result;
+    result.reserve(block.size());
     for (Statement& statement : block) {
       if (Loop* loop = statement.as<Loop>()) {
         loop->body = rewrite(std::move(loop->body));

@@ -1,6 +1,7 @@
 #include "passes/bind.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <ranges>
 #include <unordered_set>
 
@@ -52,6 +53,7 @@ class Binder {
  public:
   BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments) && {
     const std::vector<Expr*> exprs = fusion.exprs();
+    graph_.nodes.reserve(3 * exprs.size());
     const std::vector<bool> deciding = inputs_deciding_shapes(fusion, exprs);
     for (int position = 0; const Val* input : fusion.inputs()) {
       nodes_[input] = bind_input(*input, arguments[position], position, deciding[position]);
@@ -68,7 +70,12 @@ class Binder {
     }
     for (const Expr* expr : exprs) name(expr->output(0), bind_expr(*expr));
     bind_outputs(fusion, arguments.first(declared));
-    return {std::move(graph_), std::move(nodes_), count};
+    BoundFusion bound{std::move(graph_), {}, count};
+    for (const Expr* expr : exprs) {
+      if (expr->kind() == OpKind::Reduce)
+        bound.reductions.emplace_back(nodes_.at(expr->output(0)), expr->output(0)->as<TensorView>());
+    }
+    return bound;
   }
 
  private:
@@ -349,7 +356,8 @@ class Binder {
   }
 
   Graph graph_;
-  std::unordered_map<const Val*, NodeId> nodes_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const Val*, NodeId> nodes_{&arena_};
   /// The seed and the offset.
   std::vector<NodeId> generator_;
 };

@@ -7,7 +7,8 @@ namespace nvfuser {
 
 struct BoundFusion {
   Graph graph;
-  std::unordered_map<const Val*, NodeId> nodes;
+  /// The node of each reduction in the fusion, for a hand schedule.
+  std::vector<std::pair<NodeId, const TensorView*>> reductions;
   size_t argument_count;
 };
 

@@ -15,7 +15,7 @@ Graph simplify(Graph graph);
 Graph remove_dead_nodes(Graph graph);
 
 /// Turns a product with one use, in a sum, into an fma. Kernels are compiled without contraction, so
-/// a value has the same bits wherever it is computed. Leaves the products for `simplify` to remove.
+/// a value has the same bits wherever it is computed. Leaves the products for `remove_dead_nodes`.
 Graph contract_products(Graph graph);
 
 /// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,

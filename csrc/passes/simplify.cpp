@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "passes/rewrites.h"
@@ -33,6 +34,8 @@ class Simplifier {
  public:
   Graph run(Graph old) && {
     std::vector<NodeId> renamed;
+    graph_.nodes.reserve(old.nodes.size());
+    by_hash_.reserve(old.nodes.size());
     for (Node& node : old.nodes) {
       for (NodeId& operand : node.operands) operand = renamed[operand];
       renamed.push_back(simplified(std::move(node)));
@@ -90,7 +93,8 @@ class Simplifier {
   }
 
   Graph graph_;
-  std::unordered_multimap<size_t, NodeId> by_hash_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_multimap<size_t, NodeId> by_hash_{&arena_};
 };
 
 }  // namespace
@@ -104,17 +108,19 @@ Graph remove_dead_nodes(Graph graph) {
     if (!is_live[id]) continue;
     for (const NodeId operand : graph[id].operands) is_live[operand] = true;
   }
-  Graph kept{.outputs = std::move(graph.outputs)};
   std::vector<NodeId> renamed(graph.size());
+  NodeId kept = 0;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!is_live[id]) continue;
     for (NodeId& operand : graph.nodes[id].operands) operand = renamed[operand];
-    renamed[id] = kept.add(std::move(graph.nodes[id]));
+    if (kept != id) graph.nodes[kept] = std::move(graph.nodes[id]);
+    renamed[id] = kept++;
   }
-  for (Output& output : kept.outputs) {
+  graph.nodes.erase(graph.nodes.begin() + kept, graph.nodes.end());
+  for (Output& output : graph.outputs) {
     if (output.node) output.node = renamed[*output.node];
   }
-  return kept;
+  return graph;
 }
 
 Graph simplify(Graph graph) { return remove_dead_nodes(Simplifier().run(std::move(graph))); }

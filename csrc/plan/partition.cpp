@@ -41,7 +41,9 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     int64_t cost = node.operands.empty() ? 0 : 1;
-    for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) cost += costs[operand];
+    for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
+      if (std::find(node.operands.begin(), operand, *operand) == operand) cost += costs[*operand];
+    }
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
     if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" ||
         cost > (is_shared ? kMostToRepeat : kMostToInline)) {

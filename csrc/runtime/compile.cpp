@@ -14,7 +14,7 @@ namespace {
 Graph rewrite(Graph graph, const Options& options) {
   graph = simplify(return_views(std::move(graph)));
   // After sharing, so that a product which is used twice is rounded the same way both times.
-  if (options.fma) graph = simplify(contract_products(std::move(graph)));
+  if (options.fma) graph = remove_dead_nodes(contract_products(std::move(graph)));
   if (options.hardware_math) graph = use_hardware_math(std::move(graph));
   return view_around_library_calls(choose_layouts(std::move(graph)));
 }

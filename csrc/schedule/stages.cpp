@@ -17,10 +17,11 @@ class ScheduleReader {
   ScheduleReader(const Fusion& fusion, const BoundFusion& bound) : graph_(bound.graph), is_stage_(graph_.size()) {
     NVF_REQUIRE(fusion.updates().empty(), "a fusion with in-place outputs cannot be scheduled by hand");
     for (const Expr* expr : fusion.exprs()) {
-      const NodeId id = bound.nodes.at(expr->output(0));
       NVF_REQUIRE(expr->kind() != OpKind::Scan && expr->kind() != OpKind::Scatter && expr->kind() != OpKind::Library,
                   "{} cannot be scheduled by hand", expr->opName());
-      if (graph_[id].kind == NodeKind::Reduce) tensors_.emplace(id, expr->output(0)->as<TensorView>());
+    }
+    for (const auto& [id, tensor] : bound.reductions) {
+      if (graph_[id].kind == NodeKind::Reduce) tensors_.emplace(id, tensor);
     }
     for (size_t i = 0; const Output& output : graph_.outputs) {
       const Val* value = fusion.outputs()[i++];
