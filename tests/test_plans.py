@@ -8,6 +8,8 @@ import torch
 from support import DEVICE, assert_close, assert_equal, counting, define, execute, plan_of, sample, shrunken_target
 from torch.nn import functional
 
+from nvfuser import DataType
+
 SMALL = {"sm_count": 2, "threads_per_block": 64, "threads_per_sm": 128}
 STREAMING = shrunken_target(**SMALL, cluster_size=1)
 CLUSTERED = shrunken_target(**SMALL, cluster_size=8)
@@ -71,6 +73,41 @@ def test_online_variance_survives_a_large_mean(axis):
     x = (sample(12, 9000) + 1000).transpose(1, axis).contiguous()
     outputs = planned("online", lambda ops, x: ops.var_mean(x, [axis], 0), [x], target=STREAMING)
     assert_close(outputs, [each.float() for each in torch.var_mean(x.double(), axis, correction=0)], rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("shared_bytes", [20 << 10, 40 << 10, 200 << 10], ids=["ring", "some parked", "all parked"])
+@pytest.mark.parametrize(("shape", "axis"), [((5, 20000), 1), ((3, 20003), 1), ((6000, 16), 0)], ids=str)
+def test_streamed_tiles_wait_in_shared_memory_for_later_passes(shape, axis, shared_bytes):
+    def body(ops, x):
+        lowered = ops.sub(x, ops.max(x, [axis], True))
+        return ops.add(lowered, ops.min(ops.mul(lowered, x), [axis], True))
+
+    x = torch.randint(-999, 1000, shape, device=DEVICE).float()
+    target = shrunken_target(**SMALL, cluster_size=1, shared_bytes_per_block=shared_bytes)
+    lowered = x - x.amax(axis, True)
+    expected = lowered + (lowered * x).amin(axis, True)
+    assert_equal(planned("wait in shared memory", body, [x], target=target), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32], ids=str)
+@pytest.mark.parametrize("shape", [(3000, 16), (20000, 64), (900, 200)], ids=str)
+def test_many_totals_in_each_thread_are_regrouped(shape, dtype):
+    x = sample(*shape, dtype=dtype)
+    fd = define(lambda ops, x: ops.sum(ops.cast(x, DataType.Float), [0]), [x], target=shrunken_target(sm_count=8))
+    assert_equal(execute(fd, [x], kernels=1), x.sum(0).float())
+    assert "regroup_publish" in fd.last_cuda_code()
+
+
+def test_a_channels_last_group_norm_reads_whole_vectors():
+    def body(ops, x):
+        variance, mean = ops.var_mean(x, [1, 3], 0, True)
+        return ops.mul(ops.sub(x, mean), ops.rsqrt(variance))
+
+    x = sample(2, 1700, 32, 10) + 3
+    fd = define(body, [x])
+    variance, mean = torch.var_mean(x.double(), [1, 3], correction=0, keepdim=True)
+    assert_close(execute(fd, [x]), ((x - mean) * variance.rsqrt()).float())
+    assert "640 rows of 1700 elements" in plan_of(fd)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(150, 8), (150, 72), (101, 131), (64, 2048), (33, 4000)])

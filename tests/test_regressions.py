@@ -1,5 +1,6 @@
 """Faults found by the fuzzer or in use, each cut down to a few ops."""
 
+import re
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from support import DEVICE, assert_equal, define, execute, on_both_evaluators, sample
 
 import nvfuser_direct
-from nvfuser import DataType, FusionDefinition
+from nvfuser import _C, DataType, FusionDefinition
 
 
 @pytest.mark.parametrize("y_shape", [(4, 4), (3, 4, 4)])
@@ -89,3 +90,13 @@ def test_idle_threads_do_not_check_an_index_that_is_being_overwritten():
         index = torch.tensor([1], device=DEVICE)
         execute(fd, [torch.tensor([50, 60], device=DEVICE), index], kernels=1)
         assert index.item() == 60
+
+
+def test_a_cooperative_grid_fits_in_shared_memory():
+    x = torch.empty(1 << 20, 33, device="meta")
+    fd = define(lambda ops, x: [ops.sum(ops.gt(x, float(level)), [0]) for level in range(5)], [x])
+    plan = str(fd.compile_for([x], target="sm_75"))
+    assert "cooperative" in plan
+    across, down, shared_bytes = map(int, re.search(r"grid (\d+) x (\d+) .* (\d+) bytes of shared", plan).groups())
+    target = _C.Target("sm_75")
+    assert across * down <= target.sm_count * (target.shared_bytes_per_block // shared_bytes)

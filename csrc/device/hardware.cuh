@@ -64,8 +64,27 @@ inline void cluster_announce_start() { asm volatile("barrier.cluster.arrive.rela
 //: cluster_wait
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: open_counter expect_bytes send_word wait_for_bytes
+//: open_counter expect_bytes send_word wait_for_bytes CopyQueue
 inline unsigned shared_address(const void* address) { return unsigned(__cvta_generic_to_shared(address)); }
+
+//: CopyQueue
+// A thread's copies into shared memory, which land while it goes on. They are waited for in groups, oldest first.
+struct CopyQueue {
+  template <int Bytes>
+  void request(void* to, const void* from) {
+    if constexpr (Bytes == 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes)
+                   : "memory");
+    }
+  }
+  void close_group() { asm volatile("cp.async.commit_group;"); }
+  template <int Groups>
+  void wait_for_all_but() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+  }
+};
 
 //: open_counter
 // A counter is an mbarrier, whose phase flips each time that the bytes expected have arrived.

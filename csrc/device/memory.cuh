@@ -4,6 +4,13 @@ inline T* shared_memory(int byte_offset) {
   return reinterpret_cast<T*>(shared_base() + byte_offset);
 }
 
+//: stage_of
+// The first tiles have places of their own, and the rest go round a ring.
+template <int Parked, int Ring, class Position>
+inline int stage_of(Position position) {
+  return position < Parked ? int(position) : Parked + int(unsigned(position - Parked) % Ring);
+}
+
 //: Packed
 // Narrow elements, two or four to a register.
 template <class T, int N>

@@ -124,22 +124,43 @@ inline void open_mailbox(int* start) {
   if (threadIdx.x < 2) open_counter(start + 2 * threadIdx.x);
 }
 
+//: grid_slot
+// Ordered so that neighbouring threads collect neighbouring totals.
+template <class Team, int N>
+inline unsigned grid_slot(unsigned part, int i) {
+  const unsigned total = (blockIdx.x * N + i) * Team::kCount;
+  return Team::kStride == 1 ? (total + Team::number()) * gridDim.y + part
+                            : total * gridDim.y + part * Team::kCount + Team::number();
+}
+
 //: grid_publish
 template <class Team, class T, int N>
 inline void grid_publish(const T (&totals)[N], T* partials) {
   if (Team::member() != 0) return;
-  T* own = &partials[(blockIdx.x * gridDim.y + blockIdx.y) * N * Team::kCount + Team::number()];
 #pragma unroll
-  for (int i = 0; i < N; ++i) own[i * Team::kCount] = totals[i];
+  for (int i = 0; i < N; ++i) partials[grid_slot<Team, N>(blockIdx.y, i)] = totals[i];
 }
 
 //: grid_collect
 // Adds this member's share of the blocks' totals to its own.
 template <class Team, class T, int N, class Combine>
 inline void grid_collect(T (&totals)[N], const T* partials, Combine combine) {
-  for (unsigned part = Team::member(); part < gridDim.y; part += Team::kSize) {
-    const T* theirs = &partials[(blockIdx.x * gridDim.y + part) * N * Team::kCount + Team::number()];
+  // Several loads at a time, since each is a trip to L2.
+  constexpr int kBatch = N == 1 && Team::kSize <= 32 ? 6 : 1;
+#pragma unroll 1
+  for (unsigned first = Team::member(); first < gridDim.y; first += kBatch * Team::kSize) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) totals[i] = combine(totals[i], theirs[i * Team::kCount]);
+    for (int i = 0; i < N; ++i) {
+      T theirs[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const unsigned part = first + k * Team::kSize;
+        theirs[k] = partials[grid_slot<Team, N>(part < gridDim.y ? part : first, i)];
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k * Team::kSize < gridDim.y) totals[i] = combine(totals[i], theirs[k]);
+      }
+    }
   }
 }

@@ -127,6 +127,46 @@ inline void cluster_announce_start() { emulated->cluster_arrive(); }
 inline void cluster_wait() { emulated->cluster_wait(); }
 inline void grid_sync() { emulated->grid_sync(); }
 
+// A copy spoils its place at once, and lands only when it is waited for.
+class CopyQueue {
+ public:
+  ~CopyQueue() { __builtin_free(copies_); }
+
+  template <int Bytes>
+  void request(void* to, const void* from) {
+    twin_check_aligned(to, Bytes);
+    copies_ = static_cast<Copy*>(__builtin_realloc(copies_, (count_ + 1) * sizeof(Copy)));
+    Copy& copy = copies_[count_++] = {to, Bytes, closed_groups_};
+    load_words_past_ends<Bytes / 4>(from, copy.words);
+    __builtin_memset(to, 0xff, Bytes);
+  }
+  void close_group() { ++closed_groups_; }
+  template <int Groups>
+  void wait_for_all_but() {
+    int pending = 0;
+    for (int i = 0; i < count_; ++i) {
+      if (copies_[i].group < closed_groups_ - Groups) {
+        memcpy(copies_[i].to, copies_[i].words, copies_[i].bytes);
+      } else {
+        copies_[pending++] = copies_[i];
+      }
+    }
+    count_ = pending;
+  }
+
+ private:
+  struct Copy {
+    void* to;
+    int bytes;
+    int group;
+    unsigned words[4];
+  };
+
+  Copy* copies_ = nullptr;
+  int count_ = 0;
+  int closed_groups_ = 0;
+};
+
 struct TwinCounter {
   int missing_bytes;
   short is_expecting;

@@ -1,11 +1,10 @@
 #include "kernel/all_reduce.h"
 
 #include "ir/require.h"
+#include "plan/target.h"
 
 namespace nvfuser::kir {
 namespace {
-
-constexpr int64_t kWarp = 32;
 
 /// The combiner as a lambda.
 Value combining(const Accumulator& accumulator) {
@@ -26,6 +25,13 @@ void run(Builder& builder, std::string_view function, const std::string& templat
   builder.add(Evaluate{call(text + ")", DataType::Null, std::move(operands))});
 }
 
+/// Gives a new buffer the element type of an accumulator.
+BufferId typed_like(Builder& builder, BufferId id, const Accumulator& accumulator) {
+  builder.buffer(id).record = builder.buffer(accumulator.buffer).record;
+  builder.buffer(id).fields = builder.buffer(accumulator.buffer).fields;
+  return id;
+}
+
 /// All publish before any collects, so that they share one barrier.
 void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach,
               int64_t copies) {
@@ -35,9 +41,8 @@ void exchange(Builder& builder, const Team& team, std::span<const Accumulator> a
   for (const Accumulator& accumulator : accumulators) {
     const Buffer own = builder.buffer(accumulator.buffer);
     const int64_t elements = copies * own.elements * team.block_threads / team.size;
-    const BufferId place = builder.scratch("partials", own.dtype, elements * (turn.range().max + 1), reach);
-    builder.buffer(place).record = own.record;
-    builder.buffer(place).fields = own.fields;
+    const BufferId place = typed_like(
+        builder, builder.scratch("partials", own.dtype, elements * (turn.range().max + 1), reach), accumulator);
     builder.buffer(place).is_alternating = !turn.is_constant();
     meeting_places.push_back(builder.whole(place, false, turn * elements));
     run(builder, level + "_publish", geometry(team),
@@ -85,6 +90,42 @@ void reduce_in_block(Builder& builder, const Team& team, std::span<const Accumul
   if (warps_in(team) > 1) exchange(builder, team, accumulators, Space::Block, warps_in(team));
 }
 
+/// See device/regroup.cuh.
+void reduce_regrouped(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, int64_t count) {
+  const int64_t teams = count * team.block_threads / team.size;
+  const int64_t pitch = team.size / std::min(count, team.size / warps_in(team)) + 1;
+  const std::string with_count = fmt::format("{}, {}", geometry(team), count);
+  const auto shared = [&](const char* stem, const Accumulator& accumulator, int64_t elements) {
+    return typed_like(builder, builder.scratch(stem, builder.buffer(accumulator.buffer).dtype, elements, Space::Block),
+                      accumulator);
+  };
+  std::vector<BufferId> places;
+  for (const Accumulator& accumulator : accumulators) {
+    places.push_back(shared("partials", accumulator, teams * pitch));
+    run(builder, "regroup_publish", geometry(team),
+        {builder.whole(accumulator.buffer, true), builder.whole(places.back(), true), combining(accumulator)});
+  }
+  std::vector<Accumulator> singles(accumulators.begin(), accumulators.end());
+  for (size_t i = 0; Accumulator& single : singles) {
+    single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
+    run(builder, "regroup_collect", with_count,
+        {builder.whole(single.buffer, true), builder.whole(places[i++], false), combining(single)});
+  }
+  Team smaller = team;
+  smaller.stride = 1;
+  smaller.size /= count;
+  all_reduce(builder, smaller, singles);
+  for (size_t i = 0; const Accumulator& single : singles) {
+    places[i] = shared("results", single, teams);
+    run(builder, "ungroup_publish", with_count,
+        {builder.whole(single.buffer, false), builder.whole(places[i++], true)});
+  }
+  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
+    run(builder, "ungroup_collect", geometry(team),
+        {builder.whole(accumulator.buffer, true), builder.whole(places[i++], false)});
+  }
+}
+
 }  // namespace
 
 Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
@@ -111,6 +152,12 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
 
 void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator> accumulators) {
   if (accumulators.empty()) return;
+  // Regrouping costs another barrier, which many totals in many warps repay.
+  constexpr int64_t kManyPartials = 32;
+  const int64_t count = builder.buffer(accumulators[0].buffer).elements;
+  if (count > 2 && count <= team.size && count == floor_pow2(count) &&
+      (team.reach != Space::Block || count * warps_in(team) >= kManyPartials))
+    return reduce_regrouped(builder, team, accumulators, count);
   reduce_in_block(builder, team, accumulators);
   if (team.reach == Space::Cluster) exchange_in_cluster(builder, team, accumulators);
   if (team.reach == Space::Grid) {

@@ -9,8 +9,9 @@
 
 namespace nvfuser::kir {
 
-/// Where a buffer lives. From Block on, threads meet in it, across that reach.
-enum class Space : uint8_t { Local, Tensor, Block, Cluster, Grid };
+/// Where a buffer lives. Staged is shared memory in which each thread keeps to its own part. From Block on, threads
+/// meet in it, across that reach.
+enum class Space : uint8_t { Local, Tensor, Staged, Block, Cluster, Grid };
 
 using BufferId = int32_t;
 

@@ -5,7 +5,7 @@
 
 #include "ir/require.h"
 #include "kernel/lower.h"
-#include "kernel/sweeps.h"
+#include "kernel/stager.h"
 
 namespace nvfuser::kir {
 namespace {
@@ -36,6 +36,7 @@ class PlanLowering {
     for (ValueId id = 0; id < flow_.size(); ++id) {
       if (flow_[id].kind == FlowKind::Partial) column_totals_.emplace(id, accumulator_for(id, kPerColumn));
     }
+    if (plan_.staging) stager_.emplace(builder_, work_, tile_, *plan_.staging);
     tile_.for_each_row_tile([&] {
       if (work_.row_blocks) prefetch_next_rows(passes);
       for (size_t phase = 0; phase < passes.size(); ++phase) {
@@ -81,7 +82,7 @@ class PlanLowering {
   void prefetch_next_rows(const std::vector<std::vector<ValueId>>& passes) {
     std::vector<ValueId> targets;
     for (const std::vector<ValueId>& pass : passes) targets.insert(targets.end(), pass.begin(), pass.end());
-    sweeper_.prefetch(targets, Number::dynamic(work_.row_blocks) * plan_.rows.tile());
+    sweeper_.prefetch(targets, tile_.trip().stride);
   }
 
   Pass begin_pass(int phase, bool is_last) {
@@ -170,6 +171,7 @@ class PlanLowering {
     // Going back the way it came, a pass starts on what is still in the cache.
     tile_.for_each_column_tile(phase % 2 == 1, [&] {
       const auto outside = sweeper_.fragments;
+      if (stager_) stager_->take(tile_.trip(), phase == 0, sweeper_);
       sweep_tile(pass);
       if (!plan_.is_resident) sweeper_.fragments = outside;
     });
@@ -219,6 +221,7 @@ class PlanLowering {
   Builder builder_;
   Tile tile_;
   Sweeper sweeper_;
+  std::optional<Stager> stager_;
   std::map<ValueId, Accumulator> column_totals_;
 };
 

@@ -41,7 +41,7 @@ Team Tile::row_team() const {
           reach,
           plan_.parts,
           row_blocks_ * plan_.parts,
-          round_};
+          work_.row_blocks ? trip_.number : Index()};
 }
 
 Team Tile::column_team() const {
@@ -86,7 +86,7 @@ void Tile::for_each_row_tile(const std::function<void()>& body) {
   }
   const Number stride = Number::dynamic(row_blocks_) * plan_.rows.tile();
   builder_.strided_loop("round", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1, [&](const Index& round) {
-    round_ = round;
+    trip_ = {round, round, stride};
     enter_rows(round * stride + block_ * plan_.rows.tile());
     body();
   });
@@ -96,14 +96,14 @@ void Tile::for_each_column_tile(bool backwards, const std::function<void()>& bod
   if (plan_.is_resident) return body();
   const int64_t tile = plan_.columns.tile();
   const Number stride = (plan_.spread == Spread::Grid ? Number::dynamic(plan_.parts) : plan_.parts) * tile;
-  const int64_t covered = work_.columns + (plan_.peeled_for ? plan_.columns.lanes - 1 : 0);
-  builder_.strided_loop("start", part_ * tile, Number::dynamic(covered), stride, [&](const Index& start) {
-    Index origin = start;
+  const int64_t trips = plan_.column_trips(work_);
+  builder_.strided_loop("trip", 0, Number::dynamic(trips), 1, [&](const Index& trip) {
+    trip_ = {trip, trip, stride, backwards};
     if (backwards) {
-      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(round_up(covered, tile) - tile)) - start)});
-      origin = Index::symbol("mirrored", start.range(), tile);
+      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(trips)) - trip - 1)});
+      trip_.position = Index::symbol("mirrored", trip.range());
     }
-    enter_columns(origin);
+    enter_columns(trip_.position * stride + part_ * tile);
     body();
   });
 }

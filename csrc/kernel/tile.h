@@ -26,6 +26,16 @@ struct Point {
   Index lane;
 };
 
+/// One time round a loop over tiles.
+struct Trip {
+  Index number;
+  /// Of the tile among the block's own, which differs from `number` when going backwards.
+  Index position;
+  /// The rows or columns from one of the block's tiles to its next.
+  Number stride;
+  bool is_backwards = false;
+};
+
 /// A thread's share of a plan's current tile: its loops, its coordinates, and which of them exist.
 class Tile {
  public:
@@ -70,6 +80,9 @@ class Tile {
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
   LaunchShape launch() const;
+  /// Of the innermost loop over tiles.
+  const Trip& trip() const { return trip_; }
+  const Index& thread() const { return thread_; }
   const Index& part() const { return part_; }
   const Plan& plan() const { return plan_; }
 
@@ -83,8 +96,7 @@ class Tile {
   const Workload& work_;
   const Plan& plan_;
   int64_t row_blocks_;
-  /// Counts the stretches of rows, if the block takes several.
-  Index round_;
+  Trip trip_;
   Index thread_;
   Index block_;
   Index part_;

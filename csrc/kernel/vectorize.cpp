@@ -62,7 +62,9 @@ class Vectorizer {
     if (source->kind != Value::Kind::Load) return std::nullopt;
     VectorCopy copy = is_store ? VectorCopy{store.buffer, store.index, source->buffer, source->index, 1, true}
                                : VectorCopy{source->buffer, source->index, store.buffer, store.index, 1, false};
-    if (buffers_[copy.tensor].space != Space::Tensor || buffers_[copy.local].space != Space::Local) return std::nullopt;
+    const Space memory = buffers_[copy.tensor].space;
+    if ((memory != Space::Tensor && memory != Space::Staged) || buffers_[copy.local].space != Space::Local)
+      return std::nullopt;
     return copy;
   }
 

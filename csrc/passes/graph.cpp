@@ -31,6 +31,21 @@ std::vector<int> Graph::use_counts() const {
   return counts;
 }
 
+Graph transform_nodes(Graph old, const std::function<void(Graph&, NodeId, Node&)>& change) {
+  Graph graph{.outputs = std::move(old.outputs)};
+  std::vector<NodeId> renamed;
+  graph.nodes.reserve(old.nodes.size());
+  for (NodeId id = 0; Node& node : old.nodes) {
+    for (NodeId& operand : node.operands) operand = renamed[operand];
+    change(graph, id++, node);
+    renamed.push_back(graph.add(std::move(node)));
+  }
+  for (Output& output : graph.outputs) {
+    if (output.node) output.node = renamed[*output.node];
+  }
+  return graph;
+}
+
 std::string_view name_of(const Node& node) {
   if (node.kind == NodeKind::Elementwise) return node.op->name;
   constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",

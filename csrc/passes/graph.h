@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "index/index_map.h"
@@ -123,6 +124,9 @@ struct Graph {
   std::vector<int> use_counts() const;
   std::string to_string() const;
 };
+
+/// Replaces each node by what `change` makes of it. That may first add nodes for it to use to the new graph.
+Graph transform_nodes(Graph old, const std::function<void(Graph& graph, NodeId old_id, Node& node)>& change);
 
 /// The node's op, or its kind, in a word.
 std::string_view name_of(const Node& node);

@@ -31,25 +31,17 @@ bool leads_to(const Graph& graph, std::span<const NodeId> sources, const Segment
 }
 
 Graph with_partials(Graph old, const std::map<NodeId, int64_t>& blocks) {
-  Graph graph{.outputs = std::move(old.outputs)};
-  std::vector<NodeId> renamed;
-  for (NodeId id = 0; Node& node : old.nodes) {
-    for (NodeId& operand : node.operands) operand = renamed[operand];
-    if (const auto found = blocks.find(id++); found != blocks.end()) {
-      Node partial = node;
-      partial.kind = NodeKind::Partial;
-      partial.tensor_name = -1;
-      partial.shape.insert(partial.shape.begin(), found->second);
-      partial.strides.insert(partial.strides.begin(), node.elements());
-      node.operands = {graph.add(std::move(partial))};
-      node.axes = {0};
-    }
-    renamed.push_back(graph.add(std::move(node)));
-  }
-  for (Output& output : graph.outputs) {
-    if (output.node) output.node = renamed[*output.node];
-  }
-  return graph;
+  return transform_nodes(std::move(old), [&](Graph& graph, NodeId id, Node& node) {
+    const auto found = blocks.find(id);
+    if (found == blocks.end()) return;
+    Node partial = node;
+    partial.kind = NodeKind::Partial;
+    partial.tensor_name = -1;
+    partial.shape.insert(partial.shape.begin(), found->second);
+    partial.strides.insert(partial.strides.begin(), node.elements());
+    node.operands = {graph.add(std::move(partial))};
+    node.axes = {0};
+  });
 }
 
 }  // namespace

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "ir/require.h"
+#include "plan/staging.h"
 #include "plan/traffic.h"
 
 namespace nvfuser {
 namespace {
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kSmallBlock = 128;
 constexpr int64_t kMediumBlock = 256;
 constexpr int64_t kLargeBlock = 512;
@@ -17,7 +17,9 @@ constexpr int64_t kBytesInFlight = 64;
 constexpr int64_t kResidentBytes = 128;
 /// Blocks that wait for each other must all be resident, so their registers are capped.
 constexpr int64_t kStreamingRegisters = 64;
+constexpr int64_t kManyRegisters = 128;
 constexpr int64_t kMostSteps = 8;
+constexpr int64_t kLeastScalarThreads = 4;
 /// Threads for each SM below which a kernel trades steps for more threads.
 constexpr int64_t kBusyThreads = 512;
 /// Neighbouring threads should cover at least a cache line.
@@ -51,7 +53,7 @@ RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints)
       columns > most * kMediumBlock && columns <= most * kLargeBlock ? kLargeBlock : kMediumBlock, target, hints);
   const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
   const int64_t parts = ceil_div(columns, threads * most);
-  const int64_t registers = columns <= threads * parts * kFewOwnColumns ? 80 : 128;
+  const int64_t registers = columns <= threads * parts * kFewOwnColumns ? 80 : kManyRegisters;
   return {block, threads, parts, blocks_with(registers, block, target)};
 }
 
@@ -138,11 +140,13 @@ class Planner {
     const int64_t steps = steps_for(lanes, kBytesInFlight);
     // A few vectors over a power of two are worth one more step, not twice the threads.
     const int64_t most_of_them = steps > 1 && vectors > kMediumBlock ? vectors - vectors / 8 : vectors;
-    const int64_t threads =
-        ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, threads_in_line(lanes))));
+    // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
+    const int64_t least = lanes == 1 ? kLeastScalarThreads : threads_in_line(lanes);
+    const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, least)));
 
     const auto one_tile = [&](int64_t row_threads, int64_t parts) {
-      const int64_t column_steps = ceil_div(vectors, row_threads * parts);
+      int64_t column_steps = ceil_div(vectors, row_threads * parts);
+      if (lanes == 1 && column_steps < kMostSteps) column_steps = ceil_pow2(column_steps);  // fewer kernels
       const int64_t row_steps = peeled_for || work_.scan ? 1 : std::max<int64_t>(steps / 2 / column_steps, 1);
       return Plan{
           .rows = {1, std::max<int64_t>(small_block(lanes * column_steps * row_steps) / row_threads, 1), row_steps},
@@ -154,57 +158,99 @@ class Planner {
     const int64_t medium = std::min(kMediumBlock, target_.threads_per_block);
     const int64_t large = std::min(kLargeBlock, target_.threads_per_block);
     if (threads <= (steps == 1 ? large : medium)) return one_tile(threads, 1);
+    const Plan looping{.columns = {lanes, block(kMediumBlock), steps}, .peeled_for = peeled_for};
     if (traffic_.kept_bytes() > 0) {
       const int64_t needed = ceil_div(vectors, resident_steps(lanes));
       const int64_t to_fill_gpu = std::min(floor_pow2(target_.sm_count / work_.rows), threads / large);
       if (needed <= large && to_fill_gpu <= 2) return one_tile(std::max(ceil_pow2(needed), medium), 1);
+      const std::optional<Plan> parked = in_shared_memory(looping);
       for (int64_t size = to_fill_gpu > 2 ? large : medium; size <= target_.threads_per_block; size *= 2) {
+        // An SM holds too few large blocks to hide their wait for each other.
+        if (size > medium && to_fill_gpu <= 2 && parked && parked->blocks_per_sm > 1) break;
         const int64_t parts = std::max(ceil_pow2(ceil_div(needed, size)), std::min(to_fill_gpu, target_.cluster_size));
         if (parts <= target_.cluster_size && size * hints_.registers <= target_.registers_per_sm)
           return one_tile(size, parts);
       }
+      if (parked) return *parked;
     }
-    return streamed({.columns = {lanes, block(kMediumBlock), steps}, .peeled_for = peeled_for});
+    return streamed(looping, kStreamingRegisters);
   }
 
   /// Neighbouring threads take neighbouring rows.
   Plan across_rows() const {
+    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const bool keeps = traffic_.kept_bytes() > 0;
     // Each lane has totals of its own, and an online pair's take six registers.
-    const int64_t most_lanes = work_.pairs.empty() ? Node::kVectorBytes : 4;
-    const int64_t lanes = std::min(most_lanes, traffic_.lanes_along(Workload::kRow, work_.rows));
+    const int64_t resident_lanes = work_.pairs.empty() ? lanes : std::min<int64_t>(lanes, 4);
+    const int64_t line = threads_in_line(resident_lanes);
+    if (const auto plan = resident_across(resident_lanes, line)) return *plan;
+    // Half lines cost less than a second trip to memory.
+    if (const auto plan = keeps ? resident_across(resident_lanes, line / 2) : std::nullopt) return *plan;
+    return streamed(tile_across(lanes, threads_in_line(lanes)),
+                    keeps || !work_.pairs.empty() ? kManyRegisters : kStreamingRegisters);
+  }
+
+  int64_t most_steps_across(int64_t lanes) const {
+    return traffic_.kept_bytes() > 0 ? resident_steps(lanes) : kMostSteps;
+  }
+
+  /// At least `line` threads lie side by side.
+  Plan tile_across(int64_t lanes, int64_t line) const {
     const int64_t vectors = ceil_div(work_.rows, lanes);
-    const int64_t steps =
-        std::min(steps_for(lanes, work_.pairs.empty() ? kBytesInFlight : kResidentBytes), work_.columns);
+    const int64_t steps = std::min(steps_for(lanes, kBytesInFlight), work_.columns);
     // With few rows many blocks share each, and larger blocks leave fewer partial totals.
     const int64_t size = block(vectors <= 2 * kWarp ? kLargeBlock : kMediumBlock);
-    const int64_t line = std::min(threads_in_line(lanes), ceil_pow2(vectors));
-    const int64_t most_steps = traffic_.kept_bytes() > 0 ? resident_steps(lanes) : kMostSteps;
     const int64_t to_fill_gpu = ceil_div(2 * kBusyThreads * target_.sm_count, vectors);
-    const int64_t to_stay_resident = traffic_.kept_bytes() > 0 ? ceil_div(work_.columns, most_steps) : 1;
+    const int64_t to_stay_resident = traffic_.kept_bytes() > 0 ? ceil_div(work_.columns, resident_steps(lanes)) : 1;
     const int64_t wanted = std::max(std::min(to_fill_gpu, ceil_div(work_.columns, steps)), to_stay_resident);
-    const int64_t threads = std::min(ceil_pow2(wanted), size / line);
+    const int64_t threads = std::min(ceil_pow2(wanted), size / std::min(line, ceil_pow2(vectors)));
+    return {.rows = {lanes, size / threads}, .columns = {1, threads, steps}};
+  }
 
-    // One tile is quicker than a loop or a barrier between blocks, so try a larger block, then a cluster, for it.
+  /// One tile is quicker than a loop or a barrier between blocks, so this tries a larger block, then a cluster, for it.
+  std::optional<Plan> resident_across(int64_t lanes, int64_t line) const {
+    const int64_t needed = ceil_div(work_.columns, most_steps_across(lanes));
+    if (Plan plan = tile_across(lanes, line); needed <= plan.columns.threads) {
+      plan.columns.steps = ceil_div(work_.columns, plan.columns.threads);
+      return plan;
+    }
+    const int64_t vectors = ceil_div(work_.rows, lanes);
+    line = std::min(line, ceil_pow2(vectors));
     const int64_t large = std::min(kLargeBlock, target_.threads_per_block) / line;
-    const int64_t needed = ceil_div(work_.columns, most_steps);
-    if (needed <= threads)
-      return {.rows = {lanes, size / threads}, .columns = {1, threads, ceil_div(work_.columns, threads)}};
     const int64_t parts = ceil_pow2(ceil_div(needed, large));
     const bool leaves_gpu_idle = ceil_div(vectors, line) * parts <= 2 * target_.sm_count;
-    if (leaves_gpu_idle && parts <= (work_.scan ? 1 : target_.cluster_size)) {
-      return {.rows = {lanes, line},
-              .columns = {1, large, ceil_div(work_.columns, large * parts)},
-              .spread = parts > 1 ? Spread::Cluster : Spread::Block,
-              .parts = parts};
+    if (!leaves_gpu_idle || parts > (work_.scan ? 1 : target_.cluster_size)) return std::nullopt;
+    return Plan{.rows = {lanes, line},
+                .columns = {1, large, ceil_div(work_.columns, large * parts)},
+                .spread = parts > 1 ? Spread::Cluster : Spread::Block,
+                .parts = parts};
+  }
+
+  /// Loops over the tiles of a row, with blocks few enough, or in clusters large enough, to park most of them.
+  std::optional<Plan> in_shared_memory(Plan plan) const {
+    constexpr int64_t kForExchanges = 512;
+    if (!target_.has_async_copies() || work_.scan || plan.columns.lanes == 1) return std::nullopt;
+    const auto fits = [&] {
+      return plan.column_trips(work_) * plan.columns.tile() * traffic_.kept_bytes() + kForExchanges <=
+             shared_bytes_for_each(plan.blocks_per_sm, target_);
+    };
+    plan.is_resident = false;
+    plan.blocks_per_sm = 3;
+    while (!fits() && 2 * plan.parts <= target_.cluster_size) plan.parts *= 2;
+    if (!fits()) plan.blocks_per_sm = 2;
+    if (!fits()) {
+      plan.blocks_per_sm = 1;
+      plan.columns.threads = block(kLargeBlock);
     }
-    return streamed({.rows = {lanes, size / threads}, .columns = {1, threads, steps}});
+    plan.spread = plan.parts > 1 ? Spread::Cluster : Spread::Block;
+    return work_.rows * plan.parts >= target_.sm_count ? std::optional(plan) : std::nullopt;
   }
 
   /// Loops over the tiles of a row, and shares the row among blocks if there are too few rows to fill the GPU.
-  Plan streamed(Plan plan) const {
+  Plan streamed(Plan plan, int64_t registers) const {
     plan.is_resident = false;
-    const int64_t registers = std::max<int64_t>(hints_.registers, kStreamingRegisters);
-    const int64_t blocks_per_sm = blocks_with(registers, plan.threads(), target_);
+    const int64_t blocks_per_sm = blocks_with(std::max(hints_.registers, registers), plan.threads(), target_);
+    if (traffic_.kept_bytes() > 0) plan.blocks_per_sm = blocks_per_sm;
     const int64_t room = blocks_per_sm * target_.sm_count / ceil_div(work_.rows, plan.rows.tile());
     const int64_t parts = std::min(room, ceil_div(work_.columns, plan.columns.tile()));
     if (parts < 2 || work_.scan) return plan;
@@ -253,6 +299,7 @@ std::string describe(const Workload& work, const Plan& plan) {
     text += fmt::format(", each shared by {} blocks of {}", plan.parts,
                         plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
   }
+  if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (!work.pairs.empty()) text += "; chained reductions are paired online";
   if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);

@@ -19,6 +19,15 @@ struct Tiling {
 /// Which blocks share a row.
 enum class Spread : uint8_t { Block, Cluster, Grid };
 
+/// How a loop over tiles uses shared memory, into which they are copied ahead of their turn.
+struct Staging {
+  std::vector<ValueId> loads;
+  /// The first tiles of a row stay there for later passes.
+  int64_t parked = 0;
+  /// The others take turns in this many places.
+  int64_t ring = 0;
+};
+
 struct Plan {
   Tiling rows;
   Tiling columns;
@@ -36,8 +45,13 @@ struct Plan {
   int64_t transposed_lanes = 1;
   /// It is launched while the kernel before it drains, and waits for that before it touches memory.
   bool starts_early = false;
+  std::optional<Staging> staging;
 
   int64_t threads() const { return rows.threads * columns.threads; }
+  /// How many tiles of a row each block takes.
+  int64_t column_trips(const Workload& work) const {
+    return ceil_div(work.columns + (peeled_for ? columns.lanes - 1 : 0), parts * columns.tile());
+  }
 };
 
 /// Choices that replace the planner's own where they are not 0. It adapts the rest to them.

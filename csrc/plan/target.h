@@ -5,6 +5,8 @@
 
 namespace nvfuser {
 
+constexpr int64_t kWarp = 32;
+
 /// A GPU, as far as planning needs to know it.
 struct Target {
   /// 90 for sm_90.
@@ -17,6 +19,8 @@ struct Target {
   /// 1 where there are no clusters.
   int64_t cluster_size = 1;
   int64_t l2_bytes = 0;
+
+  bool has_async_copies() const { return architecture >= 80; }
 
   /// The best-known GPU of an architecture such as "sm_90".
   static Target named(std::string_view name);

@@ -78,6 +78,19 @@ int64_t Traffic::lanes_along(const char* symbol, int64_t extent) const { return 
 
 int64_t Traffic::transposed_lanes() const { return best_lanes(Workload::kRow, work_.rows, true); }
 
+bool Traffic::is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_lanes,
+                                const std::optional<Index>& peeled_for) const {
+  const Index& offset = work_.flow[load].index;
+  const auto stream = std::ranges::find(streams_, &offset, &Stream::offset);
+  if (stream == streams_.end()) return false;
+  const int64_t lanes = row_lanes * column_lanes;
+  const int64_t alignment = stream->node->alignment / dataTypeSize(stream->node->dtype);
+  if (peeled_for) return offset == *peeled_for && alignment >= lanes;
+  const Index across_lanes = row_lanes > 1 ? by_lane(offset, Workload::kRow, work_.rows, lanes)
+                                           : by_lane(offset, Workload::kColumn, work_.columns, lanes);
+  return alignment > 0 && vector_width(across_lanes, "lane", lanes, alignment) == lanes;
+}
+
 std::optional<Index> Traffic::misaligned_rows() const {
   const int64_t lanes = Node::kVectorBytes / widest_;
   if (streams_.empty() || work_.columns < kLongRun * lanes) return std::nullopt;

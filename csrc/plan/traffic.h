@@ -23,6 +23,9 @@ class Traffic {
   int64_t transposed_lanes() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
   std::optional<Index> misaligned_rows() const;
+  /// Whether a load is of a large tensor, and each thread's vectors of it are aligned.
+  bool is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_lanes,
+                         const std::optional<Index>& peeled_for) const;
 
  private:
   /// A tensor that is touched once for each element.

@@ -4,6 +4,7 @@
 #include "kernel/passes.h"
 #include "passes/rewrites.h"
 #include "plan/column_sums.h"
+#include "plan/staging.h"
 #include "plan/updates.h"
 #include "runtime/assemble.h"
 #include "runtime/dump.h"
@@ -16,7 +17,7 @@ Graph rewrite(Graph graph, const Options& options) {
   // After sharing, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = remove_dead_nodes(contract_products(std::move(graph)));
   if (options.hardware_math) graph = use_hardware_math(std::move(graph));
-  return view_around_library_calls(choose_layouts(std::move(graph)));
+  return view_around_library_calls(split_interleaved_reductions(choose_layouts(std::move(graph))));
 }
 
 kir::PrintedKernel finish(kir::Kernel kernel, Dump& dump) {
@@ -32,18 +33,29 @@ Partition divide(Graph& graph, const Options& options, const Target& target) {
 
 void add_kernel(Assembler& program, const Graph& graph, Workload work, const Target& target, PlanHints hints,
                 Dump& dump) {
-  constexpr int64_t kWarp = 32;
   Plan plan = make_plan(graph, work, target, hints);
   // A pass is dear once it reads memory again or waits for other blocks.
   if ((!plan.is_resident || plan.parts > 1) && pair_reductions(graph, work))
     plan = make_plan(graph, work, target, hints);
   kir::PrintedKernel printed = finish(kir::lower(graph, work, plan), dump);
-  // Smaller blocks exchange less through shared memory.
-  for (Target smaller = target; printed.shared_bytes > target.shared_bytes_per_block && plan.threads() > kWarp;) {
-    smaller.threads_per_block = plan.threads() / 2;
+  Target smaller = target;
+  const auto plan_again = [&] {
     plan = make_plan(graph, work, smaller, hints);
     printed = finish(kir::lower(graph, work, plan), dump);
+  };
+  // Smaller blocks exchange less through shared memory.
+  while (printed.shared_bytes > target.shared_bytes_per_block && plan.threads() > kWarp) {
+    smaller.threads_per_block = plan.threads() / 2;
+    plan_again();
   }
+  // The driver refuses a cooperative grid unless all of its blocks fit on the GPU at once.
+  while (plan.spread == Spread::Grid && plan.blocks_per_sm > 1 &&
+         printed.shared_bytes > shared_bytes_for_each(plan.blocks_per_sm, target)) {
+    smaller.threads_per_sm = (plan.blocks_per_sm - 1) * plan.threads();
+    plan_again();
+  }
+  plan.staging = plan_staging(graph, work, plan, target, printed.shared_bytes);
+  if (plan.staging) printed = finish(kir::lower(graph, work, plan), dump);
   program.add_kernel(std::move(printed), describe(work, plan));
 }
 

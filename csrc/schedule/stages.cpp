@@ -10,7 +10,6 @@ namespace {
 
 constexpr int64_t kMostHeldElements = 1024;
 constexpr int64_t kMostUnrolled = 256;
-constexpr int64_t kWarp = 32;
 
 class ScheduleReader {
  public:

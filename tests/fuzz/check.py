@@ -17,6 +17,7 @@ PLAN_KINDS = {
     "one pass": r"in 1 pass",
     "several passes": r"in \d+ passes",
     "resident": r"stay in registers",
+    "staged": r"wait in shared memory",
     "streamed": r"are streamed",
     "cluster": r"of a cluster",
     "grid": r"cooperative grid",

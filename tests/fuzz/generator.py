@@ -227,7 +227,7 @@ def _random_settings(g, is_awkward):
         yield (
             f"target = shrunken_target(sm_count={choice([1, 2, 4, 8])}, cluster_size={choice([1, 1, 2, 4, 8])}, "
             f"threads_per_block={threads}, threads_per_sm={threads * choice([1, 2])}, "
-            f"shared_bytes_per_block={choice([16, 48]) << 10})"
+            f"shared_bytes_per_block={choice([8, 16, 48]) << 10})"
         )
     if g.chance(0.2):  # small tensors would seldom be unrolled
         yield f"hints.steps = {choice([2, 4])}"

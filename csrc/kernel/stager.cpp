@@ -1,0 +1,87 @@
+#include "kernel/stager.h"
+
+#include "ir/require.h"
+
+namespace nvfuser::kir {
+
+Stager::Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging)
+    : builder_(builder),
+      work_(work),
+      tile_(tile),
+      staging_(staging),
+      queue_(builder.local("copies", DataType::Int32, 1)) {
+  builder.buffer(queue_).record = "CopyQueue";
+  for (const ValueId id : staging.loads) {
+    const int64_t elements = (staging.parked + staging.ring) * tile.plan().threads() * tile.elements(kPerElement);
+    stages_[id] = builder.scratch("staged", work.flow[id].dtype, elements, Space::Staged);
+  }
+}
+
+Index Stager::stage_of(const Index& position) {
+  const std::string name = builder_.fresh_name("stage");
+  const std::string text = fmt::format("stage_of<{}, {}>({{0}})", staging_.parked, staging_.ring);
+  builder_.add(Let{name, call(text, DataType::Null, {index_value(position)})});
+  return Index::symbol(name, {0, staging_.parked + staging_.ring - 1});
+}
+
+// Neighbouring threads have neighbouring vectors, which keeps them out of each other's banks.
+Index Stager::place(const Index& stage, const Point& point) const {
+  Point vector = point;
+  vector.lane = 0;
+  return (stage * tile_.elements(kPerElement) + tile_.slot(kPerElement, vector)) * tile_.plan().threads() +
+         tile_.thread() * tile_.lanes(kPerElement) + point.lane;
+}
+
+void Stager::tell_queue(const std::string& member, std::vector<Value> operands) {
+  operands.insert(operands.begin(), builder_.whole(queue_, true));
+  builder_.add(Evaluate{call("{0}->" + member, DataType::Null, std::move(operands))});
+}
+
+void Stager::request(const Trip& trip, const Index& ahead) {
+  const Index stage = stage_of(trip.position + ahead);
+  for (const auto& [id, stages] : stages_) {
+    const Flow& value = work_.flow[id];
+    tile_.for_each_vector(kPerElement, [&, to = stages](Point vector) {
+      vector.column += ahead * trip.stride;
+      builder_.guard(tile_.is_partly_inside(kPerElement, vector), [&] {
+        tell_queue(fmt::format("request<{}>({{1}}, {{2}})", tile_.lanes(kPerElement) * dataTypeSize(value.dtype)),
+                   {builder_.whole(to, true, place(stage, vector)),
+                    builder_.whole(builder_.tensor(value.node, false), false,
+                                   value.index.substitute(tile_.symbols_at(vector)))});
+      });
+    });
+  }
+}
+
+void Stager::take(const Trip& trip, bool is_first_pass, Sweeper& sweeper) {
+  const int64_t ahead = staging_.ring - 1;
+  const auto from = [](const Index& index, int64_t least) { return Condition::always_tested({index, least, false}); };
+  if (is_first_pass) {
+    builder_.guard(Condition::always_tested({trip.number, 1}), [&] {
+      builder_.loop("ahead", ahead, LoopKind::Serial, [&](const Index& distance) {
+        request(trip, distance);
+        tell_queue("close_group()");
+      });
+    });
+  }
+  // A later pass starts on the tiles that the one before left in the ring, and never lacks the parked ones.
+  const Condition is_missing = is_first_pass       ? Condition()
+                               : trip.is_backwards ? from(trip.number, 1) & from(trip.position, staging_.parked + ahead)
+                                                   : from(trip.position, staging_.parked + 1);
+  builder_.guard(is_missing, [&] { request(trip, trip.is_backwards ? -ahead : ahead); });
+  tell_queue("close_group()");
+  tell_queue(fmt::format("wait_for_all_but<{}>()", ahead));
+
+  const Index stage = stage_of(trip.position);
+  for (const auto& [id, stages] : stages_) {
+    const BufferId buffer = builder_.local("loaded", work_.flow[id].dtype, tile_.elements(kPerElement));
+    tile_.for_each_vector(kPerElement, [&, source = stages](const Point& vector) {
+      tile_.for_each_lane(kPerElement, vector, LoopKind::Vector, [&](const Point& point) {
+        builder_.add(Store{buffer, tile_.slot(kPerElement, point), builder_.load(source, place(stage, point))});
+      });
+    });
+    sweeper.fragments[id] = {buffer, kPerElement};
+  }
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernel/sweeps.h"
+
+namespace nvfuser::kir {
+
+/// Carries out a plan's Staging. Each thread copies, and later reads, only its own share of a tile, so there are no
+/// barriers.
+class Stager {
+ public:
+  Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging);
+
+  /// At the top of a trip: asks for a later tile, waits for this one, and gives its operands to the sweeper.
+  void take(const Trip& trip, bool is_first_pass, Sweeper& sweeper);
+
+ private:
+  /// Which of the tiles in shared memory holds the one at this position.
+  Index stage_of(const Index& position);
+  Index place(const Index& stage, const Point& point) const;
+  void request(const Trip& trip, const Index& ahead);
+  void tell_queue(const std::string& member, std::vector<Value> operands = {});
+
+  Builder& builder_;
+  const Workload& work_;
+  Tile& tile_;
+  const Staging& staging_;
+  BufferId queue_;
+  std::map<ValueId, BufferId> stages_;
+};
+
+}  // namespace nvfuser::kir
