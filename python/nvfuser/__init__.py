@@ -10,9 +10,11 @@ from ._caches import (
     serialize,
 )
 from ._enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
+from ._fuse import fuse
 from ._handles import Scalar, Tensor, Vector
 from ._layout import compute_contiguity, compute_tensor_descriptor
 from ._legacy import FusionDefinition, clone
+from ._report import report
 from .nvfuser_version import __version__, version
 
 __all__ = [
@@ -33,9 +35,11 @@ __all__ = [
     "compute_tensor_descriptor",
     "disable_automatic_serialization",
     "enable_automatic_serialization",
+    "fuse",
     "logger",
     "nvfuser_version",
     "pytorch_utils",
+    "report",
     "serialize",
     "stats",
     "version",

@@ -1,0 +1,42 @@
+"""Translating ATen ops into terms. Importing a module registers its ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from ..tensors import SYMBOLS, example, memory_order, objection
+from ..terms import Operand, Term
+from . import factories, indexing, movement, pointwise, reductions
+from .table import TABLE, Kind, Unsupported, require
+
+__all__ = ["Kind", "Translation", "factories", "indexing", "movement", "pointwise", "reductions", "translate"]
+
+
+@dataclass(frozen=True)
+class Translation:
+    kind: Kind
+    term: Term
+
+
+def translate(node: Node) -> Translation | str:
+    """What computes a call, or why it is left to torch."""
+    name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+    if name not in TABLE:
+        return "nvfuser has no such op"
+    kind, translator = TABLE[name]
+    result, operands = example(node), [example(each) for each in node.all_input_nodes]
+    try:
+        require(isinstance(result, Tensor), "the type of its result is unknown")
+        require(all(isinstance(each, (Tensor, int, float, *SYMBOLS)) for each in operands), "an operand is opaque")
+        reason = objection(result, (each for each in operands if isinstance(each, Tensor)))
+        require(reason is None, reason or "")
+        is_stored = kind != Kind.VIEW and name != "aten::copy_"
+        require(not is_stored or memory_order(result) is not None, "its result has gaps or repeats in memory")
+        args, kwargs = map_arg((node.args, node.kwargs), Operand)  # type: ignore[arg-type, return-value]
+        return Translation(kind, translator(result, *args, **kwargs))
+    except Unsupported as refusal:
+        return str(refusal)

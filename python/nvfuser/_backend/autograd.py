@@ -1,0 +1,42 @@
+"""What AOTAutograd is given, for torch.compile and for `fuse` alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
+from torch.fx import GraphModule
+
+from .compiled import CompiledGraph, compile_graph
+from .decompositions import decompositions
+from .partition import partition
+from .precompile import Precompiler
+
+
+@contextmanager
+def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the arguments of `aot_function` or the like, which must trace within the block. `made` gains the graphs."""
+
+    def compiler(kind: str) -> Any:
+        def compile_kind(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+            compiled = compile_graph(module, kind, precompiler, uses_cuda_graphs)
+            if made is not None:
+                made.append(compiled)
+            return compiled
+
+        return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)
+
+    # The backward graph is compiled at once, so that its kernels are built beside the forward graph's.
+    eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with Precompiler() as precompiler, eagerly:
+        yield {
+            "fw_compiler": compiler("forward"),
+            "bw_compiler": compiler("backward"),
+            "inference_compiler": compiler("inference"),
+            "decompositions": decompositions(),
+            "partition_fn": partition,
+            "keep_inference_input_mutations": True,
+        }

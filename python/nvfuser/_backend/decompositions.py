@@ -1,0 +1,174 @@
+"""How tracing breaks ops into those that `aten` translates."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._pytree import tree_leaves
+
+from .aten.table import TABLE
+from .tensors import computed_in, inverse, is_always, memory_order, objection
+
+aten = torch.ops.aten
+
+# Only ops whose pieces all fuse. One that would leave a scatter behind is quicker whole.
+_FROM_TORCH = """
+    _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm _fused_rms_norm_backward _log_softmax
+    _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax
+    _softmax_backward_data _weight_norm_interface aminmax binary_cross_entropy_backward
+    binary_cross_entropy_with_logits celu count_nonzero cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu
+    elu_backward gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward leaky_relu leaky_relu_backward
+    linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
+    mish_backward mse_loss mse_loss_backward nan_to_num nansum native_batch_norm native_batch_norm_backward
+    native_dropout_backward native_group_norm native_group_norm_backward native_layer_norm
+    native_layer_norm_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg roll
+    select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss smooth_l1_loss_backward
+    softplus softplus_backward softshrink stack tanh_backward threshold threshold_backward tril triu xlogy
+"""
+
+_OURS: dict[Any, Callable[..., Any]] = {}
+_MEAN = 1
+
+
+def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _OURS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _in_order_of(x: Tensor, make: Callable[[list[int]], Tensor]) -> Tensor:
+    order = memory_order(x) or list(range(x.ndim))
+    made = make([x.shape[axis] for axis in order])
+    return made if order == sorted(order) else made.permute(inverse(order))
+
+
+def _like(make: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    """Only the sizes of `x` are used, so nothing waits for its elements."""
+    return _in_order_of(x, lambda sizes: make(sizes, *args, dtype=dtype or x.dtype, device=device or x.device))
+
+
+def _new(make: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return make(*args, dtype=dtype or x.dtype, device=device or x.device)
+
+
+for _name in "zeros", "ones", "full", "rand", "randn":
+    _OURS[getattr(aten, f"{_name}_like").default] = functools.partial(_like, getattr(torch, _name))
+for _name in "zeros", "ones", "full":
+    _OURS[getattr(aten, f"new_{_name}").default] = functools.partial(_new, getattr(torch, _name))
+_OURS[aten.zero.default] = _OURS[aten.zeros_like.default]
+_OURS[aten.fill.Scalar] = _OURS[aten.full_like.default]
+
+
+@_decomposes(aten.bernoulli.p)
+def _bernoulli(x: Tensor, p: float, *, generator: Any = None) -> Any:
+    return NotImplemented if generator else (_like(torch.rand, x, dtype=torch.float32) < p).to(x.dtype)
+
+
+@_decomposes(aten.native_dropout.default)
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or not x.is_floating_point():
+        return NotImplemented
+    is_kept = _like(torch.rand, x, dtype=torch.float32) >= p
+    return x * is_kept * (0.0 if p == 1 else 1 / (1 - p)), is_kept
+
+
+@_decomposes(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+def _split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
+    return [aten.slice(x, dim, *bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+@_decomposes(aten.split.Tensor, aten.unsafe_split.Tensor)
+def _split(x: Tensor, size: int, dim: int = 0) -> Any:
+    if is_always(x.shape[dim], 0):
+        return NotImplemented
+    return [aten.slice(x, dim, i * size, (i + 1) * size) for i in range((x.shape[dim] + size - 1) // size)]
+
+
+@_decomposes(aten.unbind.int)
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@_decomposes(aten.select_scatter.default)
+def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Any:
+    index = index + x.shape[dim] if index < 0 else index
+    return aten.slice_scatter(x, src.unsqueeze(dim), dim, index, index + 1)
+
+
+@_decomposes(aten.max.dim)
+def _max(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    return NotImplemented if x.dtype == torch.bool or x.ndim == 0 else (x.amax(dim, keepdim), x.argmax(dim, keepdim))
+
+
+@_decomposes(aten.min.dim)
+def _min(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    return NotImplemented if x.dtype == torch.bool or x.ndim == 0 else (x.amin(dim, keepdim), x.argmin(dim, keepdim))
+
+
+@_decomposes(aten.std.correction)
+def _std(x: Tensor, dim: Any = None, **options: Any) -> Any:
+    return aten.var.correction(x.to(computed_in(x.dtype)), dim, **options).sqrt().to(x.dtype)
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
+) -> Any:
+    """Compares where torch's own scatters, so that no one-hot matrix is stored. `partition` looks for this form."""
+    axis = min(x.ndim - 1, 1)
+    if target.ndim != x.ndim - 1:
+        return NotImplemented
+    count = x.shape[axis]
+    target = target.unsqueeze(axis).long()
+    label = target.clamp(0, count - 1)
+    grad = grad / total_weight if reduction == _MEAN else grad.unsqueeze(axis) if grad.ndim else grad
+    grad = torch.where(target != ignored, -grad if weight is None else -grad * weight[label], 0)
+    places = torch.arange(count, device=x.device).view([count if each == axis else 1 for each in range(x.ndim)])
+    return torch.where(places == label, grad, 0)
+
+
+def _laid_out_like(promised: Any, result: Any) -> Any:
+    if not isinstance(promised, Tensor) or not isinstance(result, Tensor) or promised.ndim != result.ndim:
+        return result
+    order = memory_order(promised)
+    strides = zip(promised.shape, promised.stride(), result.stride(), strict=True)
+    if order is None or all(is_always(size, 1) or is_always(ours, theirs) for size, theirs, ours in strides):
+        return result
+    return result.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))
+
+
+def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps the op whole where its pieces would not be fused, and otherwise keeps the strides of its results."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        with disable_proxy_modes_tracing():
+            promised = op(*args, **kwargs)
+        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if any(objection(each, operands) for each in tree_leaves(promised) if isinstance(each, Tensor)):
+            return NotImplemented
+        result = decomposition(*args, **kwargs)
+        if result is NotImplemented or op.is_view:
+            return result
+        if isinstance(result, Tensor):
+            return _laid_out_like(promised, result)
+        return tuple(map(_laid_out_like, promised, result))
+
+    return decompose
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    theirs = get_decompositions([getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)])
+    chosen = {op: each for op, each in theirs.items() if op.name() not in TABLE}
+    return {op: _faithful(op, each) for op, each in (chosen | _OURS).items()}

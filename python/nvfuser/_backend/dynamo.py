@@ -1,0 +1,75 @@
+"""The entry point of `torch.compile(backend="nvfuser")`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from .._report import GraphReport, note_run, open_reports
+from .autograd import aot_settings
+from .tensors import is_emulating, runs_kernels
+
+_USES_CUDA_GRAPHS = {"default": False, "reduce-overhead": True, "max-autotune": True, "max-autotune-no-cudagraphs": False}
+
+
+@functools.cache
+def _own_digest() -> str:
+    package = Path(__file__).parent.parent
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+
+
+def _has_work(module: GraphModule) -> bool:
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes])
+    return any(isinstance(value, torch.Tensor) and runs_kernels(value.device) for value in values)
+
+
+def _as_it_is(module: GraphModule) -> Callable[..., Any]:
+    calls = sum(node.op.startswith("call") for node in module.graph.nodes)
+    report = GraphReport("untouched", 0, {}, {("ops", "no tensor of the graph is on a GPU"): calls})
+
+    def run(*inputs: Any) -> Any:
+        if open_reports:
+            note_run(report)
+        return module.forward(*inputs)
+
+    return run
+
+
+class _Backend:
+    __name__ = "nvfuser"
+
+    def __call__(
+        self, module: GraphModule, inputs: Sequence[Any], mode: str = "default", options: Mapping[str, Any] | None = None
+    ) -> Callable[..., Any]:
+        if mode not in _USES_CUDA_GRAPHS:
+            raise ValueError(f"nvfuser: mode must be one of {', '.join(_USES_CUDA_GRAPHS)}, but got {mode!r}")
+        if options:
+            raise ValueError(f"nvfuser: the backend takes no options, but got {', '.join(map(repr, options))}")
+        if not _has_work(module):
+            return _as_it_is(module)
+        # Torch's cache key knows neither which backend made an entry nor how.
+        precision = torch.backends.cuda.matmul.fp32_precision
+        tag = f"{torch.compiler.config.cache_key_tag} nvfuser {_own_digest()} {mode} {is_emulating()} {precision}"
+        with (
+            torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+            torch._functorch.config.patch(bundled_autograd_cache=True),
+            aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
+        ):
+            return aot_autograd(**settings)(module, inputs)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
+
+backend = _Backend()

@@ -1,0 +1,64 @@
+"""Splitting a joint graph into forward and backward, with torch's min-cut choice of what to save."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .rewriting import replace
+from .tensors import example, is_always
+
+aten = torch.ops.aten
+
+
+def _save_what_is_matched(graph: Graph) -> None:
+    """The gradient of a maximum finds it by equality, which a value that is rounded another way would fail."""
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for operand in node.all_input_nodes:
+            if example(operand).is_floating_point():
+                while getattr(operand.target, "is_view", False):
+                    operand = operand.all_input_nodes[0]
+                operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _skip_sums_of_one_hots(graph: Graph) -> None:
+    """The gradient of log_softmax sums that of nll_loss along each row, where `decompositions` has put one value."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        summed: Any = node.args[0]
+        while summed.target is aten._to_copy.default and example(summed).is_floating_point():
+            summed = summed.args[0]
+        if summed.target is not aten.where.self or not _is_one_hot(*summed.args, node.args[1]):
+            continue
+        value = summed.args[1]
+        if example(value).ndim == example(node).ndim and all(map(is_always, example(value).shape, example(node).shape)):
+            with graph.inserting_before(node):
+                cast = graph.call_function(aten._to_copy.default, (value,), {"dtype": example(node).dtype})
+            cast.meta = dict(node.meta)
+            replace(node, cast)
+
+
+def _is_one_hot(condition: Any, _value: Any, zero: Any, axes: Any) -> bool:
+    """Whether the condition holds at one place of each row: it compares all places with a label clamped to them."""
+    if zero.target is not aten.scalar_tensor.default or zero.args[0] != 0 or condition.target is not aten.eq.Tensor:
+        return False
+    places, label = condition.args
+    if places.target is not aten.view.default or places.args[0].target is not aten.arange.default:
+        return False
+    shape, whole = example(places).shape, example(condition).shape
+    if len(axes or ()) != 1 or len(shape) != len(whole) or not is_always(shape[axes[0]], example(places).numel()):
+        return False
+    if label.target is not aten.clamp.default or len(label.args) != 3 or label.args[1] != 0:
+        return False
+    last = example(label.args[2]) if isinstance(label.args[2], torch.fx.Node) else label.args[2]
+    is_one_label = example(label).dtype == torch.int64 and example(label).ndim == len(whole)
+    return is_one_label and is_always(example(label).shape[axes[0]], 1) and is_always(last + 1, shape[axes[0]])
+
+
+def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    _skip_sums_of_one_hots(joint.graph)
+    _save_what_is_matched(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **options)

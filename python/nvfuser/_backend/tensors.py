@@ -1,0 +1,105 @@
+"""Questions about a traced graph's example tensors. None of the answers adds a guard."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_NARROW_FLOATS = {torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2}
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_DTYPES = {torch.float32, torch.float64, *_NARROW_FLOATS, *_INTEGERS}
+_UNKNOWN_SIZE = 64
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in _NARROW_FLOATS else dtype
+
+
+def is_emulating() -> bool:
+    return "emulate" in os.environ.get("NVFUSER_ENABLE", "").replace(",", " ").split()
+
+
+def runs_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and is_emulating())
+
+
+def is_cpu_scalar(tensor: Tensor) -> bool:
+    return tensor.ndim == 0 and tensor.is_cpu
+
+
+def objection(result: Tensor, operands: Iterable[Tensor]) -> str | None:
+    """Why no kernel of ours can make this result from these operands, whatever the op."""
+    if not runs_kernels(result.device):
+        return f"its result is on the {result.device.type} device"
+    for tensor in (result, *operands):
+        if tensor.device != result.device and not is_cpu_scalar(tensor):
+            return "it crosses between devices"
+        if tensor.dtype not in _DTYPES:
+            return f"it uses {tensor.dtype}"
+        if tensor.layout != torch.strided:
+            return f"it uses the layout {tensor.layout}"
+    return None
+
+
+def is_always(size: int | torch.SymInt, value: int | torch.SymInt) -> bool:
+    return statically_known_true(size == value)
+
+
+def estimate(number: Any) -> Any:
+    """The value that a size or scalar had while tracing."""
+    if not isinstance(number, SYMBOLS):
+        return number
+    return _UNKNOWN_SIZE if number.node.hint is None else number.node.hint
+
+
+def bytes_of(node: Node) -> int:
+    value = example(node)
+    if not isinstance(value, Tensor):
+        return 0
+    total = value.dtype.itemsize
+    for size in value.shape:
+        total *= estimate(size)
+    return total
+
+
+def storage_of(node: Node) -> StorageWeakRef | None:
+    value = example(node)
+    is_strided = isinstance(value, Tensor) and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_strided else None  # type: ignore[no-untyped-call]
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """The axes, outermost first, if the tensor has neither gaps nor repeats."""
+    sizes, strides = tensor.shape, tensor.stride()
+    if any(is_always(size, 0) for size in sizes):
+        return list(range(tensor.ndim))
+    units = [axis for axis in reversed(range(tensor.ndim)) if is_always(sizes[axis], 1)]
+    left = units + [axis for axis in reversed(range(tensor.ndim)) if axis not in units]
+    order: list[int] = []
+    # Torch writes a stride over a size that might be 0 with max(size, 1).
+    spans: tuple[Any, Any] = 1, 1
+    while left:
+        axis = next((each for each in left if any(is_always(strides[each], span) for span in spans)), None)
+        if axis is None:
+            return left[::-1] + order if set(left) <= set(units) else None
+        left.remove(axis)
+        order.insert(0, axis)
+        spans = spans[0] * sizes[axis], spans[1] * torch.sym_max(sizes[axis], 1)  # type: ignore[no-untyped-call]
+    return order
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]

@@ -1,0 +1,79 @@
+"""`fuse`: finding the trace that fits a call's arguments, as quickly as Python can."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_TENSORS = {Tensor, torch.nn.Parameter}
+_CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.Size}
+_MOST_SIGNATURES = 1024
+
+
+def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
+    """None if one is of a kind that cannot be a leaf. Floats have their values looked at later."""
+    described: list[Hashable] = []
+    for leaf in leaves:
+        kind = type(leaf)
+        if kind in _TENSORS:
+            described.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad))
+        elif kind is float:
+            described.append(float)
+        elif kind in _CONSTANTS:
+            described.append((kind, leaf))
+        else:
+            return None
+    return described
+
+
+def _autocast_state() -> Hashable:
+    return tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cuda", "cpu"))
+
+
+def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Run a plain PyTorch function as fusions, with autograd.
+
+    It is traced once for each signature: the sizes, strides, dtypes and devices of its tensors, and the values of its
+    other arguments, though a float becomes an argument of the kernels where it can. So its Python runs only while it
+    is traced, it cannot branch on a tensor's elements, and every tensor that it uses must be an argument.
+    """
+    if not callable(function) or isinstance(function, torch.nn.Module):
+        raise TypeError(f"fuse: expected a function, but got {type(function).__name__}; use torch.compile for a module")
+    traces: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+            return function(*args, **kwargs)  # an outer trace or a dispatch mode must see its ops
+        leaves: Sequence[Any] = args
+        structure = None
+        signature = None if kwargs else _signature(args)
+        if signature is None:
+            leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is torch.Size)
+            signature = _signature(leaves)
+        if signature is None:
+            kind = next(type(leaf).__name__ for leaf in leaves if _signature([leaf]) is None)
+            raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            raise RuntimeError("fuse: forward-mode gradients and the transforms of torch.func are not supported")
+        autocast = torch._C._is_any_autocast_enabled() and _autocast_state()
+        key = structure, torch.is_grad_enabled(), autocast, torch.get_default_dtype(), *signature
+        trace = traces.get(key)
+        if trace is None:
+            from ._backend.traces import trace_for
+
+            if len(traces) >= _MOST_SIGNATURES:
+                traces.pop(next(iter(traces)), None)
+            trace = traces[key] = trace_for(function, leaves, structure)
+        return trace(leaves)
+
+    return fused
