@@ -34,6 +34,19 @@ def test_misaligned_rows_are_peeled(length, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [1001, 4099])
+@pytest.mark.parametrize("spacing", [0, 5])
+def test_pointwise_work_on_long_odd_rows_is_cut_at_their_ends(spacing, length, dtype):
+    def body(ops, x, for_row, for_column):
+        return [ops.where(ops.gt(x, for_row), x, for_column), ops.lt(x, for_column)]
+
+    x = sample(2, 9, length + spacing, dtype=dtype)[..., :length]
+    for_row, for_column = sample(9, 1, dtype=dtype), sample(length, dtype=dtype)
+    outputs = planned("nothing is reduced", body, [x, for_row, for_column], target=STREAMING)
+    assert_equal(outputs, [torch.where(x > for_row, x, for_column), x < for_column])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_vectors_are_read_from_every_misalignment(dtype):
     pool = sample(700, dtype=dtype)
     fd = define(lambda ops, x: ops.set(x), [pool])
@@ -122,6 +135,20 @@ def test_column_sums_join_the_kernel_that_reduces_rows(rows, columns):
         "partial column totals", body, [grad, x], kernels=2, target=shrunken_target(**SMALL | {"sm_count": 4})
     )
     assert_equal(outputs, [grad - along, (grad * along).sum(0), x.amax(0)])
+
+
+@pytest.mark.parametrize("columns", [768, 2048])
+def test_crowded_column_totals_get_no_more_blocks_than_the_gpu_holds(columns):
+    def body(ops, *tensors):
+        a, b, c, d = (ops.cast(each, DataType.Float) for each in tensors)
+        result = a - ops.sum((a + b) * c, [1], True) * (b + d) * c
+        return [ops.cast(result, DataType.BFloat16), *(ops.sum(each, [0]) for each in (result, a * c, b))]
+
+    inputs = [torch.empty(16384, columns, dtype=torch.bfloat16, device="meta")] * 4
+    plan = str(define(body, inputs).compile_for(inputs))
+    blocks, threads, registers = map(int, re.search(r"grid (\d+) .* (\d+) threads, .* (\d+) registers", plan).groups())
+    assert "partial column totals" in plan
+    assert blocks <= 132 * (65536 // (threads * registers))
 
 
 def test_rows_that_depend_on_column_sums_wait_for_them():

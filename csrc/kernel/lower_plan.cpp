@@ -46,7 +46,7 @@ class PlanLowering {
       write_row_values();
     });
     write_column_totals();
-    const char* kind = work_.is_pointwise() ? "pointwise"
+    const char* kind = work_.is_pointwise   ? "pointwise"
                        : work_.scan         ? "scan"
                        : passes.size() == 1 ? "reduction"
                                             : "normalization";

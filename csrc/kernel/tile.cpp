@@ -19,7 +19,7 @@ Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
       thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
       row_thread_(digit(thread_, column_team().stride, plan.rows.threads)),
       column_thread_(digit(thread_, row_team().stride, plan.columns.threads)) {
-  if (work.transposed.empty()) {
+  if (!is_flat()) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
     if (plan.parts > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.parts);
   } else {
@@ -51,8 +51,7 @@ Team Tile::column_team() const {
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
 
 LaunchShape Tile::launch() const {
-  const bool is_flat = !work_.transposed.empty();
-  return {.grid = {is_flat ? row_blocks_ * plan_.parts : row_blocks_, is_flat ? 1 : plan_.parts, 1},
+  return {.grid = {is_flat() ? row_blocks_ * plan_.parts : row_blocks_, is_flat() ? 1 : plan_.parts, 1},
           .threads = plan_.threads(),
           .cluster = plan_.spread == Spread::Cluster ? plan_.parts : 1,
           .is_cooperative = plan_.spread == Spread::Grid,

@@ -87,6 +87,8 @@ class Tile {
   const Plan& plan() const { return plan_; }
 
  private:
+  /// Whether one axis of the grid counts both rows and parts.
+  bool is_flat() const { return work_.is_pointwise && work_.columns > 1; }
   void enter_rows(const Index& origin);
   void enter_columns(const Index& origin);
   Index row_at(const Point& point) const;

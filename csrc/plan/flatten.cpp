@@ -8,6 +8,8 @@ namespace {
 /// Shorter runs than this are left to the cache.
 constexpr int64_t kShortestTransposed = 16;
 constexpr size_t kMostTransposed = 3;
+/// A shorter innermost axis would leave too much of a block idle.
+constexpr int64_t kShortestRagged = 1000;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
 struct Walk {
@@ -92,6 +94,28 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   }
 }
 
+/// For a segment with no reduction: makes columns of the innermost axis, if vectors would straddle its ends and some
+/// access breaks off there. Every lane would otherwise have to find its own row.
+void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<const Walk> walks, Sides& sides,
+                          Workload& work) {
+  if (sides.rows.size() < 2) return;
+  const size_t inner = sides.rows.back();
+  const size_t outer = sides.rows[sides.rows.size() - 2];
+  const int64_t extent = segment.axes[inner].extent;
+  const int64_t row_bytes = extent * dataTypeSize(graph[work.flow.writes[0].node].dtype);
+  const auto breaks_off = [&](const Walk& walk) { return walk.strides[outer] != extent * walk.strides[inner]; };
+  // Lanes share a draw of random numbers only if vectors are counted from the first element.
+  const auto needs_flat_order = [&](const Flow& value) {
+    const ElementwiseOp* op = graph[value.node].op;
+    return value.kind == FlowKind::CheckedIndex || (op && op->name.starts_with("random"));
+  };
+  if (extent < kShortestRagged || row_bytes % Node::kVectorBytes == 0 || walks[0].strides[inner] != 1) return;
+  if (std::ranges::none_of(walks, breaks_off) || std::ranges::any_of(work.flow.values, needs_flat_order)) return;
+  sides.rows.pop_back();
+  sides.columns = {inner};
+  work.columns_are_inner = true;
+}
+
 /// A scan's columns must count up along its axis, into however many parts a reshape has split that.
 void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<size_t>& reduced_axes) {
   for (const auto& [node, coordinates] : segment.anchors) {
@@ -111,7 +135,10 @@ Sides choose_sides(const Graph& graph, const Segment& segment, Workload& work) {
   Sides sides;
   for (const size_t axis : order) (segment.axes[axis].is_reduced ? sides.columns : sides.rows).push_back(axis);
   order_as_scanned(graph, segment, sides.columns);
-  if (sides.columns.empty() && !walks.empty() && walks[0].load < 0) split_for_transpose(segment, walks, sides, work);
+  work.is_pointwise = sides.columns.empty();
+  if (!work.is_pointwise || walks.empty() || walks[0].load >= 0) return sides;
+  split_for_transpose(segment, walks, sides, work);
+  if (sides.columns.empty()) split_at_ragged_ends(graph, segment, walks, sides, work);
   return sides;
 }
 

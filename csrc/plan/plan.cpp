@@ -48,12 +48,13 @@ struct RowCover {
 };
 
 RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints) {
-  const int64_t most = hints.steps ? 8 * hints.steps : kMostOwnColumns;
+  const int64_t most = hints.steps ? 8 * hints.steps : hints.totals_are_crowded ? kFewOwnColumns : kMostOwnColumns;
   const int64_t block = block_threads(
       columns > most * kMediumBlock && columns <= most * kLargeBlock ? kLargeBlock : kMediumBlock, target, hints);
   const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
   const int64_t parts = ceil_div(columns, threads * most);
-  const int64_t registers = columns <= threads * parts * kFewOwnColumns ? 80 : kManyRegisters;
+  const bool is_light = columns <= threads * parts * kFewOwnColumns && !hints.totals_are_crowded;
+  const int64_t registers = is_light ? 80 : kManyRegisters;
   return {block, threads, parts, blocks_with(registers, block, target)};
 }
 
@@ -65,6 +66,7 @@ class Planner {
   Plan plan() const {
     Plan plan = work_.columns == 1          ? pointwise()
                 : !work_.transposed.empty() ? transposing()
+                : work_.is_pointwise        ? ragged()
                 : work_.row_blocks          ? with_column_totals()
                 : work_.columns_are_inner   ? along_rows()
                                             : across_rows();
@@ -105,6 +107,20 @@ class Planner {
     return {.rows = {lanes, small_block(lanes * steps), steps}};
   }
 
+  /// Pointwise work in long rows, each cut among several blocks.
+  Plan ragged() const {
+    const std::optional<Index> peeled_for = traffic_.misaligned_rows();
+    const int64_t lanes = lanes_along_columns(peeled_for);
+    const int64_t steps = std::min(steps_for(lanes, kBytesInFlight / 2), ceil_div(work_.columns, lanes * kSmallBlock));
+    Plan plan{.columns = {lanes, block(kSmallBlock), steps}, .peeled_for = peeled_for};
+    plan.parts = plan.column_trips(work_);
+    return plan;
+  }
+
+  int64_t lanes_along_columns(const std::optional<Index>& peeled_for) const {
+    return peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.lanes_along(Workload::kColumn, work_.columns);
+  }
+
   Plan transposing() const {
     const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
     const int64_t threads = block(kLargeBlock);
@@ -134,8 +150,7 @@ class Planner {
   /// Neighbouring threads share a row.
   Plan along_rows() const {
     const std::optional<Index> peeled_for = work_.scan ? std::nullopt : traffic_.misaligned_rows();
-    const int64_t lanes =
-        peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.lanes_along(Workload::kColumn, work_.columns);
+    const int64_t lanes = lanes_along_columns(peeled_for);
     const int64_t vectors = ceil_div(work_.columns + (peeled_for ? lanes - 1 : 0), lanes);
     const int64_t steps = steps_for(lanes, kBytesInFlight);
     // A few vectors over a power of two are worth one more step, not twice the threads.
@@ -294,7 +309,7 @@ std::string describe(const Workload& work, const Plan& plan) {
       fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
                   work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
   if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
-  text += plan.is_resident ? "rows stay in registers" : "rows are streamed";
+  text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
   if (plan.spread != Spread::Block) {
     text += fmt::format(", each shared by {} blocks of {}", plan.parts,
                         plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");

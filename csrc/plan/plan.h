@@ -60,6 +60,8 @@ struct PlanHints {
   int64_t steps = 0;
   /// How many a thread needs, as learnt from a kernel that spilled.
   int64_t registers = 0;
+  /// Kernels that keep column totals give each thread fewer columns and more registers.
+  bool totals_are_crowded = false;
 };
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints = {});

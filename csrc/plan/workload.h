@@ -25,13 +25,16 @@ struct OnlinePair {
 
 /// A segment as a matrix. Its parallel axes are flattened into rows and its reduced axes into columns, each
 /// in the memory order of its largest tensors. With no reduction, a row is one element, unless operands disagree
-/// on the order: then the columns run along the writes, and the rows along the `transposed` loads.
+/// on the order (the columns then run along the writes, and the rows along the `transposed` loads) or vectors would
+/// straddle the ends of a long innermost axis, which is then the columns.
 struct Workload {
   static constexpr const char* kRow = "row";
   static constexpr const char* kColumn = "column";
 
   int64_t rows = 1;
   int64_t columns = 1;
+  /// Whether no axis is reduced or scanned.
+  bool is_pointwise = false;
   /// Whether neighbours in memory are in one row.
   bool columns_are_inner = false;
   /// Its indices are over the symbols kRow and kColumn, and its writes are those that reach memory.
@@ -44,7 +47,6 @@ struct Workload {
   /// With Partial values, how many blocks must share out the rows; otherwise 0.
   int64_t row_blocks = 0;
 
-  bool is_pointwise() const { return columns == 1 || !transposed.empty(); }
   bool is_per_element(const Write& write) const {
     return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
   }

@@ -25,9 +25,9 @@ kir::PrintedKernel finish(kir::Kernel kernel, Dump& dump) {
   return kir::print_cuda(kir::place_barriers(kir::vectorize(kir::hoist(std::move(kernel)))));
 }
 
-Partition divide(Graph& graph, const Options& options, const Target& target) {
+Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
   Partition parts = partition(graph);
-  if (split_column_sums(graph, parts, target, options.hints)) parts = partition(graph);
+  if (split_column_sums(graph, parts, target, hints)) parts = partition(graph);
   return partition_around_updates(graph, std::move(parts));
 }
 
@@ -59,32 +59,47 @@ void add_kernel(Assembler& program, const Graph& graph, Workload work, const Tar
   program.add_kernel(std::move(printed), describe(work, plan));
 }
 
-/// `hints` has an entry for each kernel.
-Program planned(BoundFusion bound, const Options& options, const Target& target, std::vector<PlanHints>& hints,
-                Dump& dump) {
+/// What one attempt passes on to the next.
+struct Lessons {
+  PlanHints for_all;
+  /// For each kernel.
+  std::vector<PlanHints> hints;
+  std::vector<bool> keeps_totals;
+};
+
+Program planned(BoundFusion bound, const Options& options, const Target& target, Lessons& lessons, Dump& dump) {
   Graph graph = rewrite(std::move(bound.graph), options);
-  const Partition parts = divide(graph, options, target);
+  const Partition parts = divide(graph, target, lessons.for_all);
   dump.add({"fusion_ir"}, [&] { return graph.to_string(); });
   Assembler program(graph, bound.argument_count);
-  hints.resize(parts.segments.size(), options.hints);
-  for (auto own_hints = hints.begin(); const Segment& segment : parts.segments) {
+  lessons.hints.resize(parts.segments.size(), lessons.for_all);
+  lessons.keeps_totals.clear();
+  for (auto own_hints = lessons.hints.begin(); const Segment& segment : parts.segments) {
     if (segment.is_library_call(graph)) {
       program.add_library_call(segment.anchors[0].node);
       continue;
     }
-    add_kernel(program, graph, flatten(graph, parts, segment), target, *own_hints++, dump);
+    Workload work = flatten(graph, parts, segment);
+    lessons.keeps_totals.push_back(work.row_blocks != 0);
+    add_kernel(program, graph, std::move(work), target, *own_hints++, dump);
   }
   return std::move(program).finish();
 }
 
 /// Returns whether any kernel spilled, and could have more registers.
-bool learn_from_spills(const Program& program, std::vector<PlanHints>& hints) {
+bool learn_from_spills(const Program& program, Lessons& lessons) {
   constexpr int64_t kMostRegisters = 255;
   bool has_learnt = false;
-  for (size_t i = 0; i < std::min(program.kernels.size(), hints.size()); ++i) {
+  for (size_t i = 0; i < lessons.keeps_totals.size(); ++i) {
     const Binary& binary = program.kernels[i].compiled->binary;
     if (binary.spill_bytes == 0 || binary.registers >= kMostRegisters) continue;
-    hints[i].registers = std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), kMostRegisters);
+    // Their number of blocks is part of the graph, and must match how many the GPU holds at once.
+    if (lessons.keeps_totals[i] && !lessons.for_all.totals_are_crowded) {
+      lessons.for_all.totals_are_crowded = true;
+      lessons.hints.clear();
+      return true;
+    }
+    lessons.hints[i].registers = std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), kMostRegisters);
     has_learnt = true;
   }
   return has_learnt;
@@ -103,17 +118,17 @@ Program scheduled(const Fusion& fusion, BoundFusion bound, const Target& target,
 
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Host& host) {
-  constexpr int kMostAttempts = 3;
+  constexpr int kMostAttempts = 4;
   const Target target = options.target.value_or(device.target());
-  std::vector<PlanHints> hints;
+  Lessons lessons{options.hints};
   for (int attempt = 1;; ++attempt) {
     Dump dump(options);
     dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
     BoundFusion bound = bind_arguments(fusion, arguments);
-    Program program = options.auto_schedule ? planned(std::move(bound), options, target, hints, dump)
+    Program program = options.auto_schedule ? planned(std::move(bound), options, target, lessons, dump)
                                             : scheduled(fusion, std::move(bound), target, dump);
     program.load_kernels(device, host);
-    if (attempt < kMostAttempts && learn_from_spills(program, hints)) continue;
+    if (attempt < kMostAttempts && learn_from_spills(program, lessons)) continue;
     dump.finish(program);
     return program;
   }
