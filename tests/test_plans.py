@@ -102,6 +102,17 @@ def test_streamed_tiles_wait_in_shared_memory_for_later_passes(shape, axis, shar
     assert_equal(planned("wait in shared memory", body, [x], target=target), expected)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((5, 20000), 1), ((3, 20003), 1), ((6000, 16), 0), ((6000, 67), 0)], ids=str)
+def test_a_later_pass_reads_back_what_an_earlier_one_wrote(shape, axis):
+    def body(ops, a, b, x):
+        total = ops.add(a, b)
+        return [total, ops.sub(ops.mul(total, x), ops.sum(ops.mul(total, x), [axis], True))]
+
+    a, b, x = (sample(*shape, dtype=torch.int32).float() for _ in range(3))
+    expected = [a + b, (a + b) * x - ((a + b) * x).sum(axis, True)]
+    assert_equal(planned("read back", body, [a, b, x], target=STREAMING), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32], ids=str)
 @pytest.mark.parametrize("shape", [(3000, 16), (20000, 64), (900, 200)], ids=str)
 def test_many_totals_in_each_thread_are_regrouped(shape, dtype):

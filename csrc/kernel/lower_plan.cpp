@@ -168,10 +168,14 @@ class PlanLowering {
                                                   kPerElement});
       }
     }
+    const std::vector<ValueId> loads = work_.element_loads(remaining[0]);
     // Going back the way it came, a pass starts on what is still in the cache.
     tile_.for_each_column_tile(phase % 2 == 1, [&] {
       const auto outside = sweeper_.fragments;
       if (stager_) stager_->take(tile_.trip(), phase == 0, sweeper_);
+      for (const auto& [id, load] : work_.read_back) {
+        if (std::ranges::count(loads, load) != 0) sweeper_.load_in_place_of(id, load);
+      }
       sweep_tile(pass);
       if (!plan_.is_resident) sweeper_.fragments = outside;
     });

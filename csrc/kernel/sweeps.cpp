@@ -51,6 +51,11 @@ void Sweeper::load(ValueId id, const Point* only_vector) {
   fragments[id] = {buffer, span};
 }
 
+void Sweeper::load_in_place_of(ValueId id, ValueId source) {
+  load(source);
+  fragments[id] = fragments.at(source);
+}
+
 // Each is read in its own order, and changes hands in shared memory.
 void Sweeper::load_transposed(std::span<const ValueId> ids) {
   const LaunchShape launch = tile_.launch();

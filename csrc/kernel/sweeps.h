@@ -44,6 +44,8 @@ class Sweeper {
   void keep_row_values(std::span<const ValueId> targets);
   /// Asks the cache for what sweeps towards `targets` will load `rows_ahead` rows further on, unless it is staged.
   void prefetch(std::span<const ValueId> targets, Number rows_ahead);
+  /// Until its fragment is dropped, a value comes from the Load `source`.
+  void load_in_place_of(ValueId id, ValueId source);
 
   /// What is in registers and in scope.
   std::map<ValueId, Fragment> fragments;

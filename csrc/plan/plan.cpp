@@ -315,6 +315,7 @@ std::string describe(const Workload& work, const Plan& plan) {
                         plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
   }
   if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
+  if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (!work.pairs.empty()) text += "; chained reductions are paired online";
   if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);

@@ -60,9 +60,40 @@ std::vector<ValueId> Workload::cone(std::span<const ValueId> targets, const std:
 
 std::vector<ValueId> Workload::element_loads(std::span<const ValueId> pass) const {
   const auto is_per_row = [&](ValueId id) { return !variations[id].by_column; };
-  std::vector<ValueId> loads = cone(pass, is_per_row);
+  const auto is_read_back = [&](ValueId id) {
+    return read_back.contains(id) && variations[id].phase < variations[pass[0]].phase;
+  };
+  std::vector<ValueId> loads = cone(pass, [&](ValueId id) { return is_per_row(id) || is_read_back(id); });
+  for (ValueId& id : loads) id = is_read_back(id) ? read_back.at(id) : id;
   std::erase_if(loads, [&](ValueId id) { return is_per_row(id) || flow[id].kind != FlowKind::Load; });
   return loads;
+}
+
+void read_back_results(const Graph& graph, Workload& work) {
+  const std::vector<std::vector<ValueId>> passes = work.passes();
+  const auto bytes_read = [&] {
+    int64_t bytes = 0;
+    for (const std::vector<ValueId>& pass : passes) {
+      for (const ValueId id : work.element_loads(pass))
+        bytes += work.variations[id].by_row || work.rows == 1 ? dataTypeSize(work.flow[id].dtype) : 0;
+    }
+    return bytes;
+  };
+  for (const Write& write : work.flow.writes) {
+    const Node& node = graph[write.node];
+    const Variation own = work.variations[write.value];
+    // An input is overwritten only in the last pass.
+    if (!work.is_per_element(write) || node.argument >= 0 || own.phase + 1 >= std::ssize(passes)) continue;
+    const int64_t before = bytes_read();
+    if (!work.read_back.emplace(write.value, work.flow.size()).second) continue;
+    work.flow.values.push_back(
+        {.kind = FlowKind::Load, .dtype = node.dtype, .node = write.node, .index = write.offset});
+    work.variations.push_back({write.offset.mentions(Workload::kRow), true});
+    if (bytes_read() < before) continue;
+    work.read_back.erase(write.value);
+    work.flow.values.pop_back();
+    work.variations.pop_back();
+  }
 }
 
 }  // namespace nvfuser

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "plan/partition.h"
 
 namespace nvfuser {
@@ -44,6 +46,8 @@ struct Workload {
   std::optional<ValueId> scan;
   std::vector<ValueId> transposed;
   std::vector<OnlinePair> pairs;
+  /// Values that one pass writes, each with the Load by which later passes read it back.
+  std::map<ValueId, ValueId> read_back;
   /// With Partial values, how many blocks must share out the rows; otherwise 0.
   int64_t row_blocks = 0;
 
@@ -68,6 +72,9 @@ std::vector<Variation> variations_of(const Dataflow& flow);
 std::vector<ValueId> worth_keeping(const Graph& graph, const Workload& work,
                                    std::span<const std::vector<ValueId>> passes,
                                    const std::function<bool(ValueId)>& is_held);
+
+/// For streamed rows: lets later passes read what an earlier one wrote, where that is less than it was made from.
+void read_back_results(const Graph& graph, Workload& work);
 
 /// Pairs the reductions that can be, which saves a pass for some more arithmetic. Returns whether there were any.
 bool pair_reductions(const Graph& graph, Workload& work);

@@ -54,8 +54,9 @@ void add_kernel(Assembler& program, const Graph& graph, Workload work, const Tar
     smaller.threads_per_sm = (plan.blocks_per_sm - 1) * plan.threads();
     plan_again();
   }
+  if (!plan.is_resident) read_back_results(graph, work);
   plan.staging = plan_staging(graph, work, plan, target, printed.shared_bytes);
-  if (plan.staging) printed = finish(kir::lower(graph, work, plan), dump);
+  if (plan.staging || !work.read_back.empty()) printed = finish(kir::lower(graph, work, plan), dump);
   program.add_kernel(std::move(printed), describe(work, plan));
 }
 

@@ -19,6 +19,7 @@ PLAN_KINDS = {
     "resident": r"stay in registers",
     "staged": r"wait in shared memory",
     "streamed": r"are streamed",
+    "read back": r"read back",
     "cluster": r"of a cluster",
     "grid": r"cooperative grid",
     "peeled": r"are peeled",

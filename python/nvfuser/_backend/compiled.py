@@ -16,6 +16,7 @@ from .cuda_graphs import Capture
 from .listing import Listing, ListingWriter
 from .padding import pad_products
 from .placement import place
+from .pooling import expand_max_pools
 from .precompile import Precompiler
 from .roles import Roles
 from .tuples import split_tuples
@@ -69,6 +70,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     graph.output(graph.graph_copy(module.graph, {}))
     split_tuples(graph)
     pad_products(graph)
+    expand_max_pools(graph)
     roles = Roles(graph)
     written = ListingWriter(module, roles, place(roles))
     for region in written.regions:

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
 from .aten.table import TABLE
-from .tensors import computed_in, inverse, is_always, memory_order, objection
+from .tensors import computed_in, inverse, is_always, laid_out_like, memory_order, objection
 
 aten = torch.ops.aten
 
@@ -48,7 +48,8 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _in_order_of(x: Tensor, make: Callable[[list[int]], Tensor]) -> Tensor:
-    order = memory_order(x) or list(range(x.ndim))
+    with disable_proxy_modes_tracing():
+        order = memory_order(x) or list(range(x.ndim))
     made = make([x.shape[axis] for axis in order])
     return made if order == sorted(order) else made.permute(inverse(order))
 
@@ -83,12 +84,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return x * is_kept * (0.0 if p == 1 else 1 / (1 - p)), is_kept
 
 
-@_decomposes(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+@_decomposes(aten.split_with_sizes.default)
 def _split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
     return [aten.slice(x, dim, *bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-@_decomposes(aten.split.Tensor, aten.unsafe_split.Tensor)
+@_decomposes(aten.split.Tensor)
 def _split(x: Tensor, size: int, dim: int = 0) -> Any:
     if is_always(x.shape[dim], 0):
         return NotImplemented
@@ -138,16 +139,6 @@ def _nll_loss_backward(
     return torch.where(places == label, grad, 0)
 
 
-def _laid_out_like(promised: Any, result: Any) -> Any:
-    if not isinstance(promised, Tensor) or not isinstance(result, Tensor) or promised.ndim != result.ndim:
-        return result
-    order = memory_order(promised)
-    strides = zip(promised.shape, promised.stride(), result.stride(), strict=True)
-    if order is None or all(is_always(size, 1) or is_always(ours, theirs) for size, theirs, ours in strides):
-        return result
-    return result.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))
-
-
 def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps the op whole where its pieces would not be fused, and otherwise keeps the strides of its results."""
 
@@ -161,8 +152,8 @@ def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
         if result is NotImplemented or op.is_view:
             return result
         if isinstance(result, Tensor):
-            return _laid_out_like(promised, result)
-        return tuple(map(_laid_out_like, promised, result))
+            return laid_out_like(promised, result)
+        return tuple(map(laid_out_like, promised, result))
 
     return decompose
 

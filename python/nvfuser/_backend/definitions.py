@@ -13,6 +13,7 @@ from .._C import DataType
 from .._dtypes import FROM_TORCH
 from .._legacy import FusionDefinition
 from .placement import Region
+from .rewriting import ENDS_KERNEL
 from .roles import Roles, is_update
 from .tensors import computed_in, example, inverse, is_always, is_cpu_scalar, memory_order
 from .terms import Operand, Term
@@ -43,7 +44,7 @@ class RegionWriter:
         for node in region:
             if is_update(node):
                 self._write_update(node)
-            elif node in needed_outside:
+            elif node in needed_outside or ENDS_KERNEL in node.meta:
                 self._write_output(node)
             else:
                 self._values[node] = self._text(roles.fused[node].term)
@@ -60,13 +61,18 @@ class RegionWriter:
     def _widened(self, name: str, dtype: torch.dtype) -> str:
         return name if computed_in(dtype) == dtype else self._cast(name, computed_in(dtype))
 
+    def _stored(self, node: Node) -> str:
+        return self._cast(self._text(self._roles.fused[node].term), example(node).dtype)
+
     def _write_update(self, node: Node) -> None:
-        stored = self._cast(self._text(self._roles.fused[node].term), example(node).dtype)
+        stored = self._stored(node)
         self._lines.append(f"fd.add_output({stored}, alias_input={self._input(node.all_input_nodes[0])})")
 
     def _write_output(self, node: Node) -> None:
         result = example(node)
-        stored = self._cast(self._text(self._roles.fused[node].term), result.dtype)
+        stored = self._stored(node)
+        if ENDS_KERNEL in node.meta:
+            stored = self._assign(f"ops.segment_set({stored})")
         ranks = inverse((memory_order(result) or [])[::-1])
         self._lines.append(f"fd.add_output(ops.stride_order({stored}, {ranks}))" if ranks else f"fd.add_output({stored})")
         self.outputs.append(node)

@@ -7,12 +7,24 @@ from typing import Any
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
-from torch.utils.checkpoint import CheckpointPolicy
 
-from .rewriting import replace
+from .pooling import expand_max_pools
+from .rewriting import forbid_recomputing, replace
 from .tensors import example, is_always
 
 aten = torch.ops.aten
+
+
+def _respell_views(graph: Graph) -> None:
+    """The partitioner recomputes nothing through a view that it does not know."""
+    for node in graph.nodes:
+        if node.target is aten.detach.default:
+            node.target = aten.alias.default
+        elif node.target is aten.transpose.int and example(node).ndim:
+            x, first, second = node.args
+            order = list(range(example(node).ndim))
+            order[first], order[second] = order[second], order[first]
+            node.target, node.args = aten.permute.default, (x, order)
 
 
 def _save_what_is_matched(graph: Graph) -> None:
@@ -20,9 +32,7 @@ def _save_what_is_matched(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
         for operand in node.all_input_nodes:
             if example(operand).is_floating_point():
-                while getattr(operand.target, "is_view", False):
-                    operand = operand.all_input_nodes[0]
-                operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                forbid_recomputing(operand)
 
 
 def _skip_sums_of_one_hots(graph: Graph) -> None:
@@ -59,6 +69,8 @@ def _is_one_hot(condition: Any, _value: Any, zero: Any, axes: Any) -> bool:
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    _respell_views(joint.graph)
     _skip_sums_of_one_hots(joint.graph)
     _save_what_is_matched(joint.graph)
+    expand_max_pools(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **options)

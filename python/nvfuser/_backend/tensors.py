@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -103,3 +104,15 @@ def memory_order(tensor: Tensor) -> list[int] | None:
 
 def inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
+
+
+def laid_out_like(model: Any, result: Any) -> Any:
+    """While tracing: `result`, copied if it is a tensor whose strides are not in the order of the model's."""
+    if not isinstance(model, Tensor) or not isinstance(result, Tensor) or model.ndim != result.ndim:
+        return result
+    with disable_proxy_modes_tracing():
+        order = memory_order(model)
+        strides = zip(model.shape, model.stride(), result.stride(), strict=True)
+        if order is None or all(is_always(size, 1) or is_always(ours, theirs) for size, theirs, ours in strides):
+            return result
+    return result.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))

@@ -1,0 +1,23 @@
+"""Each test starts with nothing traced. The flag exists when pytest is given this folder."""
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-samples", action="store_true", help="check each op on all its samples, in more dtypes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_graph_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("graph_cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_traced():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -1,0 +1,347 @@
+"""torch.compile(backend="nvfuser") on small programs."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from support import DEVICE, assert_close, assert_equal, counting, run_python, sample
+from torch import nn
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import nvfuser
+
+from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
+
+
+def block(x, gain, bias, weight):
+    return functional.gelu(functional.layer_norm(x, x.shape[-1:], gain, bias) @ weight) + x
+
+
+def block_inputs(*batch, width=16):
+    return [leaf(*batch, width), leaf(width), leaf(width), leaf(width, width)]
+
+
+@torch.library.custom_op("nvfuser_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, grad: grad * 2)
+
+
+@torch.library.custom_op("nvfuser_tests::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+def test_all_but_the_products_is_fused():
+    report = assert_like_eager(block, block_inputs(3, 5))
+    assert [(graph.kind, graph.fusions) for graph in report.graphs] == [("forward", 2), ("backward", 2)]
+    assert left_to_torch(report) == {"aten.mm"}
+    assert report.graphs[0].fused["aten.gelu"] == 1
+
+
+def test_the_report_says_why_an_op_is_left():
+    def function(x):
+        return doubled(x.sin()).to(torch.complex64).abs()
+
+    text = str(assert_like_eager(function, [sample(8)]))
+    assert "1 nvfuser_tests.doubled, because nvfuser has no such op" in text
+    assert "1 aten.abs, because it uses torch.complex64" in text
+    assert "fused: 1 aten.sin" in text
+
+
+def test_a_region_reaches_around_a_torch_call():
+    def function(x, weight):
+        gate = functional.silu(x @ weight)
+        return gate * (x @ weight.t())
+
+    with torch.no_grad():
+        assert_like_eager(function, [sample(8, 16), sample(16, 16)], kernels=1)
+
+
+def test_identical_layers_share_kernels():
+    def layers(count):
+        def function(x, *parameters):
+            for _ in range(count):
+                x = block(x, *parameters)
+            return x
+
+        inputs = [each.detach() for each in block_inputs(7, width=24)]
+        with counting() as counts:
+            compiled(function)(*inputs)
+        return counts["nvrtc_compiles"] + counts["emulator_compiles"]
+
+    assert layers(2) > 0
+    assert layers(5) == 0
+
+
+def test_sizes_and_floats_become_arguments():
+    def function(x, gain, bias, weight, scale):
+        y = block(x, gain, bias, weight)[:, 1:] * scale
+        return torch.cat([y, y.new_ones(y.shape[0], 1, 16)], 1).flatten(1) + torch.arange(x[0].numel(), device=x.device)
+
+    dynamic = compiled(function, dynamic=True)
+    for batch, length, scale in (3, 5, 0.5), (4, 9, 2.0), (7, 3, -1.25):
+        assert_like_eager(function, [*block_inputs(batch, length), scale], wrap=lambda _: dynamic, rtol=1e-4, atol=1e-4)
+    assert traced_graphs() == 1
+
+
+def test_sizes_that_depend_on_data():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        function = lambda x: (x[x > 0][:, None] * x).exp().sum(0) + x.sum().item()  # noqa: E731
+        assert_like_eager(function, [sample(20)], wrap=lambda f: compiled(f, fullgraph=True), rtol=1e-4, atol=1e-4)
+
+
+def test_graph_breaks_and_control_flow():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return torch.cond(y.sum() > 0, torch.cos, torch.tanh, (y * torch.tensor([1.0, 2.0, 3.0], device=x.device),))
+
+    assert len(assert_like_eager(function, [sample(5, 3)]).graphs) == 2
+
+
+def test_autocast():
+    def function(*inputs):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return block(*inputs).softmax(-1)
+
+    assert_like_eager(function, block_inputs(3, 5), rtol=0.05, atol=0.02)
+
+
+def test_narrow_floats_are_rounded_where_it_shows():
+    def function(x):
+        third = x / 3
+        return third > 1.0, third.floor(), third.to(torch.int32), (x.float() / 3).bfloat16().float() * 256
+
+    assert_like_eager(function, [torch.arange(2.9, 3.1, 1 / 256, device=DEVICE).bfloat16() + 0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradient_of_a_maximum_finds_it(dtype):
+    x, y = leaf(64, 33, dtype=dtype), leaf(64, 33, dtype=dtype)
+    compiled(lambda x, y, z: (y * y.exp() + x + z).amax(1).sum())(x, y, sample(33, dtype=dtype)).backward()
+    assert_close(x.grad.float().sum(1), torch.ones(64), rtol=0, atol=0.01)
+
+
+MUTATIONS = {
+    "update": lambda a, b: a.mul_(b).sum(),
+    "swap": lambda a, b: (old := a.clone(), a.copy_(b), b.copy_(old))[0],
+    "read by a product first": lambda a, b: (a @ b.t(), a.add_(1))[0] + 1,
+    "read through a view": lambda a, b: (b.copy_(a.t().reshape(4, 6)), a.zero_(), b * 2)[2],
+    "part": lambda a, b: a[1:3].add_(b[:2]) + 1,
+    "widened before": lambda a, b: (wide := a.double(), a.sub_(b), wide @ b.double().t())[2],
+    "transposed in place": lambda a, b: a.t_().add_(1) + b.t(),
+    "by a custom op": lambda a, b: (c := a + b, increment(a), c * a)[2],
+}
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_inputs_are_mutated(name):
+    assert_like_eager(MUTATIONS[name], [sample(4, 6), sample(4, 6)])
+
+
+def test_an_update_is_written_by_the_kernel_that_computes_it():
+    assert not left_to_torch(assert_like_eager(lambda a, b: a.mul_(b).add_(1), [sample(40), sample(40)], kernels=1))
+
+
+def test_overlapping_inputs_see_each_others_updates():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    ours, theirs = torch.arange(9.0, device=DEVICE), torch.arange(9.0, device=DEVICE)
+    assert_equal([compiled(function)(ours[:6], ours[3:]), ours], [function(theirs[:6], theirs[3:]), theirs])
+
+
+def test_results_that_are_views_stay_views():
+    def function(x):
+        y = x + 1
+        return y, y[1:].t(), x[0]
+
+    x = sample(4, 6)
+    y, part, row = compiled(function)(x)
+    assert part.data_ptr() == y[1:].data_ptr()
+    assert row.data_ptr() == x.data_ptr()
+
+
+def test_channels_last_stays_channels_last():
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.0))
+    model.to(DEVICE, memory_format=torch.channels_last)
+    x = sample(2, 4, 9, 9).contiguous(memory_format=torch.channels_last).requires_grad_()
+    report = assert_like_eager(model, [x], rtol=1e-4, atol=1e-4)
+    assert left_to_torch(report) == {"aten.convolution", "aten.convolution_backward"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [(3, 2, 1), (2, 2, 0), (3, 1, 1), ((2, 3), (3, 1), (1, 0)), (3, 2, 1, 1, True), (2, 3, 0, 1, True)],
+    ids=str,
+)
+def test_max_pooling_picks_what_torch_picks(options):
+    x = sample(2, 3, 8, 7, dtype=torch.int32).float()  # with many ties
+    x[0, 0], x[0, 1, 3, 2:4] = -torch.inf, torch.nan
+    report = assert_like_eager(lambda x: functional.max_pool2d(x, *options), [x.requires_grad_()])
+    assert not left_to_torch(report)
+
+
+@pytest.mark.parametrize("run", [lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)], ids=["", "ac"])
+def test_dropout_uses_one_mask_for_both_directions(run):
+    x = torch.ones(100, 100, device=DEVICE, requires_grad=True)
+    function = compiled(lambda x: run(lambda x: functional.dropout(x * x, 0.25) * x, x), fullgraph=True)
+    first = function(x)
+    assert_close(torch.autograd.grad(first.sum(), x), 3 * first)
+    assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+    assert 0.23 < (first == 0).float().mean() < 0.27
+    torch.manual_seed(1)
+    second = function(x)
+    torch.manual_seed(1)
+    assert_equal(function(x), second)
+    assert not torch.equal(first, second)
+
+
+def test_checkpointing_a_compiled_function_replays_its_dropout():
+    x = torch.ones(40, 50, device=DEVICE, requires_grad=True)
+    y = checkpoint(compiled(lambda x: functional.dropout(x, 0.5) * x), x, use_reentrant=False)
+    assert_close(torch.autograd.grad(y.sum(), x), 2 * y)
+
+
+def test_the_loss_saves_only_its_narrow_logits():
+    logits, labels = leaf(6, 1003, dtype=torch.bfloat16), torch.tensor([5, -100, 0, 1002, 7, 7], device=DEVICE)
+
+    def loss(logits, labels):
+        return functional.cross_entropy(logits.float(), labels)
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = compiled(loss)(logits, labels)
+    assert [each.data_ptr() for each in saved if each.numel() > 6] == [logits.data_ptr()]
+    with counting() as counts, nvfuser.report() as report:
+        result.backward()
+    assert counts["kernel_launches"] == 1
+    assert "aten.sum" not in report.graphs[0].fused
+    assert_close([[result], [logits.grad]], outcome(loss, [logits, labels])[:2])
+
+
+def test_a_norm_has_one_pass_for_all_its_gradients():
+    inputs = [leaf(2000, 64), leaf(64), leaf(64)]
+    # One kernel forward, one backward, and one that adds up the blocks' totals.
+    assert_like_eager(lambda x, *rest: functional.layer_norm(x, [64], *rest), inputs, kernels=3, rtol=1e-3, atol=1e-3)
+
+
+def test_an_odd_side_of_a_large_product_is_padded():
+    class Products(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                pitches.extend(max(each.stride()) for each in (*args[-2:], result))
+            return result
+
+    inputs = [sample(*shape, dtype=torch.int32).remainder(2).half().requires_grad_() for shape in [(264, 259), (301, 259), (301,)]]
+    function, pitches = compiled(lambda *inputs: functional.linear(*inputs)), []
+    assert_like_eager(functional.linear, inputs, wrap=lambda _: function)
+    with Products():
+        outcome(function, inputs)
+    assert len(pitches) == 9
+    assert all(pitch % 8 == 0 for pitch in pitches)
+
+
+def test_intermediates_are_freed_at_their_last_use():
+    seen, alive = [], []
+
+    @torch.library.custom_op("nvfuser_tests::watch", mutates_args=())
+    def watch(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(each() is not None for each in seen))
+        seen.append(weakref.ref(x.untyped_storage()))
+        return x.clone()
+
+    watch.register_fake(torch.empty_like)
+    compiled(lambda x: watch(watch(watch(x + 1).sin()).cos()))(sample(10))
+    assert alive == [0, 0, 0]
+
+
+OPTIMIZERS = {
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01, foreach=True, capturable=DEVICE == "cuda"),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1, foreach=True),
+    "rmsprop": lambda parameters: torch.optim.RMSprop(parameters, 0.01, centered=True, foreach=True),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_steps(name):
+    ours = [nn.Parameter(sample(*shape)) for shape in [(8, 16), (16,), (8, 16), (16,), (3,)]]
+    theirs = copy.deepcopy(ours)
+    our_step, their_step = compiled(OPTIMIZERS[name](ours).step), OPTIMIZERS[name](theirs).step
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = sample(*a.shape)
+            b.grad = a.grad.clone()
+        their_step()
+        with nvfuser.report() as report, counting() as counts:
+            our_step()
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert not any("foreach" in op for op in left_to_torch(report))
+    assert 0 < counts["kernel_launches"] <= len(ours) + 1
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_replays_cuda_graphs():
+    ours = nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.GELU(), nn.Linear(64, 8), nn.Softmax(1)).cuda()
+    theirs, fast = copy.deepcopy(ours), compiled(ours, mode="reduce-overhead")
+    for _ in range(5):
+        x = sample(16, 32)
+        with counting() as counts:
+            for model in fast, theirs:
+                model.zero_grad()
+                model(x).square().sum().backward()
+        assert_close(*([each.grad for each in model.parameters()] for model in (ours, theirs)), rtol=1e-3, atol=1e-4)
+    assert_close(list(ours.buffers()), list(theirs.buffers()))
+    assert counts["kernel_launches"] == 0
+
+
+@pytest.mark.gpu
+def test_replayed_dropout_draws_afresh():
+    function, x = compiled(lambda x: functional.dropout(x, 0.5), mode="reduce-overhead"), sample(1000)
+    assert len({function(x).sum().item() for _ in range(6)}) == 6
+
+
+def test_a_cpu_graph_runs_as_it_is(monkeypatch):
+    monkeypatch.setenv("NVFUSER_ENABLE", "")
+    report = assert_like_eager(lambda x: x.sin() + 1, [torch.randn(5, requires_grad=True)], kernels=0)
+    assert "no tensor of the graph is on a GPU" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"mode": "fastest"}, "mode must be one of .* 'fastest'"), ({"options": {"tile": 1}}, "no options, but got 'tile'")],
+)
+def test_unknown_settings_are_refused(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(lambda x: x + 1, **options)(sample(3))
+
+
+def test_a_new_process_reuses_graphs_and_kernels(tmp_path):
+    script = f"""
+        import torch
+        x = torch.ones(4, 8, device="{DEVICE}", requires_grad=True)
+        torch.compile(lambda x: (x * x).cumsum(1).sum(), backend="nvfuser")(x).backward()
+        assert x.grad[0].tolist() == list(range(16, 0, -2))
+        import nvfuser
+        counts = nvfuser.stats()
+        hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+        print(hits, counts["nvrtc_compiles"] + counts["emulator_compiles"] > 0, counts["kernel_launches"] > 0)
+    """
+    caches = {"NVFUSER_CACHE_DIR": str(tmp_path / "kernels"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "graphs")}
+    if DEVICE == "cuda":
+        caches["PATH"] = ""  # no host compiler
+    runs = [run_python(script, **caches) for _ in range(2)]
+    assert [run.stdout for run in runs] == ["0 True True\n", "1 False True\n"], runs[-1].stderr

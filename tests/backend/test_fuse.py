@@ -1,0 +1,123 @@
+"""The `fuse` decorator."""
+
+import pytest
+import torch
+from support import DEVICE, assert_close, assert_equal, counting, sample
+from torch.nn import functional
+
+import nvfuser
+
+from .comparing import assert_like_eager, compiled, leaf
+
+
+def swiglu(gate, up):
+    return functional.silu(gate) * up
+
+
+def traces_of(function):
+    """The fused function, and a list that grows whenever its Python runs."""
+    runs = []
+    return nvfuser.fuse(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs)), runs
+
+
+def test_it_has_autograd():
+    assert_like_eager(swiglu, [leaf(4, 8), leaf(4, 8)], wrap=nvfuser.fuse, kernels=2)
+
+
+def test_a_warm_call_runs_no_python_of_the_function():
+    fused, runs = traces_of(swiglu)
+    fused(sample(4, 8), sample(4, 8))
+    runs.clear()
+    gate, up = sample(4, 8), sample(4, 8)
+    with counting() as counts:
+        assert_close(fused(gate, up), swiglu(gate, up))
+    assert (runs, counts["kernel_launches"]) == ([], 1)
+
+
+def test_each_signature_gets_its_own_trace():
+    def function(x, axis=0, *, squares=False):
+        return (x @ x.t() if squares else x).sum(axis) / x.shape[0]
+
+    fused, x = nvfuser.fuse(function), sample(4, 6)
+    for _ in range(2):
+        for args, kwargs in ([x], {}), ([x, 1], {}), ([x.t()], {}), ([x[1:]], {}), ([x.double()], {"squares": True}):
+            assert_close(fused(*args, **kwargs), function(*args, **kwargs))
+        with torch.autocast(DEVICE, torch.bfloat16):
+            assert_close(fused(x, squares=True), function(x, squares=True), rtol=0.02, atol=0.02)
+        assert fused(x.clone().requires_grad_()).requires_grad
+        with torch.no_grad():
+            assert not fused(x.clone().requires_grad_()).requires_grad
+        with torch.inference_mode():
+            assert_close(fused(x + 0), function(x))
+
+
+def test_structures_go_in_and_come_out():
+    def function(pair, named):
+        return {"sum": [pair[0] + pair[1], None], "count": named["count"], "same": named["x"]}
+
+    x = sample(3)
+    for _ in range(2):
+        assert_equal([nvfuser.fuse(function)((x, x), {"x": x, "count": 2})], [function((x, x), {"x": x, "count": 2})])
+
+
+def test_a_float_that_changes_becomes_an_argument():
+    (fused, runs), x = traces_of(lambda x, rate: x * (1 - rate) + (x > rate)), sample(40)
+    for rate in 0.5, 0.25:
+        fused(x, rate)
+    runs.clear()
+    for rate in 0.1, -3.0, 0.5:
+        assert_close(fused(x, rate), x * (1 - rate) + (x > rate))
+    assert not runs
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x.sin() if a > 0 else x.cos(),
+        lambda x, a: functional.leaky_relu(x, a),
+        lambda x, a: x.long() * a,
+        lambda x, a: x.sum() / a,
+        lambda x, a: (x + 1, a),
+    ],
+)
+def test_a_float_that_cannot_be_an_argument_is_a_constant(function):
+    fused, x = nvfuser.fuse(function), sample(40) * 5
+    for value in 0.5, -0.25, 2.0, 0.5:
+        assert_close(fused(x, value), function(x, value))
+
+
+def test_updates_see_which_arguments_overlap():
+    def function(a, b):
+        a.add_(1)
+        return a * b
+
+    fused = nvfuser.fuse(function)
+    picks = [lambda x: (x[:4], x[:4].clone()), lambda x: (x[:4], x[2:6]), lambda x: (x[:4],) * 2, lambda x: (x[1:5], x[:4])]
+    for pick in picks * 2:
+        ours, theirs = torch.arange(8.0, device=DEVICE), torch.arange(8.0, device=DEVICE)
+        assert_equal([fused(*pick(ours)), ours], [function(*pick(theirs)), theirs])
+
+
+def test_it_nests_in_itself_and_in_torch_compile():
+    inner = nvfuser.fuse(swiglu)
+    for wrap in nvfuser.fuse, lambda function: compiled(function, fullgraph=True):
+        assert_like_eager(lambda a, b: inner(a, b) + 1, [sample(4, 8), sample(4, 8)], wrap=wrap, kernels=1)
+
+
+def test_cpu_tensors_run_the_function_as_it_is(monkeypatch):
+    monkeypatch.setenv("NVFUSER_ENABLE", "")
+    assert_like_eager(swiglu, [torch.randn(4), torch.randn(4)], wrap=nvfuser.fuse, kernels=0)
+
+
+def test_what_it_cannot_trace_is_named():
+    x = sample(4)
+    with pytest.raises(RuntimeError, match="depends on a tensor's elements"):
+        nvfuser.fuse(lambda y: y if y.sum() > 0 else -y)(x)
+    with pytest.raises(RuntimeError, match="not one of its arguments"):
+        nvfuser.fuse(lambda y: y + x)(sample(4))
+    with pytest.raises(TypeError, match="but got ReLU"):
+        nvfuser.fuse(lambda module, y: module(y))(torch.nn.ReLU(), x)
+    with pytest.raises(TypeError, match=r"use torch\.compile for a module"):
+        nvfuser.fuse(torch.nn.ReLU())
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.vmap(nvfuser.fuse(torch.sin))(x)
