@@ -92,6 +92,13 @@ def test_idle_threads_do_not_check_an_index_that_is_being_overwritten():
         assert index.item() == 60
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="torch makes no such tensor on a GPU")
+@pytest.mark.parametrize("offset", [1, 2, 13])
+def test_a_tensor_may_start_inside_an_element(offset):
+    x = torch.frombuffer(bytearray(offset + 256), dtype=torch.float32, offset=offset).copy_(torch.arange(64))
+    assert_equal(execute(define(lambda ops, x: ops.neg(x), [x]), [x]), -torch.arange(64.0))
+
+
 def test_a_cooperative_grid_fits_in_shared_memory():
     x = torch.empty(1 << 20, 33, device="meta")
     fd = define(lambda ops, x: [ops.sum(ops.gt(x, float(level)), [0]) for level in range(5)], [x])

@@ -45,22 +45,18 @@ class StepSearch {
 
 int64_t address_of(const Argument& tensor) { return reinterpret_cast<int64_t>(tensor.data); }
 
-int64_t end_of(const Argument& tensor) {
-  int64_t last = 0;
-  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
-  return address_of(tensor) + (last + 1) * dataTypeSize(tensor.dtype);
-}
-
 }  // namespace
 
-bool spans_meet(const Argument& a, const Argument& b) {
-  const auto has_memory = [](const Argument& given) { return given.has_address && product(given.sizes) > 0; };
-  return has_memory(a) && has_memory(b) && a.device == b.device && address_of(a) < end_of(b) &&
-         address_of(b) < end_of(a);
+Footprint::Footprint(const Argument& tensor) : device(tensor.device) {
+  if (!tensor.has_address || product(tensor.sizes) == 0) return;
+  int64_t last = 0;
+  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+  begin = address_of(tensor);
+  end = begin + (last + 1) * dataTypeSize(tensor.dtype);
 }
 
 bool shares_elements(const Argument& a, const Argument& b) {
-  if (!spans_meet(a, b)) return false;
+  if (!Footprint(a).meets(Footprint(b))) return false;
   const int64_t a_bytes = dataTypeSize(a.dtype);
   const int64_t b_bytes = dataTypeSize(b.dtype);
   StepSearch search;

@@ -4,8 +4,15 @@
 
 namespace nvfuser {
 
-/// Whether the stretches of memory from each tensor's first byte to its last meet.
-bool spans_meet(const Argument& a, const Argument& b);
+/// The addresses from a tensor's first byte to just past its last. It is empty if the tensor has no memory.
+struct Footprint {
+  explicit Footprint(const Argument& tensor);
+  bool meets(const Footprint& other) const { return begin < other.end && other.begin < end && device == other.device; }
+
+  int64_t begin = 0;
+  int64_t end = 0;
+  int device;
+};
 
 // These two are exact, except that they give up and say yes on layouts too tangled to search.
 bool shares_elements(const Argument& a, const Argument& b);

@@ -70,6 +70,7 @@ class Partitioner {
       add_group(id);
       while (merge_best_neighbour(id)) {
       }
+      if (updates_one_element(id)) last_small_update_ = id;
     }
     Partition result{.is_anchor = is_anchor_, .is_stored = stored_nodes()};
     for (const NodeId id : running_order()) result.segments.push_back(std::move(groups_[id].segment));
@@ -86,6 +87,9 @@ class Partitioner {
   };
 
   bool is_computed(NodeId id) const { return is_anchor_[id] && graph_[id].elements() > 0; }
+
+  /// Such as a step counter, of which an optimiser has one for each parameter.
+  bool updates_one_element(NodeId id) const { return graph_[id].argument >= 0 && groups_[id].segment.axes.empty(); }
 
   NodeId group_of(NodeId anchor) {
     NodeId root = anchor;
@@ -127,6 +131,7 @@ class Partitioner {
       for (const NodeId sibling : groups_[producer].consumers | std::views::reverse | std::views::take(kSiblingsTried))
         saved.emplace(sibling, 0);
     }
+    if (last_small_update_ >= 0 && updates_one_element(id)) saved.emplace(group_of(last_small_update_), 0);
     saved.erase(id);
     std::vector<NodeId> others;
     others.reserve(saved.size());
@@ -199,6 +204,8 @@ class Partitioner {
       }
     }
     NVF_ENSURE(std::ranges::all_of(groups_, [](const Group& group) { return group.producers.empty(); }));
+    std::ranges::stable_partition(
+        order, [&](NodeId id) { return !updates_one_element(id) || !groups_[id].consumers.empty(); });
     std::ranges::stable_partition(order, [&](NodeId id) { return !graph_[id].runs_last; });
     return order;
   }
@@ -207,6 +214,7 @@ class Partitioner {
   std::vector<bool> is_anchor_;
   std::vector<Group> groups_;
   std::vector<std::vector<NodeId>> readers_;
+  NodeId last_small_update_ = -1;
 };
 
 }  // namespace

@@ -146,6 +146,12 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
                           .handle = tensor.ptr()};
   NVF_REQUIRE(view.data || product(argument.sizes) == 0, "input {}: expected a tensor with data, but this {} has none",
               position, type_name(tensor));
+  // A tensor that is mapped from a file may start anywhere.
+  if ((reinterpret_cast<uintptr_t>(argument.data) & (dataTypeSize(argument.dtype) - 1U)) != 0 &&
+      product(argument.sizes) > 0) {
+    tensor = tensor.attr("clone")();
+    return read_tensor(tensor, position);
+  }
   return argument;
 }
 

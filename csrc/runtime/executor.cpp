@@ -60,10 +60,12 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
     }
     ++i;
   }
+  if (written_.empty()) return signature;
+  const std::vector<Footprint> footprints(arguments.begin(), arguments.end());
   for (const size_t target : written_) {
     signature.push_back(arguments[target].is_copy);
     for (size_t other = 0; other < arguments.size(); ++other) {
-      if (other == target || !spans_meet(arguments[target], arguments[other])) continue;
+      if (other == target || !footprints[target].meets(footprints[other])) continue;
       const int64_t distance =
           reinterpret_cast<int64_t>(arguments[other].data) - reinterpret_cast<int64_t>(arguments[target].data);
       signature.insert(signature.end(), {2 + static_cast<int64_t>(other), distance});

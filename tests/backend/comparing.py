@@ -37,14 +37,14 @@ def long_strides(tensor):
 
 
 def assert_like_eager(function, inputs, *, wrap=compiled, kernels=None, **tolerances):
-    """Compare values, dtypes and strides with eager's, and return the report."""
+    """Compare values, dtypes and strides with eager's, and return the report. `kernels=...` allows any count."""
     expected = outcome(function, inputs)
     with nvfuser.report() as report, counting() as counts:
         actual = outcome(wrap(function), inputs)
     assert_close(actual, expected, **tolerances)
     for ours, theirs in zip(actual[0], expected[0], strict=True):
         assert not torch.is_tensor(ours) or long_strides(ours) == long_strides(theirs)
-    assert counts["kernel_launches"] > 0 if kernels is None else counts["kernel_launches"] == kernels, report
+    assert counts["kernel_launches"] > 0 if kernels is None else kernels in (..., counts["kernel_launches"]), report
     return report
 
 

@@ -222,7 +222,7 @@ def test_the_loss_saves_only_its_narrow_logits():
         result = compiled(loss)(logits, labels)
     assert [each.data_ptr() for each in saved if each.numel() > 6] == [logits.data_ptr()]
     with counting() as counts, nvfuser.report() as report:
-        result.backward()
+        result.backward(torch.tensor(-0.5, device=DEVICE))  # as `outcome` weighs it
     assert counts["kernel_launches"] == 1
     assert "aten.sum" not in report.graphs[0].fused
     assert_close([[result], [logits.grad]], outcome(loss, [logits, labels])[:2])
