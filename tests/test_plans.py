@@ -102,7 +102,9 @@ def test_streamed_tiles_wait_in_shared_memory_for_later_passes(shape, axis, shar
     assert_equal(planned("wait in shared memory", body, [x], target=target), expected)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((5, 20000), 1), ((3, 20003), 1), ((6000, 16), 0), ((6000, 67), 0)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5, 20000), 1), ((3, 20003), 1), ((6000, 16), 0), ((6000, 67), 0)], ids=str
+)
 def test_a_later_pass_reads_back_what_an_earlier_one_wrote(shape, axis):
     def body(ops, a, b, x):
         total = ops.add(a, b)

@@ -21,7 +21,7 @@ _MOST_SIGNATURES = 1024
 
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
     """None if one is of a kind that cannot be a leaf. Floats have their values looked at later."""
-    described: list[Hashable] = []
+    described: list[Any] = []
     for leaf in leaves:
         kind = type(leaf)
         if kind in _TENSORS:

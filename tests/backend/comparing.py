@@ -26,7 +26,9 @@ def outcome(function, inputs):
     tensors = [each for each in tree_leaves(inputs) if torch.is_tensor(each)]
     recorded = [each for each in results if torch.is_tensor(each) and each.requires_grad]
     # The same in every floating dtype.
-    weights = [(torch.arange(x.numel(), device=x.device) * 7 % 11 / 8 - 0.5).view(x.shape).to(x.dtype) for x in recorded]
+    weights = [
+        (torch.arange(x.numel(), device=x.device) * 7 % 11 / 8 - 0.5).view(x.shape).to(x.dtype) for x in recorded
+    ]
     sources = [each for each in tensors if each.requires_grad]
     gradients = torch.autograd.grad(recorded, sources, weights, materialize_grads=True) if recorded else []
     return results, list(gradients), tensors

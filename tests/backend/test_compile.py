@@ -246,7 +246,10 @@ def test_an_odd_side_of_a_large_product_is_padded():
                 pitches.extend(max(each.stride()) for each in (*args[-2:], result))
             return result
 
-    inputs = [sample(*shape, dtype=torch.int32).remainder(2).half().requires_grad_() for shape in [(264, 259), (301, 259), (301,)]]
+    inputs = [
+        sample(*shape, dtype=torch.int32).remainder(2).half().requires_grad_()
+        for shape in [(264, 259), (301, 259), (301,)]
+    ]
     function, pitches = compiled(lambda *inputs: functional.linear(*inputs)), []
     assert_like_eager(functional.linear, inputs, wrap=lambda _: function)
     with Products():
@@ -322,7 +325,10 @@ def test_a_cpu_graph_runs_as_it_is(monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"mode": "fastest"}, "mode must be one of .* 'fastest'"), ({"options": {"tile": 1}}, "no options, but got 'tile'")],
+    [
+        ({"mode": "fastest"}, "mode must be one of .* 'fastest'"),
+        ({"options": {"tile": 1}}, "no options, but got 'tile'"),
+    ],
 )
 def test_unknown_settings_are_refused(options, message):
     with pytest.raises(Exception, match=message):

@@ -92,7 +92,12 @@ def test_updates_see_which_arguments_overlap():
         return a * b
 
     fused = nvfuser.fuse(function)
-    picks = [lambda x: (x[:4], x[:4].clone()), lambda x: (x[:4], x[2:6]), lambda x: (x[:4],) * 2, lambda x: (x[1:5], x[:4])]
+    picks = [
+        lambda x: (x[:4], x[:4].clone()),
+        lambda x: (x[:4], x[2:6]),
+        lambda x: (x[:4],) * 2,
+        lambda x: (x[1:5], x[:4]),
+    ]
     for pick in picks * 2:
         ours, theirs = torch.arange(8.0, device=DEVICE), torch.arange(8.0, device=DEVICE)
         assert_equal([fused(*pick(ours)), ours], [function(*pick(theirs)), theirs])

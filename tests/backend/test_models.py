@@ -29,7 +29,10 @@ MODELS = {
     "GPT2LMHeadModel": (text, {"n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}),
     "LlamaForCausalLM": (text, ENCODER | {"num_key_value_heads": 2}),
     "BertForMaskedLM": (text, ENCODER),
-    "T5ForConditionalGeneration": (text, {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "decoder_start_token_id": 0}),
+    "T5ForConditionalGeneration": (
+        text,
+        {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "decoder_start_token_id": 0},
+    ),
     "ViTForImageClassification": (images, ENCODER | {"image_size": 32, "patch_size": 8}),
     "ResNetForImageClassification": (images, {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]}),
 }

@@ -29,9 +29,13 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
 
         return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)
 
-    # The backward graph is compiled at once, so that its kernels are built beside the forward graph's.
-    eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    with Precompiler() as precompiler, eagerly:
+    changed = torch._functorch.config.patch(
+        # So that the backward graph's kernels are built beside the forward graph's.
+        force_non_lazy_backward_lowering=True,
+        # Checkpointed dropout would otherwise draw from a generator of its own, which `manual_seed` does not reach.
+        graphsafe_rng_functionalization=uses_cuda_graphs,
+    )
+    with Precompiler() as precompiler, changed:
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

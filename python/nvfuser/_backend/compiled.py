@@ -45,7 +45,7 @@ class CompiledGraph(OutputCode):
     def prepare_for_serialization(self) -> None:
         self._run = None
 
-    def post_compile(self, *_: Any) -> None:  # type: ignore[override]
+    def post_compile(self, *_: Any) -> None:
         """Nothing is left to do once it is unpickled."""
 
 
@@ -76,5 +76,6 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     for region in written.regions:
         precompiler.start(region)
     capture = Capture.of(module, kind) if uses_cuda_graphs else None
-    arity = len(graph.find_nodes(op="placeholder")), len(graph.output_node().args[0])
+    outputs: Any = graph.output_node().args[0]
+    arity = len(graph.find_nodes(op="placeholder")), len(outputs)
     return CompiledGraph(written.listing, _report_on(kind, roles, len(written.regions)), capture, arity)

@@ -13,7 +13,7 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
-from .aten.table import TABLE
+from .aten.table import TABLE, name_of
 from .tensors import computed_in, inverse, is_always, laid_out_like, memory_order, objection
 
 aten = torch.ops.aten
@@ -54,7 +54,9 @@ def _in_order_of(x: Tensor, make: Callable[[list[int]], Tensor]) -> Tensor:
     return made if order == sorted(order) else made.permute(inverse(order))
 
 
-def _like(make: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _like(
+    make: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
     """Only the sizes of `x` are used, so nothing waits for its elements."""
     return _in_order_of(x, lambda sizes: make(sizes, *args, dtype=dtype or x.dtype, device=device or x.device))
 
@@ -161,5 +163,5 @@ def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = get_decompositions([getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)])
-    chosen = {op: each for op, each in theirs.items() if op.name() not in TABLE}
+    chosen = {op: each for op, each in theirs.items() if name_of(op) not in TABLE}
     return {op: _faithful(op, each) for op, each in (chosen | _OURS).items()}

@@ -74,7 +74,9 @@ class RegionWriter:
         if ENDS_KERNEL in node.meta:
             stored = self._assign(f"ops.segment_set({stored})")
         ranks = inverse((memory_order(result) or [])[::-1])
-        self._lines.append(f"fd.add_output(ops.stride_order({stored}, {ranks}))" if ranks else f"fd.add_output({stored})")
+        self._lines.append(
+            f"fd.add_output(ops.stride_order({stored}, {ranks}))" if ranks else f"fd.add_output({stored})"
+        )
         self.outputs.append(node)
         # Its users here see what users elsewhere see, and later kernels can read it back.
         if node not in self._roles.inlined:

@@ -18,7 +18,12 @@ from .._report import GraphReport, note_run, open_reports
 from .autograd import aot_settings
 from .tensors import is_emulating, runs_kernels
 
-_USES_CUDA_GRAPHS = {"default": False, "reduce-overhead": True, "max-autotune": True, "max-autotune-no-cudagraphs": False}
+_USES_CUDA_GRAPHS = {
+    "default": False,
+    "reduce-overhead": True,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": False,
+}
 
 
 @functools.cache
@@ -48,7 +53,11 @@ class _Backend:
     __name__ = "nvfuser"
 
     def __call__(
-        self, module: GraphModule, inputs: Sequence[Any], mode: str = "default", options: Mapping[str, Any] | None = None
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        mode: str = "default",
+        options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         if mode not in _USES_CUDA_GRAPHS:
             raise ValueError(f"nvfuser: mode must be one of {', '.join(_USES_CUDA_GRAPHS)}, but got {mode!r}")

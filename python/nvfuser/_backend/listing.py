@@ -114,8 +114,12 @@ class ListingWriter:
         if isinstance(argument, torch._ops.OpOverload):
             return f"torch.ops.{argument}"
         if isinstance(argument, torch._ops.HigherOrderOperator):
-            return f"torch.ops.{argument.namespace}.{argument.name()}"
-        if argument is None or type(argument) in (bool, int, str) or (type(argument) is float and math.isfinite(argument)):
+            return f"torch.ops.{argument.namespace}.{argument.__name__}"
+        if (
+            argument is None
+            or type(argument) in (bool, int, str)
+            or (type(argument) is float and math.isfinite(argument))
+        ):
             return repr(argument)
         self.listing.constants.append(argument)
         return f"constants[{len(self.listing.constants) - 1}]"

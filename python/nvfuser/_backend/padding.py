@@ -30,13 +30,15 @@ def _is_transposed(matrix: Tensor) -> bool:
 
 
 def _extra_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
-    """What to add to m, k and n. Only a side that some matrix is stored along matters, and only a fixed one is padded."""
+    """What to add to m, k and n: to those that have fixed sizes, and that some matrix is stored along."""
     sides = *a.shape, b.shape[1]
     if objection(a, [b]) or not _uses_tensor_cores(a.dtype) or min(map(estimate, sides)) < _LEAST_SIDE:
         return 0, 0, 0
     matters = _is_transposed(a), not _is_transposed(a) or _is_transposed(b), True
     grain = _ALIGNMENT_BYTES // a.dtype.itemsize
-    m, k, n = (-side % grain if isinstance(side, int) and does else 0 for side, does in zip(sides, matters, strict=True))
+    m, k, n = (
+        -side % grain if isinstance(side, int) and does else 0 for side, does in zip(sides, matters, strict=True)
+    )
     return m, k, n
 
 

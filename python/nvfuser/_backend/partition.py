@@ -41,9 +41,11 @@ def _skip_sums_of_one_hots(graph: Graph) -> None:
         summed: Any = node.args[0]
         while summed.target is aten._to_copy.default and example(summed).is_floating_point():
             summed = summed.args[0]
-        if summed.target is not aten.where.self or not _is_one_hot(*summed.args, node.args[1]):
+        if summed.target is not aten.where.self or not _is_one_hot(summed, node.args[1]):
             continue
         value = summed.args[1]
+        if example(value).device != example(node).device:
+            continue
         if example(value).ndim == example(node).ndim and all(map(is_always, example(value).shape, example(node).shape)):
             with graph.inserting_before(node):
                 cast = graph.call_function(aten._to_copy.default, (value,), {"dtype": example(node).dtype})
@@ -51,8 +53,9 @@ def _skip_sums_of_one_hots(graph: Graph) -> None:
             replace(node, cast)
 
 
-def _is_one_hot(condition: Any, _value: Any, zero: Any, axes: Any) -> bool:
+def _is_one_hot(where: Any, axes: Any) -> bool:
     """Whether the condition holds at one place of each row: it compares all places with a label clamped to them."""
+    condition, _, zero = where.args
     if zero.target is not aten.scalar_tensor.default or zero.args[0] != 0 or condition.target is not aten.eq.Tensor:
         return False
     places, label = condition.args

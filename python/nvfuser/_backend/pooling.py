@@ -39,7 +39,9 @@ class _Axis:
 def _taps(x: Tensor, fill: float, rows: _Axis, columns: _Axis) -> Iterator[Tensor]:
     """For each place in a window, what every window has there."""
     spans = [(axis.pooled_size - 1) * axis.stride + 1 for axis in (rows, columns)]
-    after = [span + axis.window - 1 - axis.size - axis.padding for span, axis in zip(spans, (rows, columns), strict=True)]
+    after = [
+        span + axis.window - 1 - axis.size - axis.padding for span, axis in zip(spans, (rows, columns), strict=True)
+    ]
     padded = aten.constant_pad_nd(x, [columns.padding, after[1], rows.padding, after[0]], fill)
     for i, j in itertools.product(range(rows.window), range(columns.window)):
         yield padded[..., i : i + spans[0] : rows.stride, j : j + spans[1] : columns.stride]
@@ -83,17 +85,24 @@ def _unpool(rows: _Axis, columns: _Axis, like: Tensor, grad: Tensor, place: Tens
         theirs, given = (_spread(_spread(each, -1, columns, j), -2, rows, i) for each in (place, grad))
         own = within(rows, i)[:, None] * columns.window + within(columns, j)
         shares.append(torch.where(theirs == own, given, 0))
-    return laid_out_like(like, functools.reduce(torch.add, shares))
+    total: Tensor = laid_out_like(like, functools.reduce(torch.add, shares))
+    return total
 
 
 def _axes_of(node: Node) -> tuple[_Axis, _Axis] | None:
-    x, window, stride, padding, dilation = (*node.args, *([], [0], [1])[len(node.args) - 2 :])[:5]
+    defaults = [], [0], [1]
+    arguments: tuple[Any, ...] = (*node.args, *defaults[len(node.args) - 2 :])
+    x, window, stride, padding, dilation = arguments[:5]
     given, pooled = example(x), example(node)[0]
     settings: list[Any] = [each * (2 // len(each)) for each in (window, stride or window, padding, dilation)]
     numbers = [*given.shape[-2:], *pooled.shape[-2:], *itertools.chain(*settings)]
     if node.kwargs or objection(pooled, [given]) or not given.is_floating_point():
         return None
-    if not all(isinstance(each, int) for each in numbers) or settings[3] != [1, 1] or math.prod(settings[0]) > _MOST_TAPS:
+    if (
+        not all(isinstance(each, int) for each in numbers)
+        or settings[3] != [1, 1]
+        or math.prod(settings[0]) > _MOST_TAPS
+    ):
         return None
     rows, columns = map(_Axis, given.shape[-2:], pooled.shape[-2:], *settings[:3])
     return rows, columns

@@ -61,7 +61,9 @@ class _Trace:
             return structure.unflatten([constants[i] if i in constants else next(rest) for i in range(count)])
 
         is_plain = structure.type is tuple and not constants and structure.num_nodes == count + 1
-        self._rebuild = tuple if is_plain else (lambda made: made[0]) if structure.is_leaf() and not constants else rebuild
+        self._rebuild = (
+            tuple if is_plain else (lambda made: made[0]) if structure.is_leaf() and not constants else rebuild
+        )
         self._result_count = count - len(constants)
         return [each for each in results if isinstance(each, Tensor)]
 
@@ -123,7 +125,9 @@ class _Variants:
             return result
         sharing = _sharing(leaves) if first.writes else ()
         if (values, sharing) not in self._traces and self._floats and self._floats_can_be_tensors:
-            general = [torch.scalar_tensor(x, dtype=torch.float64, device="cpu") if type(x) is float else x for x in leaves]
+            general = [
+                torch.scalar_tensor(x, dtype=torch.float64, device="cpu") if type(x) is float else x for x in leaves
+            ]
             trace = self._trace((None, sharing), general, first.form)
             try:
                 return trace.run(general)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, Node
 
-from .aten.table import TABLE
+from .aten.table import TABLE, name_of
 from .tensors import example, objection
 
 aten = torch.ops.aten
@@ -37,8 +38,8 @@ def _is_tensor(argument: Any) -> bool:
 
 def _part_of_foreach(node: Node, index: int) -> _Call | None:
     name = str(node.target).split(".")[1].removeprefix("_foreach_")
-    args = tuple(each[index] if isinstance(each, list | tuple) else each for each in node.args)
-    kwargs = {key: each for key, each in node.kwargs.items()}
+    args: tuple[Any, ...] = tuple(each[index] if isinstance(each, list | tuple) else each for each in node.args)
+    kwargs = dict(node.kwargs)
     if name in ("addcmul", "addcdiv") and len(args) == 4:
         if _is_tensor(args[3]):
             return None
@@ -50,14 +51,14 @@ def _part_of_foreach(node: Node, index: int) -> _Call | None:
     overload = _OVERLOADS.get(name, ("default", "default"))[not _is_tensor(args[-1])]
     overload = "Scalar" if name == "pow" and not _is_tensor(args[0]) else overload
     op = getattr(getattr(aten, name, None), overload, None)
-    return (op, args, kwargs) if op is not None and op.name() in TABLE else None
+    return (op, args, kwargs) if op is not None and name_of(op) in TABLE else None
 
 
 def _splitter(node: Node) -> Callable[[Node, int], _Call | None] | None:
     if node.target is aten.var_mean.correction:
         return _part_of_var_mean
-    is_foreach = isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith("aten::_foreach_")
-    return _part_of_foreach if is_foreach and not node.target._schema.is_mutable else None  # type: ignore[union-attr]
+    is_foreach = re.fullmatch(r"aten::_foreach_\w*[^_](\.\w+)?", name_of(node.target))  # not in place
+    return _part_of_foreach if is_foreach else None
 
 
 def split_tuples(graph: Graph) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Node, map_arg
 from ..tensors import SYMBOLS, example, memory_order, objection
 from ..terms import Operand, Term
 from . import factories, indexing, movement, pointwise, reductions
-from .table import TABLE, Kind, Unsupported, require
+from .table import TABLE, Kind, Unsupported, name_of, require
 
 __all__ = ["Kind", "Translation", "factories", "indexing", "movement", "pointwise", "reductions", "translate"]
 
@@ -24,7 +24,7 @@ class Translation:
 
 def translate(node: Node) -> Translation | str:
     """What computes a call, or why it is left to torch."""
-    name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+    name = name_of(node.target)
     if name not in TABLE:
         return "nvfuser has no such op"
     kind, translator = TABLE[name]
@@ -36,7 +36,7 @@ def translate(node: Node) -> Translation | str:
         require(reason is None, reason or "")
         is_stored = kind != Kind.VIEW and name != "aten::copy_"
         require(not is_stored or memory_order(result) is not None, "its result has gaps or repeats in memory")
-        args, kwargs = map_arg((node.args, node.kwargs), Operand)  # type: ignore[arg-type, return-value]
+        args, kwargs = map_arg((node.args, node.kwargs), Operand)  # type: ignore[arg-type]
         return Translation(kind, translator(result, *args, **kwargs))
     except Unsupported as refusal:
         return str(refusal)

@@ -6,6 +6,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+import torch
+
 from ..terms import Term
 
 Translator: TypeAlias = Callable[..., Term]
@@ -27,6 +29,11 @@ class Unsupported(Exception):
 
 
 TABLE: dict[str, tuple[Kind, Translator]] = {}
+
+
+def name_of(target: Any) -> str:
+    """As the table spells an op; empty for anything else that a node can call."""
+    return str(target._name) if isinstance(target, torch._ops.OpOverload) else ""
 
 
 def translates(kind: Kind, names: str) -> Callable[[_Translator], _Translator]:
