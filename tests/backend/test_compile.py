@@ -274,6 +274,7 @@ def test_intermediates_are_freed_at_their_last_use():
 
 OPTIMIZERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01, foreach=True, capturable=DEVICE == "cuda"),
+    "adam": lambda parameters: torch.optim.Adam(parameters, 0.01, foreach=False, capturable=DEVICE == "cuda"),
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1, foreach=True),
     "rmsprop": lambda parameters: torch.optim.RMSprop(parameters, 0.01, centered=True, foreach=True),
 }
@@ -292,7 +293,7 @@ def test_optimizer_steps(name):
         with nvfuser.report() as report, counting() as counts:
             our_step()
     assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
-    assert not any("foreach" in op for op in left_to_torch(report))
+    assert not left_to_torch(report)
     assert 0 < counts["kernel_launches"] <= len(ours) + 1
 
 

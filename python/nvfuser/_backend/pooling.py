@@ -90,7 +90,7 @@ def _unpool(rows: _Axis, columns: _Axis, like: Tensor, grad: Tensor, place: Tens
 
 
 def _axes_of(node: Node) -> tuple[_Axis, _Axis] | None:
-    defaults = [], [0], [1]
+    defaults: list[list[int]] = [[], [0], [1]]
     arguments: tuple[Any, ...] = (*node.args, *defaults[len(node.args) - 2 :])
     x, window, stride, padding, dilation = arguments[:5]
     given, pooled = example(x), example(node)[0]

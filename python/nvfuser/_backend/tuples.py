@@ -38,7 +38,7 @@ def _is_tensor(argument: Any) -> bool:
 
 def _part_of_foreach(node: Node, index: int) -> _Call | None:
     name = str(node.target).split(".")[1].removeprefix("_foreach_")
-    args: tuple[Any, ...] = tuple(each[index] if isinstance(each, list | tuple) else each for each in node.args)
+    args = [each[index] if isinstance(each, list | tuple) else each for each in node.args]
     kwargs = dict(node.kwargs)
     if name in ("addcmul", "addcdiv") and len(args) == 4:
         if _is_tensor(args[3]):
@@ -51,7 +51,7 @@ def _part_of_foreach(node: Node, index: int) -> _Call | None:
     overload = _OVERLOADS.get(name, ("default", "default"))[not _is_tensor(args[-1])]
     overload = "Scalar" if name == "pow" and not _is_tensor(args[0]) else overload
     op = getattr(getattr(aten, name, None), overload, None)
-    return (op, args, kwargs) if op is not None and name_of(op) in TABLE else None
+    return (op, tuple(args), kwargs) if op is not None and name_of(op) in TABLE else None
 
 
 def _splitter(node: Node) -> Callable[[Node, int], _Call | None] | None:
@@ -66,7 +66,8 @@ def split_tuples(graph: Graph) -> None:
         split = _splitter(node)
         if split is None or any(user.target is not operator.getitem for user in node.users):
             continue
-        parts = {user: split(node, user.args[1]) for user in node.users}  # type: ignore[arg-type]
+        places: dict[Node, Any] = {user: user.args[1] for user in node.users}
+        parts = {user: split(node, index) for user, index in places.items()}
         if any(call is None or objection(example(user), ()) for user, call in parts.items()):
             continue
         for user, call in parts.items():

@@ -102,6 +102,11 @@ def _addcmul(result: Tensor, a: Any, b: Any, c: Any, value: Any = 1) -> Term:
     return _add(result, a, _smooth("mul", result, b, c), value)
 
 
+@cheap("prims::fma")
+def _fma(result: Tensor, a: Any, b: Any, c: Any) -> Term:
+    return _addcmul(result, c, a, b)
+
+
 @cheap("addcdiv")
 def _addcdiv(result: Tensor, a: Any, b: Any, c: Any, value: Any = 1) -> Term:
     return _add(result, a, _smooth("div", result, b, c), value)
