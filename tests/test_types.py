@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import DATA_TYPES, assert_equal, dtype_name, edge_values, on_both_evaluators, run, sample
+from support import DATA_TYPES, assert_equal, define, dtype_name, edge_values, execute, on_both_evaluators, run, sample
 
 from nvfuser import DataType
 
@@ -107,3 +107,15 @@ def test_comparisons_promote_first(device, evaluate):
     half = torch.tensor([2048.0], dtype=F16, device=device)
     outputs = evaluate(lambda ops, a, b: [ops.lt(a, 2.5), ops.eq(a, 2.0**24), ops.lt(b, 2048.5)], [whole, half])
     assert [output.tolist() for output in outputs] == [[True, False, False], [False] * 3, [True]]
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float16], ids=str)
+def test_a_rounding_is_skipped_only_where_it_changes_nothing(other):
+    def body(ops, a, b):
+        larger = ops.maximum(ops.cast(a, DataType.Float), ops.neg(ops.permute(ops.cast(b, DataType.Float), [1, 0])))
+        return ops.add(ops.cast(ops.cast(larger, DataType.BFloat16), DataType.Float), 1.0)
+
+    a, b = sample(8, 8, dtype=torch.bfloat16), sample(8, 8, dtype=other)
+    fd = define(body, [a, b])
+    assert_equal(execute(fd, [a, b]), torch.maximum(a.float(), -b.float().t()).bfloat16().float() + 1)
+    assert ("const BFloat16 cast" in fd.last_cuda_code()) == (other != torch.bfloat16), fd.last_cuda_code()

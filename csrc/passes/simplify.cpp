@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <memory_resource>
 #include <unordered_map>
 
@@ -60,6 +61,10 @@ class Simplifier {
           node.operands = operand.operands;
           return simplified(std::move(node));
         }
+        if (operand.kind == NodeKind::Cast && graph_[operand.operands[0]].dtype == node.dtype &&
+            node.dtype == DataType::Float && narrow_types_[operand.operands[0]] == operand.dtype) {
+          return operand.operands[0];
+        }
         // The host can round a scalar argument once, in place of every thread.
         if (operand.kind == NodeKind::Argument && operand.dtype == DataType::Double && node.dtype == DataType::Float) {
           return shared({.kind = NodeKind::Argument, .dtype = node.dtype, .argument = operand.argument});
@@ -84,15 +89,32 @@ class Simplifier {
     return shared(std::move(node));
   }
 
+  /// The 16-bit type that holds all the values of a Float node, which was widened from it and then only picked from.
+  DataType narrow_type_of(const Node& node) const {
+    if (node.dtype != DataType::Float) return DataType::Null;
+    if (node.kind == NodeKind::Cast) {
+      const DataType from = graph_[node.operands[0]].dtype;
+      return from == DataType::Half || from == DataType::BFloat16 ? from : DataType::Null;
+    }
+    constexpr std::array<std::string_view, 6> kPicking = {"abs", "maximum", "minimum", "neg", "relu", "where"};
+    const bool picks = node.kind == NodeKind::Elementwise && std::ranges::count(kPicking, node.op->name) != 0;
+    if (!picks && node.kind != NodeKind::View) return DataType::Null;
+    const auto values = std::span(node.operands).subspan(picks && node.op->name == "where" ? 1 : 0);
+    const DataType first = narrow_types_[values[0]];
+    return std::ranges::all_of(values, [&](NodeId id) { return narrow_types_[id] == first; }) ? first : DataType::Null;
+  }
+
   NodeId shared(Node node) {
     const size_t hash = hash_of(node);
     for (auto [at, end] = by_hash_.equal_range(hash); at != end; ++at) {
       if (is_same_value(graph_[at->second], node)) return at->second;
     }
+    narrow_types_.push_back(narrow_type_of(node));
     return by_hash_.emplace(hash, graph_.add(std::move(node)))->second;
   }
 
   Graph graph_;
+  std::vector<DataType> narrow_types_;
   std::pmr::monotonic_buffer_resource arena_;
   std::pmr::unordered_multimap<size_t, NodeId> by_hash_{&arena_};
 };

@@ -31,9 +31,16 @@ class _Axis:
     padding: int
 
     @property
-    def reach(self) -> int:
-        """How many windows can hold one element."""
-        return -(-self.window // self.stride)
+    def cells(self) -> int:
+        """How many stretches of `stride` elements cover it."""
+        return -(-self.size // self.stride)
+
+    @property
+    def shifts(self) -> range:
+        """The windows that can hold an element of cell n are those from n + shifts[0] to n + shifts[-1]."""
+        return range(
+            -((self.window - 1 - self.padding) // self.stride), (self.stride - 1 + self.padding) // self.stride + 1
+        )
 
 
 def _taps(x: Tensor, fill: float, rows: _Axis, columns: _Axis) -> Iterator[Tensor]:
@@ -63,30 +70,26 @@ def _pool(rows: _Axis, columns: _Axis, like: Tensor, x: Tensor) -> tuple[Tensor,
     return laid_out_like(like, torch.where(place < 0, 0, best)), place
 
 
-def _spread(pooled: Tensor, dim: int, axis: _Axis, back: int) -> Tensor:
-    """For each element, what the window holds that is `back` before the last one to start at or before it."""
-    repeated = pooled.unsqueeze(dim).expand([axis.stride if i == dim else -1 for i in range(-pooled.ndim - 1, 0)])
-    merged = repeated.flatten(dim - 1, dim)
-    before = back * axis.stride - axis.padding
-    widths = [before, axis.size - before - merged.shape[dim]]
-    padded: Tensor = aten.constant_pad_nd(merged, [0, 0] * (-1 - dim) + widths)
-    return padded
-
-
 def _unpool(rows: _Axis, columns: _Axis, like: Tensor, grad: Tensor, place: Tensor) -> Tensor:
-    def within(axis: _Axis, back: int) -> Tensor:
-        offset = (torch.arange(axis.size, dtype=torch.int32, device=grad.device) + axis.padding).fmod(axis.stride)
-        offset = offset + back * axis.stride
-        return torch.where(offset < axis.window, offset, _MOST_TAPS)  # a place that no window has
+    """Works on axes (cell, element of the cell) for rows and for columns, so that no index needs a division."""
+
+    def shifted(pooled: Tensor, down: int, across: int) -> Tensor:
+        widths = [-across, columns.cells + across - columns.pooled_size, -down, rows.cells + down - rows.pooled_size]
+        padded: Tensor = aten.constant_pad_nd(pooled, widths)
+        return padded[..., None, :, None]
+
+    def within(axis: _Axis, shift: int) -> Tensor:
+        offset = torch.arange(axis.stride, dtype=torch.int32, device=grad.device) + (axis.padding - shift * axis.stride)
+        return torch.where((offset >= 0) & (offset < axis.window), offset, _MOST_TAPS)  # a place that no window has
 
     place = torch.where(grad.isnan(), place, place)  # so that the partitioner saves nothing that is made from it
     shares = []
-    for i, j in itertools.product(range(rows.reach), range(columns.reach)):
-        theirs, given = (_spread(_spread(each, -1, columns, j), -2, rows, i) for each in (place, grad))
-        own = within(rows, i)[:, None] * columns.window + within(columns, j)
-        shares.append(torch.where(theirs == own, given, 0))
-    total: Tensor = laid_out_like(like, functools.reduce(torch.add, shares))
-    return total
+    for i, j in itertools.product(rows.shifts, columns.shifts):
+        own = within(rows, i)[:, None, None] * columns.window + within(columns, j)
+        shares.append(torch.where(shifted(place, i, j) == own, shifted(grad, i, j), 0))
+    total = functools.reduce(torch.add, shares).flatten(-2).flatten(-3, -2)[..., : rows.size, : columns.size]
+    result: Tensor = laid_out_like(like, total.clone())
+    return result
 
 
 def _axes_of(node: Node) -> tuple[_Axis, _Axis] | None:
