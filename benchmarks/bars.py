@@ -58,6 +58,17 @@ def _against_peers(results: Results) -> Iterator[Bar]:
     yield Bar("Median first call with empty caches / upstream's", first, 0.45, bool(failures))
 
 
+def _from_pytorch(results: Results) -> Iterator[Bar]:
+    ratios = list(results.ratios("backend", OURS).values())
+    mean = geometric_mean(ratios) if ratios else None
+    yield Bar(
+        "GPU time of the backend / FusionDefinition's, geometric mean", mean, 1.1, bool(results.failures("backend"))
+    )
+    yield _worst(
+        "Host time of fuse / eager's", results.ratios("fuse", "eager", key="host_us"), 1, bool(results.failures("fuse"))
+    )
+
+
 _LATENCIES = [
     ("warm disk cache", "ms", "First call of a new process with a warm disk cache, ms", 10),
     ("new shape, layer norm", "ms", "New shape of a layer norm, ms", 0.5),
@@ -73,3 +84,4 @@ def bars(results: Results) -> Iterator[Bar]:
     for name, key, label, limit in _LATENCIES:
         yield Bar(label, results.figures("latency", key).get(name), limit, failures.pop(name, None) is not None)
     yield _worst("Memory beyond the outputs / allowance", allowance_used(results), 1, bool(failures))
+    yield from _from_pytorch(results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -36,9 +37,20 @@ def measure_eager(case: Case) -> Row:
     return _measure(case, lambda _: case.eager, is_checked=False)
 
 
-def measure_inductor(case: Case) -> Row:
+def _measure_compiled(backend: str, case: Case) -> Row:
     torch.compiler.reset()
-    return _measure(case, lambda _: torch.compile(case.eager, dynamic=False, fullgraph=True))
+    return _measure(case, lambda _: torch.compile(case.eager, backend=backend, dynamic=False, fullgraph=True))
+
+
+measure_inductor = partial(_measure_compiled, "inductor")
+measure_backend = partial(_measure_compiled, "nvfuser")
+
+
+def measure_fuse(case: Case) -> Row:
+    """Only host time, since its kernels are the backend's."""
+    from nvfuser import fuse  # not at the top, where it would clash with upstream's package
+
+    return _measure(case, lambda _: fuse(case.eager), times_gpu=False) if case.times_host else {}
 
 
 def measure_fusion(package: ModuleType, case: Case) -> Row:
@@ -51,7 +63,9 @@ def measure_fusion(package: ModuleType, case: Case) -> Row:
     return _measure(case, build)
 
 
-def _measure(case: Case, build: Callable[[list[Tensor]], Callable[..., Any]], *, is_checked: bool = True) -> Row:
+def _measure(
+    case: Case, build: Callable[[list[Tensor]], Callable[..., Any]], *, is_checked: bool = True, times_gpu: bool = True
+) -> Row:
     inputs = case.inputs()
     check = Expected(case, inputs).check if is_checked else lambda _: None
 
@@ -64,7 +78,7 @@ def _measure(case: Case, build: Callable[[list[Tensor]], Callable[..., Any]], *,
     row: Row = {"bytes": bytes_of(inputs + outputs), "first_call_s": seconds}
     if case.times_host:
         row["host_us"] = host_microseconds(function, inputs)
-    if case.times_gpu:
+    if case.times_gpu and times_gpu:
         row["gpu_us"], replayed = gpu_microseconds(function, inputs, row["bytes"])
         check(replayed)
     return row

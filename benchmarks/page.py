@@ -11,14 +11,18 @@ from .tables import bars_table, kernel_table, summary_table
 START, END = "<!-- results: written by python -m benchmarks -->", "<!-- end of results -->"
 
 
-def write_page(results: Results, page: Path) -> None:
-    """Replace what lies between the page's markers, and the chart beside it."""
+def replace_results(page: Path, blocks: list[str]) -> None:
+    """Replace what lies between the page's markers."""
     before, start, rest = page.read_text(encoding="utf-8").partition(START)
     _, end, after = rest.partition(END)
     if not end:
         raise ValueError(f"{page} lacks the lines {START} and {END}")
+    page.write_text("\n\n".join([before + start, *blocks, end + after]), encoding="utf-8")
+
+
+def write_page(results: Results, page: Path) -> None:
+    """Write the results, and the chart beside them."""
     picture = page.with_suffix(".svg")
-    picture.write_text(chart(results), encoding="utf-8")
     blocks = [
         f"Measured on {results.setting}.",
         bars_table(results),
@@ -26,4 +30,5 @@ def write_page(results: Results, page: Path) -> None:
         f"![Each engine's GPU time over the copy's, for each case]({picture.name})",
         kernel_table(results),
     ]
-    page.write_text("\n\n".join([before + start, *blocks, end + after]), encoding="utf-8")
+    replace_results(page, blocks)
+    picture.write_text(chart(results), encoding="utf-8")

@@ -11,7 +11,8 @@ Row = dict[str, Any]
 
 OURS = "nvfuser"
 PEERS = "eager", "inductor", "upstream"
-ENGINES = "copy", OURS, *PEERS, "latency"
+FROM_PYTORCH = "backend", "fuse"
+ENGINES = "copy", OURS, *PEERS, *FROM_PYTORCH, "latency"
 
 
 @dataclass

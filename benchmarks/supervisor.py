@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _CACHES = "NVFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
-def _environment(scratch: Path, engine: str) -> dict[str, str]:
+def environment_for(scratch: Path, engine: str) -> dict[str, str]:
     variables = {**os.environ, **{name: str(scratch / name) for name in _CACHES}}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     if engine != "upstream":  # affects CPU tensors only
@@ -33,7 +33,7 @@ def _run_worker(scratch: Path, patience: float, **request: Any) -> tuple[list[di
     log = scratch / "log"
     log.write_text("")
     command = [sys.executable, "-m", f"{__package__}.worker", json.dumps({"log": str(log), **request})]
-    worker = subprocess.Popen(command, env=_environment(scratch, request["engine"]), start_new_session=True)
+    worker = subprocess.Popen(command, env=environment_for(scratch, request["engine"]), start_new_session=True)
     try:
         while worker.poll() is None and time.time() - log.stat().st_mtime < patience:
             time.sleep(0.1)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean, median
 
 from .bars import bars
-from .results import OURS, PEERS, Results
+from .results import FROM_PYTORCH, OURS, PEERS, Results
 
 
-def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [heading, ["---", *["--:"] * (len(heading) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -20,11 +20,11 @@ def _cell(figure: float | None, digits: int = 2) -> str:
 
 def bars_table(results: Results) -> str:
     rows = ([bar.label, _cell(bar.figure), f"{bar.limit:g}", bar.verdict] for bar in bars(results))
-    return _table(["Bar", "Figure", "At most", "Verdict"], rows)
+    return table(["Bar", "Figure", "At most", "Verdict"], rows)
 
 
 def kernel_table(results: Results) -> str:
-    times = {engine: results.figures(engine) for engine in ("copy", *PEERS, OURS) if engine in results.runs}
+    times = {engine: results.figures(engine) for engine in ("copy", *PEERS, "backend", OURS) if engine in results.runs}
     to_copy, to_peer = results.ratios(OURS, "copy"), results.ratios(OURS, *PEERS)
     extra = {name: size / 2**20 for name, size in results.figures("latency", "extra_bytes").items()}
     names = dict.fromkeys(name for figures in (*times.values(), extra) for name in figures)
@@ -33,11 +33,11 @@ def kernel_table(results: Results) -> str:
         cells = ["failed" if name in results.failures(e) else _cell(times[e].get(name), 1) for e in times]
         return [name, *cells, *(_cell(column.get(name)) for column in (to_copy, to_peer, extra))]
 
-    return _table(["GPU time, µs", *times, "ours / copy", "ours / fastest peer", "our extra MiB"], map(row, names))
+    return table(["GPU time, µs", *times, "ours / copy", "ours / fastest peer", "our extra MiB"], map(row, names))
 
 
 def summary_table(results: Results) -> str:
-    engines = [engine for engine in (*PEERS, OURS) if engine in results.runs]
+    engines = [engine for engine in (*PEERS, *FROM_PYTORCH, OURS) if engine in results.runs]
     columns: dict[str, dict[str, str]] = {}
     for engine in engines:
         column = columns[engine] = {}
@@ -49,4 +49,4 @@ def summary_table(results: Results) -> str:
             column[f"Host time, {name}, µs"] = _cell(microseconds, 1)
         column["Failed cases"] = str(len(results.failures(engine)))
     labels = dict.fromkeys(label for column in columns.values() for label in column)
-    return _table(["", *engines], ([label, *(columns[e].get(label, "-") for e in engines)] for label in labels))
+    return table(["", *engines], ([label, *(columns[e].get(label, "-") for e in engines)] for label in labels))

@@ -1,5 +1,6 @@
 """The benchmark's fusions mean what their PyTorch forms mean, and its command survives bad cases."""
 
+import json
 import os
 import subprocess
 import sys
@@ -23,8 +24,8 @@ from benchmarks.results import Results, Run  # noqa: E402
 WORKLOADS = {name.split()[0]: case.shrunken() for name, case in CASES.items()}
 
 
-def benchmark(*arguments, **environment):
-    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+def benchmark(*arguments, module="benchmarks", **environment):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False)
 
 
@@ -36,6 +37,25 @@ def test_the_count_of_cases():
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_fusion_matches_its_pytorch_form(name):
     assert engines.measure_fusion(nvfuser, WORKLOADS[name])["bytes"] > 0
+
+
+@pytest.mark.parametrize("engine", ["backend", "fuse"])
+def test_the_pytorch_form_runs_as_kernels(engine):
+    before = nvfuser.stats()["kernel_launches"]
+    assert getattr(engines, f"measure_{engine}")(CASES["rms_norm 16x4096"].shrunken())["host_us"] > 0
+    assert nvfuser.stats()["kernel_launches"] > before
+
+
+def test_models_are_measured_and_reported(tmp_path):
+    page = tmp_path / "models.md"
+    page.write_bytes((ROOT / "docs" / page.name).read_bytes())
+    run = benchmark(
+        "--small", "--models", "llama", "--backends", "nvfuser", "--out", tmp_path, module="benchmarks.models"
+    )
+    assert run.returncode == 0, run.stderr
+    assert 0 < json.loads((tmp_path / "models.json").read_text())["rows"]["llama"]["nvfuser"]["gradient_error"] < 0.05
+    assert benchmark("--report", tmp_path, "--page", page, module="benchmarks.models").returncode == 0
+    assert "| llama, nvfuser |" in page.read_text()
 
 
 @pytest.mark.parametrize("name", ["softmax", "dropout_add_layer_norm"])

@@ -22,14 +22,14 @@ aten = torch.ops.aten
 _FROM_TORCH = """
     _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm _fused_rms_norm_backward _log_softmax
     _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax
+    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax
     _softmax_backward_data _weight_norm_interface aminmax binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu count_nonzero cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu
     elu_backward gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward leaky_relu leaky_relu_backward
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
     mish_backward mse_loss mse_loss_backward nan_to_num nansum native_batch_norm native_batch_norm_backward
-    native_dropout_backward native_group_norm native_group_norm_backward native_layer_norm
+    native_dropout_backward native_group_norm_backward native_layer_norm
     native_layer_norm_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg roll
     select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss smooth_l1_loss_backward
     softplus softplus_backward softshrink stack tanh_backward threshold threshold_backward tril triu xlogy
@@ -122,6 +122,30 @@ def _min(x: Tensor, dim: int, keepdim: bool = False) -> Any:
 @_decomposes(aten.std.correction)
 def _std(x: Tensor, dim: Any = None, **options: Any) -> Any:
     return aten.var.correction(x.to(computed_in(x.dtype)), dim, **options).sqrt().to(x.dtype)
+
+
+@_decomposes(aten._softmax.default)
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if x.ndim and is_always(x.shape[dim], 0):
+        return NotImplemented
+    wide = x.to(computed_in(x.dtype))
+    raised = (wide - wide.amax(dim, keepdim=True)).exp()
+    # The sum is at least 1, so one reciprocal can stand in for a division of each element.
+    return (raised * raised.sum(dim, keepdim=True).reciprocal()).to(wide.dtype if half_to_float else x.dtype)
+
+
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> Any:
+    """Torch's own takes another way on the CPU, through ops that do not fuse."""
+    grouped = x.to(computed_in(x.dtype)).reshape(batch, groups, channels // groups, area)
+    variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
+    scale = (variance + eps).rsqrt()
+    y = ((grouped - mean) * scale).reshape(batch, channels, area)
+    y = y if weight is None else y * weight[:, None]
+    y = y if bias is None else y + bias[:, None]
+    return y.reshape(x.shape).to(x.dtype), *(each.reshape(batch, groups).to(x.dtype) for each in (mean, scale))
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
