@@ -206,7 +206,14 @@ def test_few_kernels_serve_every_length_of_row():
     assert len(kernels) <= 48
 
 
-@pytest.mark.parametrize("length", [10, 128, 1000, 4096])
+@pytest.mark.parametrize("rows", [7000, 12000, 50000])
+def test_few_kernels_serve_every_length_of_many_rows(rows):
+    fd = define(lambda ops, x: ops.softmax(x, 1), [sample(2, 2)])
+    programs = (fd.compile_for([torch.empty(rows, length, device="meta")]) for length in range(1, 4097))
+    assert len({kernel.source for program in programs for kernel in program.kernels}) <= 48
+
+
+@pytest.mark.parametrize("length", [10, 14, 33, 128, 197, 1000, 4096])
 def test_few_kernels_serve_every_number_of_rows(length):
     fd = define(lambda ops, x: ops.softmax(x, 1), [sample(2, length)])
     row_counts = [*range(1000, 100_000, 3571), 1024, 4096, 100_000]

@@ -96,7 +96,8 @@ def test_idle_threads_do_not_check_an_index_that_is_being_overwritten():
 @pytest.mark.parametrize("offset", [1, 2, 13])
 def test_a_tensor_may_start_inside_an_element(offset):
     x = torch.frombuffer(bytearray(offset + 256), dtype=torch.float32, offset=offset).copy_(torch.arange(64))
-    assert_equal(execute(define(lambda ops, x: ops.neg(x), [x]), [x]), -torch.arange(64.0))
+    for view in x, x[3::2].expand(3, -1):
+        assert_equal(execute(define(lambda ops, x: ops.neg(x), [view]), [view]), -view.clone())
 
 
 def test_a_cooperative_grid_fits_in_shared_memory():

@@ -84,7 +84,8 @@ std::vector<Destination> check_destinations(const Fusion& fusion, std::span<cons
   for (const Fusion::Update& update : fusion.updates()) {
     const auto position = static_cast<int>(std::ranges::find(fusion.inputs(), update.input) - fusion.inputs().begin());
     const Argument& target = arguments[position];
-    NVF_REQUIRE(!target.is_copy, "input {} is written in place, so it cannot be a lazily negated or conjugated view, or misaligned",
+    NVF_REQUIRE(!target.is_copy,
+                "input {} is written in place, so it cannot be a lazily negated or conjugated view, or misaligned",
                 position);
     NVF_REQUIRE(!overlaps_itself(target),
                 "input {} is written in place, but with sizes {} and strides {} its elements overlap", position,

@@ -78,11 +78,12 @@ class Planner {
  private:
   int64_t block(int64_t wanted) const { return block_threads(wanted, target_, hints_); }
 
-  /// Enough to keep `bytes` in flight, unless that leaves the GPU short of threads.
-  int64_t steps_for(int64_t lanes, int64_t bytes) const {
+  /// Enough to keep `bytes` in flight, unless that leaves the GPU short of threads. All or nothing makes fewer kernels.
+  int64_t steps_for(int64_t lanes, int64_t bytes, bool is_all_or_nothing = false) const {
     if (hints_.steps) return hints_.steps;
     const int64_t for_memory = bytes / (lanes * traffic_.read_bytes());
-    const int64_t for_threads = work_.rows * work_.columns / (lanes * kBusyThreads * target_.sm_count);
+    int64_t for_threads = work_.rows * work_.columns / (lanes * kBusyThreads * target_.sm_count);
+    if (is_all_or_nothing) for_threads = for_threads < kMostSteps / 2 ? 1 : kMostSteps;
     // Unrolled code is what takes the time to compile.
     const int64_t for_code = 4096 / (lanes * std::max(work_.flow.size(), 1));
     return floor_pow2(std::clamp<int64_t>(std::min({for_memory, for_threads, for_code}), 1, kMostSteps));
@@ -152,12 +153,15 @@ class Planner {
     const std::optional<Index> peeled_for = work_.scan ? std::nullopt : traffic_.misaligned_rows();
     const int64_t lanes = lanes_along_columns(peeled_for);
     const int64_t vectors = ceil_div(work_.columns + (peeled_for ? lanes - 1 : 0), lanes);
-    const int64_t steps = steps_for(lanes, kBytesInFlight);
+    const int64_t steps = steps_for(lanes, kBytesInFlight, lanes * traffic_.widest() < Node::kVectorBytes);
     // A few vectors over a power of two are worth one more step, not twice the threads.
     const int64_t most_of_them = steps > 1 && vectors > kMediumBlock ? vectors - vectors / 8 : vectors;
     // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
     const int64_t least = lanes == 1 ? kLeastScalarThreads : threads_in_line(lanes);
-    const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, least)));
+    int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, least)));
+    // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
+    const bool has_spare_threads = work_.rows * vectors < kMostSteps / 2 * kBusyThreads * target_.sm_count;
+    if (has_spare_threads && steps == 1 && (threads == 2 || threads == 8)) threads *= 2;
 
     const auto one_tile = [&](int64_t row_threads, int64_t parts) {
       int64_t column_steps = ceil_div(vectors, row_threads * parts);

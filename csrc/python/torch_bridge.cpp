@@ -149,7 +149,9 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
   // A tensor that is mapped from a file may start anywhere.
   if ((reinterpret_cast<uintptr_t>(argument.data) & (dataTypeSize(argument.dtype) - 1U)) != 0 &&
       product(argument.sizes) > 0) {
-    tensor = tensor.attr("clone")();
+    const py::object storage = tensor.attr("untyped_storage")().attr("clone")();
+    tensor = tensor.attr("new_empty")(0).attr("set_")(storage, tensor.attr("storage_offset")(), tensor.attr("shape"),
+                                                      tensor.attr("stride")());
     return read_tensor(tensor, position);
   }
   return argument;

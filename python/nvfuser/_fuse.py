@@ -35,6 +35,10 @@ def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
     return described
 
 
+def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is torch.Size)
+
+
 def _autocast_state() -> Hashable:
     return tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cuda", "cpu"))
 
@@ -58,7 +62,7 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         structure = None
         signature = None if kwargs else _signature(args)
         if signature is None:
-            leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is torch.Size)
+            leaves, structure = flatten_arguments(args, kwargs)
             signature = _signature(leaves)
         if signature is None:
             kind = next(type(leaf).__name__ for leaf in leaves if _signature([leaf]) is None)
@@ -73,7 +77,10 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
 
             if len(traces) >= _MOST_SIGNATURES:
                 traces.pop(next(iter(traces)), None)
-            trace = traces[key] = trace_for(function, leaves, structure)
+            trace = trace_for(function, leaves, structure)
+            if trace is None:
+                return function(*args, **kwargs)
+            traces[key] = trace
         return trace(leaves)
 
     return fused

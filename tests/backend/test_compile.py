@@ -146,6 +146,34 @@ def test_inputs_are_mutated(name):
     assert_like_eager(MUTATIONS[name], [sample(4, 6), sample(4, 6)])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, b: (x * (b * 2), b.add_(1))[0],
+        lambda x, b: (x * b[1:2].clone(), b.zero_())[0],
+        lambda x, b: b.mul_(x.detach()).clone() * x,
+        lambda x, b: (x * (b.abs() + 1).rsqrt(), b.lerp_(x.detach(), 0.5))[0],
+    ],
+)
+def test_gradients_use_an_input_as_it_was_before_its_update(function):
+    assert_like_eager(function, [leaf(4, 6), sample(4, 6)])
+
+
+@pytest.mark.parametrize("wrap", [compiled, nvfuser.fuse], ids=["compile", "fuse"])
+def test_a_graph_can_be_retained(wrap):
+    function, x, weight = wrap(lambda x, weight: (x @ weight).sin() @ weight), leaf(4, 4), leaf(4, 4)
+    expected = torch.autograd.grad(function(x, weight).sum(), x)
+    total = function(x, weight).sum()
+    assert_equal([torch.autograd.grad(total, x, retain_graph=True) for _ in range(2)], [expected] * 2)
+
+
+def test_empty_operands_that_torch_does_not_check():
+    def function(x, vector, matrix):
+        return x + 1, torch.cat([vector, vector], 1), matrix.gather(0, x.new_zeros(0, 1).long())
+
+    assert_like_eager(function, [sample(3), sample(0), sample(0, 0)])
+
+
 def test_an_update_is_written_by_the_kernel_that_computes_it():
     assert not left_to_torch(assert_like_eager(lambda a, b: a.mul_(b).add_(1), [sample(40), sample(40)], kernels=1))
 
@@ -194,8 +222,10 @@ def test_max_pooling_picks_what_torch_picks(options):
 def test_dropout_uses_one_mask_for_both_directions(run):
     x = torch.ones(100, 100, device=DEVICE, requires_grad=True)
     function = compiled(lambda x: run(lambda x: functional.dropout(x * x, 0.25) * x, x), fullgraph=True)
-    first = function(x)
-    assert_close(torch.autograd.grad(first.sum(), x), 3 * first)
+    with nvfuser.report() as report:
+        first = function(x)
+        assert_close(torch.autograd.grad(first.sum(), x), 3 * first)
+    assert all("rng_state" in op for op in left_to_torch(report))
     assert_close(first.unique(), torch.tensor([0, 4 / 3]))
     assert 0.23 < (first == 0).float().mean() < 0.27
     torch.manual_seed(1)

@@ -1,5 +1,7 @@
 """The `fuse` decorator."""
 
+import math
+
 import pytest
 import torch
 from support import DEVICE, assert_close, assert_equal, counting, sample
@@ -61,12 +63,17 @@ def test_structures_go_in_and_come_out():
 
 
 def test_a_float_that_changes_becomes_an_argument():
-    (fused, runs), x = traces_of(lambda x, rate: x * (1 - rate) + (x > rate)), sample(40)
+    def function(x, rate):
+        step = rate
+        step *= 2
+        return (1 - rate) * x + (x > rate) - x / step if isinstance(rate, float) and not torch.is_tensor(rate) else -x
+
+    (fused, runs), x = traces_of(function), sample(40)
     for rate in 0.5, 0.25:
         fused(x, rate)
     runs.clear()
     for rate in 0.1, -3.0, 0.5:
-        assert_close(fused(x, rate), x * (1 - rate) + (x > rate))
+        assert_close(fused(x, rate), function(x, rate))
     assert not runs
 
 
@@ -78,6 +85,11 @@ def test_a_float_that_changes_becomes_an_argument():
         lambda x, a: x.long() * a,
         lambda x, a: x.sum() / a,
         lambda x, a: (x + 1, a),
+        lambda x, a: x * (a == 2.0),
+        lambda x, a: x * ((a > 0) + (a > 1)),
+        lambda x, a: x * math.exp(a),
+        lambda x, a: torch.add(x, x, alpha=a),
+        lambda x, a: x * torch.tensor(a),
     ],
 )
 def test_a_float_that_cannot_be_an_argument_is_a_constant(function):
@@ -103,6 +115,18 @@ def test_updates_see_which_arguments_overlap():
         assert_equal([fused(*pick(ours)), ours], [function(*pick(theirs)), theirs])
 
 
+def test_a_trace_of_one_tensor_twice_does_not_serve_two():
+    fused, x, y = nvfuser.fuse(lambda a, b: (a[1:], b[1:])), leaf(4), leaf(4)
+    fused(x, x)
+    assert_equal(fused(x, y), [x[1:], y[1:]])
+
+
+def test_gradients_may_be_turned_on_inside():
+    fused, x = nvfuser.fuse(torch.enable_grad()(torch.sin)), leaf(4)
+    with torch.no_grad():
+        assert [fused(x).requires_grad for _ in range(2)] == [True, True]
+
+
 def test_it_nests_in_itself_and_in_torch_compile():
     inner = nvfuser.fuse(swiglu)
     for wrap in nvfuser.fuse, lambda function: compiled(function, fullgraph=True):
@@ -120,6 +144,8 @@ def test_what_it_cannot_trace_is_named():
         nvfuser.fuse(lambda y: y if y.sum() > 0 else -y)(x)
     with pytest.raises(RuntimeError, match="not one of its arguments"):
         nvfuser.fuse(lambda y: y + x)(sample(4))
+    with pytest.raises(RuntimeError, match="changes a list or dict"):
+        nvfuser.fuse(lambda y, kept: kept.append(y * 2))(x, [])
     with pytest.raises(TypeError, match="but got ReLU"):
         nvfuser.fuse(lambda module, y: module(y))(torch.nn.ReLU(), x)
     with pytest.raises(TypeError, match=r"use torch\.compile for a module"):

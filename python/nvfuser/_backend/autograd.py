@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
+from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 
 from .compiled import CompiledGraph, compile_graph
@@ -20,12 +21,18 @@ from .precompile import Precompiler
 def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | None = None) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `aot_function` or the like, which must trace within the block. `made` gains the graphs."""
 
+    graphs = [] if made is None else made
+
     def compiler(kind: str) -> Any:
         def compile_kind(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
-            compiled = compile_graph(module, kind, precompiler, uses_cuda_graphs)
-            if made is not None:
-                made.append(compiled)
-            return compiled
+            if kind == "forward":
+                # We overwrite no saved tensor, and torch refuses retain_graph while it thinks that we might.
+                metadata: Any = TracingContext.get().fw_metadata
+                metadata.bw_donated_idxs = []
+            # Saved tensors keep their addresses only if the forward graph is captured.
+            captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
+            graphs.append(compile_graph(module, kind, precompiler, captures))
+            return graphs[-1]
 
         return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)
 
@@ -35,7 +42,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         # Checkpointed dropout would otherwise draw from a generator of its own, which `manual_seed` does not reach.
         graphsafe_rng_functionalization=uses_cuda_graphs,
     )
-    with Precompiler() as precompiler, changed:
+    with Precompiler() as precompiler, changed, tracing(TracingContext.try_get() or TracingContext(None)):
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

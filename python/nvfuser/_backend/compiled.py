@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._inductor.output_code import OutputCode
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from .._report import GraphReport, note_run, open_reports
 from .cuda_graphs import Capture
@@ -19,6 +19,7 @@ from .placement import place
 from .pooling import expand_max_pools
 from .precompile import Precompiler
 from .roles import Roles
+from .tensors import example
 from .tuples import split_tuples
 
 
@@ -64,10 +65,20 @@ def _report_on(kind: str, roles: Roles, fusions: int) -> GraphReport:
     return GraphReport(kind, fusions, dict(fused), dict(left))
 
 
+def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
+    """The partitioner gives no example for a checkpointed draw, and without one its users could not be fused."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") == "run_with_rng_state" and example(node) is None:
+            state, op, *args = map_arg(node.args, example)
+            with state.fake_mode:
+                node.meta["val"] = op(*args, **map_arg(node.kwargs, example))
+
+
 def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool) -> CompiledGraph:
     # Torch keeps the backward graph for compiled autograd, so it must not change.
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    _describe_replayed_draws(graph)
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)

@@ -9,8 +9,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
 from .pooling import expand_max_pools
-from .rewriting import forbid_recomputing, replace
-from .tensors import example, is_always
+from .rewriting import forbid_recomputing, insert_traced, replace
+from .tensors import example, is_always, storage_of
 
 aten = torch.ops.aten
 
@@ -71,9 +71,27 @@ def _is_one_hot(where: Any, axes: Any) -> bool:
     return is_one_label and is_always(example(label).shape[axes[0]], 1) and is_always(last + 1, shape[axes[0]])
 
 
+def _save_before_overwriting(forward: GraphModule, result_count: int) -> None:
+    """The partitioner may save an input that the forward graph then updates, to recompute from its old value."""
+    graph = forward.graph
+    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {storage_of(update.all_input_nodes[0]) for update in updates}
+    outputs: Any = graph.output_node().args[0]
+    stale = [node for node in outputs[result_count:] if storage_of(node) in written and node not in updates]
+    if stale:
+        copies = {}
+        for node in stale:
+            after = updates[0] if node.op == "placeholder" else node.next
+            copies[node] = insert_traced(after, torch.clone, node)
+        graph.output_node().args = ((*outputs[:result_count], *(copies.get(x, x) for x in outputs[result_count:])),)
+        forward.recompile()
+
+
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     _respell_views(joint.graph)
     _skip_sums_of_one_hots(joint.graph)
     _save_what_is_matched(joint.graph)
     expand_max_pools(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    _save_before_overwriting(forward, options["num_fwd_outputs"])
+    return forward, backward

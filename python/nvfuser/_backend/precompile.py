@@ -39,19 +39,23 @@ class Precompiler:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "nvfuser")
         self._started: set[Hashable] = set()
+        self._is_open = True  # under `fuse`, torch asks for the backward graph only when it first runs
 
     def start(self, region: RegionWriter) -> None:
         """A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs."""
-        if region.device.type != "cuda" or not torch.cuda.is_available():
+        if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
             return
         work = region.source, tuple(_signature(example(node)) for node in region.inputs)
         if work not in self._started:
             self._started.add(work)
-            major, minor = torch.cuda.get_device_capability(region.device)
-            self._pool.submit(_compile, *work, _C.Target(f"sm_{major}{minor}"))
+            gpu = torch.cuda.get_device_properties(region.device)
+            target = _C.Target(f"sm_{gpu.major}{gpu.minor}")
+            target.sm_count = gpu.multi_processor_count
+            self._pool.submit(_compile, *work, target)
 
     def __enter__(self) -> Precompiler:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_open = False
         self._pool.shutdown()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,8 +13,10 @@ from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 
+from .._fuse import flatten_arguments
 from .autograd import aot_settings
 from .compiled import CompiledGraph
+from .floats import NeedsValue, OpenFloat
 from .tensors import runs_kernels
 
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -21,16 +24,12 @@ _Call: TypeAlias = Callable[[Sequence[Any]], Any]
 _MOST_VARIANTS = 64
 
 
-class _Misfit(Exception):
-    """With tensors for its floats, the function gives results of another form."""
-
-
 class _Trace:
     """Traces at its first call. The tensors among the leaves are its inputs, and the other leaves are constants."""
 
-    def __init__(self, call: _Call, leaves: Sequence[Any], form: Any = None) -> None:
-        self.form = form
-        """The structure and constants of the result, and the dtypes and sizes of its tensors."""
+    def __init__(self, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> None:
+        self._open_floats = open_floats
+        self.is_traced = False
         self.writes = False
         self.run: _Call = self._trace_and_run
         self._call = call
@@ -39,20 +38,14 @@ class _Trace:
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
         self._result_count = 0
 
-    @property
-    def is_traced(self) -> bool:
-        return self.run != self._trace_and_run
-
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
         leaves = list(self._constants)
         for place, tensor in zip(self._places, tensors, strict=True):
-            leaves[place] = tensor
+            leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
         results, structure = pytree.tree_flatten(self._call(leaves))
         self.writes |= any(map(has_data_mutation, tensors))
-        form = structure, [(each.dtype, each.shape) if isinstance(each, Tensor) else each for each in results]
-        if self.form not in (None, form):
-            raise _Misfit
-        self.form = form
+        if any(type(each) is OpenFloat for each in results):
+            raise NeedsValue
         constants = {place: each for place, each in enumerate(results) if not isinstance(each, Tensor)}
         count = len(results)
 
@@ -85,13 +78,16 @@ class _Trace:
                 raise
             raise RuntimeError("fuse: the function uses a tensor that is not one of its arguments") from error
         rebuild = self._rebuild
-        is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         graph = graphs[0]
+        records = graph.report.kind != "inference" or (
+            torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        )
         # Torch's wrapper costs more than the launch, and has nothing to do if the graph's ends are the function's.
-        if is_recorded or torch._C._is_any_autocast_enabled() or graph.arity != (len(tensors), self._result_count):
+        if records or torch._C._is_any_autocast_enabled() or graph.arity != (len(tensors), self._result_count):
             self.run = lambda leaves: rebuild(wrapped(*[leaves[place] for place in places]))
         else:
             self.run = lambda leaves: rebuild(graph([leaves[place] for place in places]))
+        self.is_traced = True
         return rebuild(results)
 
 
@@ -104,54 +100,61 @@ def _sharing(leaves: Sequence[Any]) -> Hashable:
 
 
 class _Variants:
-    """What the signature leaves open: the values of floats, and for a function that writes, which tensors overlap."""
+    """What the signature leaves open: the values of floats, and which tensors share memory."""
 
     def __init__(self, call: _Call, leaves: Sequence[Any]) -> None:
         self._call = call
         self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
-        self._first: _Trace | None = None
+        self._first_values: Hashable = None
         self._traces: dict[Hashable, _Trace] = {}
-        self._floats_can_be_tensors = True
+        self._floats_can_be_open = True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        first = self._first
-        if first is not None and not first.writes and not self._floats:
-            return first.run(leaves)
-        values = tuple(leaves[place].hex() for place in self._floats)
-        if first is None:
-            trace = _Trace(self._call, leaves)
-            result = trace.run(leaves)
-            self._first = self._traces[values, _sharing(leaves) if trace.writes else ()] = trace
-            return result
-        sharing = _sharing(leaves) if first.writes else ()
-        if (values, sharing) not in self._traces and self._floats and self._floats_can_be_tensors:
-            general = [
-                torch.scalar_tensor(x, dtype=torch.float64, device="cpu") if type(x) is float else x for x in leaves
-            ]
-            trace = self._trace((None, sharing), general, first.form)
+        values = tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
+        if values and self._first_values is None:
+            self._first_values = values
+        if values and values != self._first_values and self._floats_can_be_open:
+            general = list(leaves)
+            for place in self._floats:
+                general[place] = torch.scalar_tensor(leaves[place], dtype=torch.float64, device="cpu")
+            trace = self._trace(None, general, self._floats)
             try:
                 return trace.run(general)
             except Exception:
-                # Any use of a float that a tensor does not allow ends here, before anything has run.
+                # However tracing failed, nothing has run, and the next trace raises any fault of the function's own.
                 if trace.is_traced:
                     raise
-                self._floats_can_be_tensors = False
-        return self._trace((values, sharing), leaves).run(leaves)
+                self._floats_can_be_open = False
+        return self._trace(values, leaves).run(leaves)
 
-    def _trace(self, key: Hashable, leaves: Sequence[Any], form: Any = None) -> _Trace:
+    def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
+        # A trace of separate tensors serves those that share memory too, unless it writes.
+        trace = self._traces.get((values, ()))
+        if trace is not None and trace.is_traced and not trace.writes:
+            return trace
+        key = values, _sharing(leaves)
         if key not in self._traces:
             if len(self._traces) >= _MOST_VARIANTS:
                 self._traces.pop(next(iter(self._traces)), None)
-            self._traces[key] = _Trace(self._call, leaves, form)
+            self._traces[key] = _Trace(self._call, leaves, open_floats)
         return self._traces[key]
 
 
-def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None) -> _Call:
-    """A function of leaves like these. Without a `structure`, they are the positional arguments."""
+def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None) -> _Call | None:
+    """A function of leaves like these, or None if no kernel runs on their device.
+
+    Without a `structure`, the leaves are the positional arguments.
+    """
 
     def call(leaves: Sequence[Any]) -> Any:
-        args, kwargs = (leaves, {}) if structure is None else structure.unflatten(leaves)
-        return function(*args, **kwargs)
+        if structure is None:
+            return function(*leaves)
+        args, kwargs = structure.unflatten(leaves)
+        result = function(*args, **kwargs)
+        after, structure_after = flatten_arguments(args, kwargs)
+        if structure_after != structure or any(map(operator.is_not, after, leaves)):
+            raise RuntimeError("fuse: the function changes a list or dict that it was given; return the value instead")
+        return result
 
     devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
-    return _Variants(call, leaves) if not devices or any(map(runs_kernels, devices)) else call
+    return _Variants(call, leaves) if not devices or any(map(runs_kernels, devices)) else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensors import is_always
 from ..terms import Operand, Term, ops
 from .reductions import once
 from .table import require
@@ -21,6 +22,7 @@ def _embedding(_result: Tensor, weight: Operand, indices: Operand, *_: Any, **__
 @once("gather")
 def _gather(_result: Tensor, x: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Term:
     require(x.ndim == index.ndim > 0, "an operand has no axes")
+    require(not any(is_always(size, 0) for size in index.example.shape), "its index is empty")
     return ops.gather(x, index.to(torch.int64), dim)
 
 

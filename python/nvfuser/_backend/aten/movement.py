@@ -89,6 +89,7 @@ def _select(_result: Tensor, x: Operand, dim: int, index: Any) -> Term:
 
 @once("cat")
 def _cat(result: Tensor, tensors: list[Operand], dim: int = 0) -> Term:
+    require(-result.ndim <= dim < result.ndim, "its operands are all empty vectors")
     # Torch skips empty vectors among tensors of any rank.
     return ops.cat([each.to(result.dtype) for each in tensors if each.ndim == result.ndim], dim)
 
