@@ -56,7 +56,7 @@ Graph split_interleaved_reductions(Graph old) {
     }
     first.strides = dense_strides_like(first.shape, first.strides);
     node.operands = {graph.add(std::move(first))};
-    node.axes = inner;
+    node.axes = std::move(inner);
   });
 }
 

@@ -218,7 +218,8 @@ class Planner {
     const int64_t vectors = ceil_div(work_.rows, lanes);
     const int64_t steps = std::min(steps_for(lanes, kBytesInFlight), work_.columns);
     // With few rows many blocks share each, and larger blocks leave fewer partial totals.
-    const int64_t size = block(vectors <= 2 * kWarp ? kLargeBlock : kMediumBlock);
+    const bool can_be_large = kLargeBlock * hints_.registers <= target_.registers_per_sm;
+    const int64_t size = block(vectors <= 2 * kWarp && can_be_large ? kLargeBlock : kMediumBlock);
     const int64_t to_fill_gpu = ceil_div(2 * kBusyThreads * target_.sm_count, vectors);
     const int64_t to_stay_resident = traffic_.kept_bytes() > 0 ? ceil_div(work_.columns, resident_steps(lanes)) : 1;
     const int64_t wanted = std::max(std::min(to_fill_gpu, ceil_div(work_.columns, steps)), to_stay_resident);

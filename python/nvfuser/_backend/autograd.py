@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from .compiled import CompiledGraph, compile_graph
@@ -42,7 +43,8 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         # Checkpointed dropout would otherwise draw from a generator of its own, which `manual_seed` does not reach.
         graphsafe_rng_functionalization=uses_cuda_graphs,
     )
-    with Precompiler() as precompiler, changed, tracing(TracingContext.try_get() or TracingContext(None)):
+    context = TracingContext.try_get() or TracingContext(FakeTensorMode())
+    with Precompiler() as precompiler, changed, tracing(context):
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),
