@@ -4,7 +4,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
 project(nvfuser LANGUAGES CXX)
 
 option(BUILD_TEST "Build the C++ tests" OFF)
-option(NVFUSER_WERROR "Treat compiler warnings as errors" OFF)
+option(NVFUSER_WERROR "Treat compiler warnings as errors, and check the indices of containers" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -22,6 +22,7 @@ target_include_directories(nvfuser_settings INTERFACE csrc)
 target_include_directories(nvfuser_settings SYSTEM INTERFACE "${generated}")
 target_compile_options(nvfuser_settings INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${NVFUSER_WERROR}>:-Werror>)
+target_compile_definitions(nvfuser_settings INTERFACE $<$<BOOL:${NVFUSER_WERROR}>:_GLIBCXX_ASSERTIONS>)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # ---- the core: one shared library that sees neither Python nor torch

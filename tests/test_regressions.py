@@ -100,6 +100,17 @@ def test_a_tensor_may_start_inside_an_element(offset):
         assert_equal(execute(define(lambda ops, x: ops.neg(x), [view]), [view]), -view.clone())
 
 
+def test_a_rounding_is_kept_after_a_sum_of_one_element():
+    def body(ops, x, narrow):
+        doubled = ops.mul(ops.sum(x, [0]), 2.0)
+        total = ops.add(doubled, ops.cast(narrow, DataType.Float))
+        return [total, ops.cast(ops.cast(doubled, DataType.BFloat16), DataType.Float)]
+
+    x, narrow = sample(1, 8), sample(8, dtype=torch.bfloat16)
+    expected = [x[0] * 2 + narrow, (x[0] * 2).bfloat16().float()]
+    assert_equal(execute(define(body, [x, narrow]), [x, narrow]), expected)
+
+
 def test_a_cooperative_grid_fits_in_shared_memory():
     x = torch.empty(1 << 20, 33, device="meta")
     fd = define(lambda ops, x: [ops.sum(ops.gt(x, float(level)), [0]) for level in range(5)], [x])

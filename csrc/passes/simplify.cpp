@@ -40,6 +40,8 @@ class Simplifier {
     for (Node& node : old.nodes) {
       for (NodeId& operand : node.operands) operand = renamed[operand];
       renamed.push_back(simplified(std::move(node)));
+      while (std::ssize(narrow_types_) < graph_.size())
+        narrow_types_.push_back(narrow_type_of(graph_.nodes[narrow_types_.size()]));
     }
     graph_.outputs = std::move(old.outputs);
     for (Output& output : graph_.outputs) {
@@ -109,7 +111,6 @@ class Simplifier {
     for (auto [at, end] = by_hash_.equal_range(hash); at != end; ++at) {
       if (is_same_value(graph_[at->second], node)) return at->second;
     }
-    narrow_types_.push_back(narrow_type_of(node));
     return by_hash_.emplace(hash, graph_.add(std::move(node)))->second;
   }
 
