@@ -11,20 +11,21 @@ namespace {
 
 void check_strides(size_t position, const TensorView& declared, const Argument& given) {
   const std::vector<int64_t> order = declared.memoryOrder();
-  std::optional<int64_t> dense_stride = 1;
+  constexpr int64_t kAnyStride = -1;
+  int64_t dense_stride = 1;
   for (size_t place = order.size(); place-- > 0;) {
     const int64_t axis = order[place];
     const int64_t stride = given.strides[axis];
     const std::optional<bool> contiguous = declared.getContiguity()[place];
     if (given.sizes[axis] == 1) {  // its stride means nothing
-      if (contiguous == false) dense_stride = std::nullopt;
+      if (contiguous == false) dense_stride = kAnyStride;
     } else if (!contiguous) {
       NVF_REQUIRE(stride == 0, "input {}: axis {} is declared expanded, so expected stride 0, but got strides {}",
                   position, axis, given.strides);
     } else {
-      NVF_REQUIRE(!*contiguous || stride == dense_stride.value_or(stride),
+      NVF_REQUIRE(!*contiguous || dense_stride == kAnyStride || stride == dense_stride,
                   "input {}: axis {} is declared contiguous, so expected stride {}, but got sizes {} with strides {}",
-                  position, axis, dense_stride.value_or(0), given.sizes, given.strides);
+                  position, axis, dense_stride, given.sizes, given.strides);
       dense_stride = stride * given.sizes[axis];
     }
   }
