@@ -75,6 +75,9 @@ def test_samples(name, dtype, request):
         # Torch's own gradient of a product branches on its elements.
         has_gradient = each.is_floating_point and info.supports_autograd and "prod" not in name
         samples = list(info.sample_inputs(DEVICE, each, requires_grad=has_gradient))
+        # On a GPU, some ask for a result on the CPU, or for a mix of dtypes that eager itself refuses.
+        samples = [x for x in samples if str(x.kwargs.get("device", DEVICE)).startswith(DEVICE)]
+        samples = [x for x in samples if not any(argument is torch.float16 for argument in x.args)]
         count = MOST_SAMPLES if is_thorough else QUICK_SAMPLES
         if not is_thorough:
             samples = [x for x in samples if not torch.is_tensor(x.input) or x.input.numel() > 1] or samples
