@@ -78,6 +78,8 @@ def test_samples(name, dtype, request):
         # On a GPU, some ask for a result on the CPU, or for a mix of dtypes that eager itself refuses.
         samples = [x for x in samples if str(x.kwargs.get("device", DEVICE)).startswith(DEVICE)]
         samples = [x for x in samples if not any(argument is torch.float16 for argument in x.args)]
+        if name == "__getitem__":  # `fuse` refuses a mask, since it decides a size
+            samples = [x for x in samples if "True" not in str(x.args) and "False" not in str(x.args)]
         count = MOST_SAMPLES if is_thorough else QUICK_SAMPLES
         if not is_thorough:
             samples = [x for x in samples if not torch.is_tensor(x.input) or x.input.numel() > 1] or samples
