@@ -106,6 +106,7 @@ enum class OpKind : uint8_t {
   Library,      // (operands..., sizes of each result...) [operand count, `like` of each result...]
   Split,        // (axis) [factor, whether it sizes the inner axis] -> outer, inner
   Merge,        // (outer, inner)
+  Swizzle,      // (x, y) [SwizzleType] -> x, and y in an order that depends on x
 };
 
 /// An operation. There is one class for all of them: ops differ in data alone.

@@ -13,6 +13,14 @@ std::string IterDomain::toString() const {
   return fmt::format("{}{{{}}}{}", letter, extent_->toString(), binding);
 }
 
+void IterDomain::parallelize(ParallelType type) {
+  NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk,
+              "parallelize: {} is not available: schedules cannot use MMA or TMA", type);
+  NVF_REQUIRE(type <= ParallelType::Unswitch, "parallelize: {} is not available: a fusion runs on one GPU and stream",
+              type);
+  parallel_type_ = type;
+}
+
 void IterDomain::relink(const IrCloner& cloner) {
   Val::relink(cloner);
   extent_ = cloner.clone(extent_);

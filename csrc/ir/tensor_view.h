@@ -18,7 +18,7 @@ class IterDomain final : public Val {
   bool isBroadcast() const { return type_ == IterType::Broadcast; }
   bool isExpanded() const { return isBroadcast() && extent_->constantInt() != 1; }
   ParallelType getParallelType() const { return parallel_type_; }
-  void parallelize(ParallelType type) { parallel_type_ = type; }
+  void parallelize(ParallelType type);
   std::string toString() const override;
 
  private:
@@ -34,7 +34,7 @@ using Domain = std::vector<IterDomain*>;
 /// One entry for each axis of an allocation domain; none for broadcast and reduction axes.
 using Contiguity = std::vector<std::optional<bool>>;
 
-/// A tensor, seen through four domains that Split and Merge expressions connect:
+/// A tensor, seen through four domains that Split, Merge and Swizzle expressions connect:
 ///   root        the axes of its operand, where they differ from the logical ones (after rFactor)
 ///   logical     the axes that it has, and those that it reduced
 ///   loop        its loop nest, which only a user's schedule changes
@@ -51,7 +51,10 @@ class TensorView final : public Val {
   bool hasAllocation() const { return !allocation_.empty(); }
   const Domain& getMaybeAllocationDomain() const { return hasAllocation() ? allocation_ : logical_; }
   const Contiguity& getContiguity() const { return contiguity_; }
+  /// For a tensor in global memory, a permutation of the logical domain. For one in shared memory, also any loop
+  /// domain that it has had.
   void setAllocationDomain(Domain allocation, Contiguity contiguity);
+  void setAllocationDomain(const Domain& allocation, bool contiguity);
 
   /// The logical domain without its reductions: the axes that consumers see.
   Domain dims() const;
@@ -71,23 +74,53 @@ class TensorView final : public Val {
   TensorView* reorder(const std::unordered_map<int64_t, int64_t>& old2new);
   /// Moves the reduction of these loop axes into a new producer, which it returns.
   TensorView* rFactor(const std::vector<int64_t>& axes);
+  /// Visits loop axis y in an order that depends on axis x. In shared memory, it is stored in that order too.
+  TensorView* swizzle(SwizzleType type, int64_t x, int64_t y);
+  /// `loop` must be what some transforms have made of the logical domain.
+  void setLoopDomain(Domain loop);
+
+  /// Returns a copy of this for its consumers to read, or for those of them in `cached_uses`.
+  TensorView* cacheAfter(LoadStoreOpType op_type = LoadStoreOpType::Set, CacheOp cache_op = CacheOp::Unspecified,
+                         bool propagate_allocation_domain = true, const std::vector<Expr*>& cached_uses = {});
+  /// Returns a tensor that takes over the definition and the loops of this, which becomes a copy of it.
+  TensorView* cacheBefore(LoadStoreOpType op_type = LoadStoreOpType::Set);
+  /// Returns a copy that takes the place of this among the outputs.
+  TensorView* cacheFork();
+
+  /// Inputs and outputs are always Global.
+  MemoryType getMemoryType() const;
+  void setMemoryType(MemoryType type);
+
+  /// How many of its outer loops it shares with its consumers.
+  int64_t getComputeAtPosition() const { return compute_at_; }
+  /// Shares the first `pos` loops, where -1 is all of them; with `best_effort`, as many of those as can be.
+  /// It never lowers the position.
+  void inlineAt(int64_t pos, bool best_effort = false);
+  /// Gives this and the tensors up to `consumer` the first `position` loops of `consumer`, and inlines them there.
+  TensorView* computeAt(TensorView* consumer, int64_t position);
 
   std::string toString() const override;
 
  private:
   std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<TensorView>(*this); }
   void relink(const IrCloner& cloner) override;
+  /// The loop axis that `op` is about to replace.
+  IterDomain* transformable(std::string_view op, int64_t position) const;
 
   Domain root_;
   Domain logical_;
   Domain loop_;
   Domain allocation_;
   Contiguity contiguity_;
+  int64_t compute_at_ = 0;
+  MemoryType memory_type_ = MemoryType::Local;
   bool is_cpu_scalar_ = false;
 };
 
-/// The Splits and Merges that lead from `from` to `to`, in order.
+/// The transforms that lead from `from` to `to`, in order.
 std::vector<Expr*> transformsBetween(const Domain& from, const Domain& to);
+/// Applies a transform like `model` to other axes, and returns the axes that it makes.
+Domain repeatTransform(const Expr& model, const Domain& inputs);
 
 /// Counts a negative axis from the end, and refuses one out of range in the name of `op`.
 int64_t wrapAxis(std::string_view op, int64_t axis, int64_t rank);

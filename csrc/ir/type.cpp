@@ -107,7 +107,8 @@ std::string toString(const PolymorphicValue& value) {
 }
 
 const char* format_as(ParallelType type) {
-  constexpr std::array names = {"Serial", "Unroll", "Vectorize", "TIDx", "TIDy", "TIDz", "BIDx", "BIDy", "BIDz"};
+  constexpr std::array names = {"Serial", "Unroll",   "Vectorize", "TIDx", "TIDy", "TIDz", "BIDx", "BIDy",
+                                "BIDz",   "Unswitch", "Mma",       "Bulk", "DIDx", "DIDy", "DIDz", "Stream"};
   return names[static_cast<size_t>(type)];
 }
 

@@ -75,8 +75,48 @@ enum class IterType : uint8_t {
   Symbolic,
 };
 
-enum class ParallelType : uint8_t { Serial, Unroll, Vectorize, TIDx, TIDy, TIDz, BIDx, BIDy, BIDz };
+enum class ParallelType : uint8_t {
+  Serial,
+  Unroll,
+  Vectorize,
+  TIDx,
+  TIDy,
+  TIDz,
+  BIDx,
+  BIDy,
+  BIDz,
+  /// The same as Serial: tests leave every loop that they do not depend on.
+  Unswitch,
+  // Known by name alone: `parallelize` refuses them.
+  Mma,
+  Bulk,
+  DIDx,
+  DIDy,
+  DIDz,
+  Stream,
+};
 
 const char* format_as(ParallelType type);
+constexpr bool isParallelTypeThreadDim(ParallelType type) {
+  return ParallelType::TIDx <= type && type <= ParallelType::TIDz;
+}
+constexpr bool isParallelTypeBlockDim(ParallelType type) {
+  return ParallelType::BIDx <= type && type <= ParallelType::BIDz;
+}
+/// Whether it is a thread or a block index.
+constexpr bool isParallelTypeThread(ParallelType type) {
+  return isParallelTypeThreadDim(type) || isParallelTypeBlockDim(type);
+}
+
+/// `setMemoryType` refuses the last two.
+enum class MemoryType : uint8_t { Local, Shared, Global, Tensor, Symmetric };
+
+/// How a cache is filled. CpAsync is accepted and copies as Set does; the others are refused.
+enum class LoadStoreOpType : uint8_t { Set, LdMatrix, CpAsync, CpAsyncBulkTensorTile };
+
+/// Accepted, and without effect.
+enum class CacheOp : uint8_t { Unspecified, AllLevels, Streaming, Global };
+
+enum class SwizzleType : uint8_t { NoSwizzle, XOR, CyclicShift };
 
 }  // namespace nvfuser

@@ -350,6 +350,7 @@ class Binder {
         return bind_library_call(expr);
       case OpKind::Split:
       case OpKind::Merge:
+      case OpKind::Swizzle:
         break;
     }
     NVF_UNREACHABLE();

@@ -44,7 +44,7 @@ struct Schedule {
 };
 
 constexpr bool is_thread_index(ParallelType type) { return ParallelType::TIDx <= type && type <= ParallelType::TIDz; }
-constexpr bool is_launch_index(ParallelType type) { return type >= ParallelType::TIDx; }
+constexpr bool is_launch_index(ParallelType type) { return isParallelTypeThread(type); }
 
 /// Refuses, naming the tensor and axis, a schedule that would change the result or cannot be launched.
 Schedule read_schedule(const Fusion& fusion, const BoundFusion& bound, const Target& target);

@@ -115,7 +115,7 @@ TEST(a_stride_order_sets_the_allocation_domain) {
   CHECK(x->getMaybeAllocationDomain() == Domain{logical[0], logical[2], logical[1]});
   CHECK(x->memoryOrder() == Shape{0, 2, 1});
   CHECK(x->getLoopDomain() == logical);
-  CHECK_ERROR(x->setAllocationDomain({logical[0]}, {true}), "each of its logical axes once");
+  CHECK_ERROR(x->setAllocationDomain({logical[0]}, Contiguity{true}), "each of its logical axes once");
 }
 
 TEST(split_merge_and_reorder_change_the_loop_domain_alone) {
