@@ -260,14 +260,14 @@ void* TorchBridge::current_stream(int device) {
 
 void TorchBridge::mark_written(void* handle) { increment_version_(py::handle(static_cast<PyObject*>(handle))); }
 
-std::vector<HostTensor> TorchBridge::call_library(const std::string& name, std::span<const Argument> operands,
-                                                  std::span<const TensorLayout> results) {
+std::vector<HostTensor> TorchBridge::call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
+                                                  const std::vector<TensorLayout>& results) {
   if (!call_library_) call_library_ = py::module_::import("nvfuser._library").attr("call");
   py::list given;
   py::list layouts;
-  for (const Argument& operand : operands) {
-    given.append(operand.is_tensor ? py::reinterpret_borrow<py::object>(static_cast<PyObject*>(operand.handle))
-                                   : py::cast(operand.scalar));
+  for (const LibraryOperand& operand : operands) {
+    given.append(operand.handle ? py::reinterpret_borrow<py::object>(static_cast<PyObject*>(operand.handle))
+                                : py::cast(operand.number));
   }
   for (const TensorLayout& layout : results) layouts.append(prepared(layout));
   std::vector<HostTensor> tensors;
@@ -281,13 +281,15 @@ std::vector<HostTensor> TorchBridge::call_library(const std::string& name, std::
   return tensors;
 }
 
-std::vector<HostTensor> TorchBridge::reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments) {
+GeneratorState TorchBridge::reserve_random_draws(int device, int64_t draws) {
   if (!next_random_state_) next_random_state_ = py::module_::import("nvfuser._random").attr("next_state");
   Arguments state = read(next_random_state_(device, draws));
-  arguments.insert(arguments.end(), state.values.begin(), state.values.end());
-  std::vector<HostTensor> owners;
-  for (py::object& owner : state.owners) owners.push_back(own(std::move(owner)));
-  return owners;
+  const auto word = [&](size_t i) -> GeneratorWord {
+    const Argument& value = state.values[i];
+    if (value.is_tensor) return {.tensor = own(std::move(state.owners[i]), value.data)};
+    return {.number = std::get<int64_t>(value.scalar)};
+  };
+  return {word(0), word(1)};
 }
 
 void TorchBridge::while_unlocked(const std::function<void()>& work) {

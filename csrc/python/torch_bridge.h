@@ -35,9 +35,9 @@ class TorchBridge final : public Host {
   void release(void* handle) override;
   void* current_stream(int device) override;
   void mark_written(void* handle) override;
-  std::vector<HostTensor> call_library(const std::string& name, std::span<const Argument> operands,
-                                       std::span<const TensorLayout> results) override;
-  std::vector<HostTensor> reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments) override;
+  std::vector<HostTensor> call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
+                                       const std::vector<TensorLayout>& results) override;
+  GeneratorState reserve_random_draws(int device, int64_t draws) override;
   void while_unlocked(const std::function<void()>& work) override;
 
  private:

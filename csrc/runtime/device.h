@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernel/cuda_printer.h"
+#include "passes/arguments.h"
 #include "plan/target.h"
 #include "runtime/disk_cache.h"
 #include "runtime/host.h"

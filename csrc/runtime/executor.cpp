@@ -12,6 +12,20 @@ namespace {
 
 std::string device_name(int device) { return device == Argument::kCpu ? "cpu" : fmt::format("cuda:{}", device); }
 
+std::vector<Argument> with_generator(std::span<const Argument> arguments, const GeneratorState& state, int device) {
+  std::vector<Argument> all(arguments.begin(), arguments.end());
+  for (const GeneratorWord* word : {&state.seed, &state.offset}) {
+    all.push_back(word->tensor.handle ? Argument{.is_tensor = true,
+                                                 .dtype = DataType::Int,
+                                                 .data = word->tensor.data,
+                                                 .device = device,
+                                                 .has_address = true,
+                                                 .handle = word->tensor.handle.get()}
+                                      : Argument{.scalar = word->number});
+  }
+  return all;
+}
+
 }  // namespace
 
 Executor::Executor(Fusion fusion, const Options& options)
@@ -78,17 +92,15 @@ std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, D
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
   if (fusion_.randomDraws() == 0) return run(arguments, device, host);
-  std::vector<Argument> with_generator(arguments.begin(), arguments.end());
-  const auto state = host.reserve_random_draws(device.index(), fusion_.randomDraws(), with_generator);
-  return run(with_generator, device, host);
+  const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
+  return run(with_generator(arguments, state, device.index()), device, host);
 }
 
 std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, int device, Host& host) {
   check_arguments(fusion_, arguments);
   if (fusion_.randomDraws() == 0) return programs_.peek(signature_of(arguments, device));
-  std::vector<Argument> with_generator(arguments.begin(), arguments.end());
-  const auto state = host.reserve_random_draws(device, 0, with_generator);
-  return programs_.peek(signature_of(with_generator, device));
+  const GeneratorState state = host.reserve_random_draws(device, 0);
+  return programs_.peek(signature_of(with_generator(arguments, state, device), device));
 }
 
 std::vector<HostTensor> Executor::run(std::span<const Argument> arguments, Device& device, Host& host) {

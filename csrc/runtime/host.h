@@ -1,16 +1,18 @@
 #pragma once
 
+// Users compile this, so it is C++17.
+
 #include <functional>
 #include <memory>
 
-#include "passes/arguments.h"
+#include "ir/type.h"
 
 namespace nvfuser {
 
 struct TensorLayout {
   DataType dtype;
-  Shape sizes;
-  Shape strides;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
   /// The host's own form of this, which it may keep here to make allocation quick.
   mutable std::shared_ptr<void> prepared;
 };
@@ -28,9 +30,28 @@ struct HostTensor {
   void* data = nullptr;
 };
 
-/// All that the core asks of the framework that owns the tensors. `device` is a CUDA ordinal or Argument::kCpu.
+/// One of the host's tensors, or with no handle a number.
+struct LibraryOperand {
+  void* handle = nullptr;
+  PolymorphicValue number;
+};
+
+/// A seed or an offset: a number, or if it is not known yet, an Int of rank 0 on the device.
+struct GeneratorWord {
+  int64_t number = 0;
+  HostTensor tensor;
+};
+
+struct GeneratorState {
+  GeneratorWord seed;
+  GeneratorWord offset;
+};
+
+/// All that the core asks of the framework that owns the tensors. `device` is a CUDA ordinal or kCpu.
 class Host {
  public:
+  static constexpr int kCpu = -1;
+
   virtual ~Host() = default;
 
   /// The layout has no gaps.
@@ -43,12 +64,11 @@ class Host {
   virtual void* current_stream(int device) = 0;
   /// Tells it that a tensor was changed in place.
   virtual void mark_written(void* /*handle*/) {}
-  /// Runs an op of its own, on the handles and scalars of `operands`. The results have exactly these layouts.
-  virtual std::vector<HostTensor> call_library(const std::string& name, std::span<const Argument> operands,
-                                               std::span<const TensorLayout> results);
-  /// Reserves draws from the device's generator, and appends its seed and offset: two integers, or two tensors that
-  /// hold them, which the result keeps alive.
-  virtual std::vector<HostTensor> reserve_random_draws(int device, int64_t draws, std::vector<Argument>& arguments);
+  /// Runs an op of its own. The results have exactly these layouts.
+  virtual std::vector<HostTensor> call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
+                                               const std::vector<TensorLayout>& results);
+  /// Reserves draws from the device's generator, and returns where they start.
+  virtual GeneratorState reserve_random_draws(int device, int64_t draws);
   /// Runs slow work that touches no tensor, letting the host's other threads go on.
   virtual void while_unlocked(const std::function<void()>& work) { work(); }
 };

@@ -83,14 +83,14 @@ class Frame {
  private:
   void call_library(const Program::LibraryCall& call) {
     std::vector<HostTensor> views;
-    std::vector<Argument> operands;
+    std::vector<LibraryOperand> operands;
     for (const Program::Operand& operand : call.operands) {
       if (operand.slot < 0) {
-        operands.push_back({.scalar = operand.number});
+        operands.push_back({.number = operand.number});
       } else if (operand.slot < program_.argument_count && !operand.view) {
-        operands.push_back(arguments_[operand.slot]);
+        operands.push_back({arguments_[operand.slot].handle, arguments_[operand.slot].scalar});
       } else {
-        operands.push_back({.is_tensor = true, .handle = views.emplace_back(tensor(operand)).handle.get()});
+        operands.push_back({.handle = views.emplace_back(tensor(operand)).handle.get()});
       }
     }
     std::vector<HostTensor> results = host_.call_library(call.name, operands, call.results);

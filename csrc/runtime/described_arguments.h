@@ -1,0 +1,24 @@
+#pragma once
+
+#include "passes/arguments.h"
+#include "runtime/kernel_arguments.h"
+
+namespace nvfuser {
+
+/// A KernelArgumentHolder as the compiler reads it. It borrows from the holder.
+class DescribedArguments {
+ public:
+  /// `role` names the arguments in errors.
+  explicit DescribedArguments(const KernelArgumentHolder& holder, std::string_view role = "input");
+
+  std::span<const Argument> values() const { return values_; }
+  /// The owner of the tensors; null if there are none.
+  TensorHost* host() const { return host_; }
+
+ private:
+  std::vector<Argument> values_;
+  std::vector<HostTensor> copies_;
+  TensorHost* host_ = nullptr;
+};
+
+}  // namespace nvfuser
