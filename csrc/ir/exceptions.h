@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sstream>
 #include <stdexcept>
 
 namespace nvfuser {
@@ -16,4 +17,25 @@ class InternalError : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
+template <class Thrown, class... Parts>
+[[noreturn]] void failCheck(const char* condition, const char* file, int line, const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  text << (text.tellp() > 0 ? " (" : "(") << '`' << condition << "` is false at " << file << ':' << line << ')';
+  throw Thrown(text.str());
+}
+
+}  // namespace detail
 }  // namespace nvfuser
+
+// The callers' last "" lets a check have no message in C++17.
+#define NVF_DETAIL_CHECK(Thrown, condition, ...) \
+  ((condition) ? void() : ::nvfuser::detail::failCheck<Thrown>(#condition, __FILE__, __LINE__, __VA_ARGS__))
+
+/// For users: NVF_CHECK(condition, parts...) throws Error, with the parts streamed into its message.
+/// They are evaluated only then.
+#define NVF_CHECK(...) NVF_DETAIL_CHECK(::nvfuser::Error, __VA_ARGS__, "")
+/// The same for the user's own invariants: it throws InternalError.
+#define NVF_ERROR(...) NVF_DETAIL_CHECK(::nvfuser::InternalError, __VA_ARGS__, "")

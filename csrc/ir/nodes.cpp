@@ -19,6 +19,8 @@ Val::Val(DataType dtype) : dtype_(typeInfo(dtype).type) {}
 Val::Val(const PolymorphicValue& value, DataType dtype)
     : dtype_(dtype == DataType::Null ? widestType(kindOf(value)) : dtype), value_(convertValue(value, dtype_)) {}
 
+bool Val::isScalar() const { return !isA<TensorView>() && !isA<IterDomain>(); }
+
 std::optional<int64_t> Val::constantInt() const {
   if (!value_ || kindOf(*value_) != TypeKind::Integer) return std::nullopt;
   return std::get<int64_t>(*value_);

@@ -13,6 +13,7 @@ namespace nvfuser {
 class Expr;
 class Fusion;
 class IrCloner;
+class IrContainer;
 
 /// A node of the IR, owned by one Fusion.
 class Statement {
@@ -44,13 +45,14 @@ class Statement {
   Statement(const Statement&) = default;
 
  private:
-  friend class Fusion;
+  friend class IrContainer;
   /// A copy that points into the original's fusion until relink() is called.
   virtual std::unique_ptr<Statement> shallowCopy() const = 0;
   virtual void relink(const IrCloner& cloner) = 0;
 
   Fusion* fusion_ = nullptr;
   int64_t name_ = -1;
+  bool is_removed_ = false;
 };
 
 /// A value. Plain Vals are scalars.
@@ -60,12 +62,17 @@ class Val : public Statement {
   explicit Val(const PolymorphicValue& value, DataType dtype = DataType::Null);
 
   DataType dtype() const { return dtype_; }
+  std::optional<DataType> getDataType() const { return dtype_; }
+  /// Neither a tensor nor an axis.
+  bool isScalar() const;
+  bool isConst() const { return value_.has_value(); }
   /// Set for literals alone.
   const std::optional<PolymorphicValue>& value() const { return value_; }
   std::optional<int64_t> constantInt() const;
   Expr* definition() const { return definition_; }
   const std::vector<Expr*>& uses() const { return uses_; }
   bool isFusionInput() const { return is_input_; }
+  bool isFusionOutput() const { return is_output_; }
   std::string toString() const override;
 
  protected:
@@ -73,6 +80,7 @@ class Val : public Statement {
 
  private:
   friend class Fusion;
+  friend class IrContainer;
   std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<Val>(*this); }
 
   DataType dtype_;
@@ -80,6 +88,7 @@ class Val : public Statement {
   Expr* definition_ = nullptr;
   std::vector<Expr*> uses_;
   bool is_input_ = false;
+  bool is_output_ = false;
 };
 
 /// What an Expr does, with its (inputs) and [attributes].

@@ -88,6 +88,7 @@ class Binder {
     const std::vector<Destination> destinations = check_destinations(fusion, arguments);
     std::unordered_map<const Val*, int> identities;
     for (const Val* value : fusion.outputs()) {
+      if (fusion.getOutputAlias(value).hide_output) continue;
       const NodeId id = node(value);
       Output output{.shape = graph_[id].shape, .identity = identities.emplace(value, identities.size()).first->second};
       const auto update = std::ranges::find(fusion.updates(), value, &Fusion::Update::value);

@@ -1,0 +1,96 @@
+#include "ir/container.h"
+
+#include "ir/fusion.h"
+#include "ir/require.h"
+
+namespace nvfuser {
+
+Statement* IrCloner::copyOf(const Statement* node) const {
+  if (!node) return nullptr;
+  const auto found = copies_.find(node);
+  NVF_REQUIRE(found != copies_.end(), "clone: got a node that is not of the fusion that was copied");
+  return found->second;
+}
+
+IrCloner IrContainer::copyNodes(const IrContainer& from) {
+  IrCloner cloner;
+  for (const auto& node : from.nodes_) {
+    cloner.copies_[node.get()] = node->is_removed_ ? nullptr : nodes_.emplace_back(node->shallowCopy()).get();
+  }
+  for (const auto& node : nodes_) node->relink(cloner);
+  names_ = from.names_;
+  claimNodes();
+  return cloner;
+}
+
+void IrContainer::swapNodes(IrContainer& other) noexcept {
+  std::swap(nodes_, other.nodes_);
+  std::swap(names_, other.names_);
+  claimNodes();
+  other.claimNodes();
+}
+
+void IrContainer::claimNodes() noexcept {
+  for (const auto& node : nodes_) node->fusion_ = static_cast<Fusion*>(this);
+}
+
+bool IrContainer::inContainer(const Statement* node) const {
+  return node && node->fusion() == this && !node->is_removed_;
+}
+
+void IrContainer::requireOwned(std::string_view op, const Statement* node) const {
+  NVF_REQUIRE(node, "{}: expected a tensor or a scalar, but got none", op);
+  NVF_REQUIRE(node->fusion() == this, "{}: {} belongs to another fusion", op, node->toString());
+  NVF_REQUIRE(!node->is_removed_, "{}: {} has been removed from the fusion", op, node->toString());
+}
+
+void IrContainer::adopt(std::unique_ptr<Statement> node) {
+  node->fusion_ = static_cast<Fusion*>(this);
+  if (auto* expr = dynamic_cast<Expr*>(node.get())) {
+    link(expr);
+    node->name_ = names_.exprs++;
+  } else if (node->isA<TensorView>()) {
+    node->name_ = names_.tensors++;
+  } else {
+    node->name_ = node->isA<IterDomain>() ? names_.axes++ : names_.scalars++;
+  }
+  nodes_.push_back(std::move(node));
+}
+
+void IrContainer::link(Expr* expr) {
+  for (const Val* input : expr->inputs()) requireOwned(expr->opName(), input);
+  for (const Val* output : expr->outputs()) {
+    requireOwned(expr->opName(), output);
+    NVF_REQUIRE(!output->isFusionInput() && !output->value(),
+                "{}: {} is an input or a constant, so it cannot be defined", expr->opName(), output->toString());
+  }
+  for (const Val* output : expr->outputs()) {
+    if (output->definition_) removeExpr(output->definition_);
+  }
+  for (Val* output : expr->outputs()) output->definition_ = expr;
+  for (Val* input : expr->inputs()) {
+    if (input->uses_.empty() || input->uses_.back() != expr) input->uses_.push_back(expr);
+  }
+}
+
+void IrContainer::removeExpr(Expr* expr) {
+  NVF_REQUIRE(expr, "removeExpr: expected an expression, but got none");
+  requireOwned("removeExpr", expr);
+  for (Val* input : expr->inputs()) std::erase(input->uses_, expr);
+  for (Val* output : expr->outputs()) output->definition_ = nullptr;
+  expr->is_removed_ = true;
+}
+
+void IrContainer::removeWithExprs(Val* val) {
+  if (val->definition_) removeExpr(val->definition_);
+  while (!val->uses_.empty()) removeExpr(val->uses_.back());
+  val->is_removed_ = true;
+}
+
+std::vector<Val*> IrContainer::vals() const {
+  std::vector<Val*> found = nodesOf<Val>();
+  std::erase_if(found, [](const Val* val) { return val->isA<IterDomain>(); });
+  return found;
+}
+
+}  // namespace nvfuser
