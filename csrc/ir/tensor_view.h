@@ -59,7 +59,7 @@ class TensorView final : public Val {
   /// The logical domain without its reductions: the axes that consumers see.
   Domain dims() const;
   int64_t rank() const;
-  /// Positions in dims(), in memory order, outermost first.
+  /// Positions in dims(), in memory order, outermost first. A transformed allocation domain leaves them in order.
   std::vector<int64_t> memoryOrder() const;
 
   /// A rank-0 input that lives on the host and is passed to kernels by value.
@@ -102,10 +102,14 @@ class TensorView final : public Val {
   std::string toString() const override;
 
  private:
+  friend class Inliner;
   std::unique_ptr<Statement> shallowCopy() const override { return std::make_unique<TensorView>(*this); }
   void relink(const IrCloner& cloner) override;
   /// The loop axis that `op` is about to replace.
   IterDomain* transformable(std::string_view op, int64_t position) const;
+  /// Takes the axes that consumers of `model` see, in its memory order, and perhaps its loops over them.
+  void shapeLike(const TensorView& model, bool with_loops);
+  TensorView* defineCopy(bool with_loops);
 
   Domain root_;
   Domain logical_;
@@ -119,6 +123,8 @@ class TensorView final : public Val {
 
 /// The transforms that lead from `from` to `to`, in order.
 std::vector<Expr*> transformsBetween(const Domain& from, const Domain& to);
+/// Whether transforms make exactly the axes `to` of the axes `from`.
+bool derivesFrom(const Domain& from, const Domain& to);
 /// Applies a transform like `model` to other axes, and returns the axes that it makes.
 Domain repeatTransform(const Expr& model, const Domain& inputs);
 
