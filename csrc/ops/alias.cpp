@@ -1,6 +1,7 @@
 #include "ops/alias.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ops/arith.h"
 #include "ops/building.h"
@@ -40,6 +41,12 @@ std::optional<int64_t> constant_product(const std::vector<Val*>& sizes) {
   return total;
 }
 
+std::vector<Val*> literals(const std::vector<int64_t>& numbers) {
+  std::vector<Val*> values;
+  for (const int64_t number : numbers) values.push_back(literal(number));
+  return values;
+}
+
 }  // namespace
 
 Val* size(TensorView* x, int64_t axis) {
@@ -74,6 +81,11 @@ TensorView* broadcast(TensorView* x, const std::vector<bool>& is_broadcast_dim) 
 
 TensorView* expand(TensorView* x, const std::vector<Val*>& sizes) { return expand_for("expand", x, sizes); }
 
+TensorView* expand_as(TensorView* x, TensorView* other) {
+  require_values("expand_as", {x, other});
+  return expand_for("expand_as", x, shape(other));
+}
+
 TensorView* broadcast_in_dim(TensorView* x, const std::vector<Val*>& sizes,
                              const std::vector<int64_t>& broadcast_dims) {
   constexpr std::string_view op = "broadcast_in_dim";
@@ -96,6 +108,27 @@ TensorView* permute(TensorView* x, const std::vector<int64_t>& new2old) {
   for (const int64_t axis : new2old)
     axes.push_back(axis_like(dims[order.emplace_back(wrapAxis("permute", axis, x->rank()))]));
   return define(OpKind::Permute, "permute", {x}, axes, x->dtype(), order);
+}
+
+TensorView* transpose(TensorView* x, int64_t a, int64_t b) {
+  require_values("transpose", {x});
+  std::vector<int64_t> order(x->rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[wrapAxis("transpose", a, x->rank())], order[wrapAxis("transpose", b, x->rank())]);
+  return permute(x, order);
+}
+
+TensorView* transpose(TensorView* x) {
+  require_values("transpose", {x});
+  NVF_REQUIRE(x->rank() <= 2, "transpose: expected two axes to swap, for a tensor of rank {}", x->rank());
+  return x->rank() == 2 ? transpose(x, 0, 1) : set(x);
+}
+
+TensorView* unsqueeze(TensorView* x, int64_t axis) {
+  require_values("unsqueeze", {x});
+  std::vector<bool> is_new(x->rank() + 1);
+  is_new[wrapAxis("unsqueeze", axis, x->rank() + 1)] = true;
+  return broadcast(x, is_new);
 }
 
 TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeeze_expanded) {
@@ -144,13 +177,49 @@ TensorView* reshape(TensorView* x, const std::vector<Val*>& sizes) {
   return define(OpKind::Reshape, "reshape", joined({x}, sizes), axes, x->dtype());
 }
 
+TensorView* reshape(TensorView* x, const std::vector<int64_t>& old_sizes, const std::vector<int64_t>& new_sizes) {
+  require_values("reshape", {x});
+  const Domain dims = x->dims();
+  const auto fits = [](const IterDomain* id, int64_t size) {
+    return size >= 0 && id->extent()->constantInt().value_or(size) == size;
+  };
+  NVF_REQUIRE(std::ranges::equal(dims, old_sizes, fits), "reshape: {} are not the sizes of {}", old_sizes,
+              x->toString());
+  std::vector<Val*> sizes = literals(new_sizes);
+  const std::optional<int64_t> elements = constant_product(literals(old_sizes));
+  if (const int64_t others = -constant_product(sizes).value_or(0); elements && others > 0) {
+    if (const auto inferred = std::ranges::find(new_sizes, -1); inferred != new_sizes.end())
+      sizes[inferred - new_sizes.begin()] = literal(*elements / others);
+  }
+  NVF_REQUIRE(elements && constant_product(sizes) == elements, "reshape: cannot make the sizes {} of {}", new_sizes,
+              old_sizes);
+  return reshape(x, sizes);
+}
+
+TensorView* flatten(TensorView* x, int64_t first, int64_t last) {
+  require_values("flatten", {x});
+  std::vector<Val*> sizes = x->rank() == 0 ? std::vector{literal(1)} : shape(x);
+  first = wrapAxis("flatten", first, std::ssize(sizes));
+  last = wrapAxis("flatten", last, std::ssize(sizes));
+  NVF_REQUIRE(first <= last, "flatten: the first axis, {}, is after the last, {}", first, last);
+  for (; last > first; --last) {
+    const std::optional<int64_t> known = constant_product({sizes[last - 1], sizes[last]});
+    sizes[last - 1] = known ? literal(*known) : mul(sizes[last - 1], sizes[last]);
+    sizes.erase(sizes.begin() + last);
+  }
+  return reshape(x, sizes);
+}
+
 TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_normalization) {
   require_values("slice", {x});
   NVF_REQUIRE(std::ssize(ranges) == x->rank(), "slice: expected a range for each of {} axes, but got {}", x->rank(),
               ranges.size());
   std::vector<Val*> inputs(1 + 3 * ranges.size(), x);
   Domain axes;
-  for (size_t axis = 0; const auto& [start, stop, step] : ranges) {
+  for (size_t axis = 0; auto [start, stop, step] : ranges) {
+    if (!start) start = literal(0);
+    if (!stop) stop = size(x, static_cast<int64_t>(axis));
+    if (!step) step = literal(1);
     require_integers("slice", "the bounds and strides", {start, stop, step});
     NVF_REQUIRE(step->constantInt().value_or(1) > 0, "slice: expected a positive stride on axis {}, but got {}", axis,
                 step->toString());
@@ -171,6 +240,14 @@ TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_n
     }
   }
   return define(OpKind::Slice, "slice", inputs, axes, x->dtype(), {manual_normalization});
+}
+
+TensorView* slice(TensorView* x, const std::vector<int64_t>& starts, const std::vector<int64_t>& stops) {
+  NVF_REQUIRE(starts.size() == stops.size(), "slice: expected as many starts as stops, but got {} and {}", starts,
+              stops);
+  std::vector<Slice> ranges;
+  for (size_t axis = 0; axis < starts.size(); ++axis) ranges.push_back({literal(starts[axis]), literal(stops[axis])});
+  return slice(x, ranges);
 }
 
 TensorView* pad(TensorView* x, const std::vector<Val*>& pad_widths, Val* value) {

@@ -4,6 +4,8 @@
 #include <type_traits>
 
 #include "ir/fusion_guard.h"
+#include "ops/factories.h"
+#include "ops/random.h"
 
 namespace nvfuser {
 
@@ -29,6 +31,35 @@ inline TensorView* castOp(DataType dtype, TensorView* value) {
 /// `value` itself if it has that type already.
 Val* maybeCastOp(DataType dtype, Val* value);
 
+/// a + b * c * s.
+Val* addcmul(Val* a, Val* b, Val* c, Val* s);
+/// a + b * s, and a - b * s.
+Val* add_alpha(Val* a, Val* b, Val* s);
+Val* sub_alpha(Val* a, Val* b, Val* s);
+/// In the dtype of `x`. Either bound may be null; NaN propagates.
+Val* clamp(Val* x, Val* low, Val* high);
+/// `value` where x <= bound, and elsewhere `x`, in its dtype.
+Val* threshold(Val* x, Val* bound, Val* value);
+
+template <class A, class B, class C>
+ResultOf<A, B, C> addcmul(A* a, B* b, C* c, Val* s) {
+  return static_cast<ResultOf<A, B, C>>(addcmul(static_cast<Val*>(a), static_cast<Val*>(b), static_cast<Val*>(c), s));
+}
+template <class A, class B>
+ResultOf<A, B> add_alpha(A* a, B* b, Val* s) {
+  return static_cast<ResultOf<A, B>>(add_alpha(static_cast<Val*>(a), static_cast<Val*>(b), s));
+}
+template <class A, class B>
+ResultOf<A, B> sub_alpha(A* a, B* b, Val* s) {
+  return static_cast<ResultOf<A, B>>(sub_alpha(static_cast<Val*>(a), static_cast<Val*>(b), s));
+}
+inline TensorView* clamp(TensorView* x, Val* low, Val* high) {
+  return clamp(static_cast<Val*>(x), low, high)->as<TensorView>();
+}
+inline TensorView* threshold(TensorView* x, Val* bound, Val* value) {
+  return threshold(static_cast<Val*>(x), bound, value)->as<TensorView>();
+}
+
 /// Bool and integers give Int. An explicit `dtype` casts the operand first.
 TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
                 DataType dtype = DataType::Null);
@@ -41,6 +72,7 @@ TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim =
 
 /// An inclusive cumsum, cumprod, cummax or cummin, which keeps the dtype.
 TensorView* scan(std::string_view name, TensorView* x, int64_t axis);
+inline TensorView* cumsum(TensorView* x, int64_t axis) { return scan("cumsum", x, axis); }
 
 struct VarMeanResult {
   TensorView* var;

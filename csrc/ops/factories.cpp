@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/alias.h"
 #include "ops/arith.h"
 #include "ops/building.h"
 
@@ -27,17 +28,18 @@ TensorView* full(const std::vector<Val*>& sizes, Val* fill_value, DataType dtype
   return define(OpKind::Full, "full", joined({maybeCastOp(dtype, fill_value)}, sizes), new_axes("full", sizes), dtype);
 }
 
-TensorView* randomOp(std::string_view name, const std::vector<Val*>& sizes, DataType dtype, Val* seed, Val* offset) {
-  NVF_REQUIRE(dtype == DataType::Float || dtype == DataType::Double, "{}: expected Float or Double, but got {}", name,
-              dtype);
-  NVF_REQUIRE(!seed == !offset, "{}: expected both rng_seed and rng_offset, or neither", name);
-  const Domain axes = new_axes(name, sizes);
-  const int64_t draw = seed ? -1 : IrBuilder::activeFusion().nextRandomDraw();
-  if (!seed) seed = offset = literal(0);
-  require_integers(name, "rng_seed and rng_offset", {seed, offset});
-  const std::vector state = {maybeCastOp(DataType::Int, seed), maybeCastOp(DataType::Int, offset)};
-  return define(OpKind::Random, name, joined(state, sizes), axes, dtype, {draw});
+TensorView* zeros(const std::vector<Val*>& sizes, DataType dtype) { return full(sizes, literal(0), dtype); }
+
+TensorView* ones(const std::vector<Val*>& sizes, DataType dtype) { return full(sizes, literal(1), dtype); }
+
+TensorView* full_like(TensorView* x, Val* fill_value) {
+  require_values("full_like", {x});
+  return full(shape(x), fill_value, x->dtype());
 }
+
+TensorView* zeros_like(TensorView* x) { return full_like(x, literal(0)); }
+
+TensorView* ones_like(TensorView* x) { return full_like(x, literal(1)); }
 
 TensorView* iota(Val* length, Val* start, Val* step, DataType dtype) {
   NVF_REQUIRE(kindOf(dtype) == TypeKind::Integer || kindOf(dtype) == TypeKind::Floating,

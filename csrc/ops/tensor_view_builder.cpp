@@ -23,11 +23,16 @@ Domain inMemoryOrder(std::string_view op, const Domain& axes, const std::vector<
 
 TensorView* TensorViewBuilder::build() const {
   constexpr std::string_view op = "define_tensor";
+  const std::vector<int64_t> sizes = shape_.value_or(std::vector<int64_t>(rank_.value_or(0), -1));
+  NVF_REQUIRE(rank_.value_or(sizes.size()) == sizes.size(), "{}: ndims is {}, but the shape is {}", op, *rank_, sizes);
+  NVF_REQUIRE(expanded_.empty() || expanded_.size() == sizes.size(),
+              "{}: expected {} expanded flags, one for each axis, but got {}", op, sizes.size(), expanded_.size());
   Domain axes;
-  for (const int64_t size : shape_) {
-    NVF_REQUIRE(size >= -1, "{}: expected sizes of -1 or more, but got {}", op, shape_);
-    axes.push_back(size == -1 ? IrBuilder::create<IterDomain>(unknown_extent(), IterType::Iteration)
-                              : axis_of_extent(literal(size)));
+  for (const int64_t size : sizes) {
+    NVF_REQUIRE(size >= -1, "{}: expected sizes of -1 or more, but got {}", op, sizes);
+    const bool is_broadcast = size == 1 || (!expanded_.empty() && expanded_[axes.size()]);
+    axes.push_back(IrBuilder::create<IterDomain>(size == -1 ? unknown_extent() : literal(size),
+                                                 is_broadcast ? IterType::Broadcast : IterType::Iteration));
   }
   Domain allocation = inMemoryOrder(op, axes, stride_order_);
 

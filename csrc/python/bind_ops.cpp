@@ -1,10 +1,6 @@
-#include "ops/alias.h"
-#include "ops/arith.h"
-#include "ops/factories.h"
-#include "ops/indexing.h"
+#include "ops/all_ops.h"
 #include "ops/library.h"
 #include "ops/op_table.h"
-#include "ops/tensor_view_builder.h"
 #include "python/bindings.h"
 
 namespace nvfuser::python {
@@ -37,13 +33,18 @@ void bind_ops(py::module_& module) {
   });
   ops.def("elementwise", &elementwise);
   ops.def("cast", py::overload_cast<DataType, Val*>(&castOp));
+  ops.def("addcmul", static_cast<Val* (*)(Val*, Val*, Val*, Val*)>(&addcmul));
+  using Ternary = Val* (*)(Val*, Val*, Val*);
+  ops.def("add_alpha", Ternary{&add_alpha}).def("sub_alpha", Ternary{&sub_alpha});
+  ops.def("clamp", Ternary{&clamp}).def("threshold", Ternary{&threshold});
   ops.def("sum", &sum).def("prod", &prod).def("max", &max).def("min", &min).def("var", &variance);
   ops.def("var_mean", [](TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
     const auto [var, mean] = variance_mean(x, axes, correction, keep_dim);
     return std::pair(var, mean);
   });
   ops.def("size", &size).def("broadcast", &broadcast).def("broadcast_in_dim", &broadcast_in_dim).def("expand", &expand);
-  ops.def("permute", &permute).def("squeeze", &squeeze).def("reshape", &reshape).def("pad", &pad).def("cat", &cat);
+  ops.def("permute", &permute).def("squeeze", &squeeze).def("pad", &pad).def("cat", &cat);
+  ops.def("reshape", py::overload_cast<TensorView*, const std::vector<Val*>&>(&reshape));
   ops.def("slice",
           [](TensorView* x, const std::vector<std::tuple<Val*, Val*, Val*>>& given, bool manual_normalization) {
             std::vector<Slice> ranges;
@@ -54,7 +55,8 @@ void bind_ops(py::module_& module) {
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
   ops.def("scan", &scan).def("select", &select).def("scatter", &scatter);
-  ops.def("full", &full).def("iota", &iota).def("random", &randomOp);
+  ops.def("full", &full).def("iota", &iota).def("matmul", &matmul).def("linear", &linear);
+  ops.def("uniform", &uniform).def("normal", &normal).def("rand_like", &rand_like).def("randn_like", &randn_like);
   using Result = std::tuple<std::vector<Val*>, DataType, int64_t>;
   ops.def("library", [](const std::string& name, const std::vector<Val*>& operands, const std::vector<Result>& given) {
     std::vector<LibraryResult> results;

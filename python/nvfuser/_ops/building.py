@@ -56,15 +56,6 @@ def widened(value: _Value) -> _Value:
     return as_type(value, compute_type(value.dtype()))
 
 
-def promoted(*operands: Operand) -> list[Val]:
-    """The operands in the type that one op over all of them would compute in."""
-    values = [value_of(operand) for operand in operands]
-    # A chain of sums promotes as one op does if the higher tiers come first. It is never computed.
-    by_tier = sorted(values, key=lambda value: -value.ndim if isinstance(value, TensorView) else 1)
-    dtype = functools.reduce(functools.partial(apply, "add"), by_tier).dtype()
-    return [as_type(value, dtype) for value in values]
-
-
 def sizes_of(tensor: TensorView) -> list[Val]:
     return [_C.ops.size(tensor, axis) for axis in range(tensor.ndim)]
 

@@ -4,60 +4,40 @@ from __future__ import annotations
 
 import math
 
-from .._C import DataType, Val
-from .building import apply, as_type, is_complex, is_floating, promoted, require, require_floating, value_of, widened
+from .. import _C
+from .._C import Val
+from .building import apply, as_type, require, require_floating, value_of, widened
 from .signatures import Operand, op
 
 
 @op
 def addcmul(a: Operand, b: Operand, c: Operand, s: Operand) -> Val:
     """a + b * c * s."""
-    a, b, c, s = promoted(a, b, c, s)
-    return apply("add", a, apply("mul", apply("mul", s, b), c))
+    return _C.ops.addcmul(a, b, c, s)
 
 
 @op
 def add_alpha(a: Operand, b: Operand, s: Operand) -> Val:
     """a + b * s."""
-    a, b, s = promoted(a, b, s)
-    return apply("add", a, apply("mul", b, s))
+    return _C.ops.add_alpha(a, b, s)
 
 
 @op
 def sub_alpha(a: Operand, b: Operand, s: Operand) -> Val:
     """a - b * s."""
-    a, b, s = promoted(a, b, s)
-    return apply("sub", a, apply("mul", b, s))
-
-
-def _ordered(op_name: str, arg: Operand) -> Val:
-    x = value_of(arg)
-    require(not is_complex(x.dtype()), f"{op_name}: complex numbers have no order, but got {x.dtype().name}")
-    return x
-
-
-def _replaced_where(comparison: str, x: Val, bound: Operand, replacement: Operand) -> Val:
-    # A bound need not fit in a narrow integer.
-    compared = x if is_floating(x.dtype()) or x.dtype() == DataType.UInt64 else as_type(x, DataType.Int)
-    return apply("where", apply(comparison, compared, bound), as_type(value_of(replacement), x.dtype()), x)
+    return _C.ops.sub_alpha(a, b, s)
 
 
 @op
 def clamp(arg: Operand, min_val: Operand | None = None, max_val: Operand | None = None) -> Val:
     """min(max(arg, min_val), max_val), in the dtype of `arg`. Either bound may be None; NaN propagates."""
-    x = result = _ordered("clamp", arg)
-    for extremum, beyond, bound in (("maximum", "lt", min_val), ("minimum", "gt", max_val)):
-        if bound is not None and is_floating(x.dtype()):
-            result = apply(extremum, result, bound)
-        elif bound is not None:
-            result = _replaced_where(beyond, result, bound, bound)
-    return apply("set", x) if result is x else as_type(result, x.dtype())
+    return _C.ops.clamp(arg, min_val, max_val)
 
 
 @op
 def threshold(arg: Operand, threshold: Operand, value: Operand) -> Val:
     """`value` where `arg <= threshold`, and `arg` elsewhere, in the dtype of `arg`."""
-    return _replaced_where("le", _ordered("threshold", arg), threshold, value)
+    return _C.ops.threshold(arg, threshold, value)
 
 
 @op

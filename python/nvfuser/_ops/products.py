@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import TypeAlias
 
+from .. import _C
 from .._C import DataType, TensorView, Val
 from .building import (
     apply,
@@ -23,41 +23,16 @@ from .signatures import Operand, op
 _Scaled: TypeAlias = tuple[TensorView, None, None]
 
 
-def _broadcast_size(a: Val | None, b: Val | None) -> Val:
-    if a is None or (b is not None and a.value() == 1):
-        a, b = b, None
-    assert a is not None
-    if b is None or b.value() == 1:
-        return a
-    require_same_size("matmul", "batch sizes other than 1", a, b)
-    if a.value() is not None or b.value() is not None:
-        return b if a.value() is None else a
-    return apply("where", apply("eq", a, 1), b, a)
-
-
 @op
 def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
     """As `torch.matmul`, for operands of one dtype, which is kept."""
-    require_same_dtype("matmul", arg1, arg2)
-    left, right = sizes_of(arg1), sizes_of(arg2)
-    require(bool(left and right), f"matmul: expected ranks of 1 or more, but got {arg1.ndim} and {arg2.ndim}")
-    require_same_size("matmul", "the inner sizes", left[-1], right[-2:][0])
-    batch = [*itertools.starmap(_broadcast_size, itertools.zip_longest(left[-3::-1], right[-3::-1]))][::-1]
-    sizes = [*batch, *left[-2:-1], *right[1:][-1:]]
-    return library_call("matmul", [arg1, arg2], Result(sizes, arg1.dtype()))[0]
+    return _C.ops.matmul(arg1, arg2)
 
 
 @op
 def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
     """As `torch.nn.functional.linear`, for operands of one dtype, which is kept."""
-    require_same_dtype("linear", arg1, arg2, bias)
-    require(
-        arg1.ndim >= 1 and arg2.ndim in (1, 2),
-        f"linear: expected an input of rank 1 or more and a weight of rank 1 or 2, but got {arg1.ndim} and {arg2.ndim}",
-    )
-    left, right = sizes_of(arg1), sizes_of(arg2)
-    require_same_size("linear", "the inner sizes", left[-1], right[-1])
-    return library_call("linear", [arg1, arg2, bias], Result([*left[:-1], *right[:-1]], arg1.dtype()))[0]
+    return _C.ops.linear(arg1, arg2, bias)
 
 
 def _scaled(

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/alias.h"
+#include "ops/arith.h"
+#include "ops/factories.h"
+#include "ops/indexing.h"
+#include "ops/products.h"
+#include "ops/random.h"
+#include "ops/tensor_view_builder.h"

@@ -1,0 +1,22 @@
+#pragma once
+
+// Random numbers, from Philox. Without a seed and an offset, the host's default generator gives them.
+
+#include "ir/fusion_guard.h"
+
+namespace nvfuser {
+
+/// In [low, high).
+TensorView* uniform(const std::vector<Val*>& sizes, Val* low, Val* high, DataType dtype, Val* seed = nullptr,
+                    Val* offset = nullptr);
+TensorView* normal(const std::vector<Val*>& sizes, Val* mean, Val* deviation, DataType dtype, Val* seed = nullptr,
+                   Val* offset = nullptr);
+
+/// Uniform in [0, 1).
+TensorView* rand(const std::vector<Val*>& sizes, DataType dtype, Val* seed = nullptr, Val* offset = nullptr);
+TensorView* rand_like(TensorView* x, Val* seed = nullptr, Val* offset = nullptr);
+/// Normal, with mean 0 and deviation 1.
+TensorView* randn(const std::vector<Val*>& sizes, DataType dtype, Val* seed = nullptr, Val* offset = nullptr);
+TensorView* randn_like(TensorView* x, Val* seed = nullptr, Val* offset = nullptr);
+
+}  // namespace nvfuser
