@@ -317,8 +317,8 @@ def test_print_kernel_makes_up_inputs_that_fit():
         fd.add_output(fd.ops.sum(fd.ops.mul(x, factor), [0]))
     assert "__global__" in fd.fusion.print_kernel()
     with nvfuser_direct.FusionDefinition() as fd:
-        fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), [7]))
-    with pytest.raises(RuntimeError, match="get_cuda_kernel takes real ones: reshape"):
+        fd.add_output(fd.ops.reshape(fd.define_tensor([-1, 2]), [7]))
+    with pytest.raises(RuntimeError, match="none of those that it made up will do: reshape"):
         fd.fusion.print_kernel()
 
 

@@ -112,6 +112,8 @@ void bind_ir(py::module_& module) {
       .def("add_update", &Fusion::addUpdate, "value"_a, "input"_a)
       .def("updates", &updates_of)
       .def("random_draws", &Fusion::randomDraws)
+      .def("print_math", &Fusion::mathToString, "from_outputs_only"_a = true,
+           "The IR as text; without the flag, the expressions that no result needs follow.")
       .def("__str__", &Fusion::toString);
   module.def("set_active_fusion", &FusionGuard::setCurFusion);
 }

@@ -4,6 +4,7 @@
 #include "runtime/compile.h"
 #include "runtime/executor.h"
 #include "runtime/gpu.h"
+#include "runtime/kernel_text.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/stats.h"
 
@@ -109,6 +110,7 @@ void bind_runtime(py::module_& module) {
       .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
+  module.def("kernel_text", [](const Fusion& fusion) { return kernel_text(fusion, {}); });
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
   module.def("stats", [] {
     const Stats& counts = stats();

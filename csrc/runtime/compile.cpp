@@ -1,5 +1,6 @@
 #include "runtime/compile.h"
 
+#include "ir/require.h"
 #include "kernel/lower.h"
 #include "kernel/passes.h"
 #include "passes/rewrites.h"
@@ -115,6 +116,22 @@ Program scheduled(const Fusion& fusion, BoundFusion bound, const Target& target,
   return std::move(program).finish();
 }
 
+Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
+                Lessons& lessons, Dump& dump) {
+  BoundFusion bound = bind_arguments(fusion, arguments);
+  return options.auto_schedule ? planned(std::move(bound), options, target, lessons, dump)
+                               : scheduled(fusion, std::move(bound), target, dump);
+}
+
+void check_shared_memory(const Fusion& fusion, const Program& program) {
+  const int64_t expected = fusion.expectedDynamicSmemBytes();
+  for (const Program::Kernel& kernel : program.kernels) {
+    NVF_REQUIRE(expected < 0 || kernel.printed.shared_bytes == expected,
+                "expectedDynamicSmemBytes is {}, but the kernel {} takes {} bytes of dynamic shared memory", expected,
+                kernel.printed.name, kernel.printed.shared_bytes);
+  }
+}
+
 }  // namespace
 
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
@@ -125,14 +142,19 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
   for (int attempt = 1;; ++attempt) {
     Dump dump(options);
     dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
-    BoundFusion bound = bind_arguments(fusion, arguments);
-    Program program = options.auto_schedule ? planned(std::move(bound), options, target, lessons, dump)
-                                            : scheduled(fusion, std::move(bound), target, dump);
+    Program program = lowered(fusion, arguments, options, target, lessons, dump);
     program.load_kernels(device, host);
     if (attempt < kMostAttempts && learn_from_spills(program, lessons)) continue;
+    check_shared_memory(fusion, program);
     dump.finish(program);
     return program;
   }
+}
+
+Program draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target) {
+  Lessons lessons{options.hints};
+  Dump dump(options);
+  return lowered(fusion, arguments, options, target, lessons, dump);
 }
 
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,

@@ -9,6 +9,9 @@ namespace nvfuser {
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Host& host);
 
+/// The first attempt of `compile`, with its kernels as text alone: it cannot run, and knows of no spills.
+Program draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target);
+
 /// For each kernel or library call that `compile` would make, the names of the TensorViews that it stores.
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,
                                                  const Options& options);

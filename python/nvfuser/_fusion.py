@@ -11,8 +11,6 @@ from typing import Any, cast
 
 from . import _C, _active
 from ._C import DataType, TensorView, Val
-from ._devices import target_for
-from ._layout import stand_in
 from ._ops import OPS, inputs
 from ._ops.signatures import converted
 from ._record import Call, Named, Ref, declaration, identity, leaves, literal, mapped, unwrapped
@@ -53,22 +51,9 @@ class Fusion(_C.Fusion):
         """Return `output` from every run or, with `alias_input`, write it into that input instead."""
         self._add_output(output, alias_input)
 
-    def print_math(self, from_outputs_only: bool = True) -> str:
-        """The IR as text; without the flag, the expressions that no result needs follow."""
-        if from_outputs_only:
-            return str(self)
-        needed = {expr.name() for expr in self.exprs()}
-        made = {expr.name(): expr for value in self.vals() if (expr := value.definition()) is not None}
-        return f"{self}Unused:\n" + "".join(f"  {expr!r}\n" for name, expr in made.items() if name not in needed)
-
     def print_kernel(self, compile_params: object = None) -> str:
-        """The CUDA for inputs as declared, taking 128 for each unknown size and 1 for each scalar."""
-        made_up = [stand_in(value) for value in self.inputs()]
-        try:
-            program = _C.Executor(self, _C.Options()).compile_for(made_up, target_for(made_up))
-        except RuntimeError as error:
-            raise RuntimeError(f"print_kernel made up inputs, and get_cuda_kernel takes real ones: {error}") from None
-        return "\n".join(kernel._text for kernel in program.kernels)
+        """The CUDA of its own schedule if it has one, or else of the planner, for inputs that it makes up."""
+        return _C.kernel_text(self)
 
     def __eq__(self, other: object) -> bool:
         return digest(self) == digest(other) if isinstance(other, Fusion) else NotImplemented

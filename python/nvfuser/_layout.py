@@ -4,14 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
-from ._C import TensorView, Val
-from ._dtypes import TO_TORCH
-from ._record import declaration
-
-_UNKNOWN_SIZE = 128
-
 
 def _check(sizes: Sequence[int], strides: Sequence[int]) -> None:
     if len(sizes) != len(strides):
@@ -47,17 +39,3 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
             flags.append(stride == dense_stride)
             dense_stride = size * stride
     return flags[::-1]
-
-
-def stand_in(declared: Val) -> torch.Tensor | complex:
-    """An argument without data that fits an input's declaration."""
-    dtype = TO_TORCH[declared.dtype()]
-    if not isinstance(declared, TensorView):
-        return torch.ones((), dtype=dtype, device="cpu").item()
-    sizes = [_UNKNOWN_SIZE if size == -1 else size for size in declaration(declared)["shape"]]
-    strides, dense_stride = [0] * len(sizes), 1
-    for axis, flag in reversed([*zip(declared.memory_order(), declared.contiguity(), strict=True)]):
-        if flag is not None:
-            strides[axis] = dense_stride
-            dense_stride *= sizes[axis]
-    return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu" if declared.is_cpu_scalar() else "meta")
