@@ -51,7 +51,8 @@ Number common_scale(const Index& x, Number with) {
 
 const Atom* lone_digit(const Index& x) {
   const bool is_lone = x.terms().size() == 1 && x.constant() == 0 && x.terms()[0].scale == 1;
-  return is_lone && !x.terms()[0].atom->is_symbol() ? x.terms()[0].atom.get() : nullptr;
+  const Atom* atom = is_lone ? x.terms()[0].atom.get() : nullptr;
+  return atom && !atom->is_symbol() && !atom->is_xor() ? atom : nullptr;
 }
 
 Index irreducible_digit(const Index& x, Number divisor, Number modulus) {

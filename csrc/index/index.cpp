@@ -55,7 +55,8 @@ int64_t Index::scale_of(std::string_view symbol) const {
 
 bool Index::mentions(std::string_view symbol) const {
   return std::ranges::any_of(terms_, [&](const Term& term) {
-    return term.atom->is_symbol() ? term.atom->name == symbol : term.atom->of.mentions(symbol);
+    return term.atom->is_symbol() ? term.atom->name == symbol
+                                  : term.atom->of.mentions(symbol) || term.atom->flipped.mentions(symbol);
   });
 }
 
@@ -65,6 +66,7 @@ void Index::for_each_symbol(const std::function<void(const Atom&)>& visit) const
       visit(*term.atom);
     } else {
       term.atom->of.for_each_symbol(visit);
+      term.atom->flipped.for_each_symbol(visit);
     }
   }
 }
@@ -73,7 +75,7 @@ int64_t Index::evaluate(const std::function<int64_t(const Atom&)>& value_of_symb
   int64_t total = constant_.value;
   for (const auto& [atom, scale] : terms_) {
     int64_t value = atom->is_symbol() ? value_of_symbol(*atom) : atom->of.evaluate(value_of_symbol);
-    value /= atom->divisor.value;
+    value = (value ^ atom->flipped.evaluate(value_of_symbol)) / atom->divisor.value;
     total += scale.value * (atom->modulus == 0 ? value : value % atom->modulus.value);
   }
   return total;
@@ -84,7 +86,10 @@ Index Index::substitute(const Substitution& replacements) const {
   result.terms_.reserve(terms_.size());
   for (const Term& term : terms_) {
     const Atom& atom = *term.atom;
-    if (!atom.is_symbol()) {
+    if (atom.is_xor()) {
+      const Index operand = atom.of.substitute(replacements);
+      result.add_scaled(bitwise_xor(operand, atom.flipped.substitute(replacements), atom.range.max + 1), term.scale);
+    } else if (!atom.is_symbol()) {
       result.add_scaled(digit(atom.of.substitute(replacements), atom.divisor, atom.modulus), term.scale);
     } else if (auto found = std::ranges::find(replacements, atom.name, &Substitution::value_type::first);
                found != replacements.end()) {
@@ -107,6 +112,7 @@ std::string Index::to_string() const {
   std::vector<std::string> parts;
   for (const auto& [atom, scale] : terms_) {
     std::string text = atom->is_symbol() ? atom->name : fmt::format("({})", atom->of.to_string());
+    if (atom->is_xor()) text = fmt::format("({} ^ ({}))", text, atom->flipped.to_string());
     if (atom->divisor != 1) text += fmt::format(" / {}", atom->divisor.value);
     if (atom->modulus != 0) text += fmt::format(" % {}", atom->modulus.value);
     parts.push_back(scale == 1 ? text : fmt::format("{} * {}", text, scale.value));
@@ -149,7 +155,16 @@ bool operator==(const Index& a, const Index& b) {
 }
 
 bool operator==(const Atom& a, const Atom& b) {
-  return a.hash == b.hash && a.name == b.name && a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of;
+  return a.hash == b.hash && a.name == b.name && a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of &&
+         a.flipped == b.flipped;
+}
+
+Index bitwise_xor(const Index& a, const Index& b, int64_t extent) {
+  if (a == 0 || b == 0) return a + b;
+  if (a.terms().size() == 1 && a == Index(Term{a.terms()[0].atom, 1}) && a.terms()[0].atom->flipped == b)
+    return a.terms()[0].atom->of;
+  Atom atom{.of = a, .flipped = b, .range = {0, extent - 1}, .hash = hash_combine(a.hash(), ~b.hash())};
+  return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
 }
 
 Index offset_of(std::span<const Index> coordinates, std::span<const int64_t> strides) {

@@ -100,10 +100,12 @@ class Index {
   Number constant_;
 };
 
-/// A symbol, or a digit of another expression: `(of / divisor) % modulus`, where a modulus of 0 means none.
+/// A symbol; or a digit of another expression, `(of / divisor) % modulus`, where a modulus of 0 means none; or, in a
+/// swizzled schedule alone, `of ^ flipped`.
 struct Atom {
   std::string name;
   Index of;
+  Index flipped;
   Number divisor = 1;
   Number modulus = 0;
   Range range;
@@ -111,6 +113,7 @@ struct Atom {
   size_t hash = 0;
 
   bool is_symbol() const { return !name.empty(); }
+  bool is_xor() const { return flipped != 0; }
   friend bool operator==(const Atom& a, const Atom& b);
 };
 
@@ -118,6 +121,9 @@ struct Atom {
 Index digit(Index x, Number divisor, Number modulus);
 inline Index operator/(const Index& x, Number divisor) { return digit(x, divisor, 0); }
 inline Index operator%(const Index& x, Number modulus) { return digit(x, 1, modulus); }
+
+/// For operands from 0 up to `extent`, which is a power of two.
+Index bitwise_xor(const Index& a, const Index& b, int64_t extent);
 
 /// `x == high + low`, where for some factor g of the step, g divides `high` and `0 <= low < g`.
 /// So `low`, which leaves `high` at least one term, never carries `x` across a multiple of the step.

@@ -28,25 +28,69 @@ IterDomain* copy_axis(const IterDomain* id, IterType type) {
   return copy;
 }
 
-void require_serial(const char* op, const TensorView* tv, const IterDomain* id) {
-  NVF_REQUIRE(id->getParallelType() == ParallelType::Serial, "{}: axis {} of {} is already parallelized", op,
-              id->toString(), tv->toString());
+Domain transform(OpKind kind, const Domain& inputs, const std::vector<int64_t>& attributes) {
+  Fusion* fusion = inputs[0]->fusion();
+  const auto axis = [&](Val* extent, const IterDomain* like) {
+    return fusion->create<IterDomain>(extent, like->getIterType());
+  };
+  Domain outputs;
+  const char* name = "swizzle";
+  if (kind == OpKind::Split) {
+    name = "split";
+    outputs = {axis(extent_divided(inputs[0]->extent(), attributes[0]), inputs[0]),
+               axis(fusion->create<Val>(attributes[0]), inputs[0])};
+    if (!attributes[1]) std::swap(outputs[0], outputs[1]);
+  } else if (kind == OpKind::Merge) {
+    name = "merge";
+    outputs = {axis(extent_op("mul", inputs[0]->extent(), inputs[1]->extent()), inputs[inputs[0]->isBroadcast()])};
+  } else {
+    outputs = {axis(inputs[0]->extent(), inputs[0]), axis(inputs[1]->extent(), inputs[1])};
+  }
+  fusion->create<Expr>(kind, name, std::vector<Val*>(inputs.begin(), inputs.end()),
+                       std::vector<Val*>(outputs.begin(), outputs.end()), attributes);
+  return outputs;
 }
 
 }  // namespace
 
+Domain repeatTransform(const Expr& model, const Domain& inputs) {
+  return transform(model.kind(), inputs, model.attributes());
+}
+
+bool derivesFrom(const Domain& from, const Domain& to) {
+  std::vector<const Val*> leaves(from.begin(), from.end());
+  for (const Expr* step : transformsBetween(from, to)) {
+    for (const Val* input : step->inputs()) {
+      if (std::erase(leaves, input) == 0) return false;
+    }
+    leaves.insert(leaves.end(), step->outputs().begin(), step->outputs().end());
+  }
+  return std::ranges::is_permutation(leaves, std::vector<const Val*>(to.begin(), to.end()));
+}
+
+IterDomain* TensorView::transformable(std::string_view op, int64_t position) const {
+  IterDomain* id = loop_[position];
+  NVF_REQUIRE(id->getParallelType() == ParallelType::Serial, "{}: axis {} of {} is already parallelized", op, position,
+              toString());
+  NVF_REQUIRE(position >= compute_at_, "{}: axis {} of {} is inlined, so its loop is also a consumer's", op, position,
+              toString());
+  return id;
+}
+
+void TensorView::setLoopDomain(Domain loop) {
+  for (const IterDomain* id : loop) fusion()->requireOwned("setLoopDomain", id);
+  NVF_REQUIRE(derivesFrom(logical_, loop), "setLoopDomain: these axes do not cover the logical domain of {} once",
+              toString());
+  compute_at_ = std::min<int64_t>(compute_at_, std::ranges::mismatch(loop, loop_).in1 - loop.begin());
+  loop_ = std::move(loop);
+}
+
 TensorView* TensorView::split(int64_t axis, int64_t factor, bool inner_split) {
   axis = wrapAxis("split", axis, nDims());
   NVF_REQUIRE(factor > 0 && factor < (int64_t{1} << 31), "split: expected a factor from 1 to 2^31, but got {}", factor);
-  IterDomain* whole = loop_[axis];
-  require_serial("split", this, whole);
-  auto* outer = fusion()->create<IterDomain>(extent_divided(whole->extent(), factor), whole->getIterType());
-  auto* inner = fusion()->create<IterDomain>(fusion()->create<Val>(factor), whole->getIterType());
-  if (!inner_split) std::swap(outer, inner);
-  fusion()->create<Expr>(OpKind::Split, "split", std::vector<Val*>{whole}, std::vector<Val*>{outer, inner},
-                         std::vector<int64_t>{factor, inner_split});
-  loop_[axis] = inner;
-  loop_.insert(loop_.begin() + axis, outer);
+  const Domain parts = transform(OpKind::Split, {transformable("split", axis)}, {factor, inner_split});
+  loop_[axis] = parts[1];
+  loop_.insert(loop_.begin() + axis, parts[0]);
   return this;
 }
 
@@ -54,17 +98,25 @@ TensorView* TensorView::merge(int64_t axis_o, int64_t axis_i) {
   axis_o = wrapAxis("merge", axis_o, nDims());
   axis_i = wrapAxis("merge", axis_i, nDims());
   NVF_REQUIRE(axis_o != axis_i, "merge: expected two different axes, but got {} twice", axis_o);
-  IterDomain* outer = loop_[axis_o];
-  IterDomain* inner = loop_[axis_i];
-  require_serial("merge", this, outer);
-  require_serial("merge", this, inner);
-  NVF_REQUIRE(outer->isReduction() == inner->isReduction(), "merge: only one of axes {} and {} of {} is a reduction",
-              axis_o, axis_i, toString());
-  auto* merged = fusion()->create<IterDomain>(extent_op("mul", outer->extent(), inner->extent()),
-                                              (outer->isBroadcast() ? inner : outer)->getIterType());
-  fusion()->create<Expr>(OpKind::Merge, "merge", std::vector<Val*>{outer, inner}, std::vector<Val*>{merged});
-  loop_[std::min(axis_o, axis_i)] = merged;
+  const Domain parts = {transformable("merge", axis_o), transformable("merge", axis_i)};
+  NVF_REQUIRE(parts[0]->isReduction() == parts[1]->isReduction(),
+              "merge: only one of axes {} and {} of {} is a reduction", axis_o, axis_i, toString());
+  loop_[std::min(axis_o, axis_i)] = transform(OpKind::Merge, parts, {})[0];
   loop_.erase(loop_.begin() + std::max(axis_o, axis_i));
+  return this;
+}
+
+TensorView* TensorView::swizzle(SwizzleType type, int64_t x, int64_t y) {
+  x = wrapAxis("swizzle", x, nDims());
+  y = wrapAxis("swizzle", y, nDims());
+  NVF_REQUIRE(x != y, "swizzle: expected two different axes, but got {} twice", x);
+  const Domain plain = {transformable("swizzle", x), transformable("swizzle", y)};
+  NVF_REQUIRE(std::ranges::none_of(plain, &IterDomain::isReduction), "swizzle: axis {} or {} of {} is a reduction", x,
+              y, toString());
+  if (type == SwizzleType::NoSwizzle) return this;
+  const Domain swizzled = transform(OpKind::Swizzle, plain, {static_cast<int64_t>(type)});
+  loop_[x] = swizzled[0];
+  loop_[y] = swizzled[1];
   return this;
 }
 
@@ -80,6 +132,9 @@ TensorView* TensorView::reorder(const std::unordered_map<int64_t, int64_t>& old2
   for (IterDomain* id : unmoved) {
     if (id) *std::ranges::find(reordered, nullptr) = id;
   }
+  const int64_t first_moved = std::ranges::mismatch(reordered, loop_).in1 - reordered.begin();
+  NVF_REQUIRE(first_moved >= compute_at_, "reorder: axis {} of {} is inlined, so its loop is also a consumer's",
+              first_moved, toString());
   loop_ = reordered;
   return this;
 }
@@ -143,13 +198,16 @@ TensorView* TensorView::rFactor(const std::vector<int64_t>& axes) {
   fusion()->create<Expr>(OpKind::Reduce, reduction->opName(), reduction->inputs(), std::vector<Val*>{partial},
                          partial_axes);
 
-  const TensorView finished(own_logical, dtype());
+  const bool had_allocation = hasAllocation();
+  Domain own_allocation = getMaybeAllocationDomain();
+  std::erase_if(own_allocation, [](const IterDomain* id) { return id->isReduction(); });
+  own_allocation.insert(own_allocation.end(), own_logical.begin() + rank(), own_logical.end());
   logical_ = own_logical;
   loop_ = own_loop;
-  allocation_.clear();
-  contiguity_ = finished.contiguity_;
-  fusion()->create<Expr>(OpKind::Reduce, reduction->opName(), std::vector<Val*>{partial}, std::vector<Val*>{this},
-                         own_axes);
+  setAllocationDomain(own_allocation, true);
+  if (!had_allocation) allocation_.clear();
+  fusion()->create<Expr>(OpKind::Reduce, partial->definition()->opName(), std::vector<Val*>{partial},
+                         std::vector<Val*>{this}, own_axes);
   return partial;
 }
 

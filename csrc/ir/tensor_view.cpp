@@ -1,11 +1,23 @@
 #include "ir/tensor_view.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/fusion.h"
 #include "ir/require.h"
 
 namespace nvfuser {
+namespace {
+
+Contiguity uniform_contiguity(const Domain& domain, bool flag) {
+  Contiguity flags;
+  for (const IterDomain* id : domain) {
+    flags.push_back(id->isBroadcast() || id->isReduction() ? std::nullopt : std::optional(flag));
+  }
+  return flags;
+}
+
+}  // namespace
 
 std::string IterDomain::toString() const {
   const char letter = "irb?"[static_cast<size_t>(type_)];
@@ -27,19 +39,42 @@ void IterDomain::relink(const IrCloner& cloner) {
 }
 
 TensorView::TensorView(Domain logical, DataType dtype, Domain root)
-    : Val(dtype), root_(std::move(root)), logical_(std::move(logical)), loop_(logical_) {
-  for (const IterDomain* id : logical_) {
-    contiguity_.push_back(id->isBroadcast() || id->isReduction() ? std::nullopt : std::optional(true));
-  }
-}
+    : Val(dtype),
+      root_(std::move(root)),
+      logical_(std::move(logical)),
+      loop_(logical_),
+      contiguity_(uniform_contiguity(logical_, true)) {}
 
 void TensorView::setAllocationDomain(Domain allocation, Contiguity contiguity) {
-  NVF_REQUIRE(std::ranges::is_permutation(allocation, logical_),
-              "the allocation domain of {} must hold each of its logical axes once", toString());
+  for (const IterDomain* id : allocation) fusion()->requireOwned("setAllocationDomain", id);
+  NVF_REQUIRE(derivesFrom(logical_, allocation), "the allocation domain of {} must hold each of its logical axes once",
+              toString());
+  NVF_REQUIRE(getMemoryType() != MemoryType::Global || std::ranges::is_permutation(allocation, logical_),
+              "{} is in global memory, so its allocation domain may only reorder its logical axes", toString());
   NVF_REQUIRE(contiguity.size() == allocation.size(), "expected {} contiguity flags for {}, but got {}",
               allocation.size(), toString(), contiguity.size());
   allocation_ = std::move(allocation);
   contiguity_ = std::move(contiguity);
+}
+
+void TensorView::setAllocationDomain(const Domain& allocation, bool contiguity) {
+  for (const IterDomain* id : allocation) fusion()->requireOwned("setAllocationDomain", id);
+  setAllocationDomain(allocation, uniform_contiguity(allocation, contiguity));
+}
+
+MemoryType TensorView::getMemoryType() const {
+  const bool is_result = std::ranges::count(fusion()->outputs(), this) != 0 ||
+                         std::ranges::count(fusion()->updates(), this, &Fusion::Update::value) != 0;
+  return is_result || isFusionInput() ? MemoryType::Global : memory_type_;
+}
+
+void TensorView::setMemoryType(MemoryType type) {
+  NVF_REQUIRE(type <= MemoryType::Global, "setMemoryType: tensor memory and symmetric memory are not available");
+  const MemoryType before = std::exchange(memory_type_, type);
+  if (getMemoryType() == type) return;
+  memory_type_ = before;
+  fail("setMemoryType: {} is an input or an output, so it stays in global memory; set the type of a cache of it",
+       toString());
 }
 
 Domain TensorView::dims() const {
@@ -55,7 +90,7 @@ int64_t TensorView::rank() const {
 std::vector<int64_t> TensorView::memoryOrder() const {
   const Domain kept = dims();
   std::vector<int64_t> order;
-  for (const IterDomain* id : getMaybeAllocationDomain()) {
+  for (const IterDomain* id : std::ranges::is_permutation(allocation_, logical_) ? allocation_ : logical_) {
     if (!id->isReduction()) order.push_back(std::ranges::find(kept, id) - kept.begin());
   }
   return order;

@@ -138,6 +138,7 @@ class Printer {
 
   std::string atom(const Atom& given) {
     std::string text = given.is_symbol() ? given.name : index(given.of);
+    if (given.is_xor()) return fmt::format("(({}) ^ ({}))", text, index(given.flipped));
     if (given.divisor != 1) text = fmt::format("divide({}, {})", text, divisor(given.divisor));
     return given.modulus == 0 ? text : fmt::format("modulo({}, {})", text, divisor(given.modulus));
   }

@@ -1,0 +1,110 @@
+// The members of TensorView that put a copy before or after it.
+
+#include <algorithm>
+
+#include "ir/fusion.h"
+#include "ir/require.h"
+#include "ir/tensor_view.h"
+
+namespace nvfuser {
+namespace {
+
+void require_plain_copy(std::string_view op, LoadStoreOpType type) {
+  NVF_REQUIRE(type == LoadStoreOpType::Set || type == LoadStoreOpType::CpAsync,
+              "{}: load_matrix and tma are not available: schedules cannot use MMA or TMA", op);
+}
+
+void define_as_copy(TensorView* copy, TensorView* source) {
+  copy->fusion()->create<Expr>(OpKind::Elementwise, "set", std::vector<Val*>{source}, std::vector<Val*>{copy});
+}
+
+/// Puts an expression in place of `expr`, with `to` wherever that has `from`.
+void redefine(const Expr& expr, Val* from, Val* to) {
+  std::vector<Val*> inputs = expr.inputs();
+  std::vector<Val*> outputs = expr.outputs();
+  std::ranges::replace(inputs, from, to);
+  std::ranges::replace(outputs, from, to);
+  expr.fusion()->create<Expr>(expr.kind(), expr.opName(), inputs, outputs, expr.attributes());
+}
+
+}  // namespace
+
+void TensorView::shapeLike(const TensorView& model, bool with_loops) {
+  std::unordered_map<const Val*, IterDomain*> twins;
+  const auto twins_of = [&](const auto& ids) {
+    Domain found;
+    for (const Val* id : ids) {
+      if (twins.contains(id)) found.push_back(twins.at(id));
+    }
+    return found;
+  };
+  for (const IterDomain* id : model.dims()) twins[id] = fusion()->create<IterDomain>(id->extent(), id->getIterType());
+  logical_ = loop_ = twins_of(model.logical_);
+  root_.clear();
+  Domain in_memory;
+  for (const int64_t axis : model.memoryOrder()) in_memory.push_back(logical_[axis]);
+  setAllocationDomain(in_memory, true);
+  if (!model.hasAllocation()) allocation_.clear();
+  if (!with_loops) return;
+  for (const Expr* step : transformsBetween(model.logical_, model.loop_)) {
+    if (!twins.contains(step->input(0))) continue;
+    for (size_t i = 0; IterDomain* made : repeatTransform(*step, twins_of(step->inputs()))) {
+      twins[step->output(i++)] = made;
+    }
+  }
+  for (const auto& [id, twin] : twins) twin->parallelize(id->as<IterDomain>()->getParallelType());
+  loop_ = twins_of(model.loop_);
+}
+
+TensorView* TensorView::defineCopy(bool with_loops) {
+  auto* copy = fusion()->create<TensorView>(Domain(), dtype());
+  copy->shapeLike(*this, with_loops);
+  define_as_copy(copy, this);
+  return copy;
+}
+
+TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/, bool propagate_allocation_domain,
+                                   const std::vector<Expr*>& cached_uses) {
+  require_plain_copy("cacheAfter", op_type);
+  NVF_REQUIRE(compute_at_ == 0, "cacheAfter: {} is inlined already; make its caches first", toString());
+  for (const Expr* use : cached_uses) {
+    NVF_REQUIRE(std::ranges::count(uses(), use) != 0,
+                "cacheAfter: cached_uses holds an expression that does not read {}", toString());
+  }
+  std::vector<Expr*> readers = uses();
+  std::erase_if(readers, [&](const Expr* use) {
+    return use->kind() == OpKind::Size || (!cached_uses.empty() && std::ranges::count(cached_uses, use) == 0);
+  });
+  NVF_REQUIRE(!readers.empty(), "cacheAfter: nothing reads {}", toString());
+  TensorView* cache = defineCopy(false);
+  if (!propagate_allocation_domain) {
+    cache->setAllocationDomain(cache->logical_, true);
+    cache->allocation_.clear();
+  }
+  for (const Expr* reader : readers) redefine(*reader, this, cache);
+  return cache;
+}
+
+TensorView* TensorView::cacheBefore(LoadStoreOpType op_type) {
+  require_plain_copy("cacheBefore", op_type);
+  NVF_REQUIRE(definition(), "cacheBefore: {} is an input, so nothing comes before it", toString());
+  NVF_REQUIRE(compute_at_ == 0, "cacheBefore: {} is inlined already; make its caches first", toString());
+  auto* cache = fusion()->create<TensorView>(logical_, dtype(), root_);
+  cache->loop_ = loop_;
+  cache->allocation_ = allocation_;
+  cache->contiguity_ = contiguity_;
+  redefine(*definition(), this, cache);
+  shapeLike(*cache, true);
+  define_as_copy(this, cache);
+  return cache;
+}
+
+TensorView* TensorView::cacheFork() {
+  NVF_REQUIRE(std::ranges::count(fusion()->outputs(), this) != 0, "cacheFork: {} is not an output", toString());
+  NVF_REQUIRE(compute_at_ == 0, "cacheFork: {} is inlined already; make its caches first", toString());
+  TensorView* copy = defineCopy(true);
+  fusion()->replaceOutput(this, copy);
+  return copy;
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,171 @@
+#include "schedule/propagation.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/require.h"
+#include "schedule/axis_pairs.h"
+#include "schedule/loop_labels.h"
+
+namespace nvfuser {
+namespace {
+
+/// Makes a tensor's loop domain afresh from its logical one, keeping whichever of its own transforms still fit.
+class Replay {
+ public:
+  Replay(const TensorView& from, TensorView& to)
+      : from_(from),
+        to_(to),
+        is_forward_(feeds(&from, &to)),
+        existing_(transformsBetween(to.getMaybeRootDomain(), to.getLoopDomain())),
+        leaves_(to.getLogicalDomain()) {
+    const AxisPairs pairs = is_forward_ ? pair_logical_axes(from, to) : pair_logical_axes(to, from);
+    for (const auto& [producer, consumer] : pairs.same)
+      twins_[is_forward_ ? producer : consumer] = is_forward_ ? consumer : producer;
+    unshared_ = pairs.unshared;
+  }
+
+  /// Returns how many loops stand for the first `position` of the model.
+  int64_t run(int64_t position) && {
+    const Domain model(from_.getLoopDomain().begin(), from_.getLoopDomain().begin() + position);
+    for (const Expr* step :
+         transformsBetween(is_forward_ ? from_.getLogicalDomain() : from_.getMaybeRootDomain(), model))
+      repeat(*step);
+    Domain loop;
+    for (const IterDomain* id : model) {
+      if (twins_.contains(id) && std::erase(leaves_, twins_.at(id)) != 0) loop.push_back(twins_.at(id));
+    }
+    const int64_t followed = std::ssize(loop);
+    for (const Expr* step : existing_) advance(as_axes(step->inputs()), as_axes(step->outputs()));
+    const Domain& before = to_.getLoopDomain();
+    std::ranges::stable_sort(leaves_, {}, [&](const IterDomain* id) { return std::ranges::find(before, id); });
+    loop.insert(loop.end(), leaves_.begin(), leaves_.end());
+    to_.setLoopDomain(loop);
+    return followed;
+  }
+
+ private:
+  bool are_leaves(const Domain& axes) const {
+    return std::ranges::all_of(axes, [&](const IterDomain* id) { return std::ranges::count(leaves_, id) != 0; });
+  }
+
+  void advance(const Domain& inputs, const Domain& outputs) {
+    if (!are_leaves(inputs)) return;
+    leaves_.insert(std::ranges::find(leaves_, inputs[0]), outputs.begin(), outputs.end());
+    for (IterDomain* input : inputs) std::erase(leaves_, input);
+  }
+
+  void repeat(const Expr& step) {
+    Domain inputs;
+    for (const IterDomain* id : as_axes(step.inputs())) {
+      if (unshared_.contains(id)) continue;
+      if (!twins_.contains(id)) return;
+      inputs.push_back(twins_.at(id));
+    }
+    const Domain outputs = as_axes(step.outputs());
+    if (inputs.empty()) unshared_.insert(outputs.begin(), outputs.end());
+    if (inputs.size() == 1 && step.kind() == OpKind::Merge) twins_[outputs[0]] = inputs[0];
+    if (inputs.size() < step.inputs().size()) return;
+    const Domain made = transformed(step, inputs);
+    for (size_t i = 0; i < made.size(); ++i) twins_[outputs[i]] = made[i];
+    if (!made.empty()) advance(inputs, made);
+  }
+
+  /// Nothing if this tensor cannot have the transform.
+  Domain transformed(const Expr& step, const Domain& inputs) const {
+    for (const Expr* own : existing_) {
+      if (are_alike(*own, step) && as_axes(own->inputs()) == inputs) return as_axes(own->outputs());
+    }
+    const auto reduced = std::ranges::count_if(inputs, &IterDomain::isReduction);
+    const bool is_legal = reduced == 0 || (reduced == std::ssize(inputs) && step.kind() != OpKind::Swizzle);
+    return is_legal && are_leaves(inputs) ? repeatTransform(step, inputs) : Domain();
+  }
+
+  const TensorView& from_;
+  TensorView& to_;
+  bool is_forward_;
+  std::vector<Expr*> existing_;
+  Domain leaves_;
+  std::unordered_map<const IterDomain*, IterDomain*> twins_;
+  std::unordered_set<const IterDomain*> unshared_;
+};
+
+void require_alongside(std::string_view op, const TensorView* reference, const std::vector<TensorView*>& tensors) {
+  for (const TensorView* tensor : tensors) reference->fusion()->requireOwned(op, tensor);
+}
+
+}  // namespace
+
+TransformPropagator::TransformPropagator(TensorView* reference, int64_t pos)
+    : positions_{{reference, wrap_position("TransformPropagator", reference, pos)}} {}
+
+void TransformPropagator::propagate(TensorView* from, TensorView* to) {
+  NVF_REQUIRE(positions_.contains(from), "TransformPropagator: a traversal must start from the propagator's reference");
+  from->fusion()->requireOwned("TransformPropagator", to);
+  NVF_REQUIRE(feeds(from, to) || feeds(to, from), "TransformPropagator: neither of {} and {} reads the other",
+              from->toString(), to->toString());
+  positions_[to] = Replay(*from, *to).run(std::min(positions_.at(from), from->nDims()));
+}
+
+MaxLogicalDomainInfoSpanningTree::MaxLogicalDomainInfoSpanningTree(TensorView* reference, const SetSelector* selector) {
+  NVF_REQUIRE(reference, "MaxLogicalDomainInfoSpanningTree: expected a tensor, but got none");
+  edges_ = spanning_tree(TensorGraph(*reference->fusion(), reference), reference,
+                         [&](TensorView* tensor) { return !selector || selector->allows(tensor); });
+}
+
+void MaxLogicalDomainInfoSpanningTree::traverse(TransformPropagator* propagator) const {
+  NVF_REQUIRE(propagator, "traverse: expected a propagator, but got none");
+  for (const auto& [from, to] : edges_) propagator->propagate(from, to);
+}
+
+namespace scheduler_utils {
+
+void transformAllLike(TensorView* reference, const std::vector<TensorView*>& selected_tvs, int64_t pos) {
+  TransformPropagator propagator(reference, pos);
+  require_alongside("transformAllLike", reference, selected_tvs);
+  const SetSelector selector({selected_tvs.begin(), selected_tvs.end()});
+  MaxLogicalDomainInfoSpanningTree(reference, selected_tvs.empty() ? nullptr : &selector).traverse(&propagator);
+}
+
+void parallelizeAllLike(TensorView* reference, int64_t pos, const std::vector<TensorView*>& selected_tvs,
+                        const std::unordered_set<ParallelType>& selected_parallel_types, bool /*propagate_padding*/) {
+  pos = wrap_position("parallelizeAllLike", reference, pos);
+  require_alongside("parallelizeAllLike", reference, selected_tvs);
+  const TensorGraph graph(*reference->fusion(), reference);
+  const auto labels = label_loops(graph, reference);
+  for (const TensorView* tensor : selected_tvs.empty() ? graph.tensors() : selected_tvs) {
+    if (tensor->isFusionInput()) continue;
+    for (IterDomain* id : tensor->getLoopDomain()) {
+      const auto label = labels.find(id);
+      if (label == labels.end() || label->second >= pos) continue;
+      const ParallelType type = reference->axis(label->second)->getParallelType();
+      if (selected_parallel_types.empty() || selected_parallel_types.contains(type)) id->parallelize(type);
+    }
+  }
+}
+
+void boundedTransformBackward(TensorView* from, int64_t pos, const std::vector<TensorView*>& to,
+                              bool propagate_parallel_type) {
+  pos = wrap_position("boundedTransformBackward", from, pos);
+  require_alongside("boundedTransformBackward", from, to);
+  NVF_REQUIRE(!to.empty(), "boundedTransformBackward: expected at least one tensor to stop at");
+  // Those in `to` are the boundary, and stay as they are.
+  std::vector<TensorView*> between = {from};
+  std::unordered_set<const Val*> follows_boundary(to.begin(), to.end());
+  for (const Expr* expr : exprsBetween({to.begin(), to.end()}, {from})) {
+    if (std::ranges::none_of(expr->inputs(), [&](const Val* input) { return follows_boundary.contains(input); }))
+      continue;
+    for (Val* output : expr->outputs()) {
+      if (output->isA<TensorView>() && follows_boundary.insert(output).second)
+        between.push_back(output->as<TensorView>());
+    }
+  }
+  transformAllLike(from, between, pos);
+  if (propagate_parallel_type) {
+    using enum ParallelType;
+    parallelizeAllLike(from, pos, between, {Serial, Unroll, Unswitch, TIDx, TIDy, TIDz, BIDx, BIDy, BIDz});
+  }
+}
+
+}  // namespace scheduler_utils
+}  // namespace nvfuser
