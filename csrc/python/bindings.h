@@ -25,6 +25,7 @@ namespace nvfuser::python {
 namespace py = pybind11;
 
 void bind_ir(py::module_& module);
+void bind_id_model(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_runtime(py::module_& module);
 

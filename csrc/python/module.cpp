@@ -3,6 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   module.doc() = "The compiled core of nvfuser.";
   nvfuser::python::bind_ir(module);
+  nvfuser::python::bind_id_model(module);
   nvfuser::python::bind_ops(module);
   nvfuser::python::bind_runtime(module);
 }

@@ -114,6 +114,29 @@ class Fusion:
     def add_update(self, value: Val, input: Val) -> None: ...
     def print_math(self, from_outputs_only: bool = True) -> str: ...
 
+class IdMappingMode:
+    __members__: ClassVar[dict[str, IdMappingMode]]
+    exact: ClassVar[IdMappingMode]
+    almost_exact: ClassVar[IdMappingMode]
+    broadcast: ClassVar[IdMappingMode]
+    permissive: ClassVar[IdMappingMode]
+    loop: ClassVar[IdMappingMode]
+    @property
+    def name(self) -> str: ...
+
+class DisjointValSets:
+    def strict_are_mapped(self, entry0: Val, entry1: Val) -> bool: ...
+
+class ValGraph:
+    def map_vals(self, val0: Val, val1: Val) -> None: ...
+    def disjoint_val_sets(self) -> DisjointValSets: ...
+
+class IdModel:
+    def __init__(
+        self, fusion: Fusion, build_graphs: bool = False, allow_self_mapping: bool = True, validate: bool = False
+    ) -> None: ...
+    def maybe_build_graph(self, mode: IdMappingMode) -> ValGraph: ...
+
 class Target:
     sm_count: int
     threads_per_sm: int

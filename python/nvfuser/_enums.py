@@ -22,5 +22,4 @@ SchedulerType = Enum(
         "resize",
     ],
 )
-IdMappingMode = Enum("IdMappingMode", "exact almost_exact broadcast permissive loop")
 CommunicatorBackend = Enum("CommunicatorBackend", "nccl ucc cuda")

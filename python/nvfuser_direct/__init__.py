@@ -1,14 +1,14 @@
 """nvFuser's newer Python interface, whose values are the IR's own. It shares its compiler and caches with `nvfuser`."""
 
 from nvfuser import DataType, ParallelType, __version__, _unavailable, compute_tensor_descriptor, stats, version
-from nvfuser._C import Expr, IterDomain, Statement, TensorView, Val
+from nvfuser._C import Expr, IdMappingMode, IterDomain, Statement, TensorView, Val
 from nvfuser._caches import LRUCache
-from nvfuser._enums import CacheOp, CommunicatorBackend, IdMappingMode, LoadStoreOpType, MemoryType, SchedulerType
+from nvfuser._enums import CacheOp, CommunicatorBackend, LoadStoreOpType, MemoryType, SchedulerType
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion, FusionGuard
 from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
 
-from . import multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils
+from . import idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils
 from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
 from ._lru_fusion_cache import LruFusionCache
 from .multidevice import execute_with_dtensors
@@ -39,6 +39,7 @@ __all__ = [
     "define_tensor",
     "execute_with_dtensors",
     "get_val_tolerances",
+    "idm",
     "multidevice",
     "nvf_cutlass",
     "nvfuser_direct_version",
