@@ -282,9 +282,9 @@ def test_what_is_not_available_says_so():
     ("module", "name"),
     [
         (nvfuser, "DeviceMesh"),
-        (nvfuser._C, "LaunchParams"),
+        (nvfuser._C, "MatmulParams"),
         (nvfuser_direct, "PythonProfiler"),
-        (_C_DIRECT, "KernelExecutor"),
+        (_C_DIRECT, "KernelProfile"),
     ],
 )
 def test_a_name_that_is_not_available_imports_and_says_so(module, name):

@@ -29,7 +29,8 @@ def test_partial_sums_of_different_splits_are_different_fusions():
         with nvfuser_direct.FusionDefinition() as fd:
             total = fd.ops.sum(fd.from_pytorch(x), [1])
             fd.add_output(total.split(1, factor).rfactor([1]))
-        assert_equal(execute(fd, [x]), x.view(3, -1, factor).sum(1))
+        with pytest.warns(UserWarning, match="execute plans automatically"):
+            assert_equal(execute(fd, [x]), x.view(3, -1, factor).sum(1))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 
 #define __global__
 #define __launch_bounds__(...)
+#define __maxnreg__(count)
 #define memcpy __builtin_memcpy
 
 static const EmulatedThread* emulated;

@@ -61,23 +61,35 @@ std::string literal(const PolymorphicValue& given, DataType dtype) {
   return toString(value);
 }
 
+/// What limits a thread's registers. CUDA takes either attribute, but not both.
+std::string register_limit(const LaunchShape& launch, int64_t maxrregcount) {
+  constexpr int64_t kLeastRegisters = 24;
+  constexpr int64_t kMostRegisters = 255;
+  NVF_REQUIRE(kLeastRegisters <= maxrregcount && maxrregcount <= kMostRegisters,
+              "maxrregcount: expected {} to {}, but got {}", kLeastRegisters, kMostRegisters, maxrregcount);
+  // Each quarter of an SM has 512 registers for each lane, which its warps take by eights.
+  const int64_t warps = ceil_div(launch.threads, 32) * std::max<int64_t>(launch.blocks_per_sm, 1);
+  const int64_t room = std::min(512 / ceil_div(warps, 4) / 8 * 8, kMostRegisters);
+  if (maxrregcount < room) return fmt::format("__maxnreg__({})", maxrregcount);
+  return fmt::format("__launch_bounds__({}{})", launch.threads,
+                     launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "");
+}
+
 class Printer {
  public:
   Printer(const Kernel& kernel, bool has_wide_indices) : kernel_(kernel), has_wide_indices_(has_wide_indices) {}
 
   /// Nothing if an index does not fit in 32 bits, and must.
-  std::optional<PrintedKernel> print() && {
+  std::optional<PrintedKernel> print(int64_t maxrregcount) && {
     for (const Buffer& buffer : kernel_.buffers) place(buffer);
     print_block(kernel_.body);
     if (overflows_ && !has_wide_indices_) return std::nullopt;
     const LaunchShape& launch = kernel_.launch;
     result_.name = kernel_.name;
     result_.launch = launch;
-    result_.text =
-        fmt::format("using Index = {};\n\nextern \"C\" __global__ void __launch_bounds__({}{}) {}(\n    {}) {{\n{}}}\n",
-                    has_wide_indices_ ? "int64" : "int", launch.threads,
-                    launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "", kernel_.name,
-                    fmt::join(declarations_, ",\n    "), body_);
+    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void {} {}(\n    {}) {{\n{}}}\n",
+                               has_wide_indices_ ? "int64" : "int", register_limit(launch, maxrregcount), kernel_.name,
+                               fmt::join(declarations_, ",\n    "), body_);
     return std::move(result_);
   }
 
@@ -283,9 +295,13 @@ ParameterBytes encode(const PolymorphicValue& value, DataType dtype) {
   return std::visit([](const auto& number) { return bytes_of(number); }, converted);
 }
 
-PrintedKernel print_cuda(const Kernel& kernel) {
-  std::optional<PrintedKernel> printed = Printer(kernel, false).print();
-  if (!printed) printed = Printer(kernel, true).print();
+PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params) {
+  const DataType index_type = params.index_type.value_or(DataType::Null);
+  NVF_REQUIRE(index_type == DataType::Null || index_type == DataType::Int32 || index_type == DataType::Int,
+              "index_type: expected Int32 or Int, but got {}", index_type);
+  std::optional<PrintedKernel> printed = Printer(kernel, index_type == DataType::Int).print(params.maxrregcount);
+  NVF_REQUIRE(printed || index_type != DataType::Int32, "index_type: these tensors are too large for Int32");
+  if (!printed) printed = Printer(kernel, true).print(params.maxrregcount);
   NVF_ENSURE(printed);
   return std::move(*printed);
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "ir/parameters.h"
 #include "kernel/loop_ir.h"
 
 namespace nvfuser::kir {
@@ -38,6 +39,7 @@ struct PrintedKernel {
   int64_t workspace_bytes = 0;
 };
 
-PrintedKernel print_cuda(const Kernel& kernel);
+/// Refuses, naming it, a parameter that the kernel cannot honour.
+PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params = {});
 
 }  // namespace nvfuser::kir

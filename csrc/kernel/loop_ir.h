@@ -155,6 +155,8 @@ struct LaunchShape {
   bool starts_early = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
+  /// The threads are launched along x alone. This is how the kernel divides them among a y and a z of its own.
+  std::array<int64_t, 2> block_yz = {1, 1};
 };
 
 struct Kernel {

@@ -27,7 +27,9 @@ class ScheduleLowering {
       if (graph_[stage.node].kind == NodeKind::Reduce) reduce(stage);
       if (stage.is_output) write(stage);
     }
-    const LaunchShape launch{{schedule_.extent(BIDx), schedule_.extent(BIDy), schedule_.extent(BIDz)}, threads()};
+    const LaunchShape launch{.grid = {schedule_.extent(BIDx), schedule_.extent(BIDy), schedule_.extent(BIDz)},
+                             .threads = threads(),
+                             .block_yz = {schedule_.extent(TIDy), schedule_.extent(TIDz)}};
     return std::move(builder_).finish("nvfuser_scheduled", launch);
   }
 

@@ -22,6 +22,13 @@ Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
   if (!is_flat()) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
     if (plan.parts > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.parts);
+  } else if (plan.grid_order != GridOrder::Flat) {
+    const std::array<int64_t, 3> grid = plan.pointwise_grid(work);
+    const Index x = builder.let_builtin("tile_x", "blockIdx.x", grid[0]);
+    Index y = builder.let_builtin("tile_y", "blockIdx.y", grid[1]);
+    if (plan.folds_grid_y) y += builder.let_builtin("tile_z", "blockIdx.z", grid[2]) * Number::dynamic(grid[1]);
+    block_ = plan.grid_order == GridOrder::RowsInX ? x : y;
+    part_ = plan.grid_order == GridOrder::RowsInX ? y : x;
   } else {
     // Blocks that run together should be neighbours in what they write.
     const Index tile = builder.let_builtin("tile", "blockIdx.x", row_blocks_ * plan.parts);
@@ -51,12 +58,13 @@ Team Tile::column_team() const {
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
 
 LaunchShape Tile::launch() const {
-  return {.grid = {is_flat() ? row_blocks_ * plan_.parts : row_blocks_, is_flat() ? 1 : plan_.parts, 1},
+  return {.grid = is_flat() ? plan_.pointwise_grid(work_) : std::array<int64_t, 3>{row_blocks_, plan_.parts, 1},
           .threads = plan_.threads(),
           .cluster = plan_.spread == Spread::Cluster ? plan_.parts : 1,
           .is_cooperative = plan_.spread == Spread::Grid,
           .starts_early = plan_.starts_early,
-          .blocks_per_sm = plan_.blocks_per_sm};
+          .blocks_per_sm = plan_.blocks_per_sm,
+          .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
 }
 
 void Tile::enter_rows(const Index& origin) {

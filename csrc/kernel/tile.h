@@ -87,7 +87,7 @@ class Tile {
   const Plan& plan() const { return plan_; }
 
  private:
-  /// Whether one axis of the grid counts both rows and parts.
+  /// Whether the plan's GridOrder applies.
   bool is_flat() const { return work_.is_pointwise && work_.columns > 1; }
   void enter_rows(const Index& origin);
   void enter_columns(const Index& origin);

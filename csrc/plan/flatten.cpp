@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/require.h"
 #include "plan/workload.h"
 
 namespace nvfuser {
@@ -116,6 +117,38 @@ void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<
   work.columns_are_inner = true;
 }
 
+/// The sizes of the first result, outermost in memory first.
+Shape written_sizes(const Graph& graph, const Workload& work) {
+  const Node& result = graph[work.flow.writes[0].node];
+  std::vector<size_t> order(result.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t axis) { return result.strides[axis]; });
+  Shape sizes;
+  for (const size_t axis : order) sizes.push_back(result.shape[axis]);
+  return sizes;
+}
+
+void split_at_break_point(const Graph& graph, const Segment& segment, std::span<const Walk> walks, int64_t break_point,
+                          Sides& sides, Workload& work) {
+  if (break_point == 0) return;
+  const Shape sizes = written_sizes(graph, work);
+  NVF_REQUIRE(0 < break_point && break_point < std::ssize(sizes),
+              "break_point: expected 0 to {} for a result of rank {}, but got {}",
+              std::max<int64_t>(std::ssize(sizes) - 1, 0), sizes.size(), break_point);
+  NVF_REQUIRE(std::ranges::none_of(work.flow.writes, [](const Write& write) { return write.address >= 0; }),
+              "break_point: a scatter cannot have one");
+  const int64_t columns = product(std::span(sizes).subspan(break_point));
+  if (columns == 1) return;
+  sort_outermost_first(sides.rows, walks[0]);
+  while (!sides.rows.empty() && product(extents_of(segment, sides.columns)) < columns) {
+    sides.columns.insert(sides.columns.begin(), sides.rows.back());
+    sides.rows.pop_back();
+  }
+  NVF_REQUIRE(product(extents_of(segment, sides.columns)) == columns,
+              "break_point: the kernel's results do not all have rows of {} elements", columns);
+  work.columns_are_inner = true;
+}
+
 /// A scan's columns must count up along its axis, into however many parts a reshape has split that.
 void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<size_t>& reduced_axes) {
   for (const auto& [node, coordinates] : segment.anchors) {
@@ -126,7 +159,7 @@ void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<si
   }
 }
 
-Sides choose_sides(const Graph& graph, const Segment& segment, Workload& work) {
+Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int64_t> break_point, Workload& work) {
   std::vector<size_t> order(segment.axes.size());
   std::iota(order.begin(), order.end(), 0);
   const std::vector<Walk> walks = walks_of(segment, work.flow);
@@ -136,22 +169,29 @@ Sides choose_sides(const Graph& graph, const Segment& segment, Workload& work) {
   for (const size_t axis : order) (segment.axes[axis].is_reduced ? sides.columns : sides.rows).push_back(axis);
   order_as_scanned(graph, segment, sides.columns);
   work.is_pointwise = sides.columns.empty();
-  if (!work.is_pointwise || walks.empty() || walks[0].load >= 0) return sides;
-  split_for_transpose(segment, walks, sides, work);
-  if (sides.columns.empty()) split_at_ragged_ends(graph, segment, walks, sides, work);
+  if (!work.is_pointwise) return sides;
+  const bool writes_in_order = !walks.empty() && walks[0].load < 0;
+  if (writes_in_order) split_for_transpose(segment, walks, sides, work);
+  if (!sides.columns.empty()) return sides;
+  if (break_point) {
+    split_at_break_point(graph, segment, walks, *break_point, sides, work);
+  } else if (writes_in_order) {
+    split_at_ragged_ends(graph, segment, walks, sides, work);
+  }
   return sides;
 }
 
 }  // namespace
 
-Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment) {
+Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
+                 std::optional<int64_t> break_point) {
   Workload work{.flow = evaluate(graph, segment.anchors, partition.is_anchor)};
   std::erase_if(work.flow.writes, [&](const Write& write) { return !partition.is_stored[write.node]; });
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
     if (work.flow[id].kind == FlowKind::Partial) work.row_blocks = graph[work.flow[id].node].shape[0];
   }
-  const Sides sides = choose_sides(graph, segment, work);
+  const Sides sides = choose_sides(graph, segment, break_point, work);
   Substitution flat;
   const auto flatten_side = [&](const char* symbol, std::span<const size_t> axes) {
     const Shape extents = extents_of(segment, axes);
@@ -170,6 +210,14 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   for (Write& write : work.flow.writes) write.offset = write.offset.substitute(flat);
   work.variations = variations_of(work.flow);
   return work;
+}
+
+int64_t break_point_of(const Graph& graph, const Workload& work) {
+  if (work.columns == 1) return 0;
+  const Shape sizes = written_sizes(graph, work);
+  int64_t break_point = std::ssize(sizes);
+  for (int64_t columns = 1; columns < work.columns && break_point > 0;) columns *= sizes[--break_point];
+  return break_point;
 }
 
 }  // namespace nvfuser

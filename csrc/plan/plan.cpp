@@ -15,8 +15,6 @@ constexpr int64_t kLargeBlock = 512;
 /// What a thread should have in flight, and the most that it may keep between passes.
 constexpr int64_t kBytesInFlight = 64;
 constexpr int64_t kResidentBytes = 128;
-/// Blocks that wait for each other must all be resident, so their registers are capped.
-constexpr int64_t kStreamingRegisters = 64;
 constexpr int64_t kManyRegisters = 128;
 constexpr int64_t kMostSteps = 8;
 constexpr int64_t kLeastScalarThreads = 4;
@@ -30,13 +28,6 @@ constexpr int64_t kMostOwnColumns = 24;
 
 int64_t block_threads(int64_t wanted, const Target& target, const PlanHints& hints) {
   return std::min(hints.block_threads ? hints.block_threads : wanted, target.threads_per_block);
-}
-
-/// How many blocks an SM holds if each thread has this many registers.
-int64_t blocks_with(int64_t registers, int64_t threads, const Target& target) {
-  constexpr int64_t kMostBlocks = 16;
-  return std::clamp<int64_t>(std::min(target.registers_per_sm / registers, target.threads_per_sm) / threads, 1,
-                             kMostBlocks);
 }
 
 /// How a kernel that keeps column totals covers a row.
@@ -71,7 +62,6 @@ class Planner {
                 : work_.columns_are_inner   ? along_rows()
                                             : across_rows();
     if (hints_.registers) plan.blocks_per_sm = blocks_with(hints_.registers, plan.threads(), target_);
-    plan.starts_early = target_.architecture >= 90 && plan.spread != Spread::Grid;
     return plan;
   }
 
@@ -271,8 +261,7 @@ class Planner {
     plan.is_resident = false;
     const int64_t blocks_per_sm = blocks_with(std::max(hints_.registers, registers), plan.threads(), target_);
     if (traffic_.kept_bytes() > 0) plan.blocks_per_sm = blocks_per_sm;
-    const int64_t room = blocks_per_sm * target_.sm_count / ceil_div(work_.rows, plan.rows.tile());
-    const int64_t parts = std::min(room, ceil_div(work_.columns, plan.columns.tile()));
+    const int64_t parts = parts_with_room(work_, plan, blocks_per_sm, target_);
     if (parts < 2 || work_.scan) return plan;
     plan.blocks_per_sm = blocks_per_sm;
     // Larger clusters cannot fill the GPU evenly.
@@ -294,7 +283,28 @@ std::string describe(const Tiling& tiling) {
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
-  return Planner(graph, work, target, hints).plan();
+  Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
+  plan.starts_early = target.architecture >= 90 && plan.spread != Spread::Grid;
+  return plan;
+}
+
+std::array<int64_t, 3> Plan::pointwise_grid(const Workload& work) const {
+  const int64_t row_tiles = ceil_div(work.rows, rows.tile());
+  if (grid_order == GridOrder::Flat) return {row_tiles * parts, 1, 1};
+  const auto [x, y] = grid_order == GridOrder::RowsInX ? std::pair(row_tiles, parts) : std::pair(parts, row_tiles);
+  const int64_t z = folds_grid_y ? ceil_div(y, kMostGridY) : 1;
+  return {x, ceil_div(y, z), z};
+}
+
+int64_t blocks_with(int64_t registers, int64_t threads, const Target& target) {
+  constexpr int64_t kMostBlocks = 16;
+  return std::clamp<int64_t>(std::min(target.registers_per_sm / registers, target.threads_per_sm) / threads, 1,
+                             kMostBlocks);
+}
+
+int64_t parts_with_room(const Workload& work, const Plan& plan, int64_t blocks_per_sm, const Target& target) {
+  const int64_t room = blocks_per_sm * target.sm_count / ceil_div(work.rows, plan.rows.tile());
+  return std::min(room, ceil_div(work.columns, plan.columns.tile()));
 }
 
 int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const PlanHints& hints) {

@@ -1,9 +1,14 @@
 #pragma once
 
-#include "plan/target.h"
-#include "plan/workload.h"
+#include <array>
+
+#include "plan/edits.h"
 
 namespace nvfuser {
+
+/// Blocks that wait for each other must all be resident, so their registers are capped.
+constexpr int64_t kStreamingRegisters = 64;
+constexpr int64_t kMostGridY = 65535;
 
 /// How a block covers a stretch of the rows, or of the columns. From the inside out:
 struct Tiling {
@@ -18,6 +23,9 @@ struct Tiling {
 
 /// Which blocks share a row.
 enum class Spread : uint8_t { Block, Cluster, Grid };
+
+/// For pointwise work in rows: whether the grid's x counts all the tiles, or leaves the rows or the columns to its y.
+enum class GridOrder : uint8_t { Flat, ColumnsInX, RowsInX };
 
 /// How a loop over tiles uses shared memory, into which they are copied ahead of their turn.
 struct Staging {
@@ -46,12 +54,16 @@ struct Plan {
   /// It is launched while the kernel before it drains, and waits for that before it touches memory.
   bool starts_early = false;
   std::optional<Staging> staging;
+  GridOrder grid_order = GridOrder::Flat;
+  /// The grid's y continues in its z.
+  bool folds_grid_y = false;
 
   int64_t threads() const { return rows.threads * columns.threads; }
   /// How many tiles of a row each block takes.
   int64_t column_trips(const Workload& work) const {
     return ceil_div(work.columns + (peeled_for ? columns.lanes - 1 : 0), parts * columns.tile());
   }
+  std::array<int64_t, 3> pointwise_grid(const Workload& work) const;
 };
 
 /// Choices that replace the planner's own where they are not 0. It adapts the rest to them.
@@ -62,12 +74,20 @@ struct PlanHints {
   int64_t registers = 0;
   /// Kernels that keep column totals give each thread fewer columns and more registers.
   bool totals_are_crowded = false;
+  /// These come last, and are honoured or refused.
+  PlanEdits edits;
 };
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints = {});
 
 /// How many blocks should go round these rows if they keep column totals; 0 if they should not.
 int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const PlanHints& hints);
+
+/// How many blocks an SM holds if each thread has this many registers.
+int64_t blocks_with(int64_t registers, int64_t threads, const Target& target);
+
+/// How many blocks can share each row, if all must be on the GPU at once and each must have a tile.
+int64_t parts_with_room(const Workload& work, const Plan& plan, int64_t blocks_per_sm, const Target& target);
 
 /// The plan in words.
 std::string describe(const Workload& work, const Plan& plan);

@@ -51,25 +51,29 @@ int64_t Traffic::distinct_bytes() const {
   return bytes;
 }
 
+bool Traffic::suits_vectors(const char* symbol, int64_t extent, int64_t lanes, bool of_transposed) const {
+  int64_t balance = 0;
+  for (const Stream& stream : streams_) {
+    const Index offset = by_lane(*stream.offset, symbol, extent, lanes);
+    if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
+    const int64_t bytes = dataTypeSize(stream.node->dtype);
+    // A load that is only misaligned can still be a vector, at twice the cost.
+    const bool can_shift =
+        !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
+    if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
+      balance += bytes;
+    } else if (!can_shift) {
+      balance -= stream.is_write ? 2 * bytes : bytes;
+    }
+  }
+  return balance >= 0;
+}
+
 int64_t Traffic::best_lanes(const char* symbol, int64_t extent, bool of_transposed) const {
   // Narrower vectors of a row would gain too little to be worth another family of kernels.
   const int64_t least = work_.columns_are_inner ? std::max<int64_t>(Node::kVectorBytes / 2 / widest_, 2) : 2;
   for (int64_t lanes = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); lanes >= least; lanes /= 2) {
-    int64_t balance = 0;
-    for (const Stream& stream : streams_) {
-      const Index offset = by_lane(*stream.offset, symbol, extent, lanes);
-      if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
-      const int64_t bytes = dataTypeSize(stream.node->dtype);
-      // A load that is only misaligned can still be a vector, at twice the cost.
-      const bool can_shift =
-          !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
-      if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
-        balance += bytes;
-      } else if (!can_shift) {
-        balance -= stream.is_write ? 2 * bytes : bytes;
-      }
-    }
-    if (balance >= 0) return lanes;
+    if (suits_vectors(symbol, extent, lanes, of_transposed)) return lanes;
   }
   return 1;
 }

@@ -19,7 +19,9 @@ class Traffic {
 
   /// The widest vector along a symbol that most of the bytes can be moved in.
   int64_t lanes_along(const char* symbol, int64_t extent) const;
-  /// The same for the loads that are read down the rows.
+  /// Whether most of the bytes can be moved in vectors of this many lanes.
+  bool suits_vectors(const char* symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
+  /// The widest for the loads that are read down the rows.
   int64_t transposed_lanes() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
   std::optional<Index> misaligned_rows() const;

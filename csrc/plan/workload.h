@@ -64,7 +64,11 @@ struct Workload {
   std::vector<ValueId> element_loads(std::span<const ValueId> pass) const;
 };
 
-Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment);
+/// With a `break_point`, the rows of pointwise work are that many axes of its first result, outermost in memory first,
+/// and the columns are the rest. 0 makes a row of each element.
+Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
+                 std::optional<int64_t> break_point = std::nullopt);
+int64_t break_point_of(const Graph& graph, const Workload& work);
 
 std::vector<Variation> variations_of(const Dataflow& flow);
 

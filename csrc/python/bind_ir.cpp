@@ -1,5 +1,3 @@
-#include <array>
-
 #include "ir/fusion_guard.h"
 #include "ir/require.h"
 #include "ops/alias.h"
@@ -10,15 +8,12 @@ namespace {
 
 using namespace py::literals;
 
-template <class Node, class... Bases>
-using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>>;
+/// A tensor's domains, as they are whenever it is asked.
+struct TensorDomain {
+  const TensorView* tensor;
+};
 
-/// In the order of ParallelType, which ends at grid_z. The rest exist for programs to name.
-constexpr std::array kParallelTypes = {"serial", "unroll", "vectorize", "block_x",  "block_y", "block_z",
-                                       "grid_x", "grid_y", "grid_z",    "unswitch", "mma",     "tma",
-                                       "mesh_x", "mesh_y", "mesh_z",    "stream"};
-
-void bind_enums(py::module_& module) {
+void bind_data_types(py::module_& module) {
   py::enum_<DataType> data_type(module, "DataType");
   for (const DataTypeInfo& info : dataTypes()) data_type.value(info.name, info.type);
   data_type.value("Float4_e2m1fn", DataType::Float4_e2m1fn).value("Float4_e2m1fn_x2", DataType::Float4_e2m1fn_x2);
@@ -28,15 +23,6 @@ void bind_enums(py::module_& module) {
     for (const DataTypeInfo& info : dataTypes()) names[py::cast(info.type)] = info.torch_name;
     return names;
   });
-
-  py::enum_<ParallelType> parallel_type(module, "ParallelType");
-  for (uint8_t i = 0; const char* name : kParallelTypes) parallel_type.value(name, static_cast<ParallelType>(i++));
-}
-
-void parallelize(IterDomain& axis, ParallelType type) {
-  NVF_REQUIRE(type <= ParallelType::BIDz, "parallelize: ParallelType.{} is not available yet",
-              kParallelTypes.at(static_cast<size_t>(type)));
-  axis.parallelize(type);
 }
 
 Val* size_of(TensorView* tensor, int64_t axis) {
@@ -56,6 +42,14 @@ std::vector<std::pair<Val*, TensorView*>> updates_of(const Fusion& fusion) {
   return pairs;
 }
 
+/// The outer or the inner axis that a split makes, or that a merge takes.
+template <size_t Position>
+Val* side_of(const Expr& expr) {
+  NVF_REQUIRE(expr.kind() == OpKind::Split || expr.kind() == OpKind::Merge,
+              "only a split or a merge has an outer and an inner axis, but this is {}", expr.toString());
+  return expr.kind() == OpKind::Split ? expr.output(Position) : expr.input(Position);
+}
+
 void bind_nodes(py::module_& module) {
   NodeClass<Statement>(module, "Statement").def("name", &Statement::name).def("__repr__", &Statement::toString);
   NodeClass<Val, Statement> val(module, "Val");
@@ -65,6 +59,8 @@ void bind_nodes(py::module_& module) {
       .def("outputs", &Expr::outputs)
       .def("input", &Expr::input, "index"_a)
       .def("output", &Expr::output, "index"_a)
+      .def("outer", &side_of<0>)
+      .def("inner", &side_of<1>)
       .def("attributes", &Expr::attributes);
   val.def("dtype", &Val::dtype)
       .def("value", &Val::value)
@@ -75,7 +71,7 @@ void bind_nodes(py::module_& module) {
   NodeClass<IterDomain, Val>(module, "IterDomain")
       .def("extent", &IterDomain::extent)
       .def("is_reduction", &IterDomain::isReduction)
-      .def("parallelize", &parallelize, "parallel_type"_a);
+      .def("is_broadcast", &IterDomain::isBroadcast);
   NodeClass<TensorView, Val>(module, "TensorView")
       .def_property_readonly("ndim", &TensorView::rank)
       .def("size", &size_of, "dim"_a)
@@ -88,17 +84,27 @@ void bind_nodes(py::module_& module) {
       .def("has_root", &TensorView::hasRoot)
       .def("get_root_domain", &TensorView::getRootDomain)
       .def("get_logical_domain", &TensorView::getLogicalDomain)
-      .def("axis", &TensorView::axis, "index"_a)
-      .def("split", &TensorView::split, "axis"_a, "factor"_a, "inner_split"_a = true)
-      .def("merge", py::overload_cast<int64_t, int64_t>(&TensorView::merge), "axis_o"_a, "axis_i"_a)
-      .def("reorder", &TensorView::reorder, "old2new"_a)
-      .def("rfactor", &TensorView::rFactor, "axes"_a);
+      .def("domain", [](const TensorView& self) { return TensorDomain{&self}; }, py::keep_alive<0, 1>());
+}
+
+void bind_domain(py::module_& module) {
+  py::class_<TensorDomain>(module, "TensorDomain")
+      .def("get_root_domain", [](TensorDomain self) { return self.tensor->getRootDomain(); })
+      .def("get_logical_domain", [](TensorDomain self) { return self.tensor->getLogicalDomain(); })
+      .def("get_allocation_domain", [](TensorDomain self) { return self.tensor->getMaybeAllocationDomain(); })
+      .def("get_loop_domain", [](TensorDomain self) { return self.tensor->getLoopDomain(); })
+      .def("__repr__", [](TensorDomain self) {
+        std::vector<std::string> loops;
+        for (const IterDomain* id : self.tensor->getLoopDomain()) loops.push_back(id->toString());
+        return fmt::format("[{}]", fmt::join(loops, ", "));
+      });
 }
 
 }  // namespace
 
 void bind_ir(py::module_& module) {
-  bind_enums(module);
+  bind_data_types(module);
+  bind_domain(module);
   bind_nodes(module);
   py::class_<Fusion>(module, "Fusion")
       .def(py::init<>())
@@ -107,6 +113,8 @@ void bind_ir(py::module_& module) {
       .def("outputs", &Fusion::outputs)
       .def("vals", &Fusion::vals)
       .def("exprs", &Fusion::exprs)
+      .def("all_tvs", &Fusion::allTvs)
+      .def("print_transforms", &Fusion::transformsToString, "The transforms of each tensor's axes, as text.")
       .def("add_input", &Fusion::addInput, "input"_a)
       .def("add_output", &Fusion::addOutput, "output"_a)
       .def("add_update", &Fusion::addUpdate, "value"_a, "input"_a)

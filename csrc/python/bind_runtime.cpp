@@ -4,6 +4,7 @@
 #include "runtime/compile.h"
 #include "runtime/executor.h"
 #include "runtime/gpu.h"
+#include "runtime/heuristics.h"
 #include "runtime/kernel_text.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/stats.h"
@@ -44,6 +45,21 @@ std::shared_ptr<Program> program_for(Executor& executor, py::handle inputs, std:
   return std::const_pointer_cast<Program>(executor.program_for(arguments.values, index, TorchBridge::instance()));
 }
 
+/// Compiles without running, for the emulator if the inputs are on the CPU.
+void prepare(Executor& executor, py::handle inputs, std::optional<int> requested, const LaunchParams& constraints) {
+  TorchBridge& torch = TorchBridge::instance();
+  const Arguments arguments = torch.read(inputs);
+  const int index = device_for(executor, arguments, requested);
+  Device& device = index == Argument::kCpu ? emulator::device() : gpu(index);
+  check_launch(executor.fusion(), *executor.prepare(arguments.values, device, torch), constraints);
+}
+
+py::bytes signature_of(const Executor& executor, py::handle inputs, std::optional<int> requested) {
+  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const auto signature = executor.signature_of(arguments.values, device_for(executor, arguments, requested));
+  return {reinterpret_cast<const char*>(signature.data()), signature.size() * sizeof(signature[0])};
+}
+
 Program compile_for(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
   const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
@@ -72,6 +88,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("steps", &PlanHints::steps);
   py::class_<Options>(module, "Options")
       .def(py::init(&Options::from_environment))
+      .def(py::init<const Options&>())
+      .def_readwrite("compile_params", &Options::compile_params)
       .def_readwrite("auto_schedule", &Options::auto_schedule)
       .def_readwrite("hardware_math", &Options::hardware_math)
       .def_readwrite("fma", &Options::fma)
@@ -105,12 +123,14 @@ void bind_runtime(py::module_& module) {
       .def(py::init<const Fusion&, const Options&>())
       .def("execute", &execute<false>)
       .def("emulate", &execute<true>)
+      .def("prepare", &prepare)
+      .def("signature_of", &signature_of)
       .def("program_for", &program_for)
       .def("compile_for", &compile_for)
       .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
-  module.def("kernel_text", [](const Fusion& fusion) { return kernel_text(fusion, {}); });
+  module.def("kernel_text", &kernel_text);
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
   module.def("stats", [] {
     const Stats& counts = stats();

@@ -24,10 +24,15 @@ namespace nvfuser::python {
 
 namespace py = pybind11;
 
+template <class Node, class... Bases>
+using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>>;
+
 void bind_ir(py::module_& module);
 void bind_id_model(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_runtime(py::module_& module);
+void bind_schedule(py::module_& module);
+void bind_schedulers(py::module_& module);
 
 /// Nothing if it is not a bool, int, float or complex, or something that acts as one.
 std::optional<PolymorphicValue> to_number(py::handle object);

@@ -21,9 +21,9 @@ Graph rewrite(Graph graph, const Options& options) {
   return view_around_library_calls(split_interleaved_reductions(choose_layouts(std::move(graph))));
 }
 
-kir::PrintedKernel finish(kir::Kernel kernel, Dump& dump) {
+kir::PrintedKernel finish(kir::Kernel kernel, const CompileParams& params, Dump& dump) {
   dump.add({"kernel_ir"}, [&] { return kir::print_cuda(kernel).text; });
-  return kir::print_cuda(kir::place_barriers(kir::vectorize(kir::hoist(std::move(kernel)))));
+  return kir::print_cuda(kir::place_barriers(kir::vectorize(kir::hoist(std::move(kernel)))), params);
 }
 
 Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
@@ -32,17 +32,17 @@ Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
   return partition_around_updates(graph, std::move(parts));
 }
 
-void add_kernel(Assembler& program, const Graph& graph, Workload work, const Target& target, PlanHints hints,
-                Dump& dump) {
+std::pair<Plan, kir::PrintedKernel> fitted(const Graph& graph, Workload& work, const Target& target,
+                                           const PlanHints& hints, const CompileParams& params, Dump& dump) {
   Plan plan = make_plan(graph, work, target, hints);
   // A pass is dear once it reads memory again or waits for other blocks.
   if ((!plan.is_resident || plan.parts > 1) && pair_reductions(graph, work))
     plan = make_plan(graph, work, target, hints);
-  kir::PrintedKernel printed = finish(kir::lower(graph, work, plan), dump);
+  kir::PrintedKernel printed = finish(kir::lower(graph, work, plan), params, dump);
   Target smaller = target;
   const auto plan_again = [&] {
     plan = make_plan(graph, work, smaller, hints);
-    printed = finish(kir::lower(graph, work, plan), dump);
+    printed = finish(kir::lower(graph, work, plan), params, dump);
   };
   // Smaller blocks exchange less through shared memory.
   while (printed.shared_bytes > target.shared_bytes_per_block && plan.threads() > kWarp) {
@@ -57,8 +57,8 @@ void add_kernel(Assembler& program, const Graph& graph, Workload work, const Tar
   }
   if (!plan.is_resident) read_back_results(graph, work);
   plan.staging = plan_staging(graph, work, plan, target, printed.shared_bytes);
-  if (plan.staging || !work.read_back.empty()) printed = finish(kir::lower(graph, work, plan), dump);
-  program.add_kernel(std::move(printed), describe(work, plan));
+  if (plan.staging || !work.read_back.empty()) printed = finish(kir::lower(graph, work, plan), params, dump);
+  return {std::move(plan), std::move(printed)};
 }
 
 /// What one attempt passes on to the next.
@@ -74,45 +74,50 @@ Program planned(BoundFusion bound, const Options& options, const Target& target,
   const Partition parts = divide(graph, target, lessons.for_all);
   dump.add({"fusion_ir"}, [&] { return graph.to_string(); });
   Assembler program(graph, bound.argument_count);
+  NVF_REQUIRE(std::holds_alternative<std::monostate>(options.hints.edits) || parts.segments.empty() ||
+                  has_one_main_kernel(graph, parts),
+              "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
   lessons.hints.resize(parts.segments.size(), lessons.for_all);
+  for (size_t i = 1; i < lessons.hints.size(); ++i) lessons.hints[i].edits = {};
   lessons.keeps_totals.clear();
   for (auto own_hints = lessons.hints.begin(); const Segment& segment : parts.segments) {
     if (segment.is_library_call(graph)) {
       program.add_library_call(segment.anchors[0].node);
       continue;
     }
-    Workload work = flatten(graph, parts, segment);
+    const auto* edits = std::get_if<PointwiseEdits>(&own_hints->edits);
+    Workload work = flatten(graph, parts, segment, edits ? edits->break_point : std::nullopt);
     lessons.keeps_totals.push_back(work.row_blocks != 0);
-    add_kernel(program, graph, std::move(work), target, *own_hints++, dump);
+    auto [plan, printed] = fitted(graph, work, target, *own_hints++, options.compile_params, dump);
+    program.add_kernel(std::move(printed), describe(work, plan));
   }
   return std::move(program).finish();
 }
 
 /// Returns whether any kernel spilled, and could have more registers.
-bool learn_from_spills(const Program& program, Lessons& lessons) {
-  constexpr int64_t kMostRegisters = 255;
+bool learn_from_spills(const Program& program, int64_t most_registers, Lessons& lessons) {
   bool has_learnt = false;
   for (size_t i = 0; i < lessons.keeps_totals.size(); ++i) {
     const Binary& binary = program.kernels[i].compiled->binary;
-    if (binary.spill_bytes == 0 || binary.registers >= kMostRegisters) continue;
+    if (binary.spill_bytes == 0 || binary.registers >= most_registers) continue;
     // Their number of blocks is part of the graph, and must match how many the GPU holds at once.
     if (lessons.keeps_totals[i] && !lessons.for_all.totals_are_crowded) {
       lessons.for_all.totals_are_crowded = true;
       lessons.hints.clear();
       return true;
     }
-    lessons.hints[i].registers = std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), kMostRegisters);
+    lessons.hints[i].registers = std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), most_registers);
     has_learnt = true;
   }
   return has_learnt;
 }
 
-Program scheduled(const Fusion& fusion, BoundFusion bound, const Target& target, Dump& dump) {
+Program scheduled(const Fusion& fusion, BoundFusion bound, const Options& options, const Target& target, Dump& dump) {
   bound.graph = choose_layouts(return_views(std::move(bound.graph)));
   const Schedule schedule = read_schedule(fusion, bound, target);
   Assembler program(bound.graph, bound.argument_count);
   if (!schedule.stages.empty())
-    program.add_kernel(finish(kir::lower(bound.graph, schedule), dump), "scheduled by hand");
+    program.add_kernel(finish(kir::lower(bound.graph, schedule), options.compile_params, dump), "scheduled by hand");
   return std::move(program).finish();
 }
 
@@ -120,7 +125,7 @@ Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const
                 Lessons& lessons, Dump& dump) {
   BoundFusion bound = bind_arguments(fusion, arguments);
   return options.auto_schedule ? planned(std::move(bound), options, target, lessons, dump)
-                               : scheduled(fusion, std::move(bound), target, dump);
+                               : scheduled(fusion, std::move(bound), options, target, dump);
 }
 
 void check_shared_memory(const Fusion& fusion, const Program& program) {
@@ -144,7 +149,7 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
     dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
     Program program = lowered(fusion, arguments, options, target, lessons, dump);
     program.load_kernels(device, host);
-    if (attempt < kMostAttempts && learn_from_spills(program, lessons)) continue;
+    if (attempt < kMostAttempts && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
     check_shared_memory(fusion, program);
     dump.finish(program);
     return program;
@@ -155,6 +160,20 @@ Program draft(const Fusion& fusion, std::span<const Argument> arguments, const O
   Lessons lessons{options.hints};
   Dump dump(options);
   return lowered(fusion, arguments, options, target, lessons, dump);
+}
+
+Outline outline(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
+                const Target& target) {
+  Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options);
+  Partition parts = divide(graph, target, options.hints);
+  return {std::move(graph), std::move(parts)};
+}
+
+std::pair<Plan, kir::PrintedKernel> plan_kernel(const Graph& graph, Workload& work, const Target& target,
+                                                const PlanHints& hints) {
+  const Options quiet;
+  Dump dump(quiet);
+  return fitted(graph, work, target, hints, quiet.compile_params, dump);
 }
 
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,

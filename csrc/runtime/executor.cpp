@@ -91,9 +91,18 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
 std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host) {
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
-  if (fusion_.randomDraws() == 0) return run(arguments, device, host);
+  if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, host)->run(arguments, device, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
-  return run(with_generator(arguments, state, device.index()), device, host);
+  const std::vector<Argument> all = with_generator(arguments, state, device.index());
+  return found_or_compiled(all, device, host)->run(all, device, host);
+}
+
+std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> arguments, Device& device, Host& host) {
+  const auto activation = device.activate();
+  if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
+  if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, host);
+  const GeneratorState state = host.reserve_random_draws(device.index(), 0);
+  return found_or_compiled(with_generator(arguments, state, device.index()), device, host);
 }
 
 std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, int device, Host& host) {
@@ -103,14 +112,15 @@ std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> a
   return programs_.peek(signature_of(with_generator(arguments, state, device), device));
 }
 
-std::vector<HostTensor> Executor::run(std::span<const Argument> arguments, Device& device, Host& host) {
+std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argument> arguments, Device& device,
+                                                           Host& host) {
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
     program = programs_.insert(std::move(signature),
                                std::make_shared<Program>(compile(fusion_, arguments, options_, device, host)));
   }
-  return program->run(arguments, device, host);
+  return program;
 }
 
 }  // namespace nvfuser

@@ -18,21 +18,24 @@ class Executor {
   std::optional<int> device_of(std::span<const Argument> arguments, std::optional<int> requested) const;
 
   std::vector<HostTensor> execute(std::span<const Argument> arguments, Device& device, Host& host);
+  /// What a call with these arguments would run, which it compiles if need be.
+  std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.
   std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, int device, Host& host);
   /// What the latest call ran; null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 
- private:
   /// All that a launch plan depends on.
   using Signature = std::vector<int64_t>;
+  Signature signature_of(std::span<const Argument> arguments, int device) const;
+
+ private:
   struct SignatureHash {
     size_t operator()(const Signature& signature) const { return hash_range(0, signature); }
   };
   static constexpr size_t kSignaturesKept = 1024;
 
-  Signature signature_of(std::span<const Argument> arguments, int device) const;
-  std::vector<HostTensor> run(std::span<const Argument> arguments, Device& device, Host& host);
+  std::shared_ptr<const Program> found_or_compiled(std::span<const Argument> arguments, Device& device, Host& host);
 
   Fusion fusion_;
   Options options_;

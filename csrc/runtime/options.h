@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "ir/parameters.h"
 #include "plan/plan.h"
 
 namespace nvfuser {
@@ -16,6 +17,7 @@ struct Options {
   /// Plans for this in place of the device.
   std::optional<Target> target;
   PlanHints hints;
+  CompileParams compile_params;
   /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
   std::set<std::string> dump;
 

@@ -1,7 +1,20 @@
 """A fusion compiler for NVIDIA GPUs: describe tensor maths, and run it as generated CUDA kernels."""
 
 from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils
-from ._C import DataType, ParallelType, stats
+from ._C import (
+    CacheOp,
+    CompileParams,
+    DataType,
+    HeuristicParams,
+    LaunchParams,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerType,
+    stats,
+)
 from ._caches import (
     FusionCache,
     disable_automatic_serialization,
@@ -9,23 +22,29 @@ from ._caches import (
     logger,
     serialize,
 )
-from ._enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
 from ._fuse import fuse
 from ._handles import Scalar, Tensor, Vector
 from ._layout import compute_contiguity, compute_tensor_descriptor
 from ._legacy import FusionDefinition, clone
 from ._report import report
+from ._sched import SchedulerHyperParameters
 from .nvfuser_version import __version__, version
 
 __all__ = [
     "CacheOp",
+    "CompileParams",
     "DataType",
     "FusionCache",
     "FusionDefinition",
+    "HeuristicParams",
+    "LaunchParams",
     "LoadStoreOpType",
     "MemoryType",
     "ParallelType",
+    "PointwiseParams",
+    "ReductionParams",
     "Scalar",
+    "SchedulerHyperParameters",
     "SchedulerType",
     "Tensor",
     "Vector",

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
-from . import _C, _options, _reference, _repro
+from . import _C, _options, _repro
 from ._caches import FusionCache
 from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
@@ -59,7 +59,7 @@ class Definition:
 
         Args:
             device: Where to run when no input says.
-            override_user_schedule: Has no effect, since every schedule is automatic.
+            override_user_schedule: Plan automatically, even if there is a `schedule` method.
             capture_debug_output: Keep what NVFUSER_DUMP asks for in `debug_output()`, and do not print it.
             print_repro: Print `repro_script_for(inputs)` first.
             profile: Not available yet.
@@ -68,6 +68,8 @@ class Definition:
             _disable_options: Names as in NVFUSER_DISABLE, for this call.
         """
         runner = self._runner or self._ready()
+        if hasattr(self, "schedule"):
+            runner = self._runner_for(inputs, device, override_user_schedule)
         executor = runner._plain
         if capture_debug_output or print_repro or profile or save_repro_inputs:
             if profile:
@@ -86,11 +88,11 @@ class Definition:
         if device is not None and (type(device) is not int or device < 0):
             device = device_index(device)
         outputs = executor.execute(inputs, device)
-        return _reference.evaluate(runner._fusion, inputs) if outputs is None else outputs
+        return runner._run_on_cpu(inputs, device) if outputs is None else outputs
 
     def compile_for(self, inputs: Sequence[Any], target: str = "sm_90") -> _C.Program:
         """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU."""
-        program = self._executor.compile_for(inputs, _C.Target(target))
+        program = self._runner_to_compile(inputs)._executor.compile_for(inputs, _C.Target(target))
         print(program.dump_text, end="")
         return program
 
@@ -117,6 +119,13 @@ class Definition:
 
     def _define(self) -> None:
         """Define the fusion at its first use, or say why it cannot run."""
+        raise NotImplementedError
+
+    def _runner_for(self, inputs: Sequence[Any], device: Device, override_user_schedule: bool) -> FusionExecutorCache:
+        """What `execute` runs if there is a `schedule` method."""
+        return self._ready()
+
+    def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
         raise NotImplementedError
 
     @property

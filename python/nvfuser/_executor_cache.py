@@ -17,7 +17,10 @@ def _cuda_text(program: _C.Program, intrinsic_code: bool) -> str:
 
 
 class FusionExecutorCache:
-    """Runs a copy of `fusion`, compiling for each new signature of inputs."""
+    """Runs a copy of `fusion`, compiling for each new signature of inputs.
+
+    Without `auto_schedule` it runs as it has been scheduled, and CPU tensors always run on the emulator.
+    """
 
     def __init__(
         self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True, *, _settings: _C.Options | None = None
@@ -26,8 +29,10 @@ class FusionExecutorCache:
             raise TypeError(f"FusionExecutorCache: expected a Fusion, but got {type(fusion).__name__}")
         self._fusion = Fusion(fusion)
         self._id = fusion_id
-        self._options = _options.switched(_settings or _options.from_environment(), frozenset(), frozenset())
-        self._options.auto_schedule &= auto_schedule
+        self._options = _C.Options(_settings or _options.from_environment())
+        self._is_as_scheduled = not (auto_schedule and self._options.auto_schedule)
+        if self._is_as_scheduled:
+            self._options = _C.options_as_scheduled(fusion, self._options)
         self._executor = _C.Executor(fusion, self._options)
         # Set while a call without options needs nothing but this executor.
         self._plain: _C.Executor | None = None if self._options.dump else self._executor
@@ -46,7 +51,7 @@ class FusionExecutorCache:
         if self._plain is None or _enable_options or _disable_options:
             return self._run(inputs, device, _enable_options, _disable_options)
         outputs = self._plain.execute(inputs, None if device is None else device_index(device))
-        return _reference.evaluate(self._fusion, inputs) if outputs is None else outputs
+        return self._run_on_cpu(inputs, device) if outputs is None else outputs
 
     def fusion(self) -> Fusion:
         """A copy of the fusion that this runs."""
@@ -83,6 +88,16 @@ class FusionExecutorCache:
         ready = self._executor.program_for(inputs, device_index(device))
         return ready or self._executor.compile_for(inputs, target_for(inputs))
 
+    def _prepare(self, inputs: Sequence[Any], constraints: _C.LaunchParams) -> None:
+        will_dump = self._options.dump and self._executor.program_for(inputs, None) is None
+        self._executor.prepare(inputs, None, constraints)
+        if will_dump:
+            print(self._program_for(inputs, None).dump_text, end="")
+
+    def _run_on_cpu(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
+        # The reference evaluator would pass over a schedule.
+        return self._run(inputs, device, (), ()) if self._is_as_scheduled else _reference.evaluate(self._fusion, inputs)
+
     def _run(
         self,
         inputs: Sequence[Any],
@@ -101,7 +116,7 @@ class FusionExecutorCache:
 
         index = device_index(device)
         will_dump = options.dump and executor.program_for(inputs, index) is None
-        outputs = (executor.emulate if "emulate" in on else executor.execute)(inputs, index)
+        outputs = (executor.emulate if "emulate" in on or self._is_as_scheduled else executor.execute)(inputs, index)
         if outputs is None:
             return _reference.evaluate(self._fusion, inputs)
         if will_dump and (program := executor.program_for(inputs, index)) is not None:

@@ -51,9 +51,9 @@ class Fusion(_C.Fusion):
         """Return `output` from every run or, with `alias_input`, write it into that input instead."""
         self._add_output(output, alias_input)
 
-    def print_kernel(self, compile_params: object = None) -> str:
+    def print_kernel(self, compile_params: _C.CompileParams | None = None) -> str:
         """The CUDA of its own schedule if it has one, or else of the planner, for inputs that it makes up."""
-        return _C.kernel_text(self)
+        return _C.kernel_text(self, compile_params or _C.CompileParams())
 
     def __eq__(self, other: object) -> bool:
         return digest(self) == digest(other) if isinstance(other, Fusion) else NotImplemented

@@ -12,12 +12,16 @@ from . import _printing, _segmentation
 from ._C import DataType, TensorView
 from ._caches import FusionCache
 from ._definition import Definition
+from ._devices import Device, device_index
+from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
 from ._handles import Scalar, Tensor, Vector, handles
 from ._operators import Operators
 from ._ops import inputs as declarations
+from ._sched import SchedOperators
 from ._spellings import respelled
-from ._validation import get_val_tolerances
+from ._user_schedules import UserSchedules
+from ._validation import check_inputs, get_val_tolerances
 
 
 class FusionDefinition(Definition):
@@ -25,6 +29,9 @@ class FusionDefinition(Definition):
 
     CUDA tensors run through generated kernels. CPU tensors run on the reference evaluator, or with
     NVFUSER_ENABLE=emulate through those same kernels on the emulator.
+
+    If it has a method `schedule()`, that runs once for each signature of inputs, and calls `self.sched` to
+    schedule a copy of the fusion. CPU tensors then always run on the emulator.
 
     Args:
         id: Start as the definition that has this id in the FusionCache.
@@ -34,11 +41,13 @@ class FusionDefinition(Definition):
     _module = "nvfuser"
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
-        # Unlike `schedule`, it changes results, so it cannot be passed over.
+        # It changes results, so it cannot be passed over.
         if hasattr(self, "multidevice_schedule"):
             raise NotImplementedError("multidevice_schedule: this nvfuser runs a fusion on one GPU")
         super().__init__()
         self.ops = Operators(self)
+        self.sched = SchedOperators(self)
+        self._schedules = UserSchedules()
         #: In a definition that `segment` made: for each input's and output's index, its index in the original.
         self.original_indices: dict[int, int] = {}
         self._max_length = max_length
@@ -162,23 +171,25 @@ class FusionDefinition(Definition):
 
     def last_cuda_code(self, intrinsic_code: bool = False, override_user_schedule: bool = False) -> str:
         """The kernels of the latest call; with `intrinsic_code`, the device functions that they use too."""
-        return self._ready()._last_cuda_code(intrinsic_code)
+        return self._latest_runner(override_user_schedule)._last_cuda_code(intrinsic_code)
 
     def cuda_code_for(
         self, inputs: Sequence[Any], intrinsic_code: bool = False, override_user_schedule: bool = False
     ) -> str:
         """The kernels for these inputs, as `last_cuda_code` gives them."""
-        return self._ready().get_cuda_kernel(inputs, intrinsic_code)
+        return self._runner_for(inputs, None, override_user_schedule, runs=False).get_cuda_kernel(
+            inputs, intrinsic_code
+        )
 
     def last_scheduled_fusion_ir(self, tensor_transforms: bool = False, override_user_schedule: bool = False) -> str:
         """The plan of each kernel of the latest call, in words."""
-        return self._ready().get_most_recent_scheduled_ir()
+        return self._latest_runner(override_user_schedule).get_most_recent_scheduled_ir()
 
     def scheduled_fusion_ir_for(
         self, inputs: Sequence[Any], tensor_transforms: bool = False, override_user_schedule: bool = False
     ) -> str:
         """The plan of each kernel for these inputs, in words."""
-        return self._ready().get_scheduled_ir(inputs)
+        return self._runner_for(inputs, None, override_user_schedule, runs=False).get_scheduled_ir(inputs)
 
     def __repr__(self) -> str:
         """A Python function that rebuilds this fusion exactly."""
@@ -191,6 +202,30 @@ class FusionDefinition(Definition):
         if not self._is_defined:
             with self:
                 self.definition()
+
+    def _runner_for(
+        self, inputs: Sequence[Any], device: Device, override_user_schedule: bool, runs: bool = True
+    ) -> FusionExecutorCache:
+        runner = self._ready()
+        if hasattr(self, "schedule") and not override_user_schedule:
+            key = self.schedule, runner._executor.signature_of(inputs, device_index(device))
+            runner = self._schedules.find(key, lambda: self._runner_to_compile(inputs))
+        if runs:
+            self._schedules.latest = runner
+        return runner
+
+    def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
+        automatic = self._ready()
+        if not hasattr(self, "schedule"):
+            return automatic
+        check_inputs(self._fusion, inputs)
+        with self._schedules.lock:
+            fusion = self.sched._run(self.schedule, inputs)
+        return FusionExecutorCache(fusion, automatic._id, auto_schedule=False, _settings=self._options)
+
+    def _latest_runner(self, override_user_schedule: bool) -> FusionExecutorCache:
+        latest = self._schedules.latest
+        return self._ready() if latest is None or override_user_schedule else latest
 
     def _become(self, fusion: Fusion) -> None:
         with self:

@@ -53,9 +53,7 @@ def switches(enable: Iterable[str], disable: Iterable[str]) -> tuple[frozenset[s
 
 
 def switched(options: _C.Options, on: frozenset[str], off: frozenset[str]) -> _C.Options:
-    changed = _C.Options()
-    for name in ("auto_schedule", "target", "hints", "dump"):
-        setattr(changed, name, getattr(options, name))
+    changed = _C.Options(options)
     for name in DISABLE:
         setattr(changed, name, name in on or (getattr(options, name) and name not in off))
     return changed

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _C, _library, _random
 from ._dtypes import TO_TORCH
 from ._reference_ops import compute, convert
+from ._reference_partials import with_logical_axes
 
 _VIEWS = {"broadcast", "broadcast_in_dim", "expand", "permute", "reshape", "select", "slice", "squeeze"}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -41,7 +42,10 @@ def _apply(expr: _C.Expr, operands: list[Tensor], random_state: Sequence[Tensor]
         return _call_library(expr, operands)
     if name.startswith("random_") and attributes[0] >= 0:
         operands = [random_state[0], random_state[1] + attributes[0], *operands[2:]]
-    return [compute(name, attributes, operands, TO_TORCH[expr.outputs()[0].dtype()])]
+    result = expr.output(0)
+    if isinstance(result, _C.TensorView) and result.has_root():
+        operands = [with_logical_axes(operands[0], result, name)]
+    return [compute(name, attributes, operands, TO_TORCH[result.dtype()])]
 
 
 def _only_views_input(value: _C.Val) -> bool:

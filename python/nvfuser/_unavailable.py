@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-_PARAMETERS = ("CompileParams", "HeuristicParams", "LaunchParams", "MatmulParams", "PointwiseParams", "ReductionParams")
 _PROFILES = ("FusionProfile", "KernelProfile")
 
 
@@ -15,15 +14,7 @@ def _stand_ins(feature: str, *names: str) -> dict[str, type]:
     return {name: type(name, (), {"__new__": refuse, "instance": classmethod(refuse)}) for name in names}
 
 
-_SHARED = _stand_ins("scheduling by hand", *_PARAMETERS) | _stand_ins("profiling", *_PROFILES)
+_SHARED = _stand_ins("the matmul scheduler", "MatmulParams") | _stand_ins("profiling", *_PROFILES)
 
-LEGACY = (
-    _SHARED
-    | _stand_ins("running on more than one GPU", "Communicator", "DeviceMesh", "DistributedTensor")
-    | _stand_ins("scheduling by hand", "SchedulerHyperParameters")
-)
-DIRECT = (
-    _SHARED
-    | _stand_ins("scheduling by hand", "KernelExecutor")
-    | _stand_ins("profiling", "PythonProfiler", "get_fusion_profile", "reset_profiler")
-)
+LEGACY = _SHARED | _stand_ins("running on more than one GPU", "Communicator", "DeviceMesh", "DistributedTensor")
+DIRECT = _SHARED | _stand_ins("profiling", "PythonProfiler", "get_fusion_profile", "reset_profiler")

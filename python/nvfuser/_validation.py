@@ -56,6 +56,10 @@ def sizes_at_run_time(fusion: _C.Fusion, tensors: Sequence[Val], inputs: Sequenc
 
 
 def _terms_per_result(expr: _C.Expr, operand_sizes: list[int]) -> int:
+    result = expr.output(0)
+    if isinstance(result, TensorView) and result.has_root():  # at most, since it is the partial result of an rfactor
+        axes = zip(operand_sizes, result.get_root_domain(), strict=True)
+        return math.prod(size for size, axis in axes if axis.is_reduction())
     if expr.op_name() in ("sum", "prod"):
         return math.prod(operand_sizes[axis] for axis in expr.attributes())
     return max(operand_sizes, default=1)

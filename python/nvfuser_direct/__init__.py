@@ -1,36 +1,67 @@
 """nvFuser's newer Python interface, whose values are the IR's own. It shares its compiler and caches with `nvfuser`."""
 
 from nvfuser import DataType, ParallelType, __version__, _unavailable, compute_tensor_descriptor, stats, version
-from nvfuser._C import Expr, IdMappingMode, IterDomain, Statement, TensorView, Val
+from nvfuser._C import (
+    CacheOp,
+    CompileParams,
+    Expr,
+    HeuristicParams,
+    IdMappingMode,
+    IterDomain,
+    LaunchParams,
+    LoadStoreOpType,
+    MemoryType,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerType,
+    Statement,
+    TensorDomain,
+    TensorView,
+    Val,
+)
 from nvfuser._caches import LRUCache
-from nvfuser._enums import CacheOp, CommunicatorBackend, LoadStoreOpType, MemoryType, SchedulerType
+from nvfuser._enums import CommunicatorBackend
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion, FusionGuard
 from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
 
-from . import idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils
+from . import idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils, schedule
 from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
+from ._expr_kinds import BroadcastOp, Merge, ReshapeOp, Split, SqueezeOp
+from ._kernel_executor import KernelExecutor
 from ._lru_fusion_cache import LruFusionCache
 from .multidevice import execute_with_dtensors
 
 __all__ = [
+    "BroadcastOp",
     "CacheOp",
     "CommunicatorBackend",
+    "CompileParams",
     "DataType",
     "Expr",
     "Fusion",
     "FusionDefinition",
     "FusionExecutorCache",
     "FusionGuard",
+    "HeuristicParams",
     "IdMappingMode",
     "IterDomain",
+    "KernelExecutor",
     "LRUCache",
+    "LaunchParams",
     "LoadStoreOpType",
     "LruFusionCache",
     "MemoryType",
+    "Merge",
     "ParallelType",
+    "PointwiseParams",
+    "ReductionParams",
+    "ReshapeOp",
     "SchedulerType",
+    "Split",
+    "SqueezeOp",
     "Statement",
+    "TensorDomain",
     "TensorView",
     "Val",
     "__version__",
@@ -45,6 +76,7 @@ __all__ = [
     "nvfuser_direct_version",
     "ops",
     "pytorch_utils",
+    "schedule",
     "stats",
     "translate_fusion",
     "validate_with_auto_inferred_outputs",

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 import torch
 
-from nvfuser import _printing
-from nvfuser._C import DataType, TensorView, Val
+from nvfuser import _C, _printing
+from nvfuser._C import DataType, HeuristicParams, TensorView, Val
 from nvfuser._definition import Definition
 from nvfuser._devices import Device
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion, FusionGuard, active_fusion
 from nvfuser._ops.inputs import declaration_of
 from nvfuser._record import unwrapped
+from nvfuser._validation import Expectation
 
-from . import ops
+from . import ops, schedule
+from ._kernel_executor import KernelExecutor, as_scheduled
 
 _Self = TypeVar("_Self", bound="FusionDefinition")
 
@@ -31,6 +35,10 @@ class FusionDefinition(Definition):
 
     _module = "nvfuser_direct"
     ops = cast("ops._Operators", ops)
+    sched = schedule
+    #: What `manual_execute` runs. It exists once that has been called.
+    ke: KernelExecutor
+    _manual_params: HeuristicParams | None = None
 
     def __enter__(self: _Self) -> _Self:
         super().__enter__()
@@ -93,6 +101,37 @@ class FusionDefinition(Definition):
         """Execute and return the outputs; raise RuntimeError unless they are these, or the reference evaluator's."""
         return self._validated(inputs, reference_outputs, {"device": device, **kwargs})
 
+    def manual_execute(
+        self, inputs: Sequence[Any], heuristic_params: HeuristicParams | None = None
+    ) -> list[torch.Tensor]:
+        """Run the fusion as it had been scheduled at the first call. CPU tensors run on the emulator.
+
+        Args:
+            heuristic_params: A built-in scheduler's parameters, to run it by from this call on.
+        """
+        if self._runner is not None:
+            raise AssertionError("manual_execute: this FusionDefinition has run with execute; make another one")
+        if not hasattr(self, "ke") or not (heuristic_params is None or heuristic_params == self._manual_params):
+            self._require_defined()
+            fusion = Fusion(self.fusion)
+            if heuristic_params is not None:
+                _C.apply_scheduler(fusion, heuristic_params)
+            executor = KernelExecutor()
+            executor._options = self._options
+            executor.compile(fusion, inputs)
+            self.ke, self._manual_params = executor, copy.copy(heuristic_params)
+        return self.ke.run(inputs)
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None
+    ) -> list[torch.Tensor]:
+        """As `validate`, with `manual_execute`."""
+        self._require_defined()
+        expectation = Expectation(self.fusion, inputs, reference_outputs)
+        outputs = self.manual_execute(inputs)
+        expectation.check(outputs)
+        return outputs
+
     def validate_definition(self) -> tuple[bool, str | None]:
         """Whether there is a fusion to run, and if not, why."""
         if self._is_open:
@@ -110,7 +149,22 @@ class FusionDefinition(Definition):
     def _function_name(self) -> str:
         return "nvfuser_fusion"
 
+    def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
+        if hasattr(self, "ke") and self.ke._runner is not None:
+            return self.ke._runner
+        if self._runner is not None or not _C.is_scheduled(self.fusion):
+            return self._ready()
+        self._require_defined()
+        return as_scheduled(self.fusion, self._options)
+
     def _define(self) -> None:
+        if hasattr(self, "ke"):
+            raise AssertionError("execute: this FusionDefinition has run with manual_execute; make another one")
+        self._require_defined()
+        if _C.is_scheduled(self.fusion):
+            warnings.warn("execute plans automatically; manual_execute follows this fusion's schedule", stacklevel=4)
+
+    def _require_defined(self) -> None:
         is_valid, reason = self.validate_definition()
         if not is_valid:
             raise NotImplementedError(reason)

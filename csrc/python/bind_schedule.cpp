@@ -1,0 +1,174 @@
+// Scheduling by hand.
+
+#include <pybind11/native_enum.h>
+
+#include <algorithm>
+#include <array>
+
+#include "ir/require.h"
+#include "python/bindings.h"
+#include "schedule/inlining.h"
+#include "schedule/propagation.h"
+
+namespace nvfuser::python {
+namespace {
+
+using namespace py::literals;
+using Tensors = std::vector<TensorView*>;
+
+/// In the order of ParallelType.
+constexpr std::array kParallelTypes = {"serial", "unroll", "vectorize", "block_x",  "block_y", "block_z",
+                                       "grid_x", "grid_y", "grid_z",    "unswitch", "mma",     "tma",
+                                       "mesh_x", "mesh_y", "mesh_z",    "stream"};
+
+/// `names` are in the order of the members.
+template <class Enum>
+void bind_enum(py::module_& module, const char* name, std::initializer_list<const char*> names) {
+  py::native_enum<Enum> bound(module, name, "enum.Enum");
+  for (uint8_t i = 0; const char* member : names) bound.value(member, static_cast<Enum>(i++));
+  bound.finalize();
+}
+
+void bind_enums(py::module_& module) {
+  py::enum_<ParallelType> parallel_type(module, "ParallelType");
+  for (uint8_t i = 0; const char* name : kParallelTypes) parallel_type.value(name, static_cast<ParallelType>(i++));
+  bind_enum<MemoryType>(module, "MemoryType", {"local", "shared", "global", "tensor", "symmetric"});
+  bind_enum<LoadStoreOpType>(module, "LoadStoreOpType", {"set", "load_matrix", "cp_async", "tma"});
+  bind_enum<CacheOp>(module, "CacheOp", {"unspecified", "all_levels", "streaming", "global"});
+}
+
+/// pybind11 makes a null pointer of None.
+template <class Node>
+const std::vector<Node*>& without_none(const char* argument, const std::vector<Node*>& nodes) {
+  if (std::ranges::count(nodes, nullptr) != 0) throw py::type_error(fmt::format("{} must not hold None", argument));
+  return nodes;
+}
+
+auto left_out(const char* message) {
+  return [message](const py::args&, const py::kwargs&) {
+    py::set_error(PyExc_NotImplementedError, message);
+    throw py::error_already_set();
+  };
+}
+
+void parallelize(IterDomain& axis, ParallelType type) {
+  NVF_REQUIRE(type <= ParallelType::Unswitch, "parallelize: ParallelType.{} is not available yet",
+              kParallelTypes.at(static_cast<size_t>(type)));
+  axis.parallelize(type);
+}
+
+void bind_axes(NodeClass<IterDomain, Val> axis) {
+  axis.def("get_parallel_type", &IterDomain::getParallelType)
+      .def("parallelize", &parallelize, "parallel_type"_a,
+           "Bind this loop to threads or blocks, or unroll or vectorize it.");
+}
+
+void bind_transforms(NodeClass<TensorView, Val> tensor) {
+  const auto split = [](bool is_inner) {
+    return [is_inner](TensorView& self, int64_t axis, int64_t factor) { return self.split(axis, factor, is_inner); };
+  };
+  tensor.def("axis", &TensorView::axis, "index"_a, "One of its loops.")
+      .def("get_loop_domain", &TensorView::getLoopDomain)
+      .def("split", &TensorView::split, "axis"_a, "factor"_a, "inner_split"_a = true,
+           "Make two loops of one; `factor` sizes the inner one, or without the flag the outer.")
+      .def("inner_split", split(true), "axis"_a, "factor"_a)
+      .def("outer_split", split(false), "axis"_a, "factor"_a)
+      .def(
+          "merge",
+          [](TensorView& self, int64_t outer, std::optional<int64_t> inner) {
+            return inner ? self.merge(outer, *inner) : self.merge(outer);
+          },
+          "axis_o"_a, "axis_i"_a = py::none(), "Make one loop of two; by default the second is the next one.")
+      .def("reorder", &TensorView::reorder, "old2new"_a, "Move these loops; the others keep their order.")
+      .def("rfactor", &TensorView::rFactor, "axes"_a, "Reduce these loops in a new producer, and return that.")
+      .def(
+          "swizzle", [](TensorView& self, int64_t x, int64_t y) { return self.swizzle(SwizzleType::XOR, x, y); }, "x"_a,
+          "y"_a, "Visit loop y in the order of x XOR y.")
+      .def("swizzle1d", left_out("swizzle1d: it serves several GPUs, and this nvfuser runs a fusion on one"))
+      .def("set_device_mesh", left_out("set_device_mesh: this nvfuser runs a fusion on one GPU"));
+}
+
+void bind_storage(NodeClass<TensorView, Val> tensor) {
+  tensor
+      .def(
+          "cache_after",
+          [](TensorView& self, LoadStoreOpType op_type, CacheOp cache_op, bool propagates,
+             const std::vector<Expr*>& uses) {
+            return self.cacheAfter(op_type, cache_op, propagates, without_none("cached_uses", uses));
+          },
+          "op_type"_a = LoadStoreOpType::Set, "cache_op"_a = CacheOp::Unspecified,
+          "propagate_allocation_domain"_a = true, "cached_uses"_a = py::list(),
+          "Return a copy for its consumers to read, or for those in `cached_uses`.")
+      .def("cache_before", &TensorView::cacheBefore, "op_type"_a = LoadStoreOpType::Set,
+           "Return a tensor that takes over its definition, and make this a copy of that.")
+      .def("cache_fork", &TensorView::cacheFork, "Return a copy that takes its place among the outputs.")
+      .def("get_memory_type", &TensorView::getMemoryType)
+      .def("set_memory_type", &TensorView::setMemoryType, "memory_type"_a)
+      .def("get_allocation_domain", &TensorView::getMaybeAllocationDomain)
+      .def(
+          "set_allocation_domain",
+          [](TensorView& self, const Domain& axes, const std::variant<bool, Contiguity>& contiguity) {
+            without_none("new_allocation_domain", axes);
+            std::visit([&](const auto& flags) { self.setAllocationDomain(axes, flags); }, contiguity);
+          },
+          "new_allocation_domain"_a, "new_contiguity"_a, "Store it with these axes, outermost first.")
+      .def("get_compute_at_position", &TensorView::getComputeAtPosition)
+      .def("inline_at", &TensorView::inlineAt, "pos"_a, "best_effort"_a = false,
+           "Share its first `pos` loops with its consumers; -1 is all of them.")
+      .def("compute_at", &TensorView::computeAt, "consumer"_a.none(false), "position"_a,
+           "Give it, and the tensors up to `consumer`, the first loops of `consumer`, and inline them there.");
+}
+
+void bind_propagation(py::module_& module) {
+  module.def(
+      "transform_like",
+      [](TensorView* reference, const Tensors& selected) {
+        scheduler_utils::transformAllLike(reference, without_none("selected_tensors", selected));
+      },
+      "reference_tv"_a.none(false), "selected_tensors"_a = py::list(),
+      "Give these tensors, or by default all, the loops of `reference_tv`.");
+  module.def(
+      "parallelize_like",
+      [](TensorView* reference, int64_t pos, const Tensors& selected, const std::unordered_set<ParallelType>& types,
+         bool propagate_padding) {
+        scheduler_utils::parallelizeAllLike(reference, pos, without_none("selected_tensors", selected), types,
+                                            propagate_padding);
+      },
+      "reference_tv"_a.none(false), "pos"_a = -1, "selected_tensors"_a = py::list(),
+      "selected_parallel_types"_a = py::set(), "propagate_padding"_a = true,
+      "Bind the loops of these tensors, or by default all, as the first `pos` of `reference_tv` are bound.");
+  module.def(
+      "bounded_transform_backward",
+      [](TensorView* from, int64_t pos, const Tensors& to, bool propagate_parallel_type) {
+        scheduler_utils::boundedTransformBackward(from, pos, without_none("to", to), propagate_parallel_type);
+      },
+      "from"_a.none(false), "pos"_a, "to"_a, "propagate_parallel_type"_a = false,
+      "Give a tensor's producers, back to those in `to`, its first `pos` loops.");
+  module.def(
+      "inline_most",
+      [](const Tensors& selected) {
+        selected.empty() ? inlineMost() : inlineMost(without_none("selected_tensors", selected));
+      },
+      "selected_tensors"_a = py::list(), "Inline these tensors, or all of the active fusion, as far as each can be.");
+  module.def(
+      "inline_at",
+      [](TensorView* reference, int64_t pos, bool best_effort, const Tensors& selected) {
+        if (without_none("selected_tensors", selected).empty()) return inlineAllAt(reference, pos, best_effort);
+        inlineSelectedAt({selected.begin(), selected.end()}, reference, pos, best_effort);
+      },
+      "reference_tv"_a.none(false), "pos"_a = -1, "best_effort"_a = false, "selected_tensors"_a = py::list(),
+      "Inline these tensors, or by default all, in the first `pos` loops of `reference_tv`.");
+  module.def("warp_specialize", left_out("warp_specialize: warp specialisation is left out of this nvfuser"));
+}
+
+}  // namespace
+
+void bind_schedule(py::module_& module) {
+  bind_enums(module);
+  bind_axes(module.attr("IterDomain"));
+  bind_transforms(module.attr("TensorView"));
+  bind_storage(module.attr("TensorView"));
+  bind_propagation(module);
+}
+
+}  // namespace nvfuser::python
