@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import as_list, assert_close, assert_equal, sample
+from support import DEVICE, as_list, assert_close, assert_equal, sample
 
 import nvfuser
 import nvfuser_direct as direct
@@ -102,6 +102,7 @@ POINTWISE_EDITS = [
     ({"break_point": 2, "flip_grid_binding": True}, "grid 35 x 1 x 1", "blockIdx.x"),
     ({"break_point": 1, "flip_grid_binding": True, "bdimx": 64}, "grid 7 x 5 x 1", "blockIdx.y"),
     ({"break_point": 2, "split_block": True, "bdimy": 3}, "rows by 3 threads", "divide(thread, 32)"),
+    ({"break_point": 2, "split_block": True, "bdimx": 7}, "rows by 32 threads", "divide(thread, 7)"),
     ({"break_point": 2, "unroll_factor_outer": 4}, "rows by 1 threads x 4 steps", "row_step < 4"),
     ({"break_point": 2, "split_grid_y_dim": True}, "grid 1 x 35 x 1", "blockIdx.z"),
     ({"index_type": DataType.Int}, "7700 elements", "using Index = int64"),
@@ -137,6 +138,8 @@ REDUCTION_EDITS = [
 
 @pytest.mark.parametrize(("body", "edits", "in_plan"), REDUCTION_EDITS)
 def test_reduction_edit_takes_effect(body, edits, in_plan):
+    if "cluster_size" in edits and DEVICE == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs clusters")
     x = sample(11, 1000).round()
     fd = define(body, [x])
     params = edited(fd, [x], edits)
@@ -156,6 +159,7 @@ def test_reduction_edit_takes_effect(body, edits, in_plan):
         (ops.neg, {"unroll_factor_outer": 2}, "unroll_factor_outer: it needs a break_point"),
         (ops.neg, {"bdimy": 2}, "lparams.bdimy: it needs split_block"),
         (ops.neg, {"bdimx": 2048}, "lparams.bdimx: expected 1 to 1024"),
+        (ops.neg, {"bdimx": 7}, "lparams.bdimx: a block must be whole warps"),
         (ops.neg, {"gdimx": 3}, "lparams.gdimx: .* follows from"),
         (row_sum, {"bdimx": 3}, "lparams.bdimx: .* follows from"),
         (row_sum, {"threads_per_row": 48}, "threads_per_row: expected a power of two"),

@@ -1,6 +1,7 @@
 #include "plan/edits.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ir/require.h"
 #include "plan/plan.h"
@@ -27,6 +28,9 @@ int64_t power_of_two(const char* field, std::optional<int64_t> asked, int64_t ot
   return value;
 }
 
+/// The least number of times that this many threads make whole warps.
+int64_t to_fill_warps(int64_t threads) { return kWarp / std::gcd(threads, kWarp); }
+
 class Editor {
  public:
   Editor(Plan plan, const Graph& graph, const Workload& work, const Target& target)
@@ -47,6 +51,8 @@ class Editor {
     inner.threads = within("lparams.bdimx", edits.bdimx, inner.threads, target_.threads_per_block);
     NVF_REQUIRE(edits.split_block == true || edits.bdimy.value_or(1) == 1, "lparams.bdimy: it needs split_block");
     if (work_.columns > 1) tile_rows(edits);
+    NVF_REQUIRE(plan_.threads() % kWarp == 0, "lparams.bdimx: a block must be whole warps of {} threads, but it has {}",
+                kWarp, plan_.threads());
     keep_registers();
     if (work_.columns > 1) return plan_;
     for (const auto& [field, is_asked] : {std::pair("split_block", edits.split_block == true),
@@ -120,13 +126,14 @@ class Editor {
     const bool splits = edits.split_block == true;
     if (!edits.bdimx) {
       const int64_t useful = ceil_pow2(ceil_div(work_.columns, columns.lanes * columns.steps));
-      columns.threads = splits ? std::min(useful, kWarp) : std::min(std::max(useful, kWarp), columns.threads);
+      columns.threads = splits ? std::clamp(useful, to_fill_warps(edits.bdimy.value_or(kWarp)), kWarp)
+                               : std::min(std::max(useful, kWarp), columns.threads);
     }
     if (splits) {
       const int64_t room = target_.threads_per_block / columns.threads;
       NVF_REQUIRE(room > 1, "split_block: lparams.bdimx of {} leaves no threads for other rows", columns.threads);
-      rows.threads =
-          within("lparams.bdimy", edits.bdimy, std::clamp<int64_t>(kSplitBlock / columns.threads, 2, room), room);
+      const int64_t own = round_up(std::max<int64_t>(kSplitBlock / columns.threads, 2), to_fill_warps(columns.threads));
+      rows.threads = within("lparams.bdimy", edits.bdimy, std::min(own, room), room);
     }
     rows.steps = within("unroll_factor_outer", edits.unroll_factor_outer, 1, kMostSteps / columns.steps);
     // A thread finds the shift of one row.
