@@ -16,7 +16,7 @@ class BarrierPlacer {
     for (Statement& statement : block) {
       if (const Barrier* barrier = statement.as<Barrier>()) {
         pass(barrier->reach);
-      } else if (Loop* loop = statement.as<Loop>(); loop && loop->kind == LoopKind::Serial) {
+      } else if (Loop* loop = statement.as<Loop>(); loop && exchanges_within(statement)) {
         const auto if_skipped = pending_;
         // The second time round finds what one trip needs of the trip before.
         loop->body = rewrite(rewrite(std::move(loop->body)));
@@ -31,20 +31,34 @@ class BarrierPlacer {
 
  private:
   void pass(Space reach) {
-    std::erase_if(pending_, [&](const auto& entry) { return buffers_[entry.first].space <= reach; });
+    std::erase_if(pending_, [&](const auto& entry) { return buffers_[entry.first].reach() <= reach; });
+  }
+
+  bool is_meeting_place(BufferId id) const {
+    return buffers_[id].reach() == Space::Block || buffers_[id].reach() == Space::Grid;
+  }
+
+  /// Otherwise the trips of a loop need nothing of each other, and one barrier ahead of it serves them all.
+  bool exchanges_within(const Statement& loop) const {
+    std::map<BufferId, bool> first_uses;
+    bool exchanges = false;
+    for_each_access(loop, [&](BufferId buffer, bool is_write) {
+      if (is_meeting_place(buffer)) exchanges |= first_uses.emplace(buffer, is_write).first->second != is_write;
+    });
+    return exchanges;
   }
 
   void protect(const Statement& statement, Block& before) {
     std::map<BufferId, bool> uses;
     for_each_access(statement, [&](BufferId buffer, bool is_write) {
-      if (buffers_[buffer].space == Space::Block || buffers_[buffer].space == Space::Grid) uses[buffer] |= is_write;
+      if (is_meeting_place(buffer)) uses[buffer] |= is_write;
     });
     Space reach = Space::Local;
     for (const auto& [buffer, is_write] : uses) {
       const auto earlier = pending_.find(buffer);
       const bool must_wait =
           earlier != pending_.end() && (earlier->second || (is_write && !buffers_[buffer].is_alternating));
-      if (must_wait) reach = std::max(reach, buffers_[buffer].space);
+      if (must_wait) reach = std::max(reach, buffers_[buffer].reach());
     }
     if (reach != Space::Local) {
       before.push_back({Barrier{reach}});

@@ -20,7 +20,7 @@ struct Buffer {
   DataType dtype;
   Space space;
   int64_t elements = 0;
-  /// Of a tensor.
+  /// Of a tensor, and of shared memory that a schedule holds one in.
   NodeId node = -1;
   int64_t alignment = Node::kVectorBytes;
   bool is_output = false;
@@ -31,6 +31,10 @@ struct Buffer {
   int64_t fields = 1;
   /// Trips round a loop use its two halves in turn, so a write need not wait for the last trip's reads.
   bool is_alternating = false;
+  /// A tensor in which the threads of a block meet.
+  bool is_read_by_block = false;
+
+  Space reach() const { return is_read_by_block ? Space::Block : space; }
 };
 
 struct Value {
@@ -91,7 +95,8 @@ struct Store {
   Value value;
 };
 
-/// Moves `width` neighbours between a tensor and a local buffer in one access. A store may narrow floats.
+/// Moves `width` neighbours between a tensor or shared memory and a local buffer in one access. A store may narrow
+/// floats.
 struct VectorCopy {
   BufferId tensor;
   Index tensor_index;

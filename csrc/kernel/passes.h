@@ -7,7 +7,7 @@ namespace nvfuser::kir {
 /// Moves values and tests out of the loops that they do not depend on.
 Kernel hoist(Kernel kernel);
 
-/// Turns each vector loop that copies between a tensor and registers into the widest accesses that it can
+/// Turns each vector loop that copies between memory and registers into the widest accesses that it can
 /// prove aligned. A test that differs by lane is made once for the whole vector, with the loop kept for
 /// vectors that fail it. A guarded load may fill the lanes that fail with anything. Other vector loops are unrolled.
 /// Expects `hoist` to have run.

@@ -54,16 +54,16 @@ class Vectorizer {
   }
 
  private:
-  /// The store as a copy of one lane, if it is one between a tensor and registers.
+  /// The store as a copy of one lane, if it is one between memory and registers.
   std::optional<VectorCopy> as_copy(const Store& store) const {
-    const bool is_store = buffers_[store.buffer].space == Space::Tensor;
+    const bool is_store = buffers_[store.buffer].space != Space::Local;
     const Value* source = &store.value;
     if (is_store && source->kind == Value::Kind::Convert) source = source->operands.data();
     if (source->kind != Value::Kind::Load) return std::nullopt;
     VectorCopy copy = is_store ? VectorCopy{store.buffer, store.index, source->buffer, source->index, 1, true}
                                : VectorCopy{source->buffer, source->index, store.buffer, store.index, 1, false};
     const Space memory = buffers_[copy.tensor].space;
-    if ((memory != Space::Tensor && memory != Space::Staged) || buffers_[copy.local].space != Space::Local)
+    if (memory == Space::Local || memory > Space::Block || buffers_[copy.local].space != Space::Local)
       return std::nullopt;
     return copy;
   }

@@ -51,7 +51,7 @@ std::vector<bool> inputs_deciding_shapes(const Fusion& fusion, const std::vector
 
 class Binder {
  public:
-  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments) && {
+  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
     const std::vector<Expr*> exprs = fusion.exprs();
     graph_.nodes.reserve(3 * exprs.size());
     const std::vector<bool> deciding = inputs_deciding_shapes(fusion, exprs);
@@ -68,12 +68,16 @@ class Binder {
                                        .argument = static_cast<int>(i),
                                        .alignment = sizeof(int64_t)}));
     }
-    for (const Expr* expr : exprs) name(expr->output(0), bind_expr(*expr));
+    for (const Expr* expr : exprs) {
+      const NodeId id = name(expr->output(0), bind_expr(*expr));
+      if (!node_for_each_tensor || !expr->output(0)->isA<TensorView>()) continue;
+      graph_.nodes[nodes_[expr->output(0)] = graph_.add_copy(id)].tensor_name = expr->output(0)->name();
+    }
     bind_outputs(fusion, arguments.first(declared));
     BoundFusion bound{std::move(graph_), {}, count};
-    for (const Expr* expr : exprs) {
-      if (expr->kind() == OpKind::Reduce)
-        bound.reductions.emplace_back(nodes_.at(expr->output(0)), expr->output(0)->as<TensorView>());
+    if (!node_for_each_tensor) return bound;
+    for (const auto& [val, id] : nodes_) {
+      if (val->isA<TensorView>()) bound.tensors[val->as<TensorView>()] = id;
     }
     return bound;
   }
@@ -366,10 +370,10 @@ class Binder {
 
 }  // namespace
 
-BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments) {
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) {
   const bool has_generator = fusion.randomDraws() > 0 && arguments.size() == fusion.inputs().size() + 2;
   check_arguments(fusion, has_generator ? arguments.first(fusion.inputs().size()) : arguments);
-  return Binder().bind(fusion, arguments);
+  return Binder().bind(fusion, arguments, node_for_each_tensor);
 }
 
 std::vector<bool> decides_shapes(const Fusion& fusion) { return inputs_deciding_shapes(fusion, fusion.exprs()); }

@@ -7,15 +7,17 @@ namespace nvfuser {
 
 struct BoundFusion {
   Graph graph;
-  /// The node of each reduction in the fusion, for a hand schedule.
-  std::vector<std::pair<NodeId, const TensorView*>> reductions;
+  /// Filled by `node_for_each_tensor`.
+  std::unordered_map<const TensorView*, NodeId> tensors;
   size_t argument_count;
 };
 
 /// Gives every extent a number, and checks everything that the definition declares or implies.
 /// Of the scalar arguments it reads only those that `decides_shapes` marks. If the fusion draws from the host's
 /// generator, a seed and an offset may follow the arguments; without them, they are taken to be scalars.
-BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments);
+/// With `node_for_each_tensor`, even a tensor that changes nothing has a node to itself, as a hand schedule needs.
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments,
+                           bool node_for_each_tensor = false);
 
 /// For each input, whether it is a scalar that some size is computed from.
 std::vector<bool> decides_shapes(const Fusion& fusion);

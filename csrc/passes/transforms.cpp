@@ -43,20 +43,6 @@ Shape Transforms::transformed_shape() const {
   return shape;
 }
 
-std::vector<Index> Transforms::forward(std::span<const Index> coordinates) const {
-  Point point = point_in(from_, coordinates);
-  for (const Expr* step : steps_) {
-    const Index first = point.at(step->input(0));
-    if (step->kind() == OpKind::Merge) {
-      point[step->output(0)] = first * extents_.at(step->input(1)) + point.at(step->input(1));
-    } else {
-      point[step->output(0)] = first / extents_.at(step->output(1));
-      point[step->output(1)] = first % extents_.at(step->output(1));
-    }
-  }
-  return coordinates_in(to_, point);
-}
-
 IndexMap Transforms::backward(std::span<const Index> coordinates) const {
   Point point = point_in(to_, coordinates);
   Condition inside;

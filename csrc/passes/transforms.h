@@ -13,8 +13,6 @@ class Transforms {
   Transforms(Domain from, const Shape& shape, Domain to);
 
   Shape transformed_shape() const;
-  /// The coordinates in `to` of a point in `from`.
-  std::vector<Index> forward(std::span<const Index> coordinates) const;
   /// The coordinates in `from` of a point in `to`, which an uneven split may leave outside it.
   IndexMap backward(std::span<const Index> coordinates) const;
 

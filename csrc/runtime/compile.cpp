@@ -112,20 +112,31 @@ bool learn_from_spills(const Program& program, int64_t most_registers, Lessons& 
   return has_learnt;
 }
 
-Program scheduled(const Fusion& fusion, BoundFusion bound, const Options& options, const Target& target, Dump& dump) {
-  bound.graph = choose_layouts(return_views(std::move(bound.graph)));
-  const Schedule schedule = read_schedule(fusion, bound, target);
-  Assembler program(bound.graph, bound.argument_count);
-  if (!schedule.stages.empty())
-    program.add_kernel(finish(kir::lower(bound.graph, schedule), options.compile_params, dump), "scheduled by hand");
+Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, const Target& target, Dump& dump) {
+  const Graph& graph = fusion.graph;
+  Assembler program(graph, fusion.argument_count);
+  const Partition parts{.is_anchor = fusion.is_stored, .is_stored = fusion.is_stored};
+  for (const auto& step : fusion.steps) {
+    if (const auto* node = std::get_if<NodeId>(&step)) {
+      Workload work = flatten(graph, parts, segment_of(graph, *node, parts.is_anchor));
+      auto [plan, printed] = fitted(graph, work, target, {}, params, dump);
+      program.add_kernel(std::move(printed), describe(work, plan));
+      continue;
+    }
+    kir::PrintedKernel printed = finish(kir::lower(graph, std::get<Schedule>(step)), params, dump);
+    NVF_REQUIRE(printed.shared_bytes <= target.shared_bytes_per_block,
+                "with the totals that its reductions exchange, the schedule needs {} bytes of shared memory in a "
+                "block, but the GPU has {}",
+                printed.shared_bytes, target.shared_bytes_per_block);
+    program.add_kernel(std::move(printed), "scheduled by hand");
+  }
   return std::move(program).finish();
 }
 
 Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
                 Lessons& lessons, Dump& dump) {
-  BoundFusion bound = bind_arguments(fusion, arguments);
-  return options.auto_schedule ? planned(std::move(bound), options, target, lessons, dump)
-                               : scheduled(fusion, std::move(bound), options, target, dump);
+  return options.auto_schedule ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
+                               : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
 }
 
 void check_shared_memory(const Fusion& fusion, const Program& program) {

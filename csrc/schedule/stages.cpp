@@ -1,152 +1,217 @@
-#include "schedule/stages.h"
+// Which tensors are stages, and of which kernel.
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/require.h"
-#include "passes/transforms.h"
+#include "passes/bind.h"
+#include "passes/rewrites.h"
+#include "schedule/kernel_reader.h"
 
 namespace nvfuser {
 namespace {
 
-constexpr int64_t kMostHeldElements = 1024;
-constexpr int64_t kMostUnrolled = 256;
+using Tensor = const TensorView*;
 
 class ScheduleReader {
  public:
-  ScheduleReader(const Fusion& fusion, const BoundFusion& bound) : graph_(bound.graph), is_stage_(graph_.size()) {
-    NVF_REQUIRE(fusion.updates().empty(), "a fusion with in-place outputs cannot be scheduled by hand");
-    for (const Expr* expr : fusion.exprs()) {
-      NVF_REQUIRE(expr->kind() != OpKind::Scan && expr->kind() != OpKind::Scatter && expr->kind() != OpKind::Library,
-                  "{} cannot be scheduled by hand", expr->opName());
-    }
-    for (const auto& [id, tensor] : bound.reductions) {
-      if (graph_[id].kind == NodeKind::Reduce) tensors_.emplace(id, tensor);
-    }
-    for (size_t i = 0; const Output& output : graph_.outputs) {
-      const Val* value = fusion.outputs()[i++];
-      if (!output.node || product(output.shape) == 0) continue;
-      NVF_REQUIRE(value->isA<TensorView>(), "a scheduled fusion's outputs must be tensors, but got {}",
-                  value->toString());
-      tensors_.emplace(*output.node, value->as<TensorView>());
-    }
-    for (const auto& entry : tensors_) is_stage_[entry.first] = true;
+  ScheduleReader(const Fusion& fusion, BoundFusion bound)
+      : tensors_(fusion),
+        tree_(share_loops(tensors_, &TensorView::getComputeAtPosition)),
+        nodes_(std::move(bound.tensors)),
+        result_{choose_layouts(return_views(std::move(bound.graph))), bound.argument_count} {
+    NVF_REQUIRE(tree_.problem.empty(), "{}", tree_.problem);
   }
 
-  Schedule read(const Target& target) && {
-    for (const auto& [id, tensor] : tensors_) size_launch(id, *tensor);
-    pad_block(target);
-    for (const auto& [id, tensor] : tensors_) schedule_.stages.push_back(read_stage(id, *tensor));
-    return std::move(schedule_);
+  ScheduledFusion read(const Target& target) && {
+    const std::vector<ParallelType> types = loop_types();
+    for (Tensor tensor : tensors_.tensors() | std::views::reverse) {
+      if (tensor->definition()) place(*tensor, types);
+    }
+    int kernels = 0;
+    for (Tensor tensor : tree_.order) kernels = std::max(kernels, classify(tensor) + 1);
+    for (int kernel = 0; kernel < kernels; ++kernel) add_kernel(kernel, target);
+    add_other_outputs();
+    result_.is_stored = marks(stored_);
+    return std::move(result_);
   }
 
  private:
-  Transforms loop_transforms(NodeId id, const TensorView& tensor) const {
-    const Shape& shape = domain_of(graph_, id);
-    NVF_REQUIRE(shape.size() == tensor.getLogicalDomain().size(),
-                "{} reduces nothing or repeats another output, which a schedule cannot express", tensor.toString());
-    return {tensor.getLogicalDomain(), shape, tensor.getLoopDomain()};
+  struct Role {
+    bool is_stage;
+    /// A reduction across blocks ends a kernel.
+    int kernel = 0;
+    /// How many loops a reader must be inside.
+    size_t scope = 0;
+  };
+
+  Graph& graph() { return result_.graph; }
+  bool is_empty(Tensor tensor) { return graph()[nodes_.at(tensor)].elements() == 0; }
+
+  std::vector<bool> marks(const std::vector<NodeId>& ids) {
+    std::vector<bool> flags(graph().size());
+    for (const NodeId id : ids) flags[id] = true;
+    return flags;
   }
 
-  void size_launch(NodeId id, const TensorView& tensor) {
-    const Shape extents = loop_transforms(id, tensor).transformed_shape();
-    for (int64_t axis = 0; axis < tensor.nDims(); ++axis) {
-      const ParallelType type = tensor.axis(axis)->getParallelType();
-      const bool is_unrolled = type == ParallelType::Unroll || type == ParallelType::Vectorize;
-      NVF_REQUIRE(!is_unrolled || (tensor.axis(axis)->extent()->constantInt() && extents[axis] <= kMostUnrolled),
-                  "{}: axis {} is {}, so it needs a constant extent of at most {}", tensor.toString(), axis, type,
-                  kMostUnrolled);
-      if (!is_launch_index(type)) continue;
-      NVF_REQUIRE(std::ranges::count(tensor.getLoopDomain(), type, &IterDomain::getParallelType) == 1,
-                  "{}: axis {} is not the only one bound to {}", tensor.toString(), axis, type);
-      NVF_REQUIRE(is_thread_index(type) || !tensor.axis(axis)->isReduction(),
-                  "{}: axis {} is reduced across blocks, which only automatic plans do", tensor.toString(), axis);
-      NVF_REQUIRE(extents[axis] < (type == ParallelType::BIDx ? int64_t{1} << 31 : 65536),
-                  "{}: axis {} has extent {}, too many for {}", tensor.toString(), axis, extents[axis], type);
-      schedule_.launch[type] =
-          std::max(schedule_.extent(type), is_thread_index(type) ? ceil_pow2(extents[axis]) : extents[axis]);
-    }
+  NodeId add_copy(NodeId id) {
+    const NodeId copy = graph().add_copy(id);
+    graph().nodes[copy].strides = row_major_strides(graph()[id].shape);
+    return copy;
   }
 
-  void pad_block(const Target& target) {
-    const int64_t others = schedule_.extent(ParallelType::TIDy) * schedule_.extent(ParallelType::TIDz);
-    const int64_t threads = schedule_.extent(ParallelType::TIDx) * others;
-    NVF_REQUIRE(
-        threads <= target.threads_per_block,
-        "the schedule needs {} threads in a block, with each index padded to a power of two, but the GPU has {}",
-        threads, target.threads_per_block);
-    if (threads < kWarp) schedule_.launch[ParallelType::TIDx] = kWarp / others;  // shuffles need whole warps
-  }
-
-  Stage read_stage(NodeId id, const TensorView& tensor) const {
-    const Transforms transforms = loop_transforms(id, tensor);
-    Stage stage{.node = id, .is_output = std::ranges::count(graph_.outputs, id, &Output::node) != 0};
-    std::vector<Index> positions;
-    for (int64_t axis = 0; const int64_t extent : transforms.transformed_shape()) {
-      const IterDomain* loop = tensor.axis(axis);
-      const ParallelType type = loop->getParallelType();
-      const bool is_bound = is_launch_index(type);
-      positions.push_back(Index::counter(is_bound ? format_as(type) : coordinate_name(axis, 'i'), extent));
-      stage.axes.push_back({positions.back(), extent, type, loop->isReduction()});
-      if (is_bound) stage.inside &= Condition::below(schedule_.position(type), Number::dynamic(extent));
-      if (!is_bound && !loop->isReduction() && graph_[id].kind == NodeKind::Reduce) {
-        stage.held_slot = stage.held_slot * extent + positions.back();
-        stage.held_elements *= extent;
-        NVF_REQUIRE(stage.held_elements <= kMostHeldElements,
-                    "{}: with axis {} serial, each thread would hold over {} results; parallelize it",
-                    tensor.toString(), axis, kMostHeldElements);
+  std::vector<ParallelType> loop_types() const {
+    std::vector<ParallelType> types(tree_.loop_count, ParallelType::Serial);
+    for (Tensor tensor : tree_.order) {
+      const LoopPath& path = tree_.paths.at(tensor);
+      for (int64_t axis = 0; axis < tensor->nDims(); ++axis) {
+        const ParallelType own = tensor->axis(axis)->getParallelType();
+        if (own == ParallelType::Serial || own == ParallelType::Unswitch) continue;
+        ParallelType& shared = types[path.loops[path.depths[axis]]];
+        NVF_REQUIRE(shared == ParallelType::Serial || shared == own,
+                    "{}: axis {} is {}, but a tensor that is inlined in that loop makes it {}", tensor->toString(),
+                    axis, own, shared);
+        shared = own;
       }
-      ++axis;
     }
-    const IndexMap map = transforms.backward(positions);
-    stage.inside &= map.valid;
-    stage.flow = evaluate(graph_, std::vector<Anchor>{{id, map.coordinates}}, is_stage_);
-    for (ValueId value = 0; value < stage.flow.size(); ++value) {
-      const Flow& load = stage.flow[value];
-      if (load.kind == FlowKind::Load && is_stage_[load.node]) stage.read_slots[value] = slot_read(load, tensor);
-    }
-    return stage;
+    return types;
   }
 
-  /// Where the reading thread holds an element of an earlier stage, which it must have computed itself.
-  Index slot_read(const Flow& load, const TensorView& reader) const {
-    const TensorView& tensor = *tensors_.at(load.node);
-    NVF_REQUIRE(graph_[load.node].kind == NodeKind::Reduce,
-                "{} reads the output {}; give that output a copy of its own", reader.toString(), tensor.toString());
-    std::vector<Index> logical;
-    for (size_t next = 0; const IterDomain* id : tensor.getLogicalDomain()) {
-      logical.push_back(id->isReduction() ? Index() : load.coordinates[next++]);
+  /// The consumer that makes the most trips through the loops that they share.
+  std::optional<Nest::Host> host_of(const TensorView& tensor, size_t scope) const {
+    const PlacedTensor* best = nullptr;
+    double most = 0;
+    for (Tensor consumer : scope > 0 ? tensors_.consumers(&tensor) : std::vector<TensorView*>()) {
+      double trips = 1;
+      for (size_t depth = 0; depth < scope; ++depth) trips *= static_cast<double>(placed_.at(consumer).extent(depth));
+      if (trips > most) std::tie(best, most) = std::pair(&placed_.at(consumer), trips);
     }
-    const std::vector<Index> positions = loop_transforms(load.node, tensor).forward(logical);
-    const Stage& producer = *std::ranges::find(schedule_.stages, load.node, &Stage::node);
-    Index slot;
-    for (size_t axis = 0; axis < positions.size(); ++axis) {
-      const ScheduledAxis& own = producer.axes[axis];
-      if (own.is_reduced) continue;
-      if (!is_launch_index(own.type)) slot = slot * own.extent + positions[axis];
-      NVF_REQUIRE(!is_launch_index(own.type) || positions[axis] == own.position,
-                  "{}: axis {} is bound to {}, but {} would read it from other threads; bind their axes alike",
-                  tensor.toString(), axis, own.type, reader.toString());
-    }
-    return slot;
+    return best ? std::optional<Nest::Host>({*best->tensor, best->nest}) : std::nullopt;
   }
 
-  const Graph& graph_;
-  std::vector<bool> is_stage_;
-  std::map<NodeId, const TensorView*> tensors_;
-  Schedule schedule_;
+  void place(const TensorView& tensor, const std::vector<ParallelType>& types) {
+    const NodeId node = nodes_.at(&tensor);
+    graph().nodes[node].strides = dense_strides(graph()[node].shape, tensor.memoryOrder());
+    const NodeId evaluated = is_reduction(tensor) ? add_copy(nodes_.at(tensors_.producers(&tensor)[0])) : node;
+    const LoopPath& path = tree_.paths.at(&tensor);
+    PlacedTensor placed{&tensor, node, evaluated, path,
+                        Nest(tensor, graph()[evaluated].shape, path, host_of(tensor, path.scope))};
+    Shape partials = graph()[node].shape;
+    partials.insert(partials.begin(), 1);
+    for (size_t depth = 0; depth < path.loops.size(); ++depth) {
+      placed.types.push_back(types[path.loops[depth]]);
+      if (placed.reduces(depth) && isParallelTypeBlockDim(placed.types[depth])) partials[0] *= placed.extent(depth);
+    }
+    if (partials[0] > 1) {
+      placed.partials = graph().add({.kind = NodeKind::Input,
+                                     .dtype = tensor.dtype(),
+                                     .shape = partials,
+                                     .strides = row_major_strides(partials)});
+      Node& total = graph().nodes[node];
+      total.kind = NodeKind::Reduce;
+      total.operands = {placed.partials};
+      total.op = &combiner_of(tensor.definition()->opName());
+      total.axes = {0};
+    }
+    placed_.emplace(&tensor, std::move(placed));
+  }
+
+  /// Whether nothing that the user asked for is lost if it is computed where it is used.
+  bool is_plain(const PlacedTensor& placed) const {
+    const TensorView& tensor = *placed.tensor;
+    if (tensor.getMemoryType() != MemoryType::Local || is_reduction(tensor)) return false;
+    for (int64_t axis = placed.path.inlined_axes; axis < tensor.nDims(); ++axis) {
+      if (placed.types[placed.path.depths[axis]] != ParallelType::Serial ||
+          std::ranges::count(tensor.getLogicalDomain(), tensor.axis(axis)) == 0)
+        return false;
+    }
+    return placed.path.inlined_axes < tensor.nDims() || tensors_.consumers(&tensor).size() <= 1;
+  }
+
+  /// Returns its kernel.
+  int classify(Tensor tensor) {
+    const PlacedTensor& placed = placed_.at(tensor);
+    Role role{};
+    for (Tensor producer : tensors_.producers(tensor)) {
+      if (!producer->definition()) continue;
+      const bool ends_kernel = placed_.at(producer).partials >= 0;
+      role.kernel = std::max(role.kernel, roles_.at(producer).kernel + ends_kernel);
+      if (!ends_kernel) role.scope = std::max(role.scope, roles_.at(producer).scope);
+    }
+    role.is_stage = !is_plain(placed) || role.scope > placed.path.scope;
+    if (role.is_stage) role.scope = placed.path.scope;
+    roles_[tensor] = role;
+    return role.kernel;
+  }
+
+  bool is_stored(Tensor tensor) const {
+    return tensor->getMemoryType() == MemoryType::Global || placed_.at(tensor).partials >= 0;
+  }
+
+  /// What an earlier kernel kept to itself is computed again.
+  void add_kernel(int kernel, const Target& target) {
+    std::unordered_set<Tensor> is_read;
+    std::vector<Tensor> stages;
+    for (Tensor tensor : tree_.order | std::views::reverse) {
+      const Role& role = roles_.at(tensor);
+      if (is_empty(tensor) || !(is_stored(tensor) ? role.kernel == kernel : is_read.contains(tensor))) continue;
+      is_read.insert(tensors_.producers(tensor).begin(), tensors_.producers(tensor).end());
+      if (role.is_stage) stages.push_back(tensor);
+    }
+    std::ranges::reverse(stages);
+    std::vector<bool> is_loaded = marks(stored_);
+    std::vector<Draft> drafts;
+    for (Tensor tensor : stages) {
+      drafts.push_back({placed_.at(tensor), is_stored(tensor)});
+      is_loaded[nodes_.at(tensor)] = true;
+      if (is_stored(tensor)) stored_.push_back(nodes_.at(tensor));
+    }
+    if (!drafts.empty()) result_.steps.emplace_back(read_kernel(graph(), std::move(drafts), is_loaded, target));
+    for (Tensor tensor : stages) {
+      if (placed_.at(tensor).partials >= 0) result_.steps.emplace_back(nodes_.at(tensor));
+    }
+  }
+
+  void leave_to_planner(NodeId id) {
+    if (graph()[id].elements() == 0 || std::ranges::count(stored_, id) != 0) return;
+    stored_.push_back(id);
+    result_.steps.emplace_back(id);
+  }
+
+  /// In-place outputs go last, and from copies, so that every read sees the inputs as they were.
+  void add_other_outputs() {
+    for (const Output& output : graph().outputs) {
+      if (!output.node) continue;
+      if (!output.destination) {
+        leave_to_planner(*output.node);
+      } else if (const NodeId value = graph()[*output.node].operands[0]; std::ranges::count(stored_, value) == 0) {
+        const NodeId copy = add_copy(value);
+        graph().nodes[*output.node].operands = {copy};
+        leave_to_planner(copy);
+      }
+    }
+    for (const Output& output : graph().outputs) {
+      if (output.node && output.destination) leave_to_planner(*output.node);
+    }
+  }
+
+  TensorGraph tensors_;
+  LoopTree tree_;
+  std::unordered_map<Tensor, NodeId> nodes_;
+  ScheduledFusion result_;
+  std::unordered_map<Tensor, PlacedTensor> placed_;
+  std::unordered_map<Tensor, Role> roles_;
+  std::vector<NodeId> stored_;
 };
 
 }  // namespace
 
-int64_t Schedule::extent(ParallelType type) const {
-  const auto found = launch.find(type);
-  return found == launch.end() ? 1 : found->second;
-}
-
-Index Schedule::position(ParallelType type) const { return Index::counter(format_as(type), extent(type)); }
-
-Schedule read_schedule(const Fusion& fusion, const BoundFusion& bound, const Target& target) {
-  return ScheduleReader(fusion, bound).read(target);
+ScheduledFusion read_schedule(const Fusion& fusion, std::span<const Argument> arguments, const Target& target) {
+  for (const Expr* expr : fusion.exprs()) {
+    NVF_REQUIRE(expr->kind() != OpKind::Scan && expr->kind() != OpKind::Scatter && expr->kind() != OpKind::Library,
+                "{} cannot be scheduled by hand", expr->opName());
+  }
+  return ScheduleReader(fusion, bind_arguments(fusion, arguments, /*node_for_each_tensor=*/true)).read(target);
 }
 
 }  // namespace nvfuser

@@ -3,50 +3,96 @@
 // A user's schedule, read into numbers and checked. It skips rewriting, partitioning and planning.
 
 #include <map>
+#include <variant>
 
-#include "passes/bind.h"
+#include "passes/arguments.h"
 #include "passes/dataflow.h"
 #include "plan/target.h"
+#include "schedule/loop_tree.h"
 
 namespace nvfuser {
 
-struct ScheduledAxis {
+struct ScheduledLoop {
   /// Its counter: the thread or block index if it is bound to one.
   Index position;
-  int64_t extent;
-  ParallelType type;
-  bool is_reduced;
+  Number extent = 1;
+  ParallelType type = ParallelType::Serial;
 };
 
-/// One loop nest, for a reduction or an output. Other values are computed where they are used.
+/// Somewhere that a stage leaves its results.
+struct Storage {
+  enum class Place : uint8_t { Registers, Shared, Global };
+
+  Place place;
+  /// The tensor, if it is Global.
+  NodeId node = -1;
+  int64_t elements = 0;
+  Index offset;
+  /// Where several threads have one element, only the first writes it.
+  Condition is_writer;
+  /// Some thread reads what another wrote.
+  bool threads_meet = false;
+};
+
+struct Totals {
+  const ElementwiseOp* combiner;
+  /// They start afresh inside this many loops, and have a slot for each position of `kept_loops`.
+  size_t depth;
+  std::vector<LoopId> kept_loops;
+  int64_t elements = 1;
+  Index slot;
+  /// The thread indices that are reduced.
+  std::vector<ParallelType> across;
+};
+
+/// A tensor that is computed in loops of its own, and not merely where it is used.
 struct Stage {
+  /// A load from the first storage of an earlier stage.
+  struct Read {
+    size_t stage;
+    Index offset;
+  };
+
   NodeId node;
-  std::vector<ScheduledAxis> axes;
-  /// One value, over the positions of the axes.
+  /// Outermost first. Stages that are inlined in each other start with the same ones.
+  std::vector<LoopId> loops;
+  /// How many of those are around its storage.
+  size_t scope;
+  /// One value, over the positions of the loops: the element, or for a reduction its operand. Empty if there is none.
   Dataflow flow;
-  /// Where the positions are inside the tensor.
-  Condition inside;
-  /// A thread holds its own results: one for each position of the serial, unreduced axes.
-  int64_t held_elements = 1;
-  Index held_slot;
-  /// For each load of an earlier stage's result, the slot that holds it.
-  std::map<ValueId, Index> read_slots;
-  bool is_output = false;
+  /// Where that value exists, and where the result does.
+  Condition computes;
+  Condition has_result;
+  std::optional<Totals> totals;
+  std::vector<Storage> storages;
+  std::map<ValueId, Read> reads;
+  /// The loads that its vectorized loop makes first, a vector at a time.
+  std::vector<ValueId> vector_loads;
 };
 
+/// One kernel.
 struct Schedule {
+  /// Producers first, and those in one loop together.
   std::vector<Stage> stages;
-  /// The extent of each thread and block index in use. Those of threads are padded to powers of two.
+  std::vector<ScheduledLoop> loops;
+  /// The extent of each thread and block index in use.
   std::map<ParallelType, int64_t> launch;
+  bool starts_early = false;
 
-  Index position(ParallelType type) const;
-  int64_t extent(ParallelType type) const;
+  Index position(ParallelType type) const { return Index::counter(format_as(type), extent(type)); }
+  int64_t extent(ParallelType type) const { return launch.contains(type) ? launch.at(type) : 1; }
 };
 
-constexpr bool is_thread_index(ParallelType type) { return ParallelType::TIDx <= type && type <= ParallelType::TIDz; }
-constexpr bool is_launch_index(ParallelType type) { return isParallelTypeThread(type); }
+struct ScheduledFusion {
+  Graph graph;
+  size_t argument_count;
+  /// Each is a kernel as scheduled, or a node that is left to the planner: the end of a reduction across blocks, an
+  /// output that no schedule describes, or the copy of an in-place output to its input.
+  std::vector<std::variant<Schedule, NodeId>> steps;
+  std::vector<bool> is_stored;
+};
 
 /// Refuses, naming the tensor and axis, a schedule that would change the result or cannot be launched.
-Schedule read_schedule(const Fusion& fusion, const BoundFusion& bound, const Target& target);
+ScheduledFusion read_schedule(const Fusion& fusion, std::span<const Argument> arguments, const Target& target);
 
 }  // namespace nvfuser

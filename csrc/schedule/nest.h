@@ -1,0 +1,78 @@
+#pragma once
+
+// One tensor's transforms in numbers: how the positions of its loops give its coordinates, and the reverse.
+
+#include "index/index_map.h"
+#include "schedule/loop_tree.h"
+
+namespace nvfuser {
+
+/// A tensor that is inlined in a larger consumer takes over that one's steps to the loops they share, and so is
+/// computed again for each position on the axes that it lacks.
+class Nest {
+ public:
+  /// Numbers the axes at every step. A root axis of size 1 is `kUnit`, and so is all that is made of it alone.
+  using Axis = int32_t;
+  static constexpr Axis kUnit = -1;
+
+  struct Host {
+    const TensorView& tensor;
+    const Nest& nest;
+  };
+
+  /// Where the loops are at one moment.
+  struct Point {
+    std::vector<Index> values;
+    /// Where that is inside the logical domain, and inside the root domain too. Uneven splits overshoot.
+    Condition in_logical;
+    Condition in_root;
+  };
+
+  /// `host` is the consumer whose loops it follows, if it is inlined.
+  Nest(const TensorView& tensor, const Shape& root_shape, const LoopPath& path, const std::optional<Host>& host);
+
+  /// The axis that each loop of its path counts.
+  const std::vector<Axis>& loops() const { return loops_; }
+  Number extent(Axis axis) const { return axis == kUnit ? 1 : extents_[axis]; }
+
+  /// From a position for each loop.
+  Point backward(std::span<const Index> positions) const;
+  /// The value of each axis at an element, spelt as far as can be as `reader` spells it at `point`.
+  std::vector<Index> forward(std::span<const Index> coordinates, const Nest& reader, const Point& point) const;
+  std::vector<Index> root_coordinates(const Point& point) const;
+  /// Without the reduced ones.
+  std::vector<Index> coordinates(const Point& point) const;
+
+  /// The axes that tell apart the elements of the loops `is_kept`, outermost in memory first. They are those of the
+  /// allocation domain, if `allocation` has any, but taken apart where a kept loop and another share one.
+  std::vector<Axis> storage_axes(const std::vector<bool>& is_kept, const Domain& allocation) const;
+
+ private:
+  struct Step {
+    OpKind kind;
+    std::vector<Axis> in;
+    std::vector<Axis> out;
+    SwizzleType swizzle = SwizzleType::NoSwizzle;
+  };
+
+  Axis add_axis(Number extent, bool is_lacking = false);
+  const Step* step_from(Axis axis) const;
+  /// What an axis has become by merges with axes that this tensor lacks.
+  Axis widened(Axis axis) const;
+  void add_step(const Expr& transform, bool keeps_units);
+  /// Returns this tensor's axis, if it has one, for each of the loops that they share.
+  std::vector<Axis> follow(const Host& host, size_t shared_loops);
+  void apply(const Step& step, std::vector<Index>& values) const;
+  [[noreturn]] void refuse_inlining() const;
+
+  const TensorView* tensor_;
+  std::vector<Number> extents_;
+  std::vector<bool> is_lacking_;
+  std::vector<Step> steps_;
+  /// The first steps lead from the root domain to the logical one.
+  size_t root_steps_ = 0;
+  std::unordered_map<const Val*, Axis> axes_;
+  std::vector<Axis> loops_;
+};
+
+}  // namespace nvfuser

@@ -1,0 +1,97 @@
+// Which accesses of a vectorized loop are vectors.
+
+#include <algorithm>
+
+#include "ir/require.h"
+#include "schedule/kernel_reader.h"
+
+namespace nvfuser {
+namespace {
+
+class VectorChecker {
+ public:
+  VectorChecker(const Schedule& schedule, const Graph& graph, const PlacedTensor& placed, Stage& stage)
+      : schedule_(schedule), graph_(graph), placed_(placed), stage_(stage), loop_(schedule.loops[stage.loops.back()]) {}
+
+  void check() && {
+    NVF_REQUIRE(lanes() == floor_pow2(lanes()), "{} is vectorized, so its extent must be a power of two, but it is {}",
+                named(), lanes());
+    bool stores = false;
+    for (const Storage& storage : stage_.storages) {
+      if (storage.place == Storage::Place::Registers || !storage.offset.mentions(lane())) continue;
+      require_vector(storage.offset, placed_.node, "its own elements");
+      stores = true;
+    }
+    bool gathers = false;
+    for (ValueId id = 0; id < stage_.flow.size(); ++id) gathers |= !choose(id);
+    NVF_REQUIRE(!gathers || stores || !stage_.vector_loads.empty(),
+                "{} is vectorized, but the elements that it reads along that axis are not neighbours in memory",
+                named());
+  }
+
+ private:
+  const std::string& lane() const { return loop_.position.name(); }
+  int64_t lanes() const { return loop_.extent.value; }
+  std::string named() const { return placed_.named(stage_.loops.size() - 1); }
+
+  bool is_aligned(const Index& offset, const Node& node) const {
+    const int64_t size = dataTypeSize(node.dtype);
+    const int64_t width = std::min(lanes(), Node::kVectorBytes / size);
+    return vector_width(offset, lane(), lanes(), std::max<int64_t>(node.alignment / size, 1)) == width;
+  }
+
+  void require_vector(const Index& offset, NodeId node, std::string_view what) const {
+    NVF_REQUIRE(is_contiguous(offset, lane(), lanes()),
+                "{} is vectorized by {}, but for these sizes and strides {} along it are not neighbours in memory",
+                named(), lanes(), what);
+    NVF_REQUIRE(is_aligned(offset, graph_[node]),
+                "{} is vectorized by {}, but for these sizes, strides and addresses {} make a misaligned vector",
+                named(), lanes(), what);
+  }
+
+  /// Returns false for a load from memory that must be made for each lane.
+  bool choose(ValueId id) {
+    const Flow& load = stage_.flow[id];
+    if (load.kind != FlowKind::Load) return true;
+    const auto read = stage_.reads.find(id);
+    const bool is_held = read != stage_.reads.end();
+    const Storage::Place place =
+        is_held ? schedule_.stages[read->second.stage].storages[0].place : Storage::Place::Global;
+    const Index& offset = is_held ? read->second.offset : load.index;
+    if (place == Storage::Place::Registers || !offset.mentions(lane())) return true;
+    if (stage_.flow.size() == 1 && !stage_.totals && stage_.storages.back().place == Storage::Place::Registers)
+      require_vector(offset, load.node, "the elements that it copies");
+    // A misaligned vector is cut out of two aligned ones, which only global memory is sure to have room for.
+    if (!load.gathered.empty() || !is_contiguous(offset, lane(), lanes()) ||
+        (is_held && !is_aligned(offset, graph_[load.node])))
+      return false;
+    stage_.vector_loads.push_back(id);
+    return true;
+  }
+
+  const Schedule& schedule_;
+  const Graph& graph_;
+  const PlacedTensor& placed_;
+  Stage& stage_;
+  const ScheduledLoop& loop_;
+};
+
+}  // namespace
+
+void check_vectors(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts) {
+  std::map<LoopId, const TensorView*> owners;
+  for (size_t number = 0; Stage& stage : schedule.stages) {
+    const PlacedTensor& placed = drafts[number++].placed;
+    for (size_t depth = 0; depth < stage.loops.size(); ++depth) {
+      if (schedule.loops[stage.loops[depth]].type != ParallelType::Vectorize) continue;
+      const auto [owner, is_first] = owners.emplace(stage.loops[depth], placed.tensor);
+      NVF_REQUIRE(is_first, "{} is vectorized, so {} cannot be inlined in it; parallelize before inlining",
+                  placed.named(depth), owner->second->toString());
+      NVF_REQUIRE(depth + 1 == stage.loops.size(), "{} is vectorized, so it must be the innermost",
+                  placed.named(depth));
+      VectorChecker(schedule, graph, placed, stage).check();
+    }
+  }
+}
+
+}  // namespace nvfuser
