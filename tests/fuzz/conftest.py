@@ -11,9 +11,11 @@ BATCH = 50
 def pytest_addoption(parser):
     group = parser.getgroup("fuzz")
     group.addoption("--fuzz-graphs", type=int, metavar="N", help="run N random graphs, and no other test")
-    group.addoption("--fuzz-seed", type=int, default=0, metavar="S", help="which random graphs to run")
+    group.addoption("--fuzz-seed", type=int, default=0, metavar="S", help="which random graphs or schedules to run")
     group.addoption("--fuzz-replay", metavar="SEED:OPS", help="run the one graph that a failure names")
     group.addoption("--fuzz-shrink", action="store_true", help="cut a failing graph down before reporting it")
+    group.addoption("--fuzz-schedules", type=int, metavar="N", help="run N random schedules, and no other test")
+    group.addoption("--fuzz-replay-schedule", type=int, metavar="SEED", help="run the one schedule that a failure names")
 
 
 def pytest_generate_tests(metafunc):
@@ -22,11 +24,19 @@ def pytest_generate_tests(metafunc):
         size = min(BATCH, (total + 1) // 2)
         batches = [(first, min(size, total - first)) for first in range(0, total, size)]
         metafunc.parametrize(("batch", "count"), batches)
+    if "seeds" in metafunc.fixturenames:
+        first = metafunc.config.getoption("fuzz_seed") * 10**7
+        seeds = range(first, first + (metafunc.config.getoption("fuzz_schedules") or 2 * BATCH))
+        if (replay := metafunc.config.getoption("fuzz_replay_schedule")) is not None:
+            seeds = [replay]
+        metafunc.parametrize("seeds", [seeds[start : start + 2 * BATCH] for start in range(0, len(seeds), 2 * BATCH)])
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("fuzz_graphs") or config.getoption("fuzz_replay"):
         items[:] = [item for item in items if "batch" in item.fixturenames]
+    elif config.getoption("fuzz_schedules") or config.getoption("fuzz_replay_schedule") is not None:
+        items[:] = [item for item in items if "seeds" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True)
@@ -39,10 +49,14 @@ def _one_thread():
 
 
 def pytest_terminal_summary(terminalreporter):
-    reached = Counter()
+    reached, schedules = Counter(), Counter()
     for outcome in ("passed", "failed"):
         for report in terminalreporter.stats.get(outcome, []):
             reached.update(dict(report.user_properties).get("fuzzed", {}))
+            schedules.update(dict(report.user_properties).get("schedules", {}))
+    if schedules:
+        terminalreporter.section("schedule fuzzer")
+        terminalreporter.line(", ".join(f"{count} {name}" for name, count in sorted(schedules.items())))
     if reached:
         plans = {name.removeprefix("plan: "): reached.pop(name) for name in sorted(reached) if name.startswith("plan")}
         terminalreporter.section("fuzzer")
