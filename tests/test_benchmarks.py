@@ -58,6 +58,12 @@ def test_models_are_measured_and_reported(tmp_path):
     assert "| llama, nvfuser |" in page.read_text()
 
 
+def test_hand_schedules_are_measured():
+    run = benchmark("--small", module="benchmarks.schedules")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count(" 9x72 |") == 4
+
+
 @pytest.mark.parametrize("name", ["softmax", "dropout_add_layer_norm"])
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.5, lambda y: y * torch.nan, torch.Tensor.float])
 def test_a_wrong_result_is_caught(name, spoil):

@@ -72,7 +72,6 @@ class Gang {
         warps_(threads_.size() / kWarp, {kWarp}),
         blocks_(blocks, {block_threads_}),
         everyone_{threads_.size()} {
-    NVF_ENSURE(block_threads_ % kWarp == 0);
     running = this;
     view.grid = {static_cast<unsigned>(shape.grid[0]), static_cast<unsigned>(shape.grid[1]),
                  static_cast<unsigned>(shape.grid[2])};
@@ -159,6 +158,7 @@ class Gang {
   void sync(Barrier& barrier) { wait(barrier, arrive(barrier)); }
 
   unsigned shuffle(unsigned word, int lane_mask) {
+    if (block_threads_ % kWarp != 0) fail_launch("it shuffles in a block that is not made of whole warps");
     Barrier& warp = warps_[current_ / kWarp];
     const size_t turn = warp.round % 2;
     threads_[current_].offered[turn] = word;

@@ -77,7 +77,7 @@ TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/
   });
   NVF_REQUIRE(!readers.empty(), "cacheAfter: nothing reads {}", toString());
   TensorView* cache = defineCopy(false);
-  if (!propagate_allocation_domain) {
+  if (!propagate_allocation_domain || cache->allocation_ == cache->logical_) {
     cache->setAllocationDomain(cache->logical_, true);
     cache->allocation_.clear();
   }

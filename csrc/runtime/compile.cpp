@@ -3,6 +3,7 @@
 #include "ir/require.h"
 #include "kernel/lower.h"
 #include "kernel/passes.h"
+#include "passes/bind.h"
 #include "passes/rewrites.h"
 #include "plan/column_sums.h"
 #include "plan/staging.h"

@@ -2,6 +2,8 @@
 
 // What the parts of `read_schedule` share.
 
+#include <algorithm>
+
 #include "schedule/nest.h"
 #include "schedule/stages.h"
 

@@ -207,6 +207,7 @@ std::vector<Index> Nest::coordinates(const Point& point) const {
 std::vector<Nest::Axis> Nest::storage_axes(const std::vector<bool>& is_kept, const Domain& allocation) const {
   constexpr int kKept = 1;
   constexpr int kDropped = 2;
+  constexpr int kSwizzle = 4;
   std::vector<int> feeds(extents_.size());
   std::vector<Axis> order;
   for (size_t depth = 0; depth < loops_.size(); ++depth) {
@@ -214,8 +215,11 @@ std::vector<Nest::Axis> Nest::storage_axes(const std::vector<bool>& is_kept, con
     feeds[loops_[depth]] = is_kept[depth] ? kKept : kDropped;
     if (allocation.empty()) order.push_back(loops_[depth]);
   }
+  // An allocation domain that only orders the logical axes does not undo a swizzle.
+  const bool only_orders = std::ranges::is_permutation(allocation, tensor_->getLogicalDomain());
   for (const Step& step : steps_ | std::views::reverse) {
-    for (const Axis in : step.in) feeds[in] = feeds[step.out[0]] | feeds[step.out.back()];
+    const int swizzles = only_orders && step.kind == OpKind::Swizzle ? kSwizzle : 0;
+    for (const Axis in : step.in) feeds[in] = feeds[step.out[0]] | feeds[step.out.back()] | swizzles;
   }
   for (size_t i = 0; i < allocation.size(); ++i) {
     NVF_REQUIRE(axes_.contains(allocation[i]),
@@ -225,7 +229,7 @@ std::vector<Nest::Axis> Nest::storage_axes(const std::vector<bool>& is_kept, con
   }
   for (const Step& step : steps_) {
     const auto is_listed = [&](Axis axis) { return std::ranges::count(order, axis) != 0; };
-    if (feeds[step.in[0]] != (kKept | kDropped) || std::ranges::none_of(step.in, is_listed)) continue;
+    if (feeds[step.in[0]] <= kDropped || std::ranges::none_of(step.in, is_listed)) continue;
     if (step.kind == OpKind::Swizzle) {
       for (size_t i = 0; i < 2; ++i) std::ranges::replace(order, step.in[i], step.out[i]);
       continue;

@@ -44,7 +44,8 @@ class Nest {
   std::vector<Index> coordinates(const Point& point) const;
 
   /// The axes that tell apart the elements of the loops `is_kept`, outermost in memory first. They are those of the
-  /// allocation domain, if `allocation` has any, but taken apart where a kept loop and another share one.
+  /// allocation domain, if `allocation` has any, but taken apart where a kept loop and another share one, or
+  /// where a swizzle comes of one.
   std::vector<Axis> storage_axes(const std::vector<bool>& is_kept, const Domain& allocation) const;
 
  private:

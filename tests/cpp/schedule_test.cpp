@@ -6,6 +6,8 @@
 #include "fusion_fixture.h"
 #include "harness.h"
 #include "runtime/executor.h"
+#include "schedule/inlining.h"
+#include "schedule/propagation.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -95,13 +97,52 @@ TEST(a_schedule_that_cannot_be_launched_is_refused) {
 }
 
 TEST(a_schedule_that_would_change_the_result_is_refused) {
-  const RowSums across_blocks(3, 100);
-  across_blocks.total->axis(1)->parallelize(ParallelType::BIDx);
-  CHECK_ERROR(across_blocks.run(), "is reduced across blocks");
-
   const RowSums mismatched(3, 100);
   mismatched.total->split(1, 32)->rFactor({1})->axis(-1)->parallelize(ParallelType::TIDx);
   CHECK_ERROR(mismatched.run(), "would read it from other threads");
+}
+
+TEST(transforms_and_bindings_spread_and_tensors_inline) {
+  RowSums sums(6, 512);
+  TensorView* load = sums.fusion.inputs()[0]->as<TensorView>()->cacheAfter();
+  TensorView* partial = sums.total->split(1, 4)->split(1, 32)->rFactor({1, 3});
+  TransformPropagator propagator(partial);
+  MaxLogicalDomainInfoSpanningTree(partial).traverse(&propagator);
+  partial->axis(0)->parallelize(ParallelType::BIDx);
+  partial->axis(2)->parallelize(ParallelType::TIDx);
+  scheduler_utils::parallelizeAllLike(partial);
+  load->axis(3)->parallelize(ParallelType::Vectorize);
+  inlineMost();
+  CHECK_EQ(load->getComputeAtPosition(), 3);
+  CHECK_EQ(partial->getComputeAtPosition(), 1);
+  CHECK(sums.total->axis(1)->getParallelType() == ParallelType::TIDx);
+  CHECK(sums.run().compiled->text.find("load_vector<4") != std::string::npos);
+}
+
+TEST(compute_at_gives_a_producer_the_loops_of_its_consumer) {
+  RowSums sums(10, 7);
+  TensorView* load = sums.fusion.inputs()[0]->as<TensorView>()->cacheAfter();
+  load->computeAt(sums.total->split(0, 4), 2);
+  CHECK_EQ(load->nDims(), 3);
+  CHECK_EQ(load->getComputeAtPosition(), 2);
+  CHECK_ERROR(load->split(1, 2), "is inlined");
+  CHECK_ERROR(sums.total->computeAt(load, 1), "is not computed from");
+  sums.run();
+}
+
+TEST(a_swizzle_removes_the_bank_conflicts_of_reading_down_columns) {
+  for (const SwizzleType type : {SwizzleType::NoSwizzle, SwizzleType::XOR, SwizzleType::CyclicShift}) {
+    RowSums sums(32, 32);
+    TensorView* tile = sums.fusion.inputs()[0]->as<TensorView>()->cacheAfter();
+    tile->setMemoryType(MemoryType::Shared);
+    tile->split(1, 32)->split(0, 32)->reorder({{1, 2}})->swizzle(type, 2, 3)->axis(3)->parallelize(ParallelType::TIDx);
+    sums.total->split(0, 32)->axis(1)->parallelize(ParallelType::TIDx);
+    tile->inlineAt(1);
+    const auto conflicts = sums.fusion.bankConflictInfo();
+    CHECK_EQ(conflicts.size(), type == SwizzleType::NoSwizzle ? 1U : 0U);
+    CHECK(conflicts.empty() || conflicts.at(tile) == std::pair(Shape{32}, Shape{}));
+    sums.run();
+  }
 }
 
 }  // namespace

@@ -137,6 +137,6 @@ def refusing(action, *arguments):
     try:
         return action(*arguments)
     except RuntimeError as error:
-        if "internal error" in str(error).lower():
+        if "a bug in nvfuser" in str(error):
             raise
         raise Refusal(str(error)) from None
