@@ -207,7 +207,7 @@ def test_bank_conflicts_follow_the_layout(arrange, ways):
     assert_equal(fd.manual_execute([x]), x.T)
 
 
-@pytest.mark.parametrize(("dtype", "ways"), [(DataType.Int8, 8), (DataType.Half, 16), (DataType.Double, 16)])
+@pytest.mark.parametrize(("dtype", "ways"), [(DataType.Char, 8), (DataType.Half, 16), (DataType.Double, 16)])
 def test_bank_conflicts_count_words_and_not_elements(dtype, ways):
     assert list(tiled_transpose(lambda tile: None, dtype).fusion.bank_conflict_info().values()) == [([ways], [])]
 
