@@ -265,7 +265,7 @@ BAD_SCHEDULES = {
     ),
     "needs 2048 threads in a block.*axis 1 takes 2000 of TIDx": lambda total: bind(total, "grid_x", "block_x"),
     "axis 1 is inside a reduced loop, so each thread would hold over 1024": lambda total: total.reorder({0: 1}),
-    "axis 1 makes each thread hold over 1024": lambda total: bind(operand(total).cache_after(), "grid_x"),
+    "axis 0 makes each thread hold over 1024": lambda total: operand(total).cache_after().split(1, 4),
     "axis 0 makes it outgrow the .* bytes of shared memory": lambda total: (
         operand(total).cache_after().set_memory_type(MemoryType.shared)
     ),

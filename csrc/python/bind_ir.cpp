@@ -114,8 +114,9 @@ void bind_ir(py::module_& module) {
       .def("vals", &Fusion::vals)
       .def("exprs", &Fusion::exprs)
       .def("all_tvs", &Fusion::allTvs)
-      .def("bank_conflict_info", [](const Fusion& self) { return self.bankConflictInfo(); },
-           "For each tensor in shared memory that has bank conflicts, the ways of its reads and of its writes.")
+      .def(
+          "bank_conflict_info", [](const Fusion& self) { return self.bankConflictInfo(); },
+          "For each tensor in shared memory that has bank conflicts, the ways of its reads and of its writes.")
       .def("print_transforms", &Fusion::transformsToString, "The transforms of each tensor's axes, as text.")
       .def("add_input", &Fusion::addInput, "input"_a)
       .def("add_output", &Fusion::addOutput, "output"_a)

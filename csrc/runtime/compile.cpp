@@ -136,8 +136,9 @@ Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, co
 
 Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
                 Lessons& lessons, Dump& dump) {
-  return options.auto_schedule ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
-                               : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
+  return options.auto_schedule
+             ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
+             : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
 }
 
 void check_shared_memory(const Fusion& fusion, const Program& program) {

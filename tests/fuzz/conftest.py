@@ -15,7 +15,9 @@ def pytest_addoption(parser):
     group.addoption("--fuzz-replay", metavar="SEED:OPS", help="run the one graph that a failure names")
     group.addoption("--fuzz-shrink", action="store_true", help="cut a failing graph down before reporting it")
     group.addoption("--fuzz-schedules", type=int, metavar="N", help="run N random schedules, and no other test")
-    group.addoption("--fuzz-replay-schedule", type=int, metavar="SEED", help="run the one schedule that a failure names")
+    group.addoption(
+        "--fuzz-replay-schedule", type=int, metavar="SEED", help="run the one schedule that a failure names"
+    )
 
 
 def pytest_generate_tests(metafunc):

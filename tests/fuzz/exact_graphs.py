@@ -44,7 +44,7 @@ class ExactGraph:
             if value is self.values[-1] or random.random() < 0.15:
                 self.output(value)
         if random.random() < 0.05:
-            self.update(random.choice(self.values))
+            self.update(random.choice([value for value in self.values if value.shape]))
 
     def declare(self, tensor):
         self.inputs.append(tensor)
@@ -97,12 +97,16 @@ class ExactGraph:
 
     def binary(self, x):
         alike = [value for value in self.values if value.shape == x.shape and value is not x]
-        return self.combine(x, self.random.choice(alike) if alike and self.random.random() < 0.6 else self.operand(x.shape))
+        return self.combine(
+            x, self.random.choice(alike) if alike and self.random.random() < 0.6 else self.operand(x.shape)
+        )
 
     def stretched(self, x):
         is_new = [self.random.random() < 0.5 for _ in x.shape]
         if self.random.random() < 0.3:
-            return self.combine(x, self.operand([1 if flag else size for flag, size in zip(is_new, x.shape, strict=True)]))
+            return self.combine(
+                x, self.operand([1 if flag else size for flag, size in zip(is_new, x.shape, strict=True)])
+            )
         smaller = self.operand([size for flag, size in zip(is_new, x.shape, strict=True) if not flag])
         return self.combine(x, self.spread(smaller, is_new))
 

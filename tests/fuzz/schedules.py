@@ -102,7 +102,9 @@ class Scheduler:
         if kind < 0.3 or not axes:
             self.transform(tensor)
         elif kind < 0.55:
-            self.random.choice(axes).parallelize(self.random.choice([*BLOCKS, *THREADS, *LOOPS, ParallelType.vectorize]))
+            self.random.choice(axes).parallelize(
+                self.random.choice([*BLOCKS, *THREADS, *LOOPS, ParallelType.vectorize])
+            )
         elif kind < 0.85:
             # Other threads take its elements, which shared memory can hand over.
             for axis in axes:
@@ -128,7 +130,7 @@ class Scheduler:
                 self.attempt(tensor.inline_at, self.random.randint(0, len(tensor.get_loop_domain())), self.chance(0.7))
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     pass
 
 

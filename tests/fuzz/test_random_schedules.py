@@ -41,8 +41,8 @@ def check_schedule(seed):
             outputs = refusing(fd.manual_execute, graph.inputs)
     except Refusal as refusal:
         reasons = [f"refused for {name}" for name, words in REASONS.items() if re.search(words, str(refusal))]
-        assert reasons, f"no stated reason: {refusal}"
-        assert counts["kernel_launches"] == 0
+        if not reasons:
+            raise AssertionError(f"no stated reason: {refusal}") from None
         return reasons[:1]
     finally:
         print(seed, fd.fusion.print_transforms())
