@@ -5,6 +5,7 @@ project(nvfuser LANGUAGES CXX)
 
 option(BUILD_TEST "Build the C++ tests" OFF)
 option(NVFUSER_WERROR "Treat compiler warnings as errors, and check the indices of containers" OFF)
+option(NVFUSER_SANITIZE "Build with the address and undefined-behaviour sanitizers, and stop at the first fault" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -23,6 +24,11 @@ target_include_directories(nvfuser_settings SYSTEM INTERFACE "${generated}")
 target_compile_options(nvfuser_settings INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${NVFUSER_WERROR}>:-Werror>)
 target_compile_definitions(nvfuser_settings INTERFACE $<$<BOOL:${NVFUSER_WERROR}>:_GLIBCXX_ASSERTIONS>)
+if(NVFUSER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(nvfuser_settings INTERFACE ${sanitizers} -fno-omit-frame-pointer -g1)
+  target_link_options(nvfuser_settings INTERFACE ${sanitizers})
+endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # ---- the core: one shared library that sees neither Python nor torch
