@@ -263,6 +263,8 @@ def test_older_generation_edits_parameters_and_hyperparameters():
         settings.vectorize_factor, settings.threads_per_block_max = 2, 64
         fd.sched.schedule(SchedulerType.inner_persistent)
 
+    assert_close(fd.execute([x]), x.softmax(1))
+    assert "x 4 lanes" in fd.last_scheduled_fusion_ir()
     for fd.schedule in (with_parameters, with_hyperparameters):
         assert_close(fd.execute([x]), x.softmax(1))
         assert "64 threads x 8 steps x 2 lanes" in fd.last_scheduled_fusion_ir()

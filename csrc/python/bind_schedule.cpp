@@ -39,7 +39,7 @@ void bind_enums(py::module_& module) {
 
 /// pybind11 makes a null pointer of None.
 template <class Node>
-const std::vector<Node*>& without_none(const char* argument, const std::vector<Node*>& nodes) {
+std::vector<Node*> without_none(const char* argument, std::vector<Node*> nodes) {
   if (std::ranges::count(nodes, nullptr) != 0) throw py::type_error(fmt::format("{} must not hold None", argument));
   return nodes;
 }

@@ -1,7 +1,6 @@
 // The built-in schedulers and their parameters.
 
 #include <pybind11/native_enum.h>
-#include <pybind11/operators.h>
 
 #include "python/torch_bridge.h"
 #include "runtime/heuristics.h"
@@ -18,7 +17,7 @@ void bind_launch_params(py::module_& module) {
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "gdimx"_a = -1, "gdimy"_a = -1,
            "gdimz"_a = -1, "bdimx"_a = -1, "bdimy"_a = -1, "bdimz"_a = -1)
       .def(py::init<const LaunchParams&>())
-      .def(py::self == py::self)
+      .def("__eq__", &LaunchParams::operator==, py::is_operator())
       .def("__repr__", &LaunchParams::toString);
   for (const auto& size : kLaunchSizes) {
     launch.def_property(
@@ -37,7 +36,7 @@ void bind_compile_params(py::module_& module) {
       .def_readwrite("maxrregcount", &CompileParams::maxrregcount)
       .def_readwrite("enable_magic_zero", &CompileParams::enable_magic_zero)
       .def_readwrite("enable_ptxas_verbose", &CompileParams::enable_ptxas_verbose)
-      .def(py::self == py::self)
+      .def("__eq__", &CompileParams::operator==, py::is_operator())
       .def("__repr__", &CompileParams::toString);
 }
 

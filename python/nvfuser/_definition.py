@@ -27,6 +27,8 @@ class Definition:
         self._fusion = Fusion()
         self._options = _options.from_environment()
         self._runner: FusionExecutorCache | None = None
+        # Set while every call runs `_runner`, as it does unless there is a `schedule` method.
+        self._only_runner: FusionExecutorCache | None = None
         self._is_open = False
         self._is_defined = False
         self._debug_output: str | None = None
@@ -67,9 +69,7 @@ class Definition:
             _enable_options: Names as in NVFUSER_ENABLE, for this call.
             _disable_options: Names as in NVFUSER_DISABLE, for this call.
         """
-        runner = self._runner or self._ready()
-        if hasattr(self, "schedule"):
-            runner = self._runner_for(inputs, device, override_user_schedule)
+        runner = self._only_runner or self._runner_for(inputs, device, override_user_schedule)
         executor = runner._plain
         if capture_debug_output or print_repro or profile or save_repro_inputs:
             if profile:
@@ -122,8 +122,8 @@ class Definition:
         raise NotImplementedError
 
     def _runner_for(self, inputs: Sequence[Any], device: Device, override_user_schedule: bool) -> FusionExecutorCache:
-        """What `execute` runs if there is a `schedule` method."""
-        return self._ready()
+        self._only_runner = self._ready()
+        return self._only_runner
 
     def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
         raise NotImplementedError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -191,6 +191,13 @@ class FusionDefinition(Definition):
         """The plan of each kernel for these inputs, in words."""
         return self._runner_for(inputs, None, override_user_schedule, runs=False).get_scheduled_ir(inputs)
 
+    if not TYPE_CHECKING:  # to which it would allow any attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "schedule":
+                self._only_runner = None
+
     def __repr__(self) -> str:
         """A Python function that rebuilds this fusion exactly."""
         return _printing.legacy_source(self._function_name(), self._fusion._record())
@@ -207,7 +214,9 @@ class FusionDefinition(Definition):
         self, inputs: Sequence[Any], device: Device, override_user_schedule: bool, runs: bool = True
     ) -> FusionExecutorCache:
         runner = self._ready()
-        if hasattr(self, "schedule") and not override_user_schedule:
+        if not hasattr(self, "schedule"):
+            self._only_runner = runner
+        elif not override_user_schedule:
             key = self.schedule, runner._executor.signature_of(inputs, device_index(device))
             runner = self._schedules.find(key, lambda: self._runner_to_compile(inputs))
         if runs:

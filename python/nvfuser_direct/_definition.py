@@ -67,7 +67,7 @@ class FusionDefinition(Definition):
     def fec(self, executor: FusionExecutorCache) -> None:
         if not isinstance(executor, FusionExecutorCache):
             raise TypeError(f"fec must be a FusionExecutorCache, but got {type(executor).__name__}")
-        self._runner = executor
+        self._runner = self._only_runner = executor
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
         """Declare a tensor input, with the arguments of `nvfuser.FusionDefinition.define_tensor`."""
