@@ -40,7 +40,7 @@ list(TRANSFORM device_library REPLACE ".+" "csrc/device/\\0.cuh")
 nvfuser_embed_files("${generated}/device_library.inc" ${device_library})
 nvfuser_embed_files("${generated}/emulator_prelude.inc" csrc/emulator/abi.h csrc/emulator/hardware_twin.cuh)
 
-set(core_patterns ir index ops passes plan schedule kernel runtime emulator)
+set(core_patterns ir index ops passes plan schedule kernel runtime emulator executors)
 list(TRANSFORM core_patterns REPLACE ".+" "csrc/\\0/*.cpp")
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 find_package(Threads REQUIRED)
@@ -48,6 +48,15 @@ add_library(nvfuser_codegen SHARED ${core_sources} "${generated}/device_library.
 target_link_libraries(nvfuser_codegen PUBLIC nvfuser_settings PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 install(TARGETS nvfuser_codegen LIBRARY DESTINATION nvfuser/lib)
+
+# ---- what C++ users build against
+
+install(CODE "
+  cmake_policy(VERSION 3.26)
+  include(\"${PROJECT_SOURCE_DIR}/cmake/InstallHeaders.cmake\")
+  nvfuser_install_headers(\"${PROJECT_SOURCE_DIR}\" \"${PROJECT_BINARY_DIR}/public_headers\"
+    \"\${CMAKE_INSTALL_PREFIX}/nvfuser/include/nvfuser\" ops/all_ops.h)")
+install(FILES cmake/NvfuserConfig.cmake DESTINATION nvfuser/share/cmake/Nvfuser)
 
 # ---- the Python module
 

@@ -16,7 +16,7 @@ from environment import BUILD, CORES, ROOT, succeeds
 CSRC = ROOT / "csrc"
 
 # A folder of csrc/ may include itself and the folders before it. index/ needs ir/ for its errors alone.
-LAYERS = ["ir", "index", "ops", "passes", "plan", "schedule", "kernel", "runtime", "emulator", "python"]
+LAYERS = ["ir", "index", "ops", "passes", "plan", "schedule", "kernel", "runtime", "emulator", "executors", "python"]
 # Outside headers that only one folder may see.
 CONFINED = {
     "python": re.compile(r"(pybind11|torch|ATen|c10)/.*|Python\.h"),
@@ -25,7 +25,7 @@ CONFINED = {
 
 
 def _cpp_files(*suffixes: str) -> list[Path]:
-    folders = (ROOT / name for name in ("csrc", "tests", "examples", "benchmarks"))
+    folders = (ROOT / name for name in ("csrc", "include", "tests", "examples", "benchmarks"))
     return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes)
 
 
@@ -44,7 +44,7 @@ def mypy() -> bool:
 
 
 def clang_format() -> bool:
-    return succeeds("clang-format", "--dry-run", "--Werror", *_cpp_files(".cpp", ".h", ".cuh"))
+    return succeeds("clang-format", "--dry-run", "--Werror", *_cpp_files(".cpp", ".cc", ".h", ".cu", ".cuh"))
 
 
 def _include_faults(file: Path) -> Iterator[str]:
@@ -100,7 +100,9 @@ def clang_tidy(sources: Iterable[Path] | None = None) -> bool:
             stamps[source].touch()
         return result.returncode == 0
 
-    stamps = {source: stamp_of(source) for source in sources or _cpp_files(".cpp")}
+    # Programs on torch are no part of the build, and its headers would take longer to check than all of ours.
+    built = [source for source in _cpp_files(".cpp") if source.resolve() in commands]
+    stamps = {source: stamp_of(source) for source in sources or built}
     stale = [source for source, stamp in stamps.items() if not stamp.exists()]
     print(f"Checking {len(stale)} files; {len(stamps) - len(stale)} are unchanged since they passed", flush=True)
     with ThreadPoolExecutor(CORES) as pool:

@@ -31,8 +31,12 @@ class TemporaryFolder {
     path_ = pattern;
   }
   ~TemporaryFolder() {
+    // Not remove_all: in a program that links torch 2.11, that name binds to a copy in libtorch that crashes.
+    std::error_code ended;
     std::error_code ignored;
-    fs::remove_all(path_, ignored);
+    for (fs::directory_iterator file(path_, ended); !ended && file != fs::end(file); file.increment(ended))
+      fs::remove(file->path(), ignored);
+    fs::remove(path_, ignored);
   }
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;

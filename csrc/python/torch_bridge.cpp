@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/require.h"
+#include "runtime/program.h"
 
 namespace nvfuser::python {
 namespace {
@@ -48,15 +49,6 @@ DataType from_dlpack(DLDataType type) {
     default:
       return Null;
   }
-}
-
-bool has_layout(const Argument& tensor, const TensorLayout& layout) {
-  if (tensor.dtype != layout.dtype || !std::ranges::equal(tensor.sizes, layout.sizes)) return false;
-  if (product(tensor.sizes) == 0) return true;
-  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
-    if (tensor.sizes[axis] > 1 && tensor.strides[axis] != layout.strides[axis]) return false;
-  }
-  return tensor.alignment() == Node::kVectorBytes;
 }
 
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "runtime/capture.h"
 #include "runtime/shared_library.h"
 
 namespace nvfuser {
@@ -23,6 +24,7 @@ namespace {
   X(cuModuleLoadData)           \
   X(cuModuleGetFunction)        \
   X(cuFuncSetAttribute)         \
+  X(cuStreamIsCapturing)        \
   X(cuLaunchKernelEx)
 
 struct Driver {
@@ -138,6 +140,12 @@ class Gpu final : public Device {
 };
 
 }  // namespace
+
+bool is_capturing(void* stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver().check(driver().cuStreamIsCapturing(static_cast<CUstream>(stream), &status), "querying a stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
 
 Device& gpu(int index) {
   static std::mutex mutex;

@@ -1,7 +1,9 @@
 #include "runtime/nvrtc_compiler.h"
 
+#include <link.h>
 #include <nvrtc.h>
 
+#include <array>
 #include <cctype>
 #include <memory>
 
@@ -30,14 +32,42 @@ std::vector<std::string>& candidates() {
   return libraries;
 }
 
-void* open_library() {
-  std::vector<std::string> tried = candidates();
+/// The folder of a library, if this process has loaded it.
+std::optional<fs::path> folder_of_loaded(const char* name) {
+  const std::unique_ptr<void, int (*)(void*)> library(dlopen(name, RTLD_LAZY | RTLD_NOLOAD), dlclose);
+  const link_map* loaded = nullptr;
+  if (!library || dlinfo(library.get(), RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return std::nullopt;
+  return fs::path(loaded->l_name).parent_path();
+}
+
+/// A version of NVRTC, and where pip puts it.
+struct Release {
+  const char* library;
+  const char* package;
+};
+
+std::vector<std::string> places_to_try() {
+  std::array<Release, 2> releases = {
+      {{"libnvrtc.so.13", "nvidia/cu13/lib"}, {"libnvrtc.so.12", "nvidia/cuda_nvrtc/lib"}}};
+  // The driver is known to run torch's version of CUDA, so that one goes first.
+  if (folder_of_loaded("libcudart.so.12")) std::swap(releases[0], releases[1]);
+  std::vector<std::string> places = candidates();
   const std::string cuda_home = environment("CUDA_HOME");
-  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
-    if (!cuda_home.empty()) tried.push_back(fs::path(cuda_home) / "lib64" / name);
-    tried.emplace_back(name);
-    tried.push_back(fs::path("/usr/local/cuda/lib64") / name);
+  for (const auto& [library, package] : releases) {
+    if (folder_of_loaded(library)) places.emplace_back(library);
+    for (const char* neighbour : {"libtorch_cpu.so", "libnvfuser_codegen.so"}) {
+      if (const std::optional<fs::path> folder = folder_of_loaded(neighbour))
+        places.insert(places.end(), {*folder / library, *folder / "../.." / package / library});
+    }
+    if (!cuda_home.empty()) places.push_back(fs::path(cuda_home) / "lib64" / library);
+    places.emplace_back(library);
+    places.push_back(fs::path("/usr/local/cuda/lib64") / library);
   }
+  return places;
+}
+
+void* open_library() {
+  const std::vector<std::string> tried = places_to_try();
   for (const std::string& path : tried) {
     if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
   }

@@ -6,7 +6,8 @@
 
 namespace nvfuser {
 
-/// Libraries to try, by path or name, before the system's own. NVRTC is loaded at first use.
+/// Libraries to try, by path or name, before those beside torch, beside this library and on the system.
+/// NVRTC is loaded at first use.
 void set_nvrtc_candidates(std::vector<std::string> libraries);
 
 /// The version and options: all that decides a cubin besides its source.

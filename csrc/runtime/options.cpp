@@ -1,6 +1,9 @@
 #include "runtime/options.h"
 
+#include <algorithm>
 #include <cstdlib>
+#include <iterator>
+#include <sstream>
 
 #include "ir/require.h"
 
@@ -18,8 +21,12 @@ bool environment_lists(const char* variable, std::string_view name) {
 }
 
 Options Options::from_environment() {
+  std::string dumps = environment("NVFUSER_DUMP");
+  std::ranges::replace(dumps, ',', ' ');
+  std::istringstream names(dumps);
   return {.hardware_math = !environment_lists("NVFUSER_DISABLE", "hardware_math"),
-          .fma = !environment_lists("NVFUSER_DISABLE", "fma")};
+          .fma = !environment_lists("NVFUSER_DISABLE", "fma"),
+          .dump = {std::istream_iterator<std::string>(names), {}}};
 }
 
 }  // namespace nvfuser

@@ -21,7 +21,7 @@ struct Options {
   /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
   std::set<std::string> dump;
 
-  /// The defaults, less what NVFUSER_DISABLE names.
+  /// The defaults, less what NVFUSER_DISABLE names, and with what NVFUSER_DUMP does.
   static Options from_environment();
 };
 

@@ -1,5 +1,6 @@
 #include "runtime/program.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "ir/require.h"
@@ -108,6 +109,15 @@ class Frame {
 };
 
 }  // namespace
+
+bool has_layout(const Argument& tensor, const TensorLayout& layout) {
+  if (tensor.dtype != layout.dtype || !std::ranges::equal(tensor.sizes, layout.sizes)) return false;
+  if (product(tensor.sizes) == 0) return true;
+  for (size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] != layout.strides[axis]) return false;
+  }
+  return tensor.alignment() == Node::kVectorBytes;
+}
 
 void Program::load_kernels(Device& device, Host& host) {
   std::vector<const kir::PrintedKernel*> printed;

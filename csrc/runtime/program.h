@@ -5,6 +5,9 @@
 
 namespace nvfuser {
 
+/// Whether kernels could use this tensor in place of one that was allocated with this layout.
+bool has_layout(const Argument& tensor, const TensorLayout& layout);
+
 /// The launch plan for one signature. Running it allocates, patches pointers and launches; it never sees the IR.
 struct Program {
   /// Names a tensor of a call. The first slots are the arguments, and one follows for each of `layouts`.

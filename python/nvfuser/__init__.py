@@ -1,6 +1,6 @@
 """A fusion compiler for NVIDIA GPUs: describe tensor maths, and run it as generated CUDA kernels."""
 
-from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils
+from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils, utils
 from ._C import (
     CacheOp,
     CompileParams,
@@ -61,6 +61,7 @@ __all__ = [
     "report",
     "serialize",
     "stats",
+    "utils",
     "version",
 ]
 

@@ -15,7 +15,7 @@ from typing import ClassVar
 from . import _C, _serialization
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
-from ._options import from_environment, sharing_key
+from ._options import sharing_key
 from ._structure import digest
 
 logger = logging.getLogger("nvfuser")
@@ -43,7 +43,7 @@ class LRUCache:
         """The executor that all fusions equal to this one share."""
         if not isinstance(fusion, Fusion):
             raise TypeError(f"cache_compile: expected a Fusion, but got {type(fusion).__name__}")
-        return self._executor_for(fusion, from_environment())
+        return self._executor_for(fusion, _C.Options())
 
     def num_fusions(self) -> int:
         return len(self._entries)

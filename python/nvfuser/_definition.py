@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
-from . import _C, _options, _repro
+from . import _C, _repro
 from ._caches import FusionCache
 from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
@@ -25,7 +25,7 @@ class Definition:
     def __init__(self) -> None:
         self.fake_inputs: list[Any] | None = None
         self._fusion = Fusion()
-        self._options = _options.from_environment()
+        self._options = _C.Options()
         self._runner: FusionExecutorCache | None = None
         # Set while every call runs `_runner`, as it does unless there is a `schedule` method.
         self._only_runner: FusionExecutorCache | None = None

@@ -29,7 +29,7 @@ class FusionExecutorCache:
             raise TypeError(f"FusionExecutorCache: expected a Fusion, but got {type(fusion).__name__}")
         self._fusion = Fusion(fusion)
         self._id = fusion_id
-        self._options = _C.Options(_settings or _options.from_environment())
+        self._options = _C.Options(_settings) if _settings else _C.Options()
         self._is_as_scheduled = not (auto_schedule and self._options.auto_schedule)
         if self._is_as_scheduled:
             self._options = _C.options_as_scheduled(fusion, self._options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterable
 
 from . import _C
@@ -64,9 +63,3 @@ def sharing_key(options: _C.Options) -> Hashable | None:
     if not options.auto_schedule or options.target is not None or options.hints.block_threads or options.hints.steps:
         return None
     return options.hardware_math, options.fma, frozenset(options.dump)
-
-
-def from_environment() -> _C.Options:
-    options = _C.Options()
-    options.dump = set(os.environ.get("NVFUSER_DUMP", "").replace(",", " ").split())
-    return options

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nvfuser import _C, _options
+from nvfuser import _C
 from nvfuser._C import CompileParams, LaunchParams, SchedulerType
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion
@@ -26,7 +26,7 @@ class KernelExecutor:
     """Runs a fusion as it has been scheduled, by hand or by `schedule.schedule`. CPU tensors run on the emulator."""
 
     def __init__(self) -> None:
-        self._options = _options.from_environment()
+        self._options = _C.Options()
         self._runner: FusionExecutorCache | None = None
         self._constraints: LaunchParams | None = None
         # For calls that bring CompileParams of their own.

@@ -1,0 +1,33 @@
+# Installs the public headers: those in include/nvfuser, and each header of csrc that they reach, all in one tree.
+# A quoted include is made relative, so that the tree works as <fusion.h> and as <nvfuser/fusion.h>, and so that no
+# header of the user's can stand in for one of ours.
+
+function(nvfuser_install_headers source staging destination)
+  file(GLOB_RECURSE pending RELATIVE "${source}/include/nvfuser" "${source}/include/nvfuser/*.h")
+  list(APPEND pending ${ARGN})
+  set(done "")
+  while(pending)
+    list(POP_FRONT pending header)
+    if(header IN_LIST done)
+      continue()
+    endif()
+    list(APPEND done "${header}")
+    if(EXISTS "${source}/include/nvfuser/${header}")
+      file(READ "${source}/include/nvfuser/${header}" text)
+    else()
+      file(READ "${source}/csrc/${header}" text)
+    endif()
+    string(REGEX MATCHALL "#include \"[^\"]+" included "${text}")
+    list(TRANSFORM included REPLACE "#include \"" "")
+    list(APPEND pending ${included})
+    string(REGEX REPLACE "[^/]+$" "" folder "${header}")
+    string(REGEX REPLACE "[^/]+" ".." up "${folder}")
+    string(REPLACE "#include \"" "#include \"${up}" text "${text}")
+    # An unchanged header keeps its time, so that users' builds stay up to date.
+    file(WRITE "${staging}/next" "${text}")
+    file(MAKE_DIRECTORY "${staging}/${folder}")
+    file(COPY_FILE "${staging}/next" "${staging}/${header}" ONLY_IF_DIFFERENT)
+    file(INSTALL "${staging}/${header}" DESTINATION "${destination}/${folder}" MESSAGE_NEVER)
+  endwhile()
+  set(CMAKE_INSTALL_MANIFEST_FILES "${CMAKE_INSTALL_MANIFEST_FILES}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "aten/string_abi.h"
+#include "ir/fusion_guard.h"

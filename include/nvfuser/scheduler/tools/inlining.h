@@ -1,0 +1,5 @@
+#pragma once
+
+#include "aten/string_abi.h"
+#include "schedule/inlining.h"
+#include "schedule/propagation.h"
