@@ -33,7 +33,8 @@ Nest::Nest(const TensorView& tensor, const Shape& root_shape, const LoopPath& pa
   loops_.assign(path.loops.size(), kUnit);
   for (int64_t axis = 0; axis < tensor.nDims(); ++axis)
     loops_[path.depths[axis]] = widened(axes_.at(tensor.axis(axis)));
-  if (!std::equal(shared.begin(), shared.end(), loops_.begin())) refuse_inlining();
+  const auto is_same = [&](Axis a, Axis b) { return a == b || (extent(a) == 1 && extent(b) == 1); };
+  if (!std::equal(shared.begin(), shared.end(), loops_.begin(), is_same)) refuse_inlining();
   for (Axis axis = 0; axis < std::ssize(extents_); ++axis) {
     if (std::ranges::count(loops_, axis) != (step_from(axis) ? 0 : 1)) refuse_inlining();
   }
@@ -106,7 +107,7 @@ std::vector<Nest::Axis> Nest::follow(const Host& host, size_t shared_loops) {
   }
   std::unordered_map<Axis, Axis> own;
   for (const auto& [producer, consumer] : pair_logical_axes(*tensor_, host.tensor).same) {
-    if (axes_.at(producer) != kUnit) own[theirs.axes_.at(consumer)] = axes_.at(producer);
+    if (extent(axes_.at(producer)) != 1) own[theirs.axes_.at(consumer)] = axes_.at(producer);
   }
   const auto is_own = [&](Axis axis) { return own.contains(axis); };
   for (Step step : theirs.steps_) {
