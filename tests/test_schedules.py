@@ -265,7 +265,7 @@ BAD_SCHEDULES = {
     ),
     "needs 2048 threads in a block.*axis 1 takes 2000 of TIDx": lambda total: bind(total, "grid_x", "block_x"),
     "axis 1 is inside a reduced loop, so each thread would hold over 1024": lambda total: total.reorder({0: 1}),
-    "axis 0 makes each thread hold over 1024": lambda total: operand(total).cache_after().split(1, 4),
+    "axis 1 makes each thread hold over 1024": lambda total: operand(total).cache_after().split(1, 4),
     "axis 0 makes it outgrow the .* bytes of shared memory": lambda total: (
         operand(total).cache_after().set_memory_type(MemoryType.shared)
     ),
@@ -276,6 +276,7 @@ BAD_SCHEDULES = {
         operand(total).cache_after().split(1, 4).inline_at(2)
     ),
     "XOR swizzle needs an extent that is a power of two, but has 6": lambda total: total.split(0, 6).swizzle(0, 1),
+    "makes too long a loop": lambda total: total.split(0, 2**30).split(0, 2**30).merge(1),
     "is an input or an output, so it stays in global memory": lambda total: total.set_memory_type(MemoryType.shared),
 }
 
@@ -285,6 +286,12 @@ def test_a_bad_schedule_is_refused(message):
     x = torch.empty(2000, 2000, dtype=torch.int64, device="meta")
     with pytest.raises(RuntimeError, match=message):
         scheduled(row_sum(BAD_SCHEDULES[message]), [x]).compile_for([x])
+
+
+def test_transforms_of_declared_sizes_have_known_extents():
+    with FusionDefinition() as fd:
+        y = output(fd, fd.ops.neg(fd.define_tensor([6, 7]))).merge(0).split(0, 4)
+    assert [axis.extent().value() for axis in y.get_loop_domain()] == [11, 4]
 
 
 def test_a_scan_is_refused():

@@ -19,7 +19,16 @@ Val* extent_op(const char* op, Val* a, Val* b) {
 
 Val* extent_divided(Val* extent, int64_t factor) {
   Fusion* fusion = extent->fusion();
+  if (const auto known = extent->constantInt()) return fusion->create<Val>(*known / factor + (*known % factor != 0));
   return extent_op("div", extent_op("add", extent, fusion->create<Val>(factor - 1)), fusion->create<Val>(factor));
+}
+
+Val* extent_product(Val* a, Val* b) {
+  const auto outer = a->constantInt();
+  const auto inner = b->constantInt();
+  int64_t product = 0;
+  if (!outer || !inner || __builtin_mul_overflow(*outer, *inner, &product)) return extent_op("mul", a, b);
+  return a->fusion()->create<Val>(product);
 }
 
 IterDomain* copy_axis(const IterDomain* id, IterType type) {
@@ -42,7 +51,7 @@ Domain transform(OpKind kind, const Domain& inputs, const std::vector<int64_t>& 
     if (!attributes[1]) std::swap(outputs[0], outputs[1]);
   } else if (kind == OpKind::Merge) {
     name = "merge";
-    outputs = {axis(extent_op("mul", inputs[0]->extent(), inputs[1]->extent()), inputs[inputs[0]->isBroadcast()])};
+    outputs = {axis(extent_product(inputs[0]->extent(), inputs[1]->extent()), inputs[inputs[0]->isBroadcast()])};
   } else {
     outputs = {axis(inputs[0]->extent(), inputs[0]), axis(inputs[1]->extent(), inputs[1])};
   }

@@ -9,6 +9,8 @@
 namespace nvfuser {
 namespace {
 
+constexpr int64_t kLongestLoop = int64_t{1} << 48;
+
 Index swizzled(SwizzleType type, const Index& x, const Index& y, Number extent, bool is_undone) {
   const Index shift = x % extent;
   if (type == SwizzleType::XOR) return bitwise_xor(y, shift, extent.value);
@@ -72,6 +74,8 @@ void Nest::add_step(const Expr& transform, bool keeps_units) {
   const Number last = extent(step.in.back());
   std::vector<Number> made = {first, last};
   if (step.kind == OpKind::Merge) {
+    NVF_REQUIRE(first.value <= kLongestLoop / last.value, "{}: a merge of extents {} and {} makes too long a loop",
+                tensor_->toString(), first.value, last.value);
     made = {first * last};
   } else if (step.kind == OpKind::Split) {
     const int64_t rest = ceil_div(first.value, transform.attribute(0));

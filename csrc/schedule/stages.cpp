@@ -6,6 +6,7 @@
 #include "ir/require.h"
 #include "passes/bind.h"
 #include "passes/rewrites.h"
+#include "passes/views.h"
 #include "schedule/kernel_reader.h"
 
 namespace nvfuser {
@@ -100,7 +101,9 @@ class ScheduleReader {
     partials.insert(partials.begin(), 1);
     for (size_t depth = 0; depth < path.loops.size(); ++depth) {
       placed.types.push_back(types[path.loops[depth]]);
-      if (placed.reduces(depth) && isParallelTypeBlockDim(placed.types[depth])) partials[0] *= placed.extent(depth);
+      if (!placed.reduces(depth) || !isParallelTypeBlockDim(placed.types[depth])) continue;
+      require_countable(placed.named(depth), Shape{product(partials), placed.extent(depth)});
+      partials[0] *= placed.extent(depth);
     }
     if (partials[0] > 1) {
       placed.partials = graph().add({.kind = NodeKind::Input,

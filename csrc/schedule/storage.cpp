@@ -152,9 +152,8 @@ class Placer {
 
   /// Going outwards, the loop that takes the elements past `limit`.
   std::optional<size_t> outgrows(const std::vector<bool>& is_kept, int64_t limit) const {
-    int64_t elements = 1;
     for (size_t depth = is_kept.size(); depth-- > 0;) {
-      if (is_kept[depth] && (elements *= placed_.extent(depth)) > limit) return depth;
+      if (is_kept[depth] && (limit /= placed_.extent(depth)) == 0) return depth;
     }
     return std::nullopt;
   }

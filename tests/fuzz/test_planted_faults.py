@@ -8,6 +8,7 @@ from support import DEVICE, run_python
 
 from . import faulty_compiler
 from .check import check_graph
+from .test_random_schedules import check_schedule
 
 SEARCH = """
     import torch
@@ -23,12 +24,37 @@ SEARCH = """
 """
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="only the emulator takes its compiler from CXX")
+SEARCH_SCHEDULES = """
+    import contextlib
+    from fuzz.test_random_schedules import check_schedule
+
+    for seed in range(300):
+        try:
+            with contextlib.redirect_stdout(None):
+                check_schedule(seed)
+        except AssertionError as failure:
+            print(seed, failure)
+            break
+"""
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="only the emulator takes its compiler from CXX")
+
+
+def first_failure(script, fault, cache):
+    compiler = f"{sys.executable} -S {faulty_compiler.__file__} {fault} {os.environ.get('CXX') or 'c++'}"
+    search = run_python(script, CXX=compiler, NVFUSER_CACHE_DIR=str(cache))
+    assert search.returncode == 0, search.stderr
+    return search.stdout.partition(" ")[::2]
+
+
+def test_a_missing_barrier_in_a_schedule_is_caught(tmp_path):
+    seed, report = first_failure(SEARCH_SCHEDULES, "missing_barrier", tmp_path)
+    assert "not equal" in report, report or "no schedule failed"
+    check_schedule(int(seed))
+
+
 @pytest.mark.parametrize("fault", faulty_compiler.FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path):
-    compiler = f"{sys.executable} -S {faulty_compiler.__file__} {fault} {os.environ.get('CXX') or 'c++'}"
-    search = run_python(SEARCH, CXX=compiler, NVFUSER_CACHE_DIR=str(tmp_path))
-    assert search.returncode == 0, search.stderr
-    seed, _, report = search.stdout.partition(" ")
+    seed, report = first_failure(SEARCH, fault, tmp_path)
     assert report.startswith("Mismatch"), report or "no graph failed"
     check_graph(int(seed), 5)  # so the fault is the cause
