@@ -52,7 +52,9 @@ void TensorView::shapeLike(const TensorView& model, bool with_loops) {
       twins[step->output(i++)] = made;
     }
   }
-  for (const auto& [id, twin] : twins) twin->parallelize(id->as<IterDomain>()->getParallelType());
+  for (const IterDomain* id : model.loop_) {
+    if (twins.contains(id)) twins.at(id)->parallelize(id->getParallelType());
+  }
   loop_ = twins_of(model.loop_);
 }
 
