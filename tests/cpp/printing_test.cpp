@@ -53,6 +53,13 @@ TEST(print_kernel_plans_a_fusion_unless_it_has_a_schedule) {
   CHECK_CONTAINS(printed_by([&] { f.fusion.printKernel(CompileParams{}); }), "nvfuser_scheduled");
 }
 
+TEST(print_kernel_takes_the_index_type) {
+  FusionFixture f;
+  f.fusion.addOutput(exp(f.input({4, 8})));
+  CHECK_CONTAINS(printed_by([&] { f.fusion.printKernel(); }), "using Index = int;");
+  CHECK_CONTAINS(printed_by([&] { f.fusion.printKernel({.index_type = DataType::Int}); }), "using Index = int64;");
+}
+
 TEST(print_kernel_shrinks_sizes_until_a_schedule_fits) {
   FusionFixture f;
   TensorView* y = exp(f.input({4, 8}));
