@@ -10,7 +10,7 @@ namespace nvfuser {
 /// Arguments with no data, for looking at a fusion's kernels without a call.
 struct StandIns {
   StandIns() = default;
-  StandIns(StandIns&&) = default;
+  StandIns(StandIns&&) noexcept = default;
 
   std::vector<Argument> arguments;
   /// The sizes and strides that they borrow.
