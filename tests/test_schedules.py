@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import assert_equal, counting, sample
 
+import nvfuser
 from nvfuser_direct import DataType, FusionDefinition, MemoryType, ParallelType, schedule
 
 
@@ -164,6 +165,90 @@ def test_a_smaller_operand_is_inlined_in_merged_loops_and_loaded_in_vectors():
     assert_equal(y, x.to(y.dtype) + bias.to(y.dtype))
     assert text.count("load_vector<8") == 2
     assert "store_vector" in text
+
+
+@pytest.mark.parametrize("reference", [0, -1], ids=["forward", "backward"])
+def test_merged_loops_spread_and_inline_through_a_reshape(reference):
+    def body(fd, x):
+        y = output(fd, fd.ops.neg(fd.ops.reshape(fd.ops.abs(x), [40, -1, 3])))
+        load = x.cache_after()
+        model = [load, y][reference]
+        while len(model.get_loop_domain()) > 1:
+            model.merge(0)
+        spread(model.split(0, 2).split(0, 64), "grid_x", "block_x")
+        for tensor in load, y:
+            tensor.axis(-1).parallelize(ParallelType.vectorize)
+        schedule.inline_most()
+        assert load.get_compute_at_position() == 2
+
+    x = integers(100, 84)
+    outputs, text = run(body, [x])
+    assert_equal(outputs, -x.abs().reshape(40, -1, 3))
+    assert "load_vector<2" in text
+
+
+def test_the_loops_of_a_grouped_reduction_spread_through_the_reshapes_around_it():
+    def body(fd, x):
+        groups = fd.ops.reshape(fd.ops.neg(x), [x.size(0), 4, -1])
+        total = fd.ops.sum(groups, [2])
+        centred = fd.ops.sub(groups, fd.ops.broadcast(total, [False, False, True]))
+        output(fd, fd.ops.neg(fd.ops.reshape(centred, [x.size(0), x.size(1)])))
+        spread(total.merge(0).split(1, 32), "grid_x", "serial", "block_x")
+        schedule.inline_most()
+
+    x = integers(5, 400)
+    outputs, text = run(body, [x])
+    groups = -x.view(5, 4, 100)
+    assert_equal(outputs, (groups.sum(2, keepdim=True) - groups).view(5, 400))
+    assert "grid 20 x 1 x 1, 32 threads" in text
+
+
+def test_compute_at_takes_along_the_branches_of_what_it_inlines():
+    def body(fd, x):
+        first = fd.ops.neg(x)
+        branch = fd.ops.abs(first)
+        second = fd.ops.add(first, 1)
+        output(fd, fd.ops.add(fd.ops.neg(branch), second))
+        y = output(fd, fd.ops.neg(second))
+        first.compute_at(y.merge(0).split(0, 16), 1)
+        assert branch.get_compute_at_position() == 1
+
+    x = integers(50, 70)
+    assert_equal(run(body, [x])[0], [1 - x - x.abs(), x - 1])
+
+
+def test_unrolling_around_registers_is_bounded():
+    def body(fd, row, column):
+        output(fd, fd.ops.mul(fd.ops.broadcast(column, [False, True]), fd.ops.broadcast(row, [True, False])))
+        for tensor in row, column:
+            tensor.cache_after().split(0, 4)
+
+    row, column = integers(64), integers(64)
+    outputs, text = run(body, [row, column])
+    assert_equal(outputs, column.outer(row))
+    assert text.count("#pragma unroll 1") == 1
+
+
+def test_a_vector_may_be_followed_by_axes_of_one_element():
+    def body(fd, x):
+        bind(output(fd, fd.ops.broadcast(x, [False, True])).split(0, 4), "block_x", "vectorize")
+
+    x = sample(64)
+    outputs, text = run(body, [x])
+    assert_equal(outputs, x[:, None])
+    assert "store_vector<4" in text
+
+
+def test_parameters_that_are_never_applied_are_refused():
+    class Forgetful(nvfuser.FusionDefinition):
+        def definition(self):
+            self.add_output(self.ops.neg(self.define_tensor([-1])))
+
+        def schedule(self):
+            self.sched.compute_pointwise_heuristics().vectorization_factor = 2
+
+    with pytest.raises(RuntimeError, match=r"never called sched\.schedule"):
+        Forgetful().execute([sample(64)])
 
 
 def test_in_place_outputs_see_the_inputs_as_they_were():

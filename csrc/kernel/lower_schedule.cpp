@@ -47,12 +47,6 @@ class ScheduleLowering {
   int64_t threads() const { return thread_stride(TIDz) * schedule_.extent(TIDz); }
   Buffers& buffers_of(const Stage& stage) { return buffers_[&stage - schedule_.stages.data()]; }
 
-  /// The last of these loops, if it is vectorized. Each of its accesses gets a copy of that loop.
-  const ScheduledLoop* lanes_of(std::span<const LoopId> loops) const {
-    const ScheduledLoop* last = loops.empty() ? nullptr : &schedule_.loops[loops.back()];
-    return last && last->type == Vectorize ? last : nullptr;
-  }
-
   void in_loop(LoopId id, const std::function<void()>& body) {
     const ScheduledLoop& loop = schedule_.loops[id];
     if (loop.extent == 1 || (loop.type != Serial && loop.type != Unroll)) return body();
@@ -65,6 +59,7 @@ class ScheduleLowering {
     in_loop(loops[0], [&] { in_loops(loops.subspan(1), body); });
   }
 
+  /// Each access in a vectorized loop gets a copy of that loop.
   void for_lanes(const ScheduledLoop* lanes, LoopKind kind, const Condition& where, const std::function<void()>& body) {
     if (!lanes) return builder_.guard(where, body);
     builder_.loop(lanes->position.name(), lanes->extent.value, kind,
@@ -121,13 +116,13 @@ class ScheduleLowering {
   }
 
   void load_vector(const Stage& stage, ValueId id, BufferId registers, const Index& slot) {
-    for_lanes(lanes_of(stage.loops), LoopKind::Vector, stage.computes & stage.flow[id].when,
+    for_lanes(schedule_.lanes_of(stage.loops), LoopKind::Vector, stage.computes & stage.flow[id].when,
               [&] { builder_.add(Store{registers, slot, load(stage, id, {})}); });
   }
 
   void compute(const Stage& stage) {
     if (stage.flow.writes.empty()) return;
-    const ScheduledLoop* lanes = lanes_of(stage.loops);
+    const ScheduledLoop* lanes = schedule_.lanes_of(stage.loops);
     if (!stage.totals && stage.flow.size() == 1 && !stage.vector_loads.empty() &&
         stage.storages.back().place == Place::Registers)
       return load_vector(stage, 0, buffers_of(stage).storages[0], stage.storages[0].offset);
@@ -161,7 +156,7 @@ class ScheduleLowering {
     for (const ParallelType type : stage.totals->across)
       all_reduce(builder_, {thread_stride(type), schedule_.extent(type), threads()}, {&totals, 1});
     in_loops(stage.totals->kept_loops, [&] {
-      store(stage, lanes_of(stage.totals->kept_loops),
+      store(stage, schedule_.lanes_of(stage.totals->kept_loops),
             [&] { return builder_.load(totals.buffer, stage.totals->slot); });
     });
   }

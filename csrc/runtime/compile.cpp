@@ -126,9 +126,10 @@ Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, co
     }
     kir::PrintedKernel printed = finish(kir::lower(graph, std::get<Schedule>(step)), params, dump);
     NVF_REQUIRE(printed.shared_bytes <= target.shared_bytes_per_block,
-                "with the totals that its reductions exchange, the schedule needs {} bytes of shared memory in a "
+                "{}: with the totals that threads exchange along it, the schedule needs {} bytes of shared memory in a "
                 "block, but the GPU has {}",
-                printed.shared_bytes, target.shared_bytes_per_block);
+                fmt::join(std::get<Schedule>(step).exchangers, "; "), printed.shared_bytes,
+                target.shared_bytes_per_block);
     program.add_kernel(std::move(printed), "scheduled by hand");
   }
   return std::move(program).finish();

@@ -4,6 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "schedule/reshapes.h"
+
 namespace nvfuser {
 namespace {
 
@@ -157,8 +159,11 @@ AxisPairs pair_logical_axes(const TensorView& producer, const TensorView& consum
 
 AxisPairs pair_loop_axes(const TensorView& producer, const TensorView& consumer) {
   AxisPairs pairs = pair_logical_axes(producer, consumer);
-  PairFollower(pairs).follow(transformsBetween(producer.getLogicalDomain(), producer.getLoopDomain()),
-                             transformsBetween(consumer.getMaybeRootDomain(), consumer.getLoopDomain()));
+  const std::vector<Expr*> producer_steps = transformsBetween(producer.getLogicalDomain(), producer.getLoopDomain());
+  const std::vector<Expr*> consumer_steps = transformsBetween(consumer.getMaybeRootDomain(), consumer.getLoopDomain());
+  std::ranges::copy(pair_across_reshape(producer, producer_steps, consumer, consumer_steps),
+                    std::back_inserter(pairs.same));
+  PairFollower(pairs).follow(producer_steps, consumer_steps);
   return pairs;
 }
 

@@ -117,6 +117,9 @@ TensorView* TensorView::computeAt(TensorView* consumer, int64_t position) {
     if (before.contains(tensor)) between.insert(tensor);
   }
   scheduler_utils::transformAllLike(consumer, sharing, position);
+  // A branch that stayed outside the loops would have to end before the rest of them could start.
+  std::unordered_set<TensorView*> branches(sharing.begin() + 1, sharing.end());
+  inlineSelectedAt(branches, consumer, position, /*best_effort=*/true);
   inlineSelectedAt(between, consumer, position);
   return this;
 }

@@ -3,6 +3,7 @@
 #include "schedule/kernel_reader.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/require.h"
 
@@ -29,20 +30,20 @@ void check_loop(const PlacedTensor& placed, size_t depth) {
 }
 
 void size_launch(Schedule& schedule, std::span<const Draft> drafts, const Target& target) {
-  bool shuffles = false;
   std::map<ParallelType, std::string> widest;
   for (const Draft& draft : drafts) {
     const PlacedTensor& placed = draft.placed;
     for (const size_t depth : placed.path.depths) {
       check_loop(placed, depth);
       const ParallelType type = placed.types[depth];
-      shuffles |= isParallelTypeThreadDim(type) && placed.reduces(depth);
+      if (isParallelTypeThreadDim(type) && placed.reduces(depth)) schedule.exchangers.push_back(placed.named(depth));
       if (!isParallelTypeThread(type) || placed.extent(depth) <= schedule.extent(type)) continue;
       schedule.launch[type] = placed.extent(depth);
       if (isParallelTypeThreadDim(type))
         widest[type] = fmt::format("{} takes {} of {}", placed.named(depth), placed.extent(depth), type);
     }
   }
+  const bool shuffles = !schedule.exchangers.empty();
   int64_t threads = 1;
   std::vector<std::string> takers;
   for (const auto& [type, taker] : widest) {
@@ -119,11 +120,22 @@ Stage read_stage(const Schedule& schedule, const Graph& graph, Draft& draft, con
 /// An array stays in registers only if every index into it is a constant.
 void unroll_around_registers(Schedule& schedule) {
   constexpr int64_t kMostRegisters = 256;
+  constexpr int64_t kMostCopies = 1024;
+  const auto has_room = [&](LoopId id) {
+    return std::ranges::all_of(schedule.stages, [&](const Stage& stage) {
+      int64_t room = kMostCopies;
+      for (const LoopId each : stage.loops) {
+        const ScheduledLoop& loop = schedule.loops[each];
+        if (each == id || loop.type == Unroll || loop.type == Vectorize) room /= loop.extent.value;
+      }
+      return room > 0 || std::ranges::count(stage.loops, id) == 0;
+    });
+  };
   const auto unroll = [&](const Stage& stage, const Index& offset, int64_t elements) {
-    for (const LoopId id : stage.loops) {
+    for (const LoopId id : stage.loops | std::views::reverse) {
       ScheduledLoop& loop = schedule.loops[id];
       if (loop.type == Serial && loop.extent != 1 && offset.scale_of(loop.position.name()) != 0 &&
-          std::max(elements, loop.extent.value) <= kMostRegisters)
+          std::max(elements, loop.extent.value) <= kMostRegisters && has_room(id))
         loop.type = Unroll;
     }
   };

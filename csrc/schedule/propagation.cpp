@@ -6,6 +6,7 @@
 #include "ir/require.h"
 #include "schedule/axis_pairs.h"
 #include "schedule/loop_labels.h"
+#include "schedule/reshapes.h"
 
 namespace nvfuser {
 namespace {
@@ -28,9 +29,11 @@ class Replay {
   /// Returns how many loops stand for the first `position` of the model.
   int64_t run(int64_t position) && {
     const Domain model(from_.getLoopDomain().begin(), from_.getLoopDomain().begin() + position);
-    for (const Expr* step :
-         transformsBetween(is_forward_ ? from_.getLogicalDomain() : from_.getMaybeRootDomain(), model))
-      repeat(*step);
+    const std::vector<Expr*> steps =
+        transformsBetween(is_forward_ ? from_.getLogicalDomain() : from_.getMaybeRootDomain(), model);
+    if (const auto sides = is_forward_ ? ReshapeSide::of(from_, to_) : ReshapeSide::of(to_, from_))
+      bridge(is_forward_ ? sides->first : sides->second, is_forward_ ? sides->second : sides->first, steps);
+    for (const Expr* step : steps) repeat(*step);
     Domain loop;
     for (const IterDomain* id : model) {
       if (twins_.contains(id) && std::erase(leaves_, twins_.at(id)) != 0) loop.push_back(twins_.at(id));
@@ -55,6 +58,32 @@ class Replay {
     for (IterDomain* input : inputs) std::erase(leaves_, input);
   }
 
+  Domain apply(const Expr& step, const Domain& inputs) {
+    Domain made = transformed(step, inputs);
+    if (!made.empty()) advance(inputs, made);
+    return made;
+  }
+
+  /// Flattens what a reshape changed, and unless the model does so too, cuts that into the model's axes.
+  void bridge(const ReshapeSide& model, const ReshapeSide& own, const std::vector<Expr*>& steps) {
+    const auto flats = model.flattenings(steps);
+    const Domain changed = model.axes(model.changed());
+    if (flats.empty() && std::ranges::count_if(changed, [](const IterDomain* id) {
+                           return id->extent()->constantInt().value_or(0) == 0;
+                         }) > 1)
+      return;
+    // Each takes in the one before it, so the last is the shortest run.
+    const ReshapeSide::Run run = flats.empty() ? own.changed() : flats.rbegin()->first;
+    IterDomain* flat = nullptr;
+    for (IterDomain* id : own.axes(run)) flat = flat ? apply(Expr(OpKind::Merge, "merge", {}, {}), {flat, id})[0] : id;
+    if (!flats.empty()) {
+      twins_[flats.at(run)] = flat;
+      return;
+    }
+    const auto split = [&](const Expr& like, IterDomain* id) { return apply(like, {id}); };
+    for (size_t i = 0; IterDomain* piece : model.cut(flat, split)) twins_[changed[i++]] = piece;
+  }
+
   void repeat(const Expr& step) {
     Domain inputs;
     for (const IterDomain* id : as_axes(step.inputs())) {
@@ -66,9 +95,7 @@ class Replay {
     if (inputs.empty()) unshared_.insert(outputs.begin(), outputs.end());
     if (inputs.size() == 1 && step.kind() == OpKind::Merge) twins_[outputs[0]] = inputs[0];
     if (inputs.size() < step.inputs().size()) return;
-    const Domain made = transformed(step, inputs);
-    for (size_t i = 0; i < made.size(); ++i) twins_[outputs[i]] = made[i];
-    if (!made.empty()) advance(inputs, made);
+    for (size_t i = 0; IterDomain* made : apply(step, inputs)) twins_[outputs[i++]] = made;
   }
 
   /// Nothing if this tensor cannot have the transform.

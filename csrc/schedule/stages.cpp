@@ -83,6 +83,8 @@ class ScheduleReader {
     const PlacedTensor* best = nullptr;
     double most = 0;
     for (Tensor consumer : scope > 0 ? tensors_.consumers(&tensor) : std::vector<TensorView*>()) {
+      // A reshape repeats nothing, and its loops come of other axes.
+      if (consumer->definition()->kind() == OpKind::Reshape) continue;
       double trips = 1;
       for (size_t depth = 0; depth < scope; ++depth) trips *= static_cast<double>(placed_.at(consumer).extent(depth));
       if (trips > most) std::tie(best, most) = std::pair(&placed_.at(consumer), trips);

@@ -78,6 +78,16 @@ struct Schedule {
   /// The extent of each thread and block index in use.
   std::map<ParallelType, int64_t> launch;
   bool starts_early = false;
+  /// Names each axis that is reduced across threads.
+  std::vector<std::string> exchangers;
+
+  /// The vectorized one of these loops, or null.
+  const ScheduledLoop* lanes_of(std::span<const LoopId> ids) const {
+    for (const LoopId id : ids) {
+      if (loops[id].type == ParallelType::Vectorize) return &loops[id];
+    }
+    return nullptr;
+  }
 
   Index position(ParallelType type) const { return Index::counter(format_as(type), extent(type)); }
   int64_t extent(ParallelType type) const { return launch.contains(type) ? launch.at(type) : 1; }

@@ -10,8 +10,13 @@ namespace {
 
 class VectorChecker {
  public:
-  VectorChecker(const Schedule& schedule, const Graph& graph, const PlacedTensor& placed, Stage& stage)
-      : schedule_(schedule), graph_(graph), placed_(placed), stage_(stage), loop_(schedule.loops[stage.loops.back()]) {}
+  VectorChecker(const Schedule& schedule, const Graph& graph, const PlacedTensor& placed, Stage& stage, size_t depth)
+      : schedule_(schedule),
+        graph_(graph),
+        placed_(placed),
+        stage_(stage),
+        loop_(schedule.loops[stage.loops[depth]]),
+        depth_(depth) {}
 
   void check() && {
     NVF_REQUIRE(lanes() == floor_pow2(lanes()), "{} is vectorized, so its extent must be a power of two, but it is {}",
@@ -32,7 +37,7 @@ class VectorChecker {
  private:
   const std::string& lane() const { return loop_.position.name(); }
   int64_t lanes() const { return loop_.extent.value; }
-  std::string named() const { return placed_.named(stage_.loops.size() - 1); }
+  std::string named() const { return placed_.named(depth_); }
 
   bool is_aligned(const Index& offset, const Node& node) const {
     const int64_t size = dataTypeSize(node.dtype);
@@ -49,7 +54,7 @@ class VectorChecker {
                 named(), lanes(), what);
   }
 
-  /// Returns false for a load from memory that must be made for each lane.
+  /// Returns false for a load from memory that cannot be a vector.
   bool choose(ValueId id) {
     const Flow& load = stage_.flow[id];
     if (load.kind != FlowKind::Load) return true;
@@ -59,12 +64,11 @@ class VectorChecker {
         is_held ? schedule_.stages[read->second.stage].storages[0].place : Storage::Place::Global;
     const Index& offset = is_held ? read->second.offset : load.index;
     if (place == Storage::Place::Registers || !offset.mentions(lane())) return true;
+    if (!load.gathered.empty()) return is_contiguous(offset, lane(), lanes());
     if (stage_.flow.size() == 1 && !stage_.totals && stage_.storages.back().place == Storage::Place::Registers)
       require_vector(offset, load.node, "the elements that it copies");
     // A misaligned vector is cut out of two aligned ones, which only global memory is sure to have room for.
-    if (!load.gathered.empty() || !is_contiguous(offset, lane(), lanes()) ||
-        (is_held && !is_aligned(offset, graph_[load.node])))
-      return false;
+    if (!is_contiguous(offset, lane(), lanes()) || (is_held && !is_aligned(offset, graph_[load.node]))) return false;
     stage_.vector_loads.push_back(id);
     return true;
   }
@@ -74,6 +78,7 @@ class VectorChecker {
   const PlacedTensor& placed_;
   Stage& stage_;
   const ScheduledLoop& loop_;
+  size_t depth_;
 };
 
 }  // namespace
@@ -87,9 +92,11 @@ void check_vectors(Schedule& schedule, const Graph& graph, std::span<const Draft
       const auto [owner, is_first] = owners.emplace(stage.loops[depth], placed.tensor);
       NVF_REQUIRE(is_first, "{} is vectorized, so {} cannot be inlined in it; parallelize before inlining",
                   placed.named(depth), owner->second->toString());
-      NVF_REQUIRE(depth + 1 == stage.loops.size(), "{} is vectorized, so it must be the innermost",
-                  placed.named(depth));
-      VectorChecker(schedule, graph, placed, stage).check();
+      const auto is_trivial = [&](LoopId id) { return schedule.loops[id].extent == 1; };
+      NVF_REQUIRE(std::ranges::all_of(std::span(stage.loops).subspan(depth + 1), is_trivial) &&
+                      (!stage.totals || stage.totals->depth <= depth),
+                  "{} is vectorized, so it must be the innermost", placed.named(depth));
+      VectorChecker(schedule, graph, placed, stage, depth).check();
     }
   }
 }

@@ -196,6 +196,8 @@ class SchedOperators:
         try:
             with _active.activated(fusion):
                 schedule()
+            if self._draft.params is not None and not _C.is_scheduled(fusion):
+                raise RuntimeError("schedule() computed a scheduler's parameters, but never called sched.schedule()")
         finally:
             self._draft = None
         return fusion

@@ -35,7 +35,7 @@ class ExactGraph:
         self.values = [self.operand(shape)]
         steps = {
             self.unary: 4, self.binary: 5, self.stretched: 4, self.reduce: 4, self.normalize: 3, self.permute: 2,
-            self.reshape: 1, self.slice: 0.7, self.pad: 0.7, self.cat: 0.5, self.gather: 0.5,
+            self.reshape: 2, self.slice: 0.7, self.pad: 0.7, self.cat: 0.5, self.gather: 0.5,
         }  # fmt: skip
         for step in random.choices(list(steps), list(steps.values()), k=random.randint(1, 5)):
             x = self.values[-1] if random.random() < 0.85 else random.choice(self.values)
