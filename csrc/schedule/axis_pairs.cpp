@@ -12,12 +12,17 @@ namespace {
 constexpr int64_t kUnshared = -1;
 constexpr int64_t kChanged = -2;
 
+/// The extent that a size was asked of, if it was.
+const Val* origin_of(const Val* size) {
+  const Expr* query = size->definition();
+  if (!query || query->kind() != OpKind::Size) return size;
+  return origin_of(query->input(0)->as<TensorView>()->dims()[query->attribute(0)]->extent());
+}
+
 /// Whether a size that an op was given is known to be the extent of this axis.
 bool is_extent_of(const Val* size, const IterDomain* id) {
   if (size->constantInt()) return size->constantInt() == id->extent()->constantInt();
-  const Expr* query = size->definition();
-  if (!query || query->kind() != OpKind::Size) return size == id->extent();
-  return query->input(0)->as<TensorView>()->dims()[query->attribute(0)]->extent() == id->extent();
+  return origin_of(size) == origin_of(id->extent());
 }
 
 bool takes_whole_axis(const Expr& slice, const Domain& from, size_t axis) {

@@ -169,10 +169,23 @@ void Nest::apply(const Step& step, std::vector<Index>& values) const {
   }
 }
 
+Index Nest::respelt(const Index& coordinate, const Point& point) const {
+  if (coordinate.is_affine()) return coordinate;
+  std::vector<Index> digits = point.values;
+  for (const Step& step : steps_) {
+    if (step.kind != OpKind::Split) continue;
+    apply(step, digits);
+    for (const Axis out : step.out) {
+      if (digits[out] == coordinate) return point.values[out];
+    }
+  }
+  return coordinate;
+}
+
 std::vector<Index> Nest::forward(std::span<const Index> coordinates, const Nest& reader, const Point& point) const {
   std::vector<Index> values(extents_.size());
   for (size_t i = 0; const IterDomain* id : tensor_->dims()) {
-    if (extent(axes_.at(id)) != 1) values[axes_.at(id)] = coordinates[i];
+    if (extent(axes_.at(id)) != 1) values[axes_.at(id)] = reader.respelt(coordinates[i], point);
     ++i;
   }
   // Where the reader took the same step on the same values, it has the answer in its simplest form. On an axis that

@@ -64,6 +64,8 @@ class Nest {
   /// Returns this tensor's axis, if it has one, for each of the loops that they share.
   std::vector<Axis> follow(const Host& host, size_t shared_loops);
   void apply(const Step& step, std::vector<Index>& values) const;
+  /// A reshape divides a coordinate to get the parts that splits had joined in it. This gives back such a part.
+  Index respelt(const Index& coordinate, const Point& point) const;
   [[noreturn]] void refuse_inlining() const;
 
   const TensorView* tensor_;
