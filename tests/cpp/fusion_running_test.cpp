@@ -134,11 +134,11 @@ std::string outline(const SegmentedFusion& segmented) {
   for (const SegmentedGroup* group : segmented.groups()) {
     text += "[" + std::to_string(group->groupId());
     list(group->inputs());
-    text += ":";
+    text += ':';
     for (const Expr* expr : group->exprs()) text += " " + expr->opName();
     text += " ->";
     list(group->outputs());
-    text += "]";
+    text += ']';
   }
   return text;
 }
