@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/exceptions.h"
+#include "ir/castable.h"
 #include "ir/type.h"
 
 namespace nvfuser {
@@ -16,7 +16,7 @@ class IrCloner;
 class IrContainer;
 
 /// A node of the IR, owned by one Fusion.
-class Statement {
+class Statement : public Castable<Statement> {
  public:
   virtual ~Statement() = default;
   Statement& operator=(const Statement&) = delete;
@@ -25,20 +25,6 @@ class Statement {
   /// Counts nodes of one class in order of creation.
   int64_t name() const { return name_; }
   virtual std::string toString() const = 0;
-
-  template <class T>
-  bool isA() const {
-    return dynamic_cast<const T*>(this) != nullptr;
-  }
-  template <class T>
-  const T* as() const {
-    if (!isA<T>()) throw Error(toString() + " is not of the class that it was cast to");
-    return static_cast<const T*>(this);
-  }
-  template <class T>
-  T* as() {
-    return const_cast<T*>(static_cast<const Statement*>(this)->as<T>());
-  }
 
  protected:
   Statement() = default;

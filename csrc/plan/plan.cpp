@@ -284,7 +284,7 @@ std::string describe(const Tiling& tiling) {
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
   Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
-  plan.starts_early = target.architecture >= 90 && plan.spread != Spread::Grid;
+  plan.starts_early = target.has_early_starts() && plan.spread != Spread::Grid;
   return plan;
 }
 

@@ -21,6 +21,8 @@ struct Target {
   int64_t l2_bytes = 0;
 
   bool has_async_copies() const { return architecture >= 80; }
+  /// Whether a kernel can be launched while the one before it drains.
+  bool has_early_starts() const { return architecture >= 90; }
 
   /// The best-known GPU of an architecture such as "sm_90".
   static Target named(std::string_view name);

@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "ir/castable.h"
 #include "ir/fusion.h"
 #include "ir/parameters.h"
 #include "runtime/kernel_arguments.h"
@@ -30,7 +31,7 @@ enum class SchedulerType : uint8_t {
 const char* format_as(SchedulerType type);
 
 /// A field that is changed is honoured, or else refused by name. One that is left alone stays the planner's to choose.
-class HeuristicParams {
+class HeuristicParams : public Castable<HeuristicParams> {
  public:
   explicit HeuristicParams(SchedulerType type) : scheduler_type(type) {}
   virtual ~HeuristicParams() = default;
@@ -38,20 +39,6 @@ class HeuristicParams {
   virtual std::unique_ptr<HeuristicParams> clone() const { return std::make_unique<HeuristicParams>(*this); }
   virtual std::string toString() const;
   bool sameAs(const HeuristicParams* other) const;
-
-  template <class T>
-  bool isA() const {
-    return dynamic_cast<const T*>(this) != nullptr;
-  }
-  template <class T>
-  const T* as() const {
-    if (!isA<T>()) throw Error(toString() + " is not of the class that it was cast to");
-    return static_cast<const T*>(this);
-  }
-  template <class T>
-  T* as() {
-    return const_cast<T*>(static_cast<const HeuristicParams*>(this)->as<T>());
-  }
 
   SchedulerType scheduler_type;
   /// `bdimx` counts the threads that are neighbours in memory, and `bdimy` the others.
