@@ -56,7 +56,14 @@ install(CODE "
   include(\"${PROJECT_SOURCE_DIR}/cmake/InstallHeaders.cmake\")
   nvfuser_install_headers(\"${PROJECT_SOURCE_DIR}\" \"${PROJECT_BINARY_DIR}/public_headers\"
     \"\${CMAKE_INSTALL_PREFIX}/nvfuser/include/nvfuser\" ops/all_ops.h)")
-install(FILES cmake/NvfuserConfig.cmake DESTINATION nvfuser/share/cmake/Nvfuser)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file("${generated}/NvfuserConfigVersion.cmake"
+  VERSION "${version}" COMPATIBILITY SameMajorVersion)
+install(FILES cmake/NvfuserConfig.cmake "${generated}/NvfuserConfigVersion.cmake"
+  DESTINATION nvfuser/share/cmake/Nvfuser)
 
 # ---- the Python module
 

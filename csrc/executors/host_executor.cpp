@@ -14,16 +14,22 @@
 namespace nvfuser {
 namespace {
 
-Device& device_for(const Executor& executor, std::span<const Argument> inputs, std::optional<int> requested,
-                   TensorHost& host) {
+int device_without_inputs(const KernelArgumentHolder& outputs, TensorHost& host) {
+  const DescribedArguments described(outputs, "output");
+  const std::span<const Argument> given = described.values();
+  return !given.empty() && given[0].is_tensor ? given[0].device : host.default_device();
+}
+
+Device& device_for(const Executor& executor, std::span<const Argument> inputs, const KernelArgumentHolder& outputs,
+                   std::optional<int> requested, TensorHost& host) {
   std::optional<int> index = executor.device_of(inputs, requested);
-  if (!index) index = requested ? *requested : host.default_device();
+  if (!index) index = requested ? *requested : device_without_inputs(outputs, host);
   return index == Argument::kCpu ? emulator::device() : gpu(*index);
 }
 
 std::shared_ptr<const Program> prepare(Executor& executor, std::span<const Argument> inputs,
                                        const LaunchParams& constraints, Device& device, Host& host) {
-  const bool will_dump = !executor.options().dump.empty() && !executor.program_for(inputs, device.index(), host);
+  const bool will_dump = !executor.options().dump.empty() && !executor.program_for(inputs, device, host);
   std::shared_ptr<const Program> program = executor.prepare(inputs, device, host);
   if (will_dump) std::cout << program->dump_text << std::flush;
   check_launch(executor.fusion(), *program, constraints);
@@ -80,7 +86,7 @@ HostExecutor::HostExecutor(const Fusion& fusion, bool auto_schedule, const Launc
 void HostExecutor::compile(const KernelArgumentHolder& inputs) const {
   const DescribedArguments described(inputs);
   Executor& executor = variants_->select({});
-  prepare(executor, described.values(), constraints_, device_for(executor, described.values(), {}, *host_), *host_);
+  prepare(executor, described.values(), constraints_, device_for(executor, described.values(), {}, {}, *host_), *host_);
 }
 
 std::vector<HostTensor> HostExecutor::run(const KernelArgumentHolder& inputs, const KernelArgumentHolder& outputs,
@@ -91,7 +97,7 @@ std::vector<HostTensor> HostExecutor::run(const KernelArgumentHolder& inputs, co
   const LaunchParams none;
   const LaunchParams& launch = constraints == none ? constraints_ : constraints;
   Executor& executor = variants_->select(compile_params);
-  Device& place = device_for(executor, arguments, device, *host_);
+  Device& place = device_for(executor, arguments, outputs, device, *host_);
   if (outputs.empty() && launch == none && executor.options().dump.empty())
     return executor.execute(arguments, place, *host_);
 

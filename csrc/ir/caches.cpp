@@ -67,6 +67,7 @@ TensorView* TensorView::defineCopy(bool with_loops) {
 
 TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/, bool propagate_allocation_domain,
                                    const std::vector<Expr*>& cached_uses) {
+  fusion()->requireOwned("cacheAfter", this);
   require_plain_copy("cacheAfter", op_type);
   NVF_REQUIRE(compute_at_ == 0, "cacheAfter: {} is inlined already; make its caches first", toString());
   for (const Expr* use : cached_uses) {
@@ -88,6 +89,7 @@ TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/
 }
 
 TensorView* TensorView::cacheBefore(LoadStoreOpType op_type) {
+  fusion()->requireOwned("cacheBefore", this);
   require_plain_copy("cacheBefore", op_type);
   NVF_REQUIRE(definition(), "cacheBefore: {} is an input, so nothing comes before it", toString());
   NVF_REQUIRE(compute_at_ == 0, "cacheBefore: {} is inlined already; make its caches first", toString());
@@ -102,6 +104,7 @@ TensorView* TensorView::cacheBefore(LoadStoreOpType op_type) {
 }
 
 TensorView* TensorView::cacheFork() {
+  fusion()->requireOwned("cacheFork", this);
   NVF_REQUIRE(std::ranges::count(fusion()->outputs(), this) != 0, "cacheFork: {} is not an output", toString());
   NVF_REQUIRE(compute_at_ == 0, "cacheFork: {} is inlined already; make its caches first", toString());
   TensorView* copy = defineCopy(true);

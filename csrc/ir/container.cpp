@@ -1,16 +1,25 @@
 #include "ir/container.h"
 
+#include <algorithm>
+
 #include "ir/fusion.h"
 #include "ir/require.h"
+#include "ir/well_formed.h"
 
 namespace nvfuser {
+namespace {
 
-Statement* IrCloner::copyOf(const Statement* node) const {
-  if (!node) return nullptr;
-  const auto found = copies_.find(node);
-  NVF_REQUIRE(found != copies_.end(), "clone: got a node that is not of the fusion that was copied");
-  return found->second;
+bool is_part_of(const TensorView& tensor, const Val* val) {
+  Domain axes = tensor.getMaybeRootDomain();
+  for (const Domain* end : {&tensor.getLogicalDomain(), &tensor.getLoopDomain(), &tensor.getMaybeAllocationDomain()}) {
+    for (const Expr* transform : transformsBetween(tensor.getMaybeRootDomain(), *end)) {
+      for (Val* made : transform->outputs()) axes.push_back(made->as<IterDomain>());
+    }
+  }
+  return std::ranges::any_of(axes, [&](const IterDomain* id) { return id == val || id->extent() == val; });
 }
+
+}  // namespace
 
 IrCloner IrContainer::copyNodes(const IrContainer& from) {
   IrCloner cloner;
@@ -20,6 +29,12 @@ IrCloner IrContainer::copyNodes(const IrContainer& from) {
   for (const auto& node : nodes_) node->relink(cloner);
   names_ = from.names_;
   claimNodes();
+  return cloner;
+}
+
+IrCloner IrContainer::identityCloner() const {
+  IrCloner cloner;
+  for (const auto& node : nodes_) cloner.copies_[node.get()] = node->is_removed_ ? nullptr : node.get();
   return cloner;
 }
 
@@ -64,6 +79,7 @@ void IrContainer::link(Expr* expr) {
     NVF_REQUIRE(!output->isFusionInput() && !output->value(),
                 "{}: {} is an input or a constant, so it cannot be defined", expr->opName(), output->toString());
   }
+  require_well_formed(*expr);
   for (const Val* output : expr->outputs()) {
     if (output->definition_) removeExpr(output->definition_);
   }
@@ -76,9 +92,20 @@ void IrContainer::link(Expr* expr) {
 void IrContainer::removeExpr(Expr* expr) {
   NVF_REQUIRE(expr, "removeExpr: expected an expression, but got none");
   requireOwned("removeExpr", expr);
+  if (expr->isTransform()) {
+    const TensorView* tensor = tensorBuiltOn(expr->output(0));
+    NVF_REQUIRE(!tensor, "removeExpr: {} makes axes of {}", expr->toString(), tensor->toString());
+  }
   for (Val* input : expr->inputs()) std::erase(input->uses_, expr);
   for (Val* output : expr->outputs()) output->definition_ = nullptr;
   expr->is_removed_ = true;
+}
+
+const TensorView* IrContainer::tensorBuiltOn(const Val* val) const {
+  for (const TensorView* tensor : nodesOf<TensorView>()) {
+    if (is_part_of(*tensor, val)) return tensor;
+  }
+  return nullptr;
 }
 
 void IrContainer::removeWithExprs(Val* val) {

@@ -7,6 +7,8 @@
 
 namespace nvfuser {
 
+class TensorView;
+
 /// The part of a Fusion that owns its nodes, and keeps definitions and uses in step.
 class IrContainer {
  public:
@@ -14,6 +16,7 @@ class IrContainer {
   IrContainer& operator=(const IrContainer&) = delete;
 
   /// Makes a node. An Expr becomes the definition of its outputs, and any earlier one is removed.
+  /// One that does not fit its kind or its outputs, or that closes a cycle, is refused.
   template <class T, class... Args>
   T* create(Args&&... args) {
     auto node = std::make_unique<T>(std::forward<Args>(args)...);
@@ -22,7 +25,7 @@ class IrContainer {
     return created;
   }
 
-  /// Its outputs are left with no definition.
+  /// Its outputs are left with no definition. Refuses a transform that a tensor's axes come from.
   void removeExpr(Expr* expr);
 
   bool inContainer(const Statement* node) const;
@@ -40,7 +43,11 @@ class IrContainer {
 
   /// Fills an empty container.
   IrCloner copyNodes(const IrContainer& from);
+  /// Maps each node to itself.
+  IrCloner identityCloner() const;
   void swapNodes(IrContainer& other) noexcept;
+  /// A tensor that has `val` as an axis or an extent, or that has axes which are made of it. Null if there is none.
+  const TensorView* tensorBuiltOn(const Val* val) const;
   /// With its definition and its uses.
   void removeWithExprs(Val* val);
 

@@ -51,26 +51,21 @@ void require_evaluable(std::string_view op, const Val* output, const Val* input)
   NVF_REQUIRE(!input || input == base, "{}: {} is not a view of {}", op, output->toString(), input->toString());
 }
 
-bool is_part_of(const TensorView& tensor, const Val* val) {
-  Domain axes = tensor.getMaybeRootDomain();
-  for (const Domain* end : {&tensor.getLogicalDomain(), &tensor.getLoopDomain(), &tensor.getMaybeAllocationDomain()}) {
-    for (const Expr* transform : transformsBetween(tensor.getMaybeRootDomain(), *end)) {
-      for (Val* made : transform->outputs()) axes.push_back(made->as<IterDomain>());
-    }
-  }
-  return std::ranges::any_of(axes, [&](const IterDomain* id) { return id == val || id->extent() == val; });
-}
-
 }  // namespace
 
 Fusion::Fusion() = default;
 
 Fusion::Fusion(const Fusion& other) : Fusion() { copy(&other, this); }
 
-Fusion::Fusion(Fusion&& other) noexcept { swap(*this, other); }
+Fusion::Fusion(Fusion&& other) noexcept { swap(other); }
 
-Fusion& Fusion::operator=(Fusion other) noexcept {
-  swap(*this, other);
+Fusion& Fusion::operator=(const Fusion& other) {
+  if (this != &other) copy(&other, this);
+  return *this;
+}
+
+Fusion& Fusion::operator=(Fusion&& other) noexcept {
+  if (this != &other) Fusion(std::move(other)).swap(*this);
   return *this;
 }
 
@@ -78,6 +73,7 @@ Fusion::~Fusion() = default;
 
 IrCloner Fusion::copy(const Fusion* from, Fusion* to) {
   NVF_REQUIRE(from && to, "Fusion::copy: expected two fusions, but got a null pointer");
+  if (from == to) return from->identityCloner();
   Fusion made;
   IrCloner cloner = made.copyNodes(*from);
   State& state = made.state_ = from->state_;
@@ -85,15 +81,21 @@ IrCloner Fusion::copy(const Fusion* from, Fusion* to) {
   for (Update& update : state.updates) update = {cloner.clone(update.value), cloner.clone(update.input)};
   state.evaluated = cloner.clone(state.evaluated);
   state.exact_mappings = cloner.clone(state.exact_mappings);
-  made.copyManaged(*from, cloner);
-  swap(made, *to);
+  // Clone functions see the nodes in the fusion that will keep them.
+  to->swap(made);
+  try {
+    to->copyManaged(*from, cloner);
+  } catch (...) {
+    to->swap(made);
+    throw;
+  }
   return cloner;
 }
 
-void swap(Fusion& a, Fusion& b) noexcept {
-  a.swapNodes(b);
-  a.swapManaged(b);
-  std::swap(a.state_, b.state_);
+void Fusion::swap(Fusion& other) noexcept {
+  swapNodes(other);
+  swapManaged(other);
+  std::swap(state_, other.state_);
 }
 
 void Fusion::clear() noexcept { *this = Fusion(); }
@@ -178,10 +180,8 @@ void Fusion::removeVal(Val* val) {
   NVF_REQUIRE(std::ranges::count(results(), val) == 0, "removeVal: {} is an output; call removeOutput first",
               val->toString());
   if (!val->isA<TensorView>()) {
-    for (const TensorView* tensor : nodesOf<TensorView>()) {
-      NVF_REQUIRE(!is_part_of(*tensor, val), "removeVal: {} is an axis or an extent of {}", val->toString(),
-                  tensor->toString());
-    }
+    const TensorView* tensor = tensorBuiltOn(val);
+    NVF_REQUIRE(!tensor, "removeVal: {} is an axis or an extent of {}", val->toString(), tensor->toString());
   }
   std::vector<Val*> removed{val};
   // Axes that no tensor has go with their extent.

@@ -38,12 +38,13 @@ class Fusion : public IrContainer, public ManagedData {
   Fusion();
   Fusion(const Fusion& other);
   Fusion(Fusion&& other) noexcept;
-  Fusion& operator=(Fusion other) noexcept;
+  Fusion& operator=(const Fusion& other);
+  Fusion& operator=(Fusion&& other) noexcept;
   ~Fusion();
 
-  /// Replaces all that `to` held.
+  /// Replaces all that `to` held, unless it is `from`.
   static IrCloner copy(const Fusion* from, Fusion* to);
-  friend void swap(Fusion& a, Fusion& b) noexcept;
+  void swap(Fusion& other) noexcept;
   void clear() noexcept;
 
   // ---- inputs and outputs
@@ -75,6 +76,7 @@ class Fusion : public IrContainer, public ManagedData {
   const std::vector<Update>& updates() const { return state_.updates; }
   /// ReuseBuffer adds an update, and makes a hidden output of a value that is no output yet.
   /// Evaluate is for an output that views `input`, or that a library call makes; then `input` may be null.
+  /// Arguments for which it would have to be copied are refused.
   void aliasOutputToInput(Val* output, Val* input, AllocationType type);
   AliasInfo getOutputAlias(const Val* output) const;
 
@@ -159,6 +161,8 @@ class Fusion : public IrContainer, public ManagedData {
   };
   State state_;
 };
+
+inline void swap(Fusion& a, Fusion& b) noexcept { a.swap(b); }
 
 /// The expressions that compute `to`, producers first, looking no further back than `from`.
 std::vector<Expr*> exprsBetween(const std::vector<Val*>& from, const std::vector<Val*>& to);

@@ -12,9 +12,13 @@ namespace {
 
 Val* extent_op(const char* op, Val* a, Val* b) {
   Fusion* fusion = a->fusion();
-  Val* result = fusion->create<Val>(DataType::Int);
-  fusion->create<Expr>(OpKind::Elementwise, op, std::vector{a, b}, std::vector{result});
-  return result;
+  const auto define = [&](OpKind kind, const char* name, std::vector<Val*> operands) {
+    Val* result = fusion->create<Val>(DataType::Int);
+    fusion->create<Expr>(kind, name, std::move(operands), std::vector{result});
+    return result;
+  };
+  const auto widened = [&](Val* x) { return x->dtype() == DataType::Int ? x : define(OpKind::Cast, "cast", {x}); };
+  return define(OpKind::Elementwise, op, {widened(a), widened(b)});
 }
 
 Val* extent_divided(Val* extent, int64_t factor) {
@@ -87,6 +91,7 @@ IterDomain* TensorView::transformable(std::string_view op, int64_t position) con
 }
 
 void TensorView::setLoopDomain(Domain loop) {
+  fusion()->requireOwned("setLoopDomain", this);
   for (const IterDomain* id : loop) fusion()->requireOwned("setLoopDomain", id);
   NVF_REQUIRE(derivesFrom(logical_, loop), "setLoopDomain: these axes do not cover the logical domain of {} once",
               toString());
@@ -95,6 +100,7 @@ void TensorView::setLoopDomain(Domain loop) {
 }
 
 TensorView* TensorView::split(int64_t axis, int64_t factor, bool inner_split) {
+  fusion()->requireOwned("split", this);
   axis = wrapAxis("split", axis, nDims());
   NVF_REQUIRE(factor > 0 && factor < (int64_t{1} << 31), "split: expected a factor from 1 to 2^31, but got {}", factor);
   const Domain parts = transform(OpKind::Split, {transformable("split", axis)}, {factor, inner_split});
@@ -104,6 +110,7 @@ TensorView* TensorView::split(int64_t axis, int64_t factor, bool inner_split) {
 }
 
 TensorView* TensorView::merge(int64_t axis_o, int64_t axis_i) {
+  fusion()->requireOwned("merge", this);
   axis_o = wrapAxis("merge", axis_o, nDims());
   axis_i = wrapAxis("merge", axis_i, nDims());
   NVF_REQUIRE(axis_o != axis_i, "merge: expected two different axes, but got {} twice", axis_o);
@@ -116,6 +123,7 @@ TensorView* TensorView::merge(int64_t axis_o, int64_t axis_i) {
 }
 
 TensorView* TensorView::swizzle(SwizzleType type, int64_t x, int64_t y) {
+  fusion()->requireOwned("swizzle", this);
   x = wrapAxis("swizzle", x, nDims());
   y = wrapAxis("swizzle", y, nDims());
   NVF_REQUIRE(x != y, "swizzle: expected two different axes, but got {} twice", x);
@@ -130,6 +138,7 @@ TensorView* TensorView::swizzle(SwizzleType type, int64_t x, int64_t y) {
 }
 
 TensorView* TensorView::reorder(const std::unordered_map<int64_t, int64_t>& old2new) {
+  fusion()->requireOwned("reorder", this);
   Domain reordered(loop_.size(), nullptr);
   Domain unmoved = loop_;
   for (const auto& [from, to] : old2new) {
@@ -149,6 +158,7 @@ TensorView* TensorView::reorder(const std::unordered_map<int64_t, int64_t>& old2
 }
 
 TensorView* TensorView::rFactor(const std::vector<int64_t>& axes) {
+  fusion()->requireOwned("rFactor", this);
   const Expr* reduction = definition();
   NVF_REQUIRE(reduction && reduction->kind() == OpKind::Reduce, "rFactor: {} is not a reduction", toString());
   NVF_REQUIRE(!hasRoot(), "rFactor: {} is itself the result of rFactor", toString());

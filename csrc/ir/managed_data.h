@@ -67,7 +67,11 @@ class ManagedData {
  private:
   template <class T>
   static std::any cloneAs(IrCloner& cloner, const std::any& data) {
-    return T(cloner.clone(std::any_cast<const T&>(data)));
+    if constexpr (std::is_same_v<T, std::any>) {
+      return cloner.clone(data);
+    } else {
+      return T(cloner.clone(std::any_cast<const T&>(data)));
+    }
   }
   void store(const Name& name, std::any data, CloneFn clone);
   const std::any* find(const Name& name) const;

@@ -111,6 +111,8 @@ class Expr final : public Statement {
        std::vector<int64_t> attributes = {});
 
   OpKind kind() const { return kind_; }
+  /// Whether it makes axes of axes.
+  bool isTransform() const { return kind_ >= OpKind::Split; }
   const std::string& opName() const { return op_name_; }
   const std::vector<Val*>& inputs() const { return inputs_; }
   const std::vector<Val*>& outputs() const { return outputs_; }

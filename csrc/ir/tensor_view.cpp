@@ -26,6 +26,7 @@ std::string IterDomain::toString() const {
 }
 
 void IterDomain::parallelize(ParallelType type) {
+  fusion()->requireOwned("parallelize", this);
   NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk,
               "parallelize: {} is not available: schedules cannot use MMA or TMA", type);
   NVF_REQUIRE(type <= ParallelType::Unswitch, "parallelize: {} is not available: a fusion runs on one GPU and stream",
@@ -46,6 +47,7 @@ TensorView::TensorView(Domain logical, DataType dtype, Domain root)
       contiguity_(uniform_contiguity(logical_, true)) {}
 
 void TensorView::setAllocationDomain(Domain allocation, Contiguity contiguity) {
+  fusion()->requireOwned("setAllocationDomain", this);
   for (const IterDomain* id : allocation) fusion()->requireOwned("setAllocationDomain", id);
   NVF_REQUIRE(derivesFrom(logical_, allocation), "the allocation domain of {} must hold each of its logical axes once",
               toString());
@@ -69,6 +71,7 @@ MemoryType TensorView::getMemoryType() const {
 }
 
 void TensorView::setMemoryType(MemoryType type) {
+  fusion()->requireOwned("setMemoryType", this);
   NVF_REQUIRE(type <= MemoryType::Global, "setMemoryType: tensor memory and symmetric memory are not available");
   const MemoryType before = std::exchange(memory_type_, type);
   if (getMemoryType() == type) return;
@@ -96,7 +99,18 @@ std::vector<int64_t> TensorView::memoryOrder() const {
   return order;
 }
 
+Contiguity TensorView::memoryContiguity() const {
+  const Domain& allocation = getMaybeAllocationDomain();
+  if (!std::ranges::is_permutation(allocation, logical_)) return uniform_contiguity(dims(), true);
+  Contiguity flags;
+  for (size_t place = 0; place < allocation.size(); ++place) {
+    if (!allocation[place]->isReduction()) flags.push_back(contiguity_[place]);
+  }
+  return flags;
+}
+
 void TensorView::setCpuScalar(bool is_cpu_scalar) {
+  fusion()->requireOwned("setCpuScalar", this);
   NVF_REQUIRE(!is_cpu_scalar || logical_.empty(), "is_cpu is for tensors of rank 0, but this one has rank {}", rank());
   is_cpu_scalar_ = is_cpu_scalar;
 }

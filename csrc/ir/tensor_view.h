@@ -61,6 +61,8 @@ class TensorView final : public Val {
   int64_t rank() const;
   /// Positions in dims(), in memory order, outermost first. A transformed allocation domain leaves them in order.
   std::vector<int64_t> memoryOrder() const;
+  /// One entry for each of memoryOrder().
+  Contiguity memoryContiguity() const;
 
   /// A rank-0 input that lives on the host and is passed to kernels by value.
   bool isCpuScalar() const { return is_cpu_scalar_; }

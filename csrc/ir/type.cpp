@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <ostream>
 
 #include "ir/require.h"
 
@@ -110,6 +111,21 @@ const char* format_as(ParallelType type) {
   constexpr std::array names = {"Serial", "Unroll",   "Vectorize", "TIDx", "TIDy", "TIDz", "BIDx", "BIDy",
                                 "BIDz",   "Unswitch", "Mma",       "Bulk", "DIDx", "DIDy", "DIDz", "Stream"};
   return names[static_cast<size_t>(type)];
+}
+
+std::ostream& operator<<(std::ostream& os, DataType type) {
+  if (type <= DataType::Null) return os << format_as(type);
+  return os << (type == DataType::Float4_e2m1fn ? "Float4_e2m1fn" : "Float4_e2m1fn_x2");
+}
+
+std::ostream& operator<<(std::ostream& os, IterType type) {
+  return os << std::array{"Iteration", "Reduction", "Broadcast", "Symbolic"}[static_cast<size_t>(type)];
+}
+
+std::ostream& operator<<(std::ostream& os, ParallelType type) { return os << format_as(type); }
+
+std::ostream& operator<<(std::ostream& os, MemoryType type) {
+  return os << std::array{"Local", "Shared", "Global", "Tensor", "Symmetric"}[static_cast<size_t>(type)];
 }
 
 }  // namespace nvfuser

@@ -2,6 +2,7 @@
 
 #include <complex>
 #include <cstdint>
+#include <iosfwd>
 #include <string>
 #include <variant>
 #include <vector>
@@ -29,6 +30,8 @@ enum class DataType : uint8_t {
   // Known by name alone: no op or input accepts them.
   Float4_e2m1fn,
   Float4_e2m1fn_x2,
+  /// The type of sizes.
+  Index = Int,
 };
 
 /// In promotion order.
@@ -118,5 +121,10 @@ enum class LoadStoreOpType : uint8_t { Set, LdMatrix, CpAsync, CpAsyncBulkTensor
 enum class CacheOp : uint8_t { Unspecified, AllLevels, Streaming, Global };
 
 enum class SwizzleType : uint8_t { NoSwizzle, XOR, CyclicShift };
+
+std::ostream& operator<<(std::ostream& os, DataType type);
+std::ostream& operator<<(std::ostream& os, IterType type);
+std::ostream& operator<<(std::ostream& os, ParallelType type);
+std::ostream& operator<<(std::ostream& os, MemoryType type);
 
 }  // namespace nvfuser

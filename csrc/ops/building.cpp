@@ -3,11 +3,6 @@
 #include <algorithm>
 
 namespace nvfuser {
-namespace {
-
-constexpr size_t kMaxRank = 32;
-
-}  // namespace
 
 IterDomain* axis_like(const IterDomain* id) { return IrBuilder::create<IterDomain>(id->extent(), id->getIterType()); }
 

@@ -7,6 +7,8 @@
 
 namespace nvfuser {
 
+constexpr size_t kMaxRank = 32;
+
 inline Val* literal(int64_t value) { return IrBuilder::create<Val>(value); }
 inline Val* unknown_extent() { return IrBuilder::create<Val>(DataType::Int); }
 inline IterDomain* broadcast_axis() { return IrBuilder::create<IterDomain>(literal(1), IterType::Broadcast); }

@@ -1,3 +1,5 @@
+#include "ops/elementwise.h"
+
 #include <algorithm>
 
 #include "ops/arith.h"
@@ -93,6 +95,29 @@ Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
   Val* result = define_pointwise(OpKind::Elementwise, name, cast, result_type(op, computed));
   const bool rounds_back = isNarrowFloat(promoted) && (op.result == Result::Kept || op.result == Result::KeptReal);
   return rounds_back ? castOp(promoted, result) : result;
+}
+
+void require_table_types(const Expr& expr) {
+  const std::string& name = expr.opName();
+  const DataType dtype = expr.inputs().back()->dtype();
+  if (expr.kind() == OpKind::Reduce || expr.kind() == OpKind::Scan) {
+    NVF_REQUIRE(!isNarrowFloat(dtype) && combiner_of(name).accepts(kindOf(dtype)),
+                "{}: it is not computed in {}, but got {}", name, dtype, expr.toString());
+  }
+  if (expr.kind() != OpKind::Elementwise) return;
+  const ElementwiseOp& op = op_named(name);
+  NVF_REQUIRE(std::ssize(expr.inputs()) == op.arity, "{}: expected {} operands, but got {}", name, op.arity,
+              expr.toString());
+  const DataType computed = operand_type(op, dtype);
+  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, accepted_in_words(op),
+              expr.toString());
+  for (int i = 0; i < op.arity; ++i) {
+    const DataType expected = i == 0 && op.result == Result::Selected ? DataType::Bool : computed;
+    NVF_REQUIRE(expr.input(i)->dtype() == expected, "{}: expected operand {} to be cast to {}, but got {}", name, i,
+                expected, expr.toString());
+  }
+  NVF_REQUIRE(expr.output(0)->dtype() == result_type(op, computed), "{}: expected a result of {}, but got {}", name,
+              result_type(op, computed), expr.toString());
 }
 
 Val* castOp(DataType dtype, Val* value) {

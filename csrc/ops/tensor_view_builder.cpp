@@ -23,6 +23,8 @@ Domain inMemoryOrder(std::string_view op, const Domain& axes, const std::vector<
 
 TensorView* TensorViewBuilder::build() const {
   constexpr std::string_view op = "define_tensor";
+  NVF_REQUIRE(rank_.value_or(0) <= kMaxRank, "ndims: expected 0 to {}, but got {}", kMaxRank,
+              static_cast<int64_t>(*rank_));
   const std::vector<int64_t> sizes = shape_.value_or(std::vector<int64_t>(rank_.value_or(0), -1));
   NVF_REQUIRE(rank_.value_or(sizes.size()) == sizes.size(), "{}: ndims is {}, but the shape is {}", op, *rank_, sizes);
   NVF_REQUIRE(expanded_.empty() || expanded_.size() == sizes.size(),

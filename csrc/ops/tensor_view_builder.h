@@ -17,6 +17,11 @@ class TensorViewBuilder {
   TensorViewBuilder& contiguity(bool everywhere) { return with(contiguity_, everywhere); }
   /// In memory order, outermost first. No flag on an axis whose size is not 1 declares it expanded.
   TensorViewBuilder& contiguity(Contiguity flags) { return with(contiguity_, std::move(flags)); }
+  // A template, so that braces are not ambiguous.
+  template <class = void>
+  TensorViewBuilder& contiguity(const std::vector<bool>& flags) {
+    return contiguity(Contiguity(flags.begin(), flags.end()));
+  }
   /// The axes that repeat one element, with a stride of 0.
   TensorViewBuilder& expanded(std::vector<bool> flags) { return with(expanded_, std::move(flags)); }
   /// The rank in memory of each axis, where 0 is the fastest.

@@ -11,12 +11,13 @@ namespace {
 
 void check_strides(size_t position, const TensorView& declared, const Argument& given) {
   const std::vector<int64_t> order = declared.memoryOrder();
+  const Contiguity contiguity = declared.memoryContiguity();
   constexpr int64_t kAnyStride = -1;
   int64_t dense_stride = 1;
   for (size_t place = order.size(); place-- > 0;) {
     const int64_t axis = order[place];
     const int64_t stride = given.strides[axis];
-    const std::optional<bool> contiguous = declared.getContiguity()[place];
+    const std::optional<bool> contiguous = contiguity[place];
     if (given.sizes[axis] == 1) {  // its stride means nothing
       if (contiguous == false) dense_stride = kAnyStride;
     } else if (!contiguous) {

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "ir/require.h"
+#include "ops/elementwise.h"
 #include "passes/composites.h"
 #include "passes/host_arithmetic.h"
 #include "passes/transforms.h"
@@ -49,6 +50,18 @@ std::vector<bool> inputs_deciding_shapes(const Fusion& fusion, const std::vector
   return flags;
 }
 
+/// Later ops have been built on the sizes that a result declares, which a new definition may not give it.
+void require_static_sizes(const Expr& expr, const Shape& shape) {
+  const auto* result = dynamic_cast<const TensorView*>(expr.output(0));
+  if (!result) return;
+  for (size_t axis = 0; const IterDomain* id : result->getLogicalDomain()) {
+    if (id->isReduction()) continue;
+    const int64_t size = shape.at(axis++);
+    NVF_REQUIRE(id->extent()->constantInt().value_or(size) == size, "{}: it gives sizes {} to {}", expr.opName(), shape,
+                expr.toString());
+  }
+}
+
 class Binder {
  public:
   BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
@@ -69,7 +82,9 @@ class Binder {
                                        .alignment = sizeof(int64_t)}));
     }
     for (const Expr* expr : exprs) {
+      require_table_types(*expr);
       const NodeId id = name(expr->output(0), bind_expr(*expr));
+      require_static_sizes(*expr, graph_[id].shape);
       if (!node_for_each_tensor || !expr->output(0)->isA<TensorView>()) continue;
       graph_.nodes[nodes_[expr->output(0)] = graph_.add_copy(id)].tensor_name = expr->output(0)->name();
     }

@@ -19,6 +19,8 @@ int device_for(const Executor& executor, const Arguments& arguments, std::option
   return found ? *found : TorchBridge::instance().device_without_tensors(requested);
 }
 
+Device& device_at(int index) { return index == Argument::kCpu ? emulator::device() : gpu(index); }
+
 /// Returns None, having checked the inputs, if they are for the reference evaluator.
 template <bool AlwaysEmulates>
 py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
@@ -30,8 +32,7 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
-  std::vector<HostTensor> results =
-      executor.execute(arguments.values, is_on_cpu ? emulator::device() : gpu(index), torch);
+  std::vector<HostTensor> results = executor.execute(arguments.values, device_at(index), torch);
   py::list outputs(results.size());
   for (Py_ssize_t i = 0; HostTensor& result : results) {
     PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
@@ -41,16 +42,15 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
 
 std::shared_ptr<Program> program_for(Executor& executor, py::handle inputs, std::optional<int> requested) {
   const Arguments arguments = TorchBridge::instance().read(inputs);
-  const int index = device_for(executor, arguments, requested);
-  return std::const_pointer_cast<Program>(executor.program_for(arguments.values, index, TorchBridge::instance()));
+  Device& device = device_at(device_for(executor, arguments, requested));
+  return std::const_pointer_cast<Program>(executor.program_for(arguments.values, device, TorchBridge::instance()));
 }
 
 /// Compiles without running, for the emulator if the inputs are on the CPU.
 void prepare(Executor& executor, py::handle inputs, std::optional<int> requested, const LaunchParams& constraints) {
   TorchBridge& torch = TorchBridge::instance();
   const Arguments arguments = torch.read(inputs);
-  const int index = device_for(executor, arguments, requested);
-  Device& device = index == Argument::kCpu ? emulator::device() : gpu(index);
+  Device& device = device_at(device_for(executor, arguments, requested));
   check_launch(executor.fusion(), *executor.prepare(arguments.values, device, torch), constraints);
 }
 

@@ -105,11 +105,12 @@ std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> argum
   return found_or_compiled(with_generator(arguments, state, device.index()), device, host);
 }
 
-std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, int device, Host& host) {
+std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, Device& device, Host& host) {
   check_arguments(fusion_, arguments);
-  if (fusion_.randomDraws() == 0) return programs_.peek(signature_of(arguments, device));
-  const GeneratorState state = host.reserve_random_draws(device, 0);
-  return programs_.peek(signature_of(with_generator(arguments, state, device), device));
+  if (fusion_.randomDraws() == 0) return programs_.peek(signature_of(arguments, device.index()));
+  const auto activation = device.activate();
+  const GeneratorState state = host.reserve_random_draws(device.index(), 0);
+  return programs_.peek(signature_of(with_generator(arguments, state, device.index()), device.index()));
 }
 
 std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argument> arguments, Device& device,

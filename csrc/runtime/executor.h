@@ -21,7 +21,7 @@ class Executor {
   /// What a call with these arguments would run, which it compiles if need be.
   std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.
-  std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, int device, Host& host);
+  std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, Device& device, Host& host);
   /// What the latest call ran; null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 

@@ -45,7 +45,10 @@ class KernelArgument {
   template <class T, std::enable_if_t<std::is_arithmetic_v<T>, int> = 0>
   KernelArgument(T number)
       : number_(static_cast<std::conditional_t<std::is_floating_point_v<T>, double,
-                                               std::conditional_t<std::is_same_v<T, bool>, bool, int64_t>>>(number)) {}
+                                               std::conditional_t<std::is_same_v<T, bool>, bool, int64_t>>>(number)) {
+    if (std::is_unsigned_v<T> && is<int64_t>() && as<int64_t>() < 0)
+      throw Error("expected an integer that fits in int64_t, but got " + std::to_string(number));
+  }
   template <class T>
   KernelArgument(std::complex<T> number) : number_(std::complex<double>(number)) {}
   template <class T, class = decltype(&ArgumentConversion<T>::from)>
@@ -90,14 +93,21 @@ class KernelArgument {
 
 /// Made from braces, or from any container of tensors and numbers.
 class KernelArgumentHolder {
+  template <class Range>
+  using IfArguments =
+      std::enable_if_t<std::is_convertible_v<decltype(*std::begin(std::declval<const Range&>())), KernelArgument>>;
+
  public:
   KernelArgumentHolder() = default;
   KernelArgumentHolder(std::initializer_list<KernelArgument> arguments) : arguments_(arguments) {}
-  template <class Range, class Element = decltype(*std::begin(std::declval<const Range&>())),
-            class = std::enable_if_t<std::is_convertible_v<Element, KernelArgument>>>
+  template <class Range, class = IfArguments<Range>>
   KernelArgumentHolder(const Range& arguments) : arguments_(std::begin(arguments), std::end(arguments)) {}
 
   void push(KernelArgument argument) { arguments_.push_back(std::move(argument)); }
+  template <class Range, class = IfArguments<Range>>
+  void push(const Range& arguments) {
+    for (const KernelArgument& argument : KernelArgumentHolder(arguments)) push(argument);
+  }
   size_t size() const { return arguments_.size(); }
   bool empty() const { return arguments_.empty(); }
   const KernelArgument& operator[](size_t position) const { return arguments_.at(position); }

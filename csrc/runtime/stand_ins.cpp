@@ -59,9 +59,10 @@ Argument tensor_for(const TensorView& declared, const Guess& guess, std::deque<S
 
   Shape& strides = storage.emplace_back(dims.size());
   const std::vector<int64_t> order = declared.memoryOrder();
+  const Contiguity contiguity = declared.memoryContiguity();
   int64_t dense_stride = 1;
   for (size_t place = order.size(); place-- > 0;) {
-    if (!declared.getContiguity()[place].has_value()) continue;
+    if (!contiguity[place].has_value()) continue;
     strides[order[place]] = dense_stride;
     dense_stride *= sizes[order[place]];
   }

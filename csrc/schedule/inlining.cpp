@@ -101,6 +101,7 @@ void TensorView::inlineAt(int64_t pos, bool best_effort) {
 }
 
 TensorView* TensorView::computeAt(TensorView* consumer, int64_t position) {
+  fusion()->requireOwned("computeAt", this);
   fusion()->requireOwned("computeAt", consumer);
   position = wrap_position("computeAt", consumer, position);
   const TensorGraph graph(*fusion(), consumer);

@@ -95,6 +95,7 @@ std::unordered_map<const IterDomain*, int64_t> label_loops(const TensorGraph& gr
 
 int64_t wrap_position(std::string_view op, const TensorView* tensor, int64_t position) {
   NVF_REQUIRE(tensor, "{}: expected a tensor, but got none", op);
+  tensor->fusion()->requireOwned(op, tensor);
   NVF_REQUIRE(-tensor->nDims() <= position + 1 && position <= tensor->nDims(),
               "{}: position {} is out of range for the {} loops of {}", op, position, tensor->nDims(),
               tensor->toString());

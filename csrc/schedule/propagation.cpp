@@ -136,6 +136,7 @@ void TransformPropagator::propagate(TensorView* from, TensorView* to) {
 
 MaxLogicalDomainInfoSpanningTree::MaxLogicalDomainInfoSpanningTree(TensorView* reference, const SetSelector* selector) {
   NVF_REQUIRE(reference, "MaxLogicalDomainInfoSpanningTree: expected a tensor, but got none");
+  reference->fusion()->requireOwned("MaxLogicalDomainInfoSpanningTree", reference);
   edges_ = spanning_tree(TensorGraph(*reference->fusion(), reference), reference,
                          [&](TensorView* tensor) { return !selector || selector->allows(tensor); });
 }

@@ -1,12 +1,15 @@
 // A Fusion's lifetime, its editing and its queries.
 
 #include <algorithm>
+#include <sstream>
 
 #include "fusion_fixture.h"
 #include "harness.h"
 #include "ops/factories.h"
 #include "ops/library.h"
 #include "ops/random.h"
+#include "runtime/stand_ins.h"
+#include "schedule/propagation.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -35,10 +38,8 @@ TEST(fusions_are_assigned_moved_swapped_and_cleared) {
   other = std::move(f.fusion);
   CHECK(other.inputs()[0] == f.x && f.x->fusion() == &other);
   CHECK(f.fusion.vals().empty());  // NOLINT(bugprone-use-after-move)
-  swap(other, f.fusion);
+  nvfuser::swap(other, f.fusion);
   CHECK(f.x->fusion() == &f.fusion && other.inputs().empty());
-  Fusion::copy(&f.fusion, &f.fusion);
-  CHECK_EQ(f.fusion.toString(), text);
 
   f.fusion.manage("key", 1);
   f.fusion.setExpectedDynamicSmemBytes(16);
@@ -48,6 +49,16 @@ TEST(fusions_are_assigned_moved_swapped_and_cleared) {
   CHECK(container.vals().empty() && container.unordered_exprs().empty() && f.fusion.outputs().empty());
   CHECK(!f.fusion.hasManaged("key") && f.fusion.expectedDynamicSmemBytes() == -1);
   CHECK_EQ(f.input({4})->name(), 0);
+}
+
+TEST(a_fusion_that_is_assigned_to_itself_keeps_its_nodes) {
+  Chain f;
+  Fusion& same = f.fusion;
+  f.fusion = same;
+  CHECK(f.fusion.outputs() == Vals{f.z});
+  CHECK(Fusion::copy(&same, &f.fusion).clone(f.y) == f.y);
+  f.fusion = std::move(same);
+  CHECK(f.fusion.outputs() == Vals{f.z} && f.fusion.inContainer(f.y));
 }
 
 TEST(ops_need_the_fusion_of_their_operands_to_be_active) {
@@ -125,6 +136,119 @@ TEST(a_new_definition_replaces_the_old_one) {
   CHECK(f.fusion.definition(f.z) == direct && f.fusion.exprs() == std::vector{direct});
   CHECK(f.y->uses().empty() && !f.fusion.inContainer(old));
   CHECK_ERROR(IrBuilder::create<Expr>(OpKind::Elementwise, "sin", Vals{f.y}, Vals{f.x}), "cannot be defined");
+}
+
+TEST(a_transform_is_removed_only_if_no_tensor_needs_it) {
+  Chain f;
+  IterDomain* merged = f.y->merge(0)->axis(0);
+  f.y->split(0, 8)->swizzle(SwizzleType::XOR, 0, 1);
+  const std::vector<Expr*> steps = transformsBetween(f.y->getLogicalDomain(), f.y->getLoopDomain());
+  CHECK_EQ(steps.size(), 3U);
+  for (Expr* step : steps) CHECK_ERROR(f.fusion.removeExpr(step), "makes axes of T1");
+  CHECK_ERROR(IrBuilder::create<Expr>(OpKind::Merge, "merge", Vals{f.x->axis(0), f.x->axis(1)}, Vals{merged}),
+              "makes axes of T1");
+  f.y->setLoopDomain(f.y->getLogicalDomain());
+  for (Expr* step : steps) f.fusion.removeExpr(step);
+  f.fusion.removeVal(merged);
+  CHECK_ERROR(merged->parallelize(ParallelType::TIDx), "has been removed");
+}
+
+TEST(a_removed_tensor_cannot_be_scheduled) {
+  Chain f;
+  TensorView* y = f.y;
+  f.fusion.removeVal(y);
+  const std::vector<std::function<void()>> uses = {
+      [&] { y->split(0, 2); },
+      [&] { y->merge(0); },
+      [&] { y->reorder({{0, 1}}); },
+      [&] { y->swizzle(SwizzleType::XOR, 0, 1); },
+      [&] { y->rFactor({0}); },
+      [&] { y->setLoopDomain(y->getLogicalDomain()); },
+      [&] { y->setAllocationDomain(y->getLogicalDomain(), true); },
+      [&] { y->setMemoryType(MemoryType::Shared); },
+      [&] { y->cacheAfter(); },
+      [&] { y->cacheBefore(); },
+      [&] { y->cacheFork(); },
+      [&] { y->inlineAt(1); },
+      [&] { y->computeAt(f.z, 1); },
+      [&] { scheduler_utils::transformAllLike(y); },
+      [&] { scheduler_utils::parallelizeAllLike(y); },
+      [&] { MaxLogicalDomainInfoSpanningTree{y}; },
+  };
+  for (const auto& use : uses) CHECK_ERROR(use(), "has been removed");
+}
+
+void redefine(Val* result, OpKind kind, const char* name, const Vals& operands, const Shape& attributes = {}) {
+  IrBuilder::create<Expr>(kind, name, operands, Vals{result}, attributes);
+}
+
+TEST(a_definition_that_does_not_fit_is_refused_and_the_old_one_stays) {
+  using enum OpKind;
+  Chain f;
+  TensorView* row = f.input({8});
+  TensorView* total = sum(f.x, {0});
+  TensorView* column = broadcast(row, {false, true});
+  Val* two = number(2);
+  const std::string before = f.fusion.mathToString(false);
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {row}), "neg: expected a rank-1 tensor of Float, but got T1");
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {two}), "neg: expected a scalar of Float, but got T1");
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {}), "at least one operand");
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {f.x->axis(0)}), "not axes");
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {f.y}), "would be computed from itself");
+  CHECK_ERROR(redefine(f.y, Elementwise, "neg", {f.z}), "would be computed from itself");
+  CHECK_ERROR(redefine(total, Elementwise, "neg", {row}), "no reduction axis");
+  CHECK_ERROR(redefine(column, Elementwise, "neg", {f.x}), "a broadcast axis only where operands have one");
+  CHECK_ERROR(redefine(total, Reduce, "sum", {f.x}, {1}), "reduces those that are listed");
+  CHECK_ERROR(redefine(total, Reduce, "mean", {f.x}, {0}), "to be named sum or prod");
+  CHECK_ERROR(redefine(f.y, Permute, "permute", {f.x}, {1, 1}), "distinct axes");
+  CHECK_ERROR(redefine(f.y, Scan, "cumsum", {f.x}, {2}), "distinct axes");
+  CHECK_ERROR(redefine(f.y, Broadcast, "broadcast", {row}, {1, 1}), "a 0 for each axis");
+  CHECK_ERROR(redefine(f.y, Reshape, "reshape", {f.x, two}), "expected 3 operands and 0 attributes");
+  CHECK_ERROR(redefine(f.y, Reshape, "reshape", {f.x, two, row}), "integer scalars");
+  CHECK_ERROR(redefine(f.y, Gather, "gather", {f.x, f.x}, {0}), "expected a rank-2 tensor of Int");
+  CHECK_ERROR(redefine(f.y, Random, "random_uniform", {two, two, two, two}, {0}), "nextRandomDraw");
+  CHECK_ERROR(redefine(f.y, Library, "matmul", {f.x}, {2, -1}), "a count of operands");
+  for (auto kind = static_cast<uint8_t>(Reduce); kind <= static_cast<uint8_t>(Swizzle); ++kind)
+    CHECK_ERROR(redefine(f.y, static_cast<OpKind>(kind), "op", {two}), "op: expected");
+  CHECK_EQ(f.fusion.mathToString(false), before);
+}
+
+TEST(a_definition_of_the_wrong_types_or_sizes_is_refused_when_bound) {
+  using enum OpKind;
+  Chain f;
+  const auto bound_with = [&](Val* result, const char* name, const Vals& operands) {
+    redefine(result, Elementwise, name, operands);
+    return error_of([&] { bind_arguments(f.fusion, f.arguments); });
+  };
+  CHECK_CONTAINS(bound_with(f.y, "add", {f.x}), "add: expected 2 operands");
+  CHECK_CONTAINS(bound_with(f.y, "absent", {f.x}), "no elementwise op named 'absent'");
+  CHECK_CONTAINS(bound_with(f.y, "abs", {castOp(DataType::Half, f.x)}), "abs: expected operand 0 to be cast to Float");
+  CHECK_CONTAINS(bound_with(f.y, "where", {f.x, f.x, f.x}), "where: expected operand 0 to be cast to Bool");
+  CHECK_CONTAINS(bound_with(f.y, "gcd", {f.x, f.x}), "gcd: expected integer operands");
+  CHECK_CONTAINS(bound_with(f.y, "isnan", {f.x}), "isnan: expected a result of Bool");
+  CHECK_EQ(bound_with(f.y, "abs", {f.x}), "no error");
+  TensorView* tall = reshape(f.x, {number(16), number(2)});
+  f.fusion.addOutput(tall);
+  CHECK_CONTAINS(bound_with(tall, "neg", {f.x}), "neg: it gives sizes [4, 8] to");
+}
+
+TEST(a_reduction_that_is_cut_off_becomes_an_input) {
+  FusionFixture f;
+  TensorView* x = f.input({3, 5, 4});
+  TensorView* total = sum(x, {0});
+  f.fusion.addOutput(neg(total));
+  f.fusion.removeExpr(total->definition());
+  f.fusion.removeInput(x);
+  f.fusion.addInput(total);
+  CHECK(stand_in_arguments("test", f.fusion, {}).arguments[0].strides[0] > 0);
+
+  const Shape sizes = {5, 4};
+  const auto check_with = [&](const Shape& strides) {
+    const Argument given{.is_tensor = true, .dtype = DataType::Float, .sizes = sizes, .strides = strides};
+    return error_of([&] { check_arguments(f.fusion, {&given, 1}); });
+  };
+  CHECK_EQ(check_with({4, 1}), "no error");
+  CHECK_CONTAINS(check_with({0, 1}), "axis 0 is declared contiguous");
 }
 
 TEST(queries_see_what_is_live) {
@@ -212,6 +336,21 @@ TEST(users_checks_stream_their_messages) {
   NVF_ERROR(evaluated == 0);
   CHECK_ERROR(NVF_CHECK(evaluated == 1, "expected ", 1, " but got ", 0.5), "expected 1 but got 0.5 (`evaluated == 1`");
   CHECK_ERROR(NVF_ERROR(evaluated == 1), "`evaluated == 1` is false at");
+}
+
+TEST(enums_stream_their_names) {
+  std::ostringstream text;
+  text << DataType::Index << ' ' << DataType::Float4_e2m1fn << ' ' << ParallelType::TIDx << ' ' << IterType::Symbolic;
+  CHECK_EQ(text.str(), "Int Float4_e2m1fn TIDx Symbolic");
+  CHECK_ERROR(NVF_CHECK(false, DataType::Half, " in ", MemoryType::Shared), "Half in Shared");
+}
+
+TEST(a_builder_takes_plain_flags_and_refuses_a_negative_rank) {
+  const FusionFixture f;
+  const Contiguity expected = {true, false};
+  CHECK(TensorViewBuilder().ndims(2).contiguity(std::vector{true, false}).build()->getContiguity() == expected);
+  CHECK(TensorViewBuilder().ndims(2).contiguity({true, false}).build()->getContiguity() == expected);
+  CHECK_ERROR(TensorViewBuilder().ndims(-1).build(), "ndims: expected 0 to 32, but got -1");
 }
 
 TEST(launch_parameters_tell_unset_sizes_from_one) {

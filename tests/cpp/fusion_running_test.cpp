@@ -91,6 +91,19 @@ TEST(an_evaluated_output_is_a_view_with_no_kernel) {
   CHECK(has_alias(called, AllocationType::Evaluate, nullptr, false));
 }
 
+TEST(an_evaluated_output_is_never_a_copy) {
+  OneInput f({2, 3});
+  TensorView* transposed = permute(f.x, {1, 0});
+  TensorView* flat = flatten(transposed);
+  f.fusion.addOutput(flat);
+  f.fusion.aliasOutputToInput(flat, f.x, AllocationType::Evaluate);
+  CHECK_ERROR(f.run(), "output 0 is of type Evaluate, but T2");
+  f.fusion.replaceOutput(flat, transposed);
+  CHECK(f.run()[0].data == f.data());
+  f.fusion.aliasOutputToInput(neg(f.x), f.x, AllocationType::ReuseBuffer);
+  CHECK_ERROR(f.run(), "output 0 is of type Evaluate, but T1");
+}
+
 TEST(aliases_that_cannot_hold_are_refused) {
   OneInput f({2, 3});
   TensorView* other = f.input({2, 3});

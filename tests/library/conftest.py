@@ -13,6 +13,20 @@ import nvfuser
 ROOT = Path(__file__).resolve().parents[2]
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """xdist deals out runs of neighbouring tests, so put each test that compiles in a run of its own, early."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    slow = [item for item in items if "site" in getattr(item, "fixturenames", ())]
+    if workers < 2 or not slow:
+        return
+    first_run = len(items) // workers // 4
+    gap = max(1, min(first_run, len(items) // len(slow) // 2))
+    items[:] = [item for item in items if item not in slow]
+    for place, item in enumerate(slow):
+        items.insert(place * gap, item)
+
+
 class User:
     """Runs commands in a folder of its own, where Python sees the wheel and nothing of the checkout's package."""
 

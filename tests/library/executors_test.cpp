@@ -1,7 +1,9 @@
 // KernelExecutor and FusionExecutorCache on at::Tensor: on the GPU if there is one, and otherwise on the emulator.
 
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/randn.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <fusion.h>
 #include <ops/all_ops.h>
@@ -80,6 +82,23 @@ TEST(results_convert_as_both_generations_read_them) {
   CHECK(cache.runFusionWithInputs(holder)[0].as<at::Tensor>().equal(x.neg()));
 }
 
+TEST(results_are_edited_and_passed_on_as_tensors) {
+  const at::Tensor x = sample({3, 5});
+  auto outputs = FusionExecutorCache(negation()).runFusionWithInputs({x});
+  auto first = outputs[0];
+  first = first.neg();
+  auto& in_place = outputs[0].as<at::Tensor>();
+  outputs[0] = outputs[0].mul(2);
+  CHECK(first.equal(x) && in_place.equal(x.mul(-2)));
+  outputs.push_back(x);
+  CHECK(at::cat(outputs).equal(at::cat({x.mul(-2), x})));
+
+  KernelArgumentHolder holder{1};
+  holder.push(std::vector{x, x});
+  holder.push(outputs);
+  CHECK(holder.size() == 5 && holder[2].as<at::Tensor>().is_same(x) && holder[3].as<at::Tensor>().is_same(in_place));
+}
+
 TEST(numbers_come_plain_or_as_torch_holds_them) {
   const FusionExecutorCache cache(define([] {
     TensorView* x = input(1);
@@ -92,6 +111,8 @@ TEST(numbers_come_plain_or_as_torch_holds_them) {
   CHECK(is_close(cache.runFusionWithInputs({x, c10::Scalar(2.5), c10::Scalar(3)})[0], expected));
   CHECK(is_close(cache.runFusionWithInputs(std::vector<c10::IValue>{x, 2.5, 3})[0], expected));
   CHECK_ERROR(cache.runFusionWithInputs(std::vector<c10::IValue>{x, "text", 3}), "an IValue of kind String");
+  CHECK_ERROR(KernelArgument{c10::Scalar(UINT64_MAX)}, "fits in int64_t, but got 18446744073709551615");
+  CHECK_ERROR(KernelArgument{UINT64_MAX}, "fits in int64_t");
 }
 
 TEST(every_data_type_is_torchs) {
@@ -178,6 +199,31 @@ TEST(random_numbers_follow_torchs_seed) {
   CHECK(cache.runFusionWithInputs({})[0].equal(first));
 }
 
+TEST(implicit_draws_count_from_the_seed) {
+  const FusionExecutorCache cache(define([] {
+    Val* size = IrBuilder::create<Val>(int64_t{64});
+    Val* seed = IrBuilder::create<Val>(int64_t{7});
+    return std::vector<Val*>{rand({size}, DataType::Float),
+                             rand({size}, DataType::Float, seed, scalar_input(DataType::Int))};
+  }));
+  at::manual_seed(7);
+  for (const int offset : {0, 1, 2}) {
+    const auto outputs = cache.runFusionWithInputs({offset});
+    CHECK(outputs[0].equal(outputs[1]));
+  }
+}
+
+TEST(without_tensor_inputs_the_device_is_the_outputs_or_else_the_current_one) {
+  KernelExecutor executor;
+  executor.compile(define([] { return std::vector<Val*>{iota(scalar_input(DataType::Int))}; }).get());
+  const at::Tensor on_cpu = sample({4}).cpu().to(at::kLong);
+  CHECK(executor.run({4}, {on_cpu})[0].is_same(on_cpu) && on_cpu[3].item<int64_t>() == 3);
+  if (!at::hasCUDA()) return;
+  const at::Device last(at::kCUDA, static_cast<c10::DeviceIndex>(at::getNumGPUs() - 1));
+  const c10::DeviceGuard guard(last);
+  CHECK(executor.run({4})[0].device() == last);
+}
+
 TEST(kernels_follow_earlier_work_on_torchs_stream) {
   const FusionExecutorCache cache(negation());
   c10::OptionalStreamGuard on_side_stream;
@@ -217,6 +263,26 @@ TEST(a_hand_schedule_runs_as_scheduled) {
   CHECK_CONTAINS(executor.kernelString(), "__launch_bounds__(64) nvfuser_scheduled");
   CHECK(executor.run({x})[0].equal(x.neg()));
   CHECK(executor.run({x.slice(0, 3, 70)})[0].equal(x.slice(0, 3, 70).neg()));
+}
+
+TEST(an_executor_that_was_moved_from_says_so) {
+  const at::Tensor x = sample({200});
+  KernelExecutor executor;
+  executor.compile(scheduled_negation().get());
+  const KernelExecutor moved = std::move(executor);
+  CHECK(!executor.isCompiled() && moved.run({x})[0].equal(x.neg()));
+  CHECK_ERROR(executor.run({x}), "call compile first");
+  FusionExecutorCache cache(negation(1));
+  const FusionExecutorCache moved_cache = std::move(cache);
+  CHECK_ERROR(cache.runFusionWithInputs({x}), "has been moved from");
+}
+
+TEST(a_caches_fusion_is_edited_until_it_first_runs) {
+  const FusionExecutorCache cache(negation());
+  const FusionGuard guard(cache.fusion());
+  cache.fusion()->addOutput(abs(cache.fusion()->inputs()[0]));
+  const at::Tensor x = sample({3, 5});
+  CHECK(cache.runFusionWithInputs({x}).at(1).equal(x.abs()));
 }
 
 TEST(a_cache_plans_unless_told_not_to) {
@@ -288,6 +354,17 @@ TEST(given_outputs_are_filled_and_returned) {
     CHECK(executor.run({x}, {given})[0].is_same(given));
     CHECK(given.equal(x.neg()) && given._version() > version);
   }
+}
+
+TEST(an_inference_tensor_is_filled_whatever_its_layout) {
+  KernelExecutor executor;
+  executor.compile(scheduled_negation().get());
+  const at::Tensor x = sample({100});
+  const auto made_for_inference = [] {
+    const c10::InferenceMode mode;
+    return std::vector{sample({100}), sample({100, 2}).select(1, 0)};
+  };
+  for (const at::Tensor& given : made_for_inference()) CHECK(executor.run({x}, {given})[0].equal(x.neg()));
 }
 
 TEST(given_outputs_that_cannot_hold_the_results_are_refused) {

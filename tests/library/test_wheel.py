@@ -1,5 +1,6 @@
 """C++ that is built against the installed wheel: the examples, the executors' tests, the manual and the headers."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -25,14 +26,35 @@ HEADERS_WITHOUT_TORCH = [
 ]
 HEADERS_ON_TORCH = ["runtime/executor.h", "runtime/fusion_executor_cache.h", "scheduler/all_schedulers.h"]
 
+MORE_FUNCTIONS = """
+  module.def("first", [](const at::Tensor& x) { return compile_sinh().run({x})[0]; });
+  module.def("all", [](const at::Tensor& x) { return compile_sinh().run({x}); });
+"""
+MORE_CALLS = """
+torch.testing.assert_close([fused_sinh.first(x), fused_sinh.all(x)], [x.sinh(), [x.sinh()]])
+with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    for given in x, mode.from_tensor(x)[1:]:
+        try:
+            fused_sinh.sinh(given)
+        except RuntimeError as error:
+            print(error)
+"""
 
-def build_with_cmake(user, source):
+
+def configure(user, source, *settings):
     prefix = user.python("-c", "import nvfuser; print(nvfuser.utils.cmake_prefix_path)").strip()
     assert Path(prefix).is_relative_to(user.package)
     prefixes = f"-DCMAKE_PREFIX_PATH={prefix};{torch.utils.cmake_prefix_path}"
-    user.run("cmake", "-S", source, "-B", "build", "-G", "Ninja", prefixes)
-    user.run("cmake", "--build", "build")
-    return user.folder / "build"
+    user.run("cmake", "-S", source, "-B", "build", "-G", "Ninja", prefixes, *settings)
+
+
+def configure_tests(user):
+    configure(user, Path(__file__).parent, f"-DEXPECTED_VERSION={importlib.metadata.version('nvfuser')}")
+
+
+def build(user, program):
+    user.run("cmake", "--build", "build", "--target", program)
+    return user.folder / "build" / program
 
 
 def check_syntax(user, files, *flags):
@@ -50,7 +72,8 @@ def test_cmake_program(user):
     source = shutil.copytree(ROOT / "examples" / "cmake_program", user.folder / "source")
     scratch = user.folder / "scratch"
     scratch.mkdir()
-    output = user.run(build_with_cmake(user, source) / "rms_norm", TMPDIR=str(scratch))
+    configure(user, source)
+    output = user.run(build(user, "rms_norm"), TMPDIR=str(scratch))
     assert list(scratch.glob("nvfuser-*")) == []
     assert output.count("__global__") == 1
     assert f"On {DEVICE}, the result matches torch's." in output
@@ -58,12 +81,29 @@ def test_cmake_program(user):
 
 def test_python_extension(user):
     source = shutil.copytree(ROOT / "examples" / "python_extension", user.folder / "source")
-    assert f"On {DEVICE}, 1 kernel matches torch's sinh." in user.python(source / "run.py")
+    # One build serves for the example and for what it does not show.
+    with (source / "run.py").open("a") as script:
+        script.write(MORE_CALLS)
+    text = (source / "sinh.cc").read_text()
+    (source / "sinh.cc").write_text(text.replace("  module.def(", MORE_FUNCTIONS + "  module.def(", 1))
+    output = user.python(source / "run.py")
+    assert f"On {DEVICE}, 1 kernel matches torch's sinh." in output
+    assert "torch made a tensor with no data" in output
+    assert "input 0: expected a tensor with data" in output
 
 
 def test_executors(user):
     tests = len(re.findall(r"^TEST\(", Path(__file__).with_name("executors_test.cpp").read_text(), re.MULTILINE))
-    assert f"{tests} passed, 0 failed" in user.run(build_with_cmake(user, Path(__file__).parent) / "executors_test")
+    configure_tests(user)
+    assert f"{tests} passed, 0 failed" in user.run(build(user, "executors_test"))
+
+
+@pytest.mark.gpu
+def test_graph_capture(user):
+    configure_tests(user)
+    if "graph_capture_test" not in (user.folder / "build" / "build.ninja").read_text():
+        pytest.skip("needs CUDA's headers")
+    assert "1 passed, 0 failed" in user.run(build(user, "graph_capture_test"))
 
 
 def test_headers_stand_alone_without_torch(user):

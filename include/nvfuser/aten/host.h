@@ -3,12 +3,15 @@
 // What the core asks of torch. It is compiled in the user's build, so that the library is free of torch's ABI, and it
 // includes nothing of CUDA, so that it needs no toolkit.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/linear.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
 #include <mutex>
@@ -41,7 +44,7 @@ class AtenHost final : public TensorHost {
     // Its data alone would lack these lazy flags.
     const bool is_lazy = given.is_neg() || given.is_conj();
     const at::Tensor tensor = is_lazy ? given.detach().resolve_neg().resolve_conj() : given;
-    void* data = tensor.has_storage() && !tensor._is_zerotensor() ? tensor.data_ptr() : nullptr;
+    void* data = dataOf(tensor);
     if (tensor.numel() > 0 && !data) throw Error("expected a tensor with data, but this one has none");
     if (reinterpret_cast<uintptr_t>(data) % tensor.itemsize() != 0)
       throw Error("expected data that is aligned to the size of an element");
@@ -55,11 +58,15 @@ class AtenHost final : public TensorHost {
   }
 
   void copy(void* from, void* to) override {
+    // Kernels write inference tensors in any mode, so this does too.
+    const c10::InferenceMode mode(implOf(to)->is_inference() || c10::InferenceMode::is_enabled());
     const c10::NoGradGuard no_grad;
     tensorOf(to).copy_(tensorOf(from));
   }
 
-  int default_device() override { return at::hasCUDA() ? 0 : kCpu; }
+  int default_device() override {
+    return at::hasCUDA() ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice().index() : kCpu;
+  }
 
   HostTensor allocate(const TensorLayout& layout, int device) override {
     return ownWithData(empty(layout, deviceAt(device)));
@@ -112,9 +119,10 @@ class AtenHost final : public TensorHost {
   }
 
   GeneratorState reserve_random_draws(int device, int64_t draws) override {
+    if (device == kCpu) return reserveOnCpu(draws);
     GeneratorState state;
-    if (device == kCpu || is_capturing(current_stream(device))) {
-      // The CPU's generator has no offset, and numbers would be frozen into a graph. So torch draws both words.
+    if (is_capturing(current_stream(device))) {
+      // Numbers would be frozen into the graph, while torch's own draws are fresh at every replay.
       const at::Tensor words = empty({DataType::Int, {2}, {1}, nullptr}, deviceAt(device));
       if (draws > 0) words.random_();
       state.seed.tensor = ownWithData(words.select(0, 0));
@@ -140,6 +148,37 @@ class AtenHost final : public TensorHost {
     return device == kCpu ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device));
   }
 
+  /// Null for a tensor that only stands for one with data, such as a fake one.
+  static void* dataOf(const at::Tensor& tensor) {
+    try {
+      return tensor.has_storage() && !tensor._is_zerotensor() && tensor.storage().data() ? tensor.data_ptr() : nullptr;
+    } catch (const c10::Error&) {
+      return nullptr;
+    }
+  }
+
+  /// The CPU's generator has no offset, so one is read off its state, exactly as nvfuser/_random.py does.
+  static GeneratorState reserveOnCpu(int64_t draws) {
+    const auto batch_of = [](const at::mt19937& engine) {
+      const at::mt19937_data_pod data = engine.data();
+      return int64_t{data.state_[0]} << 16 ^ data.state_[1];
+    };
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    auto* twister = generator.get<at::CPUGeneratorImpl>();
+    const at::mt19937 now = twister->engine();
+    for (int64_t draw = 0; draw < draws; ++draw) twister->random();
+
+    at::mt19937 fresh(now.seed());
+    const int64_t seeded = batch_of(fresh);
+    fresh();
+    const int64_t batch = batch_of(now);
+    GeneratorState state;
+    state.seed.number = static_cast<int64_t>(now.seed());
+    state.offset.number = (batch == seeded || batch == batch_of(fresh) ? 0 : batch << 14) + now.data().next_;
+    return state;
+  }
+
   static at::Tensor empty(const TensorLayout& layout, c10::Device device) {
     return at::empty_strided(layout.sizes, layout.strides, at::dtype(data_type_to_aten(layout.dtype)).device(device));
   }
@@ -160,14 +199,15 @@ class AtenHost final : public TensorHost {
                            c10::IntArrayRef(layout.sizes), " was expected"));
     }
     const bool fits =
-        result.strides().equals(layout.strides) && reinterpret_cast<uintptr_t>(result.data_ptr()) % kAlignment == 0;
+        result.strides().equals(layout.strides) && reinterpret_cast<uintptr_t>(dataOf(result)) % kAlignment == 0;
     return fits ? result : empty(layout, result.device()).copy_(result);
   }
 
   HostTensor own(at::Tensor tensor, void* data = nullptr) { return {{tensor.unsafeReleaseTensorImpl(), {this}}, data}; }
 
   HostTensor ownWithData(at::Tensor tensor) {
-    void* data = tensor.data_ptr();
+    void* data = dataOf(tensor);
+    if (tensor.numel() > 0 && !data) throw Error("torch made a tensor with no data; is a dispatch mode active?");
     return own(std::move(tensor), data);
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "aten/arguments.h"
+#include "aten/results.h"
 #include "executors/host_executor.h"
 
 namespace nvfuser {
@@ -15,10 +16,10 @@ class KernelExecutor {
     if (!fusion) throw Error("KernelExecutor::compile: expected a fusion, but got null");
     HostExecutor executor(*fusion, false, constraints, compile_params, detail::AtenHost::instance());
     if (!inputs.empty() || fusion->inputs().empty()) executor.compile(inputs);
-    executor_ = std::move(executor);
+    executor_ = std::make_shared<const HostExecutor>(std::move(executor));
   }
 
-  bool isCompiled() const { return executor_.has_value(); }
+  bool isCompiled() const { return executor_ != nullptr; }
 
   /// `outputs` is empty, or has a tensor for each result, which is then filled and returned.
   OutputTensors run(const KernelArgumentHolder& inputs, const KernelArgumentHolder& outputs = {},
@@ -41,7 +42,7 @@ class KernelExecutor {
     return *executor_;
   }
 
-  std::optional<HostExecutor> executor_;
+  std::shared_ptr<const HostExecutor> executor_;
 };
 
 }  // namespace nvfuser
