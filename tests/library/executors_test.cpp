@@ -96,7 +96,7 @@ TEST(results_are_edited_and_passed_on_as_tensors) {
   KernelArgumentHolder holder{1};
   holder.push(std::vector{x, x});
   holder.push(outputs);
-  CHECK(holder.size() == 5 && holder[2].as<at::Tensor>().is_same(x) && holder[3].as<at::Tensor>().is_same(in_place));
+  CHECK(holder.size() == 5 && holder[2].as<at::Tensor>().is_same(x) && holder[3].as<at::Tensor>().is_same(outputs[0]));
 }
 
 TEST(numbers_come_plain_or_as_torch_holds_them) {
