@@ -144,12 +144,12 @@ void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
     const Program::Slot slot = program.results[position++].slot;
     if (alias.type != AllocationType::Evaluate || slot < program.argument_count) continue;
     const auto makes_it = [&](const Program::LibraryCall& call) { return std::ranges::count(call.slots, slot) != 0; };
-    NVF_REQUIRE(
-        product(program.layouts[slot - program.argument_count].sizes) == 0 ||
-            std::ranges::any_of(program.calls, makes_it),
-        "output {} is of type Evaluate, but {} needs a kernel for these inputs: strides cannot express it, it has a "
-        "layout or a schedule of its own, or what it views is written in place or is another output",
-        position - 1, output->toString());
+    NVF_REQUIRE(product(program.layouts[slot - program.argument_count].sizes) == 0 ||
+                    std::ranges::any_of(program.calls, makes_it),
+                "output {} is of type Evaluate, but {} needs a kernel here: strides cannot express it, it has a layout "
+                "of its own, "
+                "what it views is written in place or is another output, or the fusion is scheduled by hand",
+                position - 1, output->toString());
   }
 }
 
