@@ -106,7 +106,8 @@ class KernelArgumentHolder {
   void push(KernelArgument argument) { arguments_.push_back(std::move(argument)); }
   template <class Range, class = IfArguments<Range>>
   void push(const Range& arguments) {
-    for (const KernelArgument& argument : KernelArgumentHolder(arguments)) push(argument);
+    const KernelArgumentHolder more(arguments);
+    arguments_.insert(arguments_.end(), more.arguments_.begin(), more.arguments_.end());
   }
   size_t size() const { return arguments_.size(); }
   bool empty() const { return arguments_.empty(); }
