@@ -1,7 +1,5 @@
 #include "runtime/compile.h"
 
-#include <algorithm>
-
 #include "ir/require.h"
 #include "kernel/lower.h"
 #include "kernel/passes.h"
@@ -137,29 +135,11 @@ Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, co
   return std::move(program).finish();
 }
 
-void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
-  for (size_t position = 0; const Val* output : fusion.outputs()) {
-    const AliasInfo alias = fusion.getOutputAlias(output);
-    if (alias.hide_output) continue;
-    const Program::Slot slot = program.results[position++].slot;
-    if (alias.type != AllocationType::Evaluate || slot < program.argument_count) continue;
-    const auto makes_it = [&](const Program::LibraryCall& call) { return std::ranges::count(call.slots, slot) != 0; };
-    NVF_REQUIRE(product(program.layouts[slot - program.argument_count].sizes) == 0 ||
-                    std::ranges::any_of(program.calls, makes_it),
-                "output {} is of type Evaluate, but {} needs a kernel here: strides cannot express it, it has a layout "
-                "of its own, "
-                "what it views is written in place or is another output, or the fusion is scheduled by hand",
-                position - 1, output->toString());
-  }
-}
-
 Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
                 Lessons& lessons, Dump& dump) {
-  Program program = options.auto_schedule
-                        ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
-                        : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
-  check_evaluated_outputs(fusion, program);
-  return program;
+  return options.auto_schedule
+             ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
+             : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
 }
 
 void check_shared_memory(const Fusion& fusion, const Program& program) {

@@ -26,6 +26,22 @@ std::vector<Argument> with_generator(std::span<const Argument> arguments, const 
   return all;
 }
 
+void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
+  for (size_t position = 0; const Val* output : fusion.outputs()) {
+    const AliasInfo alias = fusion.getOutputAlias(output);
+    if (alias.hide_output) continue;
+    const Program::Slot slot = program.results[position++].slot;
+    if (alias.type != AllocationType::Evaluate || slot < program.argument_count) continue;
+    const auto makes_it = [&](const Program::LibraryCall& call) { return std::ranges::count(call.slots, slot) != 0; };
+    NVF_REQUIRE(product(program.layouts[slot - program.argument_count].sizes) == 0 ||
+                    std::ranges::any_of(program.calls, makes_it),
+                "output {} is of type Evaluate, but {} needs a kernel here: strides cannot express it, it has a layout "
+                "of its own, "
+                "what it views is written in place or is another output, or the fusion is scheduled by hand",
+                position - 1, output->toString());
+  }
+}
+
 }  // namespace
 
 Executor::Executor(Fusion fusion, const Options& options)
@@ -118,8 +134,9 @@ std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argum
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
-    program = programs_.insert(std::move(signature),
-                               std::make_shared<Program>(compile(fusion_, arguments, options_, device, host)));
+    auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, host));
+    check_evaluated_outputs(fusion_, *compiled);
+    program = programs_.insert(std::move(signature), std::move(compiled));
   }
   return program;
 }
