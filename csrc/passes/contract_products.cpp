@@ -18,6 +18,11 @@ Graph contract_products(Graph graph) {
       break;
     }
   }
+  for (const Node& sum : graph.nodes) {
+    if (sum.kind != NodeKind::Reduce || sum.op->name != "add" || kindOf(sum.dtype) != TypeKind::Floating) continue;
+    Node& term = graph.nodes[sum.operands[0]];
+    term.stays_unrounded = name_of(term) == "mul" && uses[sum.operands[0]] == 1;
+  }
   return graph;
 }
 
