@@ -33,6 +33,15 @@ def test_misaligned_rows_are_peeled(length, dtype):
     assert_close(outputs, functional.layer_norm(x.double(), x.shape[1:], weight.double(), bias.double()).to(dtype))
 
 
+@pytest.mark.parametrize(("dtype", "shortest"), [(torch.int8, 65), (torch.int16, 33), (torch.int32, 65)], ids=str)
+def test_peeled_rows_have_every_head_and_tail(dtype, shortest):
+    fd = define(lambda ops, x: ops.sub(x, ops.max(x, [1], True)), [sample(2, 2, dtype=dtype)], target=STREAMING)
+    for length in range(shortest, shortest + 16 // dtype.itemsize - 1):
+        x = sample(17, length, dtype=dtype)
+        assert_equal(execute(fd, [x]), x - x.amax(1, True))
+        assert "peeled" in plan_of(fd)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("length", [1001, 4099])
 @pytest.mark.parametrize("spacing", [0, 5])
@@ -124,16 +133,78 @@ def test_many_totals_in_each_thread_are_regrouped(shape, dtype):
     assert "regroup_publish" in fd.last_cuda_code()
 
 
-def test_a_channels_last_group_norm_reads_whole_vectors():
+@pytest.mark.parametrize(
+    ("shape", "axes", "words"),
+    [
+        ((2, 170, 32, 10), [1, 3], "640 rows of 170 elements"),
+        ((2, 24, 32, 8, 6), [1, 2, 4], "384 rows of 192 elements"),
+        ((80, 16, 7, 7), [0, 2, 3], "784 rows of 80 elements"),
+    ],
+    ids=["groups", "folded groups", "odd images"],
+)
+def test_interleaved_moments_read_whole_vectors_once(shape, axes, words):
     def body(ops, x):
-        variance, mean = ops.var_mean(x, [1, 3], 0, True)
-        return ops.mul(ops.sub(x, mean), ops.rsqrt(variance))
+        variance, mean = ops.var_mean(x, axes, 0, True)
+        return [ops.mul(ops.sub(x, mean), ops.rsqrt(variance)), variance]
 
-    x = sample(2, 1700, 32, 10) + 3
-    fd = define(body, [x])
-    variance, mean = torch.var_mean(x.double(), [1, 3], correction=0, keepdim=True)
-    assert_close(execute(fd, [x]), ((x - mean) * variance.rsqrt()).float())
-    assert "640 rows of 1700 elements" in plan_of(fd)
+    x = sample(*shape) + 3 * sample(*shape[-2:]) + 100
+    x[(0,) * len(shape)] = math.inf
+    variance, mean = torch.var_mean(x.double(), axes, correction=0, keepdim=True)
+    expected = [((x - mean) * variance.rsqrt()).float(), variance.float()]
+    assert_close(planned(words, body, [x], kernels=3, target=CLUSTERED), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_squares_about_a_centre_that_varies_down_the_columns_are_not_regrouped():
+    def body(ops, x):
+        mean = ops.div(ops.sum(x, [0, 2], True), 640.0)
+        distance = ops.sub(x, ops.permute(ops.reshape(mean, [1, 1, 64]), [2, 0, 1]))
+        return ops.sum(ops.mul(distance, distance), [0, 2])
+
+    x = sample(64, 64, 10, dtype=torch.float64)
+    expected = (x - (x.sum([0, 2]) / 640).view(64, 1, 1)).square().sum([0, 2])
+    assert_close(execute(define(body, [x], target=CLUSTERED), [x]), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [((1024, 33), "528 rows of 64"), ((3, 200, 51), "408 rows of 75"), ((1025, 33), "33 rows of 1025")],
+)
+def test_odd_rows_are_folded_to_sum_their_columns(shape, words):
+    def body(ops, x, bias):
+        shifted = ops.add(x, bias)
+        return [shifted, ops.sum(shifted, axes), ops.max(x, axes)]
+
+    axes = list(range(len(shape) - 1))
+    x, bias = sample(*shape, dtype=torch.int32).float(), sample(shape[-1], dtype=torch.int32).float()
+    outputs = planned(words, body, [x, bias], kernels=1 if shape[-2] % 2 else 2, target=CLUSTERED)
+    assert_equal(outputs, [x + bias, (x + bias).sum(axes), x.amax(axes)])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.float64], ids=str)
+@pytest.mark.parametrize(("shape", "small"), [((3, 37, 96), (3, 1, 96)), ((50, 8, 7, 7), (8, 1, 1))], ids=str)
+def test_threads_keep_to_the_channels_whose_operands_they_hold(shape, small, dtype):
+    def body(ops, x, low, high, other):
+        return ops.where(ops.lt(x, low), other, ops.minimum(x, high))
+
+    x, low, high, other = sample(*shape, dtype=dtype), *(sample(*small, dtype=dtype) for _ in range(3))
+    outputs = planned("nothing is reduced", body, [x, low, high, other], target=STREAMING)
+    assert_equal(outputs, torch.where(x < low, other, x.minimum(high)))
+
+
+@pytest.mark.parametrize("threads", [1024, 64], ids=["block", "cluster"])
+def test_steps_move_on_by_whole_runs_of_memory(threads):
+    target = shrunken_target(sm_count=2, threads_per_block=threads)
+    x = sample(90, 4, 3, 5, dtype=torch.int32).float()
+    fd = define(lambda ops, x: ops.sub(x, ops.sum(x, [0, 2, 3], True)), [x], target=target)
+    assert_equal(execute(fd, [x], kernels=1), x - x.sum([0, 2, 3], True))
+    assert re.search(r"column_step \* (60|120|255)\b", fd.last_cuda_code())
+
+
+@pytest.mark.parametrize("length", [3, 17, 21, 31])
+def test_many_short_rows_are_summed_by_few_threads(length):
+    x = sample(3000, length, dtype=torch.int32).float()
+    words = f"columns by {1 + length // 21} threads"
+    assert_equal(planned(words, lambda ops, x: ops.sum(x, [1]), [x], target=STREAMING), x.sum(1))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(150, 8), (150, 72), (101, 131), (64, 2048), (33, 4000)])

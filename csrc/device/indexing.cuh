@@ -17,6 +17,13 @@ struct Divisor {
 inline int divide(int x, Divisor by) { return int(multiply_high(x, by.multiplier) >> by.shift); }
 inline int modulo(int x, Divisor by) { return int(x - divide(x, by) * by.value); }
 
+//: edge_column
+// The elements of a row that no aligned vector holds: `head` of them at its start, and the rest at its end.
+template <int Lanes, class Position>
+inline Position edge_column(int number, int head, Position length) {
+  return number < head ? number : number + ((length - head) & -Lanes);
+}
+
 //: checked_index
 inline int64 checked_index(int64 index, int64 extent, bool is_used) {
   if (uint64(index) < uint64(extent)) return index;

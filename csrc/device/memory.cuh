@@ -48,22 +48,22 @@ struct Ragged {
 };
 
 //: Shifted
-// A vector at any address, cut out of the aligned ones that it lies in.
+// A vector at any address, cut out of the aligned pieces that it lies in.
 struct Shifted {
   template <int N>
   static void load(const void* address, unsigned* words) {
-    const unsigned skipped = unsigned(uint64(address)) % (4 * N);
+    // Whole vectors would take fewer loads, but twice the selections.
+    constexpr int kPiece = N > 2 ? 2 : 1;
+    const unsigned skipped = unsigned(uint64(address)) % (4 * kPiece);
     const char* aligned = static_cast<const char*>(address) - skipped;
-    unsigned both[2 * N];
-    load_words_past_ends<N>(aligned, both);
-    load_words_past_ends<N>(skipped ? aligned + 4 * N : aligned, both + N);
+    unsigned all[N + kPiece];
 #pragma unroll
-    for (int by = N / 2; by > 0; by /= 2) {
+    for (int i = 0; i < N; i += kPiece) load_words_past_ends<kPiece>(aligned + 4 * i, all + i);
+    load_words_past_ends<kPiece>(skipped ? aligned + 4 * N : aligned, all + N);
 #pragma unroll
-      for (int i = 0; i < N + by; ++i) both[i] = skipped & 4 * by ? both[i + by] : both[i];
-    }
+    for (int i = 0; i <= N; ++i) all[i] = skipped & 4 ? all[i + kPiece - 1] : all[i];
 #pragma unroll
-    for (int i = 0; i < N; ++i) words[i] = funnel_shift(both[i], both[i + 1], 8 * skipped);
+    for (int i = 0; i < N; ++i) words[i] = funnel_shift(all[i], all[i + 1], 8 * skipped);
   }
 };
 

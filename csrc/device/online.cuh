@@ -22,6 +22,15 @@ struct ExponentialSum {
   T second() const { return peak == -infinity ? T(not_a_number) : sum; }
 };
 
+// Lanes agree on the peak first, so that each scales its sum once.
+template <int Stride, int Count, class T, class Combine>
+inline ExponentialSum<T> butterfly(ExponentialSum<T> own, Combine) {
+  if (Count == 1) return own;
+  const T peak = butterfly<Stride, Count>(own.peak, [](T a, T b) { return maximum(a, b); });
+  const T scaled = own.peak == peak ? own.sum : own.sum * exp(own.peak - peak);
+  return {peak, butterfly<Stride, Count>(scaled, [](T a, T b) { return a + b; })};
+}
+
 //: mean_of
 inline float mean_of(float sum, float count) { return sum * hardware_reciprocal_of_normal(count < 1 ? 1 : count); }
 inline double mean_of(double sum, double count) { return sum / (count < 1 ? 1 : count); }
@@ -43,3 +52,14 @@ struct Moments {
   T first() const { return sum; }
   T second() const { return squares; }
 };
+
+// Lanes agree on the mean first, so that each moves its squares to it once.
+template <int Stride, int Count, class T, class Combine>
+inline Moments<T> butterfly(Moments<T> own, Combine) {
+  if (Count == 1) return own;
+  const auto total = [](T part) { return butterfly<Stride, Count>(part, [](T a, T b) { return a + b; }); };
+  const T sum = total(own.sum);
+  const T count = total(own.count);
+  const T gap = mean_of(own.sum, own.count) - mean_of(sum, count);
+  return {sum, count, total(fma(gap * own.count, gap, own.squares))};
+}

@@ -13,6 +13,10 @@ Kernel hoist(Kernel kernel);
 /// Expects `hoist` to have run.
 Kernel vectorize(Kernel kernel);
 
+/// Names, ahead of each loop, the part of an offset that divides and does not change in it. The CUDA compiler would
+/// divide again under each step's test. Expects `vectorize` to have run.
+Kernel share_divisions(Kernel kernel);
+
 /// Puts a barrier wherever a buffer in which threads meet is read after a write, or written after a read.
 /// A cluster's buffers are mailboxes, which need only opening. Assumes that every thread makes the same trips through a
 /// loop that uses such a buffer.

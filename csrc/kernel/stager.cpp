@@ -12,7 +12,8 @@ Stager::Stager(Builder& builder, const Workload& work, Tile& tile, const Staging
       queue_(builder.local("copies", DataType::Int32, 1)) {
   builder.buffer(queue_).record = "CopyQueue";
   for (const ValueId id : staging.loads) {
-    const int64_t elements = (staging.parked + staging.ring) * tile.plan().threads() * tile.elements(kPerElement);
+    const int64_t elements =
+        (staging.parked + staging.ring) * tile.plan().threads() * tile.vector_elements(kPerElement);
     stages_[id] = builder.scratch("staged", work.flow[id].dtype, elements, Space::Staged);
   }
 }
@@ -28,7 +29,7 @@ Index Stager::stage_of(const Index& position) {
 Index Stager::place(const Index& stage, const Point& point) const {
   Point vector = point;
   vector.lane = 0;
-  return (stage * tile_.elements(kPerElement) + tile_.slot(kPerElement, vector)) * tile_.plan().threads() +
+  return (stage * tile_.vector_elements(kPerElement) + tile_.slot(kPerElement, vector)) * tile_.plan().threads() +
          tile_.thread() * tile_.lanes(kPerElement) + point.lane;
 }
 
@@ -42,8 +43,9 @@ void Stager::request(const Trip& trip, const Index& ahead) {
   for (const auto& [id, stages] : stages_) {
     const Flow& value = work_.flow[id];
     tile_.for_each_vector(kPerElement, [&, to = stages](Point vector) {
+      if (vector.is_edge) return;
       vector.column += ahead * trip.stride;
-      builder_.guard(tile_.is_partly_inside(kPerElement, vector), [&] {
+      builder_.guard(tile_.is_inside(kPerElement, vector), [&] {
         tell_queue(fmt::format("request<{}>({{1}}, {{2}})", tile_.lanes(kPerElement) * dataTypeSize(value.dtype)),
                    {builder_.whole(to, true, place(stage, vector)),
                     builder_.whole(builder_.tensor(value.node, false), false,
@@ -74,8 +76,10 @@ void Stager::take(const Trip& trip, bool is_first_pass, Sweeper& sweeper) {
 
   const Index stage = stage_of(trip.position);
   for (const auto& [id, stages] : stages_) {
-    const BufferId buffer = builder_.local("loaded", work_.flow[id].dtype, tile_.elements(kPerElement));
-    tile_.for_each_vector(kPerElement, [&, source = stages](const Point& vector) {
+    const BufferId buffer = builder_.local("loaded", work_.flow[id].dtype, tile_.elements(kPerElement),
+                                           tile_.plan().peeled_for.has_value());
+    tile_.for_each_vector(kPerElement, [&, load = id, source = stages](const Point& vector) {
+      if (vector.is_edge) return sweeper.load_into(buffer, load, vector);
       tile_.for_each_lane(kPerElement, vector, LoopKind::Vector, [&](const Point& point) {
         builder_.add(Store{buffer, tile_.slot(kPerElement, point), builder_.load(source, place(stage, point))});
       });

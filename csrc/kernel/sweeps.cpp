@@ -33,22 +33,24 @@ void Sweeper::copy_in(ValueId id, Emitter emitter, BufferId buffer, const Index&
 
 void Sweeper::load(ValueId id, const Point* only_vector) {
   const Span span = span_of(id);
-  const bool has_gaps = tile_.has_partial_vectors() || !flow_[id].when.is_true();
+  const bool has_gaps = tile_.has_partial_vectors() || tile_.plan().peeled_for || !flow_[id].when.is_true();
   const BufferId buffer = builder_.local("loaded", flow_[id].dtype, tile_.elements(span), has_gaps);
-  // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
-  const Span guarded{span.rows || work_.rows == 1, span.columns, span.lanes};
-  const auto load_vector = [&](const Point& vector) {
-    tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
-      builder_.guard(tile_.is_inside(guarded, point),
-                     [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
-    });
-  };
   if (only_vector) {
-    load_vector(*only_vector);
+    load_into(buffer, id, *only_vector);
   } else {
-    tile_.for_each_vector(span, load_vector);
+    tile_.for_each_vector(span, [&](const Point& vector) { load_into(buffer, id, vector); });
   }
   fragments[id] = {buffer, span};
+}
+
+void Sweeper::load_into(BufferId buffer, ValueId id, const Point& vector) {
+  const Span span = span_of(id);
+  // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
+  const Span guarded{span.rows || work_.rows == 1, span.columns, span.lanes};
+  tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
+    builder_.guard(tile_.is_inside(guarded, point),
+                   [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
+  });
 }
 
 void Sweeper::load_in_place_of(ValueId id, ValueId source) {
@@ -111,6 +113,19 @@ ValueId Sweeper::staged_value(const Write& write) const {
   return narrows && !fragments.contains(write.value) ? value.operands[0] : write.value;
 }
 
+void Sweeper::add_to(const Sinks::Total& total, Emitter& emitter, const Point& point) {
+  const BufferId buffer = total.accumulator.buffer;
+  const DataType dtype = builder_.buffer(buffer).dtype;
+  const Index slot = tile_.slot(total.span, point);
+  if (total.value < 0) return accumulate(builder_, total.accumulator, slot, constant(1.0, dtype));
+  const Flow& term = flow_[total.value];
+  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded || fragments.contains(total.value))
+    return accumulate(builder_, total.accumulator, slot, emitter.value(total.value));
+  std::vector<Value> operands{emitter.value(term.operands[0]), emitter.value(term.operands[1]),
+                              builder_.load(buffer, slot)};
+  builder_.add(Store{buffer, slot, apply(op_named("fma"), dtype, std::move(operands))});
+}
+
 void Sweeper::compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
   Emitter emitter = emitter_at(point, tile_.symbols_at(point));
   for (size_t i = 0; const Write* write : sinks.written) {
@@ -123,10 +138,7 @@ void Sweeper::compute_lane(const Sinks& sinks, std::span<const BufferId> staged,
   }
   for (const auto& [id, fragment] : sinks.kept)
     builder_.add(Store{fragment.buffer, tile_.slot(fragment.span, point), emitter.value(id)});
-  for (const auto& [id, accumulator, span] : sinks.accumulated) {
-    const Value value = id < 0 ? constant(1.0, builder_.buffer(accumulator.buffer).dtype) : emitter.value(id);
-    accumulate(builder_, accumulator, tile_.slot(span, point), value);
-  }
+  for (const Sinks::Total& total : sinks.accumulated) add_to(total, emitter, point);
 }
 
 void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices) {
@@ -183,7 +195,7 @@ void Sweeper::sweep(const Sinks& sinks, Span span) {
   }
   load_transposed(transposed);
   tile_.for_each_vector(span, [&](const Point& vector) {
-    builder_.guard(tile_.is_partly_inside(span, vector), [&] {
+    builder_.guard(tile_.is_inside(span, vector), [&] {
       for (const ValueId id : late) load(id, &vector);
       compute_vector(sinks, span, vector, checks_indices);
     });

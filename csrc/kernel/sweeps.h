@@ -46,6 +46,8 @@ class Sweeper {
   void prefetch(std::span<const ValueId> targets, Number rows_ahead);
   /// Until its fragment is dropped, a value comes from the Load `source`.
   void load_in_place_of(ValueId id, ValueId source);
+  /// Reads one vector of a Load into its place in `buffer`.
+  void load_into(BufferId buffer, ValueId id, const Point& vector);
 
   /// What is in registers and in scope.
   std::map<ValueId, Fragment> fragments;
@@ -57,6 +59,7 @@ class Sweeper {
   void load(ValueId id, const Point* only_vector = nullptr);
   void load_transposed(std::span<const ValueId> ids);
   ValueId staged_value(const Write& write) const;
+  void add_to(const Sinks::Total& total, Emitter& emitter, const Point& point);
   void compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
   void compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices);
 

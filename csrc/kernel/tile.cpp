@@ -74,10 +74,10 @@ void Tile::enter_rows(const Index& origin) {
   const int64_t lanes = plan_.columns.lanes;
   row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
   // Not an index expression, which would be simplified differently for each remainder of the row's length.
-  builder_.add(Let{"shift", call(fmt::format("({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
-  shift_ = Index::symbol("shift", {0, lanes - 1});
-  builder_.add(Let{"boundary", index_value(row_start_ - shift_)});
-  boundary_ = Index::symbol("boundary", (row_start_ - shift_).range(), lanes);
+  builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
+  head_ = Index::symbol("head", {0, lanes - 1});
+  builder_.add(Let{"boundary", index_value(row_start_ + head_)});
+  boundary_ = Index::symbol("boundary", (row_start_ + head_).range(), lanes);
 }
 
 void Tile::enter_columns(const Index& origin) {
@@ -119,17 +119,38 @@ void Tile::for_each_vector(Span span, const Visit& body) {
   const auto along = [&](bool spans, const char* name, const Tiling& tiling, const Index& first, const auto& inner) {
     if (!spans || tiling.steps == 1) return inner(Index(), first);
     builder_.loop(fmt::format("{}_step", name), tiling.steps, LoopKind::Unrolled, [&](const Index& step) {
-      inner(step, builder_.let_index(name, first + step * (tiling.threads * tiling.lanes)));
+      const Index position = first + step * tiling.stride();
+      // A name would hide from the simplifier that the steps are whole runs.
+      inner(step, tiling.idle ? position : builder_.let_index(name, position));
     });
   };
   along(span.rows, "row", plan_.rows, first_row_, [&](const Index& row_step, const Index& row) {
     along(span.columns, "column", plan_.columns, first_column_,
           [&](const Index& column_step, const Index& column) { body({row_step, column_step, row, column}); });
   });
+  if (span.columns && plan_.peeled_for) for_each_edge(body);
+}
+
+int64_t Tile::edge_steps() const {
+  return plan_.peeled_for ? ceil_div(2 * (plan_.columns.lanes - 1), plan_.columns.threads) : 0;
+}
+
+void Tile::for_each_edge(const Visit& body) {
+  builder_.loop("edge_step", edge_steps(), LoopKind::Unrolled, [&](const Index& step) {
+    const Index number = column_thread_ + step * plan_.columns.threads;
+    const std::string name = builder_.fresh_name("edge");
+    builder_.add(
+        Let{name, call(fmt::format("edge_column<{}>({{0}}, {{1}}, {{2}})", plan_.columns.lanes), DataType::Null,
+                       {index_value(number), index_value(head_), index_value(Number::dynamic(work_.columns))})});
+    body({.column_step = step,
+          .row = first_row_,
+          .column = Index::symbol(name, {0, work_.columns + number.range().max}),
+          .is_edge = true});
+  });
 }
 
 void Tile::for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body) {
-  builder_.loop(kLane, lanes(span), kind, [&](const Index& lane) {
+  builder_.loop(kLane, vector.is_edge ? 1 : lanes(span), kind, [&](const Index& lane) {
     vector.lane = lane;
     body(vector);
   });
@@ -149,10 +170,15 @@ int64_t Tile::lanes(Span span) const {
 }
 
 int64_t Tile::elements(Span span) const {
+  return vector_elements(span) + (span.columns ? round_up(edge_steps(), lanes(span)) : 0);
+}
+
+int64_t Tile::vector_elements(Span span) const {
   return (span.rows ? plan_.rows.steps : 1) * (span.columns ? plan_.columns.steps : 1) * lanes(span);
 }
 
 Index Tile::slot(Span span, const Point& point) const {
+  if (point.is_edge && span.columns) return point.column_step + vector_elements(span);
   Index vector = span.rows ? point.row_step : 0;
   if (span.columns) vector = vector * plan_.columns.steps + point.column_step;
   return vector * lanes(span) + (lanes(span) > 1 ? point.lane : 0);
@@ -161,7 +187,7 @@ Index Tile::slot(Span span, const Point& point) const {
 Index Tile::row_at(const Point& point) const { return plan_.rows.lanes > 1 ? point.row + point.lane : point.row; }
 
 Index Tile::column_at(const Point& point) const {
-  return plan_.columns.lanes > 1 ? point.column + point.lane - shift_ : point.column;
+  return plan_.columns.lanes > 1 && !point.is_edge ? point.column + point.lane + head_ : point.column;
 }
 
 Substitution Tile::symbols_at(const Point& point) const {
@@ -174,8 +200,8 @@ std::pair<Index, Index> Tile::within_tile(const Point& point) const {
 }
 
 Index Tile::realigned(const Index& offset) const {
-  if (!plan_.peeled_for || offset.scale_of("shift") != -1) return offset;
-  const Index rest = offset + shift_ - row_start_;
+  if (!plan_.peeled_for || offset.scale_of("head") != 1) return offset;
+  const Index rest = offset - head_ - row_start_;
   return rest.mentions("row") ? offset : rest + boundary_;
 }
 
@@ -189,7 +215,7 @@ std::vector<bool> Tile::lane_variation() const {
   std::vector<bool> varies;
   for (ValueId id = 0; const Flow& value : work_.flow.values) {
     const auto inherits = [&](ValueId source) { return varies[source]; };
-    // Peeled vectors start anywhere, before the row included.
+    // Peeled vectors start anywhere.
     const bool is_peeled = plan_.peeled_for && work_.variations[id].by_column;
     varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.lanes > 1
                                                     : value.kind == FlowKind::Scan || is_peeled ||
@@ -203,26 +229,23 @@ std::vector<bool> Tile::lane_variation() const {
 }
 
 bool Tile::has_partial_vectors() const {
-  return plan_.peeled_for || work_.rows % plan_.rows.lanes != 0 || work_.columns % plan_.columns.lanes != 0;
+  return work_.rows % plan_.rows.lanes != 0 || (!plan_.peeled_for && work_.columns % plan_.columns.lanes != 0);
 }
 
-Condition Tile::is_partly_inside(Span span, const Point& vector) const {
+Condition Tile::is_inside(Span span, Point point) const {
   Condition inside;
-  if (span.rows) inside &= Condition::always_tested({row_at(vector), Number::dynamic(work_.rows)});
-  if (span.columns) inside &= Condition::always_tested({column_at(vector), Number::dynamic(work_.columns)});
-  return inside;
+  if (span.rows) inside &= Condition::always_tested({row_at(point), Number::dynamic(work_.rows)});
+  if (!span.columns) return inside;
+  if (plan_.columns.idle) inside &= Condition::below(column_thread_, plan_.columns.threads - plan_.columns.idle);
+  if (point.is_edge && !column_origin_.is_constant()) inside &= Condition::always_tested({column_origin_, 1});
+  // The vectors of a peeled row are whole or absent.
+  if (plan_.peeled_for) point.lane = plan_.columns.lanes - 1;
+  return inside & Condition::always_tested({column_at(point), Number::dynamic(work_.columns)});
 }
 
-Condition Tile::is_inside(Span span, const Point& point) const {
-  const Condition before_end = is_partly_inside(span, point);
-  return span.columns && plan_.peeled_for ? before_end & Condition::always_tested({column_at(point), 0, false})
-                                          : before_end;
-}
-
-Condition Tile::is_wholly_inside(Span span, const Point& vector) const {
-  Point last = vector;
-  last.lane = lanes(span) - 1;
-  return is_inside(span, vector) & is_partly_inside(span, last);
+Condition Tile::is_wholly_inside(Span span, Point vector) const {
+  vector.lane = lanes(span) - 1;
+  return is_inside(span, vector);
 }
 
 }  // namespace nvfuser::kir

@@ -24,6 +24,8 @@ struct Point {
   Index row;
   Index column;
   Index lane;
+  /// It is a single element from the ends of a peeled row, and `column_step` counts those.
+  bool is_edge = false;
 };
 
 /// One time round a loop over tiles.
@@ -57,6 +59,8 @@ class Tile {
 
   int64_t lanes(Span span) const;
   int64_t elements(Span span) const;
+  /// Those of them that are in vectors, which come first.
+  int64_t vector_elements(Span span) const;
   /// The place of a point in a local buffer of this span.
   Index slot(Span span, const Point& point) const;
   Substitution symbols_at(const Point& point) const;
@@ -69,9 +73,9 @@ class Tile {
   std::vector<bool> lane_variation() const;
 
   bool has_partial_vectors() const;
-  Condition is_inside(Span span, const Point& point) const;
-  Condition is_partly_inside(Span span, const Point& vector) const;
-  Condition is_wholly_inside(Span span, const Point& vector) const;
+  /// For a vector, whether any of it is.
+  Condition is_inside(Span span, Point point) const;
+  Condition is_wholly_inside(Span span, Point vector) const;
 
   /// The threads that share a row, and those of the block that share a column.
   Team row_team() const;
@@ -89,6 +93,9 @@ class Tile {
  private:
   /// Whether the plan's GridOrder applies.
   bool is_flat() const { return work_.is_pointwise && work_.columns > 1; }
+  /// How many single elements of a peeled row each thread may have.
+  int64_t edge_steps() const;
+  void for_each_edge(const Visit& body);
   void enter_rows(const Index& origin);
   void enter_columns(const Index& origin);
   Index row_at(const Point& point) const;
@@ -108,10 +115,10 @@ class Tile {
   Index column_origin_;
   Index first_row_;
   Index first_column_;
-  /// When peeled: where the row starts in memory, the vector boundary before that, and the distance between.
+  /// When peeled: where the row starts in memory, the first vector boundary in it, and the distance between.
   Index row_start_;
   Index boundary_;
-  Index shift_;
+  Index head_;
 };
 
 }  // namespace nvfuser::kir

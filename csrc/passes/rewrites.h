@@ -26,9 +26,9 @@ Graph use_hardware_math(Graph graph);
 /// in the order that the user asked for or else that of its largest operand.
 Graph choose_layouts(Graph graph);
 
-/// Reduces in two steps where memory holds only a few reduced elements in a row, between those of other results, as
-/// in a channels-last group norm. The first step then reads whole lines. Expects `choose_layouts`.
-Graph split_interleaved_reductions(Graph graph);
+/// Reduces in two steps where memory holds only a few reduced elements in a row, as in a channels-last group norm, or
+/// where rows of odd length are summed down their columns. Expects `choose_layouts`.
+Graph reduce_in_two_steps(Graph graph, int64_t sm_count);
 
 /// Lets library calls read views without a copy, and outputs view their results. Expects `choose_layouts`.
 Graph view_around_library_calls(Graph graph);

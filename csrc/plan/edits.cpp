@@ -72,6 +72,7 @@ class Editor {
                                               target_.threads_per_block, kWarp);
     const int64_t block = edits.threads_per_block.value_or(plan_.threads());
     Tiling& columns = plan_.columns;
+    columns.idle = 0;
     columns.threads =
         power_of_two("threads_per_row", edits.threads_per_row, std::min(columns.threads, block), most_threads);
     columns.steps = within("unroll_factor", edits.unroll_factor, columns.steps, kMostSteps);

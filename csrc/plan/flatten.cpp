@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "ir/require.h"
 #include "plan/workload.h"
@@ -11,6 +12,9 @@ constexpr int64_t kShortestTransposed = 16;
 constexpr size_t kMostTransposed = 3;
 /// A shorter innermost axis would leave too much of a block idle.
 constexpr int64_t kShortestRagged = 1000;
+constexpr int64_t kManyRepeated = 3;
+constexpr int64_t kShortestRepeated = 32;
+constexpr int64_t kWholeVectors = 8;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
 struct Walk {
@@ -95,6 +99,14 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   }
 }
 
+/// Lanes share a draw of random numbers only if vectors are counted from the first element.
+bool needs_flat_order(const Graph& graph, const Workload& work) {
+  return std::ranges::any_of(work.flow.values, [&](const Flow& value) {
+    const ElementwiseOp* op = graph[value.node].op;
+    return value.kind == FlowKind::CheckedIndex || (op && op->name.starts_with("random"));
+  });
+}
+
 /// For a segment with no reduction: makes columns of the innermost axis, if vectors would straddle its ends and some
 /// access breaks off there. Every lane would otherwise have to find its own row.
 void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<const Walk> walks, Sides& sides,
@@ -105,16 +117,36 @@ void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<
   const int64_t extent = segment.axes[inner].extent;
   const int64_t row_bytes = extent * dataTypeSize(graph[work.flow.writes[0].node].dtype);
   const auto breaks_off = [&](const Walk& walk) { return walk.strides[outer] != extent * walk.strides[inner]; };
-  // Lanes share a draw of random numbers only if vectors are counted from the first element.
-  const auto needs_flat_order = [&](const Flow& value) {
-    const ElementwiseOp* op = graph[value.node].op;
-    return value.kind == FlowKind::CheckedIndex || (op && op->name.starts_with("random"));
-  };
   if (extent < kShortestRagged || row_bytes % Node::kVectorBytes == 0 || walks[0].strides[inner] != 1) return;
-  if (std::ranges::none_of(walks, breaks_off) || std::ranges::any_of(work.flow.values, needs_flat_order)) return;
+  if (std::ranges::none_of(walks, breaks_off) || needs_flat_order(graph, work)) return;
   sides.rows.pop_back();
   sides.columns = {inner};
   work.columns_are_inner = true;
+}
+
+/// For a segment with no reduction: makes columns of the axes along which its small operands repeat, if there are
+/// many and they differ between lanes, as a channel's statistics do. A thread then works on them once for many vectors.
+void split_where_operands_repeat(const Segment& segment, std::span<const Walk> walks, Sides& sides) {
+  constexpr int64_t kSmallShare = 16;
+  const Walk& write = walks[0];
+  std::vector<Walk> small;
+  std::ranges::copy_if(walks, std::back_inserter(small),
+                       [&](const Walk& walk) { return kSmallShare * walk.bytes <= write.bytes; });
+  Sides split;
+  int64_t run = 1;
+  int64_t by_lane = 0;
+  for (const size_t axis : sides.rows | std::views::reverse) {
+    const auto varying = std::ranges::count_if(small, [&](const Walk& walk) { return walk.strides[axis] != 0; });
+    const bool is_straddled = split.columns.empty() && run * segment.axes[axis].extent % kWholeVectors != 0;
+    std::vector<size_t>& side = varying || is_straddled ? split.rows : split.columns;
+    side.insert(side.begin(), axis);
+    if (!split.columns.empty()) continue;
+    by_lane = std::max(by_lane, varying);
+    run *= segment.axes[axis].extent;
+  }
+  if (by_lane >= kManyRepeated && run % kWholeVectors == 0 && run >= kShortestRepeated &&
+      product(extents_of(segment, split.columns)) >= kShortestRepeated && write.fastest == split.rows.back())
+    sides = split;
 }
 
 /// The sizes of the first result, outermost in memory first.
@@ -159,7 +191,8 @@ void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<si
   }
 }
 
-Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int64_t> break_point, Workload& work) {
+Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int64_t> break_point,
+                   bool is_for_scheduler, Workload& work) {
   std::vector<size_t> order(segment.axes.size());
   std::iota(order.begin(), order.end(), 0);
   const std::vector<Walk> walks = walks_of(segment, work.flow);
@@ -177,6 +210,8 @@ Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int
     split_at_break_point(graph, segment, walks, *break_point, sides, work);
   } else if (writes_in_order) {
     split_at_ragged_ends(graph, segment, walks, sides, work);
+    if (sides.columns.empty() && !is_for_scheduler && !needs_flat_order(graph, work))
+      split_where_operands_repeat(segment, walks, sides);
   }
   return sides;
 }
@@ -184,14 +219,14 @@ Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int
 }  // namespace
 
 Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
-                 std::optional<int64_t> break_point) {
+                 std::optional<int64_t> break_point, bool is_for_scheduler) {
   Workload work{.flow = evaluate(graph, segment.anchors, partition.is_anchor)};
   std::erase_if(work.flow.writes, [&](const Write& write) { return !partition.is_stored[write.node]; });
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
     if (work.flow[id].kind == FlowKind::Partial) work.row_blocks = graph[work.flow[id].node].shape[0];
   }
-  const Sides sides = choose_sides(graph, segment, break_point, work);
+  const Sides sides = choose_sides(graph, segment, break_point, is_for_scheduler, work);
   Substitution flat;
   const auto flatten_side = [&](const char* symbol, std::span<const size_t> axes) {
     const Shape extents = extents_of(segment, axes);

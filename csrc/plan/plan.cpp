@@ -18,10 +18,12 @@ constexpr int64_t kResidentBytes = 128;
 constexpr int64_t kManyRegisters = 128;
 constexpr int64_t kMostSteps = 8;
 constexpr int64_t kLeastScalarThreads = 4;
+constexpr int64_t kMostScalarSteps = 20;
 /// Threads for each SM below which a kernel trades steps for more threads.
 constexpr int64_t kBusyThreads = 512;
 /// Neighbouring threads should cover at least a cache line.
 constexpr int64_t kLineBytes = 128;
+constexpr int64_t kTransposedBytes = 16 << 10;
 /// Where a thread keeps totals for its columns: how many it takes, at best and at most.
 constexpr int64_t kFewOwnColumns = 16;
 constexpr int64_t kMostOwnColumns = 24;
@@ -41,7 +43,7 @@ struct RowCover {
 RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints) {
   const int64_t most = hints.steps ? 8 * hints.steps : hints.totals_are_crowded ? kFewOwnColumns : kMostOwnColumns;
   const int64_t block = block_threads(
-      columns > most * kMediumBlock && columns <= most * kLargeBlock ? kLargeBlock : kMediumBlock, target, hints);
+      columns > most * kMediumBlock && target.cluster_size == 1 ? kLargeBlock : kMediumBlock, target, hints);
   const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
   const int64_t parts = ceil_div(columns, threads * most);
   const bool is_light = columns <= threads * parts * kFewOwnColumns && !hints.totals_are_crowded;
@@ -57,7 +59,7 @@ class Planner {
   Plan plan() const {
     Plan plan = work_.columns == 1          ? pointwise()
                 : !work_.transposed.empty() ? transposing()
-                : work_.is_pointwise        ? ragged()
+                : work_.is_pointwise        ? (work_.columns_are_inner ? ragged() : down_columns())
                 : work_.row_blocks          ? with_column_totals()
                 : work_.columns_are_inner   ? along_rows()
                                             : across_rows();
@@ -108,17 +110,44 @@ class Planner {
     return plan;
   }
 
+  /// Pointwise work in which each thread keeps to its rows, whose own values it works out once.
+  Plan down_columns() const {
+    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const int64_t vectors = ceil_div(work_.rows, lanes);
+    int64_t line = 2 * threads_in_line(lanes);
+    while (2 * line > threads_in_line(lanes) && 16 * (round_up(vectors, line) - vectors) > vectors) line /= 2;
+    const int64_t threads = std::max<int64_t>(block(kMediumBlock) / line, 1);
+    Plan plan{.rows = {lanes, line},
+              .columns = {1, threads, steps_for(lanes, kBytesInFlight)},
+              .grid_order = GridOrder::RowsInX};
+    plan.parts = plan.column_trips(work_);
+    plan.columns.steps = ceil_div(work_.columns, plan.parts * threads);
+    plan.folds_grid_y = plan.parts > kMostGridY;
+    return plan;
+  }
+
+  /// Narrow vectors cannot afford to find their run of memory by a division each.
+  int64_t idle_threads(int64_t lanes, int64_t threads) const {
+    const std::optional<int64_t> run = traffic_.run_in_row();
+    if (!run || *run % lanes != 0 || lanes * traffic_.widest() >= Node::kVectorBytes) return 0;
+    const int64_t idle = threads % (*run / lanes);
+    return 8 * idle <= threads ? idle : 0;
+  }
+
   int64_t lanes_along_columns(const std::optional<Index>& peeled_for) const {
     return peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.lanes_along(Workload::kColumn, work_.columns);
   }
 
   Plan transposing() const {
     const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
-    const int64_t threads = block(kLargeBlock);
-    const int64_t edge = std::clamp<int64_t>(kLineBytes / traffic_.widest(), kWarp, std::max(threads / 2, kWarp));
+    const int64_t threads = block(work_.columns > kWarp ? kLargeBlock : kMediumBlock);
+    const int64_t widest = traffic_.widest();
+    const int64_t edge =
+        std::min(std::max(kLineBytes / widest, widest > 4 ? kWarp : 2 * kWarp), std::max(threads / 2, kWarp));
     const int64_t rows = std::min(edge, threads);
-    const int64_t columns = std::max(std::min({2 * edge, threads / 2, ceil_pow2(work_.columns)}),
-                                     ceil_div(threads * Node::kVectorBytes / traffic_.widest(), rows));
+    const int64_t columns =
+        std::max(std::min({kTransposedBytes / (edge * widest), threads / 2, ceil_pow2(work_.columns)}),
+                 ceil_div(threads * Node::kVectorBytes / widest, rows));
     const int64_t across = std::min(columns / lanes, kWarp);
     return {.rows = {1, threads / across, rows * across / threads},
             .columns = {lanes, across, columns / lanes / across},
@@ -142,47 +171,77 @@ class Planner {
   Plan along_rows() const {
     const std::optional<Index> peeled_for = work_.scan ? std::nullopt : traffic_.misaligned_rows();
     const int64_t lanes = lanes_along_columns(peeled_for);
-    const int64_t vectors = ceil_div(work_.columns + (peeled_for ? lanes - 1 : 0), lanes);
+    const int64_t vectors = peeled_for ? work_.columns / lanes : ceil_div(work_.columns, lanes);
     const int64_t steps = steps_for(lanes, kBytesInFlight, lanes * traffic_.widest() < Node::kVectorBytes);
-    // A few vectors over a power of two are worth one more step, not twice the threads.
-    const int64_t most_of_them = steps > 1 && vectors > kMediumBlock ? vectors - vectors / 8 : vectors;
-    // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
-    const int64_t least = lanes == 1 ? kLeastScalarThreads : threads_in_line(lanes);
-    int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, least)));
-    // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
-    const bool has_spare_threads = work_.rows * vectors < kMostSteps / 2 * kBusyThreads * target_.sm_count;
-    if (has_spare_threads && steps == 1 && (threads == 2 || threads == 8)) threads *= 2;
-
+    const int64_t threads = threads_along(lanes, vectors, steps, peeled_for.has_value());
     const auto one_tile = [&](int64_t row_threads, int64_t parts) {
-      int64_t column_steps = ceil_div(vectors, row_threads * parts);
+      const int64_t idle = work_.scan || vectors <= 2 * row_threads * parts ? 0 : idle_threads(lanes, row_threads);
+      int64_t column_steps = ceil_div(vectors, (row_threads - idle) * parts);
       if (lanes == 1 && column_steps < kMostSteps) column_steps = ceil_pow2(column_steps);  // fewer kernels
       const int64_t row_steps = peeled_for || work_.scan ? 1 : std::max<int64_t>(steps / 2 / column_steps, 1);
       return Plan{
           .rows = {1, std::max<int64_t>(small_block(lanes * column_steps * row_steps) / row_threads, 1), row_steps},
-          .columns = {lanes, row_threads, column_steps},
+          .columns = {lanes, row_threads, column_steps, idle},
           .peeled_for = peeled_for,
           .spread = parts > 1 ? Spread::Cluster : Spread::Block,
           .parts = parts};
     };
+    if (threads <= std::min(steps == 1 ? kLargeBlock : kMediumBlock, target_.threads_per_block))
+      return one_tile(threads, 1);
+    const Plan looping{.columns = {lanes, block(kMediumBlock), steps}, .peeled_for = peeled_for};
+    if (traffic_.kept_bytes() == 0) return streamed(looping, kStreamingRegisters);
+    const std::optional<Plan> parked = in_shared_memory(looping);
+    if (const auto holders = holders_of_row(lanes, vectors, threads, parked && parked->blocks_per_sm > 1))
+      return one_tile(holders->threads, holders->parts);
+    return parked ? *parked : streamed(looping, kStreamingRegisters);
+  }
+
+  /// How many threads a row should have, if a block could be of any size.
+  int64_t threads_along(int64_t lanes, int64_t vectors, int64_t steps, bool is_peeled) const {
+    const bool has_spare_threads = work_.rows * vectors < kMostSteps / 2 * kBusyThreads * target_.sm_count;
+    // Scattered loads find their lines in the cache, where scattered stores would each go to L2.
+    if (lanes == 1 && !has_spare_threads && !work_.writes_elements() && vectors <= 4 * kMostScalarSteps)
+      return ceil_pow2(ceil_div(vectors, kMostScalarSteps));
+    // A few vectors over a power of two are worth one more step, not twice the threads.
+    const int64_t most_of_them = steps > 1 && vectors > kMediumBlock ? vectors - vectors / 8 : vectors;
+    // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
+    int64_t least = lanes == 1 ? kLeastScalarThreads : threads_in_line(lanes);
+    // With this many, one step takes both ends of a peeled row.
+    if (is_peeled && vectors > 2 * lanes) least = std::max(least, 2 * lanes);
+    const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, steps), std::min(vectors, least)));
+    // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
+    return has_spare_threads && steps == 1 && (threads == 2 || threads == 8) ? 2 * threads : threads;
+  }
+
+  struct Holders {
+    int64_t threads;
+    int64_t parts;
+  };
+
+  /// The blocks whose registers should hold a long row between passes, if any.
+  std::optional<Holders> holders_of_row(int64_t lanes, int64_t vectors, int64_t wanted, bool parks_well) const {
     const int64_t medium = std::min(kMediumBlock, target_.threads_per_block);
     const int64_t large = std::min(kLargeBlock, target_.threads_per_block);
-    if (threads <= (steps == 1 ? large : medium)) return one_tile(threads, 1);
-    const Plan looping{.columns = {lanes, block(kMediumBlock), steps}, .peeled_for = peeled_for};
-    if (traffic_.kept_bytes() > 0) {
-      const int64_t needed = ceil_div(vectors, resident_steps(lanes));
-      const int64_t to_fill_gpu = std::min(floor_pow2(target_.sm_count / work_.rows), threads / large);
-      if (needed <= large && to_fill_gpu <= 2) return one_tile(std::max(ceil_pow2(needed), medium), 1);
-      const std::optional<Plan> parked = in_shared_memory(looping);
-      for (int64_t size = to_fill_gpu > 2 ? large : medium; size <= target_.threads_per_block; size *= 2) {
-        // An SM holds too few large blocks to hide their wait for each other.
-        if (size > medium && to_fill_gpu <= 2 && parked && parked->blocks_per_sm > 1) break;
-        const int64_t parts = std::max(ceil_pow2(ceil_div(needed, size)), std::min(to_fill_gpu, target_.cluster_size));
-        if (parts <= target_.cluster_size && size * hints_.registers <= target_.registers_per_sm)
-          return one_tile(size, parts);
-      }
-      if (parked) return *parked;
+    const int64_t needed = ceil_div(vectors, resident_steps(lanes));
+    const int64_t to_fill_gpu = std::min(floor_pow2(target_.sm_count / work_.rows), wanted / large);
+    const auto has_registers = [&](int64_t threads) { return threads * hints_.registers <= target_.registers_per_sm; };
+    const bool rows_are_few = to_fill_gpu > 2;
+    if (rows_are_few && 2 * to_fill_gpu <= target_.cluster_size && needed <= 2 * to_fill_gpu * medium)
+      return Holders{medium, 2 * to_fill_gpu};
+    // Single elements are too little work to repay a cluster's exchange.
+    const int64_t alone = lanes == 1 && has_registers(target_.threads_per_block) ? target_.threads_per_block : large;
+    if (!rows_are_few && needed <= alone) return Holders{std::max(ceil_pow2(needed), medium), 1};
+    // Twice the registers cost less than larger blocks, or a trip through shared memory.
+    const int64_t in_cluster = medium * target_.cluster_size;
+    if (!rows_are_few && target_.cluster_size > 1 && lanes > 1 && in_cluster < needed && needed <= 2 * in_cluster)
+      return Holders{medium, target_.cluster_size};
+    for (int64_t size = rows_are_few ? large : medium; size <= target_.threads_per_block; size *= 2) {
+      // An SM holds too few large blocks to hide their wait for each other.
+      if (size > medium && !rows_are_few && parks_well) break;
+      const int64_t parts = std::max(ceil_pow2(ceil_div(needed, size)), std::min(to_fill_gpu, target_.cluster_size));
+      if (parts <= target_.cluster_size && has_registers(size)) return Holders{size, parts};
     }
-    return streamed(looping, kStreamingRegisters);
+    return std::nullopt;
   }
 
   /// Neighbouring threads take neighbouring rows.
@@ -286,6 +345,10 @@ Plan make_plan(const Graph& graph, const Workload& work, const Target& target, c
   Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
   plan.starts_early = target.has_early_starts() && plan.spread != Spread::Grid;
   return plan;
+}
+
+bool Plan::has_dear_passes(const Workload& work) const {
+  return !is_resident || parts > 1 || (columns.threads > kMediumBlock && columns.steps > 1 && !work.writes_elements());
 }
 
 std::array<int64_t, 3> Plan::pointwise_grid(const Workload& work) const {

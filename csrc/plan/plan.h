@@ -17,8 +17,11 @@ struct Tiling {
   int64_t threads = 1;
   /// Vectors that a thread has in flight, unrolled.
   int64_t steps = 1;
+  /// Threads left without work, so that each step moves on by whole runs of memory and no step has to divide.
+  int64_t idle = 0;
 
-  int64_t tile() const { return lanes * threads * steps; }
+  int64_t stride() const { return lanes * (threads - idle); }
+  int64_t tile() const { return stride() * steps; }
 };
 
 /// Which blocks share a row.
@@ -39,7 +42,7 @@ struct Staging {
 struct Plan {
   Tiling rows;
   Tiling columns;
-  /// Each row's vectors are shifted to align with this offset, which leaves a ragged one at either end.
+  /// Each row's vectors align with this offset. The elements before the first and after the last are taken singly.
   std::optional<Index> peeled_for;
   Spread spread = Spread::Block;
   /// How many blocks share a row.
@@ -61,8 +64,10 @@ struct Plan {
   int64_t threads() const { return rows.threads * columns.threads; }
   /// How many tiles of a row each block takes.
   int64_t column_trips(const Workload& work) const {
-    return ceil_div(work.columns + (peeled_for ? columns.lanes - 1 : 0), parts * columns.tile());
+    return ceil_div(work.columns - (peeled_for ? work.columns % columns.lanes : 0), parts * columns.tile());
   }
+  /// Whether a pass reads memory again, waits for other blocks, or is all that a large block keeps its row for.
+  bool has_dear_passes(const Workload& work) const;
   std::array<int64_t, 3> pointwise_grid(const Workload& work) const;
 };
 

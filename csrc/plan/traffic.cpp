@@ -7,7 +7,8 @@
 namespace nvfuser {
 namespace {
 
-/// Below this many vectors, the two ragged ends of a run cost more than vectors save.
+/// Below this many vectors, the two ragged ends of a run cost more than vectors save. Narrow elements are so slow one
+/// at a time that rows of them are peeled sooner.
 constexpr int64_t kLongRun = 16;
 
 Index by_lane(const Index& offset, const char* symbol, int64_t extent, int64_t lanes) {
@@ -95,9 +96,18 @@ bool Traffic::is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_
   return alignment > 0 && vector_width(across_lanes, "lane", lanes, alignment) == lanes;
 }
 
+std::optional<int64_t> Traffic::run_in_row() const {
+  if (streams_.empty()) return std::nullopt;
+  for (const auto& [atom, scale] : streams_.front().offset->terms()) {
+    if (scale == 1 && atom->divisor == 1 && atom->modulus != 0 && atom->of.mentions(Workload::kColumn))
+      return atom->modulus.value;
+  }
+  return std::nullopt;
+}
+
 std::optional<Index> Traffic::misaligned_rows() const {
   const int64_t lanes = Node::kVectorBytes / widest_;
-  if (streams_.empty() || work_.columns < kLongRun * lanes) return std::nullopt;
+  if (streams_.empty() || work_.columns < (widest_ > 2 ? kLongRun : kLongRun / 4) * lanes) return std::nullopt;
   const Stream& main = streams_.front();
   const Index offset = by_lane(*main.offset, Workload::kColumn, work_.columns, lanes);
   bool is_gathered = false;

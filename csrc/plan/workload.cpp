@@ -22,6 +22,10 @@ std::vector<Variation> variations_of(const Dataflow& flow) {
   return variations;
 }
 
+bool Workload::writes_elements() const {
+  return std::ranges::any_of(flow.writes, [&](const Write& write) { return is_per_element(write); });
+}
+
 bool Workload::is_paired(ValueId reduction) const {
   return std::ranges::any_of(
       pairs, [&](const OnlinePair& pair) { return pair.first == reduction || pair.second == reduction; });

@@ -28,7 +28,8 @@ struct OnlinePair {
 /// A segment as a matrix. Its parallel axes are flattened into rows and its reduced axes into columns, each
 /// in the memory order of its largest tensors. With no reduction, a row is one element, unless operands disagree
 /// on the order (the columns then run along the writes, and the rows along the `transposed` loads) or vectors would
-/// straddle the ends of a long innermost axis, which is then the columns.
+/// straddle the ends of a long innermost axis, which is then the columns. Where many small operands repeat along
+/// some outer axes, those are the columns.
 struct Workload {
   static constexpr const char* kRow = "row";
   static constexpr const char* kColumn = "column";
@@ -54,6 +55,7 @@ struct Workload {
   bool is_per_element(const Write& write) const {
     return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
   }
+  bool writes_elements() const;
   bool is_paired(ValueId reduction) const;
 
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
@@ -65,9 +67,10 @@ struct Workload {
 };
 
 /// With a `break_point`, the rows of pointwise work are that many axes of its first result, outermost in memory first,
-/// and the columns are the rest. 0 makes a row of each element.
+/// and the columns are the rest. 0 makes a row of each element. A scheduler's parameters can describe only pointwise
+/// work whose columns are inner.
 Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
-                 std::optional<int64_t> break_point = std::nullopt);
+                 std::optional<int64_t> break_point = std::nullopt, bool is_for_scheduler = false);
 int64_t break_point_of(const Graph& graph, const Workload& work);
 
 std::vector<Variation> variations_of(const Dataflow& flow);

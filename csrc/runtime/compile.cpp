@@ -14,17 +14,21 @@
 namespace nvfuser {
 namespace {
 
-Graph rewrite(Graph graph, const Options& options) {
+/// A scheduler's parameters describe one kernel, so for them no reduction is split.
+Graph rewrite(Graph graph, const Options& options, const Target& target, bool is_for_scheduler) {
   graph = simplify(return_views(std::move(graph)));
   // After sharing, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = remove_dead_nodes(contract_products(std::move(graph)));
   if (options.hardware_math) graph = use_hardware_math(std::move(graph));
-  return view_around_library_calls(split_interleaved_reductions(choose_layouts(std::move(graph))));
+  graph = choose_layouts(std::move(graph));
+  if (!is_for_scheduler) graph = reduce_in_two_steps(std::move(graph), target.sm_count);
+  return view_around_library_calls(std::move(graph));
 }
 
 kir::PrintedKernel finish(kir::Kernel kernel, const CompileParams& params, Dump& dump) {
   dump.add({"kernel_ir"}, [&] { return kir::print_cuda(kernel).text; });
-  return kir::print_cuda(kir::place_barriers(kir::vectorize(kir::hoist(std::move(kernel)))), params);
+  kernel = kir::share_divisions(kir::vectorize(kir::hoist(std::move(kernel))));
+  return kir::print_cuda(kir::place_barriers(std::move(kernel)), params);
 }
 
 Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
@@ -36,9 +40,7 @@ Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
 std::pair<Plan, kir::PrintedKernel> fitted(const Graph& graph, Workload& work, const Target& target,
                                            const PlanHints& hints, const CompileParams& params, Dump& dump) {
   Plan plan = make_plan(graph, work, target, hints);
-  // A pass is dear once it reads memory again or waits for other blocks.
-  if ((!plan.is_resident || plan.parts > 1) && pair_reductions(graph, work))
-    plan = make_plan(graph, work, target, hints);
+  if (plan.has_dear_passes(work) && pair_reductions(graph, work)) plan = make_plan(graph, work, target, hints);
   kir::PrintedKernel printed = finish(kir::lower(graph, work, plan), params, dump);
   Target smaller = target;
   const auto plan_again = [&] {
@@ -71,12 +73,12 @@ struct Lessons {
 };
 
 Program planned(BoundFusion bound, const Options& options, const Target& target, Lessons& lessons, Dump& dump) {
-  Graph graph = rewrite(std::move(bound.graph), options);
+  const bool is_edited = !std::holds_alternative<std::monostate>(options.hints.edits);
+  Graph graph = rewrite(std::move(bound.graph), options, target, is_edited);
   const Partition parts = divide(graph, target, lessons.for_all);
   dump.add({"fusion_ir"}, [&] { return graph.to_string(); });
   Assembler program(graph, bound.argument_count);
-  NVF_REQUIRE(std::holds_alternative<std::monostate>(options.hints.edits) || parts.segments.empty() ||
-                  has_one_main_kernel(graph, parts),
+  NVF_REQUIRE(!is_edited || parts.segments.empty() || has_one_main_kernel(graph, parts),
               "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
   lessons.hints.resize(parts.segments.size(), lessons.for_all);
   for (size_t i = 1; i < lessons.hints.size(); ++i) lessons.hints[i].edits = {};
@@ -87,7 +89,7 @@ Program planned(BoundFusion bound, const Options& options, const Target& target,
       continue;
     }
     const auto* edits = std::get_if<PointwiseEdits>(&own_hints->edits);
-    Workload work = flatten(graph, parts, segment, edits ? edits->break_point : std::nullopt);
+    Workload work = flatten(graph, parts, segment, edits ? edits->break_point : std::nullopt, is_edited);
     lessons.keeps_totals.push_back(work.row_blocks != 0);
     auto [plan, printed] = fitted(graph, work, target, *own_hints++, options.compile_params, dump);
     program.add_kernel(std::move(printed), describe(work, plan));
@@ -178,7 +180,7 @@ Program draft(const Fusion& fusion, std::span<const Argument> arguments, const O
 
 Outline outline(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
                 const Target& target) {
-  Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options);
+  Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options, target, true);
   Partition parts = divide(graph, target, options.hints);
   return {std::move(graph), std::move(parts)};
 }
@@ -192,7 +194,8 @@ std::pair<Plan, kir::PrintedKernel> plan_kernel(const Graph& graph, Workload& wo
 
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,
                                                  const Options& options) {
-  Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options);
+  const Target target = options.target.value_or(Target::named("sm_90"));
+  Graph graph = rewrite(bind_arguments(fusion, arguments).graph, options, target, false);
   const Partition parts = partition_around_updates(graph, partition(graph));
   std::vector<std::vector<int64_t>> steps;
   for (const Segment& segment : parts.segments) {

@@ -151,7 +151,7 @@ void Schedulers::classify(const Fusion& fusion) {
   if (!has_one_main_kernel(graph, parts))
     return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
 
-  const Workload& work = work_.emplace(flatten(graph, parts, parts.segments[0]));
+  const Workload& work = work_.emplace(flatten(graph, parts, parts.segments[0], std::nullopt, true));
   if (!work.transposed.empty()) return makes("a transposing kernel", {Transpose});
   if (work.is_pointwise) {
     makes("a pointwise kernel", {PointWise});

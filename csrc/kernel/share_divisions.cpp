@@ -1,0 +1,103 @@
+#include <algorithm>
+#include <set>
+
+#include "ir/require.h"
+#include "kernel/passes.h"
+
+namespace nvfuser::kir {
+namespace {
+
+/// What lies inside a loop.
+struct Contents {
+  std::set<std::string> names;
+  std::vector<Index*> offsets;
+
+  void note(Value& value) {
+    if (value.buffer >= 0) offsets.push_back(&value.index);
+    for (Value& operand : value.operands) note(operand);
+  }
+
+  void note(Block& block) {
+    for (Statement& statement : block) {
+      std::visit(Overloaded{[&](Let& let) {
+                              names.insert(let.name);
+                              note(let.value);
+                            },
+                            [&](Store& store) {
+                              offsets.push_back(&store.index);
+                              note(store.value);
+                            },
+                            [&](VectorCopy& copy) { offsets.push_back(&copy.tensor_index); },
+                            [&](Evaluate& evaluate) { note(evaluate.call); },
+                            [&](Loop& loop) {
+                              names.insert(loop.counter);
+                              note(loop.body);
+                            },
+                            [&](If& branch) {
+                              note(branch.body);
+                              note(branch.otherwise);
+                            },
+                            [](auto&) {}},
+                 statement.node);
+    }
+  }
+
+  /// The terms that have the same value all through the loop.
+  Index fixed_part(const Index& offset) const {
+    Index fixed;
+    for (const Term& term : offset.terms()) {
+      bool varies = false;
+      Index(term).for_each_symbol([&](const Atom& symbol) { varies |= names.contains(symbol.name); });
+      if (!varies) fixed += Index(term);
+    }
+    return fixed;
+  }
+};
+
+void name_fixed_parts(Loop& loop, Block& before, int& count) {
+  Contents contents{.names = {loop.counter}};
+  contents.note(loop.body);
+  std::vector<std::pair<Index, Index>> named;
+  for (Index* offset : contents.offsets) {
+    if (offset->is_affine()) continue;
+    const Index fixed = contents.fixed_part(*offset);
+    if (fixed.is_affine()) continue;
+    auto found = std::ranges::find(named, fixed, &std::pair<Index, Index>::first);
+    if (found == named.end()) {
+      const std::string name = fmt::format("base_{}", count++);
+      before.push_back({Let{name, index_value(fixed)}});
+      found = named.emplace(named.end(), fixed, Index::symbol(name, fixed.range(), fixed.multiple()));
+    }
+    Index rest = found->second + offset->constant();
+    for (const Term& term : offset->terms()) {
+      if (contents.fixed_part(Index(term)) == 0) rest += Index(term);
+    }
+    *offset = rest;
+  }
+}
+
+Block share_in(Block block, int& count) {
+  Block result;
+  result.reserve(block.size());
+  for (Statement& statement : block) {
+    if (Loop* loop = statement.as<Loop>()) {
+      name_fixed_parts(*loop, result, count);
+      loop->body = share_in(std::move(loop->body), count);
+    } else if (If* branch = statement.as<If>()) {
+      branch->body = share_in(std::move(branch->body), count);
+      branch->otherwise = share_in(std::move(branch->otherwise), count);
+    }
+    result.push_back(std::move(statement));
+  }
+  return result;
+}
+
+}  // namespace
+
+Kernel share_divisions(Kernel kernel) {
+  int count = 0;
+  kernel.body = share_in(std::move(kernel.body), count);
+  return kernel;
+}
+
+}  // namespace nvfuser::kir
