@@ -14,12 +14,14 @@ Graph return_views(Graph graph);
 Graph simplify(Graph graph);
 Graph remove_dead_nodes(Graph graph);
 
-/// Turns a product with one use, in a sum, into an fma. Kernels are compiled without contraction, so
-/// a value has the same bits wherever it is computed. Leaves the products for `remove_dead_nodes`.
+/// Turns a product with one use, in a sum, into an fma, unless that could tell it from an equal product. Kernels are
+/// compiled without contraction, so a value has the same bits wherever it is computed. Leaves the products for
+/// `remove_dead_nodes`.
 Graph contract_products(Graph graph);
 
 /// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,
-/// unless a comparison or a rounding to integers could magnify their error.
+/// unless a comparison or a rounding to integers could magnify their error, or a logarithm or a division
+/// could show that they flush to 0.
 Graph use_hardware_math(Graph graph);
 
 /// Gives each output a node of its own, and each node the strides that it would be stored with: dense,
