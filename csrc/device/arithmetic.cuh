@@ -152,6 +152,19 @@ inline T interpolate(T start, T end, T weight) {
   return fabs(weight) < T(0.5) ? fma(weight, end - start, start) : fma(weight - 1, end - start, end);
 }
 
+//: out_of_line
+// One copy of a function for all its calls.
+template <class T>
+T copy_of(T x);
+template <class T, T (*Function)(T)>
+__attribute__((noinline)) T out_of_line(T x) {
+  return Function(x);
+}
+template <class T, T (*Function)(T, T)>
+__attribute__((noinline)) T out_of_line(T a, T b) {
+  return Function(a, b);
+}
+
 //: hardware_exp
 inline float hardware_exp(float x) { return hardware_exp2(x * 1.442695041f); }
 

@@ -1,10 +1,5 @@
 #include "emulator/emulator.h"
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <cstring>
 
 #include "emulator/scheduler.h"
@@ -13,6 +8,7 @@
 #include "runtime/options.h"
 #include "runtime/shared_library.h"
 #include "runtime/stats.h"
+#include "runtime/subprocess.h"
 
 namespace nvfuser::emulator {
 namespace {
@@ -22,35 +18,6 @@ namespace fs = std::filesystem;
 constexpr char kPrelude[] = {
 #include "emulator_prelude.inc"
     0};
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string pattern = fs::temp_directory_path() / "nvfuser-XXXXXX";
-    NVF_REQUIRE(mkdtemp(pattern.data()), "the emulator cannot make the folder {}", pattern);
-    path_ = pattern;
-  }
-  ~TemporaryFolder() {
-    // Not remove_all: in a program that links torch 2.11, that name binds to a copy in libtorch that crashes.
-    std::error_code ended;
-    std::error_code ignored;
-    for (fs::directory_iterator file(path_, ended); !ended && file != fs::end(file); file.increment(ended))
-      fs::remove(file->path(), ignored);
-    fs::remove(path_, ignored);
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-
-  fs::path operator/(const char* name) const { return path_ / name; }
-
-  fs::path write(const char* name, std::string_view contents) const {
-    NVF_REQUIRE(write_file(path_ / name, contents), "the emulator cannot write to {}", path_.string());
-    return path_ / name;
-  }
-
- private:
-  fs::path path_;
-};
 
 std::vector<std::string> compiler_command() {
   std::vector<std::string> command;
@@ -65,32 +32,6 @@ std::vector<std::string> compiler_command() {
     command.emplace_back("-nostdlib");  // halves the time; the process has libm already
   }
   return command;
-}
-
-/// Returns whether it succeeded. No shell is involved.
-bool run_command(std::vector<std::string> command, const fs::path& log) {
-  std::vector<char*> words;
-  words.reserve(command.size() + 1);
-  for (std::string& word : command) words.push_back(word.data());
-  words.push_back(nullptr);
-  std::vector<char*> variables;
-  for (char** variable = environ; *variable; ++variable) {
-    if (!std::string_view(*variable).starts_with("LD_PRELOAD=")) variables.push_back(*variable);
-  }
-  variables.push_back(nullptr);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRUSR | S_IWUSR);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, words[0], &actions, nullptr, words.data(), variables.data());
-  posix_spawn_file_actions_destroy(&actions);
-  NVF_REQUIRE(error == 0, "the emulator needs a C++ compiler, but could not run '{}' ({}); install one or set CXX",
-              command[0], std::generic_category().message(error));
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return WIFEXITED(status) && WEXITSTATUS(status) == 0;
 }
 
 class Emulator final : public Device {
@@ -113,8 +54,10 @@ class Emulator final : public Device {
     std::vector<std::string> command = compiler_command();
     command.insert(command.end(), {file, "-o", folder / "kernel.so"});
     ++stats().emulator_compiles;
-    NVF_REQUIRE(run_command(command, folder / "log"), "the emulator could not compile a kernel:\n{}\n{}",
-                read_file(folder / "log"), source);
+    const CommandResult result = run_command(command);
+    NVF_REQUIRE(!result.error, "the emulator needs a C++ compiler, but could not run '{}' ({}); install one or set CXX",
+                command[0], result.error.message());
+    NVF_REQUIRE(result.succeeded, "the emulator could not compile a kernel:\n{}\n{}", result.text, source);
     return {read_file(folder / "kernel.so")};
   }
 

@@ -1,5 +1,6 @@
 #include "ops/op_table.h"
 
+#include <deque>
 #include <limits>
 #include <unordered_map>
 
@@ -31,6 +32,17 @@ constexpr ElementwiseOp kPassOps[] = {
     {"hardware_tanh", 1, Result::Promoted, "f", "hardware_tanh({0})"},
 };
 
+/// Each user op has a twin of this prefix, which is a call instead of inline code.
+constexpr std::string_view kOutlined = "outlined_";
+
+/// Changes the innermost function of the first operand, if there is one.
+std::string with_call_out_of_line(std::string cuda) {
+  const size_t end = cuda.rfind('(', cuda.rfind("{0}"));
+  if (end == std::string::npos) return cuda;
+  const size_t start = cuda.find_last_of(" (", end - 1) + 1;
+  return cuda.insert(end, ">").insert(start, "out_of_line<decltype(copy_of({0})), ");
+}
+
 PolymorphicValue extreme_of(DataType dtype, bool largest) {
   if (kindOf(dtype) == TypeKind::Boolean) return largest;
   if (kindOf(dtype) == TypeKind::Floating) return (largest ? 1 : -1) * std::numeric_limits<double>::infinity();
@@ -46,6 +58,7 @@ bool ElementwiseOp::accepts(TypeKind kind) const {
 }
 
 std::string ElementwiseOp::cuda_for(TypeKind kind) const {
+  if (name.starts_with(kOutlined)) return with_call_out_of_line(op_named(name.substr(kOutlined.size())).cuda_for(kind));
   if (kind == TypeKind::Complex && result != Result::Moved && result != Result::Selected) {
     return fmt::format("complex_{}({})", name, std::string_view("{0}, {1}, {2}").substr(0, 5 * arity - 2));
   }
@@ -59,6 +72,12 @@ const ElementwiseOp* find_op(std::string_view name) {
     std::unordered_map<std::string_view, const ElementwiseOp*> ops;
     for (const ElementwiseOp& op : kUserOps) ops[op.name] = &op;
     for (const ElementwiseOp& op : kPassOps) ops[op.name] = &op;
+    static std::deque<std::pair<std::string, ElementwiseOp>> twins;
+    for (const ElementwiseOp& op : kUserOps) {
+      auto& [twin_name, twin] = twins.emplace_back(std::string(kOutlined).append(op.name), op);
+      twin.name = twin_name;
+      ops[twin.name] = &twin;
+    }
     return ops;
   }();
   const auto found = by_name.find(name);

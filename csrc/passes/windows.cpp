@@ -6,6 +6,9 @@
 namespace nvfuser {
 namespace {
 
+/// Of coordinates in an offset. Reshapes that do not cancel double them, so the search has to stop somewhere.
+constexpr int64_t kMostMentions = 128;
+
 struct Viewed {
   NodeId base;
   Window window;
@@ -24,7 +27,12 @@ std::optional<Viewed> as_window(const Graph& graph, NodeId id) {
   if (graph[base].kind == NodeKind::Argument) return std::nullopt;  // it is not in device memory
 
   Index offset = offset_of(coordinates_of(graph[base].shape), graph[base].strides);
-  for (const IndexMap* map : chain | std::views::reverse) offset = offset.substitute(at_coordinates(map->coordinates));
+  for (const IndexMap* map : chain | std::views::reverse) {
+    offset = offset.substitute(at_coordinates(map->coordinates));
+    int64_t mentions = 0;
+    offset.for_each_symbol([&](const Atom&) { ++mentions; });
+    if (mentions > kMostMentions) return std::nullopt;
+  }
   std::optional<Shape> strides = strides_of(offset, shape);
   if (!strides) return std::nullopt;
   for (size_t axis = shape.size(); axis-- > 0;) {

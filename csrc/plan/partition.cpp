@@ -17,8 +17,33 @@ constexpr int64_t kLoadCost = 4;
 constexpr int64_t kMostToRepeat = 48;
 /// Also bounds the depth of evaluation.
 constexpr int64_t kMostToInline = 256;
+/// For all the pieces of a cat together, each of which is a branch.
+constexpr int64_t kMostToJoin = 384;
+/// How many times over a load's offset may spell out a coordinate. Each reshape that divides multiplies that.
+constexpr int64_t kMostMentions = 128;
 /// How many of the latest readers of a tensor a new reader tries to join.
 constexpr size_t kSiblingsTried = 4;
+
+/// How often a map spells out the coordinate that it uses most.
+int64_t mentions_in(const IndexMap& map) {
+  int64_t most = 1;
+  if (std::ranges::all_of(map.coordinates, &Index::is_affine)) return most;
+  std::map<std::string_view, int64_t> counts;
+  for (const Index& coordinate : map.coordinates) {
+    coordinate.for_each_symbol([&](const Atom& symbol) { most = std::max(most, ++counts[symbol.name]); });
+  }
+  return most;
+}
+
+int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
+  // A gather or a cat asks for each operand at coordinates of its own.
+  const bool shares_operands = node.kind != NodeKind::Gather && node.kind != NodeKind::View;
+  int64_t cost = node.operands.empty() ? 0 : 1;
+  for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
+    if (!shares_operands || std::find(node.operands.begin(), operand, *operand) == operand) cost += costs[*operand];
+  }
+  return cost;
+}
 
 std::vector<bool> choose_anchors(const Graph& graph) {
   const auto only_moves = [&](NodeId id) { return graph[id].maps.size() == 1; };
@@ -38,18 +63,29 @@ std::vector<bool> choose_anchors(const Graph& graph) {
     }
   }
   std::vector<int64_t> costs(graph.size());
+  std::vector<int64_t> mentions(graph.size(), 1);
+  const auto load = [&](NodeId id) {
+    costs[id] = kLoadCost;
+    mentions[id] = 1;
+  };
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    int64_t cost = node.operands.empty() ? 0 : 1;
-    for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
-      if (std::find(node.operands.begin(), operand, *operand) == operand) cost += costs[*operand];
+    while (node.maps.size() > 2 && cost_of(node, costs) > kMostToJoin) {
+      const NodeId dearest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
+      is_anchor[dearest] = true;
+      load(dearest);
+    }
+    costs[id] = cost_of(node, costs);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const int64_t own = node.maps.empty() ? 1 : mentions_in(node.maps[i]);
+      mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
     }
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
-    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" ||
-        cost > (is_shared ? kMostToRepeat : kMostToInline)) {
+    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" || mentions[id] > kMostMentions ||
+        costs[id] > (is_shared ? kMostToRepeat : kMostToInline)) {
       is_anchor[id] = true;
     }
-    costs[id] = is_anchor[id] || node.kind == NodeKind::Input ? kLoadCost : cost;
+    if (is_anchor[id] || node.kind == NodeKind::Input) load(id);
   }
   return is_anchor;
 }

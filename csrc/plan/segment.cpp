@@ -11,6 +11,10 @@ namespace {
 // Beyond these, compile time and the kernel's parameter space cost more than a launch saves.
 constexpr int64_t kMostOperations = 1024;
 constexpr size_t kMostTensors = 48;
+/// The operations that a piece of a cat or the check of an index counts as: NVRTC is slow over many branches.
+constexpr int64_t kBranchSize = 8;
+
+bool is_branch(const Flow& value) { return value.kind == FlowKind::Choose || value.kind == FlowKind::CheckedIndex; }
 
 std::string axis_name(size_t axis) { return coordinate_name(axis, Segment::kAxisPrefix); }
 
@@ -236,12 +240,15 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
     ++dim;
   }
   const Dataflow flow = evaluate(graph, segment.anchors, is_anchor);
-  segment.size = flow.size();
   for (const Flow& value : flow.values) {
     if (value.kind == FlowKind::Load) segment.accesses.push_back({value.node, value.index, false});
   }
   segment.accesses.push_back({anchor, flow.writes[0].offset, true});
   while (split_for_reshape(segment)) {
+  }
+  for (const Flow& value : flow.values) segment.size += is_branch(value) ? kBranchSize : 1;
+  for (const Access& access : segment.accesses) {
+    for (const Term& term : access.offset.terms()) term.atom->of.for_each_symbol([&](const Atom&) { ++segment.size; });
   }
   return segment;
 }

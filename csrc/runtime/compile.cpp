@@ -4,6 +4,7 @@
 #include "kernel/lower.h"
 #include "kernel/passes.h"
 #include "passes/bind.h"
+#include "passes/outline_functions.h"
 #include "passes/rewrites.h"
 #include "plan/column_sums.h"
 #include "plan/staging.h"
@@ -34,7 +35,12 @@ kir::PrintedKernel finish(kir::Kernel kernel, const CompileParams& params, Dump&
 Partition divide(Graph& graph, const Target& target, const PlanHints& hints) {
   Partition parts = partition(graph);
   if (split_column_sums(graph, parts, target, hints)) parts = partition(graph);
-  return partition_around_updates(graph, std::move(parts));
+  parts = partition_around_updates(graph, std::move(parts));
+  if (!may_need_outlining(graph)) return parts;
+  for (const Segment& segment : parts.segments) {
+    if (!segment.is_library_call(graph)) outline_functions(graph, segment.anchors, parts.is_anchor);
+  }
+  return parts;
 }
 
 std::pair<Plan, kir::PrintedKernel> fitted(const Graph& graph, Workload& work, const Target& target,
@@ -167,7 +173,7 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
     program.load_kernels(device, host);
     if (attempt < kMostAttempts && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
     check_shared_memory(fusion, program);
-    dump.finish(program);
+    dump.finish(program, arguments, target);
     return program;
   }
 }

@@ -13,7 +13,7 @@ class Dump {
   /// Calls `text` only if one of `names` is wanted.
   void add(std::initializer_list<const char*> names, const std::function<std::string()>& text);
   /// Adds what can be said of the finished program, and leaves it all there.
-  void finish(Program& program);
+  void finish(Program& program, std::span<const Argument> arguments, const Target& target);
 
  private:
   const std::set<std::string>& wanted_;

@@ -25,6 +25,8 @@ namespace fs = std::filesystem;
   X(nvrtcGetProgramLog)        \
   X(nvrtcGetCUBINSize)         \
   X(nvrtcGetCUBIN)             \
+  X(nvrtcGetPTXSize)           \
+  X(nvrtcGetPTX)               \
   X(nvrtcGetErrorString)
 
 std::vector<std::string>& candidates() {
@@ -81,6 +83,7 @@ struct Nvrtc {
 #undef NVF_DECLARE
   int major = 0;
   int minor = 0;
+  fs::path folder;
 
   Nvrtc() {
     void* library = open_library();
@@ -90,8 +93,8 @@ struct Nvrtc {
     nvrtcVersion(&major, &minor);
     // NVIDIA's pip package cannot find its own builtins unless they are loaded already.
     if (Dl_info self; dladdr(reinterpret_cast<void*>(nvrtcVersion), &self) != 0) {
-      const fs::path builtins =
-          fs::path(self.dli_fname).replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+      folder = fs::path(self.dli_fname).parent_path();
+      const fs::path builtins = folder / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
       dlopen(builtins.c_str(), RTLD_NOW);
     }
   }
@@ -133,7 +136,9 @@ std::string nvrtc_toolchain(int architecture) {
   return fmt::format("NVRTC {}.{} {}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "));
 }
 
-Binary compile_cubin(const std::string& source, int architecture) {
+fs::path nvrtc_folder() { return nvrtc().folder; }
+
+Binary compile_cubin(const std::string& source, int architecture, std::string* ptx) {
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
   api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
@@ -153,6 +158,12 @@ Binary compile_cubin(const std::string& source, int architecture) {
   NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC {}.{} could not compile a kernel for sm_{}:\n{}\n{}", api.major,
               api.minor, architecture, log.c_str(), source);
 
+  if (ptx) {
+    api.check(api.nvrtcGetPTXSize(program, &bytes));
+    ptx->resize(bytes);
+    api.check(api.nvrtcGetPTX(program, ptx->data()));
+    ptx->pop_back();  // its terminator
+  }
   api.check(api.nvrtcGetCUBINSize(program, &bytes));
   Binary binary{std::string(bytes, '\0'), number_before(log, " registers"), number_before(log, " bytes spill stores")};
   api.check(api.nvrtcGetCUBIN(program, binary.image.data()));

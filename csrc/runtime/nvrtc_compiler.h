@@ -12,6 +12,9 @@ void set_nvrtc_candidates(std::vector<std::string> libraries);
 
 /// The version and options: all that decides a cubin besides its source.
 std::string nvrtc_toolchain(int architecture);
-Binary compile_cubin(const std::string& source, int architecture);
+/// Fills `ptx`, if given, with what the cubin was assembled from.
+Binary compile_cubin(const std::string& source, int architecture, std::string* ptx = nullptr);
+/// Where the library was found.
+std::filesystem::path nvrtc_folder();
 
 }  // namespace nvfuser
