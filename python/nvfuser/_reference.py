@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from ._reference_partials import with_logical_axes
 
 _VIEWS = {"broadcast", "broadcast_in_dim", "expand", "permute", "reshape", "select", "slice", "squeeze"}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+# Sees each expression, with its operands and its results.
+Observer = Callable[[_C.Expr, Sequence[Tensor], Sequence[Tensor]], None]
 
 
 def _scalar(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
@@ -67,7 +70,9 @@ def _as_output(value: _C.Val, result: Tensor, written: Sequence[Tensor]) -> Tens
     return result.clone()
 
 
-def _compute(fusion: _C.Fusion, given: dict[_C.Val, Tensor], device: torch.device) -> dict[_C.Val, Tensor]:
+def _compute(
+    fusion: _C.Fusion, given: dict[_C.Val, Tensor], device: torch.device, observe: Observer | None
+) -> dict[_C.Val, Tensor]:
     """The values of the outputs and updates. Others are freed at their last use."""
     known = dict(given)
 
@@ -82,7 +87,10 @@ def _compute(fusion: _C.Fusion, given: dict[_C.Val, Tensor], device: torch.devic
     wanted = [*fusion.outputs(), *(value for value, _ in fusion.updates())]
     uses_left = Counter([*wanted, *(value for expr in exprs for value in expr.inputs())])
     for expr in exprs:
-        results = _apply(expr, [result_of(value) for value in expr.inputs()], random_state)
+        operands = [result_of(value) for value in expr.inputs()]
+        results = _apply(expr, operands, random_state)
+        if observe:
+            observe(expr, operands, results)
         known.update(zip(expr.outputs(), results, strict=True))
         for value in expr.inputs():
             uses_left[value] -= 1
@@ -92,7 +100,12 @@ def _compute(fusion: _C.Fusion, given: dict[_C.Val, Tensor], device: torch.devic
 
 
 @torch.no_grad()
-def evaluate(fusion: _C.Fusion, inputs: Sequence[Any], default_device: torch.device | None = None) -> list[Tensor]:
+def evaluate(
+    fusion: _C.Fusion,
+    inputs: Sequence[Any],
+    default_device: torch.device | None = None,
+    observe: Observer | None = None,
+) -> list[Tensor]:
     """Run a fusion on inputs that the core has checked, on their GPU if any, else on `default_device` or the CPU."""
     arguments = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
     device = next(
@@ -103,7 +116,7 @@ def evaluate(fusion: _C.Fusion, inputs: Sequence[Any], default_device: torch.dev
         value: each.to(device) if isinstance(each, Tensor) else _scalar(each, value.dtype(), device)
         for value, each in zip(fusion.inputs(), arguments, strict=True)
     }
-    results = _compute(fusion, given, device)
+    results = _compute(fusion, given, device, observe)
     updates = [(value, given[target]) for value, target in fusion.updates()]
     written = [target for _, target in updates]
     outputs = {value: _as_output(value, results[value], written) for value in fusion.outputs()}

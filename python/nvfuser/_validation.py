@@ -12,6 +12,7 @@ from . import _C, _reference
 from ._C import TensorView, Val
 from ._devices import Device, device_of_run
 from ._dtypes import TO_TORCH
+from ._error_scales import ErrorScales
 from ._record import identity, leaves
 
 # The error allowed in a short chain of ops, by the narrowest type along it.
@@ -24,11 +25,13 @@ def _flattened(inputs: Sequence[Any]) -> list[Any]:
     return list(leaves(inputs, object))
 
 
-def _evaluated_aside(fusion: _C.Fusion, copies: Sequence[Any], device: Device) -> list[torch.Tensor]:
+def _evaluated_aside(
+    fusion: _C.Fusion, copies: Sequence[Any], device: Device, observe: _reference.Observer | None = None
+) -> list[torch.Tensor]:
     """The reference evaluator's outputs, with the random numbers that the next run will draw."""
     place = device_of_run(fusion, copies, device)
     with torch.random.fork_rng([place] if place.type == "cuda" else []):
-        return _reference.evaluate(fusion, copies, place)
+        return _reference.evaluate(fusion, copies, place, observe)
 
 
 def _with_copies_of_written(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[Any]:
@@ -73,9 +76,15 @@ def _rounding_error(value: Val) -> float:
 
 
 def _tolerances(fusion: _C.Fusion, values: Sequence[Val], inputs: Sequence[Any]) -> list[tuple[float, float]]:
-    sums = [expr for expr in fusion.exprs() if expr.op_name() in _SUMMING_OPS]
-    sizes = sizes_at_run_time(fusion, [expr.input(0) for expr in sums], inputs)
-    terms = {expr.name(): _terms_per_result(expr, each) for expr, each in zip(sums, sizes, strict=True)}
+    terms: dict[int, int] = {}
+    scales = ErrorScales()
+
+    def observe(expr: _C.Expr, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        scales.observe(expr, operands, results)
+        if expr.op_name() in _SUMMING_OPS:
+            terms[expr.name()] = _terms_per_result(expr, list(operands[0].shape))
+
+    _evaluated_aside(fusion, _with_copies_of_written(fusion, inputs), None, observe)
     errors: dict[tuple[bool, int], tuple[float, float]] = {}
 
     def error_of(value: Val) -> tuple[float, float]:
@@ -89,11 +98,14 @@ def _tolerances(fusion: _C.Fusion, values: Sequence[Val], inputs: Sequence[Any])
         summing = max(summing, per_term * math.sqrt(terms.get(expr.name(), 0)))
         errors.update({identity(output): (rounding, summing) for output in expr.outputs()})
     bounds = [error_of(value) if _rounding_error(value) else (0.0, 0.0) for value in values]
-    return [(rounding + summing, rounding) for rounding, summing in bounds]
+    return [
+        ((rounding + summing) * scales.of(value), rounding)
+        for value, (rounding, summing) in zip(values, bounds, strict=True)
+    ]
 
 
 def get_val_tolerances(fusion: _C.Fusion, args: Sequence[Any]) -> list[tuple[float, float]]:
-    """One (atol, rtol) for each output, from the narrowest type and the longest sum that lead to it."""
+    """One (atol, rtol) for each output, from the narrowest type, the longest sum and the magnitudes that lead to it."""
     check_inputs(fusion, args)
     return _tolerances(fusion, fusion.outputs(), args)
 
