@@ -1,5 +1,7 @@
 #include "ops/random.h"
 
+#include <cmath>
+
 #include "ops/alias.h"
 #include "ops/arith.h"
 #include "ops/building.h"
@@ -32,6 +34,12 @@ bool are_zero_and_one(const Val* a, const Val* b) {
   return equals(a, 0) && equals(b, 1);
 }
 
+bool is_small_constant(const Val* bound) {
+  constexpr double kHalfOfFloatRange = 1.7e38;
+  return bound->value() &&
+         std::abs(std::get<double>(convertValue(*bound->value(), DataType::Double))) < kHalfOfFloatRange;
+}
+
 /// What rounds up to the excluded bound wraps around to the other, as in torch.
 TensorView* rounded_below(Val* x, Val* low, Val* high, DataType dtype) {
   for (Val** value : {&x, &low, &high}) *value = maybeCastOp(dtype, *value);
@@ -45,9 +53,14 @@ TensorView* uniform(const std::vector<Val*>& sizes, Val* low, Val* high, DataTyp
   require_values("uniform", {low, high});
   TensorView* unit = draw("uniform", sizes, dtype, seed, offset);
   if (are_zero_and_one(low, high)) return unit->dtype() == dtype ? unit : rounded_below(unit, low, high, dtype);
+  const bool is_modest = is_small_constant(low) && is_small_constant(high);
   low = maybeCastOp(unit->dtype(), low);
   high = maybeCastOp(unit->dtype(), high);
-  return rounded_below(add(mul(unit, sub(high, low)), low), low, high, dtype);
+  if (is_modest) return rounded_below(add(mul(unit, sub(high, low)), low), low, high, dtype);
+  // Bounds whose distance overflows are halved, which is exact.
+  Val* scale = maybeCastOp(unit->dtype(), where(isinf(sub(high, low)), literal(2), literal(1)));
+  Val* start = div(low, scale);
+  return rounded_below(mul(add(mul(unit, sub(div(high, scale), start)), start), scale), low, high, dtype);
 }
 
 TensorView* normal(const std::vector<Val*>& sizes, Val* mean, Val* deviation, DataType dtype, Val* seed, Val* offset) {

@@ -37,7 +37,7 @@ std::span<Val* const> size_operands(const Expr& expr) {
   }
 }
 
-std::vector<bool> inputs_deciding_shapes(const Fusion& fusion, const std::vector<Expr*>& exprs) {
+std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs) {
   std::unordered_set<const Val*> deciding;
   for (const Expr* expr : exprs | std::views::reverse) {
     const std::span<Val* const> operands = deciding.contains(expr->output(0)) && expr->kind() != OpKind::Size
@@ -45,9 +45,7 @@ std::vector<bool> inputs_deciding_shapes(const Fusion& fusion, const std::vector
                                                : size_operands(*expr);
     deciding.insert(operands.begin(), operands.end());
   }
-  std::vector<bool> flags;
-  for (const Val* input : fusion.inputs()) flags.push_back(deciding.contains(input));
-  return flags;
+  return deciding;
 }
 
 /// Later ops have been built on the sizes that a result declares, which a new definition may not give it.
@@ -67,9 +65,9 @@ class Binder {
   BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
     const std::vector<Expr*> exprs = fusion.exprs();
     graph_.nodes.reserve(3 * exprs.size());
-    const std::vector<bool> deciding = inputs_deciding_shapes(fusion, exprs);
+    deciding_ = values_deciding_shapes(exprs);
     for (int position = 0; const Val* input : fusion.inputs()) {
-      nodes_[input] = bind_input(*input, arguments[position], position, deciding[position]);
+      nodes_[input] = bind_input(*input, arguments[position], position);
       ++position;
     }
     const size_t declared = fusion.inputs().size();
@@ -156,8 +154,9 @@ class Binder {
     return nodes_[val] = scalar(*val->value(), val->dtype(), false);
   }
 
-  NodeId bind_input(const Val& input, const Argument& given, int position, bool decides_shape) {
-    if (decides_shape) return scalar(given.scalar, input.dtype(), true);
+  NodeId bind_input(const Val& input, const Argument& given, int position) {
+    if (!given.is_tensor) check_range(position, given.scalar, input.dtype());
+    if (deciding_.contains(&input)) return scalar(given.scalar, input.dtype(), true);
     if (!given.is_tensor) {
       return cast(graph_.add({.kind = NodeKind::Argument, .dtype = computeType(input.dtype()), .argument = position}),
                   input.dtype());
@@ -175,9 +174,10 @@ class Binder {
     Shape values;
     for (const Val* size : size_operands(expr)) {
       const Node& known = graph_[node(size)];
-      NVF_REQUIRE(known.kind == NodeKind::Constant,
-                  "{}: the size {} cannot be computed: it divides by zero, or uses more than basic arithmetic",
-                  expr.opName(), size->toString());
+      NVF_REQUIRE(
+          known.kind == NodeKind::Constant,
+          "{}: the size {} cannot be computed: it divides by zero, or uses an op or a type that only kernels have",
+          expr.opName(), size->toString());
       values.push_back(std::get<int64_t>(known.value));
     }
     return values;
@@ -231,7 +231,8 @@ class Binder {
       values.push_back(known.value);
       is_dynamic |= known.is_dynamic;
     }
-    const std::optional<PolymorphicValue> result = compute_on_host(expr.opName(), values, expr.output(0)->dtype());
+    const auto compute = deciding_.contains(expr.output(0)) ? approximate_on_host : compute_on_host;
+    const std::optional<PolymorphicValue> result = compute(expr.opName(), values, expr.output(0)->dtype());
     return result ? std::optional(constant(*result, expr.output(0)->dtype(), is_dynamic)) : std::nullopt;
   }
 
@@ -379,6 +380,7 @@ class Binder {
   Graph graph_;
   std::pmr::monotonic_buffer_resource arena_;
   std::pmr::unordered_map<const Val*, NodeId> nodes_{&arena_};
+  std::unordered_set<const Val*> deciding_;
   /// The seed and the offset.
   std::vector<NodeId> generator_;
 };
@@ -391,6 +393,17 @@ BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> argum
   return Binder().bind(fusion, arguments, node_for_each_tensor);
 }
 
-std::vector<bool> decides_shapes(const Fusion& fusion) { return inputs_deciding_shapes(fusion, fusion.exprs()); }
+std::vector<bool> decides_shapes(const Fusion& fusion) {
+  const std::unordered_set<const Val*> deciding = values_deciding_shapes(fusion.exprs());
+  std::vector<bool> flags;
+  for (const Val* input : fusion.inputs()) flags.push_back(deciding.contains(input));
+  return flags;
+}
+
+void check_range(size_t position, const PolymorphicValue& given, DataType dtype) {
+  const auto* integer = std::get_if<int64_t>(&given);
+  NVF_REQUIRE(!integer || kindOf(dtype) != TypeKind::Integer || convertValue(given, dtype) == given,
+              "input {}: {} is out of range for a scalar of dtype {}", position, *integer, dtype);
+}
 
 }  // namespace nvfuser

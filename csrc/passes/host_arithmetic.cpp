@@ -83,7 +83,48 @@ Answer on_reals(std::string_view op, double a, double b) {
   return compare(op, a, b);
 }
 
+Answer function_of_reals(std::string_view op, double a, double b) {
+  if (op == "acos") return std::acos(a);
+  if (op == "acosh") return std::acosh(a);
+  if (op == "asin") return std::asin(a);
+  if (op == "asinh") return std::asinh(a);
+  if (op == "atan") return std::atan(a);
+  if (op == "atanh") return std::atanh(a);
+  if (op == "cos") return std::cos(a);
+  if (op == "cosh") return std::cosh(a);
+  if (op == "erf") return std::erf(a);
+  if (op == "erfc") return std::erfc(a);
+  if (op == "exp") return std::exp(a);
+  if (op == "exp2") return std::exp2(a);
+  if (op == "expm1") return std::expm1(a);
+  if (op == "log") return std::log(a);
+  if (op == "log10") return std::log10(a);
+  if (op == "log1p") return std::log1p(a);
+  if (op == "log2") return std::log2(a);
+  if (op == "sin") return std::sin(a);
+  if (op == "sinh") return std::sinh(a);
+  if (op == "tan") return std::tan(a);
+  if (op == "tanh") return std::tanh(a);
+  if (op == "atan2") return std::atan2(a, b);
+  if (op == "pow") return std::pow(a, b);
+  if (op == "rsqrt") return 1 / std::sqrt(a);
+  if (op == "sigmoid") return 1 / (1 + std::exp(-a));
+  if (op == "frac") return a - std::trunc(a);
+  if (op == "relu") return std::max(a, 0.0);
+  if (op == "sign") return static_cast<double>((a > 0) - (a < 0));
+  if (op == "remainder") return std::fmod(a, b) + (std::fmod(a, b) * b < 0 ? b : 0);
+  return std::nullopt;
+}
+
 }  // namespace
+
+Answer approximate_on_host(std::string_view op, std::span<const PolymorphicValue> operands, DataType result) {
+  if (Answer exact = compute_on_host(op, operands, result)) return exact;
+  const auto* a = std::get_if<double>(&operands.front());
+  const auto* b = std::get_if<double>(&operands.back());
+  const Answer answer = a && b && !isNarrowFloat(result) ? function_of_reals(op, *a, *b) : std::nullopt;
+  return answer ? Answer(convertValue(*answer, result)) : std::nullopt;
+}
 
 Answer compute_on_host(std::string_view op, std::span<const PolymorphicValue> operands, DataType result) {
   if (isNarrowFloat(result) || result == DataType::UInt64) return std::nullopt;

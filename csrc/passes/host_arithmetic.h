@@ -12,4 +12,8 @@ namespace nvfuser {
 std::optional<PolymorphicValue> compute_on_host(std::string_view op, std::span<const PolymorphicValue> operands,
                                                 DataType result);
 
+/// As that, for any function of real numbers. The last bit may differ from a kernel's, so it is for sizes alone.
+std::optional<PolymorphicValue> approximate_on_host(std::string_view op, std::span<const PolymorphicValue> operands,
+                                                    DataType result);
+
 }  // namespace nvfuser

@@ -121,6 +121,7 @@ void bind_ir(py::module_& module) {
       .def("add_input", &Fusion::addInput, "input"_a)
       .def("add_output", &Fusion::addOutput, "output"_a)
       .def("add_update", &Fusion::addUpdate, "value"_a, "input"_a)
+      .def("_remove_output", &Fusion::removeOutput)
       .def("updates", &updates_of)
       .def("random_draws", &Fusion::randomDraws)
       .def("print_math", &Fusion::mathToString, "from_outputs_only"_a = true,

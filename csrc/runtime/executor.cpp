@@ -82,6 +82,7 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
       signature.insert(signature.end(), argument.strides.begin(), argument.strides.end());
     } else {
       signature.push_back(-1 - static_cast<int64_t>(argument.scalar.index()));
+      if (i < fusion_.inputs().size()) check_range(i, argument.scalar, fusion_.inputs()[i]->dtype());
       if (i < decides_shapes_.size() && decides_shapes_[i]) {
         const auto bits =
             std::bit_cast<std::array<int64_t, 2>>(kir::encode(argument.scalar, widestType(kindOf(argument.scalar))));

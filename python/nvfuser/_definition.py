@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TextIO, TypeVar
 
 import torch
 
@@ -31,6 +31,7 @@ class Definition:
         self._only_runner: FusionExecutorCache | None = None
         self._is_open = False
         self._is_defined = False
+        self._is_dumped = False
         self._debug_output: str | None = None
 
     def __enter__(self: _Self) -> _Self:
@@ -80,10 +81,12 @@ class Definition:
                 print(self.repro_script_for(inputs))
             if capture_debug_output:
                 captured = io.StringIO()
+                self._dump_definition(captured)
                 results = runner._run(inputs, device, _enable_options, _disable_options, captured)
                 self._debug_output = captured.getvalue()
                 return results
         if executor is None or _enable_options or _disable_options:
+            self._dump_definition()
             return runner._run(inputs, device, _enable_options, _disable_options)
         if device is not None and (type(device) is not int or device < 0):
             device = device_index(device)
@@ -92,7 +95,9 @@ class Definition:
 
     def compile_for(self, inputs: Sequence[Any], target: str = "sm_90") -> _C.Program:
         """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU."""
-        program = self._runner_to_compile(inputs)._executor.compile_for(inputs, _C.Target(target))
+        runner = self._runner_to_compile(inputs)
+        self._dump_definition()
+        program = runner._executor.compile_for(inputs, _C.Target(target))
         print(program.dump_text, end="")
         return program
 
@@ -139,9 +144,12 @@ class Definition:
             self._define()
         if self._runner is None:
             self._runner = FusionCache.get()._executor_for(self._fusion, self._options)
-            if "python_definition" in self._options.dump:
-                print(repr(self))
         return self._runner
+
+    def _dump_definition(self, file: TextIO | None = None) -> None:
+        if not self._is_dumped and "python_definition" in self._options.dump:
+            print(repr(self), file=file)
+            self._is_dumped = True
 
     def _require_open(self, action: str) -> Fusion:
         if not self._is_open:

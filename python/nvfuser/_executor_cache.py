@@ -73,6 +73,10 @@ class FusionExecutorCache:
         """The plan of each kernel of the latest call, in words."""
         return str(self._last_program())
 
+    def get_output_shardings(self) -> list[Any]:
+        """Empty, since a fusion runs on one device and so shards no output."""
+        return []
+
     def _last_cuda_code(self, intrinsic_code: bool) -> str:
         return _cuda_text(self._last_program(), intrinsic_code)
 

@@ -92,7 +92,13 @@ class Fusion(_C.Fusion):
                 raise TypeError("add_output: expected alias_input or stride_order, but got both")
             if alias_input is not None:
                 converted("add_output", "an output with alias_input", "TensorView", value)
-                self.add_update(value, converted("add_output", "alias_input", "TensorView", unwrapped(alias_input)))
+                target = converted("add_output", "alias_input", "TensorView", unwrapped(alias_input))
+                if target.is_cpu_scalar():
+                    raise RuntimeError(
+                        "add_output: alias_input is a CPU scalar, which kernels get by value and cannot write; declare "
+                        "it with define_tensor([], dtype=...), and keep it on the device of the other tensors"
+                    )
+                self.add_update(value, target)
             elif stride_order is not None:
                 if min(converted("add_output", "stride_order", "Sequence[int]", stride_order), default=0) < 0:
                     raise RuntimeError(f"add_output: stride_order must not be negative, but got {stride_order}")

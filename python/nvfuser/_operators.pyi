@@ -81,8 +81,8 @@ class Operators:
     def batch_norm(self, arg: _TensorView, weight: _TensorView | None, bias: _TensorView | None, running_mean: _TensorView | None, running_var: _TensorView | None, momentum: _ScalarLike, eps: _ScalarLike, training: bool, channels_last: bool = ...) -> tuple[_TensorView, _TensorView, _TensorView]:
         """Normalise each channel, which is axis 1 or the last. Returns the output, the mean and 1 / std.
 
-        Training uses the batch's statistics and updates the running ones in place, with the unbiased variance.
-        Otherwise the running ones are used, if there are any."""
+        Training uses the batch's statistics and updates the running ones in place, with the unbiased variance; an
+        empty batch leaves them. Otherwise the running ones are used, if there are any."""
     bitwise_and: _Elementwise2
     """a & b."""
     bitwise_left_shift: _Elementwise2

@@ -18,6 +18,10 @@ def without_data(inputs: Sequence[Any]) -> list[Any]:
     return list(mapped(lambda each: mode.from_tensor(each.detach()) if torch.is_tensor(each) else each, inputs))
 
 
+def _is_sorted(vector: torch.Tensor) -> bool:
+    return bool((vector[:-1] <= vector[1:]).all())
+
+
 def _random_like(tensor: torch.Tensor) -> str:
     sizes, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     is_plain = tensor.is_contiguous() and offset == 0
@@ -33,6 +37,9 @@ def _random_like(tensor: torch.Tensor) -> str:
         low, high = map(int, tensor.long().aminmax()) if has_values else (0, 1)
         drawn_as = torch.int64
         text = f"torch.randint({min(low, 2**63 - 2)}, {min(high + 1, 2**63 - 1)}, {stored}, {place})"
+        # They may also be the offsets of groups, which must not fall.
+        if tensor.ndim == 1 and tensor.dtype != torch.bool and (not has_values or _is_sorted(tensor.long())):
+            text += ".sort().values"
     text += f".to({tensor.dtype})" if drawn_as != tensor.dtype else ""
     return text if is_plain else f"{text}.as_strided({sizes}, {strides}, {offset})"
 

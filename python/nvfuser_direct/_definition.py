@@ -113,6 +113,7 @@ class FusionDefinition(Definition):
             raise AssertionError("manual_execute: this FusionDefinition has run with execute; make another one")
         if not hasattr(self, "ke") or not (heuristic_params is None or heuristic_params == self._manual_params):
             self._require_defined()
+            self._dump_definition()
             fusion = Fusion(self.fusion)
             if heuristic_params is not None:
                 _C.apply_scheduler(fusion, heuristic_params)

@@ -63,6 +63,9 @@ def define_scalar(value: object = None, dtype: DataType | None = None) -> Val:
     constant = _C.ops.constant(value, DataType.Null if dtype is None else dtype)
     if constant is None:
         raise TypeError(f"define_scalar: value must be a bool, int, float or complex, but got {type(value).__name__}")
+    narrow_integers = (DataType.Int32, DataType.Short, DataType.Char, DataType.Byte)
+    if isinstance(value, int) and dtype in narrow_integers and constant.value() != value:
+        raise RuntimeError(f"define_scalar: {value} is out of range for dtype {dtype.name}")
     return constant
 
 

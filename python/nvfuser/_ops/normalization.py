@@ -30,7 +30,7 @@ from .building import (
     wrapped_axis,
 )
 from .signatures import Axes, ScalarLike, Sizes, op
-from .updates import input_behind, write_back
+from .updates import input_behind, latest, write_back
 
 
 def _inexact(x: TensorView) -> TensorView:
@@ -150,13 +150,15 @@ def rms_norm(
     return _affine(apply_to_tensor("mul", x, scale), weight, None, arg.dtype())
 
 
-def _track(name: str, running: TensorView | None, observed: TensorView, momentum: ScalarLike) -> None:
+def _track(name: str, running: TensorView | None, observed: TensorView, count: Val, momentum: ScalarLike) -> None:
     if running is not None:
         target = input_behind(running)
         if target is None:
             raise RuntimeError(f"batch_norm: training updates {name}, so it must be an input of the fusion")
-        kept = apply("mul", running, apply("sub", 1, momentum))
-        write_back(apply_to_tensor("add", apply("mul", observed, momentum), kept), target)
+        old = latest(target)
+        kept = apply("mul", as_type(old, running.dtype()), apply("sub", 1, momentum))
+        new = as_type(apply("add", apply("mul", observed, momentum), kept), target.dtype())
+        write_back(apply_to_tensor("where", apply("gt", count, 0), new, old), target)
 
 
 @op
@@ -173,8 +175,8 @@ def batch_norm(
 ) -> tuple[TensorView, TensorView, TensorView]:
     """Normalise each channel, which is axis 1 or the last. Returns the output, the mean and 1 / std.
 
-    Training uses the batch's statistics and updates the running ones in place, with the unbiased variance.
-    Otherwise the running ones are used, if there are any.
+    Training uses the batch's statistics and updates the running ones in place, with the unbiased variance; an
+    empty batch leaves them. Otherwise the running ones are used, if there are any.
     """
     require_floating("batch_norm", arg.dtype())
     require(arg.ndim >= 2, f"batch_norm: expected a tensor of rank 2 or more, but got rank {arg.ndim}")
@@ -198,8 +200,8 @@ def batch_norm(
         count = element_count(x, axes)
         scale = _inverse_root(apply("div", squares, count), eps)
         unbiased = apply_to_tensor("div", squares, apply("sub", count, 1))
-        _track("running_mean", running_mean, _without(centre, axes), momentum)
-        _track("running_var", running_var, _without(unbiased, axes), momentum)
+        _track("running_mean", running_mean, _without(centre, axes), count, momentum)
+        _track("running_var", running_var, _without(unbiased, axes), count, momentum)
     else:
         centre = apply_to_tensor("set", old_mean)
         deviation, scale = apply_to_tensor("sub", x, centre), _inverse_root(old_var, eps)

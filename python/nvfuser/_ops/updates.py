@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, cast
+
 from .._active import active_fusion
 from .._C import TensorView
+from .._record import identity
 from .building import as_type
+
+if TYPE_CHECKING:
+    from .._fusion import Fusion
 
 
 def input_behind(tensor: TensorView) -> TensorView | None:
@@ -14,5 +20,18 @@ def input_behind(tensor: TensorView) -> TensorView | None:
     return source if isinstance(source, TensorView) and source in active_fusion("input_behind").inputs() else None
 
 
+def latest(target: TensorView) -> TensorView:
+    """What an earlier op writes to this input, or else the input. The values of `add_output` do not count."""
+    fusion = cast("Fusion", active_fusion("latest"))
+    for value, written in fusion.updates():
+        if identity(written) == identity(target) and identity(value) not in fusion._refs:
+            return cast(TensorView, value)
+    return target
+
+
 def write_back(value: TensorView, target: TensorView) -> None:
-    active_fusion("write_back").add_update(as_type(value, target.dtype()), target)
+    """`value` takes the place of `latest(target)`, so it should be computed from that."""
+    fusion, earlier = active_fusion("write_back"), latest(target)
+    if earlier is not target:
+        fusion._remove_output(earlier)
+    fusion.add_update(as_type(value, target.dtype()), target)
