@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, assert_close, assert_equal, counting, execute, run_python, sample
+from support import DEVICE, assert_close, assert_equal, counting, define, execute, run_python, sample
 
 import nvfuser
 import nvfuser_direct
@@ -244,14 +244,63 @@ def test_dumps_are_printed_once_or_captured(monkeypatch, capsys):
     monkeypatch.setenv("NVFUSER_DUMP", "python_definition,cuda_kernel")
     x = sample(64)
     fd = multiply_add(nvfuser, x)
-    assert capsys.readouterr().out == f"{fd!r}\n"
     assert fd.debug_output() is None
     fd.execute([x], capture_debug_output=True)
+    assert fd.debug_output().startswith(f"{fd!r}\n")
     assert fd.last_cuda_code() in fd.debug_output()
     fd.execute([x])
     assert capsys.readouterr().out == ""
     fd.execute([sample(32)])
     assert fd.last_cuda_code() in capsys.readouterr().out
+
+
+@both_modules
+def test_a_definition_is_dumped_once(module, monkeypatch, capsys):
+    monkeypatch.setenv("NVFUSER_DUMP", "python_definition")
+    x = sample(64)
+    fd = multiply_add(module, x)
+    for _ in range(2):
+        fd.execute([x])
+    assert capsys.readouterr().out == f"{fd!r}\n"
+
+
+def test_dumps_of_arguments_and_machine_code(monkeypatch, tmp_path):
+    disassembler = tmp_path / "bin" / "nvdisasm"
+    disassembler.parent.mkdir()
+    disassembler.write_text('#!/bin/sh\necho "disassembled $(head -c 4 "$2" | tail -c 3)"\n')
+    disassembler.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("NVFUSER_DUMP", "ptx,sass,kernel_args")
+    inputs = [sample(3, 20), 2.0]
+    fd = define(lambda ops, x, k: ops.mean(x * k, [1]), inputs)
+    fd.execute(inputs, capture_debug_output=True)
+    for expected in (
+        ".entry nvfuser_reduction(",
+        "disassembled ELF",
+        "const float* in_0 = input 0, Float[3, 20] with strides [20, 1]\n",
+        "float* out_0 = buffer 0, Float[3] with strides [1]\n",
+        "const Index stride0 = 20\n",
+        "const float constant0 = 20\n",
+        "const float scalar0 = input 1\n",
+    ):
+        assert expected in fd.debug_output()
+
+
+def test_no_output_is_sharded():
+    assert (
+        nvfuser_direct.FusionExecutorCache(multiply_add(nvfuser_direct, sample(4)).fusion).get_output_shardings() == []
+    )
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_repro_script_keeps_offsets_in_order(is_saved):
+    offsets = torch.arange(8, 136, 8, dtype=torch.int32, device=DEVICE)
+    inputs = [sample(128, 8, dtype=torch.bfloat16), sample(16, 8, 8, dtype=torch.bfloat16), offsets]
+    fd = define(lambda ops, *each: ops.grouped_mm(*each), inputs)
+    fd.execute(inputs, save_repro_inputs=True)
+    names = {}
+    exec(fd.last_repro_script() if is_saved else fd.repro_script_for(inputs), names)
+    assert (names["inputs"][2].diff() >= 0).all()
 
 
 def test_generated_text():

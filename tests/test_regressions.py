@@ -1,11 +1,25 @@
 """Faults found by the fuzzer or in use, each cut down to a few ops."""
 
+import functools
+import math
 import re
 import sys
 
 import pytest
 import torch
-from support import DEVICE, assert_equal, define, execute, on_both_evaluators, sample
+import torch.nn.functional as F
+from support import (
+    DEVICE,
+    assert_close,
+    assert_equal,
+    define,
+    dtype_name,
+    execute,
+    on_both_evaluators,
+    run,
+    run_on_reference,
+    sample,
+)
 
 import nvfuser_direct
 from nvfuser import _C, DataType, FusionDefinition
@@ -44,10 +58,12 @@ def test_partial_sums_of_different_splits_are_different_fusions():
         (lambda ops, n: ops.where(~(n > 3), 1, 2), 2),
         (lambda ops, n: ops.cast(ops.clamp(n * 0.75, 0.0, 3.0), DataType.Int), 3),
         (lambda ops, n: ops.cast(ops.fmod(n, 4.0) + ops.remainder(n, 5.0), DataType.Int), 3),
+        (lambda ops, n: ops.pow(2, ops.cast(ops.ceil(ops.log2(n)), DataType.Int)), 8),
+        (lambda ops, n: ops.cast(ops.pow(n * n, 0.5) + ops.exp(n - n), DataType.Int), 7),
     ],
 )
 @on_both_evaluators
-def test_sizes_from_exact_arithmetic(evaluate, length, expected):
+def test_sizes_from_arithmetic(evaluate, length, expected):
     assert_equal(evaluate(lambda ops, n: ops.iota(length(ops, n)), [6]), torch.arange(expected))
 
 
@@ -120,3 +136,209 @@ def test_a_cooperative_grid_fits_in_shared_memory():
     across, down, shared_bytes = map(int, re.search(r"grid (\d+) x (\d+) .* (\d+) bytes of shared", plan).groups())
     target = _C.Target("sm_75")
     assert across * down <= target.sm_count * (target.shared_bytes_per_block // shared_bytes)
+
+
+HUGE = 7e12  # a product's rounding error then overflows exp
+
+EQUAL_PRODUCTS = {
+    "permuted": lambda ops, x, y: x * HUGE - ops.permute(ops.permute(x, [1, 0]) * HUGE, [1, 0]),
+    "peak": lambda ops, x, y: ops.max(x * HUGE - ops.max(x, [1], True) * HUGE, [1]),
+    "reshaped": lambda ops, x, y: ops.max(x * HUGE - ops.max(ops.reshape(x, [-1]) * HUGE, [0])),
+    "copied": lambda ops, x, y: x * HUGE - ops.segment_set(ops.segment_set(x) * HUGE),
+    "negated": lambda ops, x, y: ops.max(x * HUGE + ops.min(x * -HUGE, [1], True), [1]),
+    "selected": lambda ops, x, y: x * HUGE - ops.where(x > 9, 0.0, y * HUGE),
+    "one_tensor_twice": lambda ops, x, y: x * x - y * y,
+    "in_sums": lambda ops, x, y: (x * 1.7 + y) - (ops.segment_set(ops.segment_set(x) * 1.7) + y),
+}
+
+
+@pytest.mark.parametrize("name", EQUAL_PRODUCTS)
+def test_equal_products_cancel(name):
+    x = sample(4, 9)
+    (difference,) = run(EQUAL_PRODUCTS[name], [x, x])
+    assert_equal(difference, torch.zeros_like(difference))
+
+
+def shuffled(ops, x, step):
+    return ops.reshape(ops.permute(ops.reshape(x, [(6, 10, 14)[step % 3], -1]), [1, 0]), [210])
+
+
+def repeated(step, times):
+    return lambda ops, x: functools.reduce(lambda value, i: step(ops, value, i), range(times), x)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [shuffled, lambda ops, x, _: ops.gather(x, x, 0), lambda ops, x, _: ops.slice(ops.cat([x, x], 0), [7], [217])],
+    ids=["reshapes", "gathers", "cats"],
+)
+def test_chains_that_double_at_each_step_are_cut(step):
+    x = torch.randperm(210, device=DEVICE)
+    fd = define(repeated(step, 14), [x])
+    assert_equal(execute(fd, [x]), run_on_reference(repeated(step, 14), [x]))
+    assert len(fd.last_cuda_code()) < 60_000
+
+
+def test_a_cat_of_very_many_tensors_is_cut():
+    pieces = [sample(3, 2) for _ in range(200)]
+    fd = define(lambda ops, *each: ops.cat(list(each), 1), pieces)
+    assert_equal(execute(fd, pieces), torch.cat(pieces, 1))
+    assert max(kernel.source.count("const float* in_") for kernel in fd._executor.last_program().kernels) < 100
+
+
+@pytest.mark.parametrize(("op", "most"), [("sin", 12), ("tanh", 64)])
+def test_many_maths_functions_become_calls(op, most):
+    x = sample(5)
+    for count in (most, most + 1):
+        chain = repeated(lambda ops, x, _: getattr(ops, op)(x), count)
+        fd = define(chain, [x])
+        assert_close(execute(fd, [x], kernels=1), chain(torch, x))
+        assert ("out_of_line" in fd.last_cuda_code()) == (count > most)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=dtype_name)
+def test_every_function_can_be_called_out_of_line(dtype):
+    unary = [
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atanh",
+        "cos",
+        "cosh",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log10",
+        "log1p",
+        "log2",
+        "reciprocal",
+        "rsqrt",
+    ]
+    unary += ["sigmoid", "silu", "sin", "sinh", "sqrt", "tan", "tanh"]
+    binary = ["div", "pow", "truediv"]
+    if not dtype.is_complex:
+        unary += ["erf", "erfc", "erfcinv", "erfinv", "lgamma"]
+        binary += ["atan2", "fmod", "remainder"]
+
+    def body(ops, x, y):
+        slow = repeated(lambda ops, x, _: ops.tanh(x), 65)(ops, x)
+        return [slow, *(getattr(ops, op)(x) for op in unary), *(getattr(ops, op)(x, y) for op in binary)]
+
+    inputs = [sample(4, dtype=dtype), sample(4, dtype=dtype)]
+    fd = define(body, inputs)
+    assert_close(execute(fd, inputs, kernels=1), run_on_reference(body, inputs), atol=1e-4, rtol=1e-4)
+    assert fd.compile_for(inputs).kernels[0].source.count("out_of_line<") > 65 + 24
+
+
+@on_both_evaluators
+def test_an_empty_batch_leaves_the_running_statistics(evaluate):
+    inputs = [each.to(DEVICE if evaluate is run else "cpu") for each in (sample(0, 3), sample(3), sample(3))]
+    before = [each.clone() for each in inputs]
+    evaluate(lambda ops, x, m, v: ops.batch_norm(x, None, None, m, v, 0.1, 1e-5, True)[0], inputs)
+    assert_equal(inputs, before)
+
+
+def test_two_batch_norms_update_their_statistics_in_turn():
+    inputs = [sample(4, 3), sample(3), sample(3).abs()]
+    x, mean, var = (each.clone() for each in inputs)
+
+    def body(ops, x, m, v):
+        first = ops.batch_norm(x, None, None, m, v, 0.1, 1e-5, True)[0]
+        return ops.batch_norm(first * 2, None, None, m, v, 0.3, 1e-5, True)[0]
+
+    expected = F.batch_norm(F.batch_norm(x, mean, var, training=True) * 2, mean, var, training=True, momentum=0.3)
+    assert_close([*run(body, inputs), *inputs[1:]], [expected, mean, var])
+
+
+def test_two_embeddings_shorten_their_rows_in_turn():
+    i, j, weight = torch.tensor([1, 2], device=DEVICE), torch.tensor([2, 3], device=DEVICE), sample(5, 9) * 3
+    copy = weight.clone()
+    expected = [F.embedding(i, copy, max_norm=1.0), F.embedding(j, copy, max_norm=2.0), copy]
+    outputs = run(
+        lambda ops, i, j, w: [ops.embedding_fwd(i, w, None, 1.0), ops.embedding_fwd(j, w, None, 2.0)], [i, j, weight]
+    )
+    assert_close([*outputs, weight], expected)
+
+
+def test_an_op_does_not_replace_an_update_of_the_user():
+    with FusionDefinition() as fd:
+        i, weight = fd.define_tensor([-1], dtype=DataType.Int), fd.define_tensor([-1, -1])
+        fd.add_output(-weight, alias_input=weight)
+        with pytest.raises(RuntimeError, match="written in place already"):
+            fd.ops.embedding_fwd(i, weight, None, 1.0)
+
+
+def test_a_step_counter_is_written_unless_it_is_a_cpu_scalar():
+    with FusionDefinition() as fd:
+        by_value, counter = fd.from_pytorch(torch.tensor(0.0)), fd.define_tensor([])
+        with pytest.raises(RuntimeError, match=r"is a CPU scalar.*define_tensor\(\[\]"):
+            fd.add_output(by_value + 1, alias_input=by_value)
+        fd.add_output(counter + by_value, alias_input=counter)
+    step = torch.tensor(2.0, device=DEVICE)
+    execute(fd, [torch.tensor(1.0), step])
+    assert step.item() == 3
+
+
+def test_subnormal_exponentials_reach_a_logarithm():
+    def body(ops, x):
+        both = ops.log(ops.sum(ops.exp(x), [0]))
+        return [ops.log(ops.exp(x)), ops.log(ops.sigmoid(x) * 2), both, ops.div(1e-30, ops.exp(x))]
+
+    x = torch.tensor([-87.5, -88.0], dtype=torch.bfloat16, device=DEVICE)
+    wide = x.double()
+    expected = [wide, wide + math.log(2), wide.logsumexp(0), 1e-30 / wide.exp()]
+    assert_close(run(body, [x]), [each.float() for each in expected], atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [lambda ops, x: ops.log_softmax(x, 0), lambda ops, x: ops.softmax(x, 0), lambda ops, x: ops.log(ops.exp(x) + 1)],
+)
+def test_exponentials_beside_a_one_stay_quick(body):
+    x = sample(64, dtype=torch.bfloat16)
+    fd = define(body, [x])
+    fd.validate([x])
+    assert "hardware_exp(" in fd.last_cuda_code()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_validate_follows_the_scale_of_an_output(dtype):
+    x = sample(2, 4096, dtype=dtype)
+    fd = define(lambda ops, x: ops.softmax(x, 1), [x])
+    powers = (x - x.amax(1, True)).exp()  # rounded at every step
+    fd.validate([x], [powers / powers.sum(1, True)])
+    for wrong in (torch.zeros_like(x), x.softmax(1).roll(1)):
+        with pytest.raises(RuntimeError, match="output 0 is wrong"):
+            fd.validate([x], [wrong])
+
+
+def test_validate_allows_for_what_cancelled():
+    x = sample(64, dtype=torch.bfloat16)
+    define(lambda ops, x: (x + 1) - 1 - x, [x]).validate([x], [(x + 1) - 1 - x])
+
+
+@pytest.mark.parametrize("emulate", ["", "emulate"])
+def test_an_integer_must_fit_its_scalar(emulate, monkeypatch):
+    monkeypatch.setenv("NVFUSER_ENABLE", emulate)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.full([1], fd.define_scalar(dtype=DataType.Int32), DataType.Int))
+        with pytest.raises(RuntimeError, match="define_scalar: 300 is out of range for dtype Byte"):
+            fd.define_scalar(300, DataType.Byte)
+    assert fd.execute([-(2**31)])[0].item() == -(2**31)
+    for number in (2**31, 2**40 + 7):  # with a launch plan at hand
+        with pytest.raises(RuntimeError, match=f"input 0: {number} is out of range for a scalar of dtype Int32"):
+            fd.execute([number])
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(DataType.Float, 3e38), (DataType.Double, 1.5e308)])
+@on_both_evaluators
+def test_uniform_between_bounds_whose_distance_overflows(evaluate, dtype, bound):
+    def body(ops, low, high):
+        ends = [(0.0, 1.0), (-bound, bound), (low, high)]
+        return [ops.uniform(*each, [64], rng_seed=1, rng_offset=0, dtype=dtype) for each in ends]
+
+    unit, *wide = evaluate(body, [-bound, bound])
+    assert_close([each / bound for each in wide], [2 * unit - 1] * 2)
