@@ -25,7 +25,7 @@ def latest(target: TensorView) -> TensorView:
     fusion = cast("Fusion", active_fusion("latest"))
     for value, written in fusion.updates():
         if identity(written) == identity(target) and identity(value) not in fusion._refs:
-            return cast(TensorView, value)
+            return value
     return target
 
 
