@@ -244,7 +244,7 @@ def test_rows_that_depend_on_column_sums_wait_for_them():
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
-@pytest.mark.parametrize(("rows", "columns"), [(16, 16), (128, 256), (67, 131), (200, 24)])
+@pytest.mark.parametrize(("rows", "columns"), [(16, 16), (128, 256), (67, 131), (200, 24), (259, 517)])
 def test_operands_in_another_order_go_through_shared_memory(rows, columns, dtype):
     def body(ops, a, b, keep):
         return ops.stride_order(ops.where(keep, a, ops.permute(b, [0, 2, 1])), [2, 1, 0])

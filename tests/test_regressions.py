@@ -129,7 +129,7 @@ def test_a_rounding_is_kept_after_a_sum_of_one_element():
 
 
 def test_a_cooperative_grid_fits_in_shared_memory():
-    x = torch.empty(1 << 20, 33, device="meta")
+    x = torch.empty(1_000_001, 33, device="meta")
     fd = define(lambda ops, x: [ops.sum(ops.gt(x, float(level)), [0]) for level in range(5)], [x])
     plan = str(fd.compile_for([x], target="sm_75"))
     assert "cooperative" in plan

@@ -66,17 +66,17 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
   const auto [first_row, first_column] = tile_.origin();
   std::vector<BufferId> loaded;
   for (const ValueId id : ids) {
-    const BufferId buffer = loaded.emplace_back(
-        builder_.local("loaded", flow_[id].dtype, plan.rows.tile() * plan.columns.tile() / launch.threads, true));
+    const int64_t steps = ceil_div(tile_.reach() * plan.rows.tile(), launch.threads * lanes);
+    const BufferId buffer = loaded.emplace_back(builder_.local("loaded", flow_[id].dtype, steps * lanes, true));
     tile_.for_each_vector_down_rows(
         lanes, [&, row = first_row, column = first_column](const Index& step, const Index& down, const Index& across) {
-          const Point vector{.row = builder_.let_index(builder_.fresh_name("row"), row + down),
-                             .column = builder_.let_index(builder_.fresh_name("column"), column + across)};
+          const Index first = builder_.let_index(builder_.fresh_name("row"), row + down);
+          const Index own_column = builder_.let_index(builder_.fresh_name("column"), column + across);
           builder_.loop("lane", lanes, LoopKind::Vector, [&](const Index& lane) {
-            const Point point{.row = vector.row + lane, .column = vector.column};
-            builder_.guard(tile_.is_inside(kPerElement, point), [&] {
-              copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, step * lanes + lane);
-            });
+            const Condition is_inside = Condition::always_tested({first + lane, Number::dynamic(work_.rows)}) &
+                                        Condition::always_tested({own_column, Number::dynamic(work_.columns)});
+            const Substitution symbols{{Workload::kRow, first + lane}, {Workload::kColumn, own_column}};
+            builder_.guard(is_inside, [&] { copy_in(id, emitter_at({}, symbols), buffer, step * lanes + lane); });
           });
         });
   }
@@ -84,7 +84,7 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
   const auto pitch = [&](ValueId id) { return plan.rows.tile() + ceil_div(4, dataTypeSize(flow_[id].dtype)); };
   std::vector<BufferId> shared;
   for (size_t i = 0; i < ids.size(); ++i) {
-    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, plan.columns.tile() * pitch(ids[i]), Space::Block));
+    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, tile_.reach() * pitch(ids[i]), Space::Block));
     tile_.for_each_vector_down_rows(lanes, [&](const Index& step, const Index& down, const Index& across) {
       builder_.loop("lane", lanes, LoopKind::Unrolled, [&](const Index& lane) {
         builder_.add(
@@ -93,8 +93,10 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
     });
   }
   for (size_t i = 0; i < ids.size(); ++i) {
-    const BufferId buffer = builder_.local("turned", flow_[ids[i]].dtype, tile_.elements(kPerElement));
+    const BufferId buffer =
+        builder_.local("turned", flow_[ids[i]].dtype, tile_.elements(kPerElement), plan.peeled_for.has_value());
     tile_.for_each_vector(kPerElement, [&](const Point& vector) {
+      if (vector.is_edge) return load_into(buffer, ids[i], vector);
       tile_.for_each_lane(kPerElement, vector, LoopKind::Unrolled, [&](const Point& point) {
         const auto [down, across] = tile_.within_tile(point);
         builder_.add(

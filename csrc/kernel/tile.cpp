@@ -161,8 +161,10 @@ void Tile::for_each_vector_down_rows(int64_t lanes,
   const int64_t down = plan_.rows.tile() / lanes;
   const int64_t across = plan_.threads() / down;
   NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
-  builder_.loop("step", plan_.columns.tile() / across, LoopKind::Unrolled,
-                [&](const Index& step) { body(step, thread_ % down * lanes, thread_ / down + step * across); });
+  builder_.loop("step", ceil_div(reach(), across), LoopKind::Unrolled, [&](const Index& step) {
+    const Index column = thread_ / down + step * across;
+    builder_.guard(Condition::below(column, reach()), [&] { body(step, thread_ % down * lanes, column); });
+  });
 }
 
 int64_t Tile::lanes(Span span) const {
@@ -196,7 +198,7 @@ Substitution Tile::symbols_at(const Point& point) const {
 
 std::pair<Index, Index> Tile::within_tile(const Point& point) const {
   const Index column_vector = column_thread_ + point.column_step * plan_.columns.threads;
-  return {row_thread_ + point.row_step * plan_.rows.threads, column_vector * plan_.columns.lanes + point.lane};
+  return {row_thread_ + point.row_step * plan_.rows.threads, column_vector * plan_.columns.lanes + point.lane + head_};
 }
 
 Index Tile::realigned(const Index& offset) const {

@@ -67,6 +67,8 @@ class Tile {
   /// A point's row and column within the tile, and the tile's own.
   std::pair<Index, Index> within_tile(const Point& point) const;
   std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
+  /// How many columns from its origin the tile's vectors may lie in.
+  int64_t reach() const { return plan_.columns.tile() + (plan_.peeled_for ? plan_.columns.lanes - 1 : 0); }
   /// The same offset, written so that its alignment shows if peeling gave it one.
   Index realigned(const Index& offset) const;
   /// For each value of the workload, whether the lanes of a vector differ in it.

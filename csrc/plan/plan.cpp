@@ -139,7 +139,6 @@ class Planner {
   }
 
   Plan transposing() const {
-    const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
     const int64_t threads = block(work_.columns > kWarp ? kLargeBlock : kMediumBlock);
     const int64_t widest = traffic_.widest();
     const int64_t edge =
@@ -148,11 +147,17 @@ class Planner {
     const int64_t columns =
         std::max(std::min({kTransposedBytes / (edge * widest), threads / 2, ceil_pow2(work_.columns)}),
                  ceil_div(threads * Node::kVectorBytes / widest, rows));
-    const int64_t across = std::min(columns / lanes, kWarp);
-    return {.rows = {1, threads / across, rows * across / threads},
-            .columns = {lanes, across, columns / lanes / across},
-            .parts = ceil_div(work_.columns, columns),
-            .transposed_lanes = traffic_.transposed_lanes()};
+    // A thread finds the head of one row, so in a peeled tile it has no other.
+    const bool may_peel = threads / rows * Node::kVectorBytes / widest <= columns && work_.columns >= 2 * columns;
+    const std::optional<Index> peeled_for = may_peel ? traffic_.misaligned_rows() : std::nullopt;
+    const int64_t lanes = lanes_along_columns(peeled_for);
+    const int64_t across = peeled_for ? threads / rows : std::min(columns / lanes, kWarp);
+    Plan plan{.rows = {1, threads / across, rows * across / threads},
+              .columns = {lanes, across, columns / lanes / across},
+              .peeled_for = peeled_for,
+              .transposed_lanes = traffic_.transposed_lanes()};
+    plan.parts = plan.column_trips(work_);
+    return plan;
   }
 
   /// Blocks go round the rows, and each thread keeps to the same columns.
