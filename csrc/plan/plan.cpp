@@ -15,6 +15,7 @@ constexpr int64_t kLargeBlock = 512;
 /// What a thread should have in flight, and the most that it may keep between passes.
 constexpr int64_t kBytesInFlight = 64;
 constexpr int64_t kResidentBytes = 128;
+constexpr int64_t kLightRegisters = 80;
 constexpr int64_t kManyRegisters = 128;
 constexpr int64_t kMostSteps = 8;
 constexpr int64_t kLeastScalarThreads = 4;
@@ -47,7 +48,7 @@ RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints)
   const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
   const int64_t parts = ceil_div(columns, threads * most);
   const bool is_light = columns <= threads * parts * kFewOwnColumns && !hints.totals_are_crowded;
-  const int64_t registers = is_light ? 80 : kManyRegisters;
+  const int64_t registers = is_light ? kLightRegisters : kManyRegisters;
   return {block, threads, parts, blocks_with(registers, block, target)};
 }
 
@@ -179,7 +180,7 @@ class Planner {
     const int64_t vectors = peeled_for ? work_.columns / lanes : ceil_div(work_.columns, lanes);
     const int64_t steps = steps_for(lanes, kBytesInFlight, lanes * traffic_.widest() < Node::kVectorBytes);
     const int64_t threads = threads_along(lanes, vectors, steps, peeled_for.has_value());
-    const auto one_tile = [&](int64_t row_threads, int64_t parts) {
+    const auto one_tile = [&](int64_t row_threads, int64_t parts, int64_t blocks_per_sm = 0) {
       const int64_t idle = work_.scan || vectors <= 2 * row_threads * parts ? 0 : idle_threads(lanes, row_threads);
       int64_t column_steps = ceil_div(vectors, (row_threads - idle) * parts);
       if (lanes == 1 && column_steps < kMostSteps) column_steps = ceil_pow2(column_steps);  // fewer kernels
@@ -189,7 +190,8 @@ class Planner {
           .columns = {lanes, row_threads, column_steps, idle},
           .peeled_for = peeled_for,
           .spread = parts > 1 ? Spread::Cluster : Spread::Block,
-          .parts = parts};
+          .parts = parts,
+          .blocks_per_sm = blocks_per_sm};
     };
     if (threads <= std::min(steps == 1 ? kLargeBlock : kMediumBlock, target_.threads_per_block))
       return one_tile(threads, 1);
@@ -197,7 +199,7 @@ class Planner {
     if (traffic_.kept_bytes() == 0) return streamed(looping, kStreamingRegisters);
     const std::optional<Plan> parked = in_shared_memory(looping);
     if (const auto holders = holders_of_row(lanes, vectors, threads, parked && parked->blocks_per_sm > 1))
-      return one_tile(holders->threads, holders->parts);
+      return one_tile(holders->threads, holders->parts, holders->blocks_per_sm);
     return parked ? *parked : streamed(looping, kStreamingRegisters);
   }
 
@@ -221,6 +223,7 @@ class Planner {
   struct Holders {
     int64_t threads;
     int64_t parts;
+    int64_t blocks_per_sm = 0;
   };
 
   /// The blocks whose registers should hold a long row between passes, if any.
@@ -236,10 +239,11 @@ class Planner {
     // Single elements are too little work to repay a cluster's exchange.
     const int64_t alone = lanes == 1 && has_registers(target_.threads_per_block) ? target_.threads_per_block : large;
     if (!rows_are_few && needed <= alone) return Holders{std::max(ceil_pow2(needed), medium), 1};
-    // Twice the registers cost less than larger blocks, or a trip through shared memory.
+    // Twice the elements cost less than larger blocks or a trip through shared memory, unless they spill.
     const int64_t in_cluster = medium * target_.cluster_size;
-    if (!rows_are_few && target_.cluster_size > 1 && lanes > 1 && in_cluster < needed && needed <= 2 * in_cluster)
-      return Holders{medium, target_.cluster_size};
+    const bool may_crowd = !rows_are_few && target_.cluster_size > 1 && lanes > 1 && !hints_.registers;
+    if (may_crowd && in_cluster < needed && needed <= 2 * in_cluster)
+      return Holders{medium, target_.cluster_size, blocks_with(kLightRegisters, medium, target_)};
     for (int64_t size = rows_are_few ? large : medium; size <= target_.threads_per_block; size *= 2) {
       // An SM holds too few large blocks to hide their wait for each other.
       if (size > medium && !rows_are_few && parks_well) break;
