@@ -84,7 +84,8 @@ Graph contract_products(Graph graph) {
   for (const Node& sum : graph.nodes) {
     if (sum.kind != NodeKind::Reduce || sum.op->name != "add" || kindOf(sum.dtype) != TypeKind::Floating) continue;
     Node& term = graph.nodes[sum.operands[0]];
-    term.stays_unrounded = name_of(term) == "mul" && uses[sum.operands[0]] == 1;
+    // Squares cannot cancel, so nothing magnifies what their rounding would have changed.
+    term.stays_unrounded = is_op(term, "mul") && term.operands[0] == term.operands[1] && uses[sum.operands[0]] == 1;
   }
   return graph;
 }

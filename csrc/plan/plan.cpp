@@ -145,9 +145,10 @@ class Planner {
     const int64_t edge =
         std::min(std::max(kLineBytes / widest, widest > 4 ? kWarp : 2 * kWarp), std::max(threads / 2, kWarp));
     const int64_t rows = std::min(edge, threads);
-    const int64_t columns =
-        std::max(std::min({kTransposedBytes / (edge * widest), threads / 2, ceil_pow2(work_.columns)}),
-                 ceil_div(threads * Node::kVectorBytes / widest, rows));
+    // Elements that are read singly take a register each.
+    const int64_t bytes = traffic_.transposed_lanes() > 1 ? kTransposedBytes : kTransposedBytes / 2;
+    const int64_t columns = std::max(std::min({bytes / (edge * widest), threads / 2, ceil_pow2(work_.columns)}),
+                                     ceil_div(threads * Node::kVectorBytes / widest, rows));
     // A thread finds the head of one row, so in a peeled tile it has no other.
     const bool may_peel = threads / rows * Node::kVectorBytes / widest <= columns && work_.columns >= 2 * columns;
     const std::optional<Index> peeled_for = may_peel ? traffic_.misaligned_rows() : std::nullopt;

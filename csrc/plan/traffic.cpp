@@ -59,7 +59,8 @@ bool Traffic::suits_vectors(const char* symbol, int64_t extent, int64_t lanes, b
     if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
     const int64_t bytes = dataTypeSize(stream.node->dtype);
     // A load that is only misaligned can still be a vector, at twice the cost.
-    const bool can_shift = !stream.is_write && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
+    const bool can_shift =
+        !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
     if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
       balance += bytes;
     } else if (!can_shift) {
