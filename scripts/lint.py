@@ -63,7 +63,7 @@ def _include_faults(file: Path) -> Iterator[str]:
 
 
 def includes() -> bool:
-    files = (file for file in _cpp_files(".cpp", ".h", ".cuh") if file.is_relative_to(CSRC))
+    files = (file for file in _cpp_files(".cpp", ".h", ".cu", ".cuh") if file.is_relative_to(CSRC))
     faults = [f"{file.relative_to(ROOT)}: {fault}" for file in files for fault in _include_faults(file)]
     print("\n".join(faults) or "Includes point one way", flush=True)
     return not faults

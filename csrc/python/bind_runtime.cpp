@@ -3,6 +3,7 @@
 #include "python/torch_bridge.h"
 #include "runtime/compile.h"
 #include "runtime/executor.h"
+#include "runtime/fixed_kernels.h"
 #include "runtime/gpu.h"
 #include "runtime/heuristics.h"
 #include "runtime/kernel_text.h"
@@ -132,6 +133,11 @@ void bind_runtime(py::module_& module) {
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("kernel_text", &kernel_text);
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
+  module.def("nvrtc_library", [] { return std::pair(nvrtc_version(), nvrtc_folder().lexically_normal().string()); });
+  module.def("is_built_with_cuda", &is_built_with_cuda);
+  module.def("driver_version", &driver_version);
+  module.def("embedded_architectures", &embedded_architectures);
+  module.def("cache_directory", [] { return cache_directory().string(); });
   module.def("stats", [] {
     const Stats& counts = stats();
     return py::dict("kernel_launches"_a = counts.kernel_launches.load(),

@@ -11,6 +11,7 @@
 #include "plan/updates.h"
 #include "runtime/assemble.h"
 #include "runtime/dump.h"
+#include "runtime/write_back.h"
 
 namespace nvfuser {
 namespace {
@@ -92,6 +93,13 @@ Program planned(BoundFusion bound, const Options& options, const Target& target,
   for (auto own_hints = lessons.hints.begin(); const Segment& segment : parts.segments) {
     if (segment.is_library_call(graph)) {
       program.add_library_call(segment.anchors[0].node);
+      continue;
+    }
+    // A fixed kernel cannot honour parameters for the compiler.
+    if (auto copy = fixed_write_back(graph, segment, target); copy && options.compile_params == CompileParams()) {
+      program.add_kernel(std::move(copy->printed), std::move(copy->description));
+      lessons.keeps_totals.push_back(false);
+      ++own_hints;
       continue;
     }
     const auto* edits = std::get_if<PointwiseEdits>(&own_hints->edits);

@@ -7,6 +7,7 @@
 
 #include "ir/require.h"
 #include "kernel/device_library.h"
+#include "runtime/fixed_kernels.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/stats.h"
 
@@ -36,6 +37,20 @@ Binary Device::compile(const std::string& /*name*/, const std::string& source) c
 
 Launcher Device::load(const std::string& /*name*/, const Binary& /*binary*/) const { return nullptr; }
 
+Launcher Device::load_embedded(const std::string& /*name*/, std::string_view /*fatbin*/, Binary& /*binary*/) const {
+  return nullptr;
+}
+
+std::shared_ptr<const CompiledKernel> Device::kept_or_embedded(const kir::PrintedKernel& kernel) {
+  if (auto kept = kernels_.find(kernel.text)) return kept;
+  const std::string_view fatbin = embedded_fatbin(kernel.text);
+  if (fatbin.empty()) return nullptr;
+  CompiledKernel made{kernel.text, kir::with_device_library(kernel.text)};
+  made.launch = load_embedded(kernel.name, fatbin, made.binary);
+  if (!made.launch) return nullptr;
+  return kernels_.insert(kernel.text, std::make_shared<CompiledKernel>(std::move(made)));
+}
+
 Binary Device::cached_or_compiled(const std::string& name, const std::string& source) const {
   const std::string key = toolchain() + '\n' + source;
   if (std::optional<Binary> cached = read_cached(key)) {
@@ -52,7 +67,7 @@ std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(
   std::map<std::string_view, std::shared_ptr<const CompiledKernel>> by_text;
   std::vector<const kir::PrintedKernel*> missing;
   for (const kir::PrintedKernel* kernel : printed) {
-    const auto [entry, is_new] = by_text.emplace(kernel->text, kernels_.find(kernel->text));
+    const auto [entry, is_new] = by_text.emplace(kernel->text, kept_or_embedded(*kernel));
     if (is_new && !entry->second) missing.push_back(kernel);
   }
   std::vector<CompiledKernel> made(missing.size());

@@ -30,7 +30,7 @@ class Device {
   int index() const { return index_; }
   const Target& target() const { return target_; }
 
-  /// Each from memory, else from disk, else compiled; the last in parallel and with the host unlocked.
+  /// Each from memory, else embedded, else from disk, else compiled; the last in parallel and with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
                                                                  Host& host);
 
@@ -45,11 +45,14 @@ class Device {
   virtual Binary compile(const std::string& name, const std::string& source) const;
   /// By default, kernels cannot be launched.
   virtual Launcher load(const std::string& name, const Binary& binary) const;
+  /// Null if the device cannot run what nvcc built. Otherwise it fills `binary`.
+  virtual Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const;
 
  private:
   static constexpr size_t kKernelsKept = 2048;
 
   Binary cached_or_compiled(const std::string& name, const std::string& source) const;
+  std::shared_ptr<const CompiledKernel> kept_or_embedded(const kir::PrintedKernel& kernel);
 
   int index_;
   Target target_;

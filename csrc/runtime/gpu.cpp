@@ -23,6 +23,8 @@ namespace {
   X(cuCtxSetCurrent)            \
   X(cuModuleLoadData)           \
   X(cuModuleGetFunction)        \
+  X(cuModuleUnload)             \
+  X(cuFuncGetAttribute)         \
   X(cuFuncSetAttribute)         \
   X(cuStreamIsCapturing)        \
   X(cuLaunchKernelEx)
@@ -136,10 +138,43 @@ class Gpu final : public Device {
     return std::bind_front(launch, function);
   }
 
+  Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const override {
+    // It may hold nothing for this GPU, or come from a CUDA that is newer than the driver.
+    CUmodule module = nullptr;
+    CUfunction function = nullptr;
+    if (driver().cuModuleLoadData(&module, fatbin.data()) != CUDA_SUCCESS) return nullptr;
+    int registers = 0;
+    int written_for = 0;
+    if (driver().cuModuleGetFunction(&function, module, name.c_str()) != CUDA_SUCCESS ||
+        driver().cuFuncGetAttribute(&registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function) != CUDA_SUCCESS ||
+        driver().cuFuncGetAttribute(&written_for, CU_FUNC_ATTRIBUTE_PTX_VERSION, function) != CUDA_SUCCESS) {
+      driver().cuModuleUnload(module);
+      return nullptr;
+    }
+    binary = {std::string(fatbin), registers};
+    // PTX for an older GPU does not wait for the kernel before it.
+    const bool can_wait = Target{.architecture = written_for}.has_early_starts();
+    return [function, can_wait](kir::LaunchShape shape, int64_t shared_bytes, void** parameters, void* stream) {
+      shape.starts_early &= can_wait;
+      launch(function, shape, shared_bytes, parameters, stream);
+    };
+  }
+
   CUcontext context_ = nullptr;
 };
 
 }  // namespace
+
+bool is_built_with_cuda() { return true; }
+
+int driver_version() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) return 0;
+  decltype(&cuDriverGetVersion) get_version = nullptr;
+  resolve(library, "the NVIDIA driver", "cuDriverGetVersion", get_version);
+  int version = 0;
+  return get_version(&version) == CUDA_SUCCESS ? version : 0;
+}
 
 bool is_capturing(void* stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;

@@ -7,4 +7,8 @@ namespace nvfuser {
 /// The GPU with this CUDA ordinal, on its primary context, which torch uses too. Loads the driver at first use.
 Device& gpu(int index);
 
+bool is_built_with_cuda();
+/// The newest CUDA that the driver runs, as 1000 * major + 10 * minor, or 0 if there is none. It does not start CUDA.
+int driver_version();
+
 }  // namespace nvfuser

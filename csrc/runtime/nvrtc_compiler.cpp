@@ -7,6 +7,7 @@
 #include <cctype>
 #include <memory>
 
+#include "runtime/gpu.h"
 #include "runtime/options.h"
 #include "runtime/shared_library.h"
 #include "runtime/stats.h"
@@ -54,27 +55,44 @@ std::vector<std::string> places_to_try() {
   // The driver is known to run torch's version of CUDA, so that one goes first.
   if (folder_of_loaded("libcudart.so.12")) std::swap(releases[0], releases[1]);
   std::vector<std::string> places = candidates();
-  const std::string cuda_home = environment("CUDA_HOME");
   for (const auto& [library, package] : releases) {
     if (folder_of_loaded(library)) places.emplace_back(library);
     for (const char* neighbour : {"libtorch_cpu.so", "libnvfuser_codegen.so"}) {
       if (const std::optional<fs::path> folder = folder_of_loaded(neighbour))
         places.insert(places.end(), {*folder / library, *folder / "../.." / package / library});
     }
-    if (!cuda_home.empty()) places.push_back(fs::path(cuda_home) / "lib64" / library);
+    for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX"}) {
+      if (const fs::path root = environment(variable); !root.empty())
+        places.insert(places.end(), {root / "lib64" / library, root / "lib" / library});
+    }
     places.emplace_back(library);
     places.push_back(fs::path("/usr/local/cuda/lib64") / library);
   }
   return places;
 }
 
+int major_version_of(void* library) {
+  decltype(&nvrtcVersion) get_version = nullptr;
+  resolve(library, "NVRTC", "nvrtcVersion", get_version);
+  int major = 0;
+  int minor = 0;
+  get_version(&major, &minor);
+  return major;
+}
+
 void* open_library() {
-  const std::vector<std::string> tried = places_to_try();
-  for (const std::string& path : tried) {
-    if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
+  // A driver runs the cubins of any release up to the last of its own major version.
+  const int driver_major = driver_version() / 1000;
+  std::vector<std::string> tried = places_to_try();
+  for (std::string& path : tried) {
+    void* library = dlopen(path.c_str(), RTLD_NOW);
+    if (!library) continue;
+    if (driver_major == 0 || major_version_of(library) <= driver_major) return library;
+    path += fmt::format(" (too new for the driver, which runs CUDA {})", driver_major);
+    dlclose(library);
   }
-  fail("NVRTC was not found: install it with `pip install nvidia-cuda-nvrtc`, or set CUDA_HOME. Tried {}",
-       fmt::join(tried, ", "));
+  fail("NVRTC was not found: install it with `pip install nvidia-cuda-nvrtc{}`, or set CUDA_HOME. Tried {}",
+       driver_major == 12 ? "-cu12" : "", fmt::join(tried, ", "));
 }
 
 struct Nvrtc {
@@ -135,6 +153,8 @@ void set_nvrtc_candidates(std::vector<std::string> libraries) { candidates() = s
 std::string nvrtc_toolchain(int architecture) {
   return fmt::format("NVRTC {}.{} {}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "));
 }
+
+std::string nvrtc_version() { return fmt::format("{}.{}", nvrtc().major, nvrtc().minor); }
 
 fs::path nvrtc_folder() { return nvrtc().folder; }
 

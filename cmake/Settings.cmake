@@ -1,0 +1,65 @@
+# The settings of docs/building.md, apart from those that say where things are.
+
+# As with CMake's own, the environment gives a setting its first value. An empty one stands for `default`.
+function(nvfuser_setting name default help)
+  if(NOT DEFINED ${name})
+    set(${name} "$ENV{${name}}" CACHE STRING "${help}")
+  endif()
+  if("${${name}}" STREQUAL "")
+    set(${name} "${default}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# CMake would take any other word as true.
+macro(nvfuser_switch name default help)
+  nvfuser_setting(${name} ${default} "${help}")
+  string(TOUPPER "${${name}}" ${name})
+  if(NOT ${name} MATCHES "^(1|ON|YES|TRUE|Y|0|OFF|NO|FALSE|N)$")
+    message(FATAL_ERROR "${name} must be 1 or 0 (or ON or OFF), but is '${${name}}'")
+  endif()
+endmacro()
+
+nvfuser_switch(USE_CUDA ON "Run on GPUs; without it, no file of CUDA's is needed")
+nvfuser_switch(BUILD_TEST OFF "Build the C++ tests")
+nvfuser_setting(TORCH_CUDA_ARCH_LIST "" "The architectures of the kernels that are built ahead of time")
+nvfuser_setting(CUDA_COMPUTE_CAP "" "The same, if TORCH_CUDA_ARCH_LIST is empty")
+nvfuser_setting(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" "The nvcc to use, or OFF for none")
+nvfuser_setting(CMAKE_CUDA_COMPILER_LAUNCHER "" "What to run nvcc through")
+option(NVFUSER_WERROR "Treat compiler warnings as errors, and check the indices of containers" OFF)
+option(NVFUSER_SANITIZE "Build with the address and undefined-behaviour sanitizers, and stop at the first fault" OFF)
+
+# ccache keeps nothing that uses a precompiled header, and clang's tools cannot read GCC's.
+set(precompile ON)
+if(CMAKE_CXX_COMPILER_LAUNCHER OR CMAKE_EXPORT_COMPILE_COMMANDS)
+  set(precompile OFF)
+endif()
+nvfuser_switch(USE_PRECOMPILED_HEADERS ${precompile} "Parse the standard library, fmt and pybind11 once")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# CMake would give a misspelt type no flags at all.
+string(TOUPPER "${CMAKE_BUILD_TYPE}" build_type)
+if(NOT build_type MATCHES "^(NONE)?$" AND NOT CMAKE_CXX_FLAGS_${build_type} AND PROJECT_IS_TOP_LEVEL)
+  message(FATAL_ERROR "CMAKE_BUILD_TYPE must be Release, Debug, RelWithDebInfo or MinSizeRel, but is '${CMAKE_BUILD_TYPE}'")
+endif()
+
+nvfuser_setting(CMAKE_CXX_STANDARD 20 "The C++ standard; the core is compiled as 20 at least")
+if(NOT CMAKE_CXX_STANDARD MATCHES "^(17|20|23|26)$")
+  message(FATAL_ERROR "CMAKE_CXX_STANDARD must be 17, 20, 23 or 26, but is '${CMAKE_CXX_STANDARD}'")
+elseif(CMAKE_CXX_STANDARD EQUAL 17)
+  set(CMAKE_CXX_STANDARD 20)
+endif()
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+nvfuser_setting(MAX_JOBS "" "The most compilers to run at once")
+if(NOT MAX_JOBS MATCHES "^([1-9][0-9]*)?$")
+  message(FATAL_ERROR "MAX_JOBS must be a whole number above 0, but is '${MAX_JOBS}'")
+elseif(MAX_JOBS AND CMAKE_GENERATOR MATCHES "Ninja")
+  set_property(GLOBAL APPEND PROPERTY JOB_POOLS nvfuser_jobs=${MAX_JOBS})
+  set(CMAKE_JOB_POOL_COMPILE nvfuser_jobs)
+  set(CMAKE_JOB_POOL_LINK nvfuser_jobs)
+elseif(MAX_JOBS)
+  message(WARNING "MAX_JOBS needs Ninja; with ${CMAKE_GENERATOR}, build with `--parallel ${MAX_JOBS}`")
+endif()

@@ -1,0 +1,23 @@
+# What configuration found, printed at its end.
+
+function(nvfuser_note subject text)
+  string(SUBSTRING "${subject}:                      " 0 22 label)
+  set_property(GLOBAL APPEND_STRING PROPERTY nvfuser_summary "\n     ${label}${text}")
+endfunction()
+
+function(nvfuser_print_summary)
+  nvfuser_note("Python" "${Python_VERSION}, ${Python_EXECUTABLE}")
+  nvfuser_note("pybind11" "${pybind11_VERSION}")
+  string(JOIN " " compiler ${CMAKE_CXX_COMPILER_LAUNCHER} "${CMAKE_CXX_COMPILER}")
+  nvfuser_note("Compiler" "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, ${compiler}")
+  nvfuser_note("Standard" "C++${CMAKE_CXX_STANDARD}; code that uses the headers needs C++17")
+  nvfuser_note("Build type" "${CMAKE_BUILD_TYPE}")
+  nvfuser_note("Sanitizers" "${NVFUSER_SANITIZE}")
+  nvfuser_note("Precompiled headers" "${USE_PRECOMPILED_HEADERS}")
+  nvfuser_note("C++ tests" "${BUILD_TEST}")
+  if(CMAKE_JOB_POOL_COMPILE STREQUAL "nvfuser_jobs")
+    nvfuser_note("Jobs" "at most ${MAX_JOBS}")
+  endif()
+  get_property(summary GLOBAL PROPERTY nvfuser_summary)
+  message(STATUS "nvfuser ${version}${summary}")
+endfunction()
