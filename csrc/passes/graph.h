@@ -64,7 +64,7 @@ struct Node {
   /// The argument that it is; or, for a copy, that it is written over.
   int argument = -1;
   bool is_cpu_tensor = false;
-  /// A product whose one use is a sum over axes, which takes it by an fma.
+  /// A square whose one use is a sum over axes, which takes it by an fma.
   bool stays_unrounded = false;
   /// An in-place write that waits for every other segment.
   bool runs_last = false;

@@ -1,5 +1,7 @@
 #include "runtime/assemble.h"
 
+#include <set>
+
 namespace nvfuser {
 namespace {
 
@@ -71,6 +73,33 @@ void Assembler::add_library_call(NodeId id) {
   program_.calls.push_back(std::move(call));
 }
 
+// An allocation takes the host about as long as a launch.
+void Assembler::pool_small_tensors() {
+  constexpr int64_t kMostBytes = 1 << 20;
+  constexpr int64_t kAlignment = 256;
+  std::set<Program::Slot> seen_by_host;
+  for (const Program::Operand& result : program_.results) seen_by_host.insert(result.slot);
+  for (const Program::LibraryCall& call : program_.calls) {
+    for (const Program::Operand& operand : call.operands) seen_by_host.insert(operand.slot);
+  }
+  std::map<Program::Slot, int64_t> offsets;
+  int64_t total = 0;
+  for (const Program::Step& step : program_.steps) {
+    for (const Program::Slot slot : step.allocated) {
+      const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
+      const int64_t bytes = round_up(product(layout.sizes) * dataTypeSize(layout.dtype), kAlignment);
+      if (seen_by_host.contains(slot) || bytes > kMostBytes / 4 || total + bytes > kMostBytes) continue;
+      offsets.emplace(slot, total);
+      total += bytes;
+    }
+  }
+  if (offsets.size() < 2) return;
+  for (Program::Step& step : program_.steps) {
+    std::erase_if(step.allocated, [&](Program::Slot slot) { return offsets.contains(slot); });
+  }
+  program_.pool = {new_slot({DataType::Byte, {total}, {1}}), {offsets.begin(), offsets.end()}};
+}
+
 Program Assembler::finish() && {
   program_.steps.emplace_back();  // for outputs with no elements, which nothing has made
   for (const Output& output : graph_.outputs) {
@@ -84,6 +113,7 @@ Program Assembler::finish() && {
   for (const auto& [slot, step] : last_uses_) {
     if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);
   }
+  pool_small_tensors();
   return std::move(program_);
 }
 

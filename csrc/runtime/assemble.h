@@ -20,6 +20,7 @@ class Assembler {
   Program::Slot new_slot(TensorLayout layout);
   /// For use by the latest step.
   Program::Slot slot_of(NodeId id);
+  void pool_small_tensors();
   Program::Operand library_operand(const Node& call, size_t position);
 
   const Graph& graph_;

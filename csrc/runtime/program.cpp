@@ -62,14 +62,14 @@ class Frame {
         host_(host),
         slots_(arguments.size() + program.layouts.size()) {
     for (size_t slot = 0; slot < arguments.size(); ++slot) slots_[slot].data = arguments[slot].data;
+    if (program.pool.slot < 0) return;
+    allocate(program.pool.slot);
+    auto* start = static_cast<char*>(slots_[program.pool.slot].data);
+    for (const auto& [slot, offset] : program.pool.members) slots_[slot].data = start + offset;
   }
 
   void run(const Program::Step& step, void* stream) {
-    for (const Program::Slot slot : step.allocated) {
-      const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
-      slots_[slot] = host_.allocate(layout, device_.index());
-      device_.on_allocation(slots_[slot].data, layout);
-    }
+    for (const Program::Slot slot : step.allocated) allocate(slot);
     if (step.kernel >= 0) launch(program_.kernels[step.kernel], arguments_, slots_, stream);
     if (step.call >= 0) call_library(program_.calls[step.call]);
     for (const Program::Slot slot : step.released) slots_[slot] = {};
@@ -82,6 +82,12 @@ class Frame {
   }
 
  private:
+  void allocate(Program::Slot slot) {
+    const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
+    slots_[slot] = host_.allocate(layout, device_.index());
+    device_.on_allocation(slots_[slot].data, layout);
+  }
+
   void call_library(const Program::LibraryCall& call) {
     std::vector<HostTensor> views;
     std::vector<LibraryOperand> operands;

@@ -46,10 +46,18 @@ struct Program {
     std::vector<Slot> released;
   };
 
+  /// Small tensors that only kernels see share one allocation, which is made first and lasts for the call.
+  struct Pool {
+    Slot slot = -1;
+    /// Each with its offset in bytes.
+    std::vector<std::pair<Slot, int64_t>> members;
+  };
+
   Slot argument_count = 0;
   std::vector<TensorLayout> layouts;
   std::vector<Kernel> kernels;
   std::vector<LibraryCall> calls;
+  Pool pool;
   std::vector<Step> steps;
   std::vector<Operand> results;
   /// The arguments that it updates in place.
