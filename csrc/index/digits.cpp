@@ -71,6 +71,7 @@ Index irreducible_digit(const Index& x, Number divisor, Number modulus) {
 }  // namespace
 
 HighAndLow separate_low_part(const Index& x, int64_t step) {
+  if (x.terms().size() < 2) return {x, 0};
   std::vector<Term> by_step = x.terms();
   std::ranges::stable_sort(by_step, std::less(), step_of);
   for (size_t count = by_step.size(); count-- > 1;) {

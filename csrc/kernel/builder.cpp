@@ -6,7 +6,9 @@ namespace nvfuser::kir {
 
 // Every name gets a number, which also keeps it apart from functions such as `exp2` and `log10`.
 std::string Builder::fresh_name(std::string_view stem) {
-  return fmt::format("{}_{}", stem, name_counts_[std::string(stem)]++);
+  std::string name(stem);
+  const int number = name_counts_[name]++;
+  return name.append(1, '_').append(std::to_string(number));
 }
 
 BufferId Builder::add_buffer(Buffer buffer) {
@@ -62,7 +64,7 @@ Index Builder::let_builtin(const std::string& name, const char* builtin, int64_t
 }
 
 Block Builder::nested(const std::function<void()>& body) {
-  open_.emplace_back();
+  open_.emplace_back().reserve(2);
   body();
   Block block = std::move(open_.back());
   open_.pop_back();

@@ -161,7 +161,8 @@ class Printer {
     for (const auto& [part, scale] : given.terms()) {
       magnitude += std::abs(scale.value) * std::max(std::abs(part->range.min), std::abs(part->range.max));
       const std::string name = atom(*part);
-      text += (text.empty() ? "" : " + ") + (scale == 1 ? name : name + " * " + number(scale, "stride", name));
+      text.append(text.empty() ? "" : " + ").append(name);
+      if (scale != 1) text.append(" * ").append(number(scale, "stride", name));
     }
     check_fits(magnitude);
     if (text.empty()) return number(given.constant(), "offset", "");
@@ -173,8 +174,8 @@ class Printer {
     for (const Bound& bound : given.bounds()) {
       const std::string role = bound.index.is_constant() ? "" : bound.index.terms()[0].atom->name;
       const std::string left = index(bound.index);
-      text += fmt::format("{}{} {} {}", text.empty() ? "" : " && ", left,
-                          bound.is_upper ? "<" : ">=", number(bound.limit, "extent", role));
+      text.append(text.empty() ? "" : " && ").append(left).append(bound.is_upper ? " < " : " >= ");
+      text.append(number(bound.limit, "extent", role));
     }
     return text.empty() ? "true" : text;
   }
@@ -197,7 +198,7 @@ class Printer {
       case Value::Kind::Test:
         return condition(given.condition);
       case Value::Kind::Load:
-        return fmt::format("{}[{}]", name(given.buffer), index(given.index));
+        return name(given.buffer) + '[' + index(given.index) + ']';
       case Value::Kind::Buffer:
         return given.index == 0 ? name(given.buffer) : fmt::format("{} + {}", name(given.buffer), index(given.index));
       case Value::Kind::Convert:
@@ -213,7 +214,7 @@ class Printer {
 
   // ---- statements
 
-  void line(std::string_view text) { fmt::format_to(std::back_inserter(body_), "{:{}}{}\n", "", 2 * depth_, text); }
+  void line(std::string_view text) { body_.append(2 * depth_, ' ').append(text).push_back('\n'); }
 
   void print_block(const Block& block) {
     for (const Statement& statement : block) std::visit([&](const auto& node) { print(node); }, statement.node);
@@ -282,7 +283,7 @@ class Printer {
   std::map<std::string, std::string> parameter_names_;
   std::map<std::string_view, int> stem_counts_;
   std::string body_;
-  int depth_ = 1;
+  size_t depth_ = 1;
 };
 
 }  // namespace

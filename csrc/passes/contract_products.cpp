@@ -44,8 +44,10 @@ std::vector<Lineage> lineages_of(const Graph& graph) {
       const auto* real = std::get_if<double>(&node.value);
       size_t operands = 0;  // in any order
       for (const NodeId operand : node.operands) operands += lineages[operand].formula;
-      own.formula = std::hash<std::string>()(
-          fmt::format("{} {} {} {}", name_of(node), node.argument, real ? std::abs(*real) : 0, operands));
+      const std::array<size_t, 4> parts = {std::hash<std::string_view>()(name_of(node)),
+                                           static_cast<size_t>(node.argument),
+                                           std::hash<double>()(real ? std::abs(*real) : 0), operands};
+      own.formula = std::hash<std::string_view>()({reinterpret_cast<const char*>(parts.data()), sizeof parts});
     }
     lineages.push_back(own);
   }

@@ -51,6 +51,7 @@ std::vector<ValueId> Workload::cone(std::span<const ValueId> targets, const std:
   std::vector<bool> is_needed(flow.size());
   for (const ValueId target : targets) is_needed[target] = true;
   std::vector<ValueId> needed;
+  needed.reserve(std::min<size_t>(flow.size(), 64));
   for (ValueId id = flow.size(); id-- > 0;) {
     if (!is_needed[id]) continue;
     needed.push_back(id);
