@@ -25,6 +25,23 @@ def test_kernels_launch_on_the_current_stream():
 
 
 @pytest.mark.gpu
+def test_small_intermediates_share_one_allocation():
+    def body(ops, x):
+        for axis in (0, 1, 0):
+            x = ops.sub(x, ops.max(x, [axis], True))
+        return x
+
+    x = sample(96, 64)
+    fd = define(body, [x])
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    outputs = execute(fd, [x], kernels=3)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
+    for axis in (0, 1, 0):
+        x = x - x.amax(axis, True)
+    assert_equal(outputs, x)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "plan"), [((64, 512), "in registers"), ((1, 2**22), "cooperative grid")], ids=str)
 def test_a_captured_call_replays_on_new_values(shape, plan):
     x = sample(*shape)
