@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from project import ROOT, program, toolkit
@@ -60,6 +61,7 @@ def test_a_kernel_is_rebuilt_when_it_or_its_headers_change(project):
     fatbin = "generated/strided_copy.fatbin"
     assert "strided_copy.cu for sm_90" in project.ninja(fatbin)
     for name, is_used in ("reduction.cuh", False), ("hardware.cuh", True), ("strided_copy.cu", True):
+        time.sleep(0.05)  # the times of files advance in ticks
         os.utime(project.source / "csrc" / "device" / name)
         assert ("strided_copy.cu for" in project.ninja(fatbin)) == is_used
     project.configure()
