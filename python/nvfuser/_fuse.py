@@ -15,7 +15,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _TENSORS = {Tensor, torch.nn.Parameter}
-_CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.Size}
+CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.Size}
 _MOST_SIGNATURES = 1024
 
 
@@ -28,7 +28,7 @@ def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
             described.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad))
         elif kind is float:
             described.append(float)
-        elif kind in _CONSTANTS:
+        elif kind in CONSTANTS:
             described.append((kind, leaf))
         else:
             return None

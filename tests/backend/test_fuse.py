@@ -1,6 +1,7 @@
 """The `fuse` decorator."""
 
 import math
+import types
 
 import pytest
 import torch
@@ -152,3 +153,55 @@ def test_what_it_cannot_trace_is_named():
         nvfuser.fuse(torch.nn.ReLU())
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.vmap(nvfuser.fuse(torch.sin))(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda p: p if p.grad is None else p - p.grad, RuntimeError, "reads .grad of an argument"),
+        (lambda p: setattr(p, "data", p * 0.5), RuntimeError, "sets .data of an argument"),
+        (lambda p: types.SimpleNamespace(y=p * 2), TypeError, "a result must be .* not SimpleNamespace"),
+    ],
+)
+def test_what_a_trace_would_lose_is_refused(function, error, message):
+    with pytest.raises(error, match=message):
+        nvfuser.fuse(function)(leaf(4))
+
+
+def test_one_tensor_given_twice_is_one_tensor():
+    fused = nvfuser.fuse(lambda q, k: q * 2 if q is k else q + 5 * k)
+    x, y = leaf(8), leaf(8)
+    for _ in range(2):
+        assert_close([fused(x, x), fused(x, y)], [x * 2, x + 5 * y])
+    assert_equal(torch.autograd.grad(fused(x, x).sum(), x), torch.full_like(x, 2))
+
+
+def test_a_handler_in_the_function_cannot_hide_its_use_of_a_float():
+    def scaled(x, scale):
+        try:
+            scale = float(scale)
+        except Exception:
+            scale = 1.0
+        return x * scale
+
+    fused, x = nvfuser.fuse(scaled), sample(8)
+    assert_close([fused(x, 2.0), fused(x, 3.0)], [x * 2, x * 3])
+
+
+@pytest.mark.parametrize("wrap", [nvfuser.fuse, compiled], ids=["fuse", "compile"])
+@pytest.mark.parametrize("update", [lambda a, b: functional.silu(a, inplace=True) * b, lambda a, b: a.mul_(b)])
+def test_an_input_that_needs_a_gradient_may_be_updated(update, wrap):
+    a, b = leaf(8), leaf(8)
+    assert_close(*(torch.autograd.grad(each(a.clone(), b).sum(), [a, b]) for each in (wrap(update), update)))
+
+
+@pytest.mark.parametrize("wrap", [nvfuser.fuse, compiled], ids=["fuse", "compile"])
+def test_gradients_keep_out_of_autocast_where_the_function_did(wrap):
+    def product(a, b):
+        with torch.autocast(DEVICE, enabled=False):
+            return (a @ b).sin()
+
+    a, b = leaf(4, 8), sample(8, 8)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results = wrap(product)(a, b), product(a, b)
+    assert_close(*(torch.autograd.grad(each.sum(), a) for each in results))

@@ -42,6 +42,8 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         force_non_lazy_backward_lowering=True,
         # Checkpointed dropout would otherwise draw from a generator of its own, which `manual_seed` does not reach.
         graphsafe_rng_functionalization=uses_cuda_graphs,
+        # As in eager, where `backward` is called outside the autocast block.
+        backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
     with Precompiler() as precompiler, changed, tracing(context):

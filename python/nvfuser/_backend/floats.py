@@ -15,8 +15,8 @@ _TAKE_A_TENSOR |= {"eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "cl
 _TAKE_A_TENSOR |= {f"{side}{name}" for side in "ri" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 
 
-class NeedsValue(Exception):
-    """The function used the float in a way that depends on which it is."""
+class NeedsValue(BaseException):
+    """The function used the float in a way that depends on which it is. Its `except Exception` must not hide that."""
 
 
 def _arithmetic(op: Callable[[Any, Any], Tensor], is_reflected: bool = False) -> Callable[[OpenFloat, Any], Any]:
@@ -32,7 +32,7 @@ def _arithmetic(op: Callable[[Any, Any], Tensor], is_reflected: bool = False) ->
 
 
 class OpenFloat:
-    """Passes for a float in arithmetic and in some torch ops. Any other use raises, so none can go another way."""
+    """Passes for a float in arithmetic and in some torch ops. Any other use but `type()` raises."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -54,6 +54,12 @@ class OpenFloat:
         raise NeedsValue
 
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __repr__ = __format__ = _refuse
+    __float__ = __int__ = __abs__ = __round__ = _refuse
+
+    def _compare(self, other: object) -> Any:
+        return NotImplemented if isinstance(other, Tensor) else self._refuse()
+
+    __lt__ = __le__ = __gt__ = __ge__ = _compare
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

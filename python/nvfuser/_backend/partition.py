@@ -35,6 +35,13 @@ def _save_what_is_matched(graph: Graph) -> None:
                 forbid_recomputing(operand)
 
 
+def _save_copies_of_inputs(graph: Graph) -> None:
+    """AOTAutograd copies an input that it will update after the graph, by when the original has other values."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        if node.all_input_nodes[0].op == "placeholder" and not node.kwargs:
+            forbid_recomputing(node)
+
+
 def _skip_sums_of_one_hots(graph: Graph) -> None:
     """The gradient of log_softmax sums that of nll_loss along each row, where `decompositions` has put one value."""
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
@@ -91,6 +98,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     _respell_views(joint.graph)
     _skip_sums_of_one_hots(joint.graph)
     _save_what_is_matched(joint.graph)
+    _save_copies_of_inputs(joint.graph)
     expand_max_pools(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     _save_before_overwriting(forward, options["num_fwd_outputs"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from numbers import Number
 from typing import Any, TypeAlias
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .._fuse import flatten_arguments
+from .._fuse import CONSTANTS, flatten_arguments
 from .autograd import aot_settings
 from .compiled import CompiledGraph
 from .floats import NeedsValue, OpenFloat
@@ -22,6 +24,29 @@ from .tensors import runs_kernels
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
 
 _MOST_VARIANTS = 64
+
+
+_GRAD, _DATA = (vars(torch._C.TensorBase)[name] for name in ("grad", "data"))
+_UNTRACEABLE = {_GRAD.__get__: "reads .grad", _GRAD.__set__: "sets .grad", _DATA.__set__: "sets .data"}
+
+
+class _RefusingUntraceable(TorchFunctionMode):
+    """A trace would pass over these in silence."""
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.arguments = arguments
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _UNTRACEABLE and any(args[0] is each for each in self.arguments):
+            raise RuntimeError(f"fuse: the function {_UNTRACEABLE[function]} of an argument; pass that tensor instead")
+        return function(*args, **(kwargs or {}))
+
+
+def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
+    """Where each was first given; nothing if all are distinct."""
+    identities = list(map(id, tensors))
+    return tuple(map(identities.index, identities)) if len(set(identities)) < len(identities) else ()
 
 
 class _Trace:
@@ -34,19 +59,26 @@ class _Trace:
         self.run: _Call = self._trace_and_run
         self._call = call
         self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._first_uses = _first_uses([leaves[place] for place in self._places])
         self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
         self._result_count = 0
 
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
         leaves = list(self._constants)
-        for place, tensor in zip(self._places, tensors, strict=True):
+        distinct = [tensors[first] for first in self._first_uses] or tensors
+        for place, tensor in zip(self._places, distinct, strict=True):
             leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
-        results, structure = pytree.tree_flatten(self._call(leaves))
+        with _RefusingUntraceable(tensors):
+            results, structure = pytree.tree_flatten(self._call(leaves), is_leaf=lambda each: type(each) is torch.Size)
         self.writes |= any(map(has_data_mutation, tensors))
         if any(type(each) is OpenFloat for each in results):
             raise NeedsValue
         constants = {place: each for place, each in enumerate(results) if not isinstance(each, Tensor)}
+        for each in constants.values():
+            if type(each) not in CONSTANTS and not isinstance(each, Number):
+                kind = type(each).__name__
+                raise TypeError(f"fuse: a result must be a tensor, a number, or a list or dict of those, not {kind}")
         count = len(results)
 
         def rebuild(made: Sequence[Tensor]) -> Any:
@@ -100,11 +132,12 @@ def _sharing(leaves: Sequence[Any]) -> Hashable:
 
 
 class _Variants:
-    """What the signature leaves open: the values of floats, and which tensors share memory."""
+    """What the signature leaves open: the values of floats, and which tensors are one or share memory."""
 
     def __init__(self, call: _Call, leaves: Sequence[Any]) -> None:
         self._call = call
         self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
+        self._tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._first_values: Hashable = None
         self._traces: dict[Hashable, _Trace] = {}
         self._floats_can_be_open = True
@@ -120,7 +153,7 @@ class _Variants:
             trace = self._trace(None, general, self._floats)
             try:
                 return trace.run(general)
-            except Exception:
+            except (Exception, NeedsValue):
                 # However tracing failed, nothing has run, and the next trace raises any fault of the function's own.
                 if trace.is_traced:
                     raise
@@ -128,6 +161,7 @@ class _Variants:
         return self._trace(values, leaves).run(leaves)
 
     def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
+        values = values, _first_uses([leaves[place] for place in self._tensors])
         # A trace of separate tensors serves those that share memory too, unless it writes.
         trace = self._traces.get((values, ()))
         if trace is not None and trace.is_traced and not trace.writes:
