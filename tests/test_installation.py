@@ -33,6 +33,12 @@ def test_importing_does_not_start_cuda_or_load_the_compiler_stack():
     assert result.returncode == 0, result.stderr
 
 
+def test_torch_chooses_the_cpp_library():
+    result = run_python("import sys, nvfuser; print(*(name for name in sys.modules if name.endswith('._C')))")
+    loaded = result.stdout.split()
+    assert loaded.index("torch._C") < loaded.index("nvfuser._C")
+
+
 def test_the_doctor_reports_and_tests():
     result = subprocess.run([sys.executable, "-m", "nvfuser", "doctor"], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,5 +1,8 @@
 """A fusion compiler for NVIDIA GPUs: describe tensor maths, and run it as generated CUDA kernels."""
 
+# First: conda's torch needs its own libstdc++, and _C would load the system's.
+import torch as _torch  # noqa: F401
+
 from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils, utils
 from ._C import (
     CacheOp,
