@@ -95,7 +95,7 @@ TEST(a_row_stays_in_a_block_then_a_cluster_then_is_streamed) {
   CHECK(plan.is_resident && plan.spread == Spread::Block);
   const Plan longer = planned(row_softmax, {4096, 65536}).plan;
   CHECK(longer.is_resident && longer.spread == Spread::Cluster);
-  const Plan parked = planned(row_softmax, {4096, 131072}).plan;
+  const Plan parked = planned(row_softmax, {4096, 147456}).plan;
   CHECK(!parked.is_resident && parked.spread == Spread::Cluster);
   CHECK(!planned(row_softmax, {4096, 1 << 24}).plan.is_resident);
 }
