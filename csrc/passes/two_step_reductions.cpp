@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "passes/rewrites.h"
 #include "passes/views.h"
@@ -109,6 +110,13 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
   if (std::ranges::none_of(graph.nodes, is_large)) return {};
   const std::vector<bool> has_gaps = gaps_in(graph);
   const std::vector<int64_t> spreads = spreads_of(graph);
+  // A result that is spread over its operand again is better made in the kernel that uses it, and so are its siblings.
+  std::set<std::pair<Shape, Shape>> spread;
+  for (NodeId id = 0; const Node& node : graph.nodes) {
+    if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements())
+      spread.emplace(graph[node.operands[0]].shape, node.axes);
+    ++id;
+  }
   std::map<NodeId, Steps> chosen;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!is_large(graph[id])) continue;
@@ -122,8 +130,7 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
                            (is_odd && runs.first_extent < kLongOddRun && operand.elements() >= 4 * least_elements);
       if (is_slow)
         chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, kResidentRows)))};
-    } else if (is_odd && !has_gaps[graph[id].operands[0]] && spreads[id] < operand.elements()) {
-      // A result that is spread over its operand again is better made in the kernel that uses it.
+    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].axes})) {
       const int64_t most =
           std::min(floor_pow2(runs.outer_extent / kLeastOuter), kLine / std::gcd(runs.first_extent, kLine));
       const int64_t fold = std::gcd(innermost, most);
@@ -186,11 +193,11 @@ class Splitter {
     if (sums == first_steps_.end() || !is_mean_of(sums->second, distance.operands[1], unfolded)) return std::nullopt;
 
     const Shape shape = graph_[sums->second].shape;
-    const NodeId count =
-        graph_.add({.kind = NodeKind::Constant,
-                    .dtype = square.dtype,
-                    .value = convertValue(static_cast<double>(square.elements() / product(shape)), square.dtype),
-                    .is_dynamic = true});
+    const int64_t rows = square.elements() / product(shape);
+    const NodeId count = graph_.add({.kind = NodeKind::Constant,
+                                     .dtype = square.dtype,
+                                     .value = convertValue(static_cast<double>(rows), square.dtype),
+                                     .is_dynamic = true});
     const NodeId own = apply("div", sums->second, count);
     std::vector<Index> in_column = coordinates_of(graph_[x].shape);
     std::vector<Index> at_first_row = coordinates_of(shape);

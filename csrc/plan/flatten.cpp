@@ -146,7 +146,7 @@ void split_where_operands_repeat(const Segment& segment, std::span<const Walk> w
   }
   if (by_lane >= kManyRepeated && run % kWholeVectors == 0 && run >= kShortestRepeated &&
       product(extents_of(segment, split.columns)) >= kShortestRepeated && write.fastest == split.rows.back())
-    sides = split;
+    sides = std::move(split);
 }
 
 /// The sizes of the first result, outermost in memory first.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -19,8 +18,8 @@ from ._structure import digest
 
 @functools.cache
 def _shape_parameters(op: str) -> list[tuple[int, str]]:
-    parameters = inspect.signature(OPS[op]).parameters.values()
-    return [(i, each.name) for i, each in enumerate(parameters) if str(each.annotation).startswith("Sizes")]
+    parameters = OPS[op].__annotations__.items()
+    return [(i, name) for i, (name, annotation) in enumerate(parameters) if annotation.startswith("Sizes")]
 
 
 class Fusion(_C.Fusion):

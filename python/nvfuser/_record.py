@@ -43,16 +43,19 @@ class Named:
         self._value = value
 
 
+_NESTING = list, tuple
+
+
 def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
     """Apply `function` to everything in nested lists and tuples."""
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, _NESTING):
         items = [mapped(function, item) for item in nested]
         return tuple(items) if isinstance(nested, tuple) else items
     return function(nested)
 
 
 def leaves(nested: Any, kind: type) -> Iterator[Any]:
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, _NESTING):
         for item in nested:
             yield from leaves(item, kind)
     elif isinstance(nested, kind):

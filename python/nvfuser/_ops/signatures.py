@@ -119,17 +119,23 @@ def converted(op_name: str, argument: str, annotation: str, given: object) -> An
 def checked(function: _Function) -> _Function:
     """Hand `function` its arguments converted: numbers as constants, and one axis as a list of one."""
     name = function.__name__
+    annotations = function.__annotations__
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    least = len(positional) - len(function.__defaults__ or ())
     signature = functools.cache(lambda: inspect.signature(function))
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> Any:
-        try:
-            bound = signature().bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{name}: {error}; it takes {', '.join(signature().parameters)}") from None
-        for argument, given in bound.arguments.items():
-            bound.arguments[argument] = converted(name, argument, function.__annotations__[argument], given)
-        return function(*bound.args, **bound.kwargs)
+        # Binding costs more than the op, and a plain call needs none.
+        if kwargs or not least <= len(args) <= len(positional):
+            try:
+                signature().bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{name}: {error}; it takes {', '.join(signature().parameters)}") from None
+        return function(
+            *[converted(name, each, annotations[each], given) for each, given in zip(positional, args, strict=False)],
+            **{each: converted(name, each, annotations[each], given) for each, given in kwargs.items()},
+        )
 
     return cast(_Function, call)
 
