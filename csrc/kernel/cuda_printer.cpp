@@ -87,9 +87,10 @@ class Printer {
     const LaunchShape& launch = kernel_.launch;
     result_.name = kernel_.name;
     result_.launch = launch;
-    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void {} {}(\n    {}) {{\n{}}}\n",
+    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void {} {}(\n    {}) {{\n",
                                has_wide_indices_ ? "int64" : "int", register_limit(launch, maxrregcount), kernel_.name,
-                               fmt::join(declarations_, ",\n    "), body_);
+                               fmt::join(declarations_, ",\n    "));
+    result_.text.append(body_).append("}\n");
     return std::move(result_);
   }
 
@@ -120,9 +121,9 @@ class Printer {
 
   /// Uses that agree in role and value share a parameter. Going by value alone would let a coincidence, such as a
   /// square matrix, change the text.
-  std::string shared_parameter(std::string_view stem, std::string_view type, const std::string& identity,
+  std::string shared_parameter(std::string_view stem, std::string_view type, std::string identity,
                                Parameter parameter) {
-    const auto [entry, is_new] = parameter_names_.try_emplace(fmt::format("{} {} {}", stem, type, identity));
+    const auto [entry, is_new] = parameter_names_.try_emplace({stem, type, std::move(identity)});
     if (is_new) {
       entry->second = fmt::format("{}{}", stem, stem_counts_[stem]++);
       add_parameter(fmt::format("const {} {}", type, entry->second), parameter);
@@ -135,7 +136,7 @@ class Printer {
   std::string number(Number given, std::string_view stem, std::string_view role) {
     check_fits(given.value);
     if (!given.is_dynamic) return std::to_string(given.value);
-    return shared_parameter(stem, "Index", fmt::format("{} {}", role, given.value),
+    return shared_parameter(stem, "Index", std::to_string(given.value).append(1, ' ').append(role),
                             {.kind = Parameter::Kind::Fixed, .fixed = bytes_of(given.value)});
   }
 
@@ -280,7 +281,7 @@ class Printer {
   bool overflows_ = false;
   PrintedKernel result_;
   std::vector<std::string> declarations_;
-  std::map<std::string, std::string> parameter_names_;
+  std::map<std::tuple<std::string_view, std::string_view, std::string>, std::string> parameter_names_;
   std::map<std::string_view, int> stem_counts_;
   std::string body_;
   size_t depth_ = 1;

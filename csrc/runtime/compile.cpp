@@ -11,6 +11,7 @@
 #include "plan/updates.h"
 #include "runtime/assemble.h"
 #include "runtime/dump.h"
+#include "runtime/recycling.h"
 #include "runtime/write_back.h"
 
 namespace nvfuser {
@@ -153,6 +154,7 @@ Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, co
 
 Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
                 Lessons& lessons, Dump& dump) {
+  recycle_small_blocks();
   return options.auto_schedule
              ? planned(bind_arguments(fusion, arguments), options, target, lessons, dump)
              : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
