@@ -19,17 +19,35 @@ CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, t
 _MOST_SIGNATURES = 1024
 
 
+def require_dense(tensor: Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "a nested one" if tensor.is_nested else f"one with layout {tensor.layout}"
+        raise TypeError(f"fuse: a tensor argument must be dense, but got {kind}") from None
+
+
+def _without_numpy(leaf: Any) -> Any:
+    return leaf.item() if type(leaf).__module__ == "numpy" and not hasattr(leaf, "__len__") else leaf
+
+
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
     """None if one is of a kind that cannot be a leaf. Floats have their values looked at later."""
     described: list[Any] = []
     for leaf in leaves:
         kind = type(leaf)
         if kind in _TENSORS:
-            described.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad))
+            try:
+                described.append((leaf.shape, leaf.stride(), dtype := leaf.dtype, leaf.device, leaf.requires_grad))
+            except RuntimeError:
+                require_dense(leaf)
+                raise
+            if dtype.is_complex:
+                described.append(leaf.is_conj())
         elif kind is float:
             described.append(float)
         elif kind in CONSTANTS:
             described.append((kind, leaf))
+        elif kind is complex:
+            described.append(repr(leaf))  # equality overlooks the sign of a zero
         else:
             return None
     return described
@@ -63,9 +81,10 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         signature = None if kwargs else _signature(args)
         if signature is None:
             leaves, structure = flatten_arguments(args, kwargs)
+            leaves = [_without_numpy(leaf) for leaf in leaves]
             signature = _signature(leaves)
         if signature is None:
-            kind = next(type(leaf).__name__ for leaf in leaves if _signature([leaf]) is None)
+            kind = next(torch.typename(type(leaf)) for leaf in leaves if _signature([leaf]) is None)
             raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             raise RuntimeError("fuse: forward-mode gradients and the transforms of torch.func are not supported")

@@ -3,6 +3,7 @@
 import math
 import types
 
+import numpy as np
 import pytest
 import torch
 from support import DEVICE, assert_close, assert_equal, counting, sample
@@ -147,7 +148,7 @@ def test_what_it_cannot_trace_is_named():
         nvfuser.fuse(lambda y: y + x)(sample(4))
     with pytest.raises(RuntimeError, match="changes a list or dict"):
         nvfuser.fuse(lambda y, kept: kept.append(y * 2))(x, [])
-    with pytest.raises(TypeError, match="but got ReLU"):
+    with pytest.raises(TypeError, match=r"but got torch\.nn\..*ReLU"):
         nvfuser.fuse(lambda module, y: module(y))(torch.nn.ReLU(), x)
     with pytest.raises(TypeError, match=r"use torch\.compile for a module"):
         nvfuser.fuse(torch.nn.ReLU())
@@ -161,11 +162,32 @@ def test_what_it_cannot_trace_is_named():
         (lambda p: p if p.grad is None else p - p.grad, RuntimeError, "reads .grad of an argument"),
         (lambda p: setattr(p, "data", p * 0.5), RuntimeError, "sets .data of an argument"),
         (lambda p: types.SimpleNamespace(y=p * 2), TypeError, "a result must be .* not SimpleNamespace"),
+        (lambda p: p + torch.rand(4, generator=torch.Generator()), RuntimeError, "draws from a Generator"),
     ],
 )
 def test_what_a_trace_would_lose_is_refused(function, error, message):
     with pytest.raises(error, match=message):
         nvfuser.fuse(function)(leaf(4))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda x: torch.nested.nested_tensor([x, x[:1]])]
+)
+def test_an_argument_that_is_not_dense_is_refused(convert):
+    with pytest.raises(TypeError, match="must be dense"):
+        nvfuser.fuse(lambda y: y * 2)(convert(sample(4, 4)))
+
+
+def test_numpy_and_complex_numbers_are_numbers():
+    fused, x = nvfuser.fuse(lambda y, scale: y * scale), sample(8)
+    for scale in np.float64(2.5), np.float32(1.5), np.int64(3), 2j:
+        assert_close([fused(x, scale)], [x * scale])
+
+
+def test_a_lazy_conjugate_has_its_own_trace():
+    fused, z = nvfuser.fuse(lambda y: y.imag + 1), torch.complex(sample(8), sample(8))
+    assert_close([fused(z), fused(z.conj()), fused(z)], [z.imag + 1, 1 - z.imag, z.imag + 1])
 
 
 def test_one_tensor_given_twice_is_one_tensor():

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .._fuse import CONSTANTS, flatten_arguments
+from .._fuse import CONSTANTS, flatten_arguments, require_dense
 from .autograd import aot_settings
 from .compiled import CompiledGraph
 from .floats import NeedsValue, OpenFloat
@@ -31,7 +31,7 @@ _UNTRACEABLE = {_GRAD.__get__: "reads .grad", _GRAD.__set__: "sets .grad", _DATA
 
 
 class _RefusingUntraceable(TorchFunctionMode):
-    """A trace would pass over these in silence."""
+    """A trace would pass over these in silence, or fail obscurely."""
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
@@ -40,6 +40,8 @@ class _RefusingUntraceable(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _UNTRACEABLE and any(args[0] is each for each in self.arguments):
             raise RuntimeError(f"fuse: the function {_UNTRACEABLE[function]} of an argument; pass that tensor instead")
+        if kwargs and kwargs.get("generator") is not None:
+            raise RuntimeError("fuse: the function draws from a Generator; only the device's default one can be traced")
         return function(*args, **(kwargs or {}))
 
 
@@ -190,5 +192,7 @@ def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: py
             raise RuntimeError("fuse: the function changes a list or dict that it was given; return the value instead")
         return result
 
-    devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
-    return _Variants(call, leaves) if not devices or any(map(runs_kernels, devices)) else None
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    for tensor in tensors:
+        require_dense(tensor)
+    return _Variants(call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
