@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from . import _C
 
@@ -16,15 +14,19 @@ class _State(threading.local):
 _state = _State()
 
 
-@contextmanager
-def activated(fusion: _C.Fusion) -> Iterator[None]:
-    previous, _state.fusion = _state.fusion, fusion
-    _C.set_active_fusion(fusion)
-    try:
-        yield
-    finally:
-        _state.fusion = previous
-        _C.set_active_fusion(previous)
+class Activation:
+    """A class, since each op enters one and a generator costs three times as much."""
+
+    def __init__(self, fusion: _C.Fusion) -> None:
+        self._fusion = fusion
+
+    def __enter__(self) -> None:
+        self._previous, _state.fusion = _state.fusion, self._fusion
+        _C.set_active_fusion(self._fusion)
+
+    def __exit__(self, *_: object) -> None:
+        _state.fusion = self._previous
+        _C.set_active_fusion(self._previous)
 
 
 def active_fusion(action: str) -> _C.Fusion:

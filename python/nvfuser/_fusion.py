@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, cast
 
 from . import _C, _active
 from ._C import DataType, TensorView, Val
 from ._ops import OPS, inputs
-from ._ops.signatures import converted
+from ._ops.signatures import SEQUENCES, converted
 from ._record import Call, Named, Ref, declaration, identity, leaves, literal, mapped, unwrapped
 from ._structure import digest
 
@@ -60,7 +59,7 @@ class Fusion(_C.Fusion):
     # Each method below takes IR values or Named ones, records its call, and returns Named values.
 
     def _define_tensor(self, *args: Any, is_input: bool = True, **kwargs: Any) -> Named:
-        with _active.activated(self):
+        with _active.Activation(self):
             tensor = inputs.define_tensor(*args, **kwargs)
         declared = declaration(tensor)
         if not (len(args) > 4 or kwargs.get("stride_order") or kwargs.get("strides")):
@@ -68,7 +67,7 @@ class Fusion(_C.Fusion):
         return self._declare("define_tensor", [], declared, tensor, is_input)
 
     def _define_scalar(self, value: object = None, dtype: DataType | None = None, *, is_input: bool = True) -> Named:
-        with _active.activated(self):
+        with _active.Activation(self):
             scalar = inputs.define_scalar(value, dtype)
         if scalar.is_symbolic():
             return self._declare("define_scalar", [None], {"dtype": scalar.dtype()}, scalar, is_input)
@@ -76,7 +75,7 @@ class Fusion(_C.Fusion):
         return named
 
     def _define_vector(self, values: Any, dtype: DataType = DataType.Int, *, as_vector: bool = True) -> Any:
-        with _active.activated(self):
+        with _active.Activation(self):
             scalars = inputs.define_vector(unwrapped(values), dtype)
         if not isinstance(values, int):
             return self._append("define_vector", [values], {"dtype": dtype}, scalars, as_vector)
@@ -85,7 +84,7 @@ class Fusion(_C.Fusion):
         return self._append("define_vector", [values], {}, scalars, as_vector)
 
     def _add_output(self, output: Any, alias_input: Any = None, stride_order: Sequence[int] | None = None) -> None:
-        with _active.activated(self):
+        with _active.Activation(self):
             value = converted("add_output", "output", "Operand", unwrapped(output))
             if alias_input is not None and stride_order is not None:
                 raise TypeError("add_output: expected alias_input or stride_order, but got both")
@@ -108,7 +107,7 @@ class Fusion(_C.Fusion):
         self._append("add_output", [output], {name: each for name, each in options.items() if each is not None}, None)
 
     def _apply(self, op: str, args: Sequence[Any], kwargs: dict[str, Any], as_vector: bool = False) -> Any:
-        with _active.activated(self):
+        with _active.Activation(self):
             result = OPS[op](*unwrapped(args), **{name: unwrapped(each) for name, each in kwargs.items()})
         # Upstream's numbering: a list of sizes, and each int in it, uses up an index.
         for position, name in _shape_parameters(op):
@@ -165,10 +164,10 @@ class Fusion(_C.Fusion):
         return Named(ref, value)
 
     def _described(self, given: Any) -> Any:
-        if isinstance(given, list | tuple | range):
-            return [self._described(item) for item in given]
         if isinstance(given, Named):
             return given._ref
+        if isinstance(given, SEQUENCES):
+            return [self._described(item) for item in given]
         if not isinstance(given, Val):
             return literal(given)
         if identity(given) not in self._refs:  # TensorView.size() and shape() make scalars without a call here
@@ -199,10 +198,10 @@ class FusionGuard:
         if not isinstance(fusion, Fusion):
             raise TypeError(f"FusionGuard: expected a Fusion, but got {type(fusion).__name__}")
         self._fusion = fusion
-        self._entered: list[AbstractContextManager[None]] = []
+        self._entered: list[_active.Activation] = []
 
     def __enter__(self) -> FusionGuard:
-        self._entered.append(_active.activated(self._fusion))
+        self._entered.append(_active.Activation(self._fusion))
         self._entered[-1].__enter__()
         return self
 

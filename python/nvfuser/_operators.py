@@ -21,7 +21,9 @@ class Operators:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in OPS:
             raise AttributeError(f"there is no op named '{name}'", name=name, obj=self)
-        return functools.update_wrapper(functools.partial(self._definition._apply, name), OPS[name])
+        bound = vars(self)[name] = functools.partial(self._definition._apply, name)
+        vars(bound).update(__name__=name, __doc__=OPS[name].__doc__, __wrapped__=OPS[name])
+        return bound
 
     def __dir__(self) -> list[str]:
         return sorted(OPS)

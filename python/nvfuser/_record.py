@@ -11,7 +11,8 @@ from . import _C
 from ._C import DataType, Val
 
 
-@dataclass(frozen=True)
+# These two never change. They are not frozen only because that makes each slow to build.
+@dataclass(unsafe_hash=True, slots=True)
 class Ref:
     """Names a Tensor, Scalar or Vector that a call returned."""
 
@@ -19,7 +20,7 @@ class Ref:
     index: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """A call of an op or of a method of the definition. Its arguments are Refs, literals and lists of those."""
 
@@ -49,7 +50,7 @@ _NESTING = list, tuple
 def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
     """Apply `function` to everything in nested lists and tuples."""
     if isinstance(nested, _NESTING):
-        items = [mapped(function, item) for item in nested]
+        items = [mapped(function, item) if isinstance(item, _NESTING) else function(item) for item in nested]
         return tuple(items) if isinstance(nested, tuple) else items
     return function(nested)
 
@@ -62,8 +63,12 @@ def leaves(nested: Any, kind: type) -> Iterator[Any]:
         yield nested
 
 
+def _value_of(item: Any) -> Any:
+    return item._value if isinstance(item, Named) else item
+
+
 def unwrapped(nested: Any) -> Any:
-    return mapped(lambda item: item._value if isinstance(item, Named) else item, nested)
+    return mapped(_value_of, nested)
 
 
 def literal(given: Any) -> Any:

@@ -194,7 +194,7 @@ class SchedOperators:
             fusion, inputs, {each.name(): each for each in fusion.vals() if isinstance(each, TensorView)}
         )
         try:
-            with _active.activated(fusion):
+            with _active.Activation(fusion):
                 schedule()
             if self._draft.params is not None and not _C.is_scheduled(fusion):
                 raise RuntimeError("schedule() computed a scheduler's parameters, but never called sched.schedule()")

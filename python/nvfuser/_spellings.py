@@ -34,13 +34,14 @@ def _require_increasing(broadcast_dims: object) -> None:
 def respelled(
     op: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_legacy: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    renamed = list(kwargs.items())
-    if op in _RENAMED:
-        renamed = [(_RENAMED[op].get(name, name), each) for name, each in renamed]
-    elif op == "sdpfa_fwd" and len(args) <= 6 and (is_legacy or _has_scalar(args[3:5])):
-        args, renamed = args[:3], [*zip(_ATTENTION_SCALARS, args[3:], strict=False), *renamed]
-    elif op == "broadcast_in_dim" and is_legacy:
+    if op == "broadcast_in_dim" and is_legacy:
         _require_increasing(args[2] if len(args) > 2 else kwargs.get("broadcast_dims"))
+    if op in _RENAMED:
+        renamed = [(_RENAMED[op].get(name, name), each) for name, each in kwargs.items()]
+    elif op == "sdpfa_fwd" and len(args) <= 6 and (is_legacy or _has_scalar(args[3:5])):
+        args, renamed = args[:3], [*zip(_ATTENTION_SCALARS, args[3:], strict=False), *kwargs.items()]
+    else:
+        return args, kwargs
     if len(dict(renamed)) < len(renamed):
         raise TypeError(f"{op}: an argument is given twice")
     return args, dict(renamed)

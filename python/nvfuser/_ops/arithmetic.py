@@ -12,10 +12,12 @@ from .signatures import OPS, Axes, Operand, converted, op
 
 
 def _elementwise(name: str, arity: int, description: str) -> Callable[..., Val]:
+    labels = [f"operand {i}" for i in range(arity)]
+
     def call(*operands: Operand) -> Val:
         if len(operands) != arity:
             raise TypeError(f"{name}: expected {arity} operand{'s' * (arity > 1)}, but got {len(operands)}")
-        values = [converted(name, f"operand {i}", "Operand", operand) for i, operand in enumerate(operands)]
+        values = [converted(name, labels[i], "Operand", operand) for i, operand in enumerate(operands)]
         return _C.ops.elementwise(name, values)
 
     call.__name__ = call.__qualname__ = name

@@ -18,6 +18,7 @@ Sizes: TypeAlias = Sequence[Val | int]
 Axes: TypeAlias = Sequence[int] | int
 
 OPS: dict[str, Callable[..., Any]] = {}
+SEQUENCES = list, tuple, range
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Converter: TypeAlias = Callable[[Any], Any]
@@ -60,7 +61,7 @@ def _flag(given: object) -> bool:
 
 def _list_of(item: _Converter) -> _Converter:
     def convert(given: object) -> list[Any]:
-        if not isinstance(given, list | tuple | range):
+        if not isinstance(given, SEQUENCES):
             raise TypeError
         return [item(each) for each in given]
 
@@ -68,7 +69,7 @@ def _list_of(item: _Converter) -> _Converter:
 
 
 def _one_or_list_of(item: _Converter) -> _Converter:
-    return lambda given: _list_of(item)(given if isinstance(given, list | tuple | range) else [given])
+    return lambda given: _list_of(item)(given if isinstance(given, SEQUENCES) else [given])
 
 
 def _optional(convert: _Converter) -> _Converter:
@@ -100,6 +101,7 @@ _KINDS: dict[str, tuple[str, _Converter]] = {
     "Sequence[bool]": ("a list of bools", _list_of(_flag)),
     "Sequence[bool | None] | bool": ("a bool, or a list of True, False and None", _contiguity),
 }
+_KINDS |= {f"{annotation} | None": (words, _optional(convert)) for annotation, (words, convert) in _KINDS.items()}
 
 
 def _described(given: object) -> str:
@@ -109,9 +111,9 @@ def _described(given: object) -> str:
 
 
 def converted(op_name: str, argument: str, annotation: str, given: object) -> Any:
-    expected, convert = _KINDS[annotation.removesuffix(" | None")]
+    expected, convert = _KINDS[annotation]
     try:
-        return (_optional(convert) if annotation.endswith(" | None") else convert)(given)
+        return convert(given)
     except TypeError:
         raise TypeError(f"{op_name}: {argument} must be {expected}, but got {_described(given)}") from None
 
@@ -120,18 +122,19 @@ def checked(function: _Function) -> _Function:
     """Hand `function` its arguments converted: numbers as constants, and one axis as a list of one."""
     name = function.__name__
     annotations = function.__annotations__
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    positional = names[: code.co_argcount]
     least = len(positional) - len(function.__defaults__ or ())
-    signature = functools.cache(lambda: inspect.signature(function))
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> Any:
-        # Binding costs more than the op, and a plain call needs none.
-        if kwargs or not least <= len(args) <= len(positional):
+        # Binding costs more than the op, so it only words the complaint.
+        if len(args) > len(positional) or not {*names[len(args) : least]} <= kwargs.keys() <= {*names[len(args) :]}:
             try:
-                signature().bind(*args, **kwargs)
+                inspect.signature(function).bind(*args, **kwargs)
             except TypeError as error:
-                raise TypeError(f"{name}: {error}; it takes {', '.join(signature().parameters)}") from None
+                raise TypeError(f"{name}: {error}; it takes {', '.join(names)}") from None
         return function(
             *[converted(name, each, annotations[each], given) for each, given in zip(positional, args, strict=False)],
             **{each: converted(name, each, annotations[each], given) for each, given in kwargs.items()},
