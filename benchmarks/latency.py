@@ -22,7 +22,9 @@ from .inputs import DEVICE, full, per_channel, positive
 from .results import Row
 from .timing import timed
 
-_NEW_SHAPES = 16
+# Enough to outlast the spells in which a shared host runs at half speed.
+_NEW_SHAPES = 64 if DEVICE == "cuda" else 16
+_NEW_PROCESSES = 5 if DEVICE == "cuda" else 1
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -50,10 +52,11 @@ def _first_call(case: Case) -> Row:
 def warm_disk_cache(case: Case) -> Row:
     _first_call(case)
     command = [sys.executable, "-m", __name__, case.name, *(["small"] if case.shape == case.small_shape else [])]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    row = json.loads(printed.splitlines()[-1])
-    _require(row["compiles"] == 0 < row["disk_hits"], f"the new process did not load its kernels from disk: {row}")
-    return row
+    rows = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(_NEW_PROCESSES)]
+    for row in rows:
+        _require(row["compiles"] == 0 < row["disk_hits"], f"a new process did not load its kernels from disk: {row}")
+    times = [row["ms"] for row in rows]
+    return {"ms": statistics.median(times), "least_ms": min(times), "most_ms": max(times)}
 
 
 def _new_shapes(fd: Any, inputs_of: Callable[[int], list[torch.Tensor]], rows: int) -> Row:

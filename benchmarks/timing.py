@@ -36,12 +36,13 @@ def timed(action: Callable[[], _Result], *, waits: bool = False) -> tuple[float,
 
 def host_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor]) -> float:
     calls = 50 if DEVICE == "cuda" else 1  # too few to fill the launch queue
+    bursts = 201 if DEVICE == "cuda" else 21  # a core that was idle is slow for its first 10 ms or so
 
     def burst() -> None:
         for _ in range(calls):
             function(*inputs)
 
-    return statistics.median(timed(burst)[0] for _ in range(21)) / calls * 1e6
+    return statistics.median(timed(burst)[0] for _ in range(bursts)) / calls * 1e6
 
 
 def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], moved: int) -> tuple[float, list[Tensor]]:
