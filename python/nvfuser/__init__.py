@@ -3,35 +3,38 @@
 # First: conda's torch needs its own libstdc++, and _C would load the system's.
 import torch as _torch  # noqa: F401
 
-from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils, utils
-from ._C import (
-    CacheOp,
-    CompileParams,
-    DataType,
-    HeuristicParams,
-    LaunchParams,
-    LoadStoreOpType,
-    MemoryType,
-    ParallelType,
-    PointwiseParams,
-    ReductionParams,
-    SchedulerType,
-    stats,
-)
-from ._caches import (
-    FusionCache,
-    disable_automatic_serialization,
-    enable_automatic_serialization,
-    logger,
-    serialize,
-)
-from ._fuse import fuse
-from ._handles import Scalar, Tensor, Vector
-from ._layout import compute_contiguity, compute_tensor_descriptor
-from ._legacy import FusionDefinition, clone
-from ._report import report
-from ._sched import SchedulerHyperParameters
-from .nvfuser_version import __version__, version
+from ._garbage import collection_paused as _collection_paused
+
+with _collection_paused():
+    from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils, utils
+    from ._C import (
+        CacheOp,
+        CompileParams,
+        DataType,
+        HeuristicParams,
+        LaunchParams,
+        LoadStoreOpType,
+        MemoryType,
+        ParallelType,
+        PointwiseParams,
+        ReductionParams,
+        SchedulerType,
+        stats,
+    )
+    from ._caches import (
+        FusionCache,
+        disable_automatic_serialization,
+        enable_automatic_serialization,
+        logger,
+        serialize,
+    )
+    from ._fuse import fuse
+    from ._handles import Scalar, Tensor, Vector
+    from ._layout import compute_contiguity, compute_tensor_descriptor
+    from ._legacy import FusionDefinition, clone
+    from ._report import report
+    from ._sched import SchedulerHyperParameters
+    from .nvfuser_version import __version__, version
 
 __all__ = [
     "CacheOp",
