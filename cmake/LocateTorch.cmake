@@ -40,10 +40,10 @@ function(nvfuser_locate_torch destination)
 
   list(PREPEND folders "${headers}")
   list(APPEND folders /usr/local/include /usr/include)
-  nvfuser_first_with(fmt/format.h headers ${folders})
+  nvfuser_first_with(fmt/base.h headers ${folders})  # older releases lack this file
   if(NOT headers)
-    nvfuser_not_found("fmt/format.h, which most builds of torch include,"
-      "Install fmt, as with `conda install fmt` or `apt install libfmt-dev`." ${folders})
+    nvfuser_not_found("fmt 11 or later, which most builds of torch include,"
+      "Run `conda install fmt`, or add the folder that holds include/fmt to CMAKE_PREFIX_PATH." ${folders})
   endif()
   file(GLOB fmt_headers RELATIVE "${headers}" "${headers}/fmt/*.h")
   nvfuser_copy_headers("${headers}" "${destination}" ${fmt_headers})

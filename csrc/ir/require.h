@@ -12,7 +12,7 @@ namespace nvfuser {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw_error(format, fmt::make_format_args(args...));
+  throw_error(format.get(), fmt::make_format_args(args...));
 }
 
 }  // namespace nvfuser

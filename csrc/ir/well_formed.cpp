@@ -60,7 +60,7 @@ class FormChecker {
 
   void expect_name(std::initializer_list<std::string_view> names) const {
     NVF_REQUIRE(std::ranges::count(names, expr_.opName()) != 0, "{}: expected an op of this kind to be named {}",
-                expr_.opName(), fmt::join(names, " or "));
+                expr_.opName(), fmt::join(names.begin(), names.end(), " or "));
   }
 
   /// Some operands of any type, and then integer scalars.
