@@ -14,9 +14,11 @@ DEFAULT = [75, 80, 90, 100, 120]
 FAMILIES = {
     "turing": "7.5+PTX",
     "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
     "ada": "8.9+PTX",
     "hopper": "9.0+PTX",
     "blackwell": "10.0 12.0+PTX",
+    "blackwell+tegra": "11.0",
 }
 # The first architecture that has each suffix.
 SUFFIXES = {"": 0, "a": 90, "f": 100}
@@ -34,6 +36,9 @@ def asked_for(setting: str, text: str, known: list[int]) -> list[str]:
     codes = []
     for word in re.findall(r"[^\s;,\"']+", re.sub(r"\s*\+\s*", "+", text)):
         name = word.lower().removesuffix("+ptx")
+        if name == "native":
+            codes += detected(known) or sys.exit(f"{setting} asks for '{word}', but no GPU that nvcc knows was found.")
+            continue
         if name in FAMILIES:
             codes += asked_for(f"{word} in {setting}", FAMILIES[name], known)
             continue
@@ -43,7 +48,7 @@ def asked_for(setting: str, text: str, known: list[int]) -> list[str]:
             sys.exit(
                 f"{setting} asks for '{word}', which this nvcc cannot build. The choices are "
                 f"{', '.join(str(each / 10) for each in known)}, each with or without +PTX; the suffix a from 9.0 "
-                f"and f from 10.0; and {', '.join(map(str.title, FAMILIES))}."
+                f"and f from 10.0; {', '.join(map(str.title, FAMILIES))}; and native."
             )
         codes.append(f"sm_{number}{match[3]}")
         if name != word.lower():

@@ -93,7 +93,12 @@ def test_last_cuda_code_follows_the_latest_call():
 
 @pytest.mark.parametrize(
     ("dtype", "disabled", "uses_hardware"),
-    [(torch.bfloat16, "", True), (torch.bfloat16, "hardware_math", False), (torch.float32, "", False)],
+    [
+        (torch.bfloat16, "", True),
+        (torch.bfloat16, "hardware_math", False),
+        (torch.bfloat16, "fma hardware_math\r", False),
+        (torch.float32, "", False),
+    ],
     ids=dtype_name,
 )
 def test_hardware_math_serves_only_16_bit_inputs_and_can_be_disabled(monkeypatch, dtype, disabled, uses_hardware):

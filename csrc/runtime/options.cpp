@@ -8,6 +8,18 @@
 #include "ir/require.h"
 
 namespace nvfuser {
+namespace {
+
+/// Commas or white space separate them.
+std::vector<std::string> names_in(const char* variable) {
+  std::string list = environment(variable);
+  if (list.empty()) return {};
+  std::ranges::replace(list, ',', ' ');
+  std::istringstream names(list);
+  return {std::istream_iterator<std::string>(names), {}};
+}
+
+}  // namespace
 
 std::string environment(const char* variable) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): we never set one
@@ -15,18 +27,15 @@ std::string environment(const char* variable) {
 }
 
 bool environment_lists(const char* variable, std::string_view name) {
-  std::string list = fmt::format(",{},", environment(variable));
-  std::erase(list, ' ');
-  return list.find(fmt::format(",{},", name)) != std::string::npos;
+  const std::vector<std::string> names = names_in(variable);
+  return std::ranges::find(names, name) != names.end();
 }
 
 Options Options::from_environment() {
-  std::string dumps = environment("NVFUSER_DUMP");
-  std::ranges::replace(dumps, ',', ' ');
-  std::istringstream names(dumps);
+  const std::vector<std::string> dumps = names_in("NVFUSER_DUMP");
   return {.hardware_math = !environment_lists("NVFUSER_DISABLE", "hardware_math"),
           .fma = !environment_lists("NVFUSER_DISABLE", "fma"),
-          .dump = {std::istream_iterator<std::string>(names), {}}};
+          .dump = {dumps.begin(), dumps.end()}};
 }
 
 }  // namespace nvfuser

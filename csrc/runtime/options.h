@@ -27,7 +27,7 @@ struct Options {
 
 /// The value of an environment variable, or "".
 std::string environment(const char* variable);
-/// Whether the comma-separated list in an environment variable holds `name`.
+/// Whether the list in an environment variable holds `name`.
 bool environment_lists(const char* variable, std::string_view name);
 
 }  // namespace nvfuser

@@ -69,7 +69,7 @@ def load(path: Path) -> dict[int, Fusion]:
     try:
         saved = json.loads(path.read_bytes())
         if saved["format"] != FORMAT:
-            raise ValueError(f"it has format {saved['format']}, but this version reads format {FORMAT}")
+            raise ValueError(f"it has format {saved['format']!r}, but this version reads format {FORMAT}")
         if saved["sha256"] != _checksum(saved["fusions"]):
             raise ValueError("it is damaged: its checksum does not match")
         fusions = {}

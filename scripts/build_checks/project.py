@@ -17,7 +17,7 @@ SETTINGS = re.compile(
 NVCC = """
 case "$*" in
   --dryrun*) echo '#$ _HERE_={folder}' >&2 ;;
-  --list-gpu-code) echo sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 ;;
+  --list-gpu-code) echo sm_75 sm_80 sm_86 sm_87 sm_89 sm_90 sm_100 sm_120 ;;
   *) for output; do :; done; echo built > "$output" ;;
 esac
 """

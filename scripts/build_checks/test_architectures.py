@@ -26,6 +26,8 @@ def choose(folder, arch_list="", compute_cap="", gpus=""):
         ({"arch_list": "Hopper;9.0;ampere"}, "sm_90 compute_90 sm_80 sm_86 compute_86"),
         ({"arch_list": "10.0", "compute_cap": "90", "gpus": "8.0\n"}, "sm_100"),
         ({"compute_cap": "90", "gpus": "8.0\n"}, "sm_90"),
+        ({"arch_list": "native", "compute_cap": "90", "gpus": "8.0\n"}, "sm_80"),
+        ({"arch_list": "Ampere+Tegra\r\n"}, "sm_87"),
         ({"compute_cap": "9.0"}, "sm_90"),
         ({"compute_cap": "sm_120"}, "sm_120"),
         ({"gpus": "9.0\n8.6\n9.0\n"}, "sm_86 sm_90"),
@@ -48,6 +50,10 @@ def test_what_cannot_be_built_is_refused(tmp_path, word):
     _, result = choose(tmp_path, f"8.0;{word}")
     assert result.returncode != 0
     assert f"asks for '{word}', which this nvcc cannot build. The choices are 7.5, 8.0, 8.6" in result.stderr
+
+
+def test_native_needs_a_gpu(tmp_path):
+    assert "asks for 'native', but no GPU" in choose(tmp_path, "native")[1].stderr
 
 
 def test_a_refusal_stops_the_configuration(project):
