@@ -9,7 +9,7 @@ from project import TORCH, program, toolkit, write
 
 def torch_headers(dlpack_folder, fmt_folder):
     write(dlpack_folder / "ATen" / "dlpack.h", (TORCH / "include" / "ATen" / "dlpack.h").read_text())
-    write(fmt_folder / "fmt" / "format.h", "")
+    write(fmt_folder / "fmt" / "base.h", "")
 
 
 def bare_python(project):
@@ -75,6 +75,24 @@ def test_the_prefix_path_comes_before_pythons_torch(project):
     assert project.configure(USE_CUDA=0, CMAKE_PREFIX_PATH=other / "share" / "cmake")["Torch"] == f"{other}/include"
     write(other / "include" / "ATen" / "dlpack.h", "")
     assert "needs torch 2.10 or later" in project.refusal(f"-DCMAKE_PREFIX_PATH={other}")
+
+
+def test_a_torch_that_is_installed_for_development(project):
+    """Its Python is in the source tree. What was built is there too, or in a second folder of the package."""
+    sources, built = project.folder / "pytorch" / "torch", project.folder / "built" / "torch"
+    finder = f"""
+import sys, importlib.util
+class Finder:
+    def find_spec(name, *rest):
+        if name == "torch":
+            folders = ["{sources}", "{built}"]
+            return importlib.util.spec_from_file_location(name, "__init__.py", submodule_search_locations=folders)
+sys.meta_path.insert(0, Finder)
+"""
+    write(project.folder / "hooks" / "sitecustomize.py", finder)
+    for folder in built, sources:
+        torch_headers(folder / "include", folder / "include")
+        assert project.configure(USE_CUDA=0, PYTHONPATH=project.folder / "hooks")["Torch"] == f"{folder}/include"
 
 
 def test_in_a_parent_that_builds_torch(project):

@@ -21,6 +21,7 @@ def _cheap_builds(project):
     project.variables["TMPDIR"] = str(project.folder)  # where ccache makes paths relative
     if shutil.which("ccache"):
         project.variables["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
+        project.variables["CCACHE_NOHASHDIR"] = "1"  # so that the builds with -g share objects too
 
 
 @pytest.fixture
@@ -123,12 +124,21 @@ def test_without_cuda(project, python):
 
 
 def test_plain_cmake(project):
-    project.run("cmake", "-S", project.source, "--preset", "release", "-DCMAKE_CXX_FLAGS_RELEASE=-O0", BUILD_TEST=1)
-    build = project.source / "build" / "release"
-    project.run("cmake", "--build", build)
-    project.run("ctest", "--test-dir", build, "--no-tests=error")
-    project.run("cmake", "--install", build, "--prefix", "prefix")
+    project.run("cmake", "-S", project.source, "--preset", "release", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
+    project.run("env", "-C", project.source, "cmake", "--build", "--preset", "release")
+    project.run("cmake", "--install", project.source / "build" / "release", "--prefix", "prefix")
     assert (project.folder / "prefix" / "nvfuser" / "include" / "nvfuser" / "ops" / "all_ops.h").exists()
+
+
+@pytest.mark.parametrize("preset", ["debug", "sanitizers"])
+def test_a_preset_passes_the_cpp_tests(project, preset):
+    in_source = "env", "-C", project.source
+    project.run(*in_source, "cmake", "--preset", preset)
+    project.run(*in_source, "cmake", "--build", "--preset", preset)
+    project.run(*in_source, "ctest", "--preset", preset, "--no-tests=error")
+    library = project.run("readelf", "-dS", project.source / "build" / preset / "libnvfuser_codegen.so")
+    assert ".debug_info" in library
+    assert ("libasan" in library) == (preset == "sanitizers")
 
 
 def test_as_a_subdirectory(project):
