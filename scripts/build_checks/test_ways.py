@@ -74,8 +74,8 @@ def test_a_wheel_without_isolation(project, python):
 
 
 def test_a_wheel_with_isolation(project, python):
-    same_torch = write(project.folder / "constraints.txt", f"torch=={importlib.metadata.version('torch')}\n")
-    pip(project, python, "wheel", "--no-deps", project.source, PIP_CONSTRAINT=same_torch)
+    pinned = write(project.folder / "constraints.txt", f"torch=={importlib.metadata.version('torch')}\n")
+    pip(project, python, "wheel", "--no-deps", project.source, PIP_CONSTRAINT=pinned, PIP_BUILD_CONSTRAINT=pinned)
     install_the_wheel(project, python)
     doctor(project, python)
 
