@@ -319,10 +319,6 @@ def test_what_is_not_available_says_so():
     fd = multiply_add(nvfuser_direct, x)
     with pytest.raises(NotImplementedError, match="profile"):
         fd.execute([x], profile=True)
-    with pytest.raises(NotImplementedError, match="one GPU"):
-        nvfuser_direct.execute_with_dtensors(fd, [x])
-    with pytest.raises(NotImplementedError, match="one GPU"):
-        nvfuser_direct.multidevice.DeviceMesh([0, 1])
     with pytest.raises(NotImplementedError, match="left out"):
         nvfuser_direct.nvf_cutlass.nvfp4_scaled_mm()
 
@@ -330,7 +326,7 @@ def test_what_is_not_available_says_so():
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        (nvfuser, "DeviceMesh"),
+        (nvfuser, "FusionProfile"),
         (nvfuser._C, "MatmulParams"),
         (nvfuser_direct, "PythonProfiler"),
         (_C_DIRECT, "KernelProfile"),
@@ -341,22 +337,14 @@ def test_a_name_that_is_not_available_imports_and_says_so(module, name):
         getattr(module, name)()
 
 
-def test_a_multidevice_schedule_is_not_passed_over():
-    class Sharded(FusionDefinition):
-        def multidevice_schedule(self): ...
-
-    with pytest.raises(NotImplementedError, match="one GPU"):
-        Sharded()
-
-
 def test_enums_and_native_modules():
     assert nvfuser._C.FusionDefinition is FusionDefinition
     assert _C_DIRECT.Fusion is nvfuser_direct.Fusion
     assert getattr(nvfuser.MemoryType, "global") == _C_DIRECT.MemoryType["global"] != nvfuser.CacheOp["global"]
     assert nvfuser.SchedulerType.pointwise != nvfuser_direct.SchedulerType.reduction
     assert nvfuser.ParallelType.tma != nvfuser.LoadStoreOpType.tma
-    with nvfuser_direct.FusionDefinition() as fd, pytest.raises(RuntimeError, match="mesh_x is not available"):
-        fd.define_tensor([-1]).axis(0).parallelize(nvfuser_direct.ParallelType.mesh_x)
+    with nvfuser_direct.FusionDefinition() as fd, pytest.raises(RuntimeError, match="stream is not available"):
+        fd.define_tensor([-1]).axis(0).parallelize(nvfuser_direct.ParallelType.stream)
 
 
 def test_print_kernel_makes_up_inputs_that_fit():

@@ -5,6 +5,7 @@
 
 #include "ir/fusion.h"
 #include "ir/require.h"
+#include "ir/sharding.h"
 
 namespace nvfuser {
 namespace {
@@ -29,8 +30,7 @@ void IterDomain::parallelize(ParallelType type) {
   fusion()->requireOwned("parallelize", this);
   NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk,
               "parallelize: {} is not available: schedules cannot use MMA or TMA", type);
-  NVF_REQUIRE(type <= ParallelType::Unswitch, "parallelize: {} is not available: a fusion runs on one GPU and stream",
-              type);
+  NVF_REQUIRE(type != ParallelType::Stream, "parallelize: {} is not available: a fusion runs on one stream", type);
   parallel_type_ = type;
 }
 
@@ -51,7 +51,8 @@ void TensorView::setAllocationDomain(Domain allocation, Contiguity contiguity) {
   for (const IterDomain* id : allocation) fusion()->requireOwned("setAllocationDomain", id);
   NVF_REQUIRE(derivesFrom(logical_, allocation), "the allocation domain of {} must hold each of its logical axes once",
               toString());
-  NVF_REQUIRE(getMemoryType() != MemoryType::Global || std::ranges::is_permutation(allocation, logical_),
+  NVF_REQUIRE(getMemoryType() != MemoryType::Global || std::ranges::is_permutation(allocation, logical_) ||
+                  std::ranges::any_of(allocation, isOnMesh),
               "{} is in global memory, so its allocation domain may only reorder its logical axes", toString());
   NVF_REQUIRE(contiguity.size() == allocation.size(), "expected {} contiguity flags for {}, but got {}",
               allocation.size(), toString(), contiguity.size());

@@ -90,7 +90,7 @@ enum class ParallelType : uint8_t {
   BIDz,
   /// The same as Serial: tests leave every loop that they do not depend on.
   Unswitch,
-  // Known by name alone: `parallelize` refuses them.
+  // `parallelize` refuses Mma, Bulk and Stream. The DIDs are a device mesh's, and only Python runs them.
   Mma,
   Bulk,
   DIDx,

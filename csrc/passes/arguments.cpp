@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ir/require.h"
+#include "ir/sharding.h"
 #include "passes/overlap.h"
 
 namespace nvfuser {
@@ -69,6 +70,8 @@ int64_t Argument::alignment() const {
 }
 
 void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) {
+  NVF_REQUIRE(!isSharded(fusion),
+              "this fusion is sharded over a device mesh, so only Python's execute and execute_with_dtensors take it");
   NVF_REQUIRE(arguments.size() == fusion.inputs().size(), "expected {} inputs, but got {}", fusion.inputs().size(),
               arguments.size());
   for (size_t position = 0; const Val* input : fusion.inputs()) {

@@ -76,6 +76,15 @@ std::vector<std::vector<int64_t>> stored_tensors(const Executor& executor, py::h
   return stored_by_step(executor.fusion(), arguments.values, executor.options());
 }
 
+/// The sizes of each tensor, by its name, having checked all that a run would.
+std::unordered_map<int64_t, Shape> sizes_of_tensors(const Fusion& fusion, py::handle inputs) {
+  std::vector<Shape> storage;
+  const BoundFusion bound = bind_arguments(fusion, TorchBridge::instance().describe(inputs, storage).values, true);
+  std::unordered_map<int64_t, Shape> sizes;
+  for (const auto& [tensor, node] : bound.tensors) sizes[tensor->name()] = bound.graph[node].shape;
+  return sizes;
+}
+
 void bind_options(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&Target::named), "name"_a)
@@ -132,6 +141,7 @@ void bind_runtime(py::module_& module) {
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("kernel_text", &kernel_text);
+  module.def("sizes_of_tensors", &sizes_of_tensors);
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
   module.def("nvrtc_library", [] { return std::pair(nvrtc_version(), nvrtc_folder().lexically_normal().string()); });
   module.def("is_built_with_cuda", &is_built_with_cuda);

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "ir/require.h"
+#include "ir/sharding.h"
 #include "python/bindings.h"
 #include "schedule/inlining.h"
 #include "schedule/propagation.h"
@@ -52,15 +53,17 @@ auto left_out(const char* message) {
 }
 
 void parallelize(IterDomain& axis, ParallelType type) {
-  NVF_REQUIRE(type <= ParallelType::Unswitch, "parallelize: ParallelType.{} is not available yet",
-              kParallelTypes.at(static_cast<size_t>(type)));
+  NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk && type != ParallelType::Stream,
+              "parallelize: ParallelType.{} is not available yet", kParallelTypes.at(static_cast<size_t>(type)));
   axis.parallelize(type);
 }
+
+py::object owner_of(const TensorView& tensor) { return py::cast(tensor.fusion(), py::return_value_policy::reference); }
 
 void bind_axes(NodeClass<IterDomain, Val> axis) {
   axis.def("get_parallel_type", &IterDomain::getParallelType)
       .def("parallelize", &parallelize, "parallel_type"_a,
-           "Bind this loop to threads or blocks, or unroll or vectorize it.");
+           "Bind this loop to threads, blocks or a dimension of the device mesh, or unroll or vectorize it.");
 }
 
 void bind_transforms(NodeClass<TensorView, Val> tensor) {
@@ -84,8 +87,12 @@ void bind_transforms(NodeClass<TensorView, Val> tensor) {
       .def(
           "swizzle", [](TensorView& self, int64_t x, int64_t y) { return self.swizzle(SwizzleType::XOR, x, y); }, "x"_a,
           "y"_a, "Visit loop y in the order of x XOR y.")
-      .def("swizzle1d", left_out("swizzle1d: it serves several GPUs, and this nvfuser runs a fusion on one"))
-      .def("set_device_mesh", left_out("set_device_mesh: this nvfuser runs a fusion on one GPU"));
+      .def("swizzle1d", left_out("swizzle1d: it orders a pipeline over streams, and a fusion runs on one"))
+      .def("_fusion", &owner_of)
+      .def(
+          "set_device_mesh",
+          [](TensorView& self, py::handle mesh) { owner_of(self).attr("_set_device_mesh")(&self, mesh); },
+          "mesh"_a, "Place it on these ranks: sharded where a loop is bound to the mesh, and otherwise replicated.");
 }
 
 void bind_storage(NodeClass<TensorView, Val> tensor) {
@@ -169,6 +176,7 @@ void bind_schedule(py::module_& module) {
   bind_transforms(module.attr("TensorView"));
   bind_storage(module.attr("TensorView"));
   bind_propagation(module);
+  module.def("is_sharded", &isSharded);
 }
 
 }  // namespace nvfuser::python

@@ -32,14 +32,18 @@ with _collection_paused():
     from ._handles import Scalar, Tensor, Vector
     from ._layout import compute_contiguity, compute_tensor_descriptor
     from ._legacy import FusionDefinition, clone
+    from ._meshes import Communicator, DeviceMesh, DistributedTensor
     from ._report import report
     from ._sched import SchedulerHyperParameters
     from .nvfuser_version import __version__, version
 
 __all__ = [
     "CacheOp",
+    "Communicator",
     "CompileParams",
     "DataType",
+    "DeviceMesh",
+    "DistributedTensor",
     "FusionCache",
     "FusionDefinition",
     "HeuristicParams",

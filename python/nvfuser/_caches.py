@@ -125,7 +125,8 @@ class FusionCache(LRUCache):
     def serialize(self, filename: str | os.PathLike[str]) -> None:
         """Save the definitions and their ids as JSON. Their kernels are in the disk cache already."""
         with self._lock:
-            fusions = {entry.id: entry.fusion for entry in self._entries.values() if entry.fusion._is_recorded}
+            entries = [entry for entry in self._entries.values() if not entry.fusion._has_mesh()]  # calls omit a mesh
+            fusions = {entry.id: entry.fusion for entry in entries if entry.fusion._is_recorded}
         _serialization.save(fusions, Path(filename))
 
     def deserialize(self, filename: str | os.PathLike[str]) -> None:

@@ -130,6 +130,10 @@ class Definition:
         self._only_runner = self._ready()
         return self._only_runner
 
+    def _runner_for_shards(self) -> FusionExecutorCache:
+        """The one that has the mesh and the shardings, if there are any."""
+        return self._ready()
+
     def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
         raise NotImplementedError
 
@@ -159,6 +163,8 @@ class Definition:
     def _validated(
         self, inputs: Sequence[Any], expected: Sequence[Any] | None, options: dict[str, Any]
     ) -> list[torch.Tensor]:
+        if self._runner_for_shards()._has_mesh:
+            raise RuntimeError("validate: the fusion is on a device mesh; validate a definition without one instead")
         expectation = Expectation(self._ready()._fusion, inputs, expected, options.get("device"))
         outputs = self.execute(inputs, **options)
         expectation.check(outputs)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import torch
 
 from . import _C, _options, _reference
 from ._devices import Device, device_index, target_for
 from ._fusion import Fusion
+
+if TYPE_CHECKING:
+    from ._distributed.runner import ShardedRunner
+    from ._meshes import Sharding
 
 
 def _cuda_text(program: _C.Program, intrinsic_code: bool) -> str:
@@ -31,11 +36,16 @@ class FusionExecutorCache:
         self._id = fusion_id
         self._options = _C.Options(_settings) if _settings else _C.Options()
         self._is_as_scheduled = not (auto_schedule and self._options.auto_schedule)
+        self._has_mesh = fusion._has_mesh()
+        if self._is_as_scheduled and self._has_mesh:
+            raise RuntimeError(
+                "a fusion on a device mesh is planned automatically, so it cannot run as it is scheduled"
+            )
         if self._is_as_scheduled:
             self._options = _C.options_as_scheduled(fusion, self._options)
         self._executor = _C.Executor(fusion, self._options)
         # Set while a call without options needs nothing but this executor.
-        self._plain: _C.Executor | None = None if self._options.dump else self._executor
+        self._plain: _C.Executor | None = None if self._options.dump or self._has_mesh else self._executor
         self._latest = self._executor
         self._variants = {(self._options.hardware_math, self._options.fma): self._executor}
 
@@ -73,14 +83,24 @@ class FusionExecutorCache:
         """The plan of each kernel of the latest call, in words."""
         return str(self._last_program())
 
-    def get_output_shardings(self) -> list[Any]:
-        """Empty, since a fusion runs on one device and so shards no output."""
-        return []
+    def get_output_shardings(self) -> list[Sharding]:
+        """How each output of the latest call lies over the mesh; empty if the fusion has none."""
+        return self._sharded.output_shardings() if self._has_mesh else []
+
+    @functools.cached_property
+    def _sharded(self) -> ShardedRunner:
+        from ._distributed.runner import ShardedRunner
+
+        return ShardedRunner(self._fusion, self._options)
 
     def _last_cuda_code(self, intrinsic_code: bool) -> str:
         return _cuda_text(self._last_program(), intrinsic_code)
 
     def _last_program(self) -> _C.Program:
+        if self._has_mesh:
+            raise RuntimeError(
+                "a fusion on a device mesh runs as several; NVFUSER_DUMP=cuda_kernel prints their kernels"
+            )
         program = self._latest.last_program()
         if program is None:
             raise RuntimeError(
@@ -111,6 +131,10 @@ class FusionExecutorCache:
         debug_output: TextIO | None = None,
     ) -> list[torch.Tensor]:
         on, off = _options.switches(enable or (), disable or ())
+        if self._has_mesh:
+            return self._sharded.run_on_shards(
+                inputs, device, lambda part, *call: part._run(*call, on, off, debug_output)
+            )
         options = _options.switched(self._options, on, off) if on or off else self._options
         variant = options.hardware_math, options.fma
         if variant not in self._variants:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from . import _C, _active
 from ._C import DataType, TensorView, Val
+from ._meshes import DeviceMesh
 from ._ops import OPS, inputs
 from ._ops.signatures import SEQUENCES, converted
 from ._record import Call, Named, Ref, declaration, identity, leaves, literal, mapped, unwrapped
@@ -35,6 +36,8 @@ class Fusion(_C.Fusion):
         self._not_added: dict[Ref, Call] = dict(original._not_added) if original else {}
         self._next_index: int = original._next_index if original else 0
         self._is_recorded: bool = original._is_recorded if original else True
+        #: By the name of a tensor.
+        self._meshes: dict[int, DeviceMesh] = dict(original._meshes) if original else {}
 
     def add_input(self, input: Val) -> None:
         """Make the result of the module's `define_tensor` or `define_scalar` the next input."""
@@ -55,6 +58,14 @@ class Fusion(_C.Fusion):
 
     def __eq__(self, other: object) -> bool:
         return digest(self) == digest(other) if isinstance(other, Fusion) else NotImplemented
+
+    def _set_device_mesh(self, tensor: TensorView, mesh: DeviceMesh) -> None:
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"set_device_mesh: expected an nvfuser DeviceMesh, but got {type(mesh)}")
+        self._meshes[tensor.name()] = mesh
+
+    def _has_mesh(self) -> bool:
+        return bool(self._meshes) or _C.is_sharded(self)
 
     # Each method below takes IR values or Named ones, records its call, and returns Named values.
 

@@ -16,12 +16,20 @@ from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
 from ._handles import Scalar, Tensor, Vector, handles
+from ._meshes import DistributedTensor
 from ._operators import Operators
 from ._ops import inputs as declarations
 from ._sched import SchedOperators
 from ._spellings import respelled
 from ._user_schedules import UserSchedules
 from ._validation import check_inputs, get_val_tolerances
+
+
+class _Distributing(FusionExecutorCache):
+    def _run(self, *args: Any, **kwargs: Any) -> list[Any]:
+        results = super()._run(*args, **kwargs)
+        shardings = self.get_output_shardings()
+        return [*map(DistributedTensor, results, shardings)] if shardings else results
 
 
 class FusionDefinition(Definition):
@@ -33,6 +41,9 @@ class FusionDefinition(Definition):
     If it has a method `schedule()`, that runs once for each signature of inputs, and calls `self.sched` to
     schedule a copy of the fusion. CPU tensors then always run on the emulator.
 
+    If it has a method `multidevice_schedule()`, that runs once, and calls `self.sched` to shard tensors over a mesh.
+    `execute` then takes this rank's shards, and returns DistributedTensors.
+
     Args:
         id: Start as the definition that has this id in the FusionCache.
         max_length: Refuse a definition of more calls than this.
@@ -41,13 +52,11 @@ class FusionDefinition(Definition):
     _module = "nvfuser"
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
-        # It changes results, so it cannot be passed over.
-        if hasattr(self, "multidevice_schedule"):
-            raise NotImplementedError("multidevice_schedule: this nvfuser runs a fusion on one GPU")
         super().__init__()
         self.ops = Operators(self)
         self.sched = SchedOperators(self)
         self._schedules = UserSchedules()
+        self._on_mesh: FusionExecutorCache | None = None
         #: In a definition that `segment` made: for each input's and output's index, its index in the original.
         self.original_indices: dict[int, int] = {}
         self._max_length = max_length
@@ -195,8 +204,8 @@ class FusionDefinition(Definition):
 
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)
-            if name == "schedule":
-                self._only_runner = None
+            if name in ("schedule", "multidevice_schedule"):
+                self._only_runner = self._on_mesh = None
 
     def __repr__(self) -> str:
         """A Python function that rebuilds this fusion exactly."""
@@ -213,7 +222,7 @@ class FusionDefinition(Definition):
     def _runner_for(
         self, inputs: Sequence[Any], device: Device, override_user_schedule: bool, runs: bool = True
     ) -> FusionExecutorCache:
-        runner = self._ready()
+        runner = self._runner_for_shards()
         if not hasattr(self, "schedule"):
             self._only_runner = runner
         elif not override_user_schedule:
@@ -223,8 +232,21 @@ class FusionDefinition(Definition):
             self._schedules.latest = runner
         return runner
 
+    def _runner_for_shards(self) -> FusionExecutorCache:
+        whole = self._ready()
+        if not hasattr(self, "multidevice_schedule"):
+            return whole
+        if hasattr(self, "schedule"):
+            raise RuntimeError("a sharded fusion is planned automatically, so multidevice_schedule excludes schedule")
+        with self._schedules.lock:
+            if self._on_mesh is None:
+                fusion = self.sched._run(self.multidevice_schedule, ())
+                self._on_mesh = _Distributing(fusion, whole._id, _settings=self._options)
+                self._schedules.latest = self._on_mesh
+        return self._on_mesh
+
     def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
-        automatic = self._ready()
+        automatic = self._runner_for_shards()
         if not hasattr(self, "schedule"):
             return automatic
         check_inputs(self._fusion, inputs)

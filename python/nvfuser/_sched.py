@@ -11,6 +11,7 @@ from . import _C, _active, _schedulers
 from ._C import CacheOp, LoadStoreOpType, MemoryType, ParallelType, SchedulerType, TensorView
 from ._fusion import Fusion
 from ._handles import Tensor
+from ._meshes import DeviceMesh
 from ._record import Named, identity
 
 if TYPE_CHECKING:
@@ -184,6 +185,9 @@ class SchedOperators:
         if draft.params is None:
             raise RuntimeError("sched.schedule: name a scheduler, or compute its heuristics first")
         _C.apply_scheduler(draft.fusion, draft.hyperparameters._applied_to(draft.params))
+
+    def _set_device_mesh(self, tensor: Tensor, mesh: DeviceMesh) -> None:
+        self._view("_set_device_mesh", tensor).set_device_mesh(mesh)
 
     def _run(self, schedule: Callable[[], object], inputs: Sequence[Any]) -> Fusion:
         """A copy of the definition, as `schedule` leaves it."""

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import struct
+from typing import TYPE_CHECKING
 
 from . import _C
 from ._record import declaration, identity
+
+if TYPE_CHECKING:
+    from ._fusion import Fusion
 
 
 def _derivation(axis: _C.Val, roots: list[int]) -> object:
@@ -18,7 +22,13 @@ def _derivation(axis: _C.Val, roots: list[int]) -> object:
     return step.op_name(), step.attributes(), place, [_derivation(each, roots) for each in step.inputs()]
 
 
-def digest(fusion: _C.Fusion) -> bytes:
+def _sharding(fusion: Fusion, tensor: _C.TensorView) -> object:
+    roots = [axis.name() for axis in tensor.get_logical_domain()]
+    loops = [(axis.get_parallel_type().name, _derivation(axis, roots)) for axis in tensor.get_loop_domain()]
+    return fusion._meshes.get(tensor.name()), loops
+
+
+def digest(fusion: Fusion) -> bytes:
     """A hash of all that a run depends on. Names, dead code and the way that the calls were spelled are left out."""
     numbers: dict[tuple[bool, int], int] = {}
 
@@ -48,4 +58,6 @@ def digest(fusion: _C.Fusion) -> bytes:
         [(named(value), named(target)) for value, target in fusion.updates()],
         fusion.random_draws(),
     ]
+    if fusion._has_mesh():
+        parts.append([(named(tensor), _sharding(fusion, tensor)) for tensor in fusion.all_tvs()])
     return hashlib.sha256(repr(parts).encode()).digest()

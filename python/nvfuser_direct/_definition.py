@@ -162,7 +162,7 @@ class FusionDefinition(Definition):
         if hasattr(self, "ke"):
             raise AssertionError("execute: this FusionDefinition has run with manual_execute; make another one")
         self._require_defined()
-        if _C.is_scheduled(self.fusion):
+        if _C.is_scheduled(self.fusion) and not self.fusion._has_mesh():
             warnings.warn("execute plans automatically; manual_execute follows this fusion's schedule", stacklevel=4)
 
     def _require_defined(self) -> None:

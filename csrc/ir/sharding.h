@@ -1,0 +1,21 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ir/fusion.h"
+
+namespace nvfuser {
+
+inline bool isOnMesh(const IterDomain* axis) {
+  return ParallelType::DIDx <= axis->getParallelType() && axis->getParallelType() <= ParallelType::DIDz;
+}
+
+/// The core refuses such a fusion. Python makes ordinary fusions of it, with collectives between them.
+inline bool isSharded(const Fusion& fusion) {
+  return std::ranges::any_of(fusion.vals(), [](const Val* value) {
+    const auto* tensor = dynamic_cast<const TensorView*>(value);
+    return tensor && std::ranges::any_of(tensor->getLoopDomain(), isOnMesh);
+  });
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,123 @@
+"""Running a fusion on DTensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import tensor as dt
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from .._executor_cache import FusionExecutorCache
+from .._meshes import DeviceMesh
+from .groups import require_ascending
+from .layouts import Grid, Layout, Partial, Placement, Shape, Shard
+from .plans import Whole
+from .runner import ShardedRunner, flattened
+
+_PARTIAL_OPS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "min": "min"}
+
+
+def _layout(x: dt.DTensor) -> Layout | None:
+    """None unless its placements are plain ones."""
+    layout: list[Placement] = []
+    for each in x.placements:
+        if type(each) is dt.Shard:
+            layout.append(Shard(each.dim % x.ndim))
+        elif type(each) is dt.Partial and each.reduce_op in _PARTIAL_OPS:
+            layout.append(Partial(_PARTIAL_OPS[each.reduce_op]))
+        elif type(each) is dt.Replicate:
+            layout.append(None)
+        else:
+            return None
+    is_in_order = all(list(each.mesh_dims) == sorted(each.mesh_dims) for each in x._spec.shard_order or ())
+    is_mixed = len({each for each in layout if isinstance(each, Partial)}) > 1
+    return tuple(layout) if is_in_order and not is_mixed else None
+
+
+@functools.lru_cache(1024)
+def _placements(layout: Layout) -> tuple[dt.Placement, ...]:
+    return tuple(dt.Shard(each.axis) if isinstance(each, Shard) else dt.Replicate() for each in layout)
+
+
+@functools.lru_cache(4096)
+def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Shape:
+    """In the shard's order, and with its gaps and repeats, since torch takes views of it by these."""
+    if 0 in local_shape:
+        local_shape, local_strides = shape, torch.empty(shape, device="meta").stride()
+    strides, dense, local_dense = [0] * len(shape), 1, 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (local_strides[axis], local_shape[axis] > 1, -axis)):
+        if local_shape[axis] == 1:
+            strides[axis] = dense
+        elif local_strides[axis]:
+            strides[axis] = dense if local_strides[axis] == local_dense else 2 * dense
+            local_dense = local_strides[axis] * local_shape[axis]
+        dense = max(dense, strides[axis] * shape[axis])
+    return tuple(strides)
+
+
+@functools.lru_cache(64)
+def _ranks(mesh: Any) -> DeviceMesh:
+    ranks = DeviceMesh(mesh.mesh)
+    require_ascending(ranks)
+    return ranks
+
+
+def _waited(x: Tensor) -> Tensor:
+    return x.wait() if isinstance(x, AsyncCollectiveTensor) else x
+
+
+def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> tuple[Any, Any]:
+    """Its part of the signature, and what this rank has of it."""
+    if not isinstance(given, Tensor):
+        return runner.number_key(position, given), given
+    if not isinstance(given, dt.DTensor):
+        if given.ndim:
+            raise TypeError(
+                f"input {position}: expected a DTensor, but got a plain tensor, which could be a shard or the whole"
+            )
+        return Whole((), given.dtype, (None,) * mesh.ndim), _waited(given)
+    if given.device_mesh is not mesh and given.device_mesh != mesh:
+        raise RuntimeError(
+            f"input {position}: expected a DTensor on {mesh}, like the first, but got {given.device_mesh}"
+        )
+    layout = _layout(given)
+    if layout is None:
+        if position in runner.written:
+            raise RuntimeError(f"input {position}: a DTensor placed as {given.placements} cannot be written in place")
+        given, layout = given.redistribute(placements=[dt.Replicate()] * mesh.ndim), (None,) * mesh.ndim
+    return Whole(tuple(given.shape), given.dtype, layout), _waited(given.to_local())
+
+
+@torch.no_grad()
+def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
+    runner, given = executor._sharded, [_waited(each) for each in flattened(inputs)]
+    first = next((each for each in given if isinstance(each, dt.DTensor)), None)
+    if first is None:
+        raise TypeError("execute_with_dtensors: no input is a DTensor; execute takes plain tensors")
+    mesh, device = first.device_mesh, first.device
+    if runner.mesh not in (None, ranks := _ranks(mesh)):
+        raise RuntimeError(f"the fusion's tensors are on {runner.mesh}, but the DTensors are on {ranks}")
+    signature, arguments = zip(*(_described(runner, *each, mesh) for each in enumerate(given)), strict=True)
+    coordinate = mesh.get_coordinate()
+    runner.latest = plan = runner.plan(Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
+    if coordinate is None:
+        results = plan.absent_outputs(device)
+    else:
+        results = plan.run(list(arguments), device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
+    for position in runner.written:
+        if isinstance(given[position], dt.DTensor):
+            torch.autograd.graph.increment_version(given[position])
+
+    outputs = []
+    for local, output in zip(results, plan.outputs, strict=True):
+        if output.written_input is not None and isinstance(given[output.written_input], dt.DTensor):
+            outputs.append(given[output.written_input])
+        else:
+            strides = _whole_strides(output.shape, local.shape, local.stride())
+            placements, shape = _placements(output.layout), torch.Size(output.shape)
+            outputs.append(dt.DTensor.from_local(local, mesh, placements, shape=shape, stride=strides))
+    return outputs

@@ -1,0 +1,123 @@
+"""A fusion's plans for recent signatures, and running it on the shards that its annotations describe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._devices import Device, device_of_run
+from .._fusion import Fusion
+from .._meshes import Sharding
+from .._record import identity, literal
+from . import annotations
+from .collectives import gather_numbers
+from .graph import deciding_scalars
+from .groups import groups_of, require_ascending
+from .layouts import Grid, Layout, Shard, chunks
+from .plans import Execute, Plan, Whole, make_plan
+
+_PLANS_KEPT = 256
+
+
+def flattened(inputs: Sequence[Any]) -> list[Any]:
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs must be a list or a tuple, but got {type(inputs).__name__}")
+    return [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
+
+
+class ShardedRunner:
+    def __init__(self, fusion: Fusion, options: _C.Options) -> None:
+        self.mesh, pins = annotations.read(fusion)
+        whole = annotations.without_mesh(fusion)
+        self.plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(make_plan, whole, pins, options))
+        self.latest: Plan | None = None
+        if self.mesh is not None:
+            require_ascending(self.mesh)
+        deciding = deciding_scalars(whole)
+        self._deciding = {position for position, each in enumerate(whole.inputs()) if identity(each) in deciding}
+        positions = {identity(each): position for position, each in enumerate(whole.inputs())}
+        self.written = {positions[identity(target)] for _, target in whole.updates()}
+        #: By position, the layout of each input that has one, and its declared sizes.
+        self._sharded = {
+            position: (pins[each.name()], [axis.extent().value() for axis in each.dims()])
+            for position, each in enumerate(whole.inputs())
+            if isinstance(each, _C.TensorView) and each.name() in pins
+        }
+
+    def number_key(self, position: int, given: Any) -> tuple[type, Any]:
+        if not isinstance(given, Number) and type(given).__module__ != "numpy":
+            raise TypeError(f"input {position}: expected a tensor or a number, but got {type(given).__name__}")
+        number = literal(given)
+        return type(number), number if position in self._deciding else type(number)()
+
+    def run_on_shards(self, inputs: Sequence[Any], device: Device, execute: Execute) -> list[Tensor]:
+        """Each tensor is this rank's part, if it has been annotated, and otherwise whole."""
+        assert self.mesh is not None
+        arguments = flattened(inputs)
+        coordinate, groups = groups_of(self.mesh)
+        grid = Grid(tuple(self.mesh.shape), coordinate or (0,) * len(self.mesh.shape))
+        place = self._device(arguments, device)
+        shapes = self._whole_shapes(arguments, grid, place, groups if coordinate else None)
+        signature = tuple(
+            Whole(tuple(shapes.get(position, each.shape)), each.dtype, self._layout(position, grid))
+            if isinstance(each, Tensor)
+            else self.number_key(position, each)
+            for position, each in enumerate(arguments)
+        )
+        self.latest = plan = self.plan(grid, signature)
+        if coordinate is None:
+            return plan.absent_outputs(place)
+        return plan.run(arguments, place, groups, execute)
+
+    def output_shardings(self) -> list[Sharding]:
+        if self.mesh is None:
+            return []
+        if self.latest is None:
+            raise RuntimeError("get_output_shardings: they depend on the inputs' sizes, so run the fusion first")
+        axes = (
+            [each.axis if isinstance(each, Shard) else -1 for each in output.layout] for output in self.latest.outputs
+        )
+        return [Sharding(self.mesh, tuple(each)) for each in axes]
+
+    def _layout(self, position: int, grid: Grid) -> Layout:
+        return self._sharded[position][0] if position in self._sharded else grid.replicated
+
+    def _device(self, arguments: Sequence[Any], device: Device) -> torch.device:
+        tensors = (each for each in arguments if isinstance(each, Tensor) and (each.ndim or not each.is_cpu))
+        found = next(tensors, None)
+        if device is None and found is not None:
+            return found.device
+        return device_of_run(Fusion(), [], "cuda" if device is None and torch.cuda.is_available() else device)
+
+    def _whole_shapes(
+        self, arguments: Sequence[Any], grid: Grid, device: torch.device, groups: Any
+    ) -> dict[int, list[int]]:
+        """A sharded axis has its declared size, or else the ranks add theirs up."""
+        shapes = {}
+        unknown: list[list[tuple[int, int]]] = [[] for _ in grid.sizes]
+        for position, (layout, declared) in self._sharded.items():
+            given = arguments[position] if position < len(arguments) else None
+            if not isinstance(given, Tensor) or given.ndim != len(declared):
+                continue  # the plan refuses it
+            shapes[position] = list(given.shape)
+            for dim, shard in enumerate(layout):
+                if isinstance(shard, Shard) and (size := declared[shard.axis]) is not None:
+                    shapes[position][shard.axis] = int(size.real)
+                elif isinstance(shard, Shard) and not grid.is_idle(dim):
+                    unknown[dim].append((position, shard.axis))
+        for dim, axes in reversed(list(enumerate(unknown))):
+            own = [shapes[position][axis] for position, axis in axes]
+            everyones = gather_numbers(own, device, groups(dim)) if axes and groups else [own] * grid.sizes[dim]
+            for (position, axis), *sizes in zip(axes, *everyones, strict=True):
+                shapes[position][axis] = sum(sizes)
+                if sizes != (expected := [len(each) for each in chunks(sum(sizes), len(sizes))]):
+                    raise RuntimeError(
+                        f"input {position}: the ranks hold {sizes} of axis {axis}, but torch.chunk cuts it into {expected}"
+                    )
+        return shapes
