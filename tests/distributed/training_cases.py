@@ -181,21 +181,15 @@ def an_input_is_not_written_while_it_is_sent():
 def storage_is_read_before_it_is_freed():
     """As FSDP2 does to a parameter, where its hooks are traced."""
 
-    def function(weight, gathered, x):
-        weight.untyped_storage().resize_(gathered.nbytes)
-        weight.copy_(gathered)
-        y = x * weight
+    def function(weight, x):
+        y = (x * weight).sin() + x @ weight
         weight.untyped_storage().resize_(0)
-        return y + x @ x
+        return y
 
-    def freeing(weight, x):
-        y = x * weight
-        weight.untyped_storage().resize_(0)
-        return y + x @ x
-
-    weight, gathered, x = sample(8), sample(8), sample(8, 8)
-    expected = x * weight + x @ x
-    assert_close(compiled(freeing, fullgraph=True)(weight, x), expected)
+    x, original = sample(8, 8).requires_grad_(), sample(8, 8)
+    weight, expected = original.clone(), (x * original).sin() + x @ original
+    y = compiled(function, fullgraph=True)(weight, x)
     assert weight.untyped_storage().size() == 0
-    assert_close(compiled(function, fullgraph=True)(weight, gathered, x), x * gathered + x @ x)
-    assert weight.untyped_storage().size() == 0
+    weight.untyped_storage().resize_(original.nbytes)
+    weight.data.copy_(original)
+    assert_close([y, *torch.autograd.grad(y.sum(), x)], [expected, *torch.autograd.grad(expected.sum(), x)])

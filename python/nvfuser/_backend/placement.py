@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import getitem
 from typing import TypeAlias
 
 import torch
 from torch.fx import Node
 
+from .collectives import is_wait
 from .roles import Roles
 from .tensors import bytes_of, example
 
@@ -87,6 +89,7 @@ class _Placer:
                 _narrow(self.groups[second], self.calls[first] + 1, len(self.calls))
             elif first in self.groups and second in self.calls:
                 _narrow(self.groups[first], 0, self.calls[second])
+        self._keep_overlap()
         for saved, first, second in sorted(self._shared_tensors(), key=lambda each: -each[0]):
             # Holding large operands to wait for the user of a small result would cost more memory than it saves time.
             if 8 * saved >= self.groups[first].weight:
@@ -95,6 +98,13 @@ class _Placer:
             slot = min(max(group.home, group.earliest), group.latest)
             _narrow(group, slot, slot)
         return {node: group.earliest for node, group in self.groups.items()}
+
+    def _keep_overlap(self) -> None:
+        """What the program does while a collective runs, it still does then."""
+        for wait, start in self.roles.in_flight.items():
+            for node in self.roles.nodes[self.position[start] : self.position[wait]]:
+                if node in self.groups:
+                    _narrow(self.groups[node], self.calls[start] + 1, self.calls[wait])
 
     def _shared_tensors(self) -> Iterator[tuple[int, Node, Node]]:
         """Pairs that would save so many bytes by sharing a kernel."""
@@ -162,6 +172,22 @@ def _packed(parts: list[Region], sources: Callable[[Node], tuple[Node, ...]]) ->
     return regions
 
 
+def _delay_waits(steps: list[Node | Region], roles: Roles) -> None:
+    """Eager waits at the first use, but a trace at once. No wait passes a write, a collective or another wait."""
+
+    def is_apart(node: Node, wait: Node) -> bool:
+        is_plain = node in roles.fused or getattr(node.target, "namespace", None) == "aten"
+        return (is_plain or node.target is getitem) and node not in roles.writes and wait not in roles.sources(node)
+
+    for place, wait in reversed(list(enumerate(steps))):
+        while isinstance(wait, Node) and is_wait(wait) and place + 1 < len(steps):
+            following = steps[place + 1]
+            if not all(is_apart(node, wait) for node in (following if isinstance(following, list) else [following])):
+                break
+            steps[place : place + 2] = following, wait
+            place += 1
+
+
 def place(roles: Roles) -> list[Node | Region]:
     """The torch calls and regions, in running order."""
     placer = _Placer(roles)
@@ -173,4 +199,5 @@ def place(roles: Roles) -> list[Node | Region]:
     for slot, call in enumerate([*roles.left, None]):
         steps += (sorted(region, key=placer.position.__getitem__) for region in _packed(parts[slot], roles.sources))
         steps += [] if call is None else [call]
+    _delay_waits(steps, roles)
     return steps

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .aten import Kind, Translation, translate
+from .collectives import is_wait, started_by
 from .tensors import SYMBOLS, bytes_of, example, storage_of
 
 _MOST_REPEATED_OPS = 24
@@ -19,7 +20,14 @@ def is_update(node: Node) -> bool:
     return node.target is torch.ops.aten.copy_.default
 
 
+def _is_resize(node: Node) -> bool:
+    """It frees or allocates its operand's storage, though its schema does not say so."""
+    return str(node.target).startswith("inductor.resize_storage_bytes_")
+
+
 def _written_by(node: Node) -> list[Node]:
+    if _is_resize(node):
+        return node.all_input_nodes[:1]
     schema = getattr(node.target, "_schema", None) if isinstance(node.target, torch._ops.OpOverload) else None
     if schema is None or not schema.is_mutable:
         return []
@@ -44,6 +52,8 @@ class Roles:
         self.writes = {node: written for node in self.nodes if (written := {*map(storage_of, _written_by(node))})}
         self.readers: dict[StorageWeakRef | None, list[Node]] = defaultdict(list)
         """Of the storages that are written."""
+        self.in_flight = {node: start for node in self.nodes if is_wait(node) and (start := started_by(node))}
+        """For each wait, its collective."""
         self._written = set().union(*self.writes.values())
         self._sources: dict[Node, tuple[Node, ...]] = {}
         self._inlined_ops: dict[Node, int] = {}
@@ -58,7 +68,9 @@ class Roles:
             if node not in self.fused:
                 self._give_to_torch(node.all_input_nodes)
         for node in (*self.left, *self.owned()) if self._written else ():
-            for storage in {storage_of(each) for each in self.sources(node)} & self._written:
+            # A collective reads its operands until it is waited for.
+            reading = self.in_flight.get(node, node)
+            for storage in {storage_of(each) for each in (*self.sources(node), *self.sources(reading))} & self._written:
                 self.readers[storage].append(node)
 
     def is_view(self, node: Node) -> bool:

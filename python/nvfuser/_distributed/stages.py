@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _C, _active
+from .. import _C
 from .._executor_cache import FusionExecutorCache
-from .._fusion import Fusion
+from .._fusion import Fusion, FusionGuard
 from .collectives import Collective
 from .lowering import Local
 from .nodes import Kind, Node
@@ -122,7 +122,7 @@ class _Cutter:
         made = set(computed)
         taken = [node for node in dict.fromkeys(taken) if node not in made]
         fusion = Fusion()
-        with _active.activated(fusion):
+        with FusionGuard(fusion):
             values = {node: self._declare(fusion, node) for node in taken}
             for node in computed:
                 values[node] = node.detail(*(values[each] for each in node.operands))

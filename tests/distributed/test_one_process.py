@@ -1,0 +1,83 @@
+"""What needs no second rank."""
+
+import pytest
+import torch
+from support import assert_close, run_python, sample
+
+import nvfuser
+import nvfuser_direct
+from nvfuser import ParallelType
+from nvfuser_direct import multidevice
+
+ALONE = multidevice.DeviceMesh([0])
+
+
+def negation(annotate):
+    with nvfuser_direct.FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(y := fd.ops.neg(x))
+        annotate(x, y)
+    return fd
+
+
+def on_mesh(tensor, loop=0, mesh=ALONE, kind=ParallelType.mesh_x):
+    tensor.set_device_mesh(mesh)
+    tensor.axis(loop).parallelize(kind)
+
+
+def test_a_mesh_of_one_rank_needs_no_process_group():
+    fd, x = negation(lambda x, y: on_mesh(x, 1)), sample(3, 4)
+    assert_close(fd.execute([x]), -x)
+    assert [each.axis_sharded_on(ParallelType.mesh_x) for each in fd.fec.get_output_shardings()] == [1]
+    assert (nvfuser.Communicator.instance().rank(), nvfuser.Communicator.instance().size()) == (0, 1)
+    assert fd.fusion != negation(lambda x, y: on_mesh(x, 0)).fusion
+    assert fd.fusion == negation(lambda x, y: on_mesh(x, 1)).fusion
+
+
+@pytest.mark.parametrize(
+    ("message", "annotate"),
+    [
+        ("no tensor has been given a DeviceMesh", lambda x, y: x.axis(0).parallelize(ParallelType.mesh_x)),
+        ("runs on one mesh", lambda x, y: (on_mesh(x), y.set_device_mesh(multidevice.DeviceMesh([1])))),
+        ("has rank 1, but torch.distributed has 1 rank", lambda x, y: on_mesh(x, mesh=multidevice.DeviceMesh([0, 1]))),
+        ("has no dimension for ParallelType.mesh_y", lambda x, y: on_mesh(x, kind=ParallelType.mesh_y)),
+        ("two of its loops are bound to mesh_x", lambda x, y: (on_mesh(x, 0), on_mesh(x, 1))),
+        ("outer part of a split into 1", lambda x, y: on_mesh(x.split(0, 2, inner_split=False))),
+        ("outer part of a split into 1", lambda x, y: on_mesh(x.split(0, 1), 1)),
+        ("split twice only", lambda x, y: on_mesh(x.split(0, 4).outer_split(1, 1), 1)),
+        ("only a logical axis", lambda x, y: on_mesh(x.merge(0))),
+        ("bound to block_x", lambda x, y: (on_mesh(x), y.axis(1).parallelize(ParallelType.block_x))),
+    ],
+)
+def test_a_sharding_that_cannot_run_is_refused(message, annotate):
+    with pytest.raises(RuntimeError, match=message):
+        negation(annotate).execute([sample(3, 4)])
+
+
+@pytest.mark.parametrize("method", ["manual_execute", "validate", "compile_for"])
+def test_nothing_else_passes_over_a_mesh(method):
+    with pytest.raises(RuntimeError, match="device mesh"):
+        getattr(negation(lambda x, y: on_mesh(x)), method)([sample(3, 4)])
+
+
+def test_device_mesh():
+    mesh, x = multidevice.DeviceMesh(torch.arange(6).view(2, 3)), torch.arange(8).view(2, 4)
+    assert (mesh.size, mesh.shape, repr(mesh)) == (6, [2, 3], "DeviceMesh([[0, 1, 2], [3, 4, 5]])")
+    assert [mesh.shard_tensor(x, -1, rank).tolist() for rank in (4, 2, 9)] == [[[2, 3], [6, 7]], [[], []], [[], []]]
+    for devices in ([], [0, 0], [-1], [0.5], 3):
+        with pytest.raises(RuntimeError, match="DeviceMesh: "):
+            multidevice.DeviceMesh(devices)
+    with pytest.raises(TypeError, match="DeviceMesh: expected a list"):
+        multidevice.DeviceMesh("01")
+    with pytest.raises(TypeError, match="set_device_mesh: expected an nvfuser DeviceMesh"):
+        negation(lambda x, y: x.set_device_mesh([0]))
+    with pytest.raises(RuntimeError, match="axis 2 is out of range"):
+        mesh.shard_tensor(x, 2)
+
+
+def test_importing_loads_nothing_distributed():
+    script = """
+        import sys, nvfuser, nvfuser_direct
+        print([name for name in sys.modules if name.startswith(("torch.distributed.tensor", "nvfuser._distributed"))])
+    """
+    assert run_python(script).stdout == "[]\n"
