@@ -26,6 +26,8 @@ def _private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NVFUSER_CACHE_DIR", str(tmp_path_factory.mktemp("kernel_cache")))
         patch.setenv("NVFUSER_ENABLE", "emulate" if DEVICE == "cpu" else "")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         patch.delenv("NVFUSER_DISABLE", raising=False)
         yield
 

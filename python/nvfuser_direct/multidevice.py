@@ -39,7 +39,7 @@ def execute_with_dtensors(fd: _definition.Definition, in_dtensors: Sequence[_typ
 
 def shard_tensor(tensor: torch.Tensor, tv: _C.TensorView) -> torch.Tensor:
     """A dense copy of what this rank holds of `tensor`, if that is sharded as `tv` has been."""
-    from nvfuser._distributed.annotations import layout_of
+    from nvfuser._distributed.pins import layout_of
 
     if not isinstance(tv, _C.TensorView):
         raise TypeError(f"shard_tensor: tv must be a TensorView, but got {type(tv).__name__}")

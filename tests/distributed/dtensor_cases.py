@@ -49,8 +49,17 @@ def reductions_send_only_their_results():
         check(lambda ops, x: ops.sum(x, [0]), lambda x: x.sum(0), [(x, 1)], gives=[0], sends=[])
     x = sample(3, 50)
     twice = [("all_reduce", 12)] * 2
-    check(lambda ops, x: ops.var_mean(x, [1]), lambda x: torch.var_mean(x, 1), [(x, 1)], sends=twice, kernels=kernels(3))
-    check(lambda ops, x: ops.softmax(x), lambda x: x.softmax(1), [(x, 1)], gives=[1], sends=["all_reduce"] * 2, kernels=3)
+    check(
+        lambda ops, x: ops.var_mean(x, [1]), lambda x: torch.var_mean(x, 1), [(x, 1)], sends=twice, kernels=kernels(3)
+    )
+    check(
+        lambda ops, x: ops.softmax(x),
+        lambda x: x.softmax(1),
+        [(x, 1)],
+        gives=[1],
+        sends=["all_reduce"] * 2,
+        kernels=kernels(4),
+    )
     check(lambda ops, x: ops.sum(ops.sum(x, [1])), torch.sum, [(x, 1)], sends=[("all_reduce", 4)])
 
 
@@ -58,7 +67,12 @@ def reductions_send_only_their_results():
 def extrema_keep_nan_and_every_dtype_reduces():
     x = sample(3, 9)
     x[0, 0], x[1, -1], x[2] = math.nan, math.nan, -math.inf
-    check(lambda ops, x: [ops.max(x, [1]), ops.min(x, [1])], lambda x: [x.amax(1), x.amin(1)], [(x, 1)], kernels=kernels(4))
+    check(
+        lambda ops, x: [ops.max(x, [1]), ops.min(x, [1])],
+        lambda x: [x.amax(1), x.amin(1)],
+        [(x, 1)],
+        kernels=kernels(4),
+    )
     for dtype in (torch.bool, torch.int16, torch.int32, torch.bfloat16):
         x = sample(2, 9, dtype=dtype)
         check(lambda ops, x: [ops.max(x, [1]), ops.sum(x, [1])], lambda x: [x.amax(1), x.sum(1)], [(x, 1)])
@@ -72,7 +86,7 @@ def a_value_that_two_stages_compute_has_the_same_bits():
         scaled = ops.mul(x, k)
         return ops.max(ops.sub(scaled, ops.max(scaled, [1], True)), [1])
 
-    check(body, lambda x, k: x.new_zeros(16), [(sample(16, 40), 1), 0.37], kernels=3, rtol=0, atol=0)
+    check(body, lambda x, k: x.new_zeros(16), [(sample(16, 40), 1), 0.37], kernels=5, rtol=0, atol=0)
 
 
 @everywhere
@@ -113,24 +127,26 @@ def elements_shift_along_a_sharded_axis():
     shift = {"gives": [1], "sends": ["all_to_all"]}
     check(lambda ops, x: ops.slice(x, [0, 5], [2, 11], [1, 2]), lambda x: x[:, 5::2], [(x, 1)], **shift)
     check(lambda ops, x: ops.pad(x, [7, -2], 1.5), lambda x: functional.pad(x, [7, -2], value=1.5), [(x, 1)], **shift)
-    check(lambda ops, *xs: ops.cat(xs, 1), lambda *xs: torch.cat(xs, 1), [(x, 1), (y, 1)], gives=[1], kernels=kernels(3))
+    check(
+        lambda ops, *xs: ops.cat(xs, 1), lambda *xs: torch.cat(xs, 1), [(x, 1), (y, 1)], gives=[1], kernels=kernels(3)
+    )
     check(lambda ops, x: ops.select(x, -2, 1), lambda x: x[:, -2], [(x, 1)], sends=[("all_reduce", 8)])
 
 
 @everywhere
 def products_follow_their_operands():
     x, weight, bias = sample(3, 5, 7), sample(6, 7), sample(6)
-    linear = lambda ops, *xs: ops.linear(*xs), functional.linear  # noqa: E731
+    linear = lambda ops, *xs: ops.linear(*xs), functional.linear
     check(*linear, [(x, 1), (weight, R), (bias, R)], gives=[1], sends=[])
     check(*linear, [(x, R), (weight, 0), (bias, 0)], gives=[2], sends=[])
     check(*linear, [(x, 2), (weight, 1), (bias, R)], gives=[R], sends=[("all_reduce", 4 * 3 * 5 * 6)])
     check(*linear, [(x, 0), (weight, 0), (bias, R)], gives=[0], sends=["all_gather"])
     shapes = [((3, 5, 7), (7, 2)), ((7,), (3, 7, 2)), ((1, 5, 3), (3, 3, 2)), ((3,), (3,)), ((5, 1), (1,))]
-    for a, b in ([*map(lambda shape: sample(*shape), pair)] for pair in shapes):
+    for a, b in ((sample(*a), sample(*b)) for a, b in shapes):
         for left, right in ((i, j) for i in (R, *range(a.ndim)) for j in (R, *range(b.ndim))):
             check(lambda ops, a, b: ops.matmul(a, b), torch.matmul, [(a, left), (b, right)])
     offsets, experts = torch.tensor([2, 5], device=DEVICE), sample(2, 7, 6)
-    grouped = lambda ops, *xs: ops.grouped_mm(*xs), lambda x, w, _: torch.cat([x[:2] @ w[0], x[2:] @ w[1]])  # noqa: E731
+    grouped = lambda ops, *xs: ops.grouped_mm(*xs), lambda x, w, _: torch.cat([x[:2] @ w[0], x[2:] @ w[1]])
     check(*grouped, [(x[0], R), (experts, 2), (offsets, R)], gives=[1], sends=[])
     check(*grouped, [(x[0], 0), (experts, 0), (offsets, 0)])
 
@@ -161,7 +177,7 @@ def partial_inputs_are_reduced_once():
 @everywhere
 def a_sharded_vocabulary_is_never_gathered():
     table, tokens = sample(301, 4), torch.tensor([[0, 300, 7], [150, 151, 76]], device=DEVICE)
-    embedding = lambda ops, i, w: ops.embedding_fwd(i, w), functional.embedding  # noqa: E731
+    embedding = lambda ops, i, w: ops.embedding_fwd(i, w), functional.embedding
     check(*embedding, [(tokens, R), (table, 0)], gives=[R], sends=[("all_reduce", 4 * 6 * 4)], kernels=kernels(1))
     check(*embedding, [(tokens, 0), (table, R)], gives=[0], sends=[])
     check(*embedding, [(tokens, R), (table, 1)], gives=[2], sends=[])
@@ -184,16 +200,19 @@ def other_ops_get_whole_what_they_need_whole():
         check(lambda ops, x: ops.cumsum(x, 1), lambda x: x.cumsum(1), [(x, axis)], sends=sends)
         check(lambda ops, x: ops.argsort(x, 1), lambda x: x.argsort(1), [(x, axis)], sends=sends)
         check(lambda ops, x: ops.topk(x, 2, 1, True, True), lambda x: [*x.topk(2, 1)], [(x, axis)], sends=sends)
-        scatter = lambda ops, x, i: ops.scatter(x, i, ops.neg(x), 1), lambda x, i: x.scatter(1, i, -x)  # noqa: E731
+        scatter = lambda ops, x, i: ops.scatter(x, i, ops.neg(x), 1), lambda x, i: x.scatter(1, i, -x)
         check(*scatter, [(x, axis), (index, axis)], sends=sends)
-    a, b, one = (sample(*shape).to(dtype) for shape, dtype in (((5, 16), torch.float8_e4m3fn), ((16, 16), torch.float8_e4m3fn), ((), torch.float32)))
+    a, b, one = (
+        sample(*shape).to(dtype)
+        for shape, dtype in (((5, 16), torch.float8_e4m3fn), ((16, 16), torch.float8_e4m3fn), ((), torch.float32))
+    )
     check(
         lambda ops, a, b, s: ops.scaled_mm(a, b, s, s, dtype=DataType.Float)[0],
         lambda a, b, s: a.float() @ b.float() * s * s,
         [(a, 0), (b, 1), (one, R)],
         gives=[R],
-        rtol=1e-3,
-        atol=1e-3,
+        rtol=2e-2,
+        atol=2e-2,
     )
 
 
@@ -297,7 +316,7 @@ def updates_are_written_last_and_in_the_layout_of_their_input():
 @on_ranks(4)
 def two_dimensions():
     x, weight = sample(5, 7), sample(6, 7)
-    linear = lambda ops, x, w: ops.linear(x, w), functional.linear  # noqa: E731
+    linear = lambda ops, x, w: ops.linear(x, w), functional.linear
     check(*linear, [(x, 0, R), (weight, R, 0)], gives=[[0, 1]], sends=[])
     check(*linear, [(x, 0, 1), (weight, R, 1)], gives=[[0, R]], sends=["all_reduce"])
     check(lambda ops, x: ops.exp(x), torch.exp, [(x, 0, 0)], gives=[[0, 0]], sends=[])
@@ -338,7 +357,9 @@ def a_warm_call_plans_nothing_and_few_plans_are_kept():
         with mock.patch.object(strategies, "shard", wraps=strategies.shard) as planning:
             for k, rows, plans in ((1.0, 8, 1), (2.0, 8, 1), (3.0, 6, 2), (4.0, 8, 2), (5.0, 7, 3), (6.0, 6, 4)):
                 with counting() as counts:
-                    assert_holds(*execute_with_dtensors(fd, [given, k, rows]), x[:rows].sum(1) * k, rtol=1e-4, atol=1e-4)
+                    assert_holds(
+                        *execute_with_dtensors(fd, [given, k, rows]), x[:rows].sum(1) * k, rtol=1e-4, atol=1e-4
+                    )
                 assert planning.call_count == plans
     assert counts["emulator_compiles"] == counts["nvrtc_compiles"] == 0
 

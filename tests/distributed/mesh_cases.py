@@ -111,7 +111,7 @@ def ranks_add_up_sizes_that_are_not_declared():
         assert_close(fd.execute([multidevice.shard_tensor(x, given)]), x.mean(0))
         assert_holds(*execute_with_dtensors(fd, [placed(x, 0)]), x.mean(0))
     if ranks() > 1:
-        with pytest.raises(RuntimeError, match=r"input 0: the ranks hold \[1, 2.* of axis 0, but torch.chunk cuts"):
+        with pytest.raises(RuntimeError, match=r"input 0: the ranks hold \[1, 2.* of axis 0, not .* as torch.chunk"):
             fd.execute([sample(1 + dist.get_rank(), 3)])
     # An equal definition without a mesh does not share its executor.
     assert_close(_column_means(None)[0].execute([x * dist.get_rank()]), x.mean(0) * dist.get_rank())

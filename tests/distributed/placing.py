@@ -105,7 +105,9 @@ def check(body, expected, inputs, *, gives=None, sends=None, kernels=None, **tol
         wanted = [[Shard(each) if isinstance(each, int) else each for each in as_list(layout)] for layout in gives]
         assert [list(output.placements) for output in outputs] == wanted, [output.placements for output in outputs]
     if sends is not None and ranks() > 1:
-        assert [call if isinstance(s, tuple) else call[0] for call, s in zip(calls, sends, strict=False)] == sends, calls
+        assert [call if isinstance(s, tuple) else call[0] for call, s in zip(calls, sends, strict=False)] == sends, (
+            calls
+        )
         assert len(calls) == len(sends), calls
     if kernels:
         # The last ranks may have nothing to compute.

@@ -1,6 +1,5 @@
 """The fuzzer's graphs, on inputs that are placed at random. NVFUSER_TEST_GRAPHS=FIRST:LAST runs other seeds."""
 
-import contextlib
 import itertools
 import os
 import random
@@ -10,11 +9,10 @@ from fuzz import bounds
 from fuzz.check import _compare
 from fuzz.generator import generate
 from fuzz.inputs import View
-from support import DEVICE, counting, define, shrunken_target
+from support import DEVICE, counting, shrunken_target
 from torch.distributed.tensor import Partial, Shard
 
 from nvfuser import DataType, FusionDefinition
-from nvfuser._distributed import annotations
 from nvfuser_direct import execute_with_dtensors
 
 from .placing import R, assert_holds, line, part_of, placed, ranks, square, without_kernels

@@ -1,6 +1,6 @@
 """Starts a group of ranks once, and runs many cases in it. To run some by hand, from `tests`:
 
-    python -m distributed.ranks RANKS [PART_OF_A_NAME ...]
+python -m distributed.ranks RANKS [PART_OF_A_NAME ...]
 """
 
 import contextlib
@@ -64,13 +64,18 @@ def run_group(count, backend="gloo", wanted=()):
             call = f"from distributed.ranks import _run_cases; _run_cases{(folder, backend, rank, count, wanted)}"
             output = stack.enter_context(log.open("w"))
             command = [sys.executable, "-X", "faulthandler", "-c", call]
-            processes.append(stack.enter_context(subprocess.Popen(command, env=variables, stdout=output, stderr=output)))
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, env=variables, stdout=output, stderr=output))
+            )
             stack.callback(processes[-1].kill)
         deadline = time.monotonic() + SECONDS
         while True:
             codes = [process.poll() for process in processes]
             if any(codes) or time.monotonic() > deadline:
-                reports = (f"--- rank {rank}, exit code {codes[rank]}\n{log.read_text()[-5000:]}" for rank, log in enumerate(logs))
+                reports = (
+                    f"--- rank {rank}, exit code {codes[rank]}\n{log.read_text()[-5000:]}"
+                    for rank, log in enumerate(logs)
+                )
                 raise AssertionError("\n".join(["a rank failed" if any(codes) else "the ranks hung", *reports]))
             if None not in codes:
                 return logs[0].read_text()

@@ -39,7 +39,7 @@ def test_a_mesh_of_one_rank_needs_no_process_group():
     [
         ("no tensor has been given a DeviceMesh", lambda x, y: x.axis(0).parallelize(ParallelType.mesh_x)),
         ("runs on one mesh", lambda x, y: (on_mesh(x), y.set_device_mesh(multidevice.DeviceMesh([1])))),
-        ("has rank 1, but torch.distributed has 1 rank", lambda x, y: on_mesh(x, mesh=multidevice.DeviceMesh([0, 1]))),
+        ("has rank 1, but torch.distributed's last is 0", lambda x, y: on_mesh(x, mesh=multidevice.DeviceMesh([0, 1]))),
         ("has no dimension for ParallelType.mesh_y", lambda x, y: on_mesh(x, kind=ParallelType.mesh_y)),
         ("two of its loops are bound to mesh_x", lambda x, y: (on_mesh(x, 0), on_mesh(x, 1))),
         ("outer part of a split into 1", lambda x, y: on_mesh(x.split(0, 2, inner_split=False))),

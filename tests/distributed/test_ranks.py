@@ -1,9 +1,14 @@
 """The cases of this folder, in groups of processes."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch.distributed as dist
 
-from .ranks import run_group
+from .ranks import SECONDS, run_group
 
 
 @pytest.mark.parametrize("count", [2, 4])
@@ -15,3 +20,18 @@ def test_gloo(count):
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch has no NCCL")
 def test_nccl_with_one_rank():
     assert "passed" in run_group(1, "nccl")
+
+
+def test_the_example_under_torchrun():
+    example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
+    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, example]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as torchrun:
+        try:
+            printed, _ = torchrun.communicate(timeout=SECONDS)
+        finally:
+            torchrun.terminate()  # which ends its ranks, as killing it would not
+    assert torchrun.returncode == 0
+    assert "rank 0 has 51 of 101 rows, from 3 kernels" in printed
+    assert "rank 1 has 50 of 101 rows, from 3 kernels" in printed

@@ -44,6 +44,7 @@ class Collective:
 
     def start(self, operand: Tensor, is_spare: bool, group: Any) -> tuple[Tensor, Any]:
         """The result, and the work to wait for if there is any. A spare operand may be overwritten."""
+        operand = operand.detach()
         if self.name == "all_reduce" and not is_spare:
             operand = operand.clone(memory_format=torch.contiguous_format)
         operand = operand.resolve_conj().resolve_neg().contiguous()
@@ -58,7 +59,7 @@ class Collective:
             return result, _named(self.name)(_reals(result), _reals(operand), reduction, **options)
         if self.name == "all_gather":
             return result, _named(self.name)(_bytes(result), _bytes(operand), **options)
-        splits = [[count * operand.itemsize for count in each] for each in self.splits or ()]
+        splits: Any = [[count * operand.itemsize for count in each] for each in self.splits or ()]
         return result, dist.all_to_all_single(_bytes(result), _bytes(operand), *splits, **options)
 
 
@@ -67,6 +68,6 @@ def gather_numbers(numbers: Sequence[int], device: torch.device, group: Any) -> 
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph cannot capture ranks that exchange sizes; declare the sizes of sharded axes")
     own = torch.tensor(numbers, dtype=torch.int64, device=device)
-    gathered = own.new_empty(group.size() * len(numbers))
+    gathered = own.new_empty(dist.get_world_size(group) * len(numbers))
     _named("all_gather")(gathered, own, group=group)
-    return gathered.view(group.size(), -1).tolist()
+    return gathered.view(-1, len(numbers)).tolist()

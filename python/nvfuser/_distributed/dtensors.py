@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed import tensor as dt
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from .._executor_cache import FusionExecutorCache
 from .._meshes import DeviceMesh
 from .groups import require_ascending
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard
-from .plans import Whole
+from .plans import Result, Whole
 from .runner import ShardedRunner, flattened
 
 _PARTIAL_OPS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "min": "min"}
@@ -38,12 +39,6 @@ def _layout(x: dt.DTensor) -> Layout | None:
     return tuple(layout) if is_in_order and not is_mixed else None
 
 
-@functools.lru_cache(1024)
-def _placements(layout: Layout) -> tuple[dt.Placement, ...]:
-    return tuple(dt.Shard(each.axis) if isinstance(each, Shard) else dt.Replicate() for each in layout)
-
-
-@functools.lru_cache(4096)
 def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Shape:
     """In the shard's order, and with its gaps and repeats, since torch takes views of it by these."""
     if 0 in local_shape:
@@ -57,6 +52,14 @@ def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Sh
             local_dense = local_strides[axis] * local_shape[axis]
         dense = max(dense, strides[axis] * shape[axis])
     return tuple(strides)
+
+
+@functools.lru_cache(4096)
+def _spec(_identity: int, mesh: Any, output: Result, local_shape: Shape, local_strides: Shape) -> DTensorSpec:
+    """`from_local` costs more than all the rest of a call. Equal meshes may have different process groups."""
+    placements = tuple(dt.Shard(each.axis) if isinstance(each, Shard) else dt.Replicate() for each in output.layout)
+    strides = _whole_strides(output.shape, local_shape, local_strides)
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(output.shape), strides, output.dtype))
 
 
 @functools.lru_cache(64)
@@ -112,12 +115,12 @@ def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTe
         if isinstance(given[position], dt.DTensor):
             torch.autograd.graph.increment_version(given[position])
 
-    outputs = []
+    outputs: list[Any] = []
     for local, output in zip(results, plan.outputs, strict=True):
         if output.written_input is not None and isinstance(given[output.written_input], dt.DTensor):
             outputs.append(given[output.written_input])
         else:
-            strides = _whole_strides(output.shape, local.shape, local.stride())
-            placements, shape = _placements(output.layout), torch.Size(output.shape)
-            outputs.append(dt.DTensor.from_local(local, mesh, placements, shape=shape, stride=strides))
+            local = local.to(device)  # a CPU scalar may have been passed on
+            spec = _spec(id(mesh), mesh, output, local.shape, local.stride())
+            outputs.append(dt.DTensor(local.detach() if local.requires_grad else local, spec, requires_grad=False))
     return outputs

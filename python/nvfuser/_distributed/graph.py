@@ -96,6 +96,10 @@ def deciding_scalars(fusion: _C.Fusion) -> set[tuple[bool, int]]:
     return deciding
 
 
+def cpu_scalars(fusion: _C.Fusion) -> set[int]:
+    return {i for i, val in enumerate(fusion.inputs()) if isinstance(val, TensorView) and val.is_cpu_scalar()}
+
+
 def _computed(op: Op) -> Any:
     operands = [_scalar(each.number, each.dtype, torch.device("cpu")) for each in op.operands]
     return compute(op.name, op.attributes, operands, TO_TORCH[op.results[0].dtype]).item()
@@ -103,10 +107,11 @@ def _computed(op: Op) -> Any:
 
 def _before_rfactor(expr: _C.Expr) -> tuple[list[_C.Val], list[int]]:
     """A reduction's operand and axes. Each rank reduces its own part first anyway."""
-    partial = expr.input(0)
-    if isinstance(partial, TensorView) and partial.has_root() and (first := partial.definition()) is not None:
-        return first.inputs(), [axis for axis, each in enumerate(partial.get_root_domain()) if each.is_reduction()]
-    return [partial], expr.attributes()
+    operand, axes = expr.input(0), expr.attributes()
+    while isinstance(operand, TensorView) and operand.has_root() and (first := operand.definition()) is not None:
+        axes = [axis for axis, each in enumerate(operand.get_root_domain()) if each.is_reduction()]
+        operand = first.input(0)
+    return [operand], axes
 
 
 def _needed(ops: list[Op], roots: Sequence[Value]) -> list[Op]:
@@ -150,6 +155,8 @@ def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -
             continue
         if name in REDUCTIONS:
             operands, attributes = _before_rfactor(expr)
+        if any(isinstance(each, TensorView) and each.has_root() for each in operands):
+            raise RuntimeError(f"{name}: on shards, only its own reduction can read the result of rfactor")
         numbers = [value_of(each).number for each in sizes]
         ops.append(Op(name, [*map(value_of, operands)], [*map(value_of, expr.outputs())], attributes, numbers))
         if identity(result) in deciding:
@@ -164,6 +171,5 @@ def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -
     for output, val in zip(outputs, fusion.outputs(), strict=True):
         if isinstance(val, TensorView) and val.has_allocation() and identity(val) not in positions:
             output.memory_order = val.memory_order()
-    on_cpu = {i for i, val in enumerate(fusion.inputs()) if isinstance(val, TensorView) and val.is_cpu_scalar()}
     roots = [output.value for output in outputs] + [value for value, _ in updates]
-    return Graph(declared, _needed(ops, roots), outputs, updates, on_cpu, fusion.random_draws())
+    return Graph(declared, _needed(ops, roots), outputs, updates, cpu_scalars(fusion), fusion.random_draws())

@@ -70,6 +70,7 @@ class _Call:
 def _unchanged(call: _Call) -> Node:
     """An op that does to a shard what it does to the whole."""
     name, axes, shape, dtype = call.op.name, call.op.attributes, call.shape(), call.op.results[0].dtype
+    make: Any
     if name in ELEMENTWISE:
         make = functools.partial(_C.ops.cast, dtype) if name == "cast" else functools.partial(apply, name)
         return call.node(Kind.CHEAP if name in _EXACT else Kind.DEAR, make)

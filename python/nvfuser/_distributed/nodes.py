@@ -1,4 +1,4 @@
-"""What one rank does, as a graph over its own shards. Every rank's graph has the same collectives, at the same depths."""
+"""What one rank does, as a graph over its own shards. Every rank's has the same collectives, at the same depths."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Result(NamedTuple):
 class Plan:
     program: stages.Program
     local_shapes: list[tuple[int, Shape]]
-    """Of the tensor arguments, by position."""
+    """Of the arguments that are on the device, by position."""
     outputs: list[Result]
     draws: int
     has_dropout: bool
@@ -54,16 +54,18 @@ class Plan:
         for position, shape in self.local_shapes:
             if arguments[position].shape != shape:
                 raise RuntimeError(
-                    f"input {position}: expected this rank's shard to have sizes {list(shape)}, as torch.chunk cuts it, "
+                    f"input {position}: expected this rank's shard to have sizes {list(shape)}, as torch.chunk cuts, "
                     f"but got {list(arguments[position].shape)}"
                 )
+            if arguments[position].device != device:
+                raise RuntimeError(f"input {position} is on {arguments[position].device}, but this rank is on {device}")
         seed, offset = self._random_state(device, group) if self.draws or self.has_dropout else (0, 0)
-        slots = [*arguments, seed, offset, *self.program.slots]
+        slots: list[Any] = [*arguments, seed, offset, *self.program.slots]
         with _generator_at(seed, offset + self.draws, device) if self.has_dropout else nullcontext():
             for stage in self.program.stages:
                 _run_stage(stage, slots, device, group, execute)
         results = (slots[slot] for slot in self.program.outputs)
-        return [next(results) if position is None else arguments[position] for *_, position in self.outputs]
+        return [next(results) if each.written_input is None else arguments[each.written_input] for each in self.outputs]
 
     def absent_outputs(self, device: torch.device) -> list[Tensor]:
         """For a rank outside the mesh."""
@@ -135,7 +137,7 @@ def make_plan(
     shared = {dim for choice in drawing for dim, each in enumerate(choice.strategies) if each is None}
     return Plan(
         stages.cut(local, whole.cpu_scalars, options),
-        [(node.detail, node.shape) for node in local.inputs if node.is_tensor],
+        [(node.detail, node.shape) for node in local.inputs if node.is_tensor and node.detail not in whole.cpu_scalars],
         [
             Result(each.value.shape, TO_TORCH[each.value.dtype], layout, each.written_input)
             for each, layout in zip(whole.outputs, sharded.outputs, strict=True)

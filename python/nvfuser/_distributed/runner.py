@@ -15,11 +15,11 @@ from .._devices import Device, device_of_run
 from .._fusion import Fusion
 from .._meshes import Sharding
 from .._record import identity, literal
-from . import annotations
 from .collectives import gather_numbers
-from .graph import deciding_scalars
-from .groups import groups_of, require_ascending
+from .graph import cpu_scalars, deciding_scalars
+from .groups import place_in, require_ascending
 from .layouts import Grid, Layout, Shard, chunks
+from .pins import read_pins, without_mesh
 from .plans import Execute, Plan, Whole, make_plan
 
 _PLANS_KEPT = 256
@@ -33,8 +33,8 @@ def flattened(inputs: Sequence[Any]) -> list[Any]:
 
 class ShardedRunner:
     def __init__(self, fusion: Fusion, options: _C.Options) -> None:
-        self.mesh, pins = annotations.read(fusion)
-        whole = annotations.without_mesh(fusion)
+        self.mesh, pins = read_pins(fusion)
+        whole = without_mesh(fusion)
         self.plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(make_plan, whole, pins, options))
         self.latest: Plan | None = None
         if self.mesh is not None:
@@ -43,6 +43,7 @@ class ShardedRunner:
         self._deciding = {position for position, each in enumerate(whole.inputs()) if identity(each) in deciding}
         positions = {identity(each): position for position, each in enumerate(whole.inputs())}
         self.written = {positions[identity(target)] for _, target in whole.updates()}
+        self._cpu_scalars = cpu_scalars(whole)
         #: By position, the layout of each input that has one, and its declared sizes.
         self._sharded = {
             position: (pins[each.name()], [axis.extent().value() for axis in each.dims()])
@@ -60,7 +61,7 @@ class ShardedRunner:
         """Each tensor is this rank's part, if it has been annotated, and otherwise whole."""
         assert self.mesh is not None
         arguments = flattened(inputs)
-        coordinate, groups = groups_of(self.mesh)
+        coordinate, groups = place_in(self.mesh)
         grid = Grid(tuple(self.mesh.shape), coordinate or (0,) * len(self.mesh.shape))
         place = self._device(arguments, device)
         shapes = self._whole_shapes(arguments, grid, place, groups if coordinate else None)
@@ -89,8 +90,8 @@ class ShardedRunner:
         return self._sharded[position][0] if position in self._sharded else grid.replicated
 
     def _device(self, arguments: Sequence[Any], device: Device) -> torch.device:
-        tensors = (each for each in arguments if isinstance(each, Tensor) and (each.ndim or not each.is_cpu))
-        found = next(tensors, None)
+        placed = (each for position, each in enumerate(arguments) if position not in self._cpu_scalars)
+        found = next((each for each in placed if isinstance(each, Tensor)), None)
         if device is None and found is not None:
             return found.device
         return device_of_run(Fusion(), [], "cuda" if device is None and torch.cuda.is_available() else device)
@@ -118,6 +119,6 @@ class ShardedRunner:
                 shapes[position][axis] = sum(sizes)
                 if sizes != (expected := [len(each) for each in chunks(sum(sizes), len(sizes))]):
                     raise RuntimeError(
-                        f"input {position}: the ranks hold {sizes} of axis {axis}, but torch.chunk cuts it into {expected}"
+                        f"input {position}: the ranks hold {sizes} of axis {axis}, not {expected} as torch.chunk cuts"
                     )
         return shapes

@@ -52,7 +52,7 @@ def _worth_repeating(ordered: Sequence[Node]) -> set[Node]:
     traffic: dict[Node, int] = {}
     repeated = set()
     for node in ordered:
-        traffic[node] = node.bytes * (1 if node.kind in _GIVEN else 2)
+        traffic[node] = node.bytes * (1 if node.kind in _GIVEN else 2) if node.is_tensor else 0
         again = sum(traffic[each] for each in set(node.operands))
         if node.kind in (Kind.VIEW, Kind.SCALAR) or (node.kind == Kind.CHEAP and again < traffic[node]):
             repeated.add(node)

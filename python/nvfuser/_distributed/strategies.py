@@ -13,7 +13,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from .graph import Graph, Op, Value
+from .. import _library
+from .graph import REDUCTIONS, Graph, Op, Value
 from .layouts import Grid, Layout, Partial, Placement, Shard, chunks
 from .rules import rule_for
 
@@ -108,6 +109,9 @@ class _Dimension:
 
     def choose_again(self, choice: Choice) -> None:
         current = choice.strategies[self.dim]
+        is_heavy = choice.op.name in REDUCTIONS or choice.op.name in _library.FUNCTIONS
+        if is_heavy and isinstance(current, Split) and not self._cost_of_operands(choice, current, is_shared=False):
+            return  # the user has divided this work so
         self._ask(choice, current, -1)
         # A rank need not compute what none of its users read.
         asks = {(position, ask) for position, each in enumerate(choice.op.results) for ask in +self.asked[each]}
@@ -127,7 +131,7 @@ class _Dimension:
         shards = ((position, each) for position, each in enumerate(held) if isinstance(each, Shard))
         found += filter(None, (choice.split_like(False, *each, self.ranks) for each in shards))
         found.append(None)
-        if any(held):
+        if any(isinstance(each, Shard) for each in held):
             labels = (label for label, most in choice.pieces.items() if most >= self.ranks)
             found += (Split(label, choice.pieces[label]) for label in labels if label not in choice.rule.shifted)
         return [each for each in dict.fromkeys(found) if choice.allows(self.dim, each)]

@@ -55,7 +55,7 @@ def _is_on_mesh(tensor: TensorView) -> bool:
     return any(loop.get_parallel_type() in MESH_TYPES and not loop.is_reduction() for loop in tensor.get_loop_domain())
 
 
-def read(fusion: Fusion) -> tuple[DeviceMesh | None, dict[int, Layout]]:
+def read_pins(fusion: Fusion) -> tuple[DeviceMesh | None, dict[int, Layout]]:
     """Its mesh, and by name the layout of each tensor that has one."""
     tensors = [each for each in fusion.all_tvs() if not each.has_root()]
     meshes = list(dict.fromkeys(fusion._meshes.values()))
