@@ -91,8 +91,8 @@ void bind_transforms(NodeClass<TensorView, Val> tensor) {
       .def("_fusion", &owner_of)
       .def(
           "set_device_mesh",
-          [](TensorView& self, py::handle mesh) { owner_of(self).attr("_set_device_mesh")(&self, mesh); },
-          "mesh"_a, "Place it on these ranks: sharded where a loop is bound to the mesh, and otherwise replicated.");
+          [](TensorView& self, py::handle mesh) { owner_of(self).attr("_set_device_mesh")(&self, mesh); }, "mesh"_a,
+          "Place it on these ranks: sharded where a loop is bound to the mesh, and otherwise replicated.");
 }
 
 void bind_storage(NodeClass<TensorView, Val> tensor) {

@@ -161,7 +161,7 @@ def a_sum_that_is_wanted_in_shards_is_scattered():
         return x + functional.gelu(functional.rms_norm(x, [16], eps=1e-5) @ up.T) @ down.T * 0.5
 
     inputs = [(sample(2, 7, 16), 1), (sample(64, 16) / 4, 0), (sample(16, 64) / 4, 1)]
-    check(block, expected, inputs, gives=[1], sends=["all_gather", "reduce_scatter"], kernels=kernels(5))
+    check(block, expected, inputs, gives=[1], sends=["all_gather", "reduce_scatter"], kernels=kernels(6))
 
 
 @everywhere

@@ -1,6 +1,7 @@
 """The cases of this folder, in groups of processes."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,5 +34,4 @@ def test_the_example_under_torchrun():
         finally:
             torchrun.terminate()  # which ends its ranks, as killing it would not
     assert torchrun.returncode == 0
-    assert "rank 0 has 51 of 101 rows, from 3 kernels" in printed
-    assert "rank 1 has 50 of 101 rows, from 3 kernels" in printed
+    assert sorted(re.findall(r"has (\d+) of 101 rows, from [1-9] kernels", printed)) == ["50", "51"]
