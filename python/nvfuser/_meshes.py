@@ -6,7 +6,6 @@ import math
 import operator
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -128,12 +127,12 @@ class DeviceMesh:
         return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@dataclass(frozen=True)
 class Sharding:
     """How a result lies over a mesh."""
 
-    mesh: DeviceMesh
-    _axes: tuple[int, ...]
+    def __init__(self, mesh: DeviceMesh, axes: Sequence[int]) -> None:
+        self.mesh = mesh
+        self._axes = axes
 
     def axis_sharded_on(self, parallel_type: ParallelType) -> int:
         """The axis that this dimension of the mesh shards, or -1 if the tensor is replicated along it."""
@@ -142,17 +141,9 @@ class Sharding:
         return (*self._axes[::-1], -1, -1)[MESH_TYPES.index(parallel_type)]
 
 
-@dataclass(frozen=True, eq=False)
-class DistributedTensor:
+class DistributedTensor(Sharding):
     """This rank's part of a result, which is `local`, and how the whole lies over a mesh."""
 
-    local: torch.Tensor
-    _sharding: Sharding
-
-    @property
-    def mesh(self) -> DeviceMesh:
-        return self._sharding.mesh
-
-    def axis_sharded_on(self, parallel_type: ParallelType) -> int:
-        """The axis that this dimension of the mesh shards, or -1 if the tensor is replicated along it."""
-        return self._sharding.axis_sharded_on(parallel_type)
+    def __init__(self, local: torch.Tensor, sharding: Sharding) -> None:
+        super().__init__(sharding.mesh, sharding._axes)
+        self.local = local

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses as _dataclasses
 import typing as _typing
 
 from nvfuser import _C, _definition, _enums, _executor_cache, _fusion
@@ -52,11 +51,13 @@ def shard_tensor(tensor: torch.Tensor, tv: _C.TensorView) -> torch.Tensor:
     return mesh._part_of(tensor, axes, Communicator.instance().rank())
 
 
-@_dataclasses.dataclass(slots=True)
 class MultiDeviceExecutorParams:
     """`nccl` stands for the backend of torch's process group, and is the only one."""
 
-    backend_type: _enums.CommunicatorBackend = _enums.CommunicatorBackend.nccl
+    __slots__ = ("backend_type",)
+
+    def __init__(self) -> None:
+        self.backend_type = _enums.CommunicatorBackend.nccl
 
 
 class MultiDeviceExecutor:

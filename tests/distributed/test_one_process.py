@@ -60,6 +60,13 @@ def test_nothing_else_passes_over_a_mesh(method):
         getattr(negation(lambda x, y: on_mesh(x)), method)([sample(3, 4)])
 
 
+def test_another_backend_is_refused():
+    params = multidevice.MultiDeviceExecutorParams()
+    params.backend_type = nvfuser_direct.CommunicatorBackend.ucc
+    with pytest.raises(NotImplementedError, match="ucc is not available"):
+        multidevice.MultiDeviceExecutor(negation(lambda x, y: on_mesh(x)).fusion, params)
+
+
 def test_device_mesh():
     mesh, x = multidevice.DeviceMesh(torch.arange(6).view(2, 3)), torch.arange(8).view(2, 4)
     assert (mesh.size, mesh.shape, repr(mesh)) == (6, [2, 3], "DeviceMesh([[0, 1, 2], [3, 4, 5]])")
