@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import (
     DATA_TYPES,
+    assert_close,
     assert_equal,
     define,
     execute,
@@ -130,6 +131,19 @@ def test_an_index_that_is_sliced_away_or_padded_over_is_not_checked(device):
     x, index = sample(4), torch.tensor([3, 1, 99], device=device)
     outputs = run(lambda ops, x, index: ops.pad(ops.slice(ops.gather(x, index, 0), [0], [2]), [2, 2]), [x, index])
     assert_equal(outputs, pad(x[index[:2]], [2, 2]))
+
+
+def test_windows_on_a_padded_tensor_share_the_loads_of_its_small_operands():
+    def windows(ops, x, scale):
+        padded = ops.pad(ops.mul(x, ops.broadcast(scale, [True, False])), [0, 0, 1, 1])
+        above, below = (ops.slice(padded, [start, 0], [start + 6, 5]) for start in (0, 2))
+        return ops.sub(above, below)
+
+    x, scale = sample(6, 5), sample(5)
+    padded = pad(x * scale, [0, 0, 1, 1])
+    assert_close(run(windows, [x, scale]), padded[:6] - padded[2:])
+    (kernel,) = define(windows, [x, scale]).compile_for([x, scale]).kernels
+    assert sorted(kernel._text.count(f"in_{number}[") for number in (0, 1)) == [1, 2]
 
 
 def test_an_index_out_of_range_is_an_error():

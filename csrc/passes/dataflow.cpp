@@ -86,16 +86,41 @@ class Evaluator {
       known = memo_.find(request);
     }
     if (known != memo_.end()) return known->second;
-    const ValueId value = node.kind == NodeKind::Input || is_anchor_[id]
-                              ? add({.kind = FlowKind::Load,
-                                     .dtype = node.dtype,
-                                     .node = id,
-                                     .index = offset_of(request.at, node.strides),
-                                     .when = request.when,
-                                     .coordinates = request.at})
-                              : compute(id, request.at, request.when);
+    const ValueId value =
+        node.kind == NodeKind::Input || is_anchor_[id] ? load(request) : compute(id, request.at, request.when);
     memo_.emplace(std::move(request), value);
     return value;
+  }
+
+  /// An element that is asked for under several conditions, and is there under any, is loaded once and always.
+  ValueId load(const Request& request) {
+    const Node& node = graph_[request.node];
+    const bool may_share = (!request.when.is_true() || !guarded_loads_.empty()) && is_always_inside(request);
+    if (const auto found = may_share ? guarded_loads_.find({request.node, request.at}) : guarded_loads_.end();
+        found != guarded_loads_.end()) {
+      flow_.values[found->second].when = {};
+      return found->second;
+    }
+    const ValueId value = add({.kind = FlowKind::Load,
+                               .dtype = node.dtype,
+                               .node = request.node,
+                               .index = offset_of(request.at, node.strides),
+                               .when = request.when,
+                               .coordinates = request.at});
+    if (may_share && !request.when.is_true()) guarded_loads_.emplace(Request{request.node, request.at}, value);
+    return value;
+  }
+
+  /// The range of a digit or of a gathered index holds only under its condition.
+  bool is_always_inside(const Request& request) const {
+    const auto is_inside = [&](const Index& coordinate, int64_t extent) {
+      const auto is_plain = [&](const Term& term) {
+        return term.atom->is_symbol() && !gathered_.contains(term.atom->name);
+      };
+      const Range range = coordinate.range();
+      return std::ranges::all_of(coordinate.terms(), is_plain) && range.min >= 0 && range.max < extent;
+    };
+    return std::ranges::equal(request.at, graph_[request.node].shape, is_inside);
   }
 
   ValueId compute(NodeId id, const Coordinates& at, const Condition& when) {
@@ -153,6 +178,8 @@ class Evaluator {
   Dataflow flow_;
   std::unordered_map<NodeId, ValueId> own_;
   std::unordered_map<Request, ValueId, RequestHash> memo_;
+  /// By their requests less the conditions.
+  std::unordered_map<Request, ValueId, RequestHash> guarded_loads_;
   std::unordered_map<std::string, ValueId> gathered_;
 };
 
