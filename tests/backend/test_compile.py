@@ -264,17 +264,42 @@ def test_a_norm_has_one_pass_for_all_its_gradients():
     assert_like_eager(lambda x, *rest: functional.layer_norm(x, [64], *rest), inputs, kernels=3, rtol=1e-3, atol=1e-3)
 
 
-def test_an_odd_side_of_a_large_product_is_padded():
-    class Products(TorchDispatchMode):
-        @classmethod
-        def ignore_compile_internals(cls):
-            return True
+class Watching(TorchDispatchMode):
+    """Shows `see(op, args, result)` the calls that compiled graphs leave to torch."""
 
-        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-                pitches.extend(max(each.stride()) for each in (*args[-2:], result))
-            return result
+    def __init__(self, see):
+        super().__init__()
+        self.see = see
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.see(op, args, result)
+        return result
+
+
+def test_torch_makes_only_the_views_that_its_own_ops_need():
+    def layer(x, gain, weight):
+        x = functional.batch_norm(x, None, None, gain, training=True)
+        return functional.linear(x.flatten(2).flatten(0, 1), weight)
+
+    inputs, views = [leaf(2, 3, 4, 4), leaf(3), leaf(5, 16)], []
+    assert_like_eager(layer, inputs)
+    run = compiled(layer)
+    with Watching(lambda op, *_: op.is_view and op is not torch.ops.aten.detach.default and views.append(op)):
+        result = run(*inputs)
+        torch.autograd.grad(result, inputs, torch.ones_like(result))
+    # An operand of each of the three products, and the rows of `x` and of the gradient of `weight`.
+    assert len(views) <= 5, views
+
+
+def test_an_odd_side_of_a_large_product_is_padded():
+    def note_pitches(op, args, result):
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            pitches.extend(max(each.stride()) for each in (*args[-2:], result))
 
     inputs = [
         sample(*shape, dtype=torch.int32).remainder(2).half().requires_grad_()
@@ -282,7 +307,7 @@ def test_an_odd_side_of_a_large_product_is_padded():
     ]
     function, pitches = compiled(lambda *inputs: functional.linear(*inputs)), []
     assert_like_eager(functional.linear, inputs, wrap=lambda _: function)
-    with Products():
+    with Watching(note_pitches):
         outcome(function, inputs)
     assert len(pitches) == 9
     assert all(pitch % 8 == 0 for pitch in pitches)

@@ -21,6 +21,7 @@ from .precompile import Precompiler
 from .roles import Roles
 from .tensors import example
 from .tuples import split_tuples
+from .views import shorten_chains_of_views
 
 
 class CompiledGraph(OutputCode):
@@ -82,6 +83,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)
+    shorten_chains_of_views(graph)
     roles = Roles(graph)
     written = ListingWriter(module, roles, place(roles))
     for region in written.regions:

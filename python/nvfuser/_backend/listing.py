@@ -16,6 +16,13 @@ from .definitions import RegionWriter, build
 from .placement import Region
 from .roles import Roles, is_update
 
+# The same ops, by routes that parse their arguments in half the time.
+_QUICKER = {
+    **{f"aten.{name}.default": f"torch.{name}" for name in ("mm", "addmm", "bmm", "convolution", "t", "permute")},
+    **{f"aten.{name}.default": f"torch.Tensor.{name}" for name in ("view", "expand", "unsqueeze")},
+    "aten.transpose.int": "torch.transpose",
+}
+
 
 @dataclass
 class Listing:
@@ -92,7 +99,8 @@ class ListingWriter:
         elif node.target is operator.getitem:
             expression = f"{arguments[0]}[{arguments[1]}]"
         else:
-            expression = f"{self._text(node.target, uses)}({', '.join(arguments)})"
+            function = _QUICKER.get(str(node.target)) or self._text(node.target, uses)
+            expression = f"{function}({', '.join(arguments)})"
         self._lines.append(_Line([node], expression, uses))
 
     def _text(self, argument: Any, uses: list[Node]) -> str:

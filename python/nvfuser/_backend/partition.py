@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from .pooling import expand_max_pools
 from .rewriting import forbid_recomputing, insert_traced, replace
 from .tensors import example, is_always, storage_of
+from .views import axis_order, save_bases_of_views
 
 aten = torch.ops.aten
 
@@ -20,11 +21,8 @@ def _respell_views(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target is aten.detach.default:
             node.target = aten.alias.default
-        elif node.target is aten.transpose.int and example(node).ndim:
-            x, first, second = node.args
-            order = list(range(example(node).ndim))
-            order[first], order[second] = order[second], order[first]
-            node.target, node.args = aten.permute.default, (x, order)
+        elif node.target is aten.transpose.int:
+            node.target, node.args = aten.permute.default, (node.args[0], axis_order(node))
 
 
 def _save_what_is_matched(graph: Graph) -> None:
@@ -101,5 +99,6 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     _save_copies_of_inputs(joint.graph)
     expand_max_pools(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    save_bases_of_views(forward, backward, options["num_fwd_outputs"])
     _save_before_overwriting(forward, options["num_fwd_outputs"])
     return forward, backward

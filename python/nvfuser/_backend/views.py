@@ -1,0 +1,79 @@
+"""Making fewer views. In a fusion they are free, but each that torch makes costs the host microseconds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .tensors import example
+
+aten = torch.ops.aten
+
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_KEEPING_ORDER = {*_RESHAPES, aten.alias.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims}
+_PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
+
+
+def axis_order(permutation: Node) -> list[int]:
+    """The argument that `permute` would take in place of this `t`, `transpose` or `permute`."""
+    given: Any = permutation.args[1:]
+    order = list(range(example(permutation).ndim))
+    if permutation.target is aten.permute.default:
+        return [order[axis] for axis in given[0]]
+    if order:
+        first, second = given or (0, -1)
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
+def shorten_chains_of_views(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op != "call_function" or not node.args or not isinstance(inner := node.args[0], Node):
+            continue
+        if node.target in _RESHAPES:
+            while inner.target in _KEEPING_ORDER:
+                inner = inner.all_input_nodes[0]
+            node.update_arg(0, inner)
+        elif node.target in _PERMUTES and inner.target in _PERMUTES and not node.kwargs and not inner.kwargs:
+            base, first = inner.all_input_nodes[0], axis_order(inner)
+            order = [first[axis] for axis in axis_order(node)]
+            node.target, node.args = aten.permute.default, (base, order)
+            if order == sorted(order):
+                # Each result stays an object of its own.
+                node.replace_all_uses_with(base, lambda user: user.op != "output")
+
+
+def _can_move(view: Node, kept: list[Node]) -> bool:
+    is_plain = view.target in _KEEPING_ORDER or view.target in _PERMUTES
+    return is_plain and len(view.all_input_nodes) == 1 and len(view.users) == 1 and view not in kept
+
+
+def save_bases_of_views(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
+    """Views that the forward graph makes only to save them move to the backward graph, where most are fused."""
+    output = forward.graph.output_node()
+    returned: Any = output.args[0]
+    placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    saved = list(returned)
+    for place in range(result_count, len(saved)):
+        placeholder = placeholders.get(saved[place].name)
+        chain = []
+        while placeholder and _can_move(saved[place], returned[:result_count]):
+            chain.append(saved[place])
+            saved[place] = chain[-1].all_input_nodes[0]
+        if placeholder is None or not chain:
+            continue
+        users, remade = list(placeholder.users), placeholder
+        placeholder.meta["val"] = example(saved[place])
+        with backward.graph.inserting_before(next(node for node in backward.graph.nodes if node.op != "placeholder")):
+            for view in reversed(chain):
+                remade = backward.graph.node_copy(view, {view.all_input_nodes[0]: remade}.__getitem__)
+        for user in users:
+            user.replace_input_with(placeholder, remade)
+    output.args = (tuple(saved),)
+    for node in reversed(forward.graph.nodes):
+        if not node.users and (node.target in _KEEPING_ORDER or node.target in _PERMUTES):
+            forward.graph.erase_node(node)
+    forward.recompile()
+    backward.recompile()
