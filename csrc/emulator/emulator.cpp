@@ -34,6 +34,20 @@ std::vector<std::string> compiler_command() {
   return command;
 }
 
+Binary compile(std::vector<std::string> command, const Source& source) {
+  const TemporaryFolder folder;
+  const fs::path file =
+      folder.write("kernel.cpp", fmt::format("{}\n{}\nTWIN_ENTRY({})\n", kPrelude, source.text, source.name));
+  command.insert(command.end(), {file, "-o", folder / "kernel.so"});
+  ++stats().emulator_compiles;
+  const CommandResult result = run_command(command);
+  NVF_REQUIRE(!result.error, "the emulator needs a C++ compiler, but could not run '{}' ({}); install one or set CXX",
+              command[0], result.error.message());
+  if (!result.succeeded)
+    throw CompileError(fmt::format("the emulator could not compile a kernel:\n{}\n{}", result.text, source.text));
+  return {read_file(folder / "kernel.so")};
+}
+
 class Emulator final : public Device {
  public:
   Emulator() : Device(Argument::kCpu, Target::named("sm_90")) {}
@@ -44,21 +58,10 @@ class Emulator final : public Device {
   }
 
  private:
-  std::string toolchain() const override {
-    return fmt::format("{} {:x}", fmt::join(compiler_command(), " "), std::hash<std::string_view>()(kPrelude));
-  }
-
-  Binary compile(const std::string& name, const std::string& source) const override {
-    const TemporaryFolder folder;
-    const fs::path file = folder.write("kernel.cpp", fmt::format("{}\n{}\nTWIN_ENTRY({})\n", kPrelude, source, name));
-    std::vector<std::string> command = compiler_command();
-    command.insert(command.end(), {file, "-o", folder / "kernel.so"});
-    ++stats().emulator_compiles;
-    const CommandResult result = run_command(command);
-    NVF_REQUIRE(!result.error, "the emulator needs a C++ compiler, but could not run '{}' ({}); install one or set CXX",
-                command[0], result.error.message());
-    NVF_REQUIRE(result.succeeded, "the emulator could not compile a kernel:\n{}\n{}", result.text, source);
-    return {read_file(folder / "kernel.so")};
+  Compiler compiler() const override {
+    const std::vector<std::string> command = compiler_command();
+    return {[=] { return fmt::format("{} {:x}", fmt::join(command, " "), std::hash<std::string_view>()(kPrelude)); },
+            [=](const Source& source, const IsAbandoned& /*is_abandoned*/) { return compile(command, source); }};
   }
 
   Launcher load(const std::string& /*name*/, const Binary& binary) const override {
@@ -68,9 +71,10 @@ class Emulator final : public Device {
     const std::shared_ptr<void> library(opened, dlclose);
     EmulatedKernel kernel = nullptr;
     resolve(opened, "an emulated kernel", "emulated_kernel", kernel);
-    return [library, kernel](const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* /*stream*/) {
-      run_grid(kernel, shape, shared_bytes, parameters, stats().kernel_launches);
-    };
+    return
+        [library, kernel](const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, Stream /*stream*/) {
+          run_grid(kernel, shape, shared_bytes, parameters, stats().kernel_launches);
+        };
   }
 };
 

@@ -2,12 +2,16 @@
 
 #include <cstdlib>
 
-// Present when AddressSanitizer is, even if it was only preloaded.
+// Present when their sanitizer is, even if it was only preloaded.
 // NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" {
 [[gnu::weak]] void __sanitizer_start_switch_fiber(void** saved, const void* stack, size_t bytes);
 [[gnu::weak]] void __sanitizer_finish_switch_fiber(void* saved, const void** old_stack, size_t* old_bytes);
 [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void* start, size_t bytes);
+[[gnu::weak]] void* __tsan_get_current_fiber();
+[[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
+[[gnu::weak]] void __tsan_destroy_fiber(void* fiber);
+[[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -33,6 +37,7 @@ void Fiber::prepare(char* stack, size_t bytes, void (*entry)()) {
   stack_ = stack;
   stack_bytes_ = bytes;
   if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(stack, bytes);
+  if (__tsan_create_fiber) own_history_ = {history_ = __tsan_create_fiber(0), __tsan_destroy_fiber};
 #ifdef __x86_64__
   constexpr int kSavedRegisters = 6;
   auto* top = reinterpret_cast<void**>(stack + bytes);
@@ -48,6 +53,10 @@ void Fiber::prepare(char* stack, size_t bytes, void (*entry)()) {
 }
 
 void Fiber::jump(Fiber& other) {
+  if (__tsan_switch_to_fiber) {
+    history_ = __tsan_get_current_fiber();
+    __tsan_switch_to_fiber(other.history_, 0);
+  }
 #ifdef __x86_64__
   nvfuser_switch_stack(&stack_pointer_, other.stack_pointer_);
 #else

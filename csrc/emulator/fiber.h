@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #ifndef __x86_64__
 #include <ucontext.h>
@@ -31,6 +32,9 @@ class Fiber {
   // For AddressSanitizer.
   const void* stack_ = nullptr;
   size_t stack_bytes_ = 0;
+  // For ThreadSanitizer.
+  void* history_ = nullptr;
+  std::unique_ptr<void, void (*)(void*)> own_history_{nullptr, nullptr};
 };
 
 }  // namespace nvfuser::emulator

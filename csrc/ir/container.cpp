@@ -4,6 +4,7 @@
 
 #include "ir/fusion.h"
 #include "ir/require.h"
+#include "ir/size_limits.h"
 #include "ir/well_formed.h"
 
 namespace nvfuser {
@@ -62,6 +63,7 @@ void IrContainer::requireOwned(std::string_view op, const Statement* node) const
 void IrContainer::adopt(std::unique_ptr<Statement> node) {
   node->fusion_ = static_cast<Fusion*>(this);
   if (auto* expr = dynamic_cast<Expr*>(node.get())) {
+    NVF_REQUIRE(names_.exprs < kMostExprs, "{}: a fusion has at most {} operations", expr->opName(), kMostExprs);
     link(expr);
     node->name_ = names_.exprs++;
   } else if (node->isA<TensorView>()) {

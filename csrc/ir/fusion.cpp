@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/require.h"
+#include "ir/size_limits.h"
 
 namespace nvfuser {
 namespace {
@@ -106,6 +107,7 @@ void Fusion::addInput(Val* input) {
   NVF_REQUIRE(!input->definition() && !input->value(), "addInput: {} is computed or constant, so it cannot be an input",
               input->toString());
   NVF_REQUIRE(!input->is_input_, "addInput: {} is an input already", input->toString());
+  NVF_REQUIRE(std::ssize(state_.inputs) < kMostArguments, "addInput: a fusion has at most {} inputs", kMostArguments);
   input->is_input_ = true;
   state_.inputs.push_back(input);
 }
@@ -118,6 +120,8 @@ void Fusion::addOutput(Val* output) {
 void Fusion::addOutputInternal(Val* output) {
   requireOwned("add_output", output);
   NVF_REQUIRE(!output->isA<IterDomain>(), "add_output: expected a tensor or a scalar, but got an axis");
+  NVF_REQUIRE(std::ssize(state_.outputs) < kMostArguments, "add_output: a fusion has at most {} outputs",
+              kMostArguments);
   output->is_output_ = true;
   state_.outputs.push_back(output);
 }

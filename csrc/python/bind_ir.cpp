@@ -1,5 +1,6 @@
 #include "ir/fusion_guard.h"
 #include "ir/require.h"
+#include "ir/size_limits.h"
 #include "ops/alias.h"
 #include "python/bindings.h"
 
@@ -127,6 +128,7 @@ void bind_ir(py::module_& module) {
       .def("print_math", &Fusion::mathToString, "from_outputs_only"_a = true,
            "The IR as text; without the flag, the expressions that no result needs follow.")
       .def("__str__", &Fusion::toString);
+  module.attr("MOST_ARGUMENTS") = kMostArguments;
   module.def("set_active_fusion", &FusionGuard::setCurFusion);
 }
 

@@ -124,9 +124,33 @@ void bind_program(py::module_& module) {
       .def("__str__", &Program::to_string);
 }
 
+void bind_errors(py::module_& module) {
+  // The Python layer adds a script to these two.
+  py::register_local_exception<CompileError>(module, "CompileError", PyExc_RuntimeError);
+  py::register_local_exception<InternalError>(module, "InternalError", PyExc_RuntimeError);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const GpuOutOfMemory& error) {
+      py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), error.what());
+    }
+  });
+}
+
+/// Python's hooks, not pthread_atfork: that would hold a lock that loading a library may need.
+void prepare_for_fork_and_exit() {
+  const py::cpp_function resume(&resume_compiling);
+  py::module_::import("os").attr("register_at_fork")(
+      "before"_a = py::cpp_function(&pause_compiling, py::call_guard<py::gil_scoped_release>()),
+      "after_in_parent"_a = resume, "after_in_child"_a = resume);
+  Py_AtExit(&stop_compiling);
+}
+
 }  // namespace
 
 void bind_runtime(py::module_& module) {
+  bind_errors(module);
+  prepare_for_fork_and_exit();
   bind_options(module);
   bind_program(module);
   py::class_<Executor>(module, "Executor")
@@ -148,6 +172,8 @@ void bind_runtime(py::module_& module) {
   module.def("driver_version", &driver_version);
   module.def("embedded_architectures", &embedded_architectures);
   module.def("cache_directory", [] { return cache_directory().string(); });
+  module.def("forget_kernels", [](int device) { device_at(device).forget_kernels(); });
+  module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
   module.def("stats", [] {
     const Stats& counts = stats();
     return py::dict("kernel_launches"_a = counts.kernel_launches.load(),

@@ -1,5 +1,7 @@
 #include "python/torch_bridge.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "ir/require.h"
@@ -89,6 +91,7 @@ TorchBridge::TorchBridge()
   NVF_REQUIRE(exchange_->header.version.major == DLPACK_MAJOR_VERSION,
               "this torch speaks DLPack {}, but nvfuser was built for {}", exchange_->header.version.major,
               DLPACK_MAJOR_VERSION);
+  NVF_REQUIRE(exchange_->dltensor_from_py_object_no_sync, "this torch does not lend its tensors through DLPack");
   for (const DataTypeInfo& info : dataTypes()) dtypes_.push_back(torch_.attr(info.torch_name));
 }
 
@@ -285,8 +288,21 @@ GeneratorState TorchBridge::reserve_random_draws(int device, int64_t draws) {
 }
 
 void TorchBridge::while_unlocked(const std::function<void()>& work) {
-  const py::gil_scoped_release unlocked;
-  work();
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // Python is exiting, and ends this daemon thread by unwinding it, which would free objects without the GIL.
+    while (true) pause();
+  }
+  if (failure) std::rethrow_exception(failure);
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 }  // namespace nvfuser::python

@@ -8,6 +8,8 @@
 #include <array>
 #include <cerrno>
 #include <optional>
+#include <thread>
+#include <utility>
 #include <vector>
 
 namespace nvfuser {
@@ -15,12 +17,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The running total, locked for as long as this lives. If it cannot be opened, every write scans.
+/// The running total, locked for as long as this lives. If it cannot be opened or locked, the write scans.
 class Usage {
  public:
   explicit Usage(const fs::path& directory)
       : descriptor_(open((directory / "kernels.usage").c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)) {
-    while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) continue;
+    // A process that was stopped while it held the lock must not stop the others.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+    while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      if (std::chrono::steady_clock::now() > deadline) close(std::exchange(descriptor_, -1));
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
   }
   Usage(const Usage&) = delete;
   Usage& operator=(const Usage&) = delete;

@@ -160,6 +160,16 @@ Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const
              : scheduled(read_schedule(fusion, arguments, target), options.compile_params, target, dump);
 }
 
+void check_grids(const Program& program) {
+  for (const Program::Kernel& kernel : program.kernels) {
+    const auto [x, y, z] = kernel.printed.launch.grid;
+    NVF_REQUIRE(
+        x <= INT32_MAX && std::max(y, z) <= kMostGridY,
+        "the tensors are too large: a kernel would need a grid of {} x {} x {} blocks, but the most is {} x {} x {}", x,
+        y, z, INT32_MAX, kMostGridY, kMostGridY);
+  }
+}
+
 void check_shared_memory(const Fusion& fusion, const Program& program) {
   const int64_t expected = fusion.expectedDynamicSmemBytes();
   for (const Program::Kernel& kernel : program.kernels) {
@@ -180,6 +190,7 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
     Dump dump(options);
     dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
     Program program = lowered(fusion, arguments, options, target, lessons, dump);
+    check_grids(program);
     program.load_kernels(device, host);
     if (attempt < kMostAttempts && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
     check_shared_memory(fusion, program);

@@ -3,14 +3,19 @@
 #include "kernel/cuda_printer.h"
 #include "passes/arguments.h"
 #include "plan/target.h"
-#include "runtime/disk_cache.h"
-#include "runtime/host.h"
+#include "runtime/compiling.h"
 #include "runtime/lru_cache.h"
 
 namespace nvfuser {
 
+struct Stream {
+  void* handle = nullptr;
+  /// What is launched goes into a graph, which may run it at any later time.
+  bool is_capturing = false;
+};
+
 using Launcher =
-    std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream)>;
+    std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, Stream stream)>;
 
 struct CompiledKernel {
   /// The kernel alone, and with the device functions that it uses.
@@ -34,15 +39,17 @@ class Device {
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
                                                                  Host& host);
 
+  /// Drops those in memory, as if newer ones had pushed them out.
+  void forget_kernels() { kernels_.clear(); }
+
   /// Makes it this thread's device for as long as the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> activate() { return nullptr; }
   /// Sees memory that was just allocated for a kernel to fill.
   virtual void on_allocation(void* /*data*/, const TensorLayout& /*layout*/) const {}
 
  protected:
-  /// All that decides a binary besides its source. By default, kernels are cubins for the target.
-  virtual std::string toolchain() const;
-  virtual Binary compile(const std::string& name, const std::string& source) const;
+  /// By default, kernels are cubins for the target.
+  virtual Compiler compiler() const;
   /// By default, kernels cannot be launched.
   virtual Launcher load(const std::string& name, const Binary& binary) const;
   /// Null if the device cannot run what nvcc built. Otherwise it fills `binary`.
@@ -51,7 +58,6 @@ class Device {
  private:
   static constexpr size_t kKernelsKept = 2048;
 
-  Binary cached_or_compiled(const std::string& name, const std::string& source) const;
   std::shared_ptr<const CompiledKernel> kept_or_embedded(const kir::PrintedKernel& kernel);
 
   int index_;

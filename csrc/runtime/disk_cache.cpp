@@ -1,5 +1,6 @@
 #include "runtime/disk_cache.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -49,6 +50,21 @@ void mark_used(const fs::path& path) {
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
 }
 
+/// An entry is code that we will run, so it is empty unless it is a plain file of this user's or of root's.
+std::string read_entry(const fs::path& path) {
+  constexpr off_t kMostBytes = 1 << 28;
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return "";
+  std::string entry;
+  if (struct stat file{}; fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) && file.st_size <= kMostBytes &&
+                          (file.st_uid == geteuid() || file.st_uid == 0)) {
+    entry.resize(file.st_size);
+    if (read(descriptor, entry.data(), entry.size()) != file.st_size) entry.clear();
+  }
+  close(descriptor);
+  return entry;
+}
+
 bool publish(const fs::path& directory, std::string_view key, std::string_view entry) {
   std::error_code ignored;
   fs::create_directories(directory.parent_path(), ignored);
@@ -81,7 +97,7 @@ std::optional<Binary> read_cached(std::string_view key) {
   if (directory.empty()) return std::nullopt;
   byte_limit();  // refuses a bad value whether or not this is a hit
   const fs::path path = entry_path(directory, key);
-  const std::string entry = read_file(path);
+  const std::string entry = read_entry(path);
   Header header{};
   if (entry.size() < sizeof header + key.size()) return std::nullopt;
   std::memcpy(&header, entry.data(), sizeof header);

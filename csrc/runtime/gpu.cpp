@@ -3,31 +3,45 @@
 #include "runtime/gpu.h"
 
 #include <cuda.h>
+#include <pthread.h>
 
-#include <map>
+#include <algorithm>
 
 #include "runtime/capture.h"
 #include "runtime/shared_library.h"
+#include "runtime/stats.h"
 
 namespace nvfuser {
 namespace {
 
-#define NVF_DRIVER_FUNCTIONS(X) \
-  X(cuInit)                     \
-  X(cuGetErrorString)           \
-  X(cuDeviceGetCount)           \
-  X(cuDeviceGet)                \
-  X(cuDeviceGetAttribute)       \
-  X(cuDevicePrimaryCtxRetain)   \
-  X(cuCtxGetCurrent)            \
-  X(cuCtxSetCurrent)            \
-  X(cuModuleLoadData)           \
-  X(cuModuleGetFunction)        \
-  X(cuModuleUnload)             \
-  X(cuFuncGetAttribute)         \
-  X(cuFuncSetAttribute)         \
-  X(cuStreamIsCapturing)        \
+#define NVF_DRIVER_FUNCTIONS(X)        \
+  X(cuInit)                            \
+  X(cuGetErrorString)                  \
+  X(cuDeviceGetCount)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetAttribute)              \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetCurrent)                   \
+  X(cuCtxSetCurrent)                   \
+  X(cuModuleLoadData)                  \
+  X(cuModuleGetFunction)               \
+  X(cuModuleUnload)                    \
+  X(cuFuncGetAttribute)                \
+  X(cuFuncSetAttribute)                \
+  X(cuStreamIsCapturing)               \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuEventCreate)                     \
+  X(cuEventRecord)                     \
+  X(cuEventQuery)                      \
+  X(cuEventDestroy_v2)                 \
   X(cuLaunchKernelEx)
+
+constexpr char kAfterFork[] =
+    "CUDA cannot be used in a process that was forked after its parent had started it; use multiprocessing's 'spawn' "
+    "or 'forkserver' method";
+
+/// Whether this process was forked from one in which we had started CUDA.
+constinit std::atomic<bool> has_lost_cuda = false;
 
 struct Driver {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
@@ -40,13 +54,21 @@ struct Driver {
 #define NVF_RESOLVE(name) resolve(library, "the NVIDIA driver", #name, name);
     NVF_DRIVER_FUNCTIONS(NVF_RESOLVE)
 #undef NVF_RESOLVE
-    check(cuInit(0), "starting CUDA");
+    const CUresult started = cuInit(0);
+    NVF_REQUIRE(started != CUDA_ERROR_NOT_INITIALIZED, "CUDA could not be started. {}", kAfterFork);
+    check(started, "starting CUDA");
+    pthread_atfork(nullptr, nullptr, [] { has_lost_cuda = true; });
   }
 
   void check(CUresult result, const char* action) const {
     if (result == CUDA_SUCCESS) return;
     const char* reason = nullptr;
     cuGetErrorString(result, &reason);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      throw GpuOutOfMemory(fmt::format(
+          "CUDA out of memory while {}. That needs memory which torch does not hold: try torch.cuda.empty_cache()",
+          action));
+    }
     fail("CUDA error {} while {}: {}", static_cast<int>(result), action, reason ? reason : "unknown");
   }
 };
@@ -82,7 +104,8 @@ Target target_of(CUdevice device) {
           .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
 }
 
-void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, void* stream) {
+void launch(CUfunction function, const kir::LaunchShape& shape, bool can_wait, int64_t shared_bytes, void** parameters,
+            CUstream stream) {
   std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
@@ -92,7 +115,7 @@ void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_b
   if (shape.is_cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
   if (shape.cluster > 1)
     add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {1, static_cast<unsigned>(shape.cluster), 1};
-  if (shape.starts_early)
+  if (shape.starts_early && can_wait)
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
   const auto narrow = [](int64_t size) { return static_cast<unsigned>(size); };
   const CUlaunchConfig config{.gridDimX = narrow(shape.grid[0]),
@@ -102,10 +125,112 @@ void launch(CUfunction function, const kir::LaunchShape& shape, int64_t shared_b
                               .blockDimY = 1,
                               .blockDimZ = 1,
                               .sharedMemBytes = narrow(shared_bytes),
-                              .hStream = static_cast<CUstream>(stream),
+                              .hStream = stream,
                               .attrs = attributes.data(),
                               .numAttrs = count};
   driver().check(driver().cuLaunchKernelEx(&config, function, parameters, nullptr), "launching a kernel");
+}
+
+/// Unloads the modules of one GPU that nothing will launch again, once their last launches have finished.
+///
+/// It never waits, and touches only a stream that is about to be launched on: waiting for the device would spoil
+/// another thread's capture, and any other stream may have been destroyed.
+class Unloader {
+ public:
+  void retire(CUmodule module, std::vector<CUstream> streams) {
+    const std::scoped_lock lock(mutex_);
+    retired_.push_back({module, std::move(streams)});
+  }
+
+  /// The stream is not capturing.
+  void collect(CUstream stream) {
+    const std::scoped_lock lock(mutex_);
+    if (retired_.size() < kBatch) return;
+    // In the default mode, these calls are refused while any thread captures, and end its capture.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver().check(driver().cuThreadExchangeStreamCaptureMode(&mode), "unloading kernels");
+    const std::unique_ptr<CUstreamCaptureMode, CUresult (*)(CUstreamCaptureMode*)> restore(
+        &mode, driver().cuThreadExchangeStreamCaptureMode);
+    Event now;
+    for (Retired& each : retired_) {
+      if (std::ranges::count(each.streams, stream) == 0) continue;
+      if (!now) now = recorded(stream);
+      each.ends.push_back(now);
+      std::erase(each.streams, stream);
+    }
+    const auto has_passed = [](const Event& end) { return driver().cuEventQuery(end.get()) == CUDA_SUCCESS; };
+    stats().kernel_unloads += static_cast<int64_t>(std::erase_if(retired_, [&](const Retired& each) {
+      return each.streams.empty() && std::ranges::all_of(each.ends, has_passed) &&
+             driver().cuModuleUnload(each.module) == CUDA_SUCCESS;
+    }));
+  }
+
+ private:
+  static constexpr size_t kBatch = 32;
+
+  using Event = std::shared_ptr<CUevent_st>;
+  struct Retired {
+    CUmodule module;
+    /// Each stream that it was launched on is here, or has an event in `ends` that follows those launches.
+    std::vector<CUstream> streams;
+    std::vector<Event> ends;
+  };
+
+  static Event recorded(CUstream stream) {
+    CUevent created = nullptr;
+    driver().check(driver().cuEventCreate(&created, CU_EVENT_DISABLE_TIMING), "unloading kernels");
+    Event event(created, driver().cuEventDestroy_v2);
+    driver().check(driver().cuEventRecord(created, stream), "unloading kernels");
+    return event;
+  }
+
+  std::mutex mutex_;
+  std::vector<Retired> retired_;
+};
+
+/// A loaded module, which knows where it has been launched.
+class Module {
+ public:
+  Module(CUmodule module, Unloader& unloader) : module_(module), unloader_(unloader) {}
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  // A captured one stays for good, since its graph may outlive every reference of ours.
+  ~Module() {
+    if (!is_captured_) unloader_.retire(module_, std::move(streams_));
+  }
+
+  void before_launch(Stream stream) {
+    if (stream.is_capturing) {
+      is_captured_ = true;
+    } else if (last_stream_.load(std::memory_order_relaxed) != stream.handle) {
+      if (is_new(static_cast<CUstream>(stream.handle))) unloader_.collect(static_cast<CUstream>(stream.handle));
+    }
+  }
+
+ private:
+  bool is_new(CUstream stream) {
+    const std::scoped_lock lock(mutex_);
+    const bool is_known = std::ranges::count(streams_, stream) != 0;
+    if (!is_known) streams_.push_back(stream);
+    last_stream_.store(stream, std::memory_order_relaxed);
+    return !is_known;
+  }
+
+  CUmodule module_;
+  Unloader& unloader_;
+  std::atomic<bool> is_captured_ = false;
+  /// At first no stream's handle; null is the default stream's.
+  std::atomic<void*> last_stream_ = this;
+  std::mutex mutex_;
+  std::vector<CUstream> streams_;
+};
+
+Launcher launcher(std::shared_ptr<Module> module, CUfunction function, bool can_wait) {
+  return [module = std::move(module), function, can_wait](const kir::LaunchShape& shape, int64_t shared_bytes,
+                                                          void** parameters, Stream stream) {
+    module->before_launch(stream);
+    launch(function, shape, can_wait, shared_bytes, parameters, static_cast<CUstream>(stream.handle));
+  };
 }
 
 class Gpu final : public Device {
@@ -126,16 +251,16 @@ class Gpu final : public Device {
   }
 
  private:
-  // Modules stay loaded, because a captured graph may launch them long after we have forgotten them.
   Launcher load(const std::string& name, const Binary& binary) const override {
     CUmodule module = nullptr;
     CUfunction function = nullptr;
     driver().check(driver().cuModuleLoadData(&module, binary.image.data()), "loading a kernel");
+    auto owner = std::make_shared<Module>(module, unloader_);
     driver().check(driver().cuModuleGetFunction(&function, module, name.c_str()), "loading a kernel");
     driver().check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                                static_cast<int>(target().shared_bytes_per_block)),
                    "allowing a kernel its shared memory");
-    return std::bind_front(launch, function);
+    return launcher(std::move(owner), function, true);
   }
 
   Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const override {
@@ -143,24 +268,21 @@ class Gpu final : public Device {
     CUmodule module = nullptr;
     CUfunction function = nullptr;
     if (driver().cuModuleLoadData(&module, fatbin.data()) != CUDA_SUCCESS) return nullptr;
+    auto owner = std::make_shared<Module>(module, unloader_);
     int registers = 0;
     int written_for = 0;
     if (driver().cuModuleGetFunction(&function, module, name.c_str()) != CUDA_SUCCESS ||
         driver().cuFuncGetAttribute(&registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function) != CUDA_SUCCESS ||
         driver().cuFuncGetAttribute(&written_for, CU_FUNC_ATTRIBUTE_PTX_VERSION, function) != CUDA_SUCCESS) {
-      driver().cuModuleUnload(module);
       return nullptr;
     }
     binary = {std::string(fatbin), registers};
     // PTX for an older GPU does not wait for the kernel before it.
-    const bool can_wait = Target{.architecture = written_for}.has_early_starts();
-    return [function, can_wait](kir::LaunchShape shape, int64_t shared_bytes, void** parameters, void* stream) {
-      shape.starts_early &= can_wait;
-      launch(function, shape, shared_bytes, parameters, stream);
-    };
+    return launcher(std::move(owner), function, Target{.architecture = written_for}.has_early_starts());
   }
 
   CUcontext context_ = nullptr;
+  mutable Unloader unloader_;
 };
 
 }  // namespace
@@ -177,16 +299,22 @@ int driver_version() {
 }
 
 bool is_capturing(void* stream) {
+  if (!stream) return false;  // the default stream cannot be captured, and asking about it can fail
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   driver().check(driver().cuStreamIsCapturing(static_cast<CUstream>(stream), &status), "querying a stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 Device& gpu(int index) {
-  static std::mutex mutex;
-  static std::map<int, Gpu> gpus;
+  // Never destroyed, since kernels that refer to them may be. Torch numbers its devices with a signed byte.
+  static constinit std::array<std::atomic<Gpu*>, 128> gpus{};
+  static constinit std::mutex mutex;
+  NVF_REQUIRE(!has_lost_cuda, "{}", kAfterFork);
+  NVF_REQUIRE(0 <= index && index < std::ssize(gpus), "there is no device cuda:{}", index);
+  if (Gpu* known = gpus[index]) return *known;
   const std::scoped_lock lock(mutex);
-  return gpus.try_emplace(index, index).first->second;
+  if (!gpus[index]) gpus[index] = new Gpu(index);
+  return *gpus[index];
 }
 
 }  // namespace nvfuser

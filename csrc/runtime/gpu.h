@@ -4,6 +4,12 @@
 
 namespace nvfuser {
 
+/// The driver had no memory for a kernel's code or its threads' stacks.
+class GpuOutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The GPU with this CUDA ordinal, on its primary context, which torch uses too. Loads the driver at first use.
 Device& gpu(int index);
 

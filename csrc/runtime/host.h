@@ -69,7 +69,8 @@ class Host {
                                                const std::vector<TensorLayout>& results);
   /// Reserves draws from the device's generator, and returns where they start.
   virtual GeneratorState reserve_random_draws(int device, int64_t draws);
-  /// Runs slow work that touches no tensor, letting the host's other threads go on.
+  /// Runs slow work that touches no tensor, letting the host's other threads go on. It throws if the host was
+  /// interrupted meanwhile.
   virtual void while_unlocked(const std::function<void()>& work) { work(); }
 };
 

@@ -49,6 +49,12 @@ class LruCache {
     return value;
   }
 
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    places_.clear();
+    by_age_.clear();
+  }
+
  private:
   struct Entry {
     const Key* key;

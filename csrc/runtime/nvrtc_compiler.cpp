@@ -2,10 +2,15 @@
 
 #include <link.h>
 #include <nvrtc.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <cctype>
+#include <csignal>
+#include <map>
 #include <memory>
+#include <span>
 
 #include "runtime/gpu.h"
 #include "runtime/options.h"
@@ -95,10 +100,36 @@ void* open_library() {
        driver_major == 12 ? "-cu12" : "", fmt::join(tried, ", "));
 }
 
+/// In its first compile NVRTC takes over SIGINT and SIGTERM, with a handler that calls exit, and afterwards restores
+/// the process's handlers without their flags. No option stops that, so its calls of `signal` are sent elsewhere.
+void keep_from_signals(void* library) {
+  const link_map* loaded = nullptr;
+  if (dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
+  std::map<int64_t, uintptr_t> table;
+  for (const Elf64_Dyn* entry = loaded->l_ld; entry->d_tag != DT_NULL; ++entry) table[entry->d_tag] = entry->d_un.d_val;
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  // Some loaders relocate the table, and some do not.
+  const auto address = [&](uintptr_t value) {
+    return reinterpret_cast<void*>(value < loaded->l_addr ? loaded->l_addr + value : value);
+  };
+  const auto* symbols = static_cast<const Elf64_Sym*>(address(table[DT_SYMTAB]));
+  const auto* names = static_cast<const char*>(address(table[DT_STRTAB]));
+  const auto* imports = static_cast<const Elf64_Rela*>(address(table[DT_JMPREL]));
+  for (const Elf64_Rela& import : std::span(imports, table[DT_PLTRELSZ] / sizeof(Elf64_Rela))) {
+    if (std::string_view(names + symbols[ELF64_R_SYM(import.r_info)].st_name) != "signal") continue;
+    const uintptr_t slot = loaded->l_addr + import.r_offset;
+    if (mprotect(reinterpret_cast<void*>(slot - slot % getpagesize()), 1, PROT_READ | PROT_WRITE) != 0) return;
+    *reinterpret_cast<sighandler_t (**)(int, sighandler_t)>(slot) = [](int, sighandler_t) { return SIG_DFL; };
+  }
+  // NOLINTEND(performance-no-int-to-ptr)
+}
+
 struct Nvrtc {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   NVF_NVRTC_FUNCTIONS(NVF_DECLARE)
 #undef NVF_DECLARE
+  /// Null in older releases.
+  nvrtcResult (*set_flow_callback)(nvrtcProgram, int (*)(void*, void*), void*) = nullptr;
   int major = 0;
   int minor = 0;
   fs::path folder;
@@ -108,6 +139,8 @@ struct Nvrtc {
 #define NVF_RESOLVE(name) resolve(library, "NVRTC", #name, name);
     NVF_NVRTC_FUNCTIONS(NVF_RESOLVE)
 #undef NVF_RESOLVE
+    set_flow_callback = reinterpret_cast<decltype(set_flow_callback)>(dlsym(library, "nvrtcSetFlowCallback"));
+    keep_from_signals(library);
     nvrtcVersion(&major, &minor);
     // NVIDIA's pip package cannot find its own builtins unless they are loaded already.
     if (Dl_info self; dladdr(reinterpret_cast<void*>(nvrtcVersion), &self) != 0) {
@@ -127,7 +160,7 @@ struct Nvrtc {
                                       "--fmad=false", "--device-as-default-execution-space",
                                       "--ptxas-options=--verbose"};
     if (std::pair(major, minor) >= std::pair(12, 4)) flags.emplace_back("--minimal");
-    // We keep our own cache, and a hit in NVRTC's would not report registers.
+    // We keep our own cache, and a hit in NVRTC's would not report registers. That one also starts CUDA.
     if (std::pair(major, minor) >= std::pair(12, 9)) flags.emplace_back("--no-cache");
     return flags;
   }
@@ -158,11 +191,15 @@ std::string nvrtc_version() { return fmt::format("{}.{}", nvrtc().major, nvrtc()
 
 fs::path nvrtc_folder() { return nvrtc().folder; }
 
-Binary compile_cubin(const std::string& source, int architecture, std::string* ptx) {
+Binary compile_cubin(const std::string& source, int architecture, std::string* ptx, const IsAbandoned& is_abandoned) {
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
   api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
+  if (is_abandoned && api.set_flow_callback) {
+    const auto cancels = [](void* asked, void*) { return static_cast<int>((*static_cast<IsAbandoned*>(asked))()); };
+    api.check(api.set_flow_callback(program, cancels, const_cast<IsAbandoned*>(&is_abandoned)));
+  }
 
   const std::vector<std::string> options = api.options(architecture);
   std::vector<const char*> flags;
@@ -175,8 +212,10 @@ Binary compile_cubin(const std::string& source, int architecture, std::string* p
   api.check(api.nvrtcGetProgramLogSize(program, &bytes));
   std::string log(bytes, '\0');
   api.check(api.nvrtcGetProgramLog(program, log.data()));
-  NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC {}.{} could not compile a kernel for sm_{}:\n{}\n{}", api.major,
-              api.minor, architecture, log.c_str(), source);
+  if (result != NVRTC_SUCCESS) {
+    throw CompileError(fmt::format("NVRTC {}.{} could not compile a kernel for sm_{} ({}):\n{}\n{}", api.major,
+                                   api.minor, architecture, api.nvrtcGetErrorString(result), log.c_str(), source));
+  }
 
   if (ptx) {
     api.check(api.nvrtcGetPTXSize(program, &bytes));

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "ir/require.h"
+#include "runtime/capture.h"
 #include "runtime/stats.h"
 
 namespace nvfuser {
@@ -21,7 +22,7 @@ ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
 }
 
 void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, std::span<HostTensor> slots,
-            void* stream) {
+            Stream stream) {
   const std::vector<Parameter>& parameters = kernel.printed.parameters;
   // Scratch that a warm call reuses. The driver has copied it by the time the launch returns.
   thread_local std::vector<ParameterBytes> patched;
@@ -68,7 +69,7 @@ class Frame {
     for (const auto& [slot, offset] : program.pool.members) slots_[slot].data = start + offset;
   }
 
-  void run(const Program::Step& step, void* stream) {
+  void run(const Program::Step& step, Stream stream) {
     for (const Program::Slot slot : step.allocated) allocate(slot);
     if (step.kernel >= 0) launch(program_.kernels[step.kernel], arguments_, slots_, stream);
     if (step.call >= 0) call_library(program_.calls[step.call]);
@@ -137,9 +138,20 @@ void Program::load_kernels(Device& device, Host& host) {
 
 std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host) const {
   Frame frame(*this, arguments, device, host);
-  void* stream = host.current_stream(device.index());
-  for (const Step& step : steps) frame.run(step, stream);
-  for (const Slot slot : written) host.mark_written(arguments[slot].handle);
+  void* handle = host.current_stream(device.index());
+  const Stream stream{handle, handle && is_capturing(handle)};
+  const auto mark_written = [&] {
+    for (const Slot slot : written) host.mark_written(arguments[slot].handle);
+  };
+  for (const Step& step : steps) {
+    try {
+      frame.run(step, stream);
+    } catch (...) {
+      if (&step != steps.data()) mark_written();  // an earlier kernel may have written them
+      throw;
+    }
+  }
+  mark_written();
   std::vector<HostTensor> outputs;
   outputs.reserve(results.size());
   for (const Operand& result : results) outputs.push_back(frame.tensor(result));

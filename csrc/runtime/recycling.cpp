@@ -43,7 +43,7 @@ struct Keeper {
 }  // namespace
 
 void recycle_small_blocks() {
-#ifndef __SANITIZE_ADDRESS__  // which must see every block freed
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // which must see every block freed
   thread_local const Keeper keeper;
 #endif
 }

@@ -12,6 +12,7 @@ struct Stats {
   std::atomic<int64_t> nvrtc_compiles;
   std::atomic<int64_t> emulator_compiles;
   std::atomic<int64_t> disk_cache_hits;
+  std::atomic<int64_t> kernel_unloads;
 };
 
 Stats& stats();

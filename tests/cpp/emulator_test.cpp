@@ -140,7 +140,7 @@ extern "C" __global__ void fetch(const float* from) {
   alignas(16) const float memory[8] = {};
   const auto fetch = [&](const float* from) {
     void* parameter = static_cast<void*>(&from);
-    kernel->launch({.threads = 32}, 0, &parameter, nullptr);
+    kernel->launch({.threads = 32}, 0, &parameter, {});
   };
   fetch(memory + 4);
   CHECK_ERROR(fetch(memory + 2), "a vector access is misaligned");

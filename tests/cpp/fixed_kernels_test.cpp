@@ -18,12 +18,14 @@ class ChoosyDevice final : public Device {
   }
 
  protected:
-  std::string toolchain() const override { return "a test's"; }
-  Binary compile(const std::string& name, const std::string& /*source*/) const override { return {"compiled " + name}; }
+  Compiler compiler() const override {
+    return {[] { return "a test's"; },
+            [](const Source& source, const IsAbandoned&) { return Binary{"compiled " + source.name}; }};
+  }
   Launcher load_embedded(const std::string& /*name*/, std::string_view fatbin, Binary& binary) const override {
     if (!takes_fatbins_) return nullptr;
     binary.image = fatbin;
-    return [](const kir::LaunchShape&, int64_t, void**, void*) {};
+    return [](const kir::LaunchShape&, int64_t, void**, Stream) {};
   }
 
  private:

@@ -34,13 +34,15 @@ class FloatHost final : public TensorHost {
   }
   HostTensor share(void* handle) override { return own(tensor(handle)); }
   void release(void* handle) override { delete &tensor(handle); }
-  void* current_stream(int /*device*/) override { return nullptr; }
+  void* current_stream(int /*device*/) override { return stream; }
   TensorDescription describe(void* handle) override {
     const Tensor& it = tensor(handle);
     return {DataType::Float, it.sizes.size(), it.sizes.data(), it.strides.data(), it.data, kCpu};
   }
   void copy(void* /*from*/, void* /*to*/) override { throw Error("FloatHost does not copy"); }
   int default_device() override { return kCpu; }
+
+  void* stream = nullptr;
 
  private:
   HostTensor own(const Tensor& made) { return {{new Tensor(made), {this}}, made.data}; }

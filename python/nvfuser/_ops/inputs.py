@@ -76,6 +76,8 @@ def define_vector(values: Sizes | int, dtype: DataType = DataType.Int) -> list[V
     if isinstance(values, int):
         if values < 0:
             raise RuntimeError(f"define_vector: size must not be negative, but got {values}")
+        if values > _C.MOST_ARGUMENTS:
+            raise RuntimeError(f"define_vector: a fusion has at most {_C.MOST_ARGUMENTS} inputs, but got {values}")
         return [_C.ops.scalar(dtype) for _ in range(values)]
     scalars: list[Val] = converted("define_vector", "values", "Sizes", values)
     for scalar in scalars:

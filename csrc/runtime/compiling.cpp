@@ -1,0 +1,121 @@
+#include "runtime/compiling.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "ir/require.h"
+#include "runtime/stats.h"
+
+namespace nvfuser {
+namespace {
+
+constinit std::mutex entrance;
+constinit std::atomic<int> busy_threads = 0;
+constinit std::atomic<bool> is_stopped = false;
+
+/// While one lives, pause_compiling waits.
+class Busy {
+ public:
+  Busy() {
+    const std::scoped_lock lock(entrance);
+    NVF_REQUIRE(!is_stopped, "no kernel can be compiled, because the process is exiting");
+    ++busy_threads;
+  }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy() { --busy_threads; }
+};
+
+/// What a caller shares with the threads that compile for it.
+struct Batch {
+  Compiler compiler;
+  std::vector<Source> sources;
+  std::string toolchain;
+  std::vector<Binary> binaries;
+  std::vector<size_t> missing;
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> is_abandoned = false;
+
+  std::mutex mutex;
+  std::condition_variable finished;
+  size_t working = 0;
+  std::exception_ptr failure;
+
+  std::string key(size_t i) const { return toolchain + '\n' + sources[i].text; }
+
+  void read_disk() {
+    const Busy busy;
+    toolchain = compiler.toolchain();
+    binaries.resize(sources.size());
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (std::optional<Binary> cached = read_cached(key(i))) {
+        ++stats().disk_cache_hits;
+        binaries[i] = std::move(*cached);
+      } else {
+        missing.push_back(i);
+      }
+    }
+  }
+
+  void work() {
+    try {
+      for (size_t turn = next++; turn < missing.size() && !is_abandoned; turn = next++) {
+        const Busy busy;
+        const size_t i = missing[turn];
+        binaries[i] = compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
+        write_cached(key(i), binaries[i]);
+      }
+    } catch (...) {
+      const std::scoped_lock lock(mutex);
+      if (!failure) failure = std::current_exception();
+      is_abandoned = true;
+    }
+    const std::scoped_lock lock(mutex);
+    --working;
+    finished.notify_one();
+  }
+
+  bool finishes_soon() {
+    std::unique_lock lock(mutex);
+    return finished.wait_for(lock, std::chrono::milliseconds(50), [&] { return working == 0; });
+  }
+};
+
+}  // namespace
+
+std::vector<Binary> binaries_for(const Compiler& compiler, std::vector<Source> sources, Host& host) {
+  const auto batch = std::make_shared<Batch>();
+  batch->compiler = compiler;
+  batch->sources = std::move(sources);
+  host.while_unlocked([&] { batch->read_disk(); });
+  if (batch->missing.empty()) return std::move(batch->binaries);
+  const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, batch->missing.size());
+  batch->working = threads;
+  try {
+    for (size_t i = 0; i < threads; ++i) std::thread(&Batch::work, batch).detach();
+    for (bool is_done = false; !is_done;) host.while_unlocked([&] { is_done = batch->finishes_soon(); });
+  } catch (...) {
+    batch->is_abandoned = true;
+    throw;
+  }
+  if (batch->failure) std::rethrow_exception(std::exchange(batch->failure, nullptr));
+  return std::move(batch->binaries);
+}
+
+void pause_compiling() {
+  entrance.lock();
+  while (busy_threads > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+void resume_compiling() { entrance.unlock(); }
+
+void stop_compiling() {
+  is_stopped = true;
+  pause_compiling();
+  resume_compiling();
+}
+
+}  // namespace nvfuser

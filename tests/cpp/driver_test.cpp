@@ -1,0 +1,195 @@
+// Our use of the CUDA driver, against a mock of it.
+
+#if __has_include(<cuda.h>)
+
+#include <sys/wait.h>
+
+#include <future>
+
+#include "float_host.h"
+#include "fusion_fixture.h"
+#include "mock_driver.h"
+#include "runtime/described_arguments.h"
+#include "runtime/executor.h"
+#include "runtime/gpu.h"
+#include "runtime/nvrtc_compiler.h"
+#include "runtime/options.h"
+
+namespace nvfuser::testing {
+namespace {
+
+/// A process loads one driver, once. So each test starts this program again, to run alone.
+void run_alone(const char* test, void (*body)(MockDriver&)) {
+  if (!is_built_with_cuda()) return;
+  if (environment("NVFUSER_TEST_IS_ALONE").empty()) {
+    const CommandResult result =
+        run_command({"env", "NVFUSER_TEST_IS_ALONE=1", std::filesystem::read_symlink("/proc/self/exe"), test});
+    CHECK_THAT(result.succeeded, result.text);
+    return;
+  }
+  MockDriver& driver = MockDriver::install();
+  body(driver);
+  CHECK_EQ(driver.faults, "");
+}
+
+#define DRIVER_TEST(name)                       \
+  void name##_body(MockDriver& driver);         \
+  TEST(name) { run_alone(#name, name##_body); } \
+  void name##_body([[maybe_unused]] MockDriver& driver)
+
+/// Runs a fusion of two kernels through an executor of its own.
+class Job {
+ public:
+  Job() {
+    FusionFixture built;
+    built.fusion.addOutput(abs(segment_set(neg(built.input({8})))));
+    executor_.emplace(built.fusion, Options());
+  }
+
+  void run(CUstream stream = nullptr, int device = 0, int64_t length = 8) {
+    FloatHost host;
+    host.stream = stream;
+    const KernelArgumentHolder given{host.counting({length})};
+    executor_->execute(DescribedArguments(given).values(), gpu(device), host);
+  }
+
+ private:
+  std::optional<Executor> executor_;
+};
+
+/// Loads, launches and forgets this many kernels. They come from the disk cache, but each load is a module of its own.
+void churn(int kernels, const std::vector<CUstream>& streams = {nullptr},
+           const std::function<void()>& after_each = {}) {
+  for (int loaded = 0; loaded < kernels; loaded += 2) {
+    Job job;
+    for (CUstream stream : streams) job.run(stream);
+    gpu(0).forget_kernels();
+    if (after_each) after_each();
+  }
+}
+
+DRIVER_TEST(forgotten_kernels_are_unloaded_from_the_driver) {
+  CUstream_st side;
+  driver.another_thread_captures = true;
+  churn(300, {nullptr, &side}, [&] {
+    driver.finish(nullptr);
+    driver.finish(&side);
+    CHECK(driver.loaded_modules() <= 40 && driver.live_events <= 8);
+  });
+  CHECK_EQ(std::ssize(driver.modules), 300);
+  CHECK(MockDriver::mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+DRIVER_TEST(a_kernel_that_still_runs_on_any_stream_stays_in_the_driver) {
+  CUstream_st slow;
+  churn(80, {nullptr, &slow}, [&] { driver.finish(nullptr); });
+  CHECK_EQ(driver.loaded_modules(), 80);
+  driver.finish(&slow);
+  churn(2);
+  CHECK(driver.loaded_modules() <= 4);
+}
+
+DRIVER_TEST(a_kernel_that_a_graph_or_a_program_holds_stays_in_the_driver) {
+  CUstream_st stream;
+  Job kept;
+  kept.run(&stream);
+  gpu(0).forget_kernels();
+  {
+    Job captured;
+    captured.run(&stream);
+    stream.is_capturing = true;
+    captured.run(&stream);
+    stream.is_capturing = false;
+    gpu(0).forget_kernels();
+  }
+  churn(100, {&stream}, [&] { driver.finish(&stream); });
+  CHECK(driver.loaded_modules() < 50);
+  for (int i = 0; i < 4; ++i) CHECK(driver.modules[i].is_loaded);
+  kept.run(&stream);
+}
+
+DRIVER_TEST(nothing_is_unloaded_from_the_driver_in_a_capture) {
+  CUstream_st stream;
+  churn(40, {&stream});
+  driver.finish(&stream);
+  stream.is_capturing = true;
+  churn(4, {&stream});
+  CHECK_EQ(driver.loaded_modules(), 44);
+}
+
+DRIVER_TEST(a_call_asks_the_driver_about_capture_at_most_once) {
+  CUstream_st side;
+  Job job;
+  job.run();
+  CHECK_EQ(driver.capture_queries, 0);
+  job.run(&side);
+  CHECK_EQ(driver.capture_queries, 1);
+  CHECK_EQ(side.launched, 2);
+}
+
+DRIVER_TEST(the_driver_context_is_switched_and_restored) {
+  Job job;
+  for (CUcontext before : {CUcontext(), driver.contexts.data()}) {
+    MockDriver::current = before;
+    job.run(nullptr, 1);
+    CHECK(MockDriver::current == before);
+  }
+  job.run(nullptr, 0);
+  CHECK(driver.modules.front().context == &driver.contexts[1] && driver.modules.back().context == &driver.contexts[0]);
+  CHECK_ERROR(gpu(2), "there is no device cuda:2; this machine has 2");
+  CHECK_ERROR(gpu(1000), "there is no device cuda:1000");
+}
+
+DRIVER_TEST(a_driver_with_no_memory_costs_one_call) {
+  Job job;
+  driver.is_out_of_memory = true;
+  CHECK_ERROR(job.run(), "CUDA out of memory while loading a kernel");
+  driver.is_out_of_memory = false;
+  job.run();
+  CHECK_EQ(driver.loaded_modules(), 2);
+}
+
+bool child_is_told_to_spawn(Job& job) {
+  const pid_t child = fork();
+  if (child == 0) _exit(error_of([&] { job.run(); }).find("use multiprocessing's 'spawn'") == std::string::npos);
+  int status = 1;
+  waitpid(child, &status, 0);
+  return status == 0;
+}
+
+DRIVER_TEST(a_child_forked_after_the_driver_started_is_refused) {
+  Job job;
+  driver.started_in = getpid();  // by torch
+  CHECK(child_is_told_to_spawn(job));
+  job.run();
+  CHECK(child_is_told_to_spawn(job));
+  job.run();
+}
+
+DRIVER_TEST(compiling_does_not_start_the_driver) {
+  CHECK_EQ(driver_version(), 13000);
+  CHECK(!compile_cubin("extern \"C\" __global__ void nothing() {}", 90).image.empty());
+  CHECK_EQ(driver.started_in, 0);
+}
+
+DRIVER_TEST(eight_threads_share_the_driver) {
+  std::array<CUstream_st, 8> streams;
+  Job shared;
+  std::vector<std::future<void>> threads;
+  threads.reserve(streams.size());
+  for (CUstream_st& stream : streams) {
+    threads.push_back(std::async(std::launch::async, [&] {
+      for (int64_t length = 8; length < 40; length += 4) {
+        shared.run(&stream, 1, length);
+        churn(2, {&stream});
+      }
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+  for (const CUstream_st& stream : streams) CHECK_EQ(stream.launched, 32);
+}
+
+}  // namespace
+}  // namespace nvfuser::testing
+
+#endif
