@@ -70,8 +70,11 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   };
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    while (node.maps.size() > 2 && cost_of(node, costs) > kMostToJoin) {
+    // If most of a cat must be stored anyway, all of it is: its small kernels compile far sooner than one large one.
+    const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * kMostToJoin;
+    while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > kMostToJoin)) {
       const NodeId dearest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
+      if (is_cut_up && costs[dearest] <= kMostToRepeat && cost_of(node, costs) <= kMostToJoin) break;
       is_anchor[dearest] = true;
       load(dearest);
     }

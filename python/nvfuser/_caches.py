@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import logging
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import ClassVar
 from . import _C, _serialization
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
+from ._locks import new_lock
 from ._options import sharing_key
 from ._structure import digest
 
@@ -34,7 +34,7 @@ class LRUCache:
     """Keeps the executors of the `max_fusions` fusions that were last asked for."""
 
     def __init__(self, max_fusions: int) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._next_id = self._lookups = self._hits = 0
         self._resize(max_fusions)
@@ -91,7 +91,7 @@ class FusionCache(LRUCache):
     """The process's cache, in which equal definitions share an id and kernels. `get()` returns it."""
 
     _instance: ClassVar[FusionCache | None] = None
-    _creation_lock: ClassVar[threading.Lock] = threading.Lock()
+    _creation_lock = new_lock()
 
     @staticmethod
     def get(
@@ -154,16 +154,23 @@ def _default_workspace() -> Path:
 def serialize() -> None:
     """Save the FusionCache in the cache folder, where the next process finds it."""
     cache, workspace = FusionCache.get(), _default_workspace()
-    workspace.parent.mkdir(parents=True, exist_ok=True)
+    workspace.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     cache.serialize(workspace)
+
+
+def _serialize_at_exit() -> None:
+    try:
+        serialize()
+    except OSError as error:
+        logger.warning("the FusionCache was not saved: %s", error)
 
 
 def enable_automatic_serialization() -> None:
     """Call `serialize()` when the process exits."""
-    atexit.unregister(serialize)
-    atexit.register(serialize)
+    atexit.unregister(_serialize_at_exit)
+    atexit.register(_serialize_at_exit)
 
 
 def disable_automatic_serialization() -> None:
     """Undo `enable_automatic_serialization()`."""
-    atexit.unregister(serialize)
+    atexit.unregister(_serialize_at_exit)

@@ -90,14 +90,18 @@ class Definition:
             return runner._run(inputs, device, _enable_options, _disable_options)
         if device is not None and (type(device) is not int or device < 0):
             device = device_index(device)
-        outputs = executor.execute(inputs, device)
+        try:
+            outputs = executor.execute(inputs, device)
+        except _repro.OUR_FAULTS as error:
+            _repro.add_script(error, runner._fusion, inputs)
+            raise
         return runner._run_on_cpu(inputs, device) if outputs is None else outputs
 
     def compile_for(self, inputs: Sequence[Any], target: str = "sm_90") -> _C.Program:
         """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU."""
         runner = self._runner_to_compile(inputs)
         self._dump_definition()
-        program = runner._executor.compile_for(inputs, _C.Target(target))
+        program = runner._scripted(runner._executor.compile_for, inputs, _C.Target(target))
         print(program.dump_text, end="")
         return program
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import torch
 
-from . import _C, _options, _reference
+from . import _C, _options, _reference, _repro
 from ._devices import Device, device_index, target_for
 from ._fusion import Fusion
 
 if TYPE_CHECKING:
     from ._distributed.runner import ShardedRunner
     from ._meshes import Sharding
+
+_Result = TypeVar("_Result")
 
 
 def _cuda_text(program: _C.Program, intrinsic_code: bool) -> str:
@@ -60,7 +62,11 @@ class FusionExecutorCache:
         """Run on tensors and numbers, in the order that they were declared, on torch's current stream."""
         if self._plain is None or _enable_options or _disable_options:
             return self._run(inputs, device, _enable_options, _disable_options)
-        outputs = self._plain.execute(inputs, None if device is None else device_index(device))
+        try:
+            outputs = self._plain.execute(inputs, None if device is None else device_index(device))
+        except _repro.OUR_FAULTS as error:
+            _repro.add_script(error, self._fusion, inputs)
+            raise
         return self._run_on_cpu(inputs, device) if outputs is None else outputs
 
     def fusion(self) -> Fusion:
@@ -108,13 +114,21 @@ class FusionExecutorCache:
             )
         return program
 
+    def _scripted(self, action: Callable[..., _Result], inputs: Sequence[Any], *more: Any) -> _Result:
+        """Warm calls spell this out, to save a frame."""
+        try:
+            return action(inputs, *more)
+        except _repro.OUR_FAULTS as error:
+            _repro.add_script(error, self._fusion, inputs)
+            raise
+
     def _program_for(self, inputs: Sequence[Any], device: Device) -> _C.Program:
         ready = self._executor.program_for(inputs, device_index(device))
-        return ready or self._executor.compile_for(inputs, target_for(inputs))
+        return ready or self._scripted(self._executor.compile_for, inputs, target_for(inputs))
 
     def _prepare(self, inputs: Sequence[Any], constraints: _C.LaunchParams) -> None:
         will_dump = self._options.dump and self._executor.program_for(inputs, None) is None
-        self._executor.prepare(inputs, None, constraints)
+        self._scripted(self._executor.prepare, inputs, None, constraints)
         if will_dump:
             print(self._program_for(inputs, None).dump_text, end="")
 
@@ -144,7 +158,8 @@ class FusionExecutorCache:
 
         index = device_index(device)
         will_dump = options.dump and executor.program_for(inputs, index) is None
-        outputs = (executor.emulate if "emulate" in on or self._is_as_scheduled else executor.execute)(inputs, index)
+        run = executor.emulate if "emulate" in on or self._is_as_scheduled else executor.execute
+        outputs = self._scripted(run, inputs, index)
         if outputs is None:
             return _reference.evaluate(self._fusion, inputs)
         if will_dump and (program := executor.program_for(inputs, index)) is not None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
+from ._bounded import remember
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -94,12 +96,10 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
         if trace is None:
             from ._backend.traces import trace_for
 
-            if len(traces) >= _MOST_SIGNATURES:
-                traces.pop(next(iter(traces)), None)
             trace = trace_for(function, leaves, structure)
             if trace is None:
                 return function(*args, **kwargs)
-            traces[key] = trace
+            trace = remember(traces, key, trace, _MOST_SIGNATURES)
         return trace(leaves)
 
     return fused

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
 
 import torch
 from torch import Tensor
+
+from ._locks import new_lock
 
 _CPU = -1
 _WORDS_PER_DRAW = 4  # torch's offset counts the words of a Philox block
 
 # Torch's own lock covers reading the offset and setting it, but not both together.
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def _signed(seed: int) -> int:

@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from ._printing import source_of
+from . import _C
+from ._fusion import Fusion
+from ._printing import legacy_source, source_of
 from ._record import literal, mapped
 from .nvfuser_version import version
+
+#: The failures that are ours or a compiler's, and not the caller's.
+OUR_FAULTS = _C.CompileError, _C.InternalError
 
 
 def without_data(inputs: Sequence[Any]) -> list[Any]:
@@ -66,3 +71,12 @@ def script(module: str, function_name: str, function: str, inputs: Sequence[Any]
     if inputs is not None:
         lines += ["\ninputs = [", *(f"    {_input_source(each)}," for each in inputs), "]", "fd.execute(inputs)"]
     return "\n".join(lines) + "\n"
+
+
+def add_script(error: Exception, fusion: Fusion, inputs: Sequence[Any]) -> None:
+    """Append to the error's message a script that should raise it again."""
+    try:
+        text = script("nvfuser", "failing_fusion", legacy_source("failing_fusion", fusion._record()), inputs)
+    except RuntimeError as obstacle:
+        text = f"# There is none: {obstacle}"
+    error.args = (f"{error}\n\nA script that repeats this call, without any schedule of yours:\n\n{text}",)

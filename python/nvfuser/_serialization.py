@@ -76,6 +76,6 @@ def load(path: Path) -> dict[int, Fusion]:
         for each in saved["fusions"]:
             fusions[int(each["id"])] = fusion = Fusion()
             fusion._replay((Call(*_converted(_decoded, *call)) for call in each["calls"]), {})
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, struct.error) as error:
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, struct.error) as error:
         raise RuntimeError(f"cannot load fusions from {path}: {type(error).__name__}: {error}") from error
     return fusions

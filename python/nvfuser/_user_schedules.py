@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 
+from ._bounded import remember
 from ._executor_cache import FusionExecutorCache
+from ._locks import new_lock
 
 _SIGNATURES_KEPT = 1024
 
@@ -13,7 +14,7 @@ _SIGNATURES_KEPT = 1024
 class UserSchedules:
     def __init__(self) -> None:
         #: Held while `schedule` runs, since all its runs go through one `sched`.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         #: What the latest call ran.
         self.latest: FusionExecutorCache | None = None
         self._runners: dict[Hashable, FusionExecutorCache] = {}
@@ -22,8 +23,4 @@ class UserSchedules:
         if (runner := self._runners.get(key)) is not None:
             return runner
         with self.lock:
-            if key not in self._runners:
-                self._runners[key] = make()
-            if len(self._runners) > _SIGNATURES_KEPT:
-                del self._runners[next(iter(self._runners))]
-            return self._runners[key]
+            return self._runners.get(key) or remember(self._runners, key, make(), _SIGNATURES_KEPT)

@@ -6,10 +6,10 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include "harness.h"
@@ -65,28 +65,25 @@ class MockDriver {
  private:
   MockDriver() {
     self = this;
-    define(
-        "cuInit", +[](unsigned) {
-          if (self->started_in == 0) self->started_in = getpid();
-          return self->started_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
-        });
-    define("cuDriverGetVersion", +[](int* version) { return gives(version, 13000); });
-    define("cuGetErrorString", +[](CUresult, const char** text) { return gives(text, "the mock refuses"); });
-    define("cuDeviceGetCount", +[](int* count) { return gives(count, 2); });
-    define("cuDeviceGet", +[](CUdevice* device, int index) { return gives(device, index); });
-    define("cuDeviceGetAttribute", +[](int* value, CUdevice_attribute which) { return gives(value, of_h100(which)); });
-    define("cuDevicePrimaryCtxRetain", +[](CUcontext* context, int at) { return gives(context, &self->contexts[at]); });
-    define("cuCtxGetCurrent", +[](CUcontext* context) { return gives(context, current); });
-    define("cuCtxSetCurrent", +[](CUcontext context) { return gives(&current, context); });
-    define(
-        "cuThreadExchangeStreamCaptureMode",
-        +[](CUstreamCaptureMode* other) { return gives(other, std::exchange(mode, *other)); });
-    define(
-        "cuStreamIsCapturing", +[](CUstream stream, CUstreamCaptureStatus* status) {
-          ++self->capture_queries;
-          return gives(status,
-                       real(stream)->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
-        });
+    define("cuInit", [](unsigned) {
+      if (self->started_in == 0) self->started_in = getpid();
+      return self->started_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    });
+    define("cuDriverGetVersion", [](int* version) { return gives(version, 13000); });
+    define("cuGetErrorString", [](CUresult, const char** text) { return gives(text, "the mock refuses"); });
+    define("cuDeviceGetCount", [](int* count) { return gives(count, 2); });
+    define("cuDeviceGet", [](CUdevice* device, int index) { return gives(device, index); });
+    define("cuDeviceGetAttribute", [](int* value, CUdevice_attribute which) { return gives(value, of_h100(which)); });
+    define("cuDevicePrimaryCtxRetain", [](CUcontext* context, int at) { return gives(context, &self->contexts[at]); });
+    define("cuCtxGetCurrent", [](CUcontext* context) { return gives(context, current); });
+    define("cuCtxSetCurrent", [](CUcontext context) { return gives(&current, context); });
+    define("cuThreadExchangeStreamCaptureMode",
+           [](CUstreamCaptureMode* other) { return gives(other, std::exchange(mode, *other)); });
+    define("cuStreamIsCapturing", [](CUstream stream, CUstreamCaptureStatus* status) {
+      ++self->capture_queries;
+      return gives(status,
+                   real(stream)->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+    });
     define_modules();
     define_events();
     const TemporaryFolder folder;
@@ -97,76 +94,62 @@ class MockDriver {
   }
 
   void define_modules() {
-    define(
-        "cuModuleLoadData", +[](CUmodule* module, const void*) {
-          expect(current, "a load with no context");
-          return self->is_out_of_memory ? CUDA_ERROR_OUT_OF_MEMORY
-                                        : gives(module, &self->modules.emplace_back(current));
-        });
-    define("cuModuleGetFunction", +[](CUmodule* function, CUmodule module) { return gives(function, module); });
-    define("cuFuncGetAttribute", +[](int* value) { return gives(value, 90); });
-    define("cuFuncSetAttribute", +[] { return CUDA_SUCCESS; });
-    define(
-        "cuModuleUnload", +[](CUmodule module) {
-          expect_safe_call();
-          expect(module->is_loaded && module->context == current, "an unload of a module that is not in this context");
-          expect(!module->is_in_graph, "an unload of a module that a graph holds");
-          for (const auto& [stream, launch] : module->last_launches)
-            expect(stream->finished >= launch, "an unload of a module that is running");
-          return gives(&module->is_loaded, false);
-        });
-    define(
-        "cuLaunchKernelEx", +[](const CUlaunchConfig* config, CUmodule module) {
-          expect(module->is_loaded && module->context == current, "a launch of a module that is not in this context");
-          CUstream stream = real(config->hStream);
-          return stream->is_capturing ? gives(&module->is_in_graph, true)
-                                      : gives(&module->last_launches[stream], ++stream->launched);
-        });
+    define("cuModuleLoadData", [](CUmodule* module, const void*) {
+      expect(current, "a load with no context");
+      return self->is_out_of_memory ? CUDA_ERROR_OUT_OF_MEMORY : gives(module, &self->modules.emplace_back(current));
+    });
+    define("cuModuleGetFunction", [](CUmodule* function, CUmodule module) { return gives(function, module); });
+    define("cuFuncGetAttribute", [](int* value) { return gives(value, 90); });
+    define("cuFuncSetAttribute", [] { return CUDA_SUCCESS; });
+    define("cuModuleUnload", [](CUmodule module) {
+      expect_safe_call();
+      expect(module->is_loaded && module->context == current, "an unload of a module that is not in this context");
+      expect(!module->is_in_graph, "an unload of a module that a graph holds");
+      for (const auto& [stream, launch] : module->last_launches)
+        expect(stream->finished >= launch, "an unload of a module that is running");
+      return gives(&module->is_loaded, false);
+    });
+    define("cuLaunchKernelEx", [](const CUlaunchConfig* config, CUmodule module) {
+      expect(module->is_loaded && module->context == current, "a launch of a module that is not in this context");
+      CUstream stream = real(config->hStream);
+      return stream->is_capturing ? gives(&module->is_in_graph, true)
+                                  : gives(&module->last_launches[stream], ++stream->launched);
+    });
   }
 
   void define_events() {
-    define(
-        "cuEventCreate", +[](CUevent* event) {
-          ++self->live_events;
-          return gives(event, new CUevent_st());
-        });
-    define(
-        "cuEventDestroy_v2", +[](CUevent event) {
-          --self->live_events;
-          delete event;
-          return CUDA_SUCCESS;
-        });
-    define(
-        "cuEventRecord", +[](CUevent event, CUstream stream) {
-          expect(!real(stream)->is_capturing, "an event in a capture");
-          return gives(event, CUevent_st{real(stream), real(stream)->launched});
-        });
-    define(
-        "cuEventQuery", +[](CUevent event) {
-          expect_safe_call();
-          return event->stream->finished >= event->follows ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-        });
+    define("cuEventCreate", [](CUevent* event) {
+      ++self->live_events;
+      return gives(event, new CUevent_st());
+    });
+    define("cuEventDestroy_v2", [](CUevent event) {
+      --self->live_events;
+      delete event;
+      return CUDA_SUCCESS;
+    });
+    define("cuEventRecord", [](CUevent event, CUstream stream) {
+      expect(!real(stream)->is_capturing, "an event in a capture");
+      return gives(event, CUevent_st{real(stream), real(stream)->launched});
+    });
+    define("cuEventQuery", [](CUevent event) {
+      expect_safe_call();
+      return event->stream->finished >= event->follows ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    });
   }
 
   /// The library's function only forwards its arguments, which are all pointers and integers.
-  template <class Function>
-  void define(const char* name, Function* function) {
-    source_ +=
-        fmt::format("int {}(long a, long b, long c) {{ return ((int (*)(long, long, long, long)){})(a, b, c, {}); }}\n",
-                    name, reinterpret_cast<void*>(&locked<Function>::call), reinterpret_cast<void*>(function));
+  template <class Body>
+  void define(const char* name, Body /*body*/) {
+    source_ += fmt::format("int {}(long a, long b) {{ return ((int (*)(long, long)){})(a, b); }}\n", name,
+                           locked(&Body::operator()));
   }
-
-  template <class Function>
-  struct locked;
-  template <class... Arguments>
-  struct locked<CUresult(Arguments...)> {
-    static CUresult call(long a, long b, long /*c*/, CUresult (*function)(Arguments...)) {
+  template <class Body, class... Arguments>
+  static void* locked(CUresult (Body::* /*call*/)(Arguments...) const) {
+    return reinterpret_cast<void*>(+[](Arguments... arguments) {
       const std::scoped_lock lock(self->mutex_);
-      const long words[] = {a, b};
-      [[maybe_unused]] const long* next = words;
-      return std::apply(function, std::tuple<Arguments...>{(Arguments)*next++...});  // NOLINT
-    }
-  };
+      return Body()(arguments...);
+    });
+  }
 
   template <class Place, class Value>
   static CUresult gives(Place* place, Value value) {

@@ -56,6 +56,6 @@ class Precompiler:
     def __enter__(self) -> Precompiler:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self._is_open = False
-        self._pool.shutdown()
+        self._pool.shutdown(wait=kind is None, cancel_futures=kind is not None)

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .._bounded import remember
 from .._fuse import CONSTANTS, flatten_arguments, require_dense
 from .autograd import aot_settings
 from .compiled import CompiledGraph
@@ -169,11 +170,8 @@ class _Variants:
         if trace is not None and trace.is_traced and not trace.writes:
             return trace
         key = values, _sharing(leaves)
-        if key not in self._traces:
-            if len(self._traces) >= _MOST_VARIANTS:
-                self._traces.pop(next(iter(self._traces)), None)
-            self._traces[key] = _Trace(self._call, leaves, open_floats)
-        return self._traces[key]
+        trace = self._traces.get(key)
+        return trace or remember(self._traces, key, _Trace(self._call, leaves, open_floats), _MOST_VARIANTS)
 
 
 def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None) -> _Call | None:
