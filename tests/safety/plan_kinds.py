@@ -1,0 +1,159 @@
+"""Small cases that between them reach every kind of plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from norms import softmax, standardize
+from support import DEVICE, define, shrunken_target
+
+import nvfuser_direct
+from nvfuser import DataType
+from nvfuser_direct import MemoryType, ParallelType, schedule
+
+VECTOR_BYTES = 16
+
+
+def small_gpu(sm_count, cluster_size=1, **limits):
+    return {"sm_count": sm_count, "cluster_size": cluster_size, "threads_per_block": 64, "threads_per_sm": 64, **limits}
+
+
+def on_device(tensor):
+    """A copy that no kernel has written, in whole vectors: a kernel may read all of the one that a tensor ends in."""
+    spare = -tensor.numel() % (VECTOR_BYTES // tensor.element_size())
+    return torch.cat([tensor.flatten(), tensor.new_zeros(spare)]).to(DEVICE)[: tensor.numel()].view(tensor.shape)
+
+
+@dataclass
+class Case:
+    #: A pattern for the description of its plan.
+    words: str
+    body: Callable
+    #: The sizes of a Float tensor, or a function that makes a tensor.
+    operands: list
+    limits: dict = field(default_factory=dict)
+
+    def inputs(self):
+        torch.manual_seed(0)
+        return [on_device(each() if callable(each) else torch.randn(each)) for each in self.operands]
+
+    def definition(self, inputs):
+        options = {"target": shrunken_target(**self.limits)} if self.limits else {}
+        return define(self.body, inputs, **options)
+
+    def run(self, definition, inputs):
+        torch.manual_seed(0)
+        return definition.execute(inputs)
+
+    @property
+    def fits_the_device(self):
+        """A shrunken target is an H100's."""
+        return DEVICE == "cpu" or not self.limits or torch.cuda.get_device_capability() >= (9, 0)
+
+
+class ByHand(Case):
+    def definition(self, inputs):
+        with nvfuser_direct.FusionDefinition() as fd:
+            self.body(fd, *map(fd.from_pytorch, inputs))
+        return fd
+
+    def run(self, definition, inputs):
+        return definition.manual_execute(inputs)
+
+
+class InPlace(Case):
+    def definition(self, inputs):
+        with nvfuser_direct.FusionDefinition() as fd:
+            x = fd.from_pytorch(inputs[0])
+            fd.add_output(self.body(fd.ops, x), x)
+        return fd
+
+    def run(self, definition, inputs):
+        target = on_device(inputs[0].cpu())
+        definition.execute([target])
+        return [target]
+
+
+def norms(axis):
+    return lambda ops, x: [softmax(ops, x, axis), standardize(ops, x, [axis])]
+
+
+def read_back(ops, a, b, x):
+    total = ops.add(a, b)
+    return [total, ops.sub(ops.mul(total, x), ops.max(ops.mul(total, x), [1], True))]
+
+
+def rows_and_columns(ops, grad, x):
+    along = ops.max(ops.mul(grad, x), [1], True)
+    return [ops.sub(grad, along), ops.sum(ops.mul(grad, along), [0])]
+
+
+def moved(ops, x, y):
+    return ops.pad(ops.cat([ops.slice(x, [0, 1], [9, 612]), y], 1), [3, 2])
+
+
+def sum_through_shared_memory(fd, x):
+    total = fd.ops.sum(x, [1])
+    fd.add_output(total)
+    x.cache_after().set_memory_type(MemoryType.shared)
+    partial = total.split(1, 96).rfactor([1])
+    partial.axis(0).parallelize(ParallelType.grid_x)
+    partial.axis(2).parallelize(ParallelType.block_x)
+    schedule.parallelize_like(partial)
+
+
+def halves(*sizes):
+    return lambda: torch.randn(sizes).bfloat16()
+
+
+def permutation():
+    return torch.randperm(300)
+
+
+IN_REGISTERS, STREAMED = "rows stay in registers", "rows are streamed"
+CLUSTER, GRID = r", each shared by \d+ blocks of a cluster", r", each shared by \d+ blocks of a cooperative grid"
+NO_ROOM = {"shared_bytes_per_block": 2 << 10}
+
+CASES = {
+    "flat": Case("elements, in tiles", lambda ops, x: ops.cast(ops.silu(x), DataType.BFloat16), [halves(5003)]),
+    "broadcast": Case("nothing is reduced", lambda ops, x, b: ops.add(x, b), [(9, 1001), (1001,)], small_gpu(2)),
+    "moved": Case("nothing is reduced|in tiles", moved, [(9, 613), (9, 131)]),
+    "transposed": Case("transposed", lambda ops, a, b: ops.add(a, ops.permute(b, [1, 0])), [(67, 131), (131, 67)]),
+    "gather": Case("in tiles", lambda ops, x, i: ops.gather(x, i, 0), [(300,), permutation]),
+    "scatter": Case("2 kernels", lambda ops, x, i: ops.scatter(x, i, ops.neg(x), 0), [(300,), permutation]),
+    "random": Case("in tiles", lambda ops, x: ops.add(ops.rand_like(x), ops.randn_like(x)), [(1001,)]),
+    "scan": Case("3 rows of 5000", lambda ops, x: ops.cumsum(ops.abs(x), 1), [(3, 5000)]),
+    "write_back": InPlace("written back", lambda ops, x: ops.permute(x, [1, 0]), [(36, 36)]),
+    "rows_in_a_warp": Case(IN_REGISTERS, norms(1), [(37, 24)], small_gpu(1)),
+    "rows_in_a_block": Case(IN_REGISTERS, norms(1), [(3, 1000)], small_gpu(1)),
+    "peeled_rows": Case("peeled", lambda ops, x, w: ops.layer_norm(x, [x.size(1)], w), [(9, 1023), (1023,)]),
+    "rows_in_a_cluster": Case(IN_REGISTERS + CLUSTER, norms(1), [(3, 5000)], small_gpu(8, 8)),
+    "streamed_rows": Case(STREAMED + "; chained .* online", norms(1), [(3, 5000)], small_gpu(1, **NO_ROOM)),
+    "rows_streamed_by_a_cluster": Case(STREAMED + CLUSTER, norms(1), [(3, 9000)], small_gpu(6, 2)),
+    "rows_streamed_by_a_grid": Case(STREAMED + GRID, norms(1), [(3, 5000)], small_gpu(9)),
+    "staged_rows": Case("tiles wait", softmax, [(3, 20003)], small_gpu(2, shared_bytes_per_block=40 << 10)),
+    "read_back": Case("read back", read_back, [(3, 20000)] * 3, small_gpu(2)),
+    "columns_in_a_block": Case(IN_REGISTERS, norms(0), [(30, 40)], small_gpu(1)),
+    "streamed_columns": Case(STREAMED, norms(0), [(1000, 39)], small_gpu(1)),
+    "columns_streamed_by_a_cluster": Case(STREAMED + CLUSTER, norms(0), [(1000, 40)], small_gpu(6, 2)),
+    "columns_streamed_by_a_grid": Case(STREAMED + GRID, norms(0), [(1000, 40)], small_gpu(9)),
+    "regrouped": Case("16 rows of 3000", lambda ops, x: softmax(ops, x, 0), [halves(3000, 16)], {"sm_count": 8}),
+    "two_steps": Case("3 kernels", lambda ops, x: standardize(ops, x, [0, 2, 3]), [(80, 16, 7, 7)], small_gpu(2, 8)),
+    "column_totals": Case("partial column totals", rows_and_columns, [(150, 72)] * 2, small_gpu(4)),
+    "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),
+}
+
+
+def launch_each():
+    for name, case in CASES.items():
+        if case.fits_the_device:
+            inputs = case.inputs()
+            outputs = [each.cpu() for each in case.run(case.definition(inputs), inputs)]
+            assert all(each.isfinite().all() for each in outputs), name
+            print(f"ran {name}", flush=True)
+
+
+def launch_a_stray_read():
+    x = torch.ones(4096).to(DEVICE)
+    x.untyped_storage().resize_(2048 * x.element_size())
+    define(lambda ops, x: ops.neg(x), [x]).execute([x])[0].cpu()

@@ -1,0 +1,144 @@
+"""Tensors that are not what they seem, and compiles that fail. tests/test_errors.py has the plainer mistakes."""
+
+import os
+import warnings
+
+import pytest
+import torch
+from support import assert_equal, define, execute, on_both_evaluators, sample
+from test_updates import define_updates
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import nvfuser
+import nvfuser_direct
+from nvfuser import DataType, FusionDefinition
+
+
+def test_lazy_conjugate_and_negative_views_are_read_rightly():
+    z = sample(6, 5, dtype=torch.complex64)
+    for plain, lazy in [(z, z.conj()), (z, torch._neg_view(z.conj())), (z.imag, z.conj().imag)]:
+        assert lazy.is_conj() or lazy.is_neg()
+        with FusionDefinition() as fd:
+            dtype = DataType.ComplexFloat if plain.is_complex() else DataType.Float
+            x = fd.define_tensor([-1, -1], dtype=dtype)
+            fd.add_output(fd.ops.add(x, 1))
+            fd.add_output(fd.ops.permute(x, [1, 0]))
+        for given in (plain, lazy):
+            assert_equal(execute(fd, [given]), [given + 1, given.T])
+
+
+def test_a_lazy_view_is_not_written_through_a_copy():
+    x = sample(8)
+    before = x.clone()
+    with pytest.raises(RuntimeError, match="input 0"):
+        define_updates(lambda ops, x: ops.add(x, 1), [x]).execute([torch._neg_view(x)])
+    assert_equal(x, before)
+
+
+class Wrapper(torch.Tensor):
+    @staticmethod
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError(function)
+
+
+def freed(x):
+    x.untyped_storage().resize_(0)  # as FSDP leaves a parameter
+    return x
+
+
+def nested(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.nested.nested_tensor(list(x))
+
+
+NOT_DENSE = {
+    "sparse": (lambda x: x.to_sparse(), "sparse_coo"),
+    "fake": (lambda x: FakeTensorMode().from_tensor(x), "FakeTensor"),
+    "wrapper": (Wrapper, "Wrapper"),
+    "nested": (nested, "nested"),
+    "zero": (lambda x: torch._efficientzerotensor(x.shape, device=x.device), "has none"),
+    "freed": (freed, "has none"),
+    "freed, with an offset": (lambda x: freed(x.repeat(2, 1)[4:]), "has none"),
+    "functional": (torch._to_functional_tensor, "has none"),
+    "unsigned": (lambda x: x.to(torch.uint16), "no data type for torch.uint16"),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_DENSE)
+def test_a_tensor_without_plain_data_is_refused_by_name(kind):
+    make, name = NOT_DENSE[kind]
+    x, y = sample(4, 6), sample(4, 6)
+    fd = define_updates(lambda ops, x, y: ops.add(x, y), [x, y])
+    execute(fd, [x, y])
+    before = x.clone()
+    with pytest.raises(RuntimeError, match=f"input 1: .*{name}"):
+        fd.execute([x, make(y)])
+    assert_equal(x, before)
+
+
+def test_a_tensor_inside_vmap_is_refused():
+    x = sample(4, 6)
+    fd = define(lambda ops, x: ops.neg(x), [x[0]])
+    with pytest.raises(RuntimeError, match="input 0: "):
+        torch.vmap(lambda row: fd.execute([row])[0])(x)
+
+
+@on_both_evaluators
+def test_execute_records_no_gradient_so_backward_says_so(evaluate):
+    x = sample(4, 6).requires_grad_()
+    for output in evaluate(lambda ops, x: [ops.neg(x), ops.permute(x, [1, 0])], [x]):
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            output.sum().backward()
+
+
+@pytest.mark.parametrize("module", [nvfuser, nvfuser_direct], ids=lambda module: module.__name__)
+def test_a_failed_compile_gives_its_message_and_a_script(module, tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text("#!/bin/sh\necho 'out of tape' >&2\nexit 1\n")
+    compiler.chmod(0o700)
+    x = torch.ones(5, 7)[:, 1:]
+    constant = 8101 + (module is nvfuser)
+    with module.FusionDefinition() as fd:
+        fd.add_output(fd.ops.add(fd.from_pytorch(x), constant))
+    monkeypatch.setenv("NVFUSER_ENABLE", "emulate")
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", str(compiler))
+        with pytest.raises(RuntimeError, match=r"(?s)out of tape.*__global__") as failure:
+            fd.execute([x])
+        script = str(failure.value).partition("without any schedule of yours:")[2]
+        assert "as_strided((5, 6), (7, 1), 1)" in script
+        with pytest.raises(RuntimeError, match="out of tape"):
+            exec(script, {})
+    assert_equal(fd.execute([x]), x + constant)
+
+
+def test_nvrtcs_own_message_is_given():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.neg(fd.define_tensor([-1])))
+    runner, target = fd._ready(), nvfuser._C.Target("sm_90")
+    target.architecture = 11
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC .* could not compile .*gpu-architecture.*def failing_fusion"):
+        runner._scripted(runner._executor.compile_for, [torch.ones(3)], target)
+
+
+def test_names_and_paths_reach_no_source_and_no_shell(tmp_path, monkeypatch):
+    folder = tmp_path / "a b;touch ran;$(touch ran)'\"*"
+    folder.mkdir()
+    monkeypatch.chdir(tmp_path)
+    for variable in ("NVFUSER_CACHE_DIR", "TMPDIR"):
+        monkeypatch.setenv(variable, str(folder))
+
+    def definition(self):
+        self.add_output(self.ops.add(self.define_tensor([-1]), 8111))
+
+    fd = type("planted */ #error", (FusionDefinition,), {"definition": definition})()
+    x = sample(8)
+    assert_equal(execute(fd, [x]), x + 8111)
+    assert "planted" not in fd.last_cuda_code(intrinsic_code=True)
+    assert len(list(folder.glob("*.kernel"))) == 1
+    assert os.listdir(tmp_path) == [folder.name]
