@@ -26,6 +26,7 @@ TensorView* TensorViewBuilder::build() const {
   NVF_REQUIRE(rank_.value_or(0) <= kMaxRank, "ndims: expected 0 to {}, but got {}", kMaxRank,
               static_cast<int64_t>(*rank_));
   const std::vector<int64_t> sizes = shape_.value_or(std::vector<int64_t>(rank_.value_or(0), -1));
+  NVF_REQUIRE(sizes.size() <= kMaxRank, "{}: tensors have at most {} axes, but got {}", op, kMaxRank, sizes.size());
   NVF_REQUIRE(rank_.value_or(sizes.size()) == sizes.size(), "{}: ndims is {}, but the shape is {}", op, *rank_, sizes);
   NVF_REQUIRE(expanded_.empty() || expanded_.size() == sizes.size(),
               "{}: expected {} expanded flags, one for each axis, but got {}", op, sizes.size(), expanded_.size());

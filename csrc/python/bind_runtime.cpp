@@ -88,6 +88,7 @@ std::unordered_map<int64_t, Shape> sizes_of_tensors(const Fusion& fusion, py::ha
 void bind_options(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&Target::named), "name"_a)
+      .def_readwrite("architecture", &Target::architecture)
       .def_readwrite("sm_count", &Target::sm_count)
       .def_readwrite("threads_per_sm", &Target::threads_per_sm)
       .def_readwrite("threads_per_block", &Target::threads_per_block)

@@ -53,6 +53,15 @@ DataType from_dlpack(DLDataType type) {
   }
 }
 
+/// A view of a storage that was freed, as FSDP frees them, has its offset for an address.
+bool has_storage(py::handle tensor, const Argument& argument) {
+  // A GPU's addresses are above this, so a warm call does not pay for the question.
+  constexpr uintptr_t kLowAddresses = uintptr_t{1} << 33;
+  const auto address = reinterpret_cast<uintptr_t>(argument.data);
+  if (address == 0 || address >= kLowAddresses) return address != 0;
+  return address != tensor.attr("storage_offset")().cast<uintptr_t>() * dataTypeSize(argument.dtype);
+}
+
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
 
 }  // namespace
@@ -117,6 +126,8 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     const py::error_already_set cause;
     dtype_of(tensor, position);
+    NVF_REQUIRE(!tensor.attr("is_nested").cast<bool>(), "input {}: expected a dense tensor, but got a nested one",
+                position);
     const std::string reason = py::str(cause.value());
     fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})",
          position, std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),
@@ -139,8 +150,8 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
                           .device = view.device.device_type == kDLCPU ? Argument::kCpu : view.device.device_id,
                           .has_address = true,
                           .handle = tensor.ptr()};
-  NVF_REQUIRE(view.data || product(argument.sizes) == 0, "input {}: expected a tensor with data, but this {} has none",
-              position, type_name(tensor));
+  NVF_REQUIRE(has_storage(tensor, argument) || product(argument.sizes) == 0,
+              "input {}: expected a tensor with data, but this {} has none", position, type_name(tensor));
   // A tensor that is mapped from a file may start anywhere.
   if ((reinterpret_cast<uintptr_t>(argument.data) & (dataTypeSize(argument.dtype) - 1U)) != 0 &&
       product(argument.sizes) > 0) {

@@ -27,24 +27,30 @@ constinit thread_local Shelves shelves;
 
 bool has_shelf(size_t bytes) { return bytes % sizeof(Block) == 0 && bytes != 0 && bytes <= kLargestBlock; }
 
-struct Keeper {
-  Keeper() { shelves.room = kMostBytesKept; }
-  ~Keeper() {
-    shelves.room = 0;
-    for (Block*& first : shelves.by_size) {
-      while (Block* block = first) {
-        first = block->next;
-        ::operator delete(block);
-      }
+void empty_shelves(size_t room) {
+  shelves.room = room;
+  for (Block*& first : shelves.by_size) {
+    while (Block* block = first) {
+      first = block->next;
+      ::operator delete(block);
     }
   }
+}
+
+struct Keeper {
+  Keeper() { shelves.room = kMostBytesKept; }
+  ~Keeper() { empty_shelves(0); }
+
+  unsigned plans = 0;
 };
 
 }  // namespace
 
 void recycle_small_blocks() {
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // which must see every block freed
-  thread_local const Keeper keeper;
+  thread_local Keeper keeper;
+  // Sizes that the core frees but does not ask for, such as strings', would in the end take all the room.
+  if (++keeper.plans % 1024 == 0 && shelves.room < kMostBytesKept / 4) empty_shelves(kMostBytesKept);
 #endif
 }
 

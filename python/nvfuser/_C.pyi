@@ -260,6 +260,7 @@ class Schedulers:
     def propose(self, scheduler_type: SchedulerType) -> HeuristicParams: ...
 
 class Target:
+    architecture: int
     sm_count: int
     threads_per_sm: int
     threads_per_block: int

@@ -63,7 +63,7 @@ def _memory_of(x: Tensor) -> int:
 
 def _as_output(value: _C.Val, result: Tensor, written: Sequence[Tensor]) -> Tensor:
     if _only_views_input(value) and _memory_of(result) not in map(_memory_of, written):
-        return result
+        return result if value.definition() is None else result.detach()
     if isinstance(value, _C.TensorView) and value.has_allocation():
         laid_out = torch.empty_permuted(result.shape, value.memory_order(), dtype=result.dtype, device=result.device)
         return laid_out.copy_(result)

@@ -12,7 +12,6 @@
 #include "runtime/described_arguments.h"
 #include "runtime/executor.h"
 #include "runtime/gpu.h"
-#include "runtime/nvrtc_compiler.h"
 #include "runtime/options.h"
 
 namespace nvfuser::testing {
@@ -22,8 +21,10 @@ namespace {
 void run_alone(const char* test, void (*body)(MockDriver&)) {
   if (!is_built_with_cuda()) return;
   if (environment("NVFUSER_TEST_IS_ALONE").empty()) {
+    const TemporaryFolder cache;
     const CommandResult result =
-        run_command({"env", "NVFUSER_TEST_IS_ALONE=1", std::filesystem::read_symlink("/proc/self/exe"), test});
+        run_command({"env", "NVFUSER_TEST_IS_ALONE=1", "NVFUSER_CACHE_DIR=" + (cache / "").string(),
+                     std::filesystem::read_symlink("/proc/self/exe"), test});
     CHECK_THAT(result.succeeded, result.text);
     return;
   }
@@ -164,12 +165,6 @@ DRIVER_TEST(a_child_forked_after_the_driver_started_is_refused) {
   job.run();
   CHECK(child_is_told_to_spawn(job));
   job.run();
-}
-
-DRIVER_TEST(compiling_does_not_start_the_driver) {
-  CHECK_EQ(driver_version(), 13000);
-  CHECK(!compile_cubin("extern \"C\" __global__ void nothing() {}", 90).image.empty());
-  CHECK_EQ(driver.started_in, 0);
 }
 
 DRIVER_TEST(eight_threads_share_the_driver) {

@@ -14,6 +14,7 @@
 
 #include "harness.h"
 #include "ir/require.h"
+#include "runtime/nvrtc_compiler.h"
 #include "runtime/subprocess.h"
 
 struct CUctx_st {};
@@ -86,11 +87,13 @@ class MockDriver {
     });
     define_modules();
     define_events();
+    define_compiler();
     const TemporaryFolder folder;
     const CommandResult built = run_command({"cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o",
                                              folder / "libcuda.so.1", folder.write("mock.c", source_)});
     CHECK_THAT(built.succeeded, built.text);
     CHECK(dlopen((folder / "libcuda.so.1").c_str(), RTLD_NOW));
+    set_nvrtc_candidates({"libcuda.so.1"});
   }
 
   void define_modules() {
@@ -137,9 +140,20 @@ class MockDriver {
     });
   }
 
+  /// The library stands in for NVRTC too, which the C++ tests do not need. All that it makes is one byte.
+  void define_compiler() {
+    define("nvrtcVersion", [](int* major) { return gives(major, 1); });
+    for (const std::string result : {"ProgramLog", "CUBIN", "PTX"}) {
+      define("nvrtcGet" + result + "Size", [](void*, size_t* bytes) { return gives(bytes, 1); });
+      define("nvrtcGet" + result, [] { return CUDA_SUCCESS; });
+    }
+    for (const std::string action : {"CreateProgram", "DestroyProgram", "CompileProgram", "GetErrorString"})
+      define("nvrtc" + action, [] { return CUDA_SUCCESS; });
+  }
+
   /// The library's function only forwards its arguments, which are all pointers and integers.
   template <class Body>
-  void define(const char* name, Body /*body*/) {
+  void define(const std::string& name, Body /*body*/) {
     source_ += fmt::format("int {}(long a, long b) {{ return ((int (*)(long, long)){})(a, b); }}\n", name,
                            locked(&Body::operator()));
   }

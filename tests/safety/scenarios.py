@@ -125,9 +125,11 @@ def spawned_workers_run_kernels():
 
 
 def exit_while_daemon_threads_compile():
+    inputs = [torch.empty(8, device="meta")]  # torch itself aborts if a daemon thread is inside it at exit
+
     def compile_on(constant):
         while True:
-            compile_one(constant := constant + 1)
+            adding(constant := constant + 1).compile_for(inputs)
 
     for first in (1000, 2000):
         threading.Thread(target=compile_on, args=[first], daemon=True).start()
@@ -139,6 +141,12 @@ def exit_with_kernels_in_flight():
     kept = adding(1)
     for _ in range(200):
         kept.execute([x])
+
+
+def a_child_forked_after_a_compile_can_start_cuda():
+    assert compile_one(1)
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert pool.map(run_one, ["cuda"] * 2) == [[3, 3]] * 2
 
 
 def a_child_forked_after_cuda_started_is_told_to_spawn():
@@ -164,7 +172,11 @@ ANYWHERE = [
     spawned_workers_run_kernels,
     exit_while_daemon_threads_compile,
 ]
-ON_A_GPU = [exit_with_kernels_in_flight, a_child_forked_after_cuda_started_is_told_to_spawn]
+ON_A_GPU = [
+    exit_with_kernels_in_flight,
+    a_child_forked_after_a_compile_can_start_cuda,
+    a_child_forked_after_cuda_started_is_told_to_spawn,
+]
 
 
 def main(names):

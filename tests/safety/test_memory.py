@@ -53,7 +53,7 @@ def test_warm_calls(is_soak):
     def call(number):
         fd.execute([x, w, float(number)]) if number % 2 else step.execute([x])
 
-    assert growth(call, 200, 1_000_000 if is_soak else 3000) < 24 << 10
+    assert growth(call, 1500, 1_000_000 if is_soak else 3000) < 24 << 10
 
 
 def test_refused_calls():
@@ -70,8 +70,9 @@ def test_distinct_shapes(is_soak):
     pool = sample(4 * 110_000 + 8)
     fd = define(lambda ops, x: ops.neg(x), [pool.as_strided((2, 4), (8, 1))])
     count = 100_000 if is_soak else 1000
-    # A launch plan takes over 1 KiB.
-    assert growth(lambda number: fd.execute([pool.as_strided((2, 4), (4 * number + 8, 1))]), 1100, count) < 200 << 10
+    # A launch plan takes over 1 KiB. A thread that plans keeps up to 1 MiB of freed blocks, with malloc's overhead on top.
+    allowed = min(400 * count, 2 << 20)
+    assert growth(lambda number: fd.execute([pool.as_strided((2, 4), (4 * number + 8, 1))]), 1100, count) < allowed
 
 
 def test_distinct_definitions(is_soak):

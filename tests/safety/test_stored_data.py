@@ -42,7 +42,8 @@ def test_sixteen_processes_share_the_folder_and_some_are_killed_as_they_write(fo
         os.environ["NVFUSER_CACHE_DIR"] = folder
         os.environ["NVFUSER_CACHE_BYTES"] = "{200_000 if is_soak else ""}"
         children = [os.fork() or os._exit(not work(number)) for number in range(16)]
-        print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children] == [-signal.SIGXFSZ, 0, 0, 0] * 4)
+        statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+        print(statuses == [-signal.SIGXFSZ, 0, 0, 0] * 4 or statuses)
         print(work(1))
     """)
     assert (finished.stdout, finished.stderr) == ("True\nTrue\n", "")
