@@ -19,8 +19,12 @@ Value leaf(const Node& node) {
 
 Value Emitter::value(ValueId id) {
   if (const auto found = emitted_.find(id); found != emitted_.end()) return found->second;
-  std::optional<Value> kept = lookup_(*this, id);
-  return emitted_.emplace(id, kept ? std::move(*kept) : compute(id)).first->second;
+  if (std::optional<Value> kept = lookup_(*this, id)) return emitted_.emplace(id, std::move(*kept)).first->second;
+  // Not in `compute`, whose large frame would then be on the stack once for each op of a chain.
+  std::vector<Value> operands;
+  operands.reserve(flow_[id].operands.size());
+  for (const ValueId operand : flow_[id].operands) operands.push_back(value(operand));
+  return emitted_.emplace(id, compute(id, std::move(operands))).first->second;
 }
 
 const Substitution& Emitter::point_for(ValueId id) {
@@ -34,12 +38,9 @@ const Substitution& Emitter::point_for(ValueId id) {
   return point_;
 }
 
-Value Emitter::compute(ValueId id) {
+Value Emitter::compute(ValueId id, std::vector<Value> operands) {
   const Flow& flow = flow_[id];
   const Node& node = graph_[flow.node];
-  std::vector<Value> operands;
-  operands.reserve(flow.operands.size());
-  for (const ValueId operand : flow.operands) operands.push_back(value(operand));
   switch (flow.kind) {
     case FlowKind::Leaf:
       return leaf(node);

@@ -24,7 +24,7 @@ class Emitter {
   const Substitution& point_for(ValueId id);
 
  private:
-  Value compute(ValueId id);
+  [[gnu::noinline]] Value compute(ValueId id, std::vector<Value> operands);
 
   Builder& builder_;
   const Graph& graph_;

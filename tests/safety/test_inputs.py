@@ -30,7 +30,7 @@ def test_lazy_conjugate_and_negative_views_are_read_rightly():
 def test_a_lazy_view_is_not_written_through_a_copy():
     x = sample(8)
     before = x.clone()
-    with pytest.raises(RuntimeError, match="input 0.*(lazy|negat)"):
+    with pytest.raises(RuntimeError, match=r"input 0.*(lazy|negat)"):
         define_updates(lambda ops, x: ops.add(x, 1), [x]).execute([torch._neg_view(x)])
     assert_equal(x, before)
 

@@ -41,8 +41,8 @@ def test_more_parameters_than_fit_in_4_kilobytes():
 
 
 def on_a_small_stack(work):
-    """Lowering recurses to a fixed depth, which takes half of this in a build without optimisation."""
-    usual = threading.stack_size(1536 << 10)
+    """Lowering recurses, but only as deep as one kernel has ops."""
+    usual = threading.stack_size(1 << 20)
     try:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(work).result()

@@ -70,7 +70,7 @@ def test_distinct_shapes(is_soak):
     pool = sample(4 * 110_000 + 8)
     fd = define(lambda ops, x: ops.neg(x), [pool.as_strided((2, 4), (8, 1))])
     count = 100_000 if is_soak else 1000
-    # A launch plan takes over 1 KiB. A thread that plans keeps up to 1 MiB of freed blocks, with malloc's overhead on top.
+    # A launch plan takes over 1 KiB. A thread that plans keeps up to 1 MiB of freed blocks.
     allowed = min(400 * count, 2 << 20)
     assert growth(lambda number: fd.execute([pool.as_strided((2, 4), (4 * number + 8, 1))]), 1100, count) < allowed
 
