@@ -24,7 +24,7 @@ def churn(kernels):
     x = sample(64)
     for _ in range(kernels):
         assert_equal(unshared(lambda ops, x: ops.mul(x, 4), [x]).execute([x]), x * 4)
-        gc.collect(0)
+        gc.collect(1)
         _C.forget_kernels(0)
     gc.collect()
 
@@ -77,11 +77,11 @@ def test_unloading_does_not_spoil_another_threads_capture():
             for _ in range(count):
                 unshared(lambda ops, x: ops.mul(x, 4), [x]).execute([x])
                 _C.forget_kernels(0)
-                gc.collect(0)
+                gc.collect(1)
 
     torch.cuda.synchronize()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(launch_new_kernels, 40).result()  # so that torch need allocate nothing later
+        pool.submit(launch_new_kernels, 40).result()
         before = _C.kernel_unloads()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             output = x + 1

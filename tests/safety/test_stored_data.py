@@ -18,6 +18,9 @@ from nvfuser import _serialization
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NVFUSER_CACHE_DIR", str(tmp_path / "cache"))
+    # For the processes that fork, or limit the size of files.
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     return tmp_path / "cache"
 
 
