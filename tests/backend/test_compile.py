@@ -218,6 +218,40 @@ def test_max_pooling_picks_what_torch_picks(options):
     assert not left_to_torch(report)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: functional.interpolate(x, scale_factor=2),
+        lambda x: functional.interpolate(x, size=(6, 28), mode="nearest-exact"),
+        lambda x: functional.avg_pool2d(x, (3, 2)),
+        lambda x: functional.adaptive_avg_pool2d(x, 1),
+        lambda x: x[..., 1::2] * x[..., -7:6:2] + x[:, :, 1::9, ::3],
+    ],
+    ids=["nearest", "nearest_exact", "average", "global_average", "steps"],
+)
+def test_resampling_is_fused_in_both_directions(layer, layout):
+    x = sample(2, 3, 6, 7).contiguous(memory_format=layout).requires_grad_()
+    assert not left_to_torch(assert_like_eager(lambda x: layer(x.sin()).cos(), [x]))
+
+
+@pytest.mark.parametrize(
+    ("options", "wrap"),
+    [
+        ({"scale_factor": 1.7}, compiled),
+        ({"scale_factor": 3}, nvfuser.fuse),
+        ({"scale_factor": (1.7, 2.3), "mode": "bilinear", "recompute_scale_factor": True}, nvfuser.fuse),
+        ({"size": (9, 5), "mode": "bilinear", "align_corners": True}, lambda f: compiled(f, dynamic=True)),
+    ],
+)
+def test_the_gradient_of_other_upsampling_is_one_call_of_torch(options, wrap):
+    def resized(x):
+        return functional.interpolate(x.sin(), **options)
+
+    report = assert_like_eager(resized, [leaf(2, 3, 6, 7)], wrap=wrap, rtol=1e-4, atol=1e-4)
+    assert left_to_torch(report) == {"nvfuser.interpolate_backward"}
+
+
 @pytest.mark.parametrize("run", [lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)], ids=["", "ac"])
 def test_dropout_uses_one_mask_for_both_directions(run):
     x = torch.ones(100, 100, device=DEVICE, requires_grad=True)

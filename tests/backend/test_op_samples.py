@@ -14,6 +14,7 @@ from .comparing import assert_like_eager
 
 FLOATING = """
     T __getitem__ __rdiv__ __rpow__ __rsub__ _softmax_backward_data abs acos acosh add addcdiv addcmul all amax amin
+    as_strided as_strided_scatter
     aminmax any argmax argmin asin asinh atan atan2 atanh bool cat ceil chunk clamp clamp_max clamp_min clone
     constant_pad_nd contiguous cos cosh count_nonzero cumprod cumsum deg2rad div.floor_rounding div.no_rounding_mode
     div.trunc_rounding eq erf erfc erfinv exp exp2 expand expm1 fill flip floor floor_divide fmod frac full_like gather
@@ -27,6 +28,7 @@ FLOATING = """
     xlogy zeros_like
 """
 LAYERS = """
+    avg_pool2d interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest-exact
     batch_norm binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu group_norm hardshrink
     hardsigmoid hardswish hardtanh huber_loss instance_norm interpolate.nearest layer_norm leaky_relu logsigmoid
     max_pool2d mish mse_loss nll_loss normalize pixel_shuffle pixel_unshuffle prelu relu rms_norm silu smooth_l1_loss
@@ -72,6 +74,8 @@ def test_samples(name, dtype, request):
     info, is_thorough = op_infos()[name], request.config.getoption("all_samples", False)
     launches = nvfuser.stats()["kernel_launches"]
     for each in dtype, *(other for other in MORE_DTYPES if is_thorough and other in info.supported_dtypes(DEVICE)):
+        if each == torch.uint8 and ".bi" in name:  # torch's CPU kernels work in fixed point, unlike its decompositions
+            continue
         # Torch's own gradient of a product branches on its elements.
         has_gradient = each.is_floating_point and info.supports_autograd and "prod" not in name
         samples = list(info.sample_inputs(DEVICE, each, requires_grad=has_gradient))

@@ -16,6 +16,7 @@ from .compiled import CompiledGraph, compile_graph
 from .decompositions import decompositions
 from .partition import partition
 from .precompile import Precompiler
+from .resampling import KeepingUpsamplingGradients
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with Precompiler() as precompiler, changed, tracing(context):
+    with Precompiler() as precompiler, changed, tracing(context), KeepingUpsamplingGradients():
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

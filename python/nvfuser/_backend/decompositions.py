@@ -13,6 +13,7 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
+from . import resampling
 from .aten.table import TABLE, name_of
 from .tensors import computed_in, inverse, is_always, laid_out_like, memory_order, objection
 
@@ -35,7 +36,7 @@ _FROM_TORCH = """
     softplus softplus_backward softshrink stack tanh_backward threshold threshold_backward tril triu xlogy
 """
 
-_OURS: dict[Any, Callable[..., Any]] = {}
+_OURS = dict(resampling.DECOMPOSITIONS)
 _MEAN = 1
 
 

@@ -28,6 +28,11 @@ def axis_order(permutation: Node) -> list[int]:
     return order
 
 
+def _bypass(alias: Node) -> None:
+    """Its users take its operand, except that each result of the graph stays an object of its own."""
+    alias.replace_all_uses_with(alias.all_input_nodes[0], lambda user: user.op != "output")
+
+
 def shorten_chains_of_views(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or not node.args or not isinstance(inner := node.args[0], Node):
@@ -41,8 +46,9 @@ def shorten_chains_of_views(graph: Graph) -> None:
             order = [first[axis] for axis in axis_order(node)]
             node.target, node.args = aten.permute.default, (base, order)
             if order == sorted(order):
-                # Each result stays an object of its own.
-                node.replace_all_uses_with(base, lambda user: user.op != "output")
+                _bypass(node)
+        elif node.target is aten.alias.default:
+            _bypass(node)
 
 
 def _can_move(view: Node, kept: list[Node]) -> bool:

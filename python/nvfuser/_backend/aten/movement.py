@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -103,10 +104,56 @@ def _pad(result: Tensor, x: Operand, pad: list[Any], value: Any = 0) -> Term:
 def _slice_scatter(
     result: Tensor, x: Operand, src: Operand, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Term:
-    require(step == 1, "its slice has a step")
+    require(isinstance(step, int), "the step of its slice varies")
+    dim %= x.ndim
     before = _slice(result, x, dim, 0, 0 if start is None else start)
-    after = _slice(result, x, dim, ops.size(before, dim) + src.size(dim))
-    return ops.cat([before, src.to(result.dtype), after], dim)
+    first = ops.size(before, dim)
+    if step == 1:
+        return ops.cat([before, src.to(result.dtype), _slice(result, x, dim, first + src.size(dim))], dim)
+    # Each element of `src` stands `step` times in a row, and the first of those is taken.
+    sizes, span = src.sizes(), src.size(dim) * step
+    repeated = ops.broadcast_in_dim(
+        src.to(result.dtype),
+        [*sizes[: dim + 1], step, *sizes[dim + 1 :]],
+        [axis + (axis > dim) for axis in range(x.ndim)],
+    )
+    spaced = ops.reshape(repeated, [*sizes[:dim], span, *sizes[dim + 1 :]])
+    placed = ops.pad(spaced, [*[0, 0] * (x.ndim - 1 - dim), first, x.size(dim) - first - span])
+    distance = ops.iota(x.size(dim), 0 - first, 1)
+    is_taken = ops.ge(distance, 0) & ops.lt(distance, span) & ops.eq(ops.fmod(distance, step), 0)
+    return ops.where(ops.broadcast_in_dim(is_taken, x.sizes(), [dim]), placed, x)
+
+
+def _runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The same walk through memory, in the fewest axes."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(sizes, strides, strict=True):
+        if size != 1:
+            runs.append((runs.pop()[0] * size if runs and runs[-1][1] == size * stride else size, stride))
+    return runs
+
+
+def _require_same_elements(x: Tensor, size: list[Any], stride: list[Any], offset: Any) -> None:
+    """Such a call only reshapes, as where torch marks the result of a global pool as channels-last."""
+    numbers = *x.shape, *x.stride(), x.storage_offset(), *size, *stride, offset or 0
+    require(all(type(each) is int for each in numbers), "its strides vary")
+    is_same = _runs(x.shape, x.stride()) == _runs(size, stride) and offset in (None, x.storage_offset())
+    require(is_same, "its strides are not those of its operand")
+
+
+@view("as_strided")
+def _as_strided(_result: Tensor, x: Operand, size: list[Any], stride: list[Any], storage_offset: Any = None) -> Term:
+    _require_same_elements(x.example, size, stride, storage_offset)
+    return ops.reshape(x, size)
+
+
+@once("as_strided_scatter")
+def _as_strided_scatter(
+    result: Tensor, x: Operand, src: Operand, size: list[Any], stride: list[Any], storage_offset: Any = None
+) -> Term:
+    _require_same_elements(x.example, size, stride, storage_offset)
+    require(x.example.untyped_storage().nbytes() == x.example.nbytes, "it copies more than its operand")
+    return ops.reshape(src.to(result.dtype), x.sizes())
 
 
 @once("repeat")

@@ -112,7 +112,7 @@ def _addcdiv(result: Tensor, a: Any, b: Any, c: Any, value: Any = 1) -> Term:
     return _add(result, a, _smooth("div", result, b, c), value)
 
 
-@cheap("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+@cheap("true_divide.Tensor true_divide.Scalar div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def _div(result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> Term:
     if rounding_mode == "floor":
         return _floor_divide(result, a, b)
