@@ -103,7 +103,7 @@ class _Dimension:
     def choose(self, choice: Choice) -> None:
         op, candidates = choice.op, self._candidates(choice)
         kept = (each for each in candidates if not self._cost_of_operands(choice, each, is_shared=False))
-        self._take(choice, next(kept, None) or min(candidates, key=lambda each: self._cost(choice, each, True)))
+        self._take(choice, next(kept, None) or self._cheapest(choice, candidates, is_first=True))
         if op.name in ("expand", "broadcast_in_dim"):
             self.unexpanded_bytes[op.results[0]] = op.operands[0].bytes
 
@@ -120,7 +120,7 @@ class _Dimension:
         splits = (choice.split_like(True, *each, self.ranks) for each in shards)
         wanted = [each for each in splits if each is not None and choice.allows(self.dim, each)]
         candidates = [*wanted, current] if current is None else [current, *wanted]
-        self._take(choice, min(candidates + self._candidates(choice), key=lambda each: self._cost(choice, each, False)))
+        self._take(choice, self._cheapest(choice, candidates + self._candidates(choice), is_first=False))
 
     def _candidates(self, choice: Choice) -> list[Strategy]:
         """In order of preference."""
@@ -135,6 +135,14 @@ class _Dimension:
             labels = (label for label, most in choice.pieces.items() if most >= self.ranks)
             found += (Split(label, choice.pieces[label]) for label in labels if label not in choice.rule.shifted)
         return [each for each in dict.fromkeys(found) if choice.allows(self.dim, each)]
+
+    def _cheapest(self, choice: Choice, candidates: list[Strategy], is_first: bool) -> Strategy:
+        costs = {}
+        for each in dict.fromkeys(candidates):
+            costs[each] = self._cost(choice, each, is_first)
+            if not costs[each]:
+                break
+        return min(costs, key=costs.__getitem__)
 
     def _take(self, choice: Choice, strategy: Strategy) -> None:
         choice.strategies[self.dim] = strategy
