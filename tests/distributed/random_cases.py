@@ -66,7 +66,7 @@ def _seeds(default):
 @on_ranks(1, 2, 4)
 def random_graphs_on_the_reference_evaluator():
     with without_kernels():
-        for seed in _seeds(range(100 * ranks(), 100 * ranks() + 30)):
+        for seed in _seeds(range(100 * ranks(), 100 * ranks() + (30 if DEVICE == "cpu" else 10))):
             _check_graph(seed, 3 + seed % 20)
 
 

@@ -82,9 +82,13 @@ def test_device_mesh():
         mesh.shard_tensor(x, 2)
 
 
-def test_importing_loads_nothing_distributed():
+def test_importing_loads_nothing_distributed_and_the_communicator_starts_a_group():
     script = """
         import sys, nvfuser, nvfuser_direct
         print([name for name in sys.modules if name.startswith(("torch.distributed.tensor", "nvfuser._distributed"))])
+        import torch.distributed as dist
+        print(dist.is_initialized(), nvfuser.Communicator.instance().size(), dist.is_initialized())
+        dist.destroy_process_group()
     """
-    assert run_python(script).stdout == "[]\n"
+    result = run_python(script, RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    assert result.stdout == "[]\nFalse 1 True\n", result.stderr

@@ -13,6 +13,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import nvfuser
 from nvfuser._backend.listing import Listing
@@ -126,6 +127,21 @@ def tensor_parallel():
 def fsdp2_with_tensor_and_sequence_parallel():
     data, model = square()["data"], square()["model"]
     _check(lambda each: _shard_blocks(_compile_blocks(_split_blocks(each, model)), data), data)
+
+
+@on_ranks(1, 2)
+def checkpointed_dropout_after_a_sharded_layer():
+    """The backward graph needs both the mesh and a random state."""
+    layer = parallelize_module(nn.Linear(WIDTH, 4 * WIDTH, device=DEVICE), line(), ColwiseParallel())
+
+    def function(x):
+        return checkpoint(lambda y: nn.functional.dropout(y).sin(), layer(x), use_reentrant=False)
+
+    x = sample(LENGTH, WIDTH).requires_grad_()
+    y = compiled(function, fullgraph=True)(x)
+    assert 0 < (y == 0).sum() < y.numel()
+    expected = (2 * layer(x) * (y != 0)).sin()
+    assert_close([y, *torch.autograd.grad(y.sum(), x)], [expected, *torch.autograd.grad(expected.sum(), x)])
 
 
 def _steps(function, inputs):

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from .pooling import expand_max_pools
 from .rewriting import forbid_recomputing, insert_traced, replace
-from .tensors import example, is_always, storage_of
+from .tensors import SYMBOLS, example, is_always, storage_of
 from .views import axis_order, save_bases_of_views
 
 aten = torch.ops.aten
@@ -92,6 +92,26 @@ def _save_before_overwriting(forward: GraphModule, result_count: int) -> None:
         forward.recompile()
 
 
+def _save_random_states_among_tensors(forward: GraphModule, backward: GraphModule) -> None:
+    """Checkpointing saves them after objects such as a DeviceMesh, but torch reads all tensors back before those."""
+    inputs = backward.graph.find_nodes(op="placeholder")
+    states = [node for node in inputs if node.name.startswith("rng_state_output")]
+    earlier = inputs[: inputs.index(states[0])] if states else []
+    objects = [node for node in earlier if not isinstance(example(node), (torch.Tensor, *SYMBOLS))]
+    if not objects:
+        return
+    for state in states:
+        objects[0].prepend(state)
+    outputs: Any = forward.graph.output_node().args[0]
+    end = len(outputs) - sum(isinstance(example(node), SYMBOLS) for node in earlier)
+    middle, start = end - len(states), end - len(states) - len(objects)
+    forward.graph.output_node().args = (
+        (*outputs[:start], *outputs[middle:end], *outputs[start:middle], *outputs[end:]),
+    )
+    forward.recompile()
+    backward.recompile()
+
+
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     _respell_views(joint.graph)
     _skip_sums_of_one_hots(joint.graph)
@@ -100,5 +120,6 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     expand_max_pools(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     save_bases_of_views(forward, backward, options["num_fwd_outputs"])
+    _save_random_states_among_tensors(forward, backward)
     _save_before_overwriting(forward, options["num_fwd_outputs"])
     return forward, backward
