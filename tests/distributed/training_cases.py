@@ -149,7 +149,7 @@ def _steps(function, inputs):
     torch.compiler.reset()
     with mock.patch.object(Listing, "load", autospec=True, side_effect=Listing.load) as load:
         assert_like_eager(function, inputs)
-    return re.findall(r"(?:(?<== )|(?<=\.))(fusion|mm|all_reduce|wait)[_.]", load.call_args.args[0].source)
+    return re.findall(r"(?:(?<== )|(?<=\.))(fusion|mm|all_reduce|wait)[_.(]", load.call_args.args[0].source)
 
 
 def _start(x):

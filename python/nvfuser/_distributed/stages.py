@@ -144,7 +144,7 @@ class _Cutter:
             if node.is_tensor
             else _C.ops.scalar(node.dtype)
         )
-        _C.Fusion.add_input(fusion, value)
+        fusion.add_input(value)
         return value
 
     def is_spare(self, node: Node) -> bool:
