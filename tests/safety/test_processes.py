@@ -1,4 +1,4 @@
-"""Signals, forks and exits."""
+"""Signals, forks, exits and crashes."""
 
 import json
 
@@ -19,3 +19,11 @@ def test_each_scenario_exits_cleanly(chosen):
     assert list(results) == names
     failures = [f"{name}: status {status}\n{text}" for name, (status, text) in results.items() if status != 0]
     assert not failures, "\n".join(failures)
+
+
+def test_no_call_crashes_the_process(is_soak):
+    fusions = 4000 if is_soak else 200
+    finished = run_python(f"from safety import odd_calls; odd_calls.main(0, {fusions})")
+    last_line = finished.stdout.splitlines()[-1:]
+    assert finished.returncode == 0, (last_line, finished.stderr)
+    assert int(*last_line) > fusions, "too few of the calls did anything"
