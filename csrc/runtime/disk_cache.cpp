@@ -99,7 +99,7 @@ std::optional<Binary> read_cached(std::string_view key) {
   const fs::path path = entry_path(directory, key);
   const std::string entry = read_entry(path);
   Header header{};
-  if (entry.size() < sizeof header + key.size()) return std::nullopt;
+  if (entry.size() < sizeof header || entry.size() - sizeof header < key.size()) return std::nullopt;
   std::memcpy(&header, entry.data(), sizeof header);
   const std::string_view rest = std::string_view(entry).substr(sizeof header);
   if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key))
