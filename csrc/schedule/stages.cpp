@@ -14,6 +14,9 @@ namespace {
 
 using Tensor = const TensorView*;
 
+/// Evaluating a value recurses along the ops that are computed where they are used.
+constexpr int kLongestChain = 1024;
+
 class ScheduleReader {
  public:
   ScheduleReader(const Fusion& fusion, BoundFusion bound)
@@ -44,6 +47,8 @@ class ScheduleReader {
     int kernel = 0;
     /// How many loops a reader must be inside.
     size_t scope = 0;
+    /// The longest run of ops that ends here, since an input or a stage.
+    int chain = 1;
   };
 
   Graph& graph() { return result_.graph; }
@@ -142,7 +147,13 @@ class ScheduleReader {
       const bool ends_kernel = placed_.at(producer).partials >= 0;
       role.kernel = std::max(role.kernel, roles_.at(producer).kernel + ends_kernel);
       if (!ends_kernel) role.scope = std::max(role.scope, roles_.at(producer).scope);
+      if (!roles_.at(producer).is_stage) role.chain = std::max(role.chain, roles_.at(producer).chain + 1);
     }
+    NVF_REQUIRE(
+        role.chain <= kLongestChain,
+        "{}: a schedule made by hand has at most {} ops in a row that are kept nowhere; put a tensor among them "
+        "in shared or global memory",
+        tensor->toString(), kLongestChain);
     role.is_stage = !is_plain(placed) || role.scope > placed.path.scope;
     if (role.is_stage) role.scope = placed.path.scope;
     roles_[tensor] = role;

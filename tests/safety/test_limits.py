@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import assert_equal, define, execute, run_on_reference, sample
 
+import nvfuser_direct
 from nvfuser import FusionCache, FusionDefinition
 
 
@@ -83,6 +84,21 @@ def test_a_long_chain_runs(name, is_soak):
 
     assert_equal(on_a_small_stack(work), [expected_of(x, length)] * 2)
     FusionCache.reset()
+
+
+def test_a_long_chain_in_a_schedule_is_refused_unless_it_is_kept_somewhere():
+    def scheduled(keeps):
+        with nvfuser_direct.FusionDefinition() as fd:
+            middle = chain(fd.ops.neg, 1024, fd.from_pytorch(x))
+            fd.add_output(chain(fd.ops.neg, 3, middle))
+            if keeps:
+                middle.set_memory_type(nvfuser_direct.MemoryType.shared)
+        return fd
+
+    x = sample(4, 8, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="by hand has at most 1024 ops in a row"):
+        scheduled(keeps=False).manual_execute([x])
+    assert_equal(scheduled(keeps=True).manual_execute([x]), -x)
 
 
 def test_a_cat_of_1000_inputs_runs_as_small_kernels():
