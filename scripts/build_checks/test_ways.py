@@ -21,6 +21,7 @@ def _cheap_builds(project):
     project.variables["TMPDIR"] = str(project.folder)  # where ccache makes paths relative
     if shutil.which("ccache"):
         project.variables["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
+        project.variables.setdefault("CXX", "c++")  # pip would say g++, which ccache takes for another compiler
         project.variables["CCACHE_NOHASHDIR"] = "1"  # so that the builds with -g share objects too
 
 
