@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -53,7 +54,10 @@ def test_warm_calls(is_soak):
     def call(number):
         fd.execute([x, w, float(number)]) if number % 2 else step.execute([x])
 
-    assert growth(call, 1500, 1_000_000 if is_soak else 3000) < 24 << 10
+    call(0), call(1)
+    # A thread that has planned would also keep up to 1 MiB of freed blocks.
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(growth, call, 1500, 1_000_000 if is_soak else 3000).result() < 24 << 10
 
 
 def test_refused_calls():
