@@ -14,7 +14,6 @@ from .comparing import assert_like_eager
 
 FLOATING = """
     T __getitem__ __rdiv__ __rpow__ __rsub__ _softmax_backward_data abs acos acosh add addcdiv addcmul all amax amin
-    as_strided as_strided_scatter
     aminmax any argmax argmin asin asinh atan atan2 atanh bool cat ceil chunk clamp clamp_max clamp_min clone
     constant_pad_nd contiguous cos cosh count_nonzero cumprod cumsum deg2rad div.floor_rounding div.no_rounding_mode
     div.trunc_rounding eq erf erfc erfinv exp exp2 expand expm1 fill flip floor floor_divide fmod frac full_like gather

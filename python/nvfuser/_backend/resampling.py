@@ -40,6 +40,19 @@ def _(grad: Tensor, input_sizes: list[int], *_: Any) -> Tensor:
     return torch.empty(input_sizes, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
 
 
+def _note_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    grad, _, mode, align_corners, scales = inputs
+    ctx.options = {"scale_factor": scales} if scales else {"size": grad.shape[2:]}
+    ctx.options |= {"mode": mode, "align_corners": align_corners if mode in _WEIGHTED else None}
+
+
+def _interpolate_again(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return interpolate(grad, **ctx.options), None, None, None, None
+
+
+_interpolate_backward.register_autograd(_interpolate_again, setup_context=_note_forward)
+
+
 class _Interpolation(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, options: dict[str, Any], scales: list[float]) -> Tensor:
@@ -52,11 +65,18 @@ class _Interpolation(torch.autograd.Function):
         return _interpolate_backward(grad, *context.arguments), None, None
 
 
+def _is_honoured(scale: Any, size: int | torch.SymInt) -> bool:
+    """Where a size stays or doubles, some of torch's kernels ignore the scale, which its traced forward never does."""
+    if type(scale) not in (int, float):
+        return False
+    return bool(scale == int(scale) or (type(size) is int and int(size * scale) not in (size, 2 * size)))
+
+
 def _interpolated(input: Tensor, **options: Any) -> Tensor:
     given = None if options["recompute_scale_factor"] else options["scale_factor"]
     scales = [] if given is None else list(given) if isinstance(given, list | tuple) else [given] * (input.ndim - 2)
     is_plain = options["mode"] in _NEAREST | _WEIGHTED and not options["antialias"]
-    is_plain &= all(type(scale) in (int, float) for scale in scales) and not is_traceable_wrapper_subclass(input)
+    is_plain &= all(map(_is_honoured, scales, input.shape[2:])) and not is_traceable_wrapper_subclass(input)
     apply: Callable[..., Tensor] = _Interpolation.apply
     return apply(input, options, scales) if is_plain and input.requires_grad else interpolate(input, **options)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .tensors import example
+from .tensors import base_of, example
 
 ENDS_KERNEL = "nvfuser_ends_kernel"
 
@@ -27,20 +27,14 @@ def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -
         return before.graph.graph_copy(traced, dict(zip(placeholders, operands, strict=True)))
 
 
-def _base_of(node: Node) -> Node:
-    while getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node
-
-
 def forbid_recomputing(node: Node) -> None:
     """The backward graph gets it from the forward graph, if that needs it."""
-    _base_of(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    base_of(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def forbid_fusing_onward(node: Node) -> None:
     """Its users read it from memory, because it is too dear to compute in each of their passes."""
-    _base_of(node).meta[ENDS_KERNEL] = True
+    base_of(node).meta[ENDS_KERNEL] = True
 
 
 def replace(old: Node, new: Node) -> None:

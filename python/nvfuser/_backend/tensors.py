@@ -76,6 +76,12 @@ def bytes_of(node: Node) -> int:
     return total
 
 
+def base_of(node: Node) -> Node:
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def storage_of(node: Node) -> StorageWeakRef | None:
     value = example(node)
     is_strided = isinstance(value, Tensor) and value.layout == torch.strided

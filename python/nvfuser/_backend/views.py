@@ -53,7 +53,10 @@ def shorten_chains_of_views(graph: Graph) -> None:
 
 def _can_move(view: Node, kept: list[Node]) -> bool:
     is_plain = view.target in _KEEPING_ORDER or view.target in _PERMUTES
-    return is_plain and len(view.all_input_nodes) == 1 and len(view.users) == 1 and view not in kept
+    if not is_plain or len(view.all_input_nodes) != 1 or len(view.users) != 1 or view in kept:
+        return False
+    # Torch counts these marks to tell which saved tensors may change before the backward pass.
+    return not any(each.meta.get("saved_tensor_with_no_vc_check") for each in (view, *view.all_input_nodes))
 
 
 def save_bases_of_views(forward: GraphModule, backward: GraphModule, result_count: int) -> None:

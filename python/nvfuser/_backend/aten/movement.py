@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tensors import is_always
+from ..tensors import base_of, is_always
 from ..terms import Operand, Term, ops
 from .pointwise import converted
 from .reductions import once
@@ -108,7 +108,7 @@ def _slice_scatter(
     dim %= x.ndim
     before = _slice(result, x, dim, 0, 0 if start is None else start)
     first = ops.size(before, dim)
-    if step == 1:
+    if step == 1 or is_always(src.example.shape[dim], 1):
         return ops.cat([before, src.to(result.dtype), _slice(result, x, dim, first + src.size(dim))], dim)
     # Each element of `src` stands `step` times in a row, and the first of those is taken.
     sizes, span = src.sizes(), src.size(dim) * step
@@ -133,8 +133,11 @@ def _runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]
     return runs
 
 
-def _require_same_elements(x: Tensor, size: list[Any], stride: list[Any], offset: Any) -> None:
+def _require_same_elements(operand: Operand, size: list[Any], stride: list[Any], offset: Any) -> None:
     """Such a call only reshapes, as where torch marks the result of a global pool as channels-last."""
+    # No guard holds an input to the offset, or the size of storage, that it had while tracing.
+    require(base_of(operand.node).op != "placeholder", "it addresses the storage of an input")
+    x = operand.example
     numbers = *x.shape, *x.stride(), x.storage_offset(), *size, *stride, offset or 0
     require(all(type(each) is int for each in numbers), "its strides vary")
     is_same = _runs(x.shape, x.stride()) == _runs(size, stride) and offset in (None, x.storage_offset())
@@ -143,7 +146,7 @@ def _require_same_elements(x: Tensor, size: list[Any], stride: list[Any], offset
 
 @view("as_strided")
 def _as_strided(_result: Tensor, x: Operand, size: list[Any], stride: list[Any], storage_offset: Any = None) -> Term:
-    _require_same_elements(x.example, size, stride, storage_offset)
+    _require_same_elements(x, size, stride, storage_offset)
     return ops.reshape(x, size)
 
 
@@ -151,7 +154,7 @@ def _as_strided(_result: Tensor, x: Operand, size: list[Any], stride: list[Any],
 def _as_strided_scatter(
     result: Tensor, x: Operand, src: Operand, size: list[Any], stride: list[Any], storage_offset: Any = None
 ) -> Term:
-    _require_same_elements(x.example, size, stride, storage_offset)
+    _require_same_elements(x, size, stride, storage_offset)
     require(x.example.untyped_storage().nbytes() == x.example.nbytes, "it copies more than its operand")
     return ops.reshape(src.to(result.dtype), x.sizes())
 
