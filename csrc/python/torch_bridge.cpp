@@ -62,6 +62,16 @@ bool has_storage(py::handle tensor, const Argument& argument) {
   return address != tensor.attr("storage_offset")().cast<uintptr_t>() * dataTypeSize(argument.dtype);
 }
 
+/// A copy without a lazy flag, whose expanded axes stay so.
+py::object resolved(py::object tensor, const char* resolve) {
+  const py::object sizes = tensor.attr("shape");
+  for (int axis = 0; const int64_t stride : tensor.attr("stride")().cast<Shape>()) {
+    if (stride == 0 && sizes[py::int_(axis)].cast<int64_t>() > 1) tensor = tensor.attr("narrow")(axis, 0, 1);
+    ++axis;
+  }
+  return tensor.attr(resolve)().attr("expand")(sizes);
+}
+
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
 
 }  // namespace
@@ -92,7 +102,7 @@ TorchBridge::TorchBridge()
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
       is_neg_(tensor_type_.attr("is_neg")),
       is_conj_(tensor_type_.attr("is_conj")),
-      increment_version_(torch_.attr("autograd").attr("graph").attr("increment_version")) {
+      increment_version_(torch_.attr("_C").attr("_increment_version")) {
   const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
   NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
               std::string(py::str(torch_.attr("__version__"))));
@@ -121,7 +131,7 @@ DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
 
 Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
   // DLPack would hand over the data without these lazy flags.
-  if (holds(is_neg_, tensor)) tensor = tensor.attr("resolve_neg")();
+  if (holds(is_neg_, tensor)) tensor = resolved(tensor, "resolve_neg");
   DLTensor view{};
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     const py::error_already_set cause;
@@ -134,7 +144,7 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
          reason.substr(0, reason.find('\n')));
   }
   if (view.dtype.code == kDLComplex && holds(is_conj_, tensor)) {
-    tensor = tensor.attr("resolve_conj")();
+    tensor = resolved(tensor, "resolve_conj");
     return read_tensor(tensor, position);
   }
   NVF_REQUIRE(view.device.device_type == kDLCUDA || view.device.device_type == kDLCPU,
@@ -264,7 +274,10 @@ void* TorchBridge::current_stream(int device) {
   return stream;
 }
 
-void TorchBridge::mark_written(void* handle) { increment_version_(py::handle(static_cast<PyObject*>(handle))); }
+// Through no Python function, in which a pending Ctrl-C would be raised first.
+void TorchBridge::mark_written(void* handle) {
+  increment_version_(py::make_tuple(py::handle(static_cast<PyObject*>(handle))));
+}
 
 std::vector<HostTensor> TorchBridge::call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
                                                   const std::vector<TensorLayout>& results) {

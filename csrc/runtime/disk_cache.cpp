@@ -67,7 +67,8 @@ std::string read_entry(const fs::path& path) {
 
 bool publish(const fs::path& directory, std::string_view key, std::string_view entry) {
   std::error_code ignored;
-  fs::create_directories(directory.parent_path(), ignored);
+  // With a slash at its end, a path is its own parent.
+  fs::create_directories((directory / "").parent_path().parent_path(), ignored);
   mkdir(directory.c_str(), S_IRWXU);
   std::string aside = directory / "partial-XXXXXX";
   const int descriptor = mkstemp(aside.data());
@@ -119,9 +120,11 @@ void write_cached(std::string_view key, const Binary& binary) {
 
   static std::atomic_flag has_warned;
   if (!publish(directory, key, entry) && !has_warned.test_and_set()) {
-    fmt::print(stderr,
-               "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
-               directory.string());
+    // Not fmt::print, which throws if stderr is a file on the same full disk.
+    const std::string warning = fmt::format(
+        "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
+        directory.string());
+    static_cast<void>(std::fputs(warning.c_str(), stderr));
   }
 }
 

@@ -105,7 +105,7 @@ class FusionCache(LRUCache):
             cache = FusionCache._instance
             if cache is None:
                 cache = FusionCache._instance = FusionCache(DEFAULT_CAPACITY)
-                if load_from_default_workspace and os.path.isfile(workspace := _default_workspace()):
+                if load_from_default_workspace and _is_trusted(workspace := _default_workspace()):
                     try:
                         cache.deserialize(workspace)
                     except (OSError, RuntimeError) as error:
@@ -144,6 +144,14 @@ class FusionCache(LRUCache):
                 if entry.id == fusion_id:
                     return entry.fusion
         raise RuntimeError(f"the FusionCache holds no fusion with id {fusion_id}")
+
+
+def _is_trusted(file: Path) -> bool:
+    """As for kernels, it must be this user's or root's."""
+    try:
+        return file.is_file() and file.stat().st_uid in (os.geteuid(), 0)
+    except OSError:
+        return False
 
 
 def _default_workspace() -> Path:

@@ -14,6 +14,7 @@ from ._caches import FusionCache
 from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
+from ._locks import new_lock
 from ._validation import Expectation
 
 _Self = TypeVar("_Self", bound="Definition")
@@ -29,6 +30,7 @@ class Definition:
         self._runner: FusionExecutorCache | None = None
         # Set while every call runs `_runner`, as it does unless there is a `schedule` method.
         self._only_runner: FusionExecutorCache | None = None
+        self._first_use = new_lock()
         self._is_open = False
         self._is_defined = False
         self._is_dumped = False
@@ -146,13 +148,16 @@ class Definition:
         return self._ready()._executor
 
     def _ready(self) -> FusionExecutorCache:
-        if self._is_open:
-            raise RuntimeError("this FusionDefinition is still being defined; leave its `with` block first")
-        if self._runner is None:
-            self._define()
-        if self._runner is None:
-            self._runner = FusionCache.get()._executor_for(self._fusion, self._options)
-        return self._runner
+        if self._runner is not None:
+            return self._runner
+        with self._first_use:
+            if self._is_open:
+                raise RuntimeError("this FusionDefinition is still being defined; leave its `with` block first")
+            if self._runner is None:
+                self._define()
+            if self._runner is None:
+                self._runner = FusionCache.get()._executor_for(self._fusion, self._options)
+            return self._runner
 
     def _dump_definition(self, file: TextIO | None = None) -> None:
         if not self._is_dumped and "python_definition" in self._options.dump:

@@ -10,10 +10,13 @@ from typing import Any
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def new_lock() -> threading.RLock:
-    lock = threading.RLock()
+def reopened_after_forks(lock: threading.RLock) -> threading.RLock:
     _locks.add(lock)
     return lock
+
+
+def new_lock() -> threading.RLock:
+    return reopened_after_forks(threading.RLock())
 
 
 def _open_abandoned_locks() -> None:

@@ -1,6 +1,7 @@
 """Tensors that are not what they seem, and compiles that fail. tests/test_errors.py has the plainer mistakes."""
 
 import os
+import pickle
 import warnings
 
 import pytest
@@ -12,6 +13,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import nvfuser
 import nvfuser_direct
 from nvfuser import DataType, FusionDefinition
+
+
+def test_an_expanded_lazy_view_stays_expanded():
+    row = sample(1, 5, dtype=torch.complex64)
+    for lazy in row.expand(6, 5).conj(), torch._neg_view(row.expand(6, 5)):
+        assert_equal(execute(define(lambda ops, x: ops.add(x, x), [lazy]), [lazy]), lazy + lazy)
+
+
+@pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])
+def test_pickling_is_refused_but_for_enums(protocol):
+    for thing in nvfuser.LaunchParams(), nvfuser_direct.Fusion(), define(lambda ops, x: ops.neg(x), [sample(2)]):
+        with pytest.raises(TypeError, match="cannot pickle"):
+            pickle.dumps(thing, protocol)
+    assert pickle.loads(pickle.dumps(DataType.Float, protocol)) == DataType.Float
 
 
 def test_lazy_conjugate_and_negative_views_are_read_rightly():

@@ -69,9 +69,32 @@ def test_a_full_disk_costs_one_warning_and_leaves_nothing(folder):
 
 
 @pytest.mark.parametrize("create", [lambda: is_hit(11), nvfuser.serialize], ids=["kernels", "definitions"])
-def test_the_folder_is_private(folder, create):
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_the_folder_is_private(folder, create, ending, monkeypatch):
+    monkeypatch.setenv("NVFUSER_CACHE_DIR", f"{folder}{ending}")
     create()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_another_users_definitions_are_not_loaded(folder):
+    is_hit(11)
+    nvfuser.serialize()
+    count = "import nvfuser; print(nvfuser.FusionCache.get().num_fusions())"
+    assert int(run_python(count).stdout) > 0
+    with_another_users(folder / "fusions.json")
+    assert int(run_python(count).stdout) == 0
+
+
+def test_a_warning_that_cannot_be_written_fails_no_call():
+    finished = run_python("""
+        import os, torch
+        from support import define
+        os.environ["NVFUSER_CACHE_DIR"] = "/dev/null/cache"
+        os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
+        x = torch.ones(8)
+        print(len(define(lambda ops, x: ops.add(x, 1), [x]).compile_for([x]).kernels))
+    """)
+    assert finished.stdout == "1\n"
 
 
 def with_another_kernel(entry):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import DEVICE, assert_equal, define, sample
 
+import nvfuser
 from nvfuser._bounded import remember
 
 THREADS = 8
@@ -78,3 +79,26 @@ def test_threads_share_a_bounded_dict():
     assert len(cache) == 4
     assert [remember(cache, key, value, 2) for key, value in ["a1", "b2", "a3", "c4"]] == list("1214")
     assert cache == {"b": "2", "c": "4"}
+
+
+def test_fuse_traces_on_many_threads_and_leaves_torch_as_it_was():
+    def gradient(_number):
+        x = torch.ones(8, device=DEVICE, requires_grad=True)
+        return torch.autograd.grad(nvfuser.fuse(lambda y: y * y * 3)(x).sum(), x)[0]
+
+    for each in at_once(gradient):
+        assert_equal(each, torch.full_like(each, 6))
+    assert not torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
+def test_the_first_use_of_a_subclass_may_be_on_many_threads():
+    class Counting(nvfuser.FusionDefinition):
+        def definition(self):
+            total = self.define_tensor([-1], dtype=nvfuser.DataType.Int)
+            for _ in range(100):
+                total = total + 1
+            self.add_output(total)
+
+    fd, x = Counting(), torch.arange(4, device=DEVICE)
+    for outputs in at_once(lambda _: fd.execute([x])):
+        assert_equal(outputs, x + 100)

@@ -7,16 +7,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
+from .._locks import reopened_after_forks
 from .compiled import CompiledGraph, compile_graph
 from .decompositions import decompositions
 from .partition import partition
 from .precompile import Precompiler
 from .resampling import KeepingUpsamplingGradients
+
+# Tracing changes torch for the whole process, so we take turns with Dynamo and with each other.
+_tracing_lock = reopened_after_forks(compile_lock)
 
 
 @contextmanager
@@ -33,7 +38,8 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
                 metadata.bw_donated_idxs = []
             # Saved tensors keep their addresses only if the forward graph is captured.
             captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
-            graphs.append(compile_graph(module, kind, precompiler, captures))
+            with _tracing_lock:  # a backward graph may come later, on autograd's thread
+                graphs.append(compile_graph(module, kind, precompiler, captures))
             return graphs[-1]
 
         return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)
@@ -47,7 +53,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with Precompiler() as precompiler, changed, tracing(context), KeepingUpsamplingGradients():
+    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), KeepingUpsamplingGradients():
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),
