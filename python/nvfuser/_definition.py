@@ -157,6 +157,7 @@ class Definition:
                 self._define()
             if self._runner is None:
                 self._runner = FusionCache.get()._executor_for(self._fusion, self._options)
+                self._fusion._has_run = True
             return self._runner
 
     def _dump_definition(self, file: TextIO | None = None) -> None:

@@ -35,6 +35,7 @@ class Fusion(_C.Fusion):
         self._refs: dict[tuple[bool, int], Ref] = dict(original._refs) if original else {}
         self._not_added: dict[Ref, Call] = dict(original._not_added) if original else {}
         self._next_index: int = original._next_index if original else 0
+        self._has_run = False
         self._is_recorded: bool = original._is_recorded if original else True
         #: By the name of a tensor.
         self._meshes: dict[int, DeviceMesh] = dict(original._meshes) if original else {}
@@ -62,6 +63,8 @@ class Fusion(_C.Fusion):
     def _set_device_mesh(self, tensor: TensorView, mesh: DeviceMesh) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"set_device_mesh: expected an nvfuser DeviceMesh, but got {type(mesh)}")
+        if self._has_run:
+            raise RuntimeError("set_device_mesh: this definition has been used already; annotate it before that")
         self._meshes[tensor.name()] = mesh
 
     def _has_mesh(self) -> bool:

@@ -31,6 +31,8 @@ def execute_with_dtensors(fd: _definition.Definition, in_dtensors: Sequence[_typ
     """
     if not isinstance(fd, _definition.Definition):
         raise TypeError(f"execute_with_dtensors: expected a FusionDefinition, but got {type(fd).__name__}")
+    if hasattr(fd, "schedule"):
+        raise RuntimeError("execute_with_dtensors: a definition with a schedule() cannot run on shards")
     from nvfuser._distributed import dtensors  # which imports much of torch
 
     return dtensors.execute(fd._runner_for_shards(), in_dtensors)

@@ -116,8 +116,10 @@ def views_keep_shards_where_they_are():
     check(flattened, lambda x, w: x @ w.T, [(x, 0), (weight, R)], gives=[0], sends=[])
     # Rows of 3 are cut elsewhere than 15 are, so a few change ranks.
     check(lambda ops, x: ops.reshape(x, [15, 8]), lambda x: x.view(15, 8), [(x, 0)], gives=[0], sends=["all_to_all"])
-    (view,) = execute_with_dtensors(define(lambda ops, x: ops.permute(x, [2, 0, 1]), [x]), [given := placed(x, 0)])
+    turning = define(lambda ops, x: ops.permute(x, [2, 0, 1]), [x])
+    (view,) = execute_with_dtensors(turning, [given := placed(x, 2)])
     assert view.to_local().data_ptr() == given.to_local().data_ptr()
+    (view,) = execute_with_dtensors(turning, [placed(x, 0)])
     assert_equal(view.contiguous().view(8, 5, 3, 1).full_tensor(), x.permute(2, 0, 1)[..., None])
 
 
@@ -172,6 +174,26 @@ def partial_inputs_are_reduced_once():
     check(lambda ops, x, y: ops.mul(x, y), torch.mul, [(x, Partial()), (y, 1)], gives=[1], sends=["reduce_scatter"])
     for op in ("sum", "avg", "product", "max", "min"):
         check(lambda ops, x, y: [x, ops.mul(x, y)], lambda x, y: [x, x * y], [(x, Partial(op)), (y, 0)], gives=[R, 0])
+
+
+@everywhere
+def nothing_but_a_linear_op_sees_the_parts_of_a_sum():
+    parts = sample(ranks(), 4, 3)  # unlike those of `placed`, none is zero
+    given = DTensor.from_local(parts[dist.get_rank()], line(), [Partial()])
+    for name in "relu", "abs", "tanh", "sin", "neg":
+        fd = define(lambda ops, x, name=name: ops.sum(getattr(ops, name)(x)), [parts[0]])
+        with without_kernels():
+            assert_holds(*execute_with_dtensors(fd, [given]), getattr(parts.sum(0), name)().sum(), rtol=1e-4, atol=1e-4)
+
+
+@everywhere
+def the_ranks_agree_on_the_strides_of_a_result():
+    for rows in 1, ranks() + 1, 2 * ranks():
+        x = sample(rows, 3, 4)
+        (result,) = check(lambda ops, x: ops.permute(x, [0, 2, 1]), lambda x: x.permute(0, 2, 1), [(x, 0)])
+        strides = [None] * ranks()
+        dist.all_gather_object(strides, result.stride())
+        assert len(set(strides)) == 1, strides
 
 
 @everywhere

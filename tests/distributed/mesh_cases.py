@@ -132,3 +132,15 @@ def meshes_of_two_dimensions_and_of_some_ranks():
     assert_close(fd.execute([multidevice.shard_tensor(x, given)]), x.mean(0) if dist.get_rank() % 2 else x.new_empty(0))
     with pytest.raises(RuntimeError, match="ranks must ascend"):
         _column_means(multidevice.DeviceMesh([1, 0]), ParallelType.mesh_x)[0].execute([x])
+
+
+@on_ranks(2, 4)
+def shards_that_differ_in_an_unsharded_size_are_refused_by_all():
+    with nvfuser_direct.FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.sum(x, [0]))
+        shard(x, everyone(), 0)
+    with pytest.raises(RuntimeError, match="an unsharded size"):
+        fd.execute([sample(2, 3 + dist.get_rank())])
+    with pytest.raises(RuntimeError, match="has been used already"):
+        x.set_device_mesh(everyone())

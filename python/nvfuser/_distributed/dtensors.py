@@ -41,8 +41,6 @@ def _layout(x: dt.DTensor) -> Layout | None:
 
 def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Shape:
     """In the shard's order, and with its gaps and repeats, since torch takes views of it by these."""
-    if 0 in local_shape:
-        local_shape, local_strides = shape, torch.empty(shape, device="meta").stride()
     strides, dense, local_dense = [0] * len(shape), 1, 1
     for axis in sorted(range(len(shape)), key=lambda axis: (local_strides[axis], local_shape[axis] > 1, -axis)):
         if local_shape[axis] == 1:
@@ -55,9 +53,18 @@ def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Sh
 
 
 @functools.lru_cache(4096)
+def _has_thin_shards(output: Result, mesh_shape: Shape) -> bool:
+    """Whether some rank's part is too thin to tell the order of its axes. All are then dense, so that ranks agree."""
+    last = Grid(mesh_shape, tuple(size - 1 for size in mesh_shape)).local_shape(output.shape, output.layout)
+    return 0 in last or any(part == 1 < size for part, size in zip(last, output.shape, strict=True))
+
+
+@functools.lru_cache(4096)
 def _spec(_identity: int, mesh: Any, output: Result, local_shape: Shape, local_strides: Shape) -> DTensorSpec:
     """`from_local` costs more than all the rest of a call. Equal meshes may have different process groups."""
     placements = tuple(dt.Shard(each.axis) if isinstance(each, Shard) else dt.Replicate() for each in output.layout)
+    if _has_thin_shards(output, tuple(mesh.shape)) or 0 in local_shape:
+        local_shape, local_strides = output.shape, torch.empty(output.shape, device="meta").stride()
     strides = _whole_strides(output.shape, local_shape, local_strides)
     return DTensorSpec(mesh, placements, TensorMeta(torch.Size(output.shape), strides, output.dtype))
 
@@ -121,6 +128,7 @@ def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTe
             outputs.append(given[output.written_input])
         else:
             local = local.to(device)  # a CPU scalar may have been passed on
+            local = local.contiguous() if _has_thin_shards(output, tuple(mesh.shape)) else local
             spec = _spec(id(mesh), mesh, output, local.shape, local.stride())
             outputs.append(dt.DTensor(local.detach() if local.requires_grad else local, spec, requires_grad=False))
     return outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -114,11 +115,31 @@ class ShardedRunner:
                     unknown[dim].append((position, shard.axis))
         for dim, axes in reversed(list(enumerate(unknown))):
             own = [shapes[position][axis] for position, axis in axes]
-            everyones = gather_numbers(own, device, groups(dim)) if axes and groups else [own] * grid.sizes[dim]
-            for (position, axis), *sizes in zip(axes, *everyones, strict=True):
+            everyones = self._exchanged(own, arguments, dim, device, groups) if axes and groups else None
+            for (position, axis), *sizes in zip(axes, *everyones or [own] * grid.sizes[dim], strict=True):
                 shapes[position][axis] = sum(sizes)
                 if sizes != (expected := [len(each) for each in chunks(sum(sizes), len(sizes))]):
                     raise RuntimeError(
                         f"input {position}: the ranks hold {sizes} of axis {axis}, not {expected} as torch.chunk cuts"
                     )
         return shapes
+
+    def _exchanged(
+        self, sizes: list[int], arguments: Sequence[Any], dim: int, device: torch.device, groups: Any
+    ) -> list[list[int]]:
+        """The sizes of each rank along a dimension of the mesh, once it is seen that they agree on all else."""
+
+        def shared(position: int, given: Any) -> object:
+            if not isinstance(given, Tensor):
+                return self.number_key(position, given)
+            placement = self._sharded[position][0][dim] if position in self._sharded else None
+            cut = placement.axis if isinstance(placement, Shard) else None
+            return given.dtype, [None if axis == cut else size for axis, size in enumerate(given.shape)]
+
+        rest = [shared(*each) for each in enumerate(arguments)]
+        rows = gather_numbers([zlib.crc32(repr(rest).encode()), *sizes], device, groups(dim))
+        if len({row[0] for row in rows}) > 1:
+            raise RuntimeError(
+                f"the ranks' inputs differ in a dtype, an unsharded size or a scalar that decides one; here: {rest}"
+            )
+        return [row[1:] for row in rows]
