@@ -41,8 +41,11 @@ void Assembler::add_kernel(kir::PrintedKernel printed, std::string description) 
   Program::Step& step = program_.steps.emplace_back(Program::Step{.kernel = static_cast<int>(program_.kernels.size())});
   Program::Kernel& kernel = program_.kernels.emplace_back(Program::Kernel{std::move(printed), std::move(description)});
   for (kir::Parameter& parameter : kernel.printed.parameters) {
-    if (parameter.kind == kir::Parameter::Kind::Tensor)
-      parameter.source = slot_of(static_cast<NodeId>(parameter.source));
+    if (parameter.kind != kir::Parameter::Kind::Tensor) continue;
+    const auto id = static_cast<NodeId>(parameter.source);
+    const Program::Slot slot = slot_of(id);
+    parameter.source = slot;
+    if (slot < program_.argument_count && graph_[id].kind != NodeKind::Input) first_writers_.emplace(slot, step.kernel);
   }
   if (kernel.printed.workspace_bytes > 0) {
     kernel.workspace = new_slot({DataType::Byte, {kernel.printed.workspace_bytes}, {1}});
@@ -104,7 +107,7 @@ Program Assembler::finish() && {
   program_.steps.emplace_back();  // for outputs with no elements, which nothing has made
   for (const Output& output : graph_.outputs) {
     if (output.destination) {
-      program_.written.push_back(output.destination->argument);
+      program_.updates.push_back({output.destination->argument, first_writers_[output.destination->argument]});
       continue;
     }
     const Program::Slot slot = output.node ? slot_of(*output.node) : output.argument;

@@ -27,6 +27,8 @@ class Assembler {
   Program program_;
   std::map<NodeId, Program::Slot> slots_;
   std::map<Program::Slot, size_t> last_uses_;
+  /// For arguments that are written in place.
+  std::map<Program::Slot, std::optional<int>> first_writers_;
   std::multimap<NodeId, NodeId> library_results_;
 };
 

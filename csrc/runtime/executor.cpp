@@ -109,9 +109,13 @@ std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, D
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
   if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, host)->run(arguments, device, host);
+  // A call that is refused leaves the generator alone, so the program comes first. Any two numbers find the same one.
+  auto program = programs_.find(signature_of(with_generator(arguments, {}, device.index()), device.index()));
+  if (!program) program = prepare(arguments, device, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
   const std::vector<Argument> all = with_generator(arguments, state, device.index());
-  return found_or_compiled(all, device, host)->run(all, device, host);
+  if (state.seed.tensor.handle) program = found_or_compiled(all, device, host);
+  return program->run(all, device, host);
 }
 
 std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> arguments, Device& device, Host& host) {

@@ -71,10 +71,15 @@ class Frame {
 
   void run(const Program::Step& step, Stream stream) {
     for (const Program::Slot slot : step.allocated) allocate(slot);
-    if (step.kernel >= 0) launch(program_.kernels[step.kernel], arguments_, slots_, stream);
+    if (step.kernel >= 0) {
+      kernels_begun_ = step.kernel + 1;
+      launch(program_.kernels[step.kernel], arguments_, slots_, stream);
+    }
     if (step.call >= 0) call_library(program_.calls[step.call]);
     for (const Program::Slot slot : step.released) slots_[slot] = {};
   }
+
+  bool has_begun(int kernel) const { return kernel < kernels_begun_; }
 
   HostTensor tensor(const Program::Operand& operand) {
     void* handle =
@@ -113,6 +118,7 @@ class Frame {
   const Device& device_;
   Host& host_;
   std::vector<HostTensor> slots_;
+  int kernels_begun_ = 0;
 };
 
 }  // namespace
@@ -140,18 +146,15 @@ std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const 
   Frame frame(*this, arguments, device, host);
   void* handle = host.current_stream(device.index());
   const Stream stream{handle, handle && is_capturing(handle)};
-  const auto mark_written = [&] {
-    for (const Slot slot : written) host.mark_written(arguments[slot].handle);
-  };
-  for (const Step& step : steps) {
-    try {
-      frame.run(step, stream);
-    } catch (...) {
-      if (&step != steps.data()) mark_written();  // an earlier kernel may have written them
-      throw;
+  try {
+    for (const Step& step : steps) frame.run(step, stream);
+  } catch (...) {
+    for (const auto& [slot, kernel] : updates) {
+      if (kernel && frame.has_begun(*kernel)) host.mark_written(arguments[slot].handle);
     }
+    throw;
   }
-  mark_written();
+  for (const Update& update : updates) host.mark_written(arguments[update.slot].handle);
   std::vector<HostTensor> outputs;
   outputs.reserve(results.size());
   for (const Operand& result : results) outputs.push_back(frame.tensor(result));

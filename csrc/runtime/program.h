@@ -53,6 +53,13 @@ struct Program {
     std::vector<std::pair<Slot, int64_t>> members;
   };
 
+  /// An argument that it updates in place.
+  struct Update {
+    Slot slot;
+    /// The first to write it, if any does.
+    std::optional<int> kernel;
+  };
+
   Slot argument_count = 0;
   std::vector<TensorLayout> layouts;
   std::vector<Kernel> kernels;
@@ -60,8 +67,7 @@ struct Program {
   Pool pool;
   std::vector<Step> steps;
   std::vector<Operand> results;
-  /// The arguments that it updates in place.
-  std::vector<Slot> written;
+  std::vector<Update> updates;
   /// What Options::dump asked to see.
   std::string dump_text;
 

@@ -56,7 +56,8 @@ def next_state(device_index: int, draws: int) -> tuple[int, int] | tuple[Tensor,
             return _next_on_cpu(draws)
     if torch.cuda.is_current_stream_capturing():
         # Numbers would be frozen into the graph, while torch's own draws are fresh at every replay.
-        seed, offset = torch.empty(2, dtype=torch.int64, device=torch.device("cuda", device_index)).random_()
+        words = torch.empty(2, dtype=torch.int64, device=torch.device("cuda", device_index))
+        seed, offset = words.random_() if draws else words
         return seed, offset
     if not torch.cuda.default_generators:
         torch.cuda.init()

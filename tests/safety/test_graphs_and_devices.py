@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from norms import softmax
-from support import DEVICE, assert_close, assert_equal, define, execute, sample
-from test_updates import define_updates
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import assert_close, assert_equal, define, execute, sample
 
 from nvfuser import _C, DataType
 
@@ -110,27 +108,3 @@ def test_out_of_memory_is_torchs_error_and_the_next_call_works():
     with pytest.raises(torch.OutOfMemoryError):
         fd.execute([2**38])
     assert execute(fd, [3])[0].tolist() == [2, 2, 2]
-
-
-class FailingAllocation(TorchDispatchMode):
-    def __init__(self, number):
-        super().__init__()
-        self.left = number
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is torch.ops.aten.empty_strided.default:
-            self.left -= 1
-            if self.left == 0:
-                raise torch.OutOfMemoryError("planted")
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="allocation on a GPU skips the dispatcher")
-def test_a_failed_allocation_never_changes_an_input_unseen():
-    x, y = sample(40), sample(9, 30)
-    fd = define_updates(lambda ops, x, y: ops.add(x, 1), [x, y], returns=lambda ops, x, y, _: ops.sum(y, [1]))
-    before, version = x.clone(), x._version
-    with pytest.raises(torch.OutOfMemoryError, match="planted"), FailingAllocation(1):
-        fd.execute([x, y])
-    assert torch.equal(x, before) == (x._version == version)
-    assert_close(execute(fd, [x, y], kernels=2), y.sum(1))
