@@ -105,7 +105,7 @@ class FusionCache(LRUCache):
             cache = FusionCache._instance
             if cache is None:
                 cache = FusionCache._instance = FusionCache(DEFAULT_CAPACITY)
-                if load_from_default_workspace and _is_trusted(workspace := _default_workspace()):
+                if load_from_default_workspace and (workspace := _default_workspace()) and _is_trusted(workspace):
                     try:
                         cache.deserialize(workspace)
                     except (OSError, RuntimeError) as error:
@@ -154,14 +154,16 @@ def _is_trusted(file: Path) -> bool:
         return False
 
 
-def _default_workspace() -> Path:
-    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("NVFUSER_CACHE_DIR") or Path(user_caches, "nvfuser"), "fusions.json")
+def _default_workspace() -> Path | None:
+    folder = _C.cache_directory()
+    return Path(folder, "fusions.json") if folder else None
 
 
 def serialize() -> None:
     """Save the FusionCache in the cache folder, where the next process finds it."""
     cache, workspace = FusionCache.get(), _default_workspace()
+    if workspace is None:
+        raise FileNotFoundError("serialize: there is no cache folder; set NVFUSER_CACHE_DIR or HOME")
     workspace.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     cache.serialize(workspace)
 

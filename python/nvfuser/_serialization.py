@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import hashlib
 import json
 import os
 import struct
-import threading
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from ._fusion import Fusion
 from ._record import Call, Ref, mapped
 
 FORMAT = 1
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 def _encoded(item: Any) -> Any:
@@ -51,18 +55,28 @@ def _checksum(fusions: object) -> str:
     return hashlib.sha256(json.dumps(fusions, separators=(",", ":")).encode()).hexdigest()
 
 
+def _publish(text: str, path: Path) -> None:
+    """Written aside, so that another process never reads half of it, in a file that only this user can open."""
+    prefix = f"{path.name}.partial-"
+    for left in path.parent.glob(glob.escape(prefix) + "[a-z0-9_]" * 8):  # as mkstemp names them
+        with contextlib.suppress(OSError):
+            if left.lstat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
+                left.unlink()
+    descriptor, aside = tempfile.mkstemp(prefix=prefix, dir=path.parent)
+    try:
+        with open(descriptor, "w") as file:
+            file.write(text)
+        os.replace(aside, path)
+    finally:
+        Path(aside).unlink(missing_ok=True)
+
+
 def save(fusions: dict[int, Fusion], path: Path) -> None:
     listed = [
         {"id": fusion_id, "calls": [_converted(_encoded, c.name, c.args, c.kwargs, c.result) for c in fusion._record()]}
         for fusion_id, fusion in fusions.items()
     ]
-    # Written aside, so that another process never reads half of it.
-    aside = path.with_name(f"{path.name}.{os.getpid()}.{threading.get_ident()}")
-    try:
-        aside.write_text(json.dumps({"format": FORMAT, "sha256": _checksum(listed), "fusions": listed}) + "\n")
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    _publish(json.dumps({"format": FORMAT, "sha256": _checksum(listed), "fusions": listed}) + "\n", path)
 
 
 def load(path: Path) -> dict[int, Fusion]:

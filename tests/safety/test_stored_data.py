@@ -4,7 +4,9 @@ import fcntl
 import json
 import os
 import random
+import signal
 import stat
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -74,6 +76,37 @@ def test_the_folder_is_private(folder, create, ending, monkeypatch):
     monkeypatch.setenv("NVFUSER_CACHE_DIR", f"{folder}{ending}")
     create()
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()} == {0o600}
+
+
+def test_what_a_killed_serialize_left_is_swept_once_it_is_old(folder):
+    finished = run_python("""
+        import resource, signal, nvfuser
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))
+        nvfuser.serialize()
+    """)
+    assert finished.returncode == -signal.SIGXFSZ
+    (left,) = folder.iterdir()
+    nvfuser.serialize()
+    assert left.exists(), "its writer may still be at work"
+    (folder / "fusions.json.partial-of mine").touch()
+    for each in folder.iterdir():
+        os.utime(each, (0, 0))
+    nvfuser.serialize()
+    assert sorted(os.listdir(folder)) == ["fusions.json", "fusions.json.partial-of mine"]
+
+
+def test_definitions_go_where_kernels_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVFUSER_CACHE_DIR", name := str(tmp_path / os.fsdecode(b"not UTF-8: \xff")))
+    nvfuser.serialize()
+    is_hit(11)
+    assert {each.suffix for each in Path(name).iterdir()} >= {".json", ".kernel"}
+    for variable in ("NVFUSER_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    with pytest.raises(FileNotFoundError, match="there is no cache folder"):
+        nvfuser.serialize()
 
 
 def test_another_users_definitions_are_not_loaded(folder):
