@@ -177,7 +177,7 @@ def test_caches_memory_and_inlining():
         (RuntimeError, "mma is not available", lambda x: x.axis(0).parallelize(ParallelType.mma)),
         (RuntimeError, "TMA", lambda x: x.cache_after(direct.LoadStoreOpType.tma)),
         (RuntimeError, "MMA", lambda x: x.cache_after(direct.LoadStoreOpType.load_matrix)),
-        (TypeError, "selected_tensors must not hold None", lambda x: direct.schedule.transform_like(x, [None])),
+        (TypeError, r"(?s)incompatible.*\[None\]", lambda x: direct.schedule.transform_like(x, [None])),
         (TypeError, "incompatible", lambda x: direct.schedule.parallelize_like(None)),
     ],
 )

@@ -129,7 +129,8 @@ void bind_ir(py::module_& module) {
            "The IR as text; without the flag, the expressions that no result needs follow.")
       .def("__str__", &Fusion::toString);
   module.attr("MOST_ARGUMENTS") = kMostArguments;
-  module.def("set_active_fusion", &FusionGuard::setCurFusion);
+  module.def("set_active_fusion",
+             [](std::optional<Fusion*> fusion) { FusionGuard::setCurFusion(fusion.value_or(nullptr)); });
 }
 
 }  // namespace nvfuser::python

@@ -21,11 +21,38 @@ void bind_values(py::module_& ops) {
   });
 }
 
+/// These take None for some operands.
+void bind_with_optional_operands(py::module_& ops) {
+  using Optional = std::optional<Val*>;
+  using Sizes = std::vector<Val*>;
+  ops.def("clamp",
+          [](Val* x, Optional low, Optional high) { return clamp(x, low.value_or(nullptr), high.value_or(nullptr)); });
+  ops.def("pad",
+          [](TensorView* x, const Sizes& widths, Optional fill) { return pad(x, widths, fill.value_or(nullptr)); });
+  ops.def("iota", [](Val* length, Optional start, Optional step, DataType dtype) {
+    return iota(length, start.value_or(nullptr), step.value_or(nullptr), dtype);
+  });
+  ops.def("linear", [](TensorView* x, TensorView* weight, std::optional<TensorView*> bias) {
+    return linear(x, weight, bias.value_or(nullptr));
+  });
+  for (const auto& [name, draw] : {std::pair("uniform", &uniform), {"normal", &normal}}) {
+    ops.def(name, [draw = draw](const Sizes& sizes, Val* a, Val* b, DataType dtype, Optional seed, Optional offset) {
+      return draw(sizes, a, b, dtype, seed.value_or(nullptr), offset.value_or(nullptr));
+    });
+  }
+  for (const auto& [name, draw] : {std::pair("rand_like", &rand_like), {"randn_like", &randn_like}}) {
+    ops.def(name, [draw = draw](TensorView* x, Optional seed, Optional offset) {
+      return draw(x, seed.value_or(nullptr), offset.value_or(nullptr));
+    });
+  }
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
   py::module_ ops = module.def_submodule("ops", "The op builders, which add to the active fusion.");
   bind_values(ops);
+  bind_with_optional_operands(ops);
   ops.def("table", [] {
     py::list rows;
     for (const ElementwiseOp& op : elementwise_ops()) rows.append(py::make_tuple(op.name, op.arity, op.description));
@@ -36,14 +63,14 @@ void bind_ops(py::module_& module) {
   ops.def("addcmul", static_cast<Val* (*)(Val*, Val*, Val*, Val*)>(&addcmul));
   using Ternary = Val* (*)(Val*, Val*, Val*);
   ops.def("add_alpha", Ternary{&add_alpha}).def("sub_alpha", Ternary{&sub_alpha});
-  ops.def("clamp", Ternary{&clamp}).def("threshold", Ternary{&threshold});
+  ops.def("threshold", Ternary{&threshold});
   ops.def("sum", &sum).def("prod", &prod).def("max", &max).def("min", &min).def("var", &variance);
   ops.def("var_mean", [](TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
     const auto [var, mean] = variance_mean(x, axes, correction, keep_dim);
     return std::pair(var, mean);
   });
   ops.def("size", &size).def("broadcast", &broadcast).def("broadcast_in_dim", &broadcast_in_dim).def("expand", &expand);
-  ops.def("permute", &permute).def("squeeze", &squeeze).def("pad", &pad).def("cat", &cat);
+  ops.def("permute", &permute).def("squeeze", &squeeze).def("cat", &cat);
   ops.def("reshape", py::overload_cast<TensorView*, const std::vector<Val*>&>(&reshape));
   ops.def("slice",
           [](TensorView* x, const std::vector<std::tuple<Val*, Val*, Val*>>& given, bool manual_normalization) {
@@ -55,8 +82,7 @@ void bind_ops(py::module_& module) {
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
   ops.def("scan", &scan).def("select", &select).def("scatter", &scatter);
-  ops.def("full", &full).def("iota", &iota).def("matmul", &matmul).def("linear", &linear);
-  ops.def("uniform", &uniform).def("normal", &normal).def("rand_like", &rand_like).def("randn_like", &randn_like);
+  ops.def("full", &full).def("matmul", &matmul);
   using Result = std::tuple<std::vector<Val*>, DataType, int64_t>;
   ops.def("library", [](const std::string& name, const std::vector<Val*>& operands, const std::vector<Result>& given) {
     std::vector<LibraryResult> results;

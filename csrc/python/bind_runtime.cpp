@@ -30,6 +30,7 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
   const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
   if (is_on_cpu && !AlwaysEmulates && !environment_lists("NVFUSER_ENABLE", "emulate")) {
+    check_storages(arguments.values, torch);
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
@@ -172,7 +173,8 @@ void bind_runtime(py::module_& module) {
   module.def("is_built_with_cuda", &is_built_with_cuda);
   module.def("driver_version", &driver_version);
   module.def("embedded_architectures", &embedded_architectures);
-  module.def("cache_directory", [] { return cache_directory().string(); });
+  module.def("cache_directory",
+             [] { return py::module_::import("os").attr("fsdecode")(py::bytes(cache_directory().string())); });
   module.def("forget_kernels", [](int device) { device_at(device).forget_kernels(); });
   module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
   module.def("stats", [] {

@@ -2,7 +2,6 @@
 
 #include <pybind11/native_enum.h>
 
-#include <algorithm>
 #include <array>
 
 #include "ir/require.h"
@@ -36,13 +35,6 @@ void bind_enums(py::module_& module) {
   bind_enum<MemoryType>(module, "MemoryType", {"local", "shared", "global", "tensor", "symmetric"});
   bind_enum<LoadStoreOpType>(module, "LoadStoreOpType", {"set", "load_matrix", "cp_async", "tma"});
   bind_enum<CacheOp>(module, "CacheOp", {"unspecified", "all_levels", "streaming", "global"});
-}
-
-/// pybind11 makes a null pointer of None.
-template <class Node>
-std::vector<Node*> without_none(const char* argument, std::vector<Node*> nodes) {
-  if (std::ranges::count(nodes, nullptr) != 0) throw py::type_error(fmt::format("{} must not hold None", argument));
-  return nodes;
 }
 
 auto left_out(const char* message) {
@@ -97,15 +89,9 @@ void bind_transforms(NodeClass<TensorView, Val> tensor) {
 
 void bind_storage(NodeClass<TensorView, Val> tensor) {
   tensor
-      .def(
-          "cache_after",
-          [](TensorView& self, LoadStoreOpType op_type, CacheOp cache_op, bool propagates,
-             const std::vector<Expr*>& uses) {
-            return self.cacheAfter(op_type, cache_op, propagates, without_none("cached_uses", uses));
-          },
-          "op_type"_a = LoadStoreOpType::Set, "cache_op"_a = CacheOp::Unspecified,
-          "propagate_allocation_domain"_a = true, "cached_uses"_a = py::list(),
-          "Return a copy for its consumers to read, or for those in `cached_uses`.")
+      .def("cache_after", &TensorView::cacheAfter, "op_type"_a = LoadStoreOpType::Set,
+           "cache_op"_a = CacheOp::Unspecified, "propagate_allocation_domain"_a = true, "cached_uses"_a = py::list(),
+           "Return a copy for its consumers to read, or for those in `cached_uses`.")
       .def("cache_before", &TensorView::cacheBefore, "op_type"_a = LoadStoreOpType::Set,
            "Return a tensor that takes over its definition, and make this a copy of that.")
       .def("cache_fork", &TensorView::cacheFork, "Return a copy that takes its place among the outputs.")
@@ -115,55 +101,41 @@ void bind_storage(NodeClass<TensorView, Val> tensor) {
       .def(
           "set_allocation_domain",
           [](TensorView& self, const Domain& axes, const std::variant<bool, Contiguity>& contiguity) {
-            without_none("new_allocation_domain", axes);
             std::visit([&](const auto& flags) { self.setAllocationDomain(axes, flags); }, contiguity);
           },
           "new_allocation_domain"_a, "new_contiguity"_a, "Store it with these axes, outermost first.")
       .def("get_compute_at_position", &TensorView::getComputeAtPosition)
       .def("inline_at", &TensorView::inlineAt, "pos"_a, "best_effort"_a = false,
            "Share its first `pos` loops with its consumers; -1 is all of them.")
-      .def("compute_at", &TensorView::computeAt, "consumer"_a.none(false), "position"_a,
+      .def("compute_at", &TensorView::computeAt, "consumer"_a, "position"_a,
            "Give it, and the tensors up to `consumer`, the first loops of `consumer`, and inline them there.");
 }
 
 void bind_propagation(py::module_& module) {
   module.def(
       "transform_like",
-      [](TensorView* reference, const Tensors& selected) {
-        scheduler_utils::transformAllLike(reference, without_none("selected_tensors", selected));
-      },
-      "reference_tv"_a.none(false), "selected_tensors"_a = py::list(),
+      [](TensorView* reference, const Tensors& selected) { scheduler_utils::transformAllLike(reference, selected); },
+      "reference_tv"_a, "selected_tensors"_a = py::list(),
       "Give these tensors, or by default all, the loops of `reference_tv`.");
+  module.def("parallelize_like",
+             py::overload_cast<TensorView*, int64_t, const Tensors&, const std::unordered_set<ParallelType>&, bool>(
+                 &scheduler_utils::parallelizeAllLike),
+             "reference_tv"_a, "pos"_a = -1, "selected_tensors"_a = py::list(), "selected_parallel_types"_a = py::set(),
+             "propagate_padding"_a = true,
+             "Bind the loops of these tensors, or by default all, as the first `pos` of `reference_tv` are bound.");
+  module.def("bounded_transform_backward", &scheduler_utils::boundedTransformBackward, "from"_a, "pos"_a, "to"_a,
+             "propagate_parallel_type"_a = false,
+             "Give a tensor's producers, back to those in `to`, its first `pos` loops.");
   module.def(
-      "parallelize_like",
-      [](TensorView* reference, int64_t pos, const Tensors& selected, const std::unordered_set<ParallelType>& types,
-         bool propagate_padding) {
-        scheduler_utils::parallelizeAllLike(reference, pos, without_none("selected_tensors", selected), types,
-                                            propagate_padding);
-      },
-      "reference_tv"_a.none(false), "pos"_a = -1, "selected_tensors"_a = py::list(),
-      "selected_parallel_types"_a = py::set(), "propagate_padding"_a = true,
-      "Bind the loops of these tensors, or by default all, as the first `pos` of `reference_tv` are bound.");
-  module.def(
-      "bounded_transform_backward",
-      [](TensorView* from, int64_t pos, const Tensors& to, bool propagate_parallel_type) {
-        scheduler_utils::boundedTransformBackward(from, pos, without_none("to", to), propagate_parallel_type);
-      },
-      "from"_a.none(false), "pos"_a, "to"_a, "propagate_parallel_type"_a = false,
-      "Give a tensor's producers, back to those in `to`, its first `pos` loops.");
-  module.def(
-      "inline_most",
-      [](const Tensors& selected) {
-        selected.empty() ? inlineMost() : inlineMost(without_none("selected_tensors", selected));
-      },
+      "inline_most", [](const Tensors& selected) { selected.empty() ? inlineMost() : inlineMost(selected); },
       "selected_tensors"_a = py::list(), "Inline these tensors, or all of the active fusion, as far as each can be.");
   module.def(
       "inline_at",
       [](TensorView* reference, int64_t pos, bool best_effort, const Tensors& selected) {
-        if (without_none("selected_tensors", selected).empty()) return inlineAllAt(reference, pos, best_effort);
+        if (selected.empty()) return inlineAllAt(reference, pos, best_effort);
         inlineSelectedAt({selected.begin(), selected.end()}, reference, pos, best_effort);
       },
-      "reference_tv"_a.none(false), "pos"_a = -1, "best_effort"_a = false, "selected_tensors"_a = py::list(),
+      "reference_tv"_a, "pos"_a = -1, "best_effort"_a = false, "selected_tensors"_a = py::list(),
       "Inline these tensors, or by default all, in the first `pos` loops of `reference_tv`.");
   module.def("warp_specialize", left_out("warp_specialize: warp specialisation is left out of this nvfuser"));
 }

@@ -8,13 +8,28 @@
 
 namespace pybind11::detail {
 
-/// The Python object for a node keeps the node's fusion alive.
-template <class Node>
-struct type_caster<Node, std::enable_if_t<std::is_base_of_v<nvfuser::Statement, Node>>> : type_caster_base<Node> {
-  static handle cast(const Node* node, return_value_policy /*policy*/, handle /*parent*/) {
-    if (!node) return none().release();
-    const object owner = pybind11::cast(node->fusion(), return_value_policy::reference);
-    return type_caster_base<Node>::cast(node, return_value_policy::reference_internal, owner);
+/// Whether it is a class of our namespace, which only its name can tell. So a class that is bound later is covered.
+template <class T>
+constexpr bool is_nvfuser_class() {
+  return std::is_class_v<T> && std::string_view(__PRETTY_FUNCTION__).find("T = nvfuser::") != std::string_view::npos;
+}
+static_assert(is_nvfuser_class<nvfuser::Fusion>() && !is_nvfuser_class<std::vector<nvfuser::Fusion>>());
+
+template <class T>
+struct type_caster<T, std::enable_if_t<is_nvfuser_class<T>()>> : type_caster_base<T> {
+  /// pybind11 would make a null pointer of None, even for `self`. A parameter that takes None is a std::optional.
+  bool load(handle source, bool convert) { return !source.is_none() && type_caster_base<T>::load(source, convert); }
+
+  using type_caster_base<T>::cast;
+
+  /// The Python object for a node keeps the node's fusion alive.
+  static handle cast(const T* object, return_value_policy policy, handle parent) {
+    if constexpr (std::is_base_of_v<nvfuser::Statement, T>) {
+      if (!object) return none().release();
+      const auto owner = pybind11::cast(object->fusion(), return_value_policy::reference);
+      return type_caster_base<T>::cast(object, return_value_policy::reference_internal, owner);
+    }
+    return type_caster_base<T>::cast(object, policy, parent);
   }
 };
 

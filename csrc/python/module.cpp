@@ -5,18 +5,25 @@ namespace {
 namespace py = pybind11;
 
 /// Pickle's oldest protocols would make a bare instance of pybind11's base class, which aborts the process.
-void settle_pickling(const py::module_& module) {
+void settle_pickling(py::handle type) {
   const auto by_number = [](const py::object& self) {
     return py::make_tuple(py::type::of(self), py::make_tuple(py::int_(self)));
   };
   const auto refuse = [](py::handle self) {
     throw py::type_error(std::string("cannot pickle '") + Py_TYPE(self.ptr())->tp_name + "' object");
   };
-  for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {
-    if (!PyType_Check(member.ptr()) || PyExceptionClass_Check(member.ptr())) continue;
-    const py::is_method method(member);
-    member.attr("__reduce__") =
-        py::hasattr(member, "__members__") ? py::cpp_function(by_number, method) : py::cpp_function(refuse, method);
+  const py::is_method method(type);
+  type.attr("__reduce__") =
+      py::hasattr(type, "__members__") ? py::cpp_function(by_number, method) : py::cpp_function(refuse, method);
+}
+
+/// For an object that holds no C++ value, pybind11 allocates raw memory and uses it as one. It allocates nothing else
+/// through this hook.
+void refuse_hollow_objects(py::handle type) {
+  if (auto* info = py::detail::get_type_info(reinterpret_cast<PyTypeObject*>(type.ptr()))) {
+    info->operator_new = [](size_t /*bytes*/) -> void* {
+      throw py::type_error("got an nvfuser object whose __init__ has not run");
+    };
   }
 }
 
@@ -30,5 +37,9 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_schedule(module);
   nvfuser::python::bind_schedulers(module);
   nvfuser::python::bind_runtime(module);
-  settle_pickling(module);
+  for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {
+    if (!PyType_Check(member.ptr()) || PyExceptionClass_Check(member.ptr())) continue;
+    settle_pickling(member);
+    refuse_hollow_objects(member);
+  }
 }

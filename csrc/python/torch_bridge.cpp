@@ -274,6 +274,12 @@ void* TorchBridge::current_stream(int device) {
   return stream;
 }
 
+std::optional<int64_t> TorchBridge::bytes_stored(void* handle) {
+  const py::handle tensor(static_cast<PyObject*>(handle));
+  const auto ask = [](py::handle object, const char* method) { return object.attr(method)().cast<int64_t>(); };
+  return ask(tensor.attr("untyped_storage")(), "nbytes") - ask(tensor, "storage_offset") * ask(tensor, "element_size");
+}
+
 // Through no Python function, in which a pending Ctrl-C would be raised first.
 void TorchBridge::mark_written(void* handle) {
   increment_version_(py::make_tuple(py::handle(static_cast<PyObject*>(handle))));

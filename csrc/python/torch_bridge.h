@@ -34,6 +34,7 @@ class TorchBridge final : public Host {
   HostTensor share(void* handle) override;
   void release(void* handle) override;
   void* current_stream(int device) override;
+  std::optional<int64_t> bytes_stored(void* handle) override;
   void mark_written(void* handle) override;
   std::vector<HostTensor> call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
                                        const std::vector<TensorLayout>& results) override;

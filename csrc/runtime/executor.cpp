@@ -44,6 +44,18 @@ void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
 
 }  // namespace
 
+void check_storages(std::span<const Argument> arguments, Host& host) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Footprint span(arguments[i]);
+    const int64_t needed = span.end - span.begin;
+    if (needed == 0 || !arguments[i].handle) continue;
+    const int64_t stored = host.bytes_stored(arguments[i].handle).value_or(needed);
+    NVF_REQUIRE(stored >= needed,
+                "input {}: sizes {} with strides {} need {} bytes, but its storage has been cut to {}", i,
+                arguments[i].sizes, arguments[i].strides, needed, std::max<int64_t>(stored, 0));
+  }
+}
+
 Executor::Executor(Fusion fusion, const Options& options)
     : fusion_(std::move(fusion)), options_(options), decides_shapes_(decides_shapes(fusion_)) {
   for (const Val* input : fusion_.inputs()) {
@@ -139,6 +151,7 @@ std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argum
   Signature signature = signature_of(arguments, device.index());
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
+    check_storages(arguments, host);
     auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, host));
     check_evaluated_outputs(fusion_, *compiled);
     program = programs_.insert(std::move(signature), std::move(compiled));

@@ -5,6 +5,9 @@
 
 namespace nvfuser {
 
+/// Refuses a tensor whose storage has shrunk under it. Asking the host is too slow for a warm call.
+void check_storages(std::span<const Argument> arguments, Host& host);
+
 /// Runs one fusion, keeping a launch plan for each signature that it has seen lately.
 class Executor {
  public:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_equal, define, execute, on_both_evaluators, sample
+from support import DEVICE, assert_equal, define, execute, on_both_evaluators, run_on_reference, sample
 from test_updates import define_updates
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -94,6 +94,25 @@ def test_a_tensor_without_plain_data_is_refused_by_name(kind):
     with pytest.raises(RuntimeError, match=f"input 1: .*{name}"):
         fd.execute([x, make(y)])
     assert_equal(x, before)
+
+
+@on_both_evaluators
+@pytest.mark.parametrize(("kept", "left"), [(96 + 91, 91), (40, 0)])
+def test_a_storage_that_has_shrunk_is_refused_in_a_first_call(evaluate, kept, left):
+    def body(ops, x):
+        return ops.add(x, 8120 + left)
+
+    x = sample(8, 6).to("cpu" if evaluate is run_on_reference else DEVICE)[4:, :5]
+    x.untyped_storage().resize_(kept)
+    try:
+        evaluate(body, [x])
+    except RuntimeError as error:
+        message = str(error)
+    else:
+        message = "it ran"
+    x.untyped_storage().resize_(96 + 92)  # before pytest prints it
+    assert message == f"input 0: sizes [4, 5] with strides [6, 1] need 92 bytes, but its storage has been cut to {left}"
+    assert_equal(evaluate(body, [x.zero_()]), x + 8120 + left)
 
 
 def test_a_tensor_inside_vmap_is_refused():

@@ -27,3 +27,10 @@ def test_no_call_crashes_the_process(is_soak):
     last_line = finished.stdout.splitlines()[-1:]
     assert finished.returncode == 0, (last_line, finished.stderr)
     assert int(*last_line) > fusions, "too few of the calls did anything"
+
+
+def test_none_and_objects_without_init_crash_nothing():
+    finished = run_python("from safety import hollow_objects; hollow_objects.main()")
+    last_line = finished.stdout.splitlines()[-1:]
+    assert finished.returncode == 0, (last_line, finished.stderr)
+    assert int(*last_line) > 2000

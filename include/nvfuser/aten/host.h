@@ -95,6 +95,12 @@ class AtenHost final : public TensorHost {
     return stream;
   }
 
+  std::optional<int64_t> bytes_stored(void* handle) override {
+    const c10::TensorImpl& tensor = *implOf(handle);
+    return static_cast<int64_t>(tensor.storage().nbytes()) -
+           tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
+  }
+
   void mark_written(void* handle) override {
     if (!implOf(handle)->is_inference()) implOf(handle)->bump_version();
   }
