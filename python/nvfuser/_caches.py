@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import logging
 import os
 from collections import OrderedDict
@@ -28,6 +29,13 @@ class _Entry:
     id: int
     fusion: Fusion
     executors: dict[Hashable, FusionExecutorCache] = field(default_factory=dict)
+
+
+def _with_own_latest_call(shared: FusionExecutorCache) -> FusionExecutorCache:
+    """It shares plans and kernels, but its `get_output_shardings` describes no other definition's call."""
+    own = copy.copy(shared)
+    own._sharded = copy.copy(shared._sharded)
+    return own
 
 
 class LRUCache:
@@ -70,7 +78,7 @@ class LRUCache:
                 executor = entry.executors.get(key) or FusionExecutorCache(fusion, entry.id, _settings=options)
             if key is not None:
                 entry.executors[key] = executor
-            return executor
+        return _with_own_latest_call(executor) if executor._has_mesh else executor
 
     def _insert(self, structure: bytes, entry: _Entry) -> _Entry:
         self._entries[structure] = entry

@@ -121,9 +121,8 @@ class DeviceMesh:
             if axis is not None:
                 if not -tensor.ndim <= axis < tensor.ndim:
                     raise RuntimeError(f"shard_tensor: axis {axis} is out of range for a tensor of rank {tensor.ndim}")
-                length = tensor.shape[axis]
-                start, stop = (min(each * -(-length // size), length) for each in (place, place + 1))
-                tensor = tensor.narrow(axis, start, stop - start)
+                parts = tensor.chunk(size, axis)
+                tensor = parts[place] if place < len(parts) else tensor.narrow(axis, 0, 0)
         return tensor.clone(memory_format=torch.contiguous_format)
 
 

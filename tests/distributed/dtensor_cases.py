@@ -169,7 +169,7 @@ def a_sum_that_is_wanted_in_shards_is_scattered():
 @everywhere
 def partial_inputs_are_reduced_once():
     x, y = sample(4, 3), sample(4, 3)
-    check(lambda ops, x, y: ops.sub(x, y), torch.sub, [(x, Partial()), (y, Partial())], gives=[R], sends=["all_reduce"])
+    check(lambda ops, x, y: ops.add(x, y), torch.add, [(x, Partial()), (y, Partial())], gives=[R], sends=["all_reduce"])
     check(lambda ops, x: [ops.exp(x), ops.sum(x)], lambda x: [x.exp(), x.sum()], [(x, Partial())], sends=["all_reduce"])
     check(lambda ops, x, y: ops.mul(x, y), torch.mul, [(x, Partial()), (y, 1)], gives=[1], sends=["reduce_scatter"])
     for op in ("sum", "avg", "product", "max", "min"):
@@ -184,6 +184,40 @@ def nothing_but_a_linear_op_sees_the_parts_of_a_sum():
         fd = define(lambda ops, x, name=name: ops.sum(getattr(ops, name)(x)), [parts[0]])
         with without_kernels():
             assert_holds(*execute_with_dtensors(fd, [given]), getattr(parts.sum(0), name)().sum(), rtol=1e-4, atol=1e-4)
+
+
+@everywhere
+@without_kernels()
+def an_average_overflows_nothing_and_integers_truncate_once():
+    def given(parts):
+        return DTensor.from_local(parts[dist.get_rank()], line(), [Partial("avg")])
+
+    for dtype, large in (torch.float16, 60000), (torch.int8, 127), (torch.int32, 2**31 - 1):
+        parts, zeros = torch.full((ranks(), 5), large, dtype=dtype, device=DEVICE), sample(5).zero_().to(dtype)
+        fd = define(lambda ops, x, y: ops.maximum(x, y), [zeros, zeros])
+        for placement in R, 0:
+            (average,) = execute_with_dtensors(fd, [given(parts), placed(zeros, placement)])
+            assert_holds(average, parts[0].to(average.dtype))
+    parts = torch.zeros(ranks(), 4, dtype=torch.int64, device=DEVICE)
+    parts[0] = torch.tensor([ranks() - 1, 2 * ranks() - 1, 3 * ranks() - 1, -1])
+    whole = parts.sum(0).div(ranks(), rounding_mode="trunc")
+    for body, expected in (lambda ops, x: ops.add(x, x), 2 * whole), (lambda ops, x: ops.sum(x), whole.sum()):
+        assert_holds(*execute_with_dtensors(define(body, [whole]), [given(parts)]), expected)
+    with pytest.raises(RuntimeError, match="input 0: a DTensor of bools has no average"):
+        execute_with_dtensors(define(lambda ops, x: ops.logical_not(x), [whole > 0]), [given(parts > 0)])
+
+
+@everywhere
+def a_picked_zero_keeps_its_sign():
+    def body(ops, x):
+        first, last = ops.select(x, 0, 0), ops.select(x, -1, 0)
+        return ops.neg(first), ops.sub(first, last), ops.add(first, last)
+
+    x = torch.zeros(6, 4, device=DEVICE)
+    x[0, :2] = x[-1, ::2] = -0.0
+    for position, expected in enumerate([-x[0], x[0] - x[-1], x[0] + x[-1]]):
+        (result,) = check(lambda ops, x, i=position: body(ops, x)[i], lambda x, y=expected: y, [(x, 0)])
+        assert_equal(result.to_local().signbit(), expected.signbit())
 
 
 @everywhere

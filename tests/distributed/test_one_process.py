@@ -34,6 +34,37 @@ def test_a_mesh_of_one_rank_needs_no_process_group():
     assert fd.fusion == negation(lambda x, y: on_mesh(x, 1)).fusion
 
 
+def test_equal_definitions_share_plans_but_each_describes_its_own_call():
+    def product(rows, columns):
+        with nvfuser_direct.FusionDefinition() as fd:
+            a, b = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+            fd.add_output(fd.ops.matmul(a, b))
+            on_mesh(a, 0), on_mesh(b, 1)
+        fd.execute([sample(rows, 3), sample(3, columns)])
+        return fd.fec
+
+    tall, wide, tall_again = product(50, 2), product(2, 50), product(50, 2)
+    axes = [each.get_output_shardings()[0].axis_sharded_on(ParallelType.mesh_x) for each in (tall, wide)]
+    assert axes == [0, 1]  # the smaller operand is gathered
+    assert tall._sharded.latest is tall_again._sharded.latest
+
+
+def test_a_definition_with_a_schedule_is_refused_on_dtensors_and_on_shards():
+    class Scheduled(nvfuser.FusionDefinition):
+        def definition(self):
+            self.add_output(self.ops.neg(self.define_tensor([-1])))
+
+        def schedule(self):
+            raise AssertionError("it was called")
+
+    fd = Scheduled()
+    with pytest.raises(RuntimeError, match=r"with a schedule\(\) cannot run on shards"):
+        nvfuser_direct.execute_with_dtensors(fd, [sample(3)])
+    fd.multidevice_schedule = lambda: None
+    with pytest.raises(RuntimeError, match="multidevice_schedule excludes schedule"):
+        fd.execute([sample(3)])
+
+
 @pytest.mark.parametrize(
     ("message", "annotate"),
     [

@@ -94,6 +94,8 @@ def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> t
         raise RuntimeError(
             f"input {position}: expected a DTensor on {mesh}, like the first, but got {given.device_mesh}"
         )
+    if given.dtype == torch.bool and dt.Partial("avg") in given.placements:
+        raise RuntimeError(f"input {position}: a DTensor of bools has no average, but is placed as {given.placements}")
     layout = _layout(given)
     if layout is None:
         if position in runner.written:
@@ -113,11 +115,12 @@ def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTe
         raise RuntimeError(f"the fusion's tensors are on {runner.mesh}, but the DTensors are on {ranks}")
     signature, arguments = zip(*(_described(runner, *each, mesh) for each in enumerate(given)), strict=True)
     coordinate = mesh.get_coordinate()
-    runner.latest = plan = runner.plan(Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
+    plan = runner.plan(Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
     if coordinate is None:
         results = plan.absent_outputs(device)
     else:
         results = plan.run(list(arguments), device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
+    runner.latest = plan
     for position in runner.written:
         if isinstance(given[position], dt.DTensor):
             torch.autograd.graph.increment_version(given[position])

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _C
 from .._C import DataType
-from .._ops.building import apply, as_type, is_floating
+from .._ops.building import apply, as_type, compute_type, is_floating, is_integer
 from . import nodes
 from .collectives import Collective
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap, with_item
@@ -97,21 +97,22 @@ def as_partial(x: Node, op: str, dim: int, grid: Grid) -> Node:
 def _moved_along(x: Node, shape: Shape, layout: Layout, dim: int, target: Shard | None, grid: Grid) -> Node:
     """No later dimension shards an axis that this touches."""
     source, rank, ranks = layout[dim], grid.coordinate[dim], grid.sizes[dim]
+    if source == Partial("avg"):  # summed in a wider type, since the sum may overflow where the average does not
+        dtype, summed = x.dtype, (*layout[:dim], Partial("sum"), *layout[dim + 1 :])
+        x = nodes.cast(x, DataType.Int if is_integer(dtype) else compute_type(dtype))
+        x = _moved_along(x, shape, summed, dim, target, grid)
+        return nodes.cast(nodes.like(x, Kind.DEAR, lambda x: apply("div", x, ranks)), dtype)
 
     def parts_of(shard: Shard) -> list[range]:
         return chunks(len(grid.span(shape, layout[:dim], shard.axis)), ranks, shard.unit)
 
     if isinstance(source, Partial):
-        op = "sum" if source.op == "avg" else source.op
-        if target is not None and op == "sum" and x.dtype in _SUMMED:
+        if target is not None and source.op == "sum" and x.dtype in _SUMMED:
             parts = parts_of(target)
             part = with_item(x.shape, target.axis, len(parts[0]))
             x = _collective(_stacked(x, target.axis, parts), "reduce_scatter", dim, part)
-            x, target = nodes.narrow(x, target.axis, range(len(parts[rank]))), None
-        else:
-            x = _reduced(x, op, dim, ranks)
-        if source.op == "avg":
-            x = nodes.like(x, Kind.DEAR, lambda x: as_type(apply("div", x, ranks), x.dtype()))
+            return nodes.narrow(x, target.axis, range(len(parts[rank])))
+        x = _reduced(x, source.op, dim, ranks)
     if not isinstance(source, Shard):
         return x if target is None else nodes.narrow(x, target.axis, parts_of(target)[rank])
     held = parts_of(source)

@@ -75,6 +75,10 @@ def like(x: Node, kind: Kind, make: Callable[..., Any], *others: Node, shape: Sh
     return Node(kind, x.dtype, x.shape if shape is None else shape, [x, *others], make, x.is_tensor)
 
 
+def cast(x: Node, dtype: DataType) -> Node:
+    return x if dtype == x.dtype else Node(Kind.CHEAP, dtype, x.shape, [x], lambda x: _C.ops.cast(dtype, x))
+
+
 def reshape(x: Node, shape: Shape) -> Node:
     return x if shape == x.shape else like(x, Kind.VIEW, lambda x: _C.ops.reshape(x, literals(shape)), shape=shape)
 

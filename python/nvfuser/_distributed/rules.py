@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from .. import _C
 from .._C import DataType
+from .._ops.building import is_integer
 from .graph import ATTENTION, GATHERS, RANDOM, REDUCTIONS, Op, Value
 from .layouts import Shape
 
@@ -27,7 +28,10 @@ SCANS = ("cumsum", "cumprod", "cummax", "cummin")
 
 _EVERY_PARTIAL = ("sum", "avg", "prod", "max", "min")
 _LINEAR = ("sum", "avg")
-_PASSED_BY = {"add": _LINEAR, "sub": _LINEAR, "neg": _LINEAR, "sum": _LINEAR, "set": _EVERY_PARTIAL}
+# Parts that cancel give +0 whatever their signs, so only integers are negated before they are summed.
+_PASSED_BY_FLOATS = {"add": _LINEAR, "sum": _LINEAR}
+# An average of integers is truncated, so it is not linear.
+_PASSED_BY_INTEGERS = dict.fromkeys(("add", "sub", "neg", "sum"), ("sum",))
 # A pick from a sharded axis is a sum to which one rank contributes.
 _PICKED_BY_SUM = (DataType.Double, DataType.Float, DataType.Half, DataType.BFloat16, DataType.Int, DataType.Int32)
 
@@ -60,17 +64,25 @@ def _broadcast(shape: Shape, to: Shape, labels: Labels | None = None) -> list[Ha
     return [labels[skipped + axis] if size == to[skipped + axis] else None for axis, size in enumerate(shape)]
 
 
+def _passed_by(op: Op) -> Sequence[str]:
+    """The kinds of partial operand that an elementwise op or a reduction commutes with."""
+    if op.name == "set":
+        return _EVERY_PARTIAL
+    passed = _PASSED_BY_INTEGERS if is_integer(op.results[0].dtype) else _PASSED_BY_FLOATS
+    return passed.get(op.name, (op.name,) if op.name in REDUCTIONS else ())
+
+
 def _pointwise(op: Op) -> Rule:
     (result,) = op.results
     is_plain = all(each.is_tensor and each.shape == result.shape for each in op.operands)
     operands = [_broadcast(each.shape, result.shape) for each in op.operands]
-    return _rule(operands, [_axes(result)], passes=_PASSED_BY.get(op.name, ()) if is_plain else ())
+    return _rule(operands, [_axes(result)], passes=_passed_by(op) if is_plain else ())
 
 
 def _reduction(op: Op) -> Rule:
     axes = _axes(op.operands[0])
     kept = [axis for axis in axes if axis not in op.attributes]
-    return _rule([axes], [kept], op.name, _PASSED_BY.get(op.name, (op.name,)))
+    return _rule([axes], [kept], op.name, _passed_by(op))
 
 
 def _along_one_axis(op: Op) -> Rule:

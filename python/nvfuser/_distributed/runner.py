@@ -72,10 +72,10 @@ class ShardedRunner:
             else self.number_key(position, each)
             for position, each in enumerate(arguments)
         )
-        self.latest = plan = self.plan(grid, signature)
-        if coordinate is None:
-            return plan.absent_outputs(place)
-        return plan.run(arguments, place, groups, execute)
+        plan = self.plan(grid, signature)
+        results = plan.absent_outputs(place) if coordinate is None else plan.run(arguments, place, groups, execute)
+        self.latest = plan
+        return results
 
     def output_shardings(self) -> list[Sharding]:
         if self.mesh is None:
