@@ -151,6 +151,10 @@ def products_follow_their_operands():
     grouped = lambda ops, *xs: ops.grouped_mm(*xs), lambda x, w, _: torch.cat([x[:2] @ w[0], x[2:] @ w[1]])
     check(*grouped, [(x[0], R), (experts, 2), (offsets, R)], gives=[1], sends=[])
     check(*grouped, [(x[0], 0), (experts, 0), (offsets, 0)])
+    by_columns = grouped[0], lambda a, b, _: torch.cat([a[0] @ b[:, :2], a[1] @ b[:, 2:]], 1)
+    check(*by_columns, [(x[:2], 1), (sample(7, 5), R), (offsets, R)], gives=[0], sends=[])
+    by_depth = grouped[0], lambda a, b, _: torch.stack([a[:, :2] @ b[:2], a[:, 2:] @ b[2:]])
+    check(*by_depth, [(sample(6, 5), R), (sample(5, 7), 1), (offsets, R)], gives=[2], sends=[])
 
 
 @everywhere
