@@ -20,13 +20,16 @@ static const EmulatedThread* emulated;
   extern "C" double name(double, double) noexcept; \
   inline float name(float a, float b) { return __builtin_##name##f(a, b); }
 
+// All of C's functions from reals to a real, so that a new op may call any.
 // clang-format off
 TWIN_UNARY(acos) TWIN_UNARY(acosh) TWIN_UNARY(asin) TWIN_UNARY(asinh) TWIN_UNARY(atan) TWIN_UNARY(atanh)
-TWIN_UNARY(ceil) TWIN_UNARY(cos) TWIN_UNARY(cosh) TWIN_UNARY(erf) TWIN_UNARY(erfc) TWIN_UNARY(exp) TWIN_UNARY(exp2)
-TWIN_UNARY(expm1) TWIN_UNARY(fabs) TWIN_UNARY(floor) TWIN_UNARY(lgamma) TWIN_UNARY(log) TWIN_UNARY(log10)
-TWIN_UNARY(log1p) TWIN_UNARY(log2) TWIN_UNARY(rint) TWIN_UNARY(sin) TWIN_UNARY(sinh) TWIN_UNARY(sqrt) TWIN_UNARY(tan)
-TWIN_UNARY(tanh) TWIN_UNARY(trunc)
-TWIN_BINARY(atan2) TWIN_BINARY(copysign) TWIN_BINARY(fmod) TWIN_BINARY(hypot) TWIN_BINARY(nextafter) TWIN_BINARY(pow)
+TWIN_UNARY(cbrt) TWIN_UNARY(ceil) TWIN_UNARY(cos) TWIN_UNARY(cosh) TWIN_UNARY(erf) TWIN_UNARY(erfc) TWIN_UNARY(exp)
+TWIN_UNARY(exp2) TWIN_UNARY(expm1) TWIN_UNARY(fabs) TWIN_UNARY(floor) TWIN_UNARY(lgamma) TWIN_UNARY(log)
+TWIN_UNARY(log10) TWIN_UNARY(log1p) TWIN_UNARY(log2) TWIN_UNARY(logb) TWIN_UNARY(nearbyint) TWIN_UNARY(rint)
+TWIN_UNARY(round) TWIN_UNARY(sin) TWIN_UNARY(sinh) TWIN_UNARY(sqrt) TWIN_UNARY(tan) TWIN_UNARY(tanh) TWIN_UNARY(tgamma)
+TWIN_UNARY(trunc)
+TWIN_BINARY(atan2) TWIN_BINARY(copysign) TWIN_BINARY(fdim) TWIN_BINARY(fmax) TWIN_BINARY(fmin) TWIN_BINARY(fmod)
+TWIN_BINARY(hypot) TWIN_BINARY(nextafter) TWIN_BINARY(pow) TWIN_BINARY(remainder)
 extern "C" double fma(double, double, double) noexcept;
 // clang-format on
 

@@ -32,9 +32,6 @@ constexpr ElementwiseOp kPassOps[] = {
     {"hardware_tanh", 1, Result::Promoted, "f", "hardware_tanh({0})"},
 };
 
-/// Each user op has a twin of this prefix, which is a call instead of inline code.
-constexpr std::string_view kOutlined = "outlined_";
-
 /// Changes the innermost function of the first operand, if there is one.
 std::string with_call_out_of_line(std::string cuda) {
   const size_t end = cuda.rfind('(', cuda.rfind("{0}"));

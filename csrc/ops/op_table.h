@@ -29,11 +29,15 @@ struct ElementwiseOp {
   std::string_view cuda;
   std::string_view integer_cuda;
   std::string_view description;
+  std::string_view torch_formula;
 
   bool accepts(TypeKind kind) const;
   /// The CUDA expression for operands of this kind, with {0}, {1} and {2} in their places.
   std::string cuda_for(TypeKind kind) const;
 };
+
+/// Each user op has a twin of this prefix, which is a call instead of inline code.
+constexpr std::string_view kOutlined = "outlined_";
 
 /// The ops that users call.
 std::span<const ElementwiseOp> elementwise_ops();

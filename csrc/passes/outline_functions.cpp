@@ -9,8 +9,6 @@ namespace {
 /// Of a function's code: a few instructions, some tens, or hundreds.
 enum class Length : uint8_t { Short, Medium, Long };
 
-constexpr std::string_view kOutlined = "outlined_";
-
 /// How many long ones, and how many that are not short, one kernel may inline.
 constexpr int64_t kMostLongFunctions = 12;
 constexpr int64_t kMostFunctions = 64;

@@ -58,6 +58,7 @@ void bind_ops(py::module_& module) {
     for (const ElementwiseOp& op : elementwise_ops()) rows.append(py::make_tuple(op.name, op.arity, op.description));
     return rows;
   });
+  ops.def("torch_formula", [](std::string_view name) { return op_named(name).torch_formula; });
   ops.def("elementwise", &elementwise);
   ops.def("cast", py::overload_cast<DataType, Val*>(&castOp));
   ops.def("addcmul", static_cast<Val* (*)(Val*, Val*, Val*, Val*)>(&addcmul));

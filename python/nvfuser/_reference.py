@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 from . import _C, _library, _random
-from ._dtypes import TO_TORCH
+from ._devices import CPU
+from ._dtypes import NUMBER_TYPES, TO_TORCH
 from ._reference_ops import compute, convert
 from ._reference_partials import with_logical_axes
 
 _VIEWS = {"broadcast", "broadcast_in_dim", "expand", "permute", "reshape", "select", "slice", "squeeze"}
-_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 # Sees each expression, with its operands and its results.
 Observer = Callable[[_C.Expr, Sequence[Tensor], Sequence[Tensor]], None]
 
 
-def _scalar(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
-    return convert(torch.tensor(number, dtype=_WIDEST.get(type(number)), device=device), TO_TORCH[dtype])
+def scalar_tensor(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
+    widest = NUMBER_TYPES.get(type(number))
+    return convert(
+        torch.tensor(number, dtype=None if widest is None else TO_TORCH[widest], device=device), TO_TORCH[dtype]
+    )
 
 
 def _call_library(expr: _C.Expr, operands: list[Tensor]) -> list[Tensor]:
@@ -78,10 +81,10 @@ def _compute(
 
     def result_of(value: _C.Val) -> Tensor:
         constant = value.value()
-        return known[value] if constant is None else _scalar(constant, value.dtype(), device)
+        return known[value] if constant is None else scalar_tensor(constant, value.dtype(), device)
 
     draws = fusion.random_draws()
-    reserved = _random.next_state(device.index if device.type == "cuda" else -1, draws) if draws else ()
+    reserved = _random.next_state(device.index if device.type == "cuda" else CPU, draws) if draws else ()
     random_state = [torch.as_tensor(each, device=device) for each in reserved]
     exprs = fusion.exprs()
     wanted = [*fusion.outputs(), *(value for value, _ in fusion.updates())]
@@ -113,7 +116,7 @@ def evaluate(
         default_device or torch.device("cpu"),
     )
     given = {
-        value: each.to(device) if isinstance(each, Tensor) else _scalar(each, value.dtype(), device)
+        value: each.to(device) if isinstance(each, Tensor) else scalar_tensor(each, value.dtype(), device)
         for value, each in zip(fusion.inputs(), arguments, strict=True)
     }
     results = _compute(fusion, given, device, observe)

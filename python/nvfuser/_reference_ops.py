@@ -3,93 +3,33 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from . import _philox
-
-
-def _is_exact(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex())
-
-
-def _unless_exact(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: x if _is_exact(x) else function(x)
-
-
-def _strided(x: Tensor) -> Tensor:
-    """Keeps torch off its vectorised CPU loops, whose remainders are NaN where the quotient overflows."""
-    return torch.stack([x, x], -1)[..., 0]
-
-
-def _dividing(function: Callable[[Tensor, Tensor], Tensor], by_minus_one: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """Integer division by 0 gives 0, and by -1 cannot overflow; torch would raise or crash."""
-
-    def divide(a: Tensor, b: Tensor) -> Tensor:
-        if not _is_exact(a):
-            return function(_strided(a), _strided(b))
-        dtype, a, b = a.dtype, a.long(), b.long()
-        result = function(a, b.where((b != 0) & (b != -1), 1))
-        return torch.where(b == 0, 0, torch.where(b == -1, a * by_minus_one, result)).to(dtype)
-
-    return divide
-
-
-def _logical_right_shift(a: Tensor, b: Tensor) -> Tensor:
-    if not a.dtype.is_signed:
-        return a >> b
-    without_sign = (a >> 1) & torch.iinfo(a.dtype).max
-    return torch.where(b == 0, a, without_sign >> (b - 1))
-
-
-def _power(a: Tensor, b: Tensor) -> Tensor:
-    return a | ~b if a.dtype == torch.bool else torch.pow(a, b)
-
-
-def _erfcinv(x: Tensor) -> Tensor:
-    quantile: Tensor = torch.special.ndtri(x.double() / 2)
-    return (quantile * -math.sqrt(0.5)).to(x.dtype)
-
-
-_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    "abs": lambda x: x if x.dtype == torch.bool else x.abs(),
-    "ceil": _unless_exact(torch.ceil),
-    "div": _dividing(lambda a, b: torch.div(a, b, rounding_mode="trunc" if _is_exact(a) else None), -1),
-    "erfcinv": _erfcinv,
-    "floor": _unless_exact(torch.floor),
-    "fmod": _dividing(torch.fmod, 0),
-    "frac": lambda x: torch.zeros_like(x) if _is_exact(x) else x.frac(),
-    "logical_right_shift": _logical_right_shift,
-    "mod": _dividing(torch.fmod, 0),
-    "pow": _power,
-    "relu": lambda x: x if x.dtype == torch.bool else x.relu(),
-    "remainder": _dividing(torch.remainder, 0),
-    "round": _unless_exact(torch.round),
-    "segment_set": torch.clone,
-    "set": torch.clone,
-    "sign": torch.sgn,
-    "silu": lambda x: x * x.sigmoid() if x.is_complex() else torch.nn.functional.silu(x),
-    "truediv": torch.true_divide,
-    "trunc": _unless_exact(torch.trunc),
-}
+from ._reference_elementwise import elementwise
 
 
 def _ints(scalars: Sequence[Tensor]) -> list[int]:
     return [int(scalar) for scalar in scalars]
 
 
-def _extremum(largest: bool, axes: list[int], x: Tensor) -> Tensor:
+def identity_of(op: str, dtype: torch.dtype) -> float:
+    if op in ("sum", "prod"):
+        return op == "prod"
+    if dtype == torch.bool:
+        return op == "min"
+    if dtype.is_floating_point:
+        return torch.inf if op == "min" else -torch.inf
+    return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
+
+
+def _extremum(op: str, axes: list[int], x: Tensor) -> Tensor:
     if x.numel():
-        return (torch.amax if largest else torch.amin)(x, axes)
-    identity: float = not largest
-    if x.is_floating_point():
-        identity = -torch.inf if largest else torch.inf
-    elif x.dtype != torch.bool:
-        identity = torch.iinfo(x.dtype).min if largest else torch.iinfo(x.dtype).max
-    return x.new_full([size for axis, size in enumerate(x.shape) if axis not in axes], identity)
+        return (torch.amax if op == "max" else torch.amin)(x, axes)
+    return x.new_full([size for axis, size in enumerate(x.shape) if axis not in axes], identity_of(op, x.dtype))
 
 
 def _product(axes: list[int], x: Tensor) -> Tensor:
@@ -135,8 +75,8 @@ def _scatter(attributes: list[int], x: Tensor, index: Tensor, source: Tensor) ->
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "sum": lambda axes, x: x.sum(axes, dtype=x.dtype),
     "prod": _product,
-    "max": functools.partial(_extremum, True),
-    "min": functools.partial(_extremum, False),
+    "max": functools.partial(_extremum, "max"),
+    "min": functools.partial(_extremum, "min"),
     "size": lambda attributes, x: torch.tensor(x.shape[attributes[0]], device=x.device),
     "broadcast": _broadcast,
     "broadcast_in_dim": _expand,
@@ -189,4 +129,4 @@ def compute(name: str, attributes: list[int], operands: Sequence[Tensor], dtype:
         return compute(name, attributes, [x.view(bits) if x.dtype == dtype else x for x in operands], bits).view(dtype)
     if name in _STRUCTURAL:
         return _STRUCTURAL[name](attributes, *operands)
-    return (_ELEMENTWISE.get(name) or getattr(torch, name))(*operands)
+    return elementwise(name)(*operands)

@@ -13,7 +13,7 @@ from .. import _C, _library
 from .._C import DataType, TensorView
 from .._dtypes import TO_TORCH
 from .._record import identity
-from .._reference import _scalar
+from .._reference import scalar_tensor
 from .._reference_ops import compute
 from .layouts import Layout, Shape
 
@@ -101,7 +101,7 @@ def cpu_scalars(fusion: _C.Fusion) -> set[int]:
 
 
 def _computed(op: Op) -> Any:
-    operands = [_scalar(each.number, each.dtype, torch.device("cpu")) for each in op.operands]
+    operands = [scalar_tensor(each.number, each.dtype, torch.device("cpu")) for each in op.operands]
     return compute(op.name, op.attributes, operands, TO_TORCH[op.results[0].dtype]).item()
 
 
