@@ -22,6 +22,8 @@ int device_for(const Executor& executor, const Arguments& arguments, std::option
 
 Device& device_at(int index) { return index == Argument::kCpu ? emulator::device() : gpu(index); }
 
+bool is_emulating() { return environment_lists("NVFUSER_ENABLE", "emulate"); }
+
 /// Returns None, having checked the inputs, if they are for the reference evaluator.
 template <bool AlwaysEmulates>
 py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
@@ -29,7 +31,7 @@ py::object execute(Executor& executor, py::handle inputs, std::optional<int> req
   const Arguments arguments = torch.read(inputs);
   const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
-  if (is_on_cpu && !AlwaysEmulates && !environment_lists("NVFUSER_ENABLE", "emulate")) {
+  if (is_on_cpu && !AlwaysEmulates && !is_emulating()) {
     check_storages(arguments.values, torch);
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
@@ -175,6 +177,8 @@ void bind_runtime(py::module_& module) {
   module.def("embedded_architectures", &embedded_architectures);
   module.def("cache_directory",
              [] { return py::module_::import("os").attr("fsdecode")(py::bytes(cache_directory().string())); });
+  module.def("is_emulating", &is_emulating);
+  module.def("target_of", [](int device) { return device_at(device).target(); });
   module.def("forget_kernels", [](int device) { device_at(device).forget_kernels(); });
   module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
   module.def("stats", [] {

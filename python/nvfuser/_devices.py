@@ -38,7 +38,5 @@ def device_of_run(fusion: _C.Fusion, inputs: Sequence[Any], device: Device) -> t
 
 
 def target_for(inputs: Sequence[Any]) -> _C.Target:
-    """The architecture of the inputs' GPU, or the one that the emulator stands in for."""
-    gpu = next((tensor.device for tensor in leaves(inputs, torch.Tensor) if tensor.is_cuda), None)
-    major, minor = (9, 0) if gpu is None else torch.cuda.get_device_capability(gpu)
-    return _C.Target(f"sm_{major}{minor}")
+    """The inputs' GPU, or the one that the emulator stands in for."""
+    return _C.target_of(next((each.device.index for each in leaves(inputs, torch.Tensor) if each.is_cuda), CPU))

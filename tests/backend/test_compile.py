@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
+from nvfuser import _C
+from nvfuser._backend.precompile import Precompiler
 
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
 
@@ -78,6 +81,21 @@ def test_identical_layers_share_kernels():
 
     assert layers(2) > 0
     assert layers(5) == 0
+
+
+def test_kernels_are_compiled_ahead_for_a_gpu_that_no_target_is_named_after(monkeypatch):
+    orin = _C.Target("sm_86")
+    orin.architecture = 87
+    monkeypatch.setattr(_C, "target_of", {0: orin}.get)
+    regions, start = [], Precompiler.start
+    monkeypatch.setattr(Precompiler, "start", lambda _, region: regions.append(region))
+    compiled(lambda x: x.sin() + 87)(leaf(87).detach())
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    (region,) = regions
+    with counting() as counts, Precompiler() as precompiler:
+        start(precompiler, SimpleNamespace(device=torch.device("cuda", 0), source=region.source, inputs=region.inputs))
+    assert counts["nvrtc_compiles"] == 1
 
 
 def test_sizes_and_floats_become_arguments():

@@ -18,9 +18,10 @@ from torch._inductor import codecache
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from .. import _C
 from .._report import GraphReport, note_run, open_reports
 from .autograd import aot_settings
-from .tensors import is_emulating, runs_kernels
+from .tensors import runs_kernels
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -87,7 +88,7 @@ class _Backend:
             return _as_it_is(module)
         # Torch's cache key knows neither which backend made an entry nor how.
         precision = torch.backends.cuda.matmul.fp32_precision
-        tag = f"{torch.compiler.config.cache_key_tag} nvfuser {_own_digest()} {mode} {is_emulating()} {precision}"
+        tag = f"{torch.compiler.config.cache_key_tag} nvfuser {_own_digest()} {mode} {_C.is_emulating()} {precision}"
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._functorch.config.patch(bundled_autograd_cache=True),

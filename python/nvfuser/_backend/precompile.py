@@ -31,7 +31,8 @@ def _stand_in(signature: Any) -> Any:
     return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
 
-def _compile(source: str, signatures: tuple[Any, ...], target: _C.Target) -> None:
+def _compile(source: str, signatures: tuple[Any, ...], device: torch.device) -> None:
+    target = _C.target_of(device.index)
     build(source)._executor.compile_for([_stand_in(each) for each in signatures], target)
 
 
@@ -48,10 +49,7 @@ class Precompiler:
         work = region.source, tuple(_signature(example(node)) for node in region.inputs)
         if work not in self._started:
             self._started.add(work)
-            gpu = torch.cuda.get_device_properties(region.device)
-            target = _C.Target(f"sm_{gpu.major}{gpu.minor}")
-            target.sm_count = gpu.multi_processor_count
-            self._pool.submit(_compile, *work, target)
+            self._pool.submit(_compile, *work, region.device)
 
     def __enter__(self) -> Precompiler:
         return self

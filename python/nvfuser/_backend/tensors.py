@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from .. import _C
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -29,12 +30,8 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in _NARROW_FLOATS else dtype
 
 
-def is_emulating() -> bool:
-    return "emulate" in os.environ.get("NVFUSER_ENABLE", "").replace(",", " ").split()
-
-
 def runs_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and is_emulating())
+    return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating())
 
 
 def is_cpu_scalar(tensor: Tensor) -> bool:
@@ -110,6 +107,14 @@ def memory_order(tensor: Tensor) -> list[int] | None:
 
 def inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
+
+
+def transposed(ndim: int, dim0: int = 0, dim1: int = -1) -> list[int]:
+    """The argument that `permute` would take in place of `t` or `transpose`."""
+    order = list(range(ndim))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return order
 
 
 def laid_out_like(model: Any, result: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .tensors import example
+from .tensors import example, transposed
 
 aten = torch.ops.aten
 
@@ -17,15 +17,11 @@ _PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
 
 
 def axis_order(permutation: Node) -> list[int]:
-    """The argument that `permute` would take in place of this `t`, `transpose` or `permute`."""
     given: Any = permutation.args[1:]
-    order = list(range(example(permutation).ndim))
+    ndim = example(permutation).ndim
     if permutation.target is aten.permute.default:
-        return [order[axis] for axis in given[0]]
-    if order:
-        first, second = given or (0, -1)
-        order[first], order[second] = order[second], order[first]
-    return order
+        return [axis % ndim for axis in given[0]]
+    return transposed(ndim, *given)
 
 
 def _bypass(alias: Node) -> None:

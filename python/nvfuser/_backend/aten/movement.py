@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tensors import base_of, is_always
+from ..tensors import base_of, is_always, transposed
 from ..terms import Operand, Term, ops
 from .pointwise import converted
 from .reductions import once
@@ -46,9 +46,7 @@ def _permute(_result: Tensor, x: Operand, dims: list[int]) -> Term:
 
 @view("t transpose.int")
 def _transpose(result: Tensor, x: Operand, dim0: int = 0, dim1: int = -1) -> Term:
-    order = list(range(max(x.ndim, 1)))
-    order[dim0], order[dim1] = order[dim1], order[dim0]
-    return _permute(result, x, order)
+    return _permute(result, x, transposed(x.ndim, dim0, dim1))
 
 
 @view("squeeze squeeze.dim squeeze.dims prims::squeeze")
