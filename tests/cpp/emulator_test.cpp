@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "emulator/scheduler.h"
+#include "float_host.h"
 #include "harness.h"
 
 namespace nvfuser::emulator {
@@ -120,22 +121,13 @@ TEST(a_grid_barrier_waits_for_every_block_of_a_cooperative_launch) {
   CHECK_ERROR(run(count, {.grid = {2, 3, 1}}), "not cooperative");
 }
 
-/// Compiling asks nothing of the host.
-class NoHost final : public Host {
-  HostTensor allocate(const TensorLayout& /*layout*/, int /*device*/) override { return {}; }
-  HostTensor view(void* /*base*/, const TensorLayout& /*layout*/, int64_t /*offset*/) override { return {}; }
-  HostTensor share(void* /*handle*/) override { return {}; }
-  void release(void* /*handle*/) override {}
-  void* current_stream(int /*device*/) override { return nullptr; }
-};
-
 TEST(a_misaligned_vector_is_reported) {
   const kir::PrintedKernel printed{.name = "fetch", .text = R"(
 extern "C" __global__ void fetch(const float* from) {
   unsigned words[4];
   load_words<4>(from, words);
 })"};
-  NoHost host;
+  testing::FloatHost host;
   const auto kernel = device().kernels_for(std::array{&printed}, host)[0];
   alignas(16) const float memory[8] = {};
   const auto fetch = [&](const float* from) {

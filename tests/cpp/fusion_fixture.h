@@ -24,6 +24,13 @@ class FusionFixture {
     return tensor;
   }
 
+  /// Adds a Float input that declares these sizes, and has no argument.
+  TensorView* declared_input(const Shape& sizes) {
+    TensorView* tensor = TensorViewBuilder().shape(sizes).build();
+    fusion.addInput(tensor);
+    return tensor;
+  }
+
   Fusion fusion;
   std::vector<Argument> arguments;
 

@@ -1,7 +1,5 @@
 // The members of Fusion that bear on a run: aliases, segments and the check of shared memory.
 
-#include <algorithm>
-
 #include "emulator/emulator.h"
 #include "float_host.h"
 #include "fusion_fixture.h"

@@ -19,12 +19,6 @@ std::string modes_mapping(IterDomain* a, IterDomain* b) {
   return initials;
 }
 
-TensorView* sized_input(Fusion& fusion, const Shape& sizes) {
-  TensorView* tensor = TensorViewBuilder().shape(sizes).build();
-  fusion.addInput(tensor);
-  return tensor;
-}
-
 TEST(id_model_follows_axes_through_ops) {
   FusionFixture f;
   TensorView* x = f.input({4, 8});
@@ -126,8 +120,8 @@ TEST(id_model_honours_registered_mappings) {
 
 TEST(id_model_carries_a_mapping_by_hand_through_equal_reshapes) {
   FusionFixture f;
-  TensorView* x = sized_input(f.fusion, {10, 20});
-  TensorView* y = sized_input(f.fusion, {10, 20});
+  TensorView* x = f.declared_input({10, 20});
+  TensorView* y = f.declared_input({10, 20});
   TensorView* a = reshape(x, {10, 20}, {20, 10})->split(0, 4);
   TensorView* b = reshape(y, {10, 20}, {20, -1})->split(0, 4);
   TensorView* other = reshape(y, {10, 20}, {50, 4});
@@ -161,7 +155,7 @@ TEST(id_model_checks_on_request) {
   CHECK_EQ(build(true, true), "no error");
   CHECK_CONTAINS(build(false, false), "axes 0 and 1 of T0_Float[i{s0}, i{s1}] are mapped to each other");
 
-  f.fusion.addOutput(add(x, sized_input(f.fusion, {3, 4})));
+  f.fusion.addOutput(add(x, f.declared_input({3, 4})));
   CHECK_EQ(build(true, false), "no error");
   CHECK_CONTAINS(build(true, true), "are mapped exactly, but differ in size");
 }

@@ -17,12 +17,6 @@ std::string printed_by(const std::function<void()>& action) {
   return text.str();
 }
 
-TensorView* add_input(Fusion& fusion, const Shape& sizes) {
-  TensorView* tensor = TensorViewBuilder().shape(sizes).build();
-  fusion.addInput(tensor);
-  return tensor;
-}
-
 Shape made_up_sizes(const Fusion& fusion) {
   const StandIns made = stand_in_arguments("test", fusion);
   return {made.arguments[0].sizes.begin(), made.arguments[0].sizes.end()};
@@ -30,7 +24,7 @@ Shape made_up_sizes(const Fusion& fusion) {
 
 TEST(a_fusion_prints_its_transforms_and_its_unused_math) {
   FusionFixture f;
-  TensorView* x = add_input(f.fusion, {4, 8});
+  TensorView* x = f.declared_input({4, 8});
   f.fusion.addOutput(exp(x)->split(1, 2));
   sin(x);
   const std::string math = f.fusion.toString();
@@ -71,14 +65,14 @@ TEST(print_kernel_shrinks_sizes_until_a_schedule_fits) {
 
 TEST(made_up_sizes_fit_the_static_ones) {
   FusionFixture f;
-  TensorView* x = add_input(f.fusion, {-1, -1});
+  TensorView* x = f.declared_input({-1, -1});
   f.fusion.addOutput(neg(x));
   CHECK(made_up_sizes(f.fusion) == Shape{1024, 1024});
-  f.fusion.addOutput(add(x, add_input(f.fusion, {768})));
+  f.fusion.addOutput(add(x, f.declared_input({768})));
   CHECK_EQ(made_up_sizes(f.fusion)[1], 768);
 
   FusionFixture reshaped;
-  TensorView* flat = add_input(reshaped.fusion, {-1, -1});
+  TensorView* flat = reshaped.declared_input({-1, -1});
   reshaped.fusion.addOutput(reshape(flat, {IrBuilder::create<Val>(int64_t{3}), IrBuilder::create<Val>(int64_t{5})}));
   CHECK_EQ(product(made_up_sizes(reshaped.fusion)), 15);
   reshaped.fusion.addOutput(reshape(flat, {IrBuilder::create<Val>(int64_t{7})}));

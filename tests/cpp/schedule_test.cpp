@@ -1,8 +1,7 @@
 // Fusions scheduled by hand, run on the emulator with no torch.
 
-#include <cstdlib>
-
 #include "emulator/emulator.h"
+#include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
 #include "runtime/executor.h"
@@ -11,28 +10,6 @@
 
 namespace nvfuser::testing {
 namespace {
-
-/// A tensor's handle is its address.
-class MallocHost final : public Host {
- public:
-  HostTensor allocate(const TensorLayout& layout, int /*device*/) override {
-    return share(std::malloc(product(layout.sizes) * dataTypeSize(layout.dtype)));
-  }
-  HostTensor share(void* handle) override {
-    ++references_[handle];
-    return {{handle, {this}}, handle};
-  }
-  void release(void* handle) override {
-    if (--references_[handle] == 0) std::free(handle);
-  }
-  HostTensor view(void* /*base*/, const TensorLayout& /*layout*/, int64_t /*offset*/) override {
-    throw Error("MallocHost has no views");
-  }
-  void* current_stream(int /*device*/) override { return nullptr; }
-
- private:
-  std::unordered_map<void*, int> references_;
-};
 
 /// Row sums of small integers, which are exact in any order.
 struct RowSums : FusionFixture {
@@ -44,7 +21,7 @@ struct RowSums : FusionFixture {
 
   /// Checks the result, and returns the one kernel that gave it.
   Program::Kernel run(bool auto_schedule = false) const {
-    MallocHost host;
+    FloatHost host;
     Executor executor(fusion, {.auto_schedule = auto_schedule});
     const std::vector<HostTensor> outputs = executor.execute(arguments, emulator::device(), host);
     for (size_t row = 0; row < expected.size(); ++row)
