@@ -21,6 +21,13 @@ std::string coordinate_name(size_t axis, char prefix = 'd');
 /// Gives the symbols of `coordinates_of` these values.
 Substitution at_coordinates(std::span<const Index> coordinates, char prefix = 'd');
 
+/// Sizes, strides or coordinates, less those of `axes`, which are in ascending order.
+template <class T>
+std::vector<T> without_axes(std::vector<T> values, const Shape& axes) {
+  for (size_t i = axes.size(); i-- > 0;) values.erase(values.begin() + axes[i]);
+  return values;
+}
+
 /// Axes of size 1 in `from` stretch, and `to` may have more axes in front.
 IndexMap broadcast_map(const Shape& from, const Shape& to);
 IndexMap reshape_map(const Shape& from, const Shape& to);

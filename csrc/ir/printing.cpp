@@ -1,6 +1,5 @@
 // A fusion as text.
 
-#include <algorithm>
 #include <iostream>
 
 #include "ir/fusion.h"

@@ -1,7 +1,5 @@
 #include "kernel/builder.h"
 
-#include "ir/require.h"
-
 namespace nvfuser::kir {
 
 // Every name gets a number, which also keeps it apart from functions such as `exp2` and `log10`.

@@ -12,7 +12,7 @@ class Builder {
   explicit Builder(const Graph& graph) : graph_(graph), open_(1) {}
 
   void add(decltype(Statement::node) statement) { open_.back().push_back({std::move(statement)}); }
-  /// `stem`, with a number if that is taken.
+  /// `stem`, with the next number for that stem.
   std::string fresh_name(std::string_view stem);
 
   /// The kernel's one parameter for this node.

@@ -295,11 +295,7 @@ TensorView* cat(const std::vector<TensorView*>& pieces, int64_t axis) {
 TensorView* stride_order(TensorView* x, const std::vector<int64_t>& order) {
   require_values("stride_order", {x});
   TensorView* copy = set(x);
-  if (order.empty()) return copy;
-  const Domain allocation = inMemoryOrder("stride_order", copy->getLogicalDomain(), order);
-  Contiguity dense;
-  for (const IterDomain* id : allocation) dense.push_back(id->isBroadcast() ? std::nullopt : std::optional(true));
-  copy->setAllocationDomain(allocation, dense);
+  if (!order.empty()) copy->setAllocationDomain(inMemoryOrder("stride_order", copy->getLogicalDomain(), order), true);
   return copy;
 }
 

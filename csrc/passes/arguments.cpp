@@ -84,6 +84,12 @@ void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) 
   }
 }
 
+void check_range(size_t position, const PolymorphicValue& given, DataType dtype) {
+  const auto* integer = std::get_if<int64_t>(&given);
+  NVF_REQUIRE(!integer || kindOf(dtype) != TypeKind::Integer || convertValue(given, dtype) == given,
+              "input {}: {} is out of range for a scalar of dtype {}", position, *integer, dtype);
+}
+
 std::vector<Destination> check_destinations(const Fusion& fusion, std::span<const Argument> arguments) {
   std::vector<Destination> destinations;
   for (const Fusion::Update& update : fusion.updates()) {

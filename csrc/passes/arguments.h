@@ -32,6 +32,9 @@ struct Argument {
 /// Refuses arguments that differ from what the fusion's inputs declare.
 void check_arguments(const Fusion& fusion, std::span<const Argument> arguments);
 
+/// Refuses an integer argument that its declared type cannot hold. No signature vouches for that.
+void check_range(size_t position, const PolymorphicValue& given, DataType dtype);
+
 /// Where each of the fusion's updates goes. Refuses targets that overlap themselves or each other.
 std::vector<Destination> check_destinations(const Fusion& fusion, std::span<const Argument> arguments);
 

@@ -2,51 +2,18 @@
 
 #include <algorithm>
 #include <memory_resource>
-#include <ranges>
 #include <unordered_set>
 
 #include "ir/require.h"
 #include "ops/elementwise.h"
 #include "passes/composites.h"
+#include "passes/factored_view.h"
 #include "passes/host_arithmetic.h"
-#include "passes/transforms.h"
+#include "passes/size_operands.h"
 #include "passes/views.h"
 
 namespace nvfuser {
 namespace {
-
-/// The inputs of an expression that are sizes or bounds. They follow its other inputs.
-std::span<Val* const> size_operands(const Expr& expr) {
-  const std::span<Val* const> inputs = expr.inputs();
-  switch (expr.kind()) {
-    case OpKind::Iota:
-      return inputs;
-    case OpKind::Expand:
-    case OpKind::Reshape:
-    case OpKind::Slice:
-    case OpKind::Select:
-    case OpKind::Full:
-      return inputs.subspan(1);
-    case OpKind::Pad:
-    case OpKind::Random:
-      return inputs.subspan(2);
-    case OpKind::Library:
-      return inputs.subspan(expr.attribute(0));
-    default:
-      return {};
-  }
-}
-
-std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs) {
-  std::unordered_set<const Val*> deciding;
-  for (const Expr* expr : exprs | std::views::reverse) {
-    const std::span<Val* const> operands = deciding.contains(expr->output(0)) && expr->kind() != OpKind::Size
-                                               ? std::span<Val* const>(expr->inputs())
-                                               : size_operands(*expr);
-    deciding.insert(operands.begin(), operands.end());
-  }
-  return deciding;
-}
 
 /// Later ops have been built on the sizes that a result declares, which a new definition may not give it.
 void require_static_sizes(const Expr& expr, const Shape& shape) {
@@ -254,39 +221,10 @@ class Binder {
   NodeId bind_reduction(const Expr& expr) {
     const auto& result = *expr.output(0)->as<TensorView>();
     const ElementwiseOp& combiner = combiner_of(expr.opName());
-    const PolymorphicValue identity = identity_of(combiner, result.dtype());
     NodeId x = node(expr.input(0));
-    if (result.hasRoot()) {
-      const Transforms transforms(result.getRootDomain(), graph_[x].shape, result.getLogicalDomain());
-      const Shape shape = transforms.transformed_shape();
-      const IndexMap map = graph_[x].elements() > 0 ? transforms.backward(coordinates_of(shape)) : IndexMap{};
-      x = add_filled_view(graph_, x, constant(identity, result.dtype(), false), shape, map);
-    }
-    Shape shape = graph_[x].shape;
-    for (const int64_t axis : expr.attributes() | std::views::reverse) shape.erase(shape.begin() + axis);
-    if (graph_[x].elements() == 0) return constant(identity, result.dtype(), false, shape);
-    return graph_.add({.kind = NodeKind::Reduce,
-                       .dtype = result.dtype(),
-                       .shape = shape,
-                       .operands = {x},
-                       .op = &combiner,
-                       .axes = expr.attributes()});
-  }
-
-  NodeId bind_gather(const Expr& expr) {
-    const std::vector<NodeId> operands = all_operands(expr);
-    const Node& source = graph_[operands[0]];
-    const Node& index = graph_[operands[1]];
-    const int64_t axis = expr.attribute(0);
-    for (int64_t other = 0; other < std::ssize(index.shape); ++other) {
-      NVF_REQUIRE(other == axis || index.shape[other] <= source.shape[other],
-                  "{}: an index of sizes {} is larger than the tensor of sizes {} on axis {}", expr.opName(),
-                  index.shape, source.shape, other);
-    }
-    NVF_REQUIRE(source.shape[axis] > 0 || index.elements() == 0, "{}: axis {} is empty, so every index is out of range",
-                expr.opName(), axis);
-    return graph_.add(
-        {.kind = NodeKind::Gather, .dtype = source.dtype, .shape = index.shape, .operands = operands, .axes = {axis}});
+    if (result.hasRoot())
+      x = add_factored_view(graph_, x, constant(identity_of(combiner, result.dtype()), result.dtype(), false), result);
+    return add_reduce(graph_, combiner, x, expr.attributes());
   }
 
   NodeId bind_random(const Expr& expr) {
@@ -356,7 +294,7 @@ class Binder {
       case OpKind::Cat:
         return add_cat(graph_, all_operands(expr), expr.attribute(0));
       case OpKind::Gather:
-        return bind_gather(expr);
+        return add_gather(graph_, expr.opName(), x, expr.attribute(0), node(expr.input(1)));
       case OpKind::Full:
         return add_expand(graph_, "full", x, new_shape(expr));
       case OpKind::Iota:
@@ -391,19 +329,6 @@ BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> argum
   const bool has_generator = fusion.randomDraws() > 0 && arguments.size() == fusion.inputs().size() + 2;
   check_arguments(fusion, has_generator ? arguments.first(fusion.inputs().size()) : arguments);
   return Binder().bind(fusion, arguments, node_for_each_tensor);
-}
-
-std::vector<bool> decides_shapes(const Fusion& fusion) {
-  const std::unordered_set<const Val*> deciding = values_deciding_shapes(fusion.exprs());
-  std::vector<bool> flags;
-  for (const Val* input : fusion.inputs()) flags.push_back(deciding.contains(input));
-  return flags;
-}
-
-void check_range(size_t position, const PolymorphicValue& given, DataType dtype) {
-  const auto* integer = std::get_if<int64_t>(&given);
-  NVF_REQUIRE(!integer || kindOf(dtype) != TypeKind::Integer || convertValue(given, dtype) == given,
-              "input {}: {} is out of range for a scalar of dtype {}", position, *integer, dtype);
 }
 
 }  // namespace nvfuser

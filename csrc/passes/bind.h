@@ -19,10 +19,4 @@ struct BoundFusion {
 BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments,
                            bool node_for_each_tensor = false);
 
-/// For each input, whether it is a scalar that some size is computed from.
-std::vector<bool> decides_shapes(const Fusion& fusion);
-
-/// Refuses an integer argument that its declared type cannot hold. No signature vouches for that.
-void check_range(size_t position, const PolymorphicValue& given, DataType dtype);
-
 }  // namespace nvfuser

@@ -11,11 +11,13 @@ constexpr int64_t kLongRow = 1 << 16;
 constexpr int64_t kFewRows = 128;
 constexpr int64_t kStretch = 1 << 12;
 
-NodeId add_along(Graph& graph, NodeKind kind, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
-  Shape shape = graph[x].shape;
-  if (kind == NodeKind::Reduce) shape.erase(shape.begin() + axis);
-  return graph.add(
-      {.kind = kind, .dtype = graph[x].dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = {axis}});
+NodeId add_scan_in_one_go(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  return graph.add({.kind = NodeKind::Scan,
+                    .dtype = graph[x].dtype,
+                    .shape = graph[x].shape,
+                    .operands = {x},
+                    .op = &combiner,
+                    .axes = {axis}});
 }
 
 NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t before, int64_t after) {
@@ -36,12 +38,12 @@ NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId
   cut.insert(cut.begin() + axis + 1, kStretch);
   const NodeId stretches = add_reshape(graph, padded, cut);
 
-  const NodeId totals = add_along(graph, NodeKind::Reduce, combiner, stretches, axis + 1);
+  const NodeId totals = add_reduce(graph, combiner, stretches, {axis + 1});
   const NodeId before = add_pad_along(graph, add_scan(graph, combiner, totals, axis), identity, axis, 1, -1);
   Shape is_new(cut.size());
   is_new[axis + 1] = 1;
   const std::vector operands = {add_expand(graph, "scan", add_broadcast(graph, before, is_new), cut),
-                                add_along(graph, NodeKind::Scan, combiner, stretches, axis + 1)};
+                                add_scan_in_one_go(graph, combiner, stretches, axis + 1)};
   const NodeId joined =
       graph.add({.kind = NodeKind::Elementwise, .dtype = dtype, .shape = cut, .operands = operands, .op = &combiner});
   return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
@@ -49,12 +51,35 @@ NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId
 
 }  // namespace
 
+NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const Shape& axes) {
+  const DataType dtype = graph[x].dtype;
+  const Shape shape = without_axes(graph[x].shape, axes);
+  if (graph[x].elements() == 0)
+    return graph.add(
+        {.kind = NodeKind::Constant, .dtype = dtype, .shape = shape, .value = identity_of(combiner, dtype)});
+  return graph.add(
+      {.kind = NodeKind::Reduce, .dtype = dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = axes});
+}
+
 NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
   const int64_t length = graph[x].shape[axis];
   if (length <= 1 || graph[x].elements() == 0) return graph.add_copy(x);
   if (length >= kLongRow && graph[x].elements() / length < kFewRows)
     return add_scan_in_stretches(graph, combiner, x, axis);
-  return add_along(graph, NodeKind::Scan, combiner, x, axis);
+  return add_scan_in_one_go(graph, combiner, x, axis);
+}
+
+NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, NodeId index) {
+  const Shape& offered = graph[x].shape;
+  const Shape& shape = graph[index].shape;
+  for (int64_t other = 0; other < std::ssize(shape); ++other) {
+    NVF_REQUIRE(other == axis || shape[other] <= offered[other],
+                "{}: an index of sizes {} is larger than the tensor of sizes {} on axis {}", op, shape, offered, other);
+  }
+  NVF_REQUIRE(offered[axis] > 0 || product(shape) == 0, "{}: axis {} is empty, so every index is out of range", op,
+              axis);
+  return graph.add(
+      {.kind = NodeKind::Gather, .dtype = graph[x].dtype, .shape = shape, .operands = {x, index}, .axes = {axis}});
 }
 
 NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {

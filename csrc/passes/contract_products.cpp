@@ -3,7 +3,6 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "ir/require.h"
 #include "passes/rewrites.h"
 
 namespace nvfuser {

@@ -1,7 +1,6 @@
 #include "passes/dataflow.h"
 
 #include <algorithm>
-#include <ranges>
 #include <unordered_map>
 
 #include "ir/require.h"
@@ -41,7 +40,7 @@ class Evaluator {
                      node.dtype,
                      id,
                      {read(node.operands[0], coordinates, {})}});
-        for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
+        kept = without_axes(std::move(kept), node.axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});

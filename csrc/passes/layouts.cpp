@@ -1,5 +1,3 @@
-#include <algorithm>
-#include <ranges>
 #include <unordered_map>
 
 #include "passes/rewrites.h"
@@ -30,11 +28,8 @@ Shape inherited_strides(const Graph& graph, const Node& node, const std::vector<
     case NodeKind::View:
       return strides_of(offset_of(node.maps[0].coordinates, inherited[node.operands[0]]), node.shape)
           .value_or(row_major_strides(node.shape));
-    case NodeKind::Reduce: {
-      Shape kept = inherited[node.operands[0]];
-      for (const int64_t axis : node.axes | std::views::reverse) kept.erase(kept.begin() + axis);
-      return kept;
-    }
+    case NodeKind::Reduce:
+      return without_axes(inherited[node.operands[0]], node.axes);
     case NodeKind::Scan:
     case NodeKind::Scatter:
       return inherited[node.operands[0]];

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <ranges>
 #include <set>
 
 #include "passes/rewrites.h"
@@ -26,14 +25,6 @@ constexpr int64_t kHalfVector = 4;
 constexpr int64_t kLine = 64;
 
 bool is_among(const Shape& axes, int64_t axis) { return std::ranges::count(axes, axis) != 0; }
-
-Shape without(const Shape& values, const Shape& axes) {
-  Shape rest;
-  for (int64_t axis = 0; axis < std::ssize(values); ++axis) {
-    if (!is_among(axes, axis)) rest.push_back(values[axis]);
-  }
-  return rest;
-}
 
 /// Where `axes` stand once the `removed` ones are gone.
 Shape renumbered(const Shape& axes, const Shape& removed) {
@@ -199,9 +190,8 @@ class Splitter {
                                      .value = convertValue(static_cast<double>(rows), square.dtype),
                                      .is_dynamic = true});
     const NodeId own = apply("div", sums->second, count);
-    std::vector<Index> in_column = coordinates_of(graph_[x].shape);
+    const std::vector<Index> in_column = without_axes(coordinates_of(graph_[x].shape), outer);
     std::vector<Index> at_first_row = coordinates_of(shape);
-    for (const int64_t axis : outer | std::views::reverse) in_column.erase(in_column.begin() + axis);
     for (const int64_t axis : outer) at_first_row.insert(at_first_row.begin() + axis, 0);
     const Node whole = graph_[x];
     const NodeId near = apply("sub", x, laid_out(add_view(graph_, own, whole.shape, {in_column}), whole.strides));
@@ -248,11 +238,11 @@ class Splitter {
   NodeId reduce(const ElementwiseOp& combiner, NodeId operand, const Shape& axes) {
     const NodeId id = graph_.add({.kind = NodeKind::Reduce,
                                   .dtype = graph_[operand].dtype,
-                                  .shape = without(graph_[operand].shape, axes),
+                                  .shape = without_axes(graph_[operand].shape, axes),
                                   .operands = {operand},
                                   .op = &combiner,
                                   .axes = axes});
-    return first_steps_[{operand, &combiner, axes}] = laid_out(id, without(graph_[operand].strides, axes));
+    return first_steps_[{operand, &combiner, axes}] = laid_out(id, without_axes(graph_[operand].strides, axes));
   }
 
   Graph& graph_;

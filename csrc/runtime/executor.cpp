@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ir/require.h"
-#include "passes/bind.h"
 #include "passes/overlap.h"
+#include "passes/size_operands.h"
 #include "runtime/compile.h"
 
 namespace nvfuser {

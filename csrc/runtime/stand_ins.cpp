@@ -5,6 +5,7 @@
 
 #include "ir/require.h"
 #include "passes/bind.h"
+#include "passes/size_operands.h"
 #include "passes/views.h"
 
 namespace nvfuser {

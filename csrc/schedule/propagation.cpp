@@ -1,7 +1,6 @@
 #include "schedule/propagation.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "ir/require.h"
 #include "schedule/axis_pairs.h"
