@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -50,7 +51,7 @@ def shift_right_logical(a: Tensor, b: Tensor) -> Tensor:
 
 def erfcinv(x: Tensor) -> Tensor:
     quantile: Tensor = torch.special.ndtri(x.double() / 2)
-    return (quantile * -(0.5**0.5)).to(x.dtype)
+    return (quantile * -math.sqrt(0.5)).to(x.dtype)
 
 
 @functools.cache
