@@ -275,7 +275,7 @@ def test_dumps_of_arguments_and_machine_code(monkeypatch, tmp_path):
     fd = define(lambda ops, x, k: ops.mean(x * k, [1]), inputs)
     fd.execute(inputs, capture_debug_output=True)
     for expected in (
-        ".entry nvfuser_reduction(",
+        ".entry nvfuser_reduction_",
         "disassembled ELF",
         "const float* in_0 = input 0, Float[3, 20] with strides [20, 1]\n",
         "float* out_0 = buffer 0, Float[3] with strides [1]\n",
@@ -315,26 +315,11 @@ def test_generated_text():
 
 
 def test_what_is_not_available_says_so():
-    x = sample(4)
-    fd = multiply_add(nvfuser_direct, x)
-    with pytest.raises(NotImplementedError, match="profile"):
-        fd.execute([x], profile=True)
+    for module in nvfuser._C, _C_DIRECT:
+        with pytest.raises(NotImplementedError, match="MatmulParams: the matmul scheduler is left out"):
+            module.MatmulParams()
     with pytest.raises(NotImplementedError, match="left out"):
         nvfuser_direct.nvf_cutlass.nvfp4_scaled_mm()
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        (nvfuser, "FusionProfile"),
-        (nvfuser._C, "MatmulParams"),
-        (nvfuser_direct, "PythonProfiler"),
-        (_C_DIRECT, "KernelProfile"),
-    ],
-)
-def test_a_name_that_is_not_available_imports_and_says_so(module, name):
-    with pytest.raises(NotImplementedError, match=f"{name}: .* is not available yet"):
-        getattr(module, name)()
 
 
 def test_enums_and_native_modules():

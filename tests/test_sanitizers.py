@@ -1,6 +1,7 @@
 """The emulator under AddressSanitizer, which sees the stray accesses that leave results right."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -51,8 +52,9 @@ def good_kernels_then_a_bad_read(sanitized):
         print("good kernels passed", flush=True)
 
         x = sample(256)
+        run(lambda ops, x: ops.neg(x), [x], kernel_lineinfo=True)  # only a first call checks the storage
         x.untyped_storage().resize_(255 * x.itemsize)
-        run(lambda ops, x: ops.neg(x), [x])
+        run(lambda ops, x: ops.neg(x), [x], kernel_lineinfo=True)
         """,
         **sanitized,
     )
@@ -68,4 +70,4 @@ def test_a_read_past_the_storage_is_caught(good_kernels_then_a_bad_read):
     assert finished.returncode != 0
     assert "ERROR: AddressSanitizer" in finished.stderr
     assert "READ of size" in finished.stderr
-    assert "kernel.cpp" in finished.stderr or "kernel.so" in finished.stderr
+    assert re.search(r"in nvfuser_pointwise_neg \S+\.cpp:\d+", finished.stderr)

@@ -19,13 +19,14 @@ constexpr char kPrelude[] = {
 #include "emulator_prelude.inc"
     0};
 
-std::vector<std::string> compiler_command() {
+std::vector<std::string> compiler_command(DebugInfo debug) {
   std::vector<std::string> command;
   std::istringstream words(environment("CXX"));  // such as "ccache g++"
   for (std::string word; words >> word;) command.push_back(word);
   if (command.empty()) command.emplace_back("c++");
-  command.insert(command.end(),
-                 {"-std=c++17", "-O1", "-w", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-exceptions"});
+  command.insert(command.end(), {"-std=c++17", debug == DebugInfo::Full ? "-O0" : "-O1", "-w", "-pipe", "-shared",
+                                 "-fPIC", "-ffp-contract=off", "-fno-exceptions"});
+  if (debug != DebugInfo::None) command.emplace_back("-g");
   if (dlsym(RTLD_DEFAULT, "__asan_init")) {
     command.insert(command.end(), {"-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"});
   } else {
@@ -34,10 +35,10 @@ std::vector<std::string> compiler_command() {
   return command;
 }
 
-Binary compile(std::vector<std::string> command, const Source& source) {
+Binary compile(std::vector<std::string> command, const Source& source, bool keeps_files) {
   const TemporaryFolder folder;
-  const fs::path file =
-      folder.write("kernel.cpp", fmt::format("{}\n{}\nTWIN_ENTRY({})\n", kPrelude, source.text, source.name));
+  const std::string text = fmt::format("{}\n{}\nTWIN_ENTRY({})\n", kPrelude, source.text, source.name);
+  const fs::path file = keeps_files ? keep_for_debugging(text, ".cpp") : folder.write("kernel.cpp", text);
   command.insert(command.end(), {file, "-o", folder / "kernel.so"});
   ++stats().emulator_compiles;
   const CommandResult result = run_command(command);
@@ -45,7 +46,9 @@ Binary compile(std::vector<std::string> command, const Source& source) {
               command[0], result.error.message());
   if (!result.succeeded)
     throw CompileError(fmt::format("the emulator could not compile a kernel:\n{}\n{}", result.text, source.text));
-  return {read_file(folder / "kernel.so")};
+  Binary binary{read_file(folder / "kernel.so")};
+  if (keeps_files) binary.file = keep_for_debugging(binary.image, ".so");
+  return binary;
 }
 
 class Emulator final : public Device {
@@ -58,15 +61,20 @@ class Emulator final : public Device {
   }
 
  private:
-  Compiler compiler() const override {
-    const std::vector<std::string> command = compiler_command();
-    return {[=] { return fmt::format("{} {:x}", fmt::join(command, " "), std::hash<std::string_view>()(kPrelude)); },
-            [=](const Source& source, const IsAbandoned& /*is_abandoned*/) { return compile(command, source); }};
+  Compiler compiler(DebugInfo debug) const override {
+    const std::vector<std::string> command = compiler_command(debug);
+    const bool keeps_files = debug != DebugInfo::None;
+    const size_t prelude = std::hash<std::string_view>()(kPrelude);
+    return {[=] { return keeps_files ? "" : fmt::format("{} {:x}", fmt::join(command, " "), prelude); },
+            [=](const Source& source, const IsAbandoned& /*is_abandoned*/) {
+              return compile(command, source, keeps_files);
+            }};
   }
 
   Launcher load(const std::string& /*name*/, const Binary& binary) const override {
     const TemporaryFolder folder;
-    void* opened = dlopen(folder.write("kernel.so", binary.image).c_str(), RTLD_NOW);
+    const fs::path file = binary.file.empty() ? folder.write("kernel.so", binary.image) : binary.file;
+    void* opened = dlopen(file.c_str(), RTLD_NOW);
     NVF_REQUIRE(opened, "the emulator could not load a kernel: {}", loader_error());
     const std::shared_ptr<void> library(opened, dlclose);
     EmulatedKernel kernel = nullptr;

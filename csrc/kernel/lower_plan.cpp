@@ -6,6 +6,7 @@
 #include "ir/require.h"
 #include "kernel/lower.h"
 #include "kernel/stager.h"
+#include "passes/op_names.h"
 
 namespace nvfuser::kir {
 namespace {
@@ -50,7 +51,11 @@ class PlanLowering {
                        : work_.scan         ? "scan"
                        : passes.size() == 1 ? "reduction"
                                             : "normalization";
-    return std::move(builder_).finish(fmt::format("nvfuser_{}", kind), tile_.launch());
+    std::vector<NodeId> nodes;
+    for (const Flow& value : flow_.values) {
+      if (value.kind != FlowKind::Load) nodes.push_back(value.node);
+    }
+    return std::move(builder_).finish(kernel_name(kind, graph_, std::move(nodes)), tile_.launch());
   }
 
  private:

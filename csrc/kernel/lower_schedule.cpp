@@ -4,6 +4,7 @@
 #include "kernel/all_reduce.h"
 #include "kernel/emitter.h"
 #include "kernel/lower.h"
+#include "passes/op_names.h"
 
 namespace nvfuser::kir {
 namespace {
@@ -29,7 +30,15 @@ class ScheduleLowering {
                              .threads = threads(),
                              .starts_early = schedule_.starts_early,
                              .block_yz = {schedule_.extent(TIDy), schedule_.extent(TIDz)}};
-    return std::move(builder_).finish("nvfuser_scheduled", launch);
+    std::vector<NodeId> nodes;
+    for (const Stage& stage : schedule_.stages) {
+      nodes.push_back(stage.node);
+      if (stage.totals) nodes.push_back(graph_[stage.node].operands[0]);  // it may be a copy of its reduction
+      for (const Flow& value : stage.flow.values) {
+        if (value.kind != FlowKind::Load) nodes.push_back(value.node);
+      }
+    }
+    return std::move(builder_).finish(kernel_name("scheduled", graph_, std::move(nodes)), launch);
   }
 
  private:

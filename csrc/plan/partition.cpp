@@ -197,9 +197,9 @@ class Partitioner {
   bool merge_best_neighbour(NodeId id) {
     for (const NodeId other : neighbours(id)) {
       if (has_detour(other, id) || has_detour(id, other)) continue;
-      std::optional<Segment> merged = merge(graph_, groups_[other].segment, groups_[id].segment);
-      if (!merged) continue;
-      groups_[id].segment = std::move(*merged);
+      auto merged = merge(graph_, groups_[other].segment, groups_[id].segment);
+      if (std::holds_alternative<Obstacle>(merged)) continue;
+      groups_[id].segment = std::get<Segment>(std::move(merged));
       const Group absorbed = std::exchange(groups_[other], {.merged_into = id});
       for (const NodeId producer : absorbed.producers) {
         groups_[producer].consumers.erase(other);

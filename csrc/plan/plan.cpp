@@ -345,10 +345,6 @@ class Planner {
   Traffic traffic_;
 };
 
-std::string describe(const Tiling& tiling) {
-  return fmt::format("{} threads x {} steps x {} lanes", tiling.threads, tiling.steps, tiling.lanes);
-}
-
 }  // namespace
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
@@ -388,26 +384,6 @@ int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, cons
   // A cluster stays within one group of SMs, so some SMs go unused, and one block too many is a second wave.
   if (cover.parts > 2) blocks -= blocks / 7;
   return cover.parts <= target.cluster_size && blocks > 1 && rows >= kLeastRows * blocks ? blocks : 0;
-}
-
-std::string describe(const Workload& work, const Plan& plan) {
-  if (work.columns == 1) return fmt::format("{} elements, in tiles of {}", work.rows, describe(plan.rows));
-  const size_t passes = work.passes().size();
-  std::string text =
-      fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
-                  work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
-  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
-  text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
-  if (plan.spread != Spread::Block) {
-    text += fmt::format(", each shared by {} blocks of {}", plan.parts,
-                        plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
-  }
-  if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
-  if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
-  if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
-  if (!work.pairs.empty()) text += "; chained reductions are paired online";
-  if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
-  return text;
 }
 
 }  // namespace nvfuser

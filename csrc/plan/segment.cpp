@@ -83,7 +83,7 @@ class Overlay {
     joint_.size += second.size;
   }
 
-  std::optional<Segment> merged(const Graph& graph) && {
+  std::variant<Segment, Obstacle> merged(const Graph& graph) && {
     for (const auto& [a, b] : shared_accesses(graph)) {
       while (align_once(a, b)) {
       }
@@ -94,7 +94,8 @@ class Overlay {
     if (only_first.size() == only_second.size() && (only_first.size() == 1 || 2 * only_first.size() == roles_.size())) {
       for (size_t i = 0; i < only_first.size(); ++i) unify(only_first[i], only_second[i]);
     }
-    if (!roles_agree() || !reads_own_results(graph)) return std::nullopt;
+    if (!roles_agree()) return Obstacle::UnlikeSpaces;
+    if (const std::optional<Obstacle> obstacle = obstacle_among_results(graph)) return *obstacle;
     tidy();
     return std::move(joint_);
   }
@@ -173,15 +174,16 @@ class Overlay {
   }
 
   /// A thread can use a result of its own kernel only if it is the one that computed it.
-  bool reads_own_results(const Graph& graph) const {
+  std::optional<Obstacle> obstacle_among_results(const Graph& graph) const {
     for (const Access& write : joint_.accesses) {
       if (!write.is_write) continue;
-      const bool ends_kernel = name_of(graph[write.node]) == "segment_set";
       for (const Access& read : joint_.accesses) {
-        if (!read.is_write && read.node == write.node && (ends_kernel || read.offset != write.offset)) return false;
+        if (read.is_write || read.node != write.node) continue;
+        if (name_of(graph[write.node]) == "segment_set") return Obstacle::SegmentSet;
+        if (read.offset != write.offset) return Obstacle::OthersResults;
       }
     }
-    return true;
+    return std::nullopt;
   }
 
   void tidy() {
@@ -213,6 +215,22 @@ class Overlay {
   size_t first_accesses_;
   std::vector<std::array<Role, 2>> roles_;
 };
+
+/// What keeps one of a segment's anchors from sharing a kernel with `other`, whatever their axes.
+std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const Segment& other) {
+  if (node.kind == NodeKind::Library) return Obstacle::LibraryCall;
+  if (node.kind == NodeKind::Scatter) return Obstacle::Scatter;
+  if (node.runs_last) return Obstacle::WriteBack;
+  // A scan's kernel has a single pass, over columns in the scan's own order.
+  if (node.kind == NodeKind::Scan && std::ranges::any_of(other.axes, &Axis::is_reduced))
+    return Obstacle::ScanAndReduction;
+  const auto has_other_blocks = [&](const Anchor& theirs) {
+    return graph[theirs.node].kind == NodeKind::Partial && graph[theirs.node].shape[0] != node.shape[0];
+  };
+  if (node.kind == NodeKind::Partial && std::ranges::any_of(other.anchors, has_other_blocks))
+    return Obstacle::UnlikePartials;
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -253,26 +271,18 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
   return segment;
 }
 
-std::optional<Segment> merge(const Graph& graph, const Segment& first, const Segment& second) {
-  const auto stays_apart = [&](const Segment& own, const Segment& other) {
-    return std::ranges::any_of(own.anchors, [&](const Anchor& anchor) {
-      const Node& node = graph[anchor.node];
-      // A scan's kernel has a single pass, over columns in the scan's own order.
-      if (node.kind == NodeKind::Scan) return std::ranges::any_of(other.axes, &Axis::is_reduced);
-      if (node.kind == NodeKind::Partial) {
-        return std::ranges::any_of(other.anchors, [&](const Anchor& theirs) {
-          return graph[theirs.node].kind == NodeKind::Partial && graph[theirs.node].shape[0] != node.shape[0];
-        });
-      }
-      return node.kind == NodeKind::Library || node.kind == NodeKind::Scatter || node.runs_last;
-    });
-  };
-  if (stays_apart(first, second) || stays_apart(second, first)) return std::nullopt;
+std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, const Segment& second) {
+  for (const auto& [own, other] : {std::pair(&second, &first), std::pair(&first, &second)}) {
+    for (const Anchor& anchor : own->anchors) {
+      if (const std::optional<Obstacle> obstacle = obstacle_in(graph, graph[anchor.node], *other)) return *obstacle;
+    }
+  }
   std::set<NodeId> tensors;
   for (const Segment* segment : {&first, &second}) {
     for (const Access& access : segment->accesses) tensors.insert(access.node);
   }
-  if (first.size + second.size > kMostOperations || tensors.size() > kMostTensors) return std::nullopt;
+  if (first.size + second.size > kMostOperations) return Obstacle::TooManyOps;
+  if (tensors.size() > kMostTensors) return Obstacle::TooManyTensors;
   return Overlay(first, second).merged(graph);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 #include "passes/dataflow.h"
 
 namespace nvfuser {
@@ -36,7 +38,21 @@ struct Segment {
 
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor);
 
+enum class Obstacle : uint8_t {
+  LibraryCall,
+  Scatter,
+  WriteBack,
+  ScanAndReduction,
+  UnlikePartials,
+  TooManyOps,
+  TooManyTensors,
+  UnlikeSpaces,
+  SegmentSet,
+  /// One reads an element that the other writes at different coordinates.
+  OthersResults,
+};
+
 /// The one segment that does the work of both, if their iteration spaces can be laid over each other.
-std::optional<Segment> merge(const Graph& graph, const Segment& first, const Segment& second);
+std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, const Segment& second);
 
 }  // namespace nvfuser

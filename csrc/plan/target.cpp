@@ -8,23 +8,23 @@
 namespace nvfuser {
 namespace {
 
-constexpr Target gpu(int architecture, int64_t sms, int64_t threads, int64_t shared_kib, int64_t l2_mib) {
+constexpr Target gpu(int architecture, int64_t sms, int64_t threads, int64_t shared_kib, int64_t gigabytes_per_second) {
   return {.architecture = architecture,
           .sm_count = sms,
           .threads_per_sm = threads,
           .shared_bytes_per_block = shared_kib << 10,
           .cluster_size = architecture >= 90 ? 8 : 1,
-          .l2_bytes = l2_mib << 20};
+          .bytes_per_second = gigabytes_per_second * 1'000'000'000};
 }
 
 constexpr Target kKnown[] = {
-    gpu(75, 40, 1024, 64, 4),       // T4
-    gpu(80, 108, 2048, 163, 40),    // A100
-    gpu(86, 84, 1536, 99, 6),       // A40
-    gpu(89, 142, 1536, 99, 96),     // L40S
-    gpu(90, 132, 2048, 227, 50),    // H100
-    gpu(100, 148, 2048, 227, 126),  // B200
-    gpu(120, 170, 1536, 99, 96),    // RTX 5090
+    gpu(75, 40, 1024, 64, 320),      // T4
+    gpu(80, 108, 2048, 163, 2039),   // A100 80GB
+    gpu(86, 84, 1536, 99, 696),      // A40
+    gpu(89, 142, 1536, 99, 864),     // L40S
+    gpu(90, 132, 2048, 227, 3350),   // H100
+    gpu(100, 148, 2048, 227, 8000),  // B200
+    gpu(120, 170, 1536, 99, 1792),   // RTX 5090
 };
 
 }  // namespace

@@ -18,7 +18,8 @@ struct Target {
   int64_t shared_bytes_per_block = 0;
   /// 1 where there are no clusters.
   int64_t cluster_size = 1;
-  int64_t l2_bytes = 0;
+  /// Its memory's peak. Plans do not depend on it.
+  int64_t bytes_per_second = 0;
 
   bool has_async_copies() const { return architecture >= 80; }
   /// Whether a kernel can be launched while the one before it drains.

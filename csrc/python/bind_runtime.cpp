@@ -1,6 +1,8 @@
 #include "emulator/emulator.h"
 #include "passes/bind.h"
+#include "python/program.h"
 #include "python/torch_bridge.h"
+#include "runtime/cache_eviction.h"
 #include "runtime/compile.h"
 #include "runtime/executor.h"
 #include "runtime/fixed_kernels.h"
@@ -25,18 +27,18 @@ Device& device_at(int index) { return index == Argument::kCpu ? emulator::device
 bool is_emulating() { return environment_lists("NVFUSER_ENABLE", "emulate"); }
 
 /// Returns None, having checked the inputs, if they are for the reference evaluator.
-template <bool AlwaysEmulates>
-py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
+py::object run(Executor& executor, py::handle inputs, std::optional<int> requested, bool always_emulates,
+               const Program::Observer& observer) {
   TorchBridge& torch = TorchBridge::instance();
   const Arguments arguments = torch.read(inputs);
   const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
-  if (is_on_cpu && !AlwaysEmulates && !is_emulating()) {
+  if (is_on_cpu && !always_emulates && !is_emulating()) {
     check_storages(arguments.values, torch);
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
-  std::vector<HostTensor> results = executor.execute(arguments.values, device_at(index), torch);
+  std::vector<HostTensor> results = executor.execute(arguments.values, device_at(index), torch, observer);
   py::list outputs(results.size());
   for (Py_ssize_t i = 0; HostTensor& result : results) {
     PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
@@ -107,25 +109,11 @@ void bind_options(py::module_& module) {
       .def_readwrite("auto_schedule", &Options::auto_schedule)
       .def_readwrite("hardware_math", &Options::hardware_math)
       .def_readwrite("fma", &Options::fma)
+      .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
+      .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("target", &Options::target)
       .def_readwrite("dump", &Options::dump)
       .def_readwrite("hints", &Options::hints);
-}
-
-void bind_program(py::module_& module) {
-  using Kernel = Program::Kernel;
-  py::class_<Kernel>(module, "Kernel", "One kernel of a program.")
-      .def_property_readonly("name", [](const Kernel& kernel) { return kernel.printed.name; })
-      .def_property_readonly("source", [](const Kernel& kernel) { return kernel.compiled->source; })
-      .def_property_readonly("cubin", [](const Kernel& kernel) { return py::bytes(kernel.compiled->binary.image); })
-      .def_property_readonly("registers", [](const Kernel& kernel) { return kernel.compiled->binary.registers; })
-      .def_property_readonly("spill_bytes", [](const Kernel& kernel) { return kernel.compiled->binary.spill_bytes; })
-      .def_property_readonly("_text", [](const Kernel& kernel) { return kernel.compiled->text; });
-  py::class_<Program, std::shared_ptr<Program>>(module, "Program",
-                                                "The kernels for one signature; str() explains their plans.")
-      .def_readonly("kernels", &Program::kernels)
-      .def_readonly("dump_text", &Program::dump_text)
-      .def("__str__", &Program::to_string);
 }
 
 void bind_errors(py::module_& module) {
@@ -159,8 +147,12 @@ void bind_runtime(py::module_& module) {
   bind_program(module);
   py::class_<Executor>(module, "Executor")
       .def(py::init<const Fusion&, const Options&>())
-      .def("execute", &execute<false>)
-      .def("emulate", &execute<true>)
+      .def("execute", [](Executor& executor, py::handle inputs,
+                         std::optional<int> requested) { return run(executor, inputs, requested, false, nullptr); })
+      .def("run",
+           [](Executor& executor, py::handle inputs, std::optional<int> requested, bool emulates, py::handle recorder) {
+             return run(executor, inputs, requested, emulates, recorder.is_none() ? nullptr : observer_for(recorder));
+           })
       .def("prepare", &prepare)
       .def("signature_of", &signature_of)
       .def("program_for", &program_for)
@@ -180,6 +172,12 @@ void bind_runtime(py::module_& module) {
   module.def("is_emulating", &is_emulating);
   module.def("target_of", [](int device) { return device_at(device).target(); });
   module.def("forget_kernels", [](int device) { device_at(device).forget_kernels(); });
+  module.def("cache_contents", [] {
+    const auto [kernels, debugging_files, bytes] = cache_contents(cache_directory());
+    return std::tuple(kernels, debugging_files, bytes, cache_byte_limit());
+  });
+  module.def("clear_cache", [] { clear_cache(cache_directory()); });
+  module.def("environment_lists", &environment_lists);
   module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
   module.def("stats", [] {
     const Stats& counts = stats();

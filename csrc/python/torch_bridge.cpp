@@ -335,4 +335,15 @@ void TorchBridge::while_unlocked(const std::function<void()>& work) {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+void TorchBridge::show_progress(size_t done, size_t total) {
+  py::module_::import("nvfuser._messages").attr("show_progress")(done, total);
+}
+
+void TorchBridge::log(LogLevel level, const std::string& message) {
+  const py::object logger = py::module_::import("nvfuser._messages").attr("logger");
+  // It may hold a path, which need not be UTF-8.
+  logger.attr(level == LogLevel::Warning ? "warning" : "info")("%s",
+                                                               checked(PyUnicode_DecodeFSDefault(message.c_str())));
+}
+
 }  // namespace nvfuser::python

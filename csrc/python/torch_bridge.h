@@ -40,6 +40,8 @@ class TorchBridge final : public Host {
                                        const std::vector<TensorLayout>& results) override;
   GeneratorState reserve_random_draws(int device, int64_t draws) override;
   void while_unlocked(const std::function<void()>& work) override;
+  void show_progress(size_t done, size_t total) override;
+  void log(LogLevel level, const std::string& message) override;
 
  private:
   TorchBridge();

@@ -12,8 +12,8 @@ Program::Operand through(Program::Slot slot, const Window& window) {
 
 }  // namespace
 
-Assembler::Assembler(const Graph& graph, size_t argument_count)
-    : graph_(graph), program_{.argument_count = static_cast<Program::Slot>(argument_count)} {
+Assembler::Assembler(const Graph& graph, const std::vector<bool>& is_stored, size_t argument_count)
+    : graph_(graph), ledger_(graph, is_stored), program_{.argument_count = static_cast<Program::Slot>(argument_count)} {
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (graph[id].kind == NodeKind::Result) library_results_.emplace(graph[id].operands[0], id);
   }
@@ -37,9 +37,11 @@ Program::Slot Assembler::slot_of(NodeId id) {
   return entry->second;
 }
 
-void Assembler::add_kernel(kir::PrintedKernel printed, std::string description) {
+void Assembler::add_kernel(const Segment& segment, Program::Kernel made, int64_t bytes_read_again) {
   Program::Step& step = program_.steps.emplace_back(Program::Step{.kernel = static_cast<int>(program_.kernels.size())});
-  Program::Kernel& kernel = program_.kernels.emplace_back(Program::Kernel{std::move(printed), std::move(description)});
+  step.bytes = ledger_.enter(segment);
+  step.bytes.read_again = bytes_read_again;
+  Program::Kernel& kernel = program_.kernels.emplace_back(std::move(made));
   for (kir::Parameter& parameter : kernel.printed.parameters) {
     if (parameter.kind != kir::Parameter::Kind::Tensor) continue;
     const auto id = static_cast<NodeId>(parameter.source);
@@ -60,9 +62,10 @@ Program::Operand Assembler::library_operand(const Node& call, size_t position) {
   return through(slot_of(call.operands[position]), call.windows[position]);
 }
 
-void Assembler::add_library_call(NodeId id) {
+void Assembler::add_library_call(const Segment& segment) {
+  const NodeId id = segment.anchors[0].node;
   const Node& node = graph_[id];
-  program_.steps.push_back({.call = static_cast<int>(program_.calls.size())});
+  program_.steps.push_back({.call = static_cast<int>(program_.calls.size()), .bytes = ledger_.enter(segment)});
   Program::LibraryCall call{.name = node.library->name};
   for (size_t i = 0; i < node.operands.size(); ++i) call.operands.push_back(library_operand(node, i));
   for (const auto& [dtype, shape, strides] : node.library->results) call.results.push_back({dtype, shape, strides});
@@ -117,6 +120,8 @@ Program Assembler::finish() && {
     if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);
   }
   pool_small_tensors();
+  program_.input_bytes = ledger_.input_bytes();
+  program_.output_bytes = ledger_.output_bytes();
   return std::move(program_);
 }
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "runtime/program.h"
+#include "runtime/ledger.h"
 
 namespace nvfuser {
 
@@ -10,10 +10,10 @@ namespace nvfuser {
 /// released after the last that reads it.
 class Assembler {
  public:
-  Assembler(const Graph& graph, size_t argument_count);
+  Assembler(const Graph& graph, const std::vector<bool>& is_stored, size_t argument_count);
 
-  void add_kernel(kir::PrintedKernel printed, std::string description);
-  void add_library_call(NodeId call);
+  void add_kernel(const Segment& segment, Program::Kernel made, int64_t bytes_read_again = 0);
+  void add_library_call(const Segment& segment);
   Program finish() &&;
 
  private:
@@ -24,6 +24,7 @@ class Assembler {
   Program::Operand library_operand(const Node& call, size_t position);
 
   const Graph& graph_;
+  Ledger ledger_;
   Program program_;
   std::map<NodeId, Program::Slot> slots_;
   std::map<Program::Slot, size_t> last_uses_;

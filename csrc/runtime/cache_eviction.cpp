@@ -55,7 +55,8 @@ class Usage {
 };
 
 bool is_entry(std::string_view name) {
-  return name.find_first_not_of("0123456789abcdef") == 16 && name.substr(16) == ".kernel";
+  constexpr std::array kExtensions = {".kernel", ".cu", ".cpp", ".so"};
+  return name.find_first_not_of("0123456789abcdef") == 16 && std::ranges::count(kExtensions, name.substr(16)) != 0;
 }
 
 /// As mkstemp names them.
@@ -113,6 +114,20 @@ void account_and_evict(const fs::path& directory, uint64_t added_bytes, uint64_t
   const Usage usage(directory);
   const std::optional<uint64_t> before = usage.read();
   usage.write(before && *before + added_bytes <= limit ? *before + added_bytes : evict(directory, limit));
+}
+
+CacheContents cache_contents(const fs::path& directory) {
+  CacheContents contents;
+  for (const Entry& entry : scan(directory)) {
+    ++(entry.path.extension() == ".kernel" ? contents.kernels : contents.debugging_files);
+    contents.bytes += entry.bytes;
+  }
+  return contents;
+}
+
+void clear_cache(const fs::path& directory) {
+  const Usage usage(directory);
+  usage.write(evict(directory, 0));
 }
 
 }  // namespace nvfuser

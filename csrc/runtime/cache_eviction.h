@@ -11,4 +11,14 @@ namespace nvfuser {
 /// Counts an entry just written. If the entries then exceed `limit`, deletes the least recently used.
 void account_and_evict(const std::filesystem::path& directory, uint64_t added_bytes, uint64_t limit);
 
+struct CacheContents {
+  int64_t kernels = 0;
+  int64_t debugging_files = 0;
+  uint64_t bytes = 0;
+};
+CacheContents cache_contents(const std::filesystem::path& directory);
+
+/// Deletes every entry that it can, and no other file.
+void clear_cache(const std::filesystem::path& directory);
+
 }  // namespace nvfuser

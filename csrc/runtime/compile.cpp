@@ -8,9 +8,11 @@
 #include "passes/rewrites.h"
 #include "plan/column_sums.h"
 #include "plan/staging.h"
+#include "plan/transfers.h"
 #include "plan/updates.h"
 #include "runtime/assemble.h"
 #include "runtime/dump.h"
+#include "runtime/explain.h"
 #include "runtime/recycling.h"
 #include "runtime/write_back.h"
 
@@ -72,6 +74,18 @@ std::pair<Plan, kir::PrintedKernel> fitted(const Graph& graph, Workload& work, c
   return {std::move(plan), std::move(printed)};
 }
 
+void add_planned_kernel(Assembler& program, const Graph& graph, const Segment& segment, Workload& work,
+                        const Target& target, const PlanHints& hints, const CompileParams& params, Dump& dump) {
+  auto [plan, printed] = fitted(graph, work, target, hints, params, dump);
+  program.add_kernel(segment, {std::move(printed), describe(work, plan), scheduler_of(work)},
+                     bytes_read_again(work, plan));
+}
+
+Program with_origins(Program program, Origins origins) {
+  program.origins = std::make_shared<Origins>(std::move(origins));
+  return program;
+}
+
 /// What one attempt passes on to the next.
 struct Lessons {
   PlanHints for_all;
@@ -83,9 +97,9 @@ struct Lessons {
 Program planned(BoundFusion bound, const Options& options, const Target& target, Lessons& lessons, Dump& dump) {
   const bool is_edited = !std::holds_alternative<std::monostate>(options.hints.edits);
   Graph graph = rewrite(std::move(bound.graph), options, target, is_edited);
-  const Partition parts = divide(graph, target, lessons.for_all);
+  Partition parts = divide(graph, target, lessons.for_all);
   dump.add({"fusion_ir"}, [&] { return graph.to_string(); });
-  Assembler program(graph, bound.argument_count);
+  Assembler program(graph, parts.is_stored, bound.argument_count);
   NVF_REQUIRE(!is_edited || parts.segments.empty() || has_one_main_kernel(graph, parts),
               "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
   lessons.hints.resize(parts.segments.size(), lessons.for_all);
@@ -93,12 +107,12 @@ Program planned(BoundFusion bound, const Options& options, const Target& target,
   lessons.keeps_totals.clear();
   for (auto own_hints = lessons.hints.begin(); const Segment& segment : parts.segments) {
     if (segment.is_library_call(graph)) {
-      program.add_library_call(segment.anchors[0].node);
+      program.add_library_call(segment);
       continue;
     }
     // A fixed kernel cannot honour parameters for the compiler.
     if (auto copy = fixed_write_back(graph, segment, target); copy && options.compile_params == CompileParams()) {
-      program.add_kernel(std::move(copy->printed), std::move(copy->description));
+      program.add_kernel(segment, {std::move(copy->printed), std::move(copy->description), SchedulerType::PointWise});
       lessons.keeps_totals.push_back(false);
       ++own_hints;
       continue;
@@ -106,10 +120,10 @@ Program planned(BoundFusion bound, const Options& options, const Target& target,
     const auto* edits = std::get_if<PointwiseEdits>(&own_hints->edits);
     Workload work = flatten(graph, parts, segment, edits ? edits->break_point : std::nullopt, is_edited);
     lessons.keeps_totals.push_back(work.row_blocks != 0);
-    auto [plan, printed] = fitted(graph, work, target, *own_hints++, options.compile_params, dump);
-    program.add_kernel(std::move(printed), describe(work, plan));
+    add_planned_kernel(program, graph, segment, work, target, *own_hints++, options.compile_params, dump);
   }
-  return std::move(program).finish();
+  Program finished = std::move(program).finish();
+  return with_origins(std::move(finished), {std::move(graph), std::move(parts.segments)});
 }
 
 /// Returns whether any kernel spilled, and could have more registers.
@@ -130,15 +144,34 @@ bool learn_from_spills(const Program& program, int64_t most_registers, Lessons& 
   return has_learnt;
 }
 
-Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, const Target& target, Dump& dump) {
+/// Its anchors are the tensors that it stores.
+Segment segment_of(const Schedule& schedule) {
+  Segment segment;
+  for (const Stage& stage : schedule.stages) {
+    for (ValueId id = 0; id < stage.flow.size(); ++id) {
+      const Flow& load = stage.flow[id];
+      if (load.kind == FlowKind::Load && !stage.reads.contains(id))
+        segment.accesses.push_back({load.node, load.index, false});
+    }
+    for (const Storage& storage : stage.storages) {
+      if (storage.place != Storage::Place::Global) continue;
+      segment.anchors.push_back({storage.node});
+      segment.accesses.push_back({storage.node, storage.offset, true});
+    }
+  }
+  return segment;
+}
+
+Program scheduled(ScheduledFusion fusion, const CompileParams& params, const Target& target, Dump& dump) {
   const Graph& graph = fusion.graph;
-  Assembler program(graph, fusion.argument_count);
+  Assembler program(graph, fusion.is_stored, fusion.argument_count);
+  std::vector<Segment> segments;
   const Partition parts{.is_anchor = fusion.is_stored, .is_stored = fusion.is_stored};
   for (const auto& step : fusion.steps) {
     if (const auto* node = std::get_if<NodeId>(&step)) {
-      Workload work = flatten(graph, parts, segment_of(graph, *node, parts.is_anchor));
-      auto [plan, printed] = fitted(graph, work, target, {}, params, dump);
-      program.add_kernel(std::move(printed), describe(work, plan));
+      const Segment& segment = segments.emplace_back(segment_of(graph, *node, parts.is_anchor));
+      Workload work = flatten(graph, parts, segment);
+      add_planned_kernel(program, graph, segment, work, target, {}, params, dump);
       continue;
     }
     kir::PrintedKernel printed = finish(kir::lower(graph, std::get<Schedule>(step)), params, dump);
@@ -147,9 +180,11 @@ Program scheduled(const ScheduledFusion& fusion, const CompileParams& params, co
                 "block, but the GPU has {}",
                 fmt::join(std::get<Schedule>(step).exchangers, "; "), printed.shared_bytes,
                 target.shared_bytes_per_block);
-    program.add_kernel(std::move(printed), "scheduled by hand");
+    program.add_kernel(segments.emplace_back(segment_of(std::get<Schedule>(step))),
+                       {std::move(printed), "scheduled by hand"});
   }
-  return std::move(program).finish();
+  Program finished = std::move(program).finish();
+  return with_origins(std::move(finished), {std::move(fusion.graph), std::move(segments), true});
 }
 
 Program lowered(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target,
@@ -185,15 +220,20 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
                 Host& host) {
   constexpr int kMostAttempts = 4;
   const Target target = options.target.value_or(device.target());
+  const double start = Period::now();
   Lessons lessons{options.hints};
   for (int attempt = 1;; ++attempt) {
     Dump dump(options);
     dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
     Program program = lowered(fusion, arguments, options, target, lessons, dump);
     check_grids(program);
-    program.load_kernels(device, host);
-    if (attempt < kMostAttempts && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
+    program.load_kernels(device, host, options.debug_info());
+    // Unoptimised code spills whatever the plan.
+    const bool may_replan = attempt < kMostAttempts && !options.kernel_debug;
+    if (may_replan && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
     check_shared_memory(fusion, program);
+    program.bytes_per_second = target.bytes_per_second;
+    program.compiling = {start, Period::now()};
     dump.finish(program, arguments, target);
     return program;
   }
@@ -203,6 +243,15 @@ Program draft(const Fusion& fusion, std::span<const Argument> arguments, const O
   Lessons lessons{options.hints};
   Dump dump(options);
   return lowered(fusion, arguments, options, target, lessons, dump);
+}
+
+SchedulerType scheduler_of(const Workload& work) {
+  using enum SchedulerType;
+  if (work.is_pointwise) return work.transposed.empty() ? PointWise : Transpose;
+  if (work.scan) return None;
+  if (work.row_blocks) return InnerOuterPersistent;
+  if (work.passes().size() == 1) return Reduction;
+  return work.columns_are_inner ? InnerPersistent : OuterPersistent;
 }
 
 Outline outline(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,

@@ -12,6 +12,9 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
 /// The first attempt of `compile`, with its kernels as text alone: it cannot run, and knows of no spills.
 Program draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target);
 
+/// The built-in scheduler that names this kind of kernel, or None.
+SchedulerType scheduler_of(const Workload& work);
+
 /// The stages of `compile` that the built-in schedulers look at.
 struct Outline {
   Graph graph;

@@ -20,11 +20,19 @@ struct Source {
   std::string text;
 };
 
+enum class DebugInfo : uint8_t {
+  None,
+  /// The same code, which a profiler or a sanitizer can trace to its source.
+  Lines,
+  /// Unoptimised code, for a debugger.
+  Full,
+};
+
 /// Whether nobody wants a result any more. Once true, it stays so.
 using IsAbandoned = std::function<bool()>;
 
 struct Compiler {
-  /// All that decides a binary besides its source.
+  /// All that decides a binary besides its source. If it is empty, binaries bypass the disk cache.
   std::function<std::string()> toolchain;
   /// It may outlive the call that asked for it, so it must borrow nothing.
   std::function<Binary(const Source&, const IsAbandoned&)> compile;

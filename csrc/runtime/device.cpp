@@ -8,11 +8,11 @@
 
 namespace nvfuser {
 
-Compiler Device::compiler() const {
+Compiler Device::compiler(DebugInfo debug) const {
   const int architecture = target_.architecture;
-  return {[=] { return nvrtc_toolchain(architecture); },
+  return {[=] { return debug == DebugInfo::None ? nvrtc_toolchain(architecture) : ""; },
           [=](const Source& source, const IsAbandoned& is_abandoned) {
-            return compile_cubin(source.text, architecture, nullptr, is_abandoned);
+            return compile_cubin(source.text, architecture, debug, nullptr, is_abandoned);
           }};
 }
 
@@ -33,11 +33,13 @@ std::shared_ptr<const CompiledKernel> Device::kept_or_embedded(const kir::Printe
 }
 
 std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(
-    std::span<const kir::PrintedKernel* const> printed, Host& host) {
+    std::span<const kir::PrintedKernel* const> printed, Host& host, DebugInfo debug) {
+  const std::string mark(static_cast<size_t>(debug), '!');
   std::map<std::string_view, std::shared_ptr<const CompiledKernel>> by_text;
   std::vector<const kir::PrintedKernel*> missing;
   for (const kir::PrintedKernel* kernel : printed) {
-    const auto [entry, is_new] = by_text.emplace(kernel->text, kept_or_embedded(*kernel));
+    const auto [entry, is_new] =
+        by_text.emplace(kernel->text, mark.empty() ? kept_or_embedded(*kernel) : kernels_.find(mark + kernel->text));
     if (is_new && !entry->second) missing.push_back(kernel);
   }
   if (!missing.empty()) {
@@ -45,10 +47,11 @@ std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(
     sources.reserve(missing.size());
     for (const kir::PrintedKernel* kernel : missing)
       sources.push_back({kernel->name, kir::with_device_library(kernel->text)});
-    for (size_t i = 0; Binary& binary : binaries_for(compiler(), sources, host)) {
+    for (size_t i = 0; Binary& binary : binaries_for(compiler(debug), sources, host)) {
       CompiledKernel made{missing[i]->text, std::move(sources[i].text), std::move(binary)};
       made.launch = load(missing[i]->name, made.binary);
-      by_text[missing[i]->text] = kernels_.insert(missing[i]->text, std::make_shared<CompiledKernel>(std::move(made)));
+      by_text[missing[i]->text] =
+          kernels_.insert(mark + missing[i]->text, std::make_shared<CompiledKernel>(std::move(made)));
       ++i;
     }
   }

@@ -37,7 +37,7 @@ class Device {
 
   /// Each from memory, else embedded, else from disk, else compiled; the last in parallel and with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
-                                                                 Host& host);
+                                                                 Host& host, DebugInfo debug = DebugInfo::None);
 
   /// Drops those in memory, as if newer ones had pushed them out.
   void forget_kernels() { kernels_.clear(); }
@@ -49,7 +49,7 @@ class Device {
 
  protected:
   /// By default, kernels are cubins for the target.
-  virtual Compiler compiler() const;
+  virtual Compiler compiler(DebugInfo debug) const;
   /// By default, kernels cannot be launched.
   virtual Launcher load(const std::string& name, const Binary& binary) const;
   /// Null if the device cannot run what nvcc built. Otherwise it fills `binary`.
@@ -62,6 +62,7 @@ class Device {
 
   int index_;
   Target target_;
+  /// By their text, after a mark if they have debug information.
   LruCache<std::string, CompiledKernel> kernels_{kKernelsKept};
 };
 

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <charconv>
 #include <cstring>
 
@@ -30,18 +29,8 @@ uint64_t hash_of(std::string_view bytes) { return std::hash<std::string_view>()(
 
 uint64_t checksum_of(std::string_view entry) { return hash_of(entry.substr(sizeof Header::checksum)); }
 
-fs::path entry_path(const fs::path& directory, std::string_view key) {
-  return directory / fmt::format("{:016x}.kernel", hash_of(key));
-}
-
-uint64_t byte_limit() {
-  const std::string text = environment("NVFUSER_CACHE_BYTES");
-  if (text.empty()) return uint64_t{1} << 30;
-  uint64_t limit = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
-  NVF_REQUIRE(error == std::errc() && end == text.data() + text.size(),
-              "NVFUSER_CACHE_BYTES must be a whole number of bytes, such as 1073741824, but is '{}'", text);
-  return limit;
+fs::path entry_path(const fs::path& directory, std::string_view key, std::string_view extension = ".kernel") {
+  return directory / fmt::format("{:016x}{}", hash_of(key), extension);
 }
 
 /// A file's time of modification is its time of last use. The file system's own clock is too coarse to order uses.
@@ -65,19 +54,18 @@ std::string read_entry(const fs::path& path) {
   return entry;
 }
 
-bool publish(const fs::path& directory, std::string_view key, std::string_view entry) {
+bool publish(const fs::path& path, std::string_view entry) {
+  const fs::path directory = path.parent_path();
   std::error_code ignored;
-  // With a slash at its end, a path is its own parent.
-  fs::create_directories((directory / "").parent_path().parent_path(), ignored);
+  fs::create_directories(directory.parent_path(), ignored);
   mkdir(directory.c_str(), S_IRWXU);
   std::string aside = directory / "partial-XXXXXX";
   const int descriptor = mkstemp(aside.data());
   if (descriptor < 0) return false;
   close(descriptor);
-  const fs::path path = entry_path(directory, key);
   if (write_file(aside, entry) && std::rename(aside.c_str(), path.c_str()) == 0) {
     mark_used(path);
-    account_and_evict(directory, entry.size(), byte_limit());
+    account_and_evict(directory, entry.size(), cache_byte_limit());
     return true;
   }
   fs::remove(aside, ignored);
@@ -93,10 +81,20 @@ fs::path cache_directory() {
   return home.empty() ? home : home / ".cache" / "nvfuser";
 }
 
+uint64_t cache_byte_limit() {
+  const std::string text = environment("NVFUSER_CACHE_BYTES");
+  if (text.empty()) return uint64_t{1} << 30;
+  uint64_t limit = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
+  NVF_REQUIRE(error == std::errc() && end == text.data() + text.size(),
+              "NVFUSER_CACHE_BYTES must be a whole number of bytes, such as 1073741824, but is '{}'", text);
+  return limit;
+}
+
 std::optional<Binary> read_cached(std::string_view key) {
   const fs::path directory = cache_directory();
   if (directory.empty()) return std::nullopt;
-  byte_limit();  // refuses a bad value whether or not this is a hit
+  cache_byte_limit();  // refuses a bad value whether or not this is a hit
   const fs::path path = entry_path(directory, key);
   const std::string entry = read_entry(path);
   Header header{};
@@ -109,23 +107,25 @@ std::optional<Binary> read_cached(std::string_view key) {
   return Binary{std::string(rest.substr(key.size())), header.registers, header.spill_bytes};
 }
 
-void write_cached(std::string_view key, const Binary& binary) {
+bool write_cached(std::string_view key, const Binary& binary) {
   const fs::path directory = cache_directory();
-  if (directory.empty()) return;
+  if (directory.empty()) return true;
   Header header{0, key.size(), binary.registers, binary.spill_bytes};
   std::string entry(reinterpret_cast<const char*>(&header), sizeof header);
   entry.append(key).append(binary.image);
   header.checksum = checksum_of(entry);
   std::memcpy(entry.data(), &header, sizeof header);
+  return publish(entry_path(directory, key), entry);
+}
 
-  static std::atomic_flag has_warned;
-  if (!publish(directory, key, entry) && !has_warned.test_and_set()) {
-    // Not fmt::print, which throws if stderr is a file on the same full disk.
-    const std::string warning = fmt::format(
-        "nvfuser: cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR\n",
-        directory.string());
-    static_cast<void>(std::fputs(warning.c_str(), stderr));
-  }
+fs::path keep_for_debugging(std::string_view contents, std::string_view extension) {
+  const fs::path directory = cache_directory();
+  const fs::path path = fs::absolute(entry_path(directory, contents, extension));
+  NVF_REQUIRE(!directory.empty() && publish(path, contents),
+              "kernel_lineinfo and kernel_debug keep each kernel's source in the cache folder, but '{}' cannot be "
+              "written; set NVFUSER_CACHE_DIR",
+              directory.string());
+  return path;
 }
 
 }  // namespace nvfuser

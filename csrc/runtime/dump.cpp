@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "ir/require.h"
+#include "runtime/explain.h"
 #include "runtime/files.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/subprocess.h"
@@ -15,7 +16,7 @@ using kir::Parameter;
 
 std::string ptx_of(const std::string& source, int architecture) {
   std::string ptx;
-  compile_cubin(source, architecture, &ptx);
+  compile_cubin(source, architecture, DebugInfo::None, &ptx);
   return ptx;
 }
 
@@ -100,7 +101,9 @@ void Dump::add(std::initializer_list<const char*> names, const std::function<std
 }
 
 void Dump::finish(Program& program, std::span<const Argument> arguments, const Target& target) {
-  add({"segmented_fusion", "scheduler_params", "launch_param", "ptxas_verbose"}, [&] { return program.to_string(); });
+  add({"segmented_fusion", "scheduler_params", "launch_param", "ptxas_verbose", "segmenter_logging",
+       "perf_debug_verbose"},
+      [&] { return explain(program); });
   for (const Program::Kernel& kernel : program.kernels) {
     const CompiledKernel& compiled = *kernel.compiled;
     add({"cuda_kernel"}, [&] { return compiled.text; });

@@ -117,17 +117,19 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
   return signature;
 }
 
-std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host) {
+std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host,
+                                          const Program::Observer& observer) {
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
-  if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, host)->run(arguments, device, host);
+  if (fusion_.randomDraws() == 0)
+    return found_or_compiled(arguments, device, host)->run(arguments, device, host, observer);
   // A call that is refused leaves the generator alone, so the program comes first. Any two numbers find the same one.
   auto program = programs_.find(signature_of(with_generator(arguments, {}, device.index()), device.index()));
   if (!program) program = prepare(arguments, device, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
   const std::vector<Argument> all = with_generator(arguments, state, device.index());
   if (state.seed.tensor.handle) program = found_or_compiled(all, device, host);
-  return program->run(all, device, host);
+  return program->run(all, device, host, observer);
 }
 
 std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> arguments, Device& device, Host& host) {
@@ -153,6 +155,7 @@ std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argum
   if (!program) {
     check_storages(arguments, host);
     auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, host));
+    compiled->origins.reset();  // every signature would hold a graph
     check_evaluated_outputs(fusion_, *compiled);
     program = programs_.insert(std::move(signature), std::move(compiled));
   }

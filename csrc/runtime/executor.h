@@ -20,7 +20,8 @@ class Executor {
   /// Refuses tensors that disagree with each other or with the request.
   std::optional<int> device_of(std::span<const Argument> arguments, std::optional<int> requested) const;
 
-  std::vector<HostTensor> execute(std::span<const Argument> arguments, Device& device, Host& host);
+  std::vector<HostTensor> execute(std::span<const Argument> arguments, Device& device, Host& host,
+                                  const Program::Observer& observer = nullptr);
   /// What a call with these arguments would run, which it compiles if need be.
   std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.

@@ -152,20 +152,18 @@ void Schedulers::classify(const Fusion& fusion) {
     return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
 
   const Workload& work = work_.emplace(flatten(graph, parts, parts.segments[0], std::nullopt, true));
-  if (!work.transposed.empty()) return makes("a transposing kernel", {Transpose});
-  if (work.is_pointwise) {
-    makes("a pointwise kernel", {PointWise});
-    if (std::ranges::any_of(fusion.exprs(), resizes)) compatible_.push_back(Resize);
-    return;
-  }
-  if (work.scan) return makes("a scanning kernel", {});
-  if (work.row_blocks) return makes("a kernel that reduces along rows and down columns", {InnerOuterPersistent});
-  if (work.passes().size() == 1) return makes("a reduction in one pass", {Reduction});
-  if (work.columns_are_inner) {
-    makes("a kernel of several passes along the innermost axis", {InnerPersistent});
-  } else {
-    makes("a kernel of several passes along an outer axis", {OuterPersistent});
-  }
+  const std::map<SchedulerType, const char*> kernels_of = {
+      {PointWise, "a pointwise kernel"},
+      {Transpose, "a transposing kernel"},
+      {Reduction, "a reduction in one pass"},
+      {InnerPersistent, "a kernel of several passes along the innermost axis"},
+      {OuterPersistent, "a kernel of several passes along an outer axis"},
+      {InnerOuterPersistent, "a kernel that reduces along rows and down columns"}};
+  const SchedulerType type = scheduler_of(work);
+  if (type == None) return makes("a scanning kernel", {});
+  makes(kernels_of.at(type), {type});
+  if (type == PointWise && std::ranges::any_of(fusion.exprs(), resizes)) compatible_.push_back(Resize);
+  if (type != InnerPersistent && type != OuterPersistent) return;
   // A variance can take one pass too.
   if (Workload paired = work; pair_reductions(graph, paired) && paired.passes().size() == 1)
     compatible_.insert(compatible_.begin(), Reduction);

@@ -16,4 +16,9 @@ GeneratorState Host::reserve_random_draws(int /*device*/, int64_t /*draws*/) {
   fail("this host has no random generator; give each random op a seed and an offset");
 }
 
+void Host::log(LogLevel level, const std::string& message) {
+  // Not fmt::print, which throws if stderr is a file on a full disk.
+  if (level == LogLevel::Warning) static_cast<void>(std::fputs(("nvfuser: " + message + '\n').c_str(), stderr));
+}
+
 }  // namespace nvfuser

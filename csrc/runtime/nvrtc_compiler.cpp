@@ -191,17 +191,21 @@ std::string nvrtc_version() { return fmt::format("{}.{}", nvrtc().major, nvrtc()
 
 fs::path nvrtc_folder() { return nvrtc().folder; }
 
-Binary compile_cubin(const std::string& source, int architecture, std::string* ptx, const IsAbandoned& is_abandoned) {
+Binary compile_cubin(const std::string& source, int architecture, DebugInfo debug, std::string* ptx,
+                     const IsAbandoned& is_abandoned) {
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
-  api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  const fs::path file = debug == DebugInfo::None ? "kernel.cu" : keep_for_debugging(source, ".cu");
+  api.check(api.nvrtcCreateProgram(&program, source.c_str(), file.c_str(), 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
   if (is_abandoned && api.set_flow_callback) {
     const auto cancels = [](void* asked, void*) { return static_cast<int>((*static_cast<IsAbandoned*>(asked))()); };
     api.check(api.set_flow_callback(program, cancels, const_cast<IsAbandoned*>(&is_abandoned)));
   }
 
-  const std::vector<std::string> options = api.options(architecture);
+  std::vector<std::string> options = api.options(architecture);
+  if (debug != DebugInfo::None)
+    options.emplace_back(debug == DebugInfo::Lines ? "--generate-line-info" : "--device-debug");
   std::vector<const char*> flags;
   flags.reserve(options.size());
   for (const std::string& option : options) flags.push_back(option.c_str());

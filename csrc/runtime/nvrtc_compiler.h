@@ -13,8 +13,8 @@ void set_nvrtc_candidates(std::vector<std::string> libraries);
 /// The version and options: all that decides a cubin besides its source.
 std::string nvrtc_toolchain(int architecture);
 /// Fills `ptx`, if given, with what the cubin was assembled from.
-Binary compile_cubin(const std::string& source, int architecture, std::string* ptx = nullptr,
-                     const IsAbandoned& is_abandoned = nullptr);
+Binary compile_cubin(const std::string& source, int architecture, DebugInfo debug = DebugInfo::None,
+                     std::string* ptx = nullptr, const IsAbandoned& is_abandoned = nullptr);
 std::string nvrtc_version();
 /// Where the library was found.
 std::filesystem::path nvrtc_folder();

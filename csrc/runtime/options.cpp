@@ -35,6 +35,8 @@ Options Options::from_environment() {
   const std::vector<std::string> dumps = names_in("NVFUSER_DUMP");
   return {.hardware_math = !environment_lists("NVFUSER_DISABLE", "hardware_math"),
           .fma = !environment_lists("NVFUSER_DISABLE", "fma"),
+          .kernel_lineinfo = environment_lists("NVFUSER_ENABLE", "kernel_lineinfo"),
+          .kernel_debug = environment_lists("NVFUSER_ENABLE", "kernel_debug"),
           .dump = {dumps.begin(), dumps.end()}};
 }
 

@@ -6,6 +6,7 @@
 
 #include "ir/parameters.h"
 #include "plan/plan.h"
+#include "runtime/compiling.h"
 
 namespace nvfuser {
 
@@ -14,6 +15,8 @@ struct Options {
   bool auto_schedule = true;
   bool hardware_math = true;
   bool fma = true;
+  bool kernel_lineinfo = false;
+  bool kernel_debug = false;
   /// Plans for this in place of the device.
   std::optional<Target> target;
   PlanHints hints;
@@ -21,7 +24,11 @@ struct Options {
   /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
   std::set<std::string> dump;
 
-  /// The defaults, less what NVFUSER_DISABLE names, and with what NVFUSER_DUMP does.
+  DebugInfo debug_info() const {
+    return kernel_debug ? DebugInfo::Full : kernel_lineinfo ? DebugInfo::Lines : DebugInfo::None;
+  }
+
+  /// The defaults, as NVFUSER_ENABLE, NVFUSER_DISABLE and NVFUSER_DUMP change them.
   static Options from_environment();
 };
 

@@ -69,13 +69,15 @@ class Frame {
     for (const auto& [slot, offset] : program.pool.members) slots_[slot].data = start + offset;
   }
 
-  void run(const Program::Step& step, Stream stream) {
+  void run(const Program::Step& step, Stream stream, const Program::Observer& observer) {
     for (const Program::Slot slot : step.allocated) allocate(slot);
+    if (observer && step.runs_something()) observer(program_, step, false);
     if (step.kernel >= 0) {
       kernels_begun_ = step.kernel + 1;
       launch(program_.kernels[step.kernel], arguments_, slots_, stream);
     }
     if (step.call >= 0) call_library(program_.calls[step.call]);
+    if (observer && step.runs_something()) observer(program_, step, true);
     for (const Program::Slot slot : step.released) slots_[slot] = {};
   }
 
@@ -132,22 +134,23 @@ bool has_layout(const Argument& tensor, const TensorLayout& layout) {
   return tensor.alignment() == Node::kVectorBytes;
 }
 
-void Program::load_kernels(Device& device, Host& host) {
+void Program::load_kernels(Device& device, Host& host, DebugInfo debug) {
   std::vector<const kir::PrintedKernel*> printed;
   printed.reserve(kernels.size());
   for (const Kernel& kernel : kernels) printed.push_back(&kernel.printed);
-  for (size_t i = 0; auto& compiled : device.kernels_for(printed, host)) {
+  for (size_t i = 0; auto& compiled : device.kernels_for(printed, host, debug)) {
     kernels[i].compiled = std::move(compiled);
     std::string().swap(kernels[i++].printed.text);  // every signature would hold a copy
   }
 }
 
-std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host) const {
+std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host,
+                                     const Observer& observer) const {
   Frame frame(*this, arguments, device, host);
   void* handle = host.current_stream(device.index());
   const Stream stream{handle, handle && is_capturing(handle)};
   try {
-    for (const Step& step : steps) frame.run(step, stream);
+    for (const Step& step : steps) frame.run(step, stream, observer);
   } catch (...) {
     for (const auto& [slot, kernel] : updates) {
       if (kernel && frame.has_begun(*kernel)) host.mark_written(arguments[slot].handle);
@@ -159,22 +162,6 @@ std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const 
   outputs.reserve(results.size());
   for (const Operand& result : results) outputs.push_back(frame.tensor(result));
   return outputs;
-}
-
-std::string Program::to_string() const {
-  std::string text = fmt::format("{} kernel{}", kernels.size(), kernels.size() == 1 ? "" : "s");
-  for (size_t number = 0; const Step& step : steps) {
-    if (step.call >= 0) text += fmt::format("\n{}: {}, a library call", number++, calls[step.call].name);
-    if (step.kernel < 0) continue;
-    const auto& [printed, description, compiled, workspace] = kernels[step.kernel];
-    text +=
-        fmt::format("\n{}: {}\n  {}\n  grid {}, {} threads, {} bytes of shared memory", number++, printed.name,
-                    description, fmt::join(printed.launch.grid, " x "), printed.launch.threads, printed.shared_bytes);
-    const Binary& binary = compiled->binary;
-    if (binary.registers > 0)
-      text += fmt::format(", {} registers, {} bytes spilled", binary.registers, binary.spill_bytes);
-  }
-  return text;
 }
 
 }  // namespace nvfuser

@@ -1,9 +1,12 @@
 #pragma once
 
 #include "passes/arguments.h"
+#include "runtime/all_schedulers.h"
 #include "runtime/device.h"
 
 namespace nvfuser {
+
+struct Origins;
 
 /// Whether kernels could use this tensor in place of one that was allocated with this layout.
 bool has_layout(const Argument& tensor, const TensorLayout& layout);
@@ -18,6 +21,8 @@ struct Program {
     kir::PrintedKernel printed;
     /// The plan, in words.
     std::string description;
+    /// The built-in scheduler that names its kind, if one does. Absent if it is scheduled by hand.
+    std::optional<SchedulerType> kind;
     std::shared_ptr<const CompiledKernel> compiled;
     Slot workspace = -1;
   };
@@ -38,13 +43,29 @@ struct Program {
     std::vector<Slot> slots;
   };
 
+  struct Bytes {
+    int64_t read = 0;
+    /// By later passes over streamed rows.
+    int64_t read_again = 0;
+    int64_t written = 0;
+    /// What no partition could avoid: the first reading of an input, the writing of an output, and the like for what
+    /// library calls take and give.
+    int64_t needed = 0;
+  };
+
   /// Allocates, runs a kernel or a library call if it has one, and releases.
   struct Step {
     int kernel = -1;
     int call = -1;
     std::vector<Slot> allocated;
     std::vector<Slot> released;
+    Bytes bytes;
+
+    bool runs_something() const { return kernel >= 0 || call >= 0; }
   };
+
+  /// Called just before each kernel or library call of a run, and just after.
+  using Observer = std::function<void(const Program& program, const Step& step, bool is_done)>;
 
   /// Small tensors that only kernels see share one allocation, which is made first and lasts for the call.
   struct Pool {
@@ -70,11 +91,18 @@ struct Program {
   std::vector<Update> updates;
   /// What Options::dump asked to see.
   std::string dump_text;
+  /// What its steps read of the arguments, and write of the outputs.
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;
+  /// The target's.
+  int64_t bytes_per_second = 0;
+  Period compiling;
+  std::shared_ptr<const Origins> origins;
 
   /// For both of these, the device must be active.
-  void load_kernels(Device& device, Host& host);
-  std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Host& host) const;
-  std::string to_string() const;
+  void load_kernels(Device& device, Host& host, DebugInfo debug);
+  std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Host& host,
+                              const Observer& observer = nullptr) const;
 };
 
 }  // namespace nvfuser

@@ -25,7 +25,7 @@ void set_nvrtc_candidates(std::vector<std::string> /*libraries*/) {}
 std::string nvrtc_toolchain(int /*architecture*/) { refuse("compile for a GPU"); }
 std::string nvrtc_version() { refuse("use NVRTC"); }
 std::filesystem::path nvrtc_folder() { refuse("use NVRTC"); }
-Binary compile_cubin(const std::string& /*source*/, int /*architecture*/, std::string* /*ptx*/,
+Binary compile_cubin(const std::string& /*source*/, int /*architecture*/, DebugInfo /*debug*/, std::string* /*ptx*/,
                      const IsAbandoned& /*is_abandoned*/) {
   refuse("compile for a GPU");
 }

@@ -113,14 +113,18 @@ class ScheduleReader {
       partials[0] *= placed.extent(depth);
     }
     if (partials[0] > 1) {
-      placed.partials = graph().add({.kind = NodeKind::Input,
+      const ElementwiseOp* combiner = &combiner_of(tensor.definition()->opName());
+      placed.partials = graph().add({.kind = NodeKind::Partial,
                                      .dtype = tensor.dtype(),
                                      .shape = partials,
+                                     .operands = graph()[evaluated].operands,
+                                     .op = combiner,
                                      .strides = row_major_strides(partials)});
+      stored_.push_back(placed.partials);
       Node& total = graph().nodes[node];
       total.kind = NodeKind::Reduce;
       total.operands = {placed.partials};
-      total.op = &combiner_of(tensor.definition()->opName());
+      total.op = combiner;
       total.axes = {0};
     }
     placed_.emplace(&tensor, std::move(placed));

@@ -6,7 +6,7 @@ import torch as _torch  # noqa: F401
 from ._garbage import collection_paused as _collection_paused
 
 with _collection_paused():
-    from . import _C, _nvrtc, _unavailable, nvfuser_version, pytorch_utils, utils
+    from . import _C, _nvrtc, _profiling, nvfuser_version, pytorch_utils, utils
     from ._C import (
         CacheOp,
         CompileParams,
@@ -25,7 +25,6 @@ with _collection_paused():
         FusionCache,
         disable_automatic_serialization,
         enable_automatic_serialization,
-        logger,
         serialize,
     )
     from ._fuse import fuse
@@ -33,8 +32,12 @@ with _collection_paused():
     from ._layout import compute_contiguity, compute_tensor_descriptor
     from ._legacy import FusionDefinition, clone
     from ._meshes import Communicator, DeviceMesh, DistributedTensor
+    from ._messages import logger
+    from ._profiles import FusionProfile, KernelProfile
+    from ._profiling import PythonProfiler
     from ._report import report
     from ._sched import SchedulerHyperParameters
+    from ._unavailable import MatmulParams
     from .nvfuser_version import __version__, version
 
 __all__ = [
@@ -46,12 +49,16 @@ __all__ = [
     "DistributedTensor",
     "FusionCache",
     "FusionDefinition",
+    "FusionProfile",
     "HeuristicParams",
+    "KernelProfile",
     "LaunchParams",
     "LoadStoreOpType",
+    "MatmulParams",
     "MemoryType",
     "ParallelType",
     "PointwiseParams",
+    "PythonProfiler",
     "ReductionParams",
     "Scalar",
     "SchedulerHyperParameters",
@@ -75,7 +82,7 @@ __all__ = [
     "version",
 ]
 
-globals().update(_unavailable.LEGACY)
 # Upstream implements most of these natively, and programs import them from there.
-vars(_C).update({name: globals()[name] for name in __all__}, **_unavailable.LEGACY)
+vars(_C).update({name: globals()[name] for name in __all__})
 _nvrtc.register_candidates()
+_profiling.watch_as_the_environment_asks()

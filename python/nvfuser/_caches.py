@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import copy
-import logging
 import os
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -16,10 +15,9 @@ from . import _C, _serialization
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
 from ._locks import new_lock
+from ._messages import logger
 from ._options import sharing_key
 from ._structure import digest
-
-logger = logging.getLogger("nvfuser")
 
 DEFAULT_CAPACITY = 16384
 

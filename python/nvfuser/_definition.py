@@ -5,17 +5,19 @@ from __future__ import annotations
 import io
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, ClassVar, NoReturn, TextIO, TypeVar
+from typing import Any, ClassVar, TextIO, TypeVar
 
 import torch
 
-from . import _C, _repro
+from . import _C, _profiling, _repro
 from ._caches import FusionCache
 from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
 from ._locks import new_lock
+from ._profiles import FusionProfile
 from ._validation import Expectation
+from ._watching import Watcher, watchers
 
 _Self = TypeVar("_Self", bound="Definition")
 
@@ -35,6 +37,8 @@ class Definition:
         self._is_defined = False
         self._is_dumped = False
         self._debug_output: str | None = None
+        # The latest call's, if it had one.
+        self._profiles: list[FusionProfile] = []
 
     def __enter__(self: _Self) -> _Self:
         if self._is_open or self._is_defined:
@@ -67,29 +71,27 @@ class Definition:
             override_user_schedule: Plan automatically, even if there is a `schedule` method.
             capture_debug_output: Keep what NVFUSER_DUMP asks for in `debug_output()`, and do not print it.
             print_repro: Print `repro_script_for(inputs)` first.
-            profile: Not available yet.
+            profile: Time each kernel, wait for them, and keep the result in `profile()`.
             save_repro_inputs: Keep the inputs, without their data, in `fake_inputs`.
             _enable_options: Names as in NVFUSER_ENABLE, for this call.
             _disable_options: Names as in NVFUSER_DISABLE, for this call.
         """
         runner = self._only_runner or self._runner_for(inputs, device, override_user_schedule)
         executor = runner._plain
-        if capture_debug_output or print_repro or profile or save_repro_inputs:
-            if profile:
-                raise NotImplementedError("profile=True is not available yet; torch.profiler shows the kernels")
+        has_extras = capture_debug_output or print_repro or profile or save_repro_inputs or self._profiles
+        if executor is None or has_extras or watchers or _enable_options or _disable_options:
+            self._profiles.clear()
+            watcher = self._profiler_for(runner) if profile else None
             if save_repro_inputs:
                 self.fake_inputs = _repro.without_data(inputs)
             if print_repro:
                 print(self.repro_script_for(inputs))
-            if capture_debug_output:
-                captured = io.StringIO()
-                self._dump_definition(captured)
-                results = runner._run(inputs, device, _enable_options, _disable_options, captured)
+            captured = io.StringIO() if capture_debug_output else None
+            self._dump_definition(captured)
+            results = runner._run(inputs, device, _enable_options, _disable_options, captured, watcher)
+            if captured is not None:
                 self._debug_output = captured.getvalue()
-                return results
-        if executor is None or _enable_options or _disable_options:
-            self._dump_definition()
-            return runner._run(inputs, device, _enable_options, _disable_options)
+            return results
         if device is not None and (type(device) is not int or device < 0):
             device = device_index(device)
         try:
@@ -100,16 +102,21 @@ class Definition:
         return runner._run_on_cpu(inputs, device) if outputs is None else outputs
 
     def compile_for(self, inputs: Sequence[Any], target: str = "sm_90") -> _C.Program:
-        """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU."""
+        """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU.
+
+        `str()` of the result explains each kernel, and `to_dot()` draws them.
+        """
         runner = self._runner_to_compile(inputs)
         self._dump_definition()
         program = runner._scripted(runner._executor.compile_for, inputs, _C.Target(target))
-        print(program.dump_text, end="")
+        print(program._dump_text, end="")
         return program
 
-    def profile(self) -> NoReturn:
-        """Not available yet."""
-        raise ValueError("profile: no run has had profile=True, which is not available yet")
+    def profile(self) -> FusionProfile:
+        """What was measured of the latest call, which must have had `profile=True`."""
+        if not self._profiles:
+            raise ValueError("profile: the latest call of execute did not have profile=True")
+        return self._profiles[-1]
 
     def debug_output(self) -> str | None:
         """What the latest call with `capture_debug_output=True` captured."""
@@ -159,6 +166,13 @@ class Definition:
                 self._runner = FusionCache.get()._executor_for(self._fusion, self._options)
                 self._fusion._has_run = True
             return self._runner
+
+    def _profiler_for(self, runner: FusionExecutorCache) -> Watcher:
+        if runner._has_mesh:
+            raise RuntimeError("profile=True: a fusion on a device mesh runs as several; PythonProfiler profiles each")
+        if _profiling.is_capturing():
+            raise RuntimeError("profile=True: nothing runs while a CUDA graph is captured, so nothing can be timed")
+        return _profiling.profiler(self._profiles.append)
 
     def _dump_definition(self, file: TextIO | None = None) -> None:
         if not self._is_dumped and "python_definition" in self._options.dump:

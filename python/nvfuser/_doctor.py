@@ -84,7 +84,7 @@ def _test_device(device: str) -> str:
 
 def _test_emulator() -> str:
     try:
-        return _compare("cpu", lambda fd, inputs: _C.Executor(fd._fusion, _C.Options()).emulate(inputs, None))
+        return _compare("cpu", lambda fd, inputs: _C.Executor(fd._fusion, _C.Options()).run(inputs, None, True, None))
     except RuntimeError as error:
         if "needs a C++ compiler" not in str(error):
             raise

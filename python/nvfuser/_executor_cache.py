@@ -11,6 +11,7 @@ import torch
 from . import _C, _options, _reference, _repro
 from ._devices import Device, device_index, target_for
 from ._fusion import Fusion
+from ._watching import Call, Watcher, watched, watchers
 
 if TYPE_CHECKING:
     from ._distributed.runner import ShardedRunner
@@ -49,7 +50,7 @@ class FusionExecutorCache:
         # Set while a call without options needs nothing but this executor.
         self._plain: _C.Executor | None = None if self._options.dump or self._has_mesh else self._executor
         self._latest = self._executor
-        self._variants = {(self._options.hardware_math, self._options.fma): self._executor}
+        self._variants = {_options.variant_of(self._options): self._executor}
 
     def execute(
         self,
@@ -60,7 +61,7 @@ class FusionExecutorCache:
         _disable_options: Iterable[str] = (),
     ) -> list[torch.Tensor]:
         """Run on tensors and numbers, in the order that they were declared, on torch's current stream."""
-        if self._plain is None or _enable_options or _disable_options:
+        if self._plain is None or watchers or _enable_options or _disable_options:
             return self._run(inputs, device, _enable_options, _disable_options)
         try:
             outputs = self._plain.execute(inputs, None if device is None else device_index(device))
@@ -130,7 +131,7 @@ class FusionExecutorCache:
         will_dump = self._options.dump and self._executor.program_for(inputs, None) is None
         self._scripted(self._executor.prepare, inputs, None, constraints)
         if will_dump:
-            print(self._program_for(inputs, None).dump_text, end="")
+            print(self._program_for(inputs, None)._dump_text, end="")
 
     def _run_on_cpu(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
         # The reference evaluator would pass over a schedule.
@@ -143,6 +144,7 @@ class FusionExecutorCache:
         enable: Iterable[str],
         disable: Iterable[str],
         debug_output: TextIO | None = None,
+        watcher: Watcher | None = None,
     ) -> list[torch.Tensor]:
         on, off = _options.switches(enable or (), disable or ())
         if self._has_mesh:
@@ -150,7 +152,7 @@ class FusionExecutorCache:
                 inputs, device, lambda part, *call: part._run(*call, on, off, debug_output)
             )
         options = _options.switched(self._options, on, off) if on or off else self._options
-        variant = options.hardware_math, options.fma
+        variant = _options.variant_of(options)
         if variant not in self._variants:
             self._variants[variant] = _C.Executor(self._fusion, options)
         self._latest = executor = self._variants[variant]
@@ -158,10 +160,9 @@ class FusionExecutorCache:
 
         index = device_index(device)
         will_dump = options.dump and executor.program_for(inputs, index) is None
-        run = executor.emulate if "emulate" in on or self._is_as_scheduled else executor.execute
-        outputs = self._scripted(run, inputs, index)
-        if outputs is None:
-            return _reference.evaluate(self._fusion, inputs)
+        on |= {"emulate"} if self._is_as_scheduled else set()
+        call = Call(self._fusion, self._id, executor, inputs, index, on, off)
+        outputs = self._scripted(lambda _: watched(call, watcher), inputs)
         if will_dump and (program := executor.program_for(inputs, index)) is not None:
-            print(program.dump_text, end="", file=debug_output)
+            print(program._dump_text, end="", file=debug_output)
         return outputs

@@ -6,8 +6,10 @@ from collections.abc import Hashable, Iterable
 
 from . import _C
 
-ENABLE = ("emulate", "hardware_math", "fma")
-DISABLE = ("hardware_math", "fma")
+#: Fields of Options.
+_FIELDS = ("hardware_math", "fma", "kernel_lineinfo", "kernel_debug")
+ENABLE = ("emulate", *_FIELDS)
+DISABLE = ("nvtx", *_FIELDS)
 
 # Upstream's names, which mean nothing here.
 IGNORED_ENABLE = (
@@ -17,8 +19,6 @@ IGNORED_ENABLE = (
     "host_ir_lowering",
     "id_model",
     "id_model_extra_validation",
-    "kernel_debug",
-    "kernel_lineinfo",
     "warn_register_spill",
 )
 IGNORED_DISABLE = (
@@ -26,7 +26,6 @@ IGNORED_DISABLE = (
     "matmul_expr_eval",
     "multidevice",
     "nvrtc_caching",
-    "nvtx",
     "parallel_compile",
     "parallel_serde",
     "predicate_elimination",
@@ -53,13 +52,18 @@ def switches(enable: Iterable[str], disable: Iterable[str]) -> tuple[frozenset[s
 
 def switched(options: _C.Options, on: frozenset[str], off: frozenset[str]) -> _C.Options:
     changed = _C.Options(options)
-    for name in DISABLE:
+    for name in _FIELDS:
         setattr(changed, name, name in on or (getattr(options, name) and name not in off))
     return changed
+
+
+def variant_of(options: _C.Options) -> tuple[bool, ...]:
+    """All that the switches of a call can change."""
+    return tuple(getattr(options, name) for name in _FIELDS)
 
 
 def sharing_key(options: _C.Options) -> Hashable | None:
     """Equal fusions share an executor if these are equal. None if it is planned or scheduled in a way of its own."""
     if not options.auto_schedule or options.target is not None or options.hints.block_threads or options.hints.steps:
         return None
-    return options.hardware_math, options.fma, frozenset(options.dump)
+    return variant_of(options), frozenset(options.dump)

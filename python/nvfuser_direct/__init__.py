@@ -1,6 +1,6 @@
 """nvFuser's newer Python interface, whose values are the IR's own. It shares its compiler and caches with `nvfuser`."""
 
-from nvfuser import DataType, ParallelType, __version__, _unavailable, compute_tensor_descriptor, stats, version
+from nvfuser import DataType, ParallelType, __version__, compute_tensor_descriptor, stats, version
 from nvfuser._C import (
     CacheOp,
     CompileParams,
@@ -23,9 +23,12 @@ from nvfuser._caches import LRUCache
 from nvfuser._enums import CommunicatorBackend
 from nvfuser._executor_cache import FusionExecutorCache
 from nvfuser._fusion import Fusion, FusionGuard
+from nvfuser._profiles import FusionProfile, KernelProfile
+from nvfuser._profiling import PythonProfiler, get_fusion_profile, reset_profiler
+from nvfuser._unavailable import MatmulParams
 from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
 
-from . import idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils, schedule
+from . import benchmark_utils, idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils, schedule
 from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
 from ._expr_kinds import BroadcastOp, Merge, ReshapeOp, Split, SqueezeOp
 from ._kernel_executor import KernelExecutor
@@ -43,18 +46,22 @@ __all__ = [
     "FusionDefinition",
     "FusionExecutorCache",
     "FusionGuard",
+    "FusionProfile",
     "HeuristicParams",
     "IdMappingMode",
     "IterDomain",
     "KernelExecutor",
+    "KernelProfile",
     "LRUCache",
     "LaunchParams",
     "LoadStoreOpType",
     "LruFusionCache",
+    "MatmulParams",
     "MemoryType",
     "Merge",
     "ParallelType",
     "PointwiseParams",
+    "PythonProfiler",
     "ReductionParams",
     "ReshapeOp",
     "SchedulerType",
@@ -65,10 +72,12 @@ __all__ = [
     "TensorView",
     "Val",
     "__version__",
+    "benchmark_utils",
     "compute_tensor_descriptor",
     "define_scalar",
     "define_tensor",
     "execute_with_dtensors",
+    "get_fusion_profile",
     "get_val_tolerances",
     "idm",
     "multidevice",
@@ -76,6 +85,7 @@ __all__ = [
     "nvfuser_direct_version",
     "ops",
     "pytorch_utils",
+    "reset_profiler",
     "schedule",
     "stats",
     "translate_fusion",
@@ -85,5 +95,3 @@ __all__ = [
 
 # Last, since it takes the names above.
 from . import _C_DIRECT as _C_DIRECT
-
-globals().update(_unavailable.DIRECT)

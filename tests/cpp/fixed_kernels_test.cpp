@@ -18,7 +18,7 @@ class ChoosyDevice final : public Device {
   }
 
  protected:
-  Compiler compiler() const override {
+  Compiler compiler(DebugInfo /*debug*/) const override {
     return {[] { return "a test's"; },
             [](const Source& source, const IsAbandoned&) { return Binary{"compiled " + source.name}; }};
   }

@@ -188,7 +188,8 @@ class MockDriver {
                                              {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR, 65536},
                                              {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 227 << 10},
                                              {CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, 1},
-                                             {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 50 << 20}}
+                                             {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2619000},
+                                             {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 5120}}
         .at(which);
   }
 

@@ -1,0 +1,68 @@
+#include "passes/op_names.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ir/require.h"
+
+namespace nvfuser {
+namespace {
+
+std::string reduction_by(std::string_view combiner) {
+  return std::string(combiner == "add" ? "sum" : combiner == "mul" ? "prod" : combiner.substr(0, 3));
+}
+
+std::string elementwise_name(std::string_view name) {
+  for (const std::string_view variant : {kOutlined, std::string_view("hardware_")}) {
+    if (name.starts_with(variant)) name.remove_prefix(variant.size());
+  }
+  if (name.starts_with("random_")) return name.starts_with("random_uniform") ? "uniform" : "normal";
+  return std::string(name == "fma_minus" || name == "minus_fma" ? "fma" : name);
+}
+
+/// Nearly every kernel has these.
+bool is_commonplace(const std::string& name) {
+  constexpr std::array kNames = {"add", "sub", "mul", "fma", "neg", "where", "eq", "ne", "lt", "le", "gt", "ge"};
+  return std::ranges::count(kNames, name) != 0;
+}
+
+}  // namespace
+
+std::string op_name_of(const Node& node) {
+  switch (node.kind) {
+    case NodeKind::Elementwise:
+      return elementwise_name(node.op->name);
+    case NodeKind::Reduce:
+    case NodeKind::Partial:
+      return reduction_by(node.op->name);
+    case NodeKind::Scan:
+      return "cum" + reduction_by(node.op->name);
+    case NodeKind::Position:
+      return "iota";
+    case NodeKind::View:
+      if (node.operands.size() == 1) return "view";
+      return node.maps.back().coordinates.empty() ? "pad" : "cat";
+    case NodeKind::Library:
+      return node.library->name;
+    default:
+      return std::string(name_of(node));
+  }
+}
+
+std::string kernel_name(std::string_view kind, const Graph& graph, std::vector<NodeId> nodes) {
+  constexpr size_t kMostOps = 5;
+  std::ranges::sort(nodes);
+  std::vector<std::string> ops;
+  for (const NodeId id : nodes) {
+    // Views are left out because they vanish, and kernels that differ in nothing else must keep one text.
+    if (!graph[id].op && graph[id].kind != NodeKind::Gather && graph[id].kind != NodeKind::Scatter) continue;
+    std::string name = op_name_of(graph[id]);
+    if (!name.ends_with("set") && std::ranges::count(ops, name) == 0) ops.push_back(std::move(name));
+  }
+  if (ops.size() > kMostOps && !std::ranges::all_of(ops, is_commonplace)) std::erase_if(ops, is_commonplace);
+  if (ops.empty()) ops.emplace_back("copy");
+  ops.resize(std::min(ops.size(), kMostOps));
+  return fmt::format("nvfuser_{}_{}", kind, fmt::join(ops, "_"));
+}
+
+}  // namespace nvfuser

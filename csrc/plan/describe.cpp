@@ -1,0 +1,33 @@
+#include "ir/require.h"
+#include "plan/plan.h"
+
+namespace nvfuser {
+namespace {
+
+std::string describe(const Tiling& tiling) {
+  return fmt::format("{} threads x {} steps x {} lanes", tiling.threads, tiling.steps, tiling.lanes);
+}
+
+}  // namespace
+
+std::string describe(const Workload& work, const Plan& plan) {
+  if (work.columns == 1) return fmt::format("{} elements, in tiles of {}", work.rows, describe(plan.rows));
+  const size_t passes = work.passes().size();
+  std::string text =
+      fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
+                  work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
+  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
+  text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
+  if (plan.spread != Spread::Block) {
+    text += fmt::format(", each shared by {} blocks of {}", plan.parts,
+                        plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
+  }
+  if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
+  if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
+  if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
+  if (!work.pairs.empty()) text += "; chained reductions are paired online";
+  if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
+  return text;
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,72 @@
+#include "python/program.h"
+
+#include "runtime/explain.h"
+
+namespace nvfuser::python {
+namespace {
+
+using namespace py::literals;
+
+py::tuple as_pair(const Period& period) { return py::make_tuple(period.start, period.end); }
+
+py::dict facts_of(const Program& program) {
+  return py::dict("kernels"_a = program.kernels.size(), "calls"_a = program.calls.size(),
+                  "input_bytes"_a = program.input_bytes, "output_bytes"_a = program.output_bytes,
+                  "bytes_per_second"_a = program.bytes_per_second, "compiling"_a = as_pair(program.compiling));
+}
+
+py::dict facts_of(const Program::Kernel& kernel) {
+  const kir::LaunchShape& launch = kernel.printed.launch;
+  const Binary& binary = kernel.compiled->binary;
+  return py::dict("name"_a = kernel.printed.name, "scheduler"_a = kernel.kind ? format_as(*kernel.kind) : "user",
+                  "grid"_a = launch.grid, "block"_a = std::array<int64_t, 3>{launch.threads, 1, 1},
+                  "cluster"_a = std::array<int64_t, 3>{1, launch.cluster, 1},
+                  "shared_bytes"_a = kernel.printed.shared_bytes, "registers"_a = binary.registers,
+                  "compiling"_a = as_pair(binary.compiling));
+}
+
+py::dict facts_of(const Program& program, const Program::Step& step) {
+  py::dict facts = step.kernel >= 0 ? facts_of(program.kernels[step.kernel])
+                                    : py::dict("name"_a = program.calls[step.call].name,
+                                               "scheduler"_a = format_as(SchedulerType::ExprEval));
+  facts["bytes_read"] = step.bytes.read;
+  facts["bytes_written"] = step.bytes.written;
+  return facts;
+}
+
+}  // namespace
+
+Program::Observer observer_for(py::handle recorder) {
+  return [recorder](const Program& program, const Program::Step& step, bool is_done) {
+    if (is_done) {
+      recorder.attr("after")();
+      return;
+    }
+    if (&step == program.steps.data()) {
+      recorder.attr("begin")(facts_of(program));
+    }
+    recorder.attr("before")(facts_of(program, step));
+  };
+}
+
+void bind_program(py::module_& module) {
+  using Kernel = Program::Kernel;
+  py::class_<Kernel>(module, "Kernel", "One kernel of a program.")
+      .def_property_readonly("name", [](const Kernel& kernel) { return kernel.printed.name; })
+      .def_property_readonly("source", [](const Kernel& kernel) { return kernel.compiled->source; })
+      .def_property_readonly("cubin", [](const Kernel& kernel) { return py::bytes(kernel.compiled->binary.image); })
+      .def_property_readonly("registers", [](const Kernel& kernel) { return kernel.compiled->binary.registers; })
+      .def_property_readonly("spill_bytes", [](const Kernel& kernel) { return kernel.compiled->binary.spill_bytes; })
+      .def_property_readonly("_text", [](const Kernel& kernel) { return kernel.compiled->text; });
+  py::class_<Program, std::shared_ptr<Program>>(
+      module, "Program", "The kernels for one signature. str() explains them, and a notebook draws them.")
+      .def_readonly("kernels", &Program::kernels)
+      .def_readonly("_dump_text", &Program::dump_text)
+      .def("__str__", &explain)
+      .def("to_dot", &draw, "The graph in Graphviz's language, with a cluster for each kernel and shapes on the edges.")
+      .def("_repr_mimebundle_", [](py::handle self, const py::args& /*args*/, const py::kwargs& /*options*/) {
+        return py::module_::import("nvfuser._notebook").attr("shown")(self);
+      });
+}
+
+}  // namespace nvfuser::python

@@ -1,0 +1,67 @@
+"""Letting a script that was written for a GPU run without one, so that its fusions can be explained."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import overrides
+
+
+def _on_cpu(argument: Any) -> Any:
+    if isinstance(argument, torch.device):
+        return "cpu" if argument.type == "cuda" else argument
+    return "cpu" if isinstance(argument, str) and argument.partition(":")[0] == "cuda" else argument
+
+
+class _CudaMeansCpu(overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to or func is torch._C._nn._parse_to:
+            args = [_on_cpu(each) for each in args]
+        if "device" in kwargs:
+            kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _on_cpu(kwargs["device"])
+        return func(*args, **kwargs)
+
+
+def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        mode = overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
+        if not isinstance(mode, _CudaMeansCpu):
+            return function(*args, **kwargs)
+        with overrides._pop_mode_temporarily():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+    """Under a mode Dynamo breaks some graphs, and so would make other fusions."""
+    if model is None:
+        return functools.partial(_compile, original, **options)
+    compiled = original(model, **options)
+    if not isinstance(compiled, torch.nn.Module):
+        return _outside_the_mode(compiled)
+    compiled.forward = _outside_the_mode(compiled.forward)
+    return compiled
+
+
+@contextlib.contextmanager
+def cpu_for_cuda() -> Iterator[None]:
+    # With `emulate`, torch.compile and fuse make fusions of CPU tensors too.
+    with (
+        mock.patch.dict(os.environ, NVFUSER_ENABLE=f"{os.environ.get('NVFUSER_ENABLE', '')},emulate"),
+        mock.patch("torch.compile", functools.partial(_compile, torch.compile)),
+        mock.patch("torch.cuda.synchronize", return_value=None),
+        _CudaMeansCpu(),
+    ):
+        yield

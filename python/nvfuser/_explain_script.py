@@ -1,0 +1,69 @@
+"""Running a script, and explaining each fusion in it the first time that it meets a signature of inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _C, _reference
+from ._cpu_for_cuda import cpu_for_cuda
+from ._devices import target_for
+from ._locks import new_lock
+from ._watching import Call, Proceed, watchers
+
+
+def _described(given: Any) -> str:
+    if isinstance(given, torch.Tensor):
+        layout = "" if given.is_contiguous() else f" with strides {list(given.stride())}"
+        return f"{str(given.dtype).removeprefix('torch.')}{list(given.shape)}{layout}"
+    return f"[{', '.join(map(_described, given))}]" if isinstance(given, list | tuple) else repr(given)
+
+
+@dataclass
+class Explainer:
+    #: By default, the GPU of each call's inputs, or an H100.
+    target: _C.Target | None
+    shows_source: bool
+    drawings: Path | None
+    #: Explanations so far.
+    count: int = 0
+    _seen: set[tuple[Any, ...]] = field(default_factory=set)
+    _lock: Any = field(default_factory=new_lock)
+
+    def run(self, script: Path, arguments: Sequence[str]) -> None:
+        """As `python SCRIPT ARGUMENTS` would."""
+        sys.argv = [str(script), *arguments]
+        sys.path[0] = str(script.resolve().parent)
+        watchers.append(self._watch)
+        with contextlib.nullcontext() if torch.cuda.is_available() else cpu_for_cuda():
+            runpy.run_path(str(script), run_name="__main__")
+
+    def _watch(self, call: Call, proceed: Proceed) -> list[torch.Tensor]:
+        has_gpu = torch.cuda.is_available()
+        with self._lock:
+            self._explain(call, call.device if has_gpu else None)
+        # The reference evaluator is far quicker than the emulator.
+        return proceed() if has_gpu or call.wants_profile else _reference.evaluate(call.fusion, call.inputs)
+
+    def _explain(self, call: Call, device: int | None) -> None:
+        key = call.executor, call.executor.signature_of(call.inputs, device)
+        if key in self._seen:
+            return
+        program = call.executor.compile_for(call.inputs, self.target or target_for(call.inputs))
+        self._seen.add(key)
+        self.count += 1
+        print(f"==== fusion {call.fusion_id}, given {', '.join(map(_described, call.inputs)) or 'nothing'}\n{program}")
+        if self.shows_source:
+            print(*(kernel._text for kernel in program.kernels), sep="\n")
+        if self.drawings:
+            path = self.drawings / f"{self.count}_fusion_{call.fusion_id}.dot"
+            path.write_text(program.to_dot())
+            print(f"Drawn in {path}")
+        print(flush=True)
