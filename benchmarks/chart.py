@@ -1,9 +1,10 @@
-"""A dot chart in SVG of each engine's time over the copy's."""
+"""Charts in SVG of each engine's time over the copy's."""
 
 from __future__ import annotations
 
 import math
 from html import escape
+from statistics import geometric_mean
 
 from .results import OURS, Results
 
@@ -25,14 +26,40 @@ def _dot(x: int, y: int, engine: str) -> str:
     return f'<circle cx="{x}" cy="{y}" r="{4 if engine == OURS else 3}" fill="{_COLOURS[engine]}"/>'
 
 
+def _ratios(results: Results) -> dict[str, dict[str, float]]:
+    return {engine: found for engine in _COLOURS if (found := results.ratios(engine, "copy"))}
+
+
+def _picture(height: int, parts: list[str]) -> str:
+    size = f'width="{_WIDTH}" height="{height}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+
+
+def headline(results: Results) -> str:
+    """A bar for each engine's geometric mean."""
+    labels = {"eager": "PyTorch eager", "inductor": "Inductor", "upstream": "NVIDIA's nvFuser", OURS: "nvfuser"}
+    means = {engine: geometric_mean(found.values()) for engine, found in _ratios(results).items()}
+    left, top, row = 120, 26, 20
+    scale = (_RIGHT - left - 30) / max([1, *means.values()])
+    title = f"Time over that of a plain copy, in {len(results.figures('copy'))} memory-bound cases on {results.gpu}"
+    parts = [_text(8, 16, f"{title}; shorter is faster")]
+    for index, engine in enumerate(sorted(means, key=means.__getitem__)):
+        y, length = top + row * index, round(scale * means[engine])
+        parts += [
+            _text(left - 8, y + 12, labels[engine], "end"),
+            f'<rect x="{left}" y="{y}" width="{length}" height="{row - 4}" fill="{_COLOURS[engine]}"/>',
+            _text(left + length + 6, y + 12, f"{means[engine]:.2f}"),
+        ]
+    return _picture(top + row * len(means) + 4, parts)
+
+
 def chart(results: Results) -> str:
-    ratios = {engine: found for engine in _COLOURS if (found := results.ratios(engine, "copy"))}
+    """A dot for each case and engine."""
+    ratios = _ratios(results)
     names = list(results.figures("copy"))
     bottom = _TOP + _ROW * len(names)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 8}" '
-        'font-family="sans-serif" font-size="11">',
-        '<rect width="100%" height="100%" fill="white"/>',
         _text(8, 16, "GPU time over that of a copy of as many bytes; further left is faster"),
         _text(8, 31, results.setting),
     ]
@@ -45,4 +72,4 @@ def chart(results: Results) -> str:
         y = _TOP + _ROW * index + _ROW // 2
         parts += [_text(_LEFT - 8, y + 4, name, "end"), f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="#eee"/>']
         parts += [_dot(_x(found[name]), y, engine) for engine, found in ratios.items() if name in found]
-    return "\n".join([*parts, "</svg>\n"])
+    return _picture(bottom + 8, parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .chart import chart
+from .chart import chart, headline
 from .results import Results
 from .tables import bars_table, kernel_table, summary_table
 
@@ -21,7 +21,7 @@ def replace_results(page: Path, blocks: list[str]) -> None:
 
 
 def write_page(results: Results, page: Path) -> None:
-    """Write the results, and the chart beside them."""
+    """Write the results, and beside them the chart and the README's."""
     picture = page.with_suffix(".svg")
     blocks = [
         f"Measured on {results.setting}.",
@@ -32,3 +32,4 @@ def write_page(results: Results, page: Path) -> None:
     ]
     replace_results(page, blocks)
     picture.write_text(chart(results), encoding="utf-8")
+    page.with_name("headline.svg").write_text(headline(results), encoding="utf-8")

@@ -1,50 +1,99 @@
-"""The documentation's Python blocks and the examples run."""
+"""Each code block of the README and the manual runs, and prints what the page says. So does each example."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from manual import PAGES, ROOT, blocks_of
 
-ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+import nvfuser
+
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+OUTPUTS = ("text", "cuda")
+IS_THE_CHECKOUTS = Path(nvfuser.__file__).resolve().parent == ROOT / "python" / "nvfuser"
+
+# tests/library builds the first two pages' blocks, and scripts/check-builds the third's.
+BUILT_ELSEWHERE = {"cpp.md": ("cpp", "cmake"), "cpp-fusion.md": ("cpp",), "building.md": ("cmake",)}
 
 
-def code_of(page):
-    """The page with all but its Python blocks blanked, so that a traceback gives the page's line numbers."""
-    lines, inside = [], False
-    for line in page.read_text().splitlines():
-        is_fence = line.startswith("```")
-        lines.append(line if inside and not is_fence else "")
-        if is_fence:
-            inside = line == "```python"
-    return "\n".join(lines)
-
-
-def run_as_reader(script):
-    """In a process of its own, without the switches that the suite sets."""
+def run_as_reader(command, folder):
+    """In a process of its own, without the switches that the suite sets. pip must leave this environment alone."""
     variables = {name: value for name, value in os.environ.items() if name not in ("NVFUSER_ENABLE", "NVFUSER_DISABLE")}
-    result = subprocess.run([sys.executable, script], env=variables, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    search_path = [str(Path(each).resolve()) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    variables |= {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(search_path),
+        "NVFUSER_CACHE_DIR": str(folder / "cache"),
+        "PIP_DRY_RUN": "1",
+    }
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).strip()], ids=lambda page: page.name)
-def test_python_blocks_run(page, tmp_path):
+def python_of(page):
+    """With the page's line numbers, for tracebacks."""
+    script = ""
+    for block in blocks_of(page, "python"):
+        script += "\n" * (block.offset - script.count("\n")) + block.text
+    return script
+
+
+def lacks_a_tool(commands):
+    needs_checkout = "scripts/" in commands and not IS_THE_CHECKOUTS
+    return needs_checkout or ("gdb " in commands and not shutil.which("gdb"))
+
+
+def without_what_varies(text):
+    return re.sub(r"\d+ registers", "some registers", text)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_of(page, "python", "sh")], ids=lambda page: page.name
+)
+def test_blocks_run(page, tmp_path):
+    for name in "scripts", "benchmarks", "python", "pyproject.toml", "CMakeLists.txt", "README.md":
+        (tmp_path / name).symlink_to(ROOT / name)
     script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(code_of(page))
-    run_as_reader(script)
+    script.write_text(python_of(page))
+    printed, is_skipped = run_as_reader([sys.executable, script], tmp_path), False
+    for block in blocks_of(page):
+        if block.language in OUTPUTS and not is_skipped:
+            assert without_what_varies(block.text) in without_what_varies(printed)
+        is_skipped = block.language == "sh" and lacks_a_tool(block.text)
+        if block.language == "sh" and not is_skipped:
+            commands = block.text.replace("scripts/test ", "scripts/test --only includes ")  # the rest is running now
+            printed += run_as_reader(["bash", "-ec", commands], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_is_of_a_kind_that_nothing_runs(page):
+    known = ("python", "sh", *OUTPUTS, *BUILT_ELSEWHERE.get(page.name, ()))
+    assert [block.language for block in blocks_of(page) if block.language not in known] == []
+
+
+def headings_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, heading in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not heading or heading in headings_of(target)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*)\) \|", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-def test_example_runs(example):
-    assert run_as_reader(example)
+def test_example_runs(example, tmp_path):
+    assert run_as_reader([sys.executable, example], tmp_path)

@@ -27,9 +27,8 @@ project(parent LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 add_custom_target(_C)
 {torch}
-add_subdirectory(source nvfuser EXCLUDE_FROM_ALL)
-add_executable(user user.cpp)
-target_link_libraries(user PRIVATE nvfuser_codegen)
+add_executable(my_program user.cpp)
+{from_the_manual}
 """
 USER = """
 #include <nvfuser/fusion.h>
@@ -119,6 +118,8 @@ class Project:
 
     def put_in_a_parent(self, torch):
         """`torch` is the CMake with which the parent finds or builds Torch."""
-        write(self.folder / "CMakeLists.txt", PARENT.format(torch=torch))
+        block = (ROOT / "docs" / "building.md").read_text().partition("```cmake")[2].partition("```")[0]
+        (self.folder / "nvfuser").symlink_to(self.source)
+        write(self.folder / "CMakeLists.txt", PARENT.format(torch=torch, from_the_manual=block))
         write(self.folder / "user.cpp", USER)
         self.source = self.folder

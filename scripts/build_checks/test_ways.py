@@ -147,5 +147,5 @@ def test_as_a_subdirectory(project):
     is_for_cuda = (TORCH / "lib" / "libtorch_cuda.so").exists()
     project.put_in_a_parent("" if is_for_cuda else f"find_package(Torch REQUIRED PATHS {TORCH})")
     project.configure()
-    project.ninja("user")
-    project.run(project.build / "user")
+    project.ninja("my_program")
+    project.run(project.build / "my_program")

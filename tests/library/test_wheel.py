@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from manual import ROOT, blocks_of
 from support import DEVICE
 
-ROOT = Path(__file__).resolve().parents[2]
 COMPILER = os.environ.get("CXX", "c++")
 TORCH_HEADERS = Path(torch.__file__).parent / "include"
 
@@ -38,6 +38,20 @@ with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fused_sinh.sinh(given)
         except RuntimeError as error:
             print(error)
+"""
+
+MANUALS_MAIN = """
+#include <ATen/ATen.h>
+int main() {{
+{statements}
+  const at::Tensor ones = at::ones({{3, 8}});
+  NVF_CHECK(half_sum(ones).equal(at::full({{3}}, 4.0)) && half_sum_by_pairs(ones).equal(half_sum(ones)));
+}}
+"""
+MANUALS_PROJECT = """
+cmake_minimum_required(VERSION 3.18)
+project(manual LANGUAGES CXX)
+add_executable(program main.cpp)
 """
 
 
@@ -111,14 +125,22 @@ def test_headers_stand_alone_without_torch(user):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("standard", ["c++17", "c++20"])
-def test_headers_and_manual_compile(user, standard):
+def test_headers_compile_strictly(user):
     file = including(user, *HEADERS_ON_TORCH, *HEADERS_WITHOUT_TORCH)
-    blocks = re.findall(r"^```cpp\n(.*?)^```", (ROOT / "docs" / "cpp.md").read_text(), re.MULTILINE | re.DOTALL)
-    assert blocks
-    file.write_text(file.read_text() + "".join(blocks))
-    result = check_syntax(user, [file], f"-std={standard}", "-isystem", TORCH_HEADERS)
-    assert result.returncode == 0, result.stderr
+    for standard in "c++17", "c++20":
+        result = check_syntax(user, [file], f"-std={standard}", "-isystem", TORCH_HEADERS)
+        assert result.returncode == 0, result.stderr
+
+
+def test_the_manual_runs(user):
+    def joined(page, language):
+        return "".join(block.text for block in blocks_of(ROOT / "docs" / page, language))
+
+    main = MANUALS_MAIN.format(statements=joined("cpp-fusion.md", "cpp"))
+    (user.folder / "main.cpp").write_text(joined("cpp.md", "cpp") + main)
+    (user.folder / "CMakeLists.txt").write_text(MANUALS_PROJECT + joined("cpp.md", "cmake"))
+    configure(user, user.folder)
+    user.run(build(user, "program"))
 
 
 def test_the_old_string_abi_is_refused(user):
