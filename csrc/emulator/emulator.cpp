@@ -53,7 +53,7 @@ Binary compile(std::vector<std::string> command, const Source& source, bool keep
 
 class Emulator final : public Device {
  public:
-  Emulator() : Device(Argument::kCpu, Target::named("sm_90")) {}
+  Emulator() : Device(Argument::kCpu, Target::usual()) {}
 
   void on_allocation(void* data, const TensorLayout& layout) const override {
     const int64_t bytes = product(layout.sizes) * dataTypeSize(layout.dtype);

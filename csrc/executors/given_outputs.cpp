@@ -14,8 +14,6 @@ void require_shape(size_t position, const Argument& output, DataType dtype, std:
               output.dtype, output.sizes);
 }
 
-bool overlap(const Argument& a, const Argument& b) { return Footprint(a).meets(Footprint(b)) && shares_elements(a, b); }
-
 }  // namespace
 
 GivenOutputs::GivenOutputs(const Program& program, std::span<const Argument> inputs,
@@ -42,11 +40,11 @@ GivenOutputs::GivenOutputs(const Program& program, std::span<const Argument> inp
     }
     NVF_REQUIRE(!overlaps_itself(output), "output {} overlaps itself", i);
     for (size_t other = 0; other < inputs.size(); ++other) {
-      NVF_REQUIRE(!overlap(output, inputs[other]),
+      NVF_REQUIRE(!shares_elements(output, inputs[other]),
                   "output {} overlaps input {}; to write over an input, use aliasOutputToInput", i, other);
     }
     for (size_t other = 0; other < i; ++other)
-      NVF_REQUIRE(!overlap(output, given[other]), "output {} overlaps output {}", i, other);
+      NVF_REQUIRE(!shares_elements(output, given[other]), "output {} overlaps output {}", i, other);
   }
 }
 

@@ -27,6 +27,8 @@ struct Target {
 
   /// The best-known GPU of an architecture such as "sm_90".
   static Target named(std::string_view name);
+  /// What is planned for where no GPU says otherwise: an H100.
+  static Target usual() { return named("sm_90"); }
 };
 
 }  // namespace nvfuser

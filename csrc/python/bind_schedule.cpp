@@ -46,7 +46,7 @@ auto left_out(const char* message) {
 
 void parallelize(IterDomain& axis, ParallelType type) {
   NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk && type != ParallelType::Stream,
-              "parallelize: ParallelType.{} is not available yet", kParallelTypes.at(static_cast<size_t>(type)));
+              "parallelize: ParallelType.{} is not available", kParallelTypes.at(static_cast<size_t>(type)));
   axis.parallelize(type);
 }
 

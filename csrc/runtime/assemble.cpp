@@ -37,10 +37,10 @@ Program::Slot Assembler::slot_of(NodeId id) {
   return entry->second;
 }
 
-void Assembler::add_kernel(const Segment& segment, Program::Kernel made, int64_t bytes_read_again) {
+void Assembler::add_kernel(const Segment& segment, Program::Kernel made) {
   Program::Step& step = program_.steps.emplace_back(Program::Step{.kernel = static_cast<int>(program_.kernels.size())});
   step.bytes = ledger_.enter(segment);
-  step.bytes.read_again = bytes_read_again;
+  step.bytes.read_again = made.bytes_read_again;
   Program::Kernel& kernel = program_.kernels.emplace_back(std::move(made));
   for (kir::Parameter& parameter : kernel.printed.parameters) {
     if (parameter.kind != kir::Parameter::Kind::Tensor) continue;

@@ -12,7 +12,7 @@ class Assembler {
  public:
   Assembler(const Graph& graph, const std::vector<bool>& is_stored, size_t argument_count);
 
-  void add_kernel(const Segment& segment, Program::Kernel made, int64_t bytes_read_again = 0);
+  void add_kernel(const Segment& segment, Program::Kernel made);
   void add_library_call(const Segment& segment);
   Program finish() &&;
 

@@ -13,7 +13,7 @@ std::unordered_map<TensorView*, std::pair<std::vector<int64_t>, std::vector<int6
   if (std::ranges::count(tensors, MemoryType::Shared, &TensorView::getMemoryType) == 0) return {};
   ScheduledFusion scheduled;
   stand_in_arguments("bankConflictInfo", *this, [&](std::span<const Argument> arguments) {
-    scheduled = read_schedule(*this, arguments, Target::named("sm_90"));
+    scheduled = read_schedule(*this, arguments, Target::usual());
   });
   std::map<int64_t, kir::ConflictWays> by_name;
   for (const auto& step : scheduled.steps) {

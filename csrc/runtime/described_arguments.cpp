@@ -11,10 +11,9 @@ DescribedArguments::DescribedArguments(const KernelArgumentHolder& holder, std::
       values_.push_back({.scalar = argument.number()});
       continue;
     }
-    host_ = argument.host();
     TensorDescription tensor;
     try {
-      tensor = host_->describe(argument.handle());
+      tensor = argument.host()->describe(argument.handle());
     } catch (const Error& refusal) {
       fail("{} {}: {}", role, values_.size(), refusal.what());
     }

@@ -12,13 +12,10 @@ class DescribedArguments {
   explicit DescribedArguments(const KernelArgumentHolder& holder, std::string_view role = "input");
 
   std::span<const Argument> values() const { return values_; }
-  /// The owner of the tensors; null if there are none.
-  TensorHost* host() const { return host_; }
 
  private:
   std::vector<Argument> values_;
   std::vector<HostTensor> copies_;
-  TensorHost* host_ = nullptr;
 };
 
 }  // namespace nvfuser

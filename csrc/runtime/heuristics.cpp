@@ -4,6 +4,7 @@
 
 #include "ir/require.h"
 #include "runtime/gpu.h"
+#include "runtime/kernel_writer.h"
 
 namespace nvfuser {
 namespace {
@@ -18,7 +19,7 @@ struct AppliedScheduler {
 
 Target target_for(const Options& options, int device) {
   if (options.target) return *options.target;
-  return device == Argument::kCpu ? Target::named("sm_90") : gpu(device).target();
+  return device == Argument::kCpu ? Target::usual() : gpu(device).target();
 }
 
 bool resizes(const Expr* expr) {
@@ -183,7 +184,9 @@ std::unique_ptr<HeuristicParams> Schedulers::propose(SchedulerType type) const {
   auto params = std::make_unique<HeuristicParams>(type);
   if (work_) {
     Workload work = *work_;
-    const auto [plan, printed] = plan_kernel(outline_.graph, work, target_, hints_);
+    const Options quiet;
+    Dump dump(quiet);
+    const auto [plan, printed] = KernelWriter{outline_.graph, target_, quiet.compile_params, dump}.fitted(work, hints_);
     params = params_of(type, outline_.graph, work, plan);
     params->lparams = sizes_of(printed.launch);
   }

@@ -3,7 +3,7 @@
 // Between the planner and the built-in schedulers: its plans as their parameters, and their parameters as its edits.
 
 #include "runtime/all_schedulers.h"
-#include "runtime/compile.h"
+#include "runtime/pipeline.h"
 
 namespace nvfuser {
 

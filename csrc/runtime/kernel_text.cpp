@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include "runtime/compile.h"
 #include "runtime/heuristics.h"
 #include "runtime/stand_ins.h"
 
@@ -13,7 +14,7 @@ std::string kernel_text(const Fusion& fusion, const CompileParams& compile_param
   if (is_scheduled(fusion)) options = options_as_scheduled(fusion, options);
   Program program;
   stand_in_arguments("printKernel", fusion, [&](std::span<const Argument> arguments) {
-    program = draft(fusion, arguments, options, Target::named("sm_90"));
+    program = draft(fusion, arguments, options, Target::usual());
   });
   std::string text;
   for (const Program::Kernel& kernel : program.kernels) text += (text.empty() ? "" : "\n") + kernel.printed.text;

@@ -23,6 +23,7 @@ struct Program {
     std::string description;
     /// The built-in scheduler that names its kind, if one does. Absent if it is scheduled by hand.
     std::optional<SchedulerType> kind;
+    int64_t bytes_read_again = 0;
     std::shared_ptr<const CompiledKernel> compiled;
     Slot workspace = -1;
   };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/compile.h"
 #include "runtime/described_arguments.h"
+#include "runtime/pipeline.h"
 
 namespace nvfuser {
 namespace {

@@ -41,7 +41,7 @@ std::vector<Run> runs_of(const Node& node) {
 
 }  // namespace
 
-std::optional<WriteBack> fixed_write_back(const Graph& graph, const Segment& segment, const Target& target) {
+std::optional<Program::Kernel> fixed_write_back(const Graph& graph, const Segment& segment, const Target& target) {
   using Kind = kir::Parameter::Kind;
   constexpr int64_t kVector = Node::kVectorBytes;
   const NodeId copy = segment.anchors[0].node;
@@ -78,8 +78,9 @@ std::optional<WriteBack> fixed_write_back(const Graph& graph, const Segment& seg
                                runs[1].stride_bytes, runs[2].stride_bytes, runs[3].stride_bytes}) {
     printed.parameters.push_back({.kind = Kind::Fixed, .fixed = kir::encode(number, DataType::Int)});
   }
-  return WriteBack{std::move(printed),
-                   fmt::format("{} elements, written back {} bytes at a time", to.elements(), unit)};
+  return Program::Kernel{std::move(printed),
+                         fmt::format("{} elements, written back {} bytes at a time", to.elements(), unit),
+                         SchedulerType::PointWise};
 }
 
 }  // namespace nvfuser

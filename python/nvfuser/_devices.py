@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from . import _C
-from ._record import leaves
+from ._record import flattened, leaves
 
 Device: TypeAlias = int | str | torch.device | None
 
@@ -28,7 +28,7 @@ def device_index(device: Device) -> int | None:
 
 def device_of_run(fusion: _C.Fusion, inputs: Sequence[Any], device: Device) -> torch.device:
     """Where `execute` would run, given inputs that fit."""
-    for value, given in zip(fusion.inputs(), leaves(inputs, object), strict=True):
+    for value, given in zip(fusion.inputs(), flattened(inputs), strict=True):
         if isinstance(value, _C.TensorView) and not value.is_cpu_scalar():
             return torch.device(given.device)
     index = device_index(device)

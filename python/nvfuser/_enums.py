@@ -1,4 +1,4 @@
-"""The enums of features that the core has no use for yet."""
+"""An enum of upstream's that the core has no use for."""
 
 from enum import Enum
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -61,6 +61,13 @@ def leaves(nested: Any, kind: type) -> Iterator[Any]:
             yield from leaves(item, kind)
     elif isinstance(nested, kind):
         yield nested
+
+
+def flattened(inputs: Sequence[Any]) -> list[Any]:
+    """A call's inputs as the core binds them: lists among them are opened, one level deep."""
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs must be a list or a tuple, but got {type(inputs).__name__}")
+    return [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
 
 
 def _value_of(item: Any) -> Any:

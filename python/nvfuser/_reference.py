@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _C, _library, _random
 from ._devices import CPU
 from ._dtypes import NUMBER_TYPES, TO_TORCH
+from ._record import flattened
 from ._reference_ops import compute, convert
 from ._reference_partials import with_logical_axes
 
@@ -110,7 +111,7 @@ def evaluate(
     observe: Observer | None = None,
 ) -> list[Tensor]:
     """Run a fusion on inputs that the core has checked, on their GPU if any, else on `default_device` or the CPU."""
-    arguments = [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
+    arguments = flattened(inputs)
     device = next(
         (each.device for each in arguments if isinstance(each, Tensor) and not each.is_cpu),
         default_device or torch.device("cpu"),

@@ -12,7 +12,6 @@ from typing import Any
 from . import _C
 from ._fusion import Fusion, declares_input
 from ._record import Call, Named, Ref, identity
-from ._validation import sizes_at_run_time
 
 
 def input_refs(fusion: Fusion) -> list[Ref]:
@@ -54,7 +53,8 @@ def segments(fusion: Fusion, options: _C.Options, inputs: Sequence[Any]) -> list
     by_name = {value.name(): ref for ref, value in tensors.items() if value.definition() is not None}
     stored = [[by_name.pop(name) for name in names if name in by_name] for names in partition]
     cuts = [ref for refs in stored for ref in refs]
-    sizes = dict(zip(cuts, sizes_at_run_time(fusion, [tensors[ref] for ref in cuts], inputs), strict=True))
+    sizes_by_name = _C.sizes_of_tensors(fusion, inputs)
+    sizes = {ref: sizes_by_name[tensors[ref].name()] for ref in cuts}
 
     made = []
     available: set[Ref] = set()

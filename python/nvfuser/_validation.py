@@ -13,16 +13,12 @@ from ._C import TensorView, Val
 from ._devices import Device, device_of_run
 from ._dtypes import TO_TORCH
 from ._error_scales import ErrorScales
-from ._record import identity, leaves
+from ._record import flattened, identity
 
 # The error allowed in a short chain of ops, by the narrowest type along it.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _FLOAT8_TOLERANCE = 0.25
 _SUMMING_OPS = {"sum", "prod", "cumsum", "cumprod", "matmul", "linear", "grouped_mm", "scaled_mm"}
-
-
-def _flattened(inputs: Sequence[Any]) -> list[Any]:
-    return list(leaves(inputs, object))
 
 
 def _evaluated_aside(
@@ -36,26 +32,13 @@ def _evaluated_aside(
 
 def _with_copies_of_written(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[Any]:
     written = {identity(target) for _, target in fusion.updates()}
-    given = zip(fusion.inputs(), _flattened(inputs), strict=True)
+    given = zip(fusion.inputs(), flattened(inputs), strict=True)
     return [each.detach().clone() if identity(value) in written else each for value, each in given]
 
 
 def check_inputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> None:
     """The reference evaluator takes its inputs on trust, so let the core look at them first."""
     _C.Executor(fusion, _C.Options()).partition(inputs)
-
-
-def sizes_at_run_time(fusion: _C.Fusion, tensors: Sequence[Val], inputs: Sequence[Any]) -> list[list[int]]:
-    """The sizes of tensors of `fusion`, given these inputs. Nothing is written, and no random state is used up."""
-    if not tensors:
-        return []
-    probe = _C.Fusion(fusion)
-    twins = {value.name(): value for value in probe.vals() if isinstance(value, TensorView)}
-    shapes = [twins[tensor.name()].shape() for tensor in tensors]
-    for size in leaves(shapes, Val):
-        probe.add_output(size)
-    sizes = iter(_evaluated_aside(probe, _with_copies_of_written(fusion, inputs), None)[len(fusion.outputs()) :])
-    return [[int(next(sizes)) for _ in shape] for shape in shapes]
 
 
 def _terms_per_result(expr: _C.Expr, operand_sizes: list[int]) -> int:
@@ -134,7 +117,7 @@ class Expectation:
         self._written: list[tuple[int, torch.Tensor, torch.Tensor]] = []
         checked = list(fusion.outputs())
         if outputs is None:
-            given, copies = _flattened(inputs), _with_copies_of_written(fusion, inputs)
+            given, copies = flattened(inputs), _with_copies_of_written(fusion, inputs)
             # Cloned, because a view of an input would follow what the run writes.
             outputs = [output.clone() for output in _evaluated_aside(fusion, copies, device)]
             positions = {identity(value): position for position, value in enumerate(fusion.inputs())}

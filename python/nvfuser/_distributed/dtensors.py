@@ -14,10 +14,11 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from .._executor_cache import FusionExecutorCache
 from .._meshes import DeviceMesh
+from .._record import flattened
 from .groups import require_ascending
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard
 from .plans import Result, Whole
-from .runner import ShardedRunner, flattened
+from .runner import ShardedRunner
 
 _PARTIAL_OPS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "min": "min"}
 

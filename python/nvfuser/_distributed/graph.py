@@ -54,7 +54,7 @@ class Op:
 
     def arguments(self) -> list[Any]:
         """Of a library call: its operands, with None for each that is left out."""
-        return _library._arguments([*self.operands[:-1], self.operands[-1].number])
+        return _library.spread_arguments([*self.operands[:-1], self.operands[-1].number])
 
 
 @dataclass
@@ -83,7 +83,7 @@ def _split_operands(expr: _C.Expr) -> tuple[list[_C.Val], list[_C.Val]]:
 
 def _dropout_and_causality(expr: _C.Expr) -> list[_C.Val]:
     *given, present = _split_operands(expr)[0]
-    return [each for each in _library._arguments([*given, present.value()])[4:6] if each is not None]
+    return [each for each in _library.spread_arguments([*given, present.value()])[4:6] if each is not None]
 
 
 def deciding_scalars(fusion: _C.Fusion) -> set[tuple[bool, int]]:

@@ -15,7 +15,7 @@ from .. import _C
 from .._devices import Device, device_of_run
 from .._fusion import Fusion
 from .._meshes import Sharding
-from .._record import identity, literal
+from .._record import flattened, identity, literal
 from .collectives import gather_numbers
 from .graph import cpu_scalars, deciding_scalars
 from .groups import place_in, require_ascending
@@ -24,12 +24,6 @@ from .pins import read_pins, without_mesh
 from .plans import Execute, Plan, Whole, make_plan
 
 _PLANS_KEPT = 256
-
-
-def flattened(inputs: Sequence[Any]) -> list[Any]:
-    if not isinstance(inputs, list | tuple):
-        raise TypeError(f"inputs must be a list or a tuple, but got {type(inputs).__name__}")
-    return [item for each in inputs for item in (each if isinstance(each, list | tuple) else [each])]
 
 
 class ShardedRunner:

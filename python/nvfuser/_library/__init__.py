@@ -13,8 +13,6 @@ from . import attention, products
 
 Layout: TypeAlias = tuple[Sequence[int], Sequence[int] | None, torch.dtype]
 
-_ALIGNMENT = 16
-
 
 def _argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
     return torch.argsort(x, dim=dim, descending=descending, stable=stable)
@@ -37,7 +35,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
 _TAKE_DTYPE = ("grouped_mm", "scaled_mm")
 
 
-def _arguments(operands: Sequence[Any]) -> list[Any]:
+def spread_arguments(operands: Sequence[Any]) -> list[Any]:
     """The last operand has a bit set for each argument that is not None. Trailing ones take their defaults."""
     given, present = iter(operands), operands[-1]
     return [next(given) if present >> position & 1 else None for position in range(present.bit_length())]
@@ -49,7 +47,7 @@ def _laid_out(name: str, result: Tensor, layout: Layout) -> Tensor:
         raise RuntimeError(f"{name}: the operands' shapes give {list(result.shape)}, where {list(sizes)} was expected")
     if strides is None:
         return result.to(dtype)
-    if result.dtype == dtype and result.data_ptr() % _ALIGNMENT == 0:
+    if result.dtype == dtype and result.data_ptr() % products.ALIGNMENT == 0:
         if result.stride() == tuple(strides):
             return result
         if all(size == 1 or own == wanted for size, own, wanted in zip(sizes, result.stride(), strides, strict=True)):
@@ -63,7 +61,7 @@ def call(name: str, operands: Sequence[Any], layouts: Sequence[Layout]) -> list[
     options = {"dtype": layouts[0][2]} if name in _TAKE_DTYPE else {}
     with torch.no_grad(), torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext():
         try:
-            results = FUNCTIONS[name](*_arguments(operands), **options)
+            results = FUNCTIONS[name](*spread_arguments(operands), **options)
         except RuntimeError as error:
             if type(error) is not RuntimeError:  # callers catch running out of memory by its class
                 raise

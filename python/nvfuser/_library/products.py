@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,12 +28,12 @@ def _is_aligned(x: Tensor) -> bool:
         x.numel() > 0
         and x.stride(inner) == 1
         and x.stride(outer) >= x.shape[inner]
-        and all(each % _ALIGNMENT == 0 for each in (x.data_ptr(), *(step * x.itemsize for step in steps)))
+        and all(each % ALIGNMENT == 0 for each in (x.data_ptr(), *(step * x.itemsize for step in steps)))
     )
 
 
 def _row_major(x: Tensor) -> Tensor:
-    is_ready = x.is_contiguous() and x.data_ptr() % _ALIGNMENT == 0
+    is_ready = x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -42,7 +42,7 @@ def _suits_float8_kernels(a: Tensor, b: Tensor) -> bool:
     return (
         dtypes in ({torch.float8_e4m3fn}, {torch.float8_e4m3fn, torch.float8_e5m2})
         and a.numel() * b.numel() > 0
-        and all(size % _ALIGNMENT == 0 for size in b.shape[-2:])
+        and all(size % ALIGNMENT == 0 for size in b.shape[-2:])
     )
 
 
