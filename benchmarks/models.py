@@ -1,4 +1,4 @@
-"""Time training steps of whole models beside Inductor. A whole run also rewrites the results in docs/models.md."""
+"""Time training steps of whole models beside Inductor. A whole run rewrites them in docs/performance.md."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def main() -> None:
     add("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     add("--out", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR", help="where models.json goes")
     add("--report", type=Path, metavar="DIR", help="measure nothing, and write the page from DIR/models.json")
-    add("--page", type=Path, default=ROOT / "docs" / "models.md", help="the page to write")
+    add("--page", type=Path, default=ROOT / "docs" / "performance.md", help="the page to write")
     add("--small", action="store_true", help="tiny models, to try the benchmark itself; needs no GPU")
     options = parser.parse_args()
     saved = (options.report or options.out) / "models.json"
@@ -81,7 +81,7 @@ def main() -> None:
     blocks = _blocks(json.loads(saved.read_text()))
     print(*blocks, sep="\n\n")
     if options.report or (options.models == MODELS and options.backends == BACKENDS and not options.small):
-        replace_results(options.page, blocks)
+        replace_results(options.page, "benchmarks.models", blocks)
 
 
 if __name__ == "__main__":

@@ -8,15 +8,16 @@ from .chart import chart, headline
 from .results import Results
 from .tables import bars_table, kernel_table, summary_table
 
-START, END = "<!-- results: written by python -m benchmarks -->", "<!-- end of results -->"
+END = "<!-- end of results -->"
 
 
-def replace_results(page: Path, blocks: list[str]) -> None:
-    """Replace what lies between the page's markers."""
-    before, start, rest = page.read_text(encoding="utf-8").partition(START)
+def replace_results(page: Path, module: str, blocks: list[str]) -> None:
+    """Replace what lies between the page's markers for the results of `python -m module`."""
+    start = f"<!-- results: written by python -m {module} -->"
+    before, _, rest = page.read_text(encoding="utf-8").partition(start)
     _, end, after = rest.partition(END)
     if not end:
-        raise ValueError(f"{page} lacks the lines {START} and {END}")
+        raise ValueError(f"{page} lacks the lines {start} and {END}")
     page.write_text("\n\n".join([before + start, *blocks, end + after]), encoding="utf-8")
 
 
@@ -30,6 +31,6 @@ def write_page(results: Results, page: Path) -> None:
         f"![Each engine's GPU time over the copy's, for each case]({picture.name})",
         kernel_table(results),
     ]
-    replace_results(page, blocks)
+    replace_results(page, "benchmarks", blocks)
     picture.write_text(chart(results), encoding="utf-8")
     page.with_name("headline.svg").write_text(headline(results), encoding="utf-8")

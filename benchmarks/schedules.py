@@ -68,7 +68,8 @@ def main() -> int:
     print(results)
     if options.small:
         return 0
-    replace_results(options.page, [f"Measured on {torch.cuda.get_device_name()}, torch {torch.__version__}.", results])
+    setting = f"Measured on {torch.cuda.get_device_name()}, torch {torch.__version__}."
+    replace_results(options.page, "benchmarks.schedules", [setting, results])
     return max(ratios) > BAR
 
 

@@ -47,7 +47,7 @@ def test_the_pytorch_form_runs_as_kernels(engine):
 
 
 def test_models_are_measured_and_reported(tmp_path):
-    page = tmp_path / "models.md"
+    page = tmp_path / "performance.md"
     page.write_bytes((ROOT / "docs" / page.name).read_bytes())
     run = benchmark(
         "--small", "--models", "llama", "--backends", "nvfuser", "--out", tmp_path, module="benchmarks.models"
