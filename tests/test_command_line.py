@@ -23,7 +23,7 @@ def test_a_repro_from_a_gpu_is_explained_anywhere(tmp_path):
     x = torch.empty(64, 100).t()
     script = tmp_path / "repro.py"
     repro = define(lambda ops, x, scale: ops.sum(ops.mul(x, scale), [1]), [x, 0.5]).repro_script_for([x, 0.5])
-    again = "fd.execute(inputs, device='cuda:0')\nimport sys\nprint(sys.argv[1:])\nsys.exit(3)"
+    again = "fd.execute(inputs, device='cuda:0', profile=True)\nimport sys\nprint(sys.argv[1:])\nsys.exit(3)"
     script.write_text(repro.replace("'cpu'", "'cuda:0'") + again)
     finished = command("explain", "--target", "sm_80", "--source", "--draw", tmp_path / "new", script, "--source", "x")
     assert finished.returncode == 3, finished.stderr
@@ -46,6 +46,10 @@ def test_a_models_fusions_are_explained_without_graph_breaks(tmp_path):
             def forward(self, x):
                 return (x * self.bias).unflatten(1, (2, 4)).erf()
 
+        torch.cuda.set_device(0)
+        torch.set_default_device("cuda")
+        torch.ones(1).to(0)
+        torch.set_default_device(None)
         model = torch.compile(Model(WIDTH, WIDTH).to("cuda"), backend="nvfuser", fullgraph=True)
         for _ in range(2):
             x = torch.randn(3, WIDTH).cuda()

@@ -48,6 +48,15 @@ def test_a_kernel_is_explained_whole():
     )
 
 
+def halves_swapped(ops, x):
+    return ops.cat([ops.neg(ops.slice(x, [0, 64], [1000, 128])), ops.slice(x, [0, 0], [1000, 64])], 1)
+
+
+def test_a_library_call_claims_no_time():
+    (step,) = steps_of(compiled(lambda ops, x, w: ops.matmul(x, w), meta(100, 200), meta(200, 50)))
+    assert step == "0: matmul, a library call\n  takes 120 kB and gives 20 kB; torch may move more"
+
+
 def test_the_time_is_the_targets():
     assert "takes 25 us at 320 GB/s" in str(compiled(lambda ops, x: ops.neg(x), meta(1000, 1000), target="sm_75"))
 
@@ -62,9 +71,11 @@ def test_the_time_is_the_targets():
         (lambda ops, x: ops.sum(x, [1]), [meta(1000, 500)], "reads 2 MB, writes 4 kB"),
         (lambda ops, x: ops.pad(x, [0, 900]), [meta(10, 100)], "reads 4 kB, writes 40 kB"),
         (lambda ops, x, i: ops.index_select(x, i, 0), [meta(10**5, 98), meta(10, dtype=torch.int64)], "reads 4 kB,"),
-        (lambda ops, x, w: ops.matmul(x, w), [meta(100, 200), meta(200, 50)], "reads 120 kB, writes 20 kB"),
+        (lambda ops, x: ops.pad(ops.slice(x, [0], [1000]), [0, 99_000]), [meta(100_000)], "reads 4 kB,"),
+        (halves_swapped, [meta(1000, 384)], "reads 512 kB,"),
+        (lambda ops, x: ops.sum(x, [1]), [meta(10_000).unfold(0, 100, 1)], "reads 40 kB,"),
     ],
-    ids=["slice", "expanded", "cast", "twice", "sum", "pad", "lookup", "matmul"],
+    ids=["slice", "expanded", "cast", "twice", "sum", "pad", "lookup", "padded_slice", "halves", "overlapping"],
 )
 def test_bytes_are_those_touched(body, inputs, words):
     (step,) = steps_of(compiled(body, *inputs))
@@ -76,6 +87,10 @@ def test_bytes_are_those_touched(body, inputs, words):
 def test_waste_shows_against_the_fewest():
     cut = compiled(lambda ops, x: ops.exp(ops.segment_set(ops.sin(x))), meta(250_000))
     assert "moves 4 MB (reads 2 MB, writes 2 MB), where the fewest possible is 2 MB" in steps_of(cut)[-1]
+    twice = compiled(
+        lambda ops, x: (ops.sum(s := ops.slice(x, [0, 0], [100, 100]), [0]), ops.sum(s, [1])), meta(999, 999)
+    )
+    assert "moves 80.8 kB (reads 80 kB, writes 800 B), where the fewest possible is 40.8 kB" in steps_of(twice)[-1]
     streamed = compiled(lambda ops, x: ops.softmax(x, 1), meta(250, 10**7))
     assert re.search(
         r"reads 10 GB and 9\.\d+ GB again, writes 10 GB\), where the fewest possible is 20 GB", str(streamed)
@@ -149,6 +164,9 @@ def test_a_name_says_what_its_kernel_holds():
 
     assert names(lambda ops, x: ops.silu(x), meta(64, dtype=torch.bfloat16)) == ["nvfuser_pointwise_silu"]
     assert names(lambda ops, x: ops.cast(x, DataType.Half), meta(64)) == ["nvfuser_pointwise_copy"]
+    assert names(lambda ops, x: ops.cat([x, x]), meta(64)) == ["nvfuser_pointwise_cat"]
+    assert names(lambda ops, x: ops.mul(x, ops.rand_like(x)), meta(64)) == ["nvfuser_pointwise_uniform_mul"]
+    assert names(lambda ops, x: ops.add(x, x), meta(64, dtype=torch.int32)) == ["nvfuser_pointwise_add"]
     assert names(lambda ops, x: ops.cumsum(x, 0), meta(64)) == ["nvfuser_scan_cumsum"]
     assert names(lambda ops, x: ops.min(ops.abs(x), [0]), meta(64)) == ["nvfuser_reduction_abs_min"]
     assert names(lambda ops, x: ops.softmax(x, 0), meta(64)) == ["nvfuser_normalization_max_exp_sum_reciprocal"]

@@ -230,7 +230,9 @@ def test_crowded_column_totals_get_no_more_blocks_than_the_gpu_holds(columns):
 
     inputs = [torch.empty(16384, columns, dtype=torch.bfloat16, device="meta")] * 4
     plan = str(define(body, inputs).compile_for(inputs))
-    blocks, threads, registers = map(int, re.search(r"grid (\d+) .* (\d+) threads, .* (\d+) registers", plan).groups())
+    blocks, threads, registers = map(
+        int, re.search(r"grid (\d+) .* (\d+) threads in a block, .* (\d+) registers", plan).groups()
+    )
     assert "partial column totals" in plan
     assert blocks <= 132 * (65536 // (threads * registers))
 

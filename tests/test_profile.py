@@ -143,6 +143,8 @@ def test_the_timer_advances_by_kernel_time():
     run(lambda ops, x: ops.neg(x), [sample(8)])
     seconds = timer()
     timer.cleanup()
+    FusionProfileTimer()()
+    assert nvfuser._watching.watchers == []
     assert seconds == nvfuser_direct.get_fusion_profile().kernel_time_ms / 1e3 > 0
 
 
@@ -228,7 +230,9 @@ fd.compile_for([torch.empty(8)])
     variables = os.environ | {"NVFUSER_CACHE_DIR": str(tmp_path), "TERM": "xterm"}
     subprocess.run([sys.executable, "-c", script], stderr=theirs, env=variables, check=True)
     os.write(theirs, b"$")
-    shown = os.read(ours, 1 << 16).decode()
+    shown = ""
+    while not shown.endswith("$"):
+        shown += os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
     erased = r"\r\x1b\[K"

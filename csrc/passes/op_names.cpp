@@ -16,6 +16,7 @@ std::string elementwise_name(std::string_view name) {
   for (const std::string_view variant : {kOutlined, std::string_view("hardware_")}) {
     if (name.starts_with(variant)) name.remove_prefix(variant.size());
   }
+  if (name == "set" || name == "segment_set") return "copy";
   if (name.starts_with("random_")) return name.starts_with("random_uniform") ? "uniform" : "normal";
   return std::string(name == "fma_minus" || name == "minus_fma" ? "fma" : name);
 }
@@ -53,11 +54,17 @@ std::string kernel_name(std::string_view kind, const Graph& graph, std::vector<N
   constexpr size_t kMostOps = 5;
   std::ranges::sort(nodes);
   std::vector<std::string> ops;
-  for (const NodeId id : nodes) {
-    // Views are left out because they vanish, and kernels that differ in nothing else must keep one text.
-    if (!graph[id].op && graph[id].kind != NodeKind::Gather && graph[id].kind != NodeKind::Scatter) continue;
-    std::string name = op_name_of(graph[id]);
-    if (!name.ends_with("set") && std::ranges::count(ops, name) == 0) ops.push_back(std::move(name));
+  // Arithmetic on integers is usually for indices, so it names a kernel only if nothing else does.
+  for (const bool takes_all : {false, true}) {
+    for (const NodeId id : nodes) {
+      const Node& node = graph[id];
+      if (node.kind < NodeKind::Position || node.kind == NodeKind::Cast) continue;
+      std::string name = op_name_of(node);
+      const bool is_indexing = kindOf(node.dtype) <= TypeKind::Integer && (is_commonplace(name) || name == "iota");
+      if (name != "copy" && name != "view" && (takes_all || !is_indexing) && std::ranges::count(ops, name) == 0)
+        ops.push_back(std::move(name));
+    }
+    if (!ops.empty()) break;
   }
   if (ops.size() > kMostOps && !std::ranges::all_of(ops, is_commonplace)) std::erase_if(ops, is_commonplace);
   if (ops.empty()) ops.emplace_back("copy");

@@ -52,6 +52,8 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
     return fmt::format("it reads elements of that one's {}{} that other threads compute", graph[*passed].dtype,
                        graph[*passed].shape);
   }
+  if (space_of(first) == space_of(second))
+    return fmt::format("both have the axes {}, but walk the tensor that they share in different ways", space_of(first));
   return fmt::format("its axes {} cannot be laid over that one's {}", space_of(second), space_of(first));
 }
 

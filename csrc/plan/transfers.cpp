@@ -20,18 +20,38 @@ double positions_of(const Index& offset) {
   return count;
 }
 
+int64_t distinct_elements(const Node& node) {
+  if (node.kind != NodeKind::Input || node.elements() == 0) return node.elements();
+  int64_t count = 1;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < node.shape.size(); ++axis) {
+    if (node.strides[axis] != 0) count *= node.shape[axis];
+    span += (node.shape[axis] - 1) * node.strides[axis];
+  }
+  return std::min(count, span);
+}
+
 }  // namespace
 
-int64_t distinct_bytes(const Node& node) {
-  int64_t bytes = dataTypeSize(node.dtype);
-  for (size_t axis = 0; axis < node.shape.size(); ++axis) {
-    const bool repeats = axis < node.strides.size() && node.strides[axis] == 0;
-    bytes *= repeats ? std::min<int64_t>(node.shape[axis], 1) : node.shape[axis];
+std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>& is_stored) {
+  std::vector<int64_t> elements(graph.size());
+  std::vector<int64_t> bytes(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    const bool takes_all = node.kind >= NodeKind::Reduce;
+    const bool is_whole = takes_all || (is_stored[id] && node.kind != NodeKind::Input);
+    const int64_t own = is_whole ? node.elements() : std::min(elements[id], distinct_elements(node));
+    bytes[id] = own * dataTypeSize(node.dtype);
+    for (const NodeId operand : node.operands) {
+      const int64_t left = graph[operand].elements() - elements[operand];
+      elements[operand] += takes_all ? left : std::min(own, left);
+    }
   }
   return bytes;
 }
 
-std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored) {
+std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored,
+                                   std::span<const int64_t> in_reach) {
   const NodeId first = segment.anchors[0].node;
   const bool is_call = segment.is_library_call(graph);
   double iterations = segment.axes.empty() ? std::numeric_limits<double>::infinity() : 1;
@@ -52,7 +72,7 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
     auto same = std::ranges::find_if(transfers, is_same);
     if (same == transfers.end()) same = transfers.insert(same, {id, 0, is_write});
     const double bytes = static_cast<double>(same->bytes) + elements * static_cast<double>(dataTypeSize(node.dtype));
-    same->bytes = std::llround(std::min(bytes, static_cast<double>(distinct_bytes(node))));
+    same->bytes = std::llround(std::min(bytes, static_cast<double>(in_reach[id])));
   }
   return transfers;
 }

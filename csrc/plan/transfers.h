@@ -12,12 +12,14 @@ struct Transfer {
   bool is_write;
 };
 
-/// The bytes of a tensor, counting those that it repeats by a stride of 0 once.
-int64_t distinct_bytes(const Node& node);
+/// For each node, the most bytes of it that the whole graph can touch: less than all where it is only sliced or
+/// gathered from, or where its strides repeat elements.
+std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>& is_stored);
 
 /// One for each tensor that is read, and for each that is written, counting an element once however often it is
-/// touched. Indices that come from data are taken to be distinct.
-std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored);
+/// touched. Indices that come from data are taken to be distinct, and so are overlapping slices.
+std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored,
+                                   std::span<const int64_t> in_reach);
 
 /// What the later passes over streamed rows read once more.
 int64_t bytes_read_again(const Workload& work, const Plan& plan);

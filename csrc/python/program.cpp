@@ -57,12 +57,14 @@ void bind_program(py::module_& module) {
       .def_property_readonly("cubin", [](const Kernel& kernel) { return py::bytes(kernel.compiled->binary.image); })
       .def_property_readonly("registers", [](const Kernel& kernel) { return kernel.compiled->binary.registers; })
       .def_property_readonly("spill_bytes", [](const Kernel& kernel) { return kernel.compiled->binary.spill_bytes; })
+      .def("__repr__", [](const Kernel& kernel) { return "<Kernel " + kernel.printed.name + ">"; })
       .def_property_readonly("_text", [](const Kernel& kernel) { return kernel.compiled->text; });
   py::class_<Program, std::shared_ptr<Program>>(
       module, "Program", "The kernels for one signature. str() explains them, and a notebook draws them.")
       .def_readonly("kernels", &Program::kernels)
       .def_readonly("_dump_text", &Program::dump_text)
       .def("__str__", &explain)
+      .def("__repr__", &explain)
       .def("to_dot", &draw, "The graph in Graphviz's language, with a cluster for each kernel and shapes on the edges.")
       .def("_repr_mimebundle_", [](py::handle self, const py::args& /*args*/, const py::kwargs& /*options*/) {
         return py::module_::import("nvfuser._notebook").attr("shown")(self);

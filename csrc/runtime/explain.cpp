@@ -1,6 +1,7 @@
 #include "runtime/explain.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "ir/require.h"
@@ -30,7 +31,7 @@ std::string traffic_of(const Program::Bytes& bytes, int64_t bytes_per_second) {
   text += fmt::format(", writes {}), where the fewest possible is {}", in_bytes(bytes.written), in_bytes(bytes.needed));
   if (bytes_per_second == 0) return text;
   const double nanoseconds = 1e9 * static_cast<double>(moved) / static_cast<double>(bytes_per_second);
-  return text + fmt::format("; that takes {} at {}/s", scaled(nanoseconds, {"ns", "us", "ms", "s"}),
+  return text + fmt::format("; that takes {} at {}/s", scaled(std::ceil(nanoseconds), {"ns", "us", "ms", "s"}),
                             in_bytes(bytes_per_second));
 }
 
@@ -56,7 +57,7 @@ std::string ops_of(const Origins& origins, const Segment& segment) {
     if (found == counts.end()) found = counts.emplace(found, name, 0);
     ++found->second;
   }
-  if (counts.size() > 1) std::erase_if(counts, [](const auto& each) { return each.first == "set"; });
+  if (counts.size() > 1) std::erase_if(counts, [](const auto& each) { return each.first == "copy"; });
   std::vector<std::string> words;
   words.reserve(counts.size());
   for (const auto& [name, count] : counts) words.push_back(count == 1 ? name : fmt::format("{} x{}", name, count));
@@ -100,19 +101,22 @@ std::string explain(const Program& program) {
     if (!step.runs_something()) continue;
     std::vector<std::string> lines;
     if (step.call >= 0) {
-      lines.push_back(fmt::format("{}, a library call", program.calls[step.call].name));
+      lines = {fmt::format("{}, a library call", program.calls[step.call].name),
+               fmt::format("takes {} and gives {}; torch may move more", in_bytes(step.bytes.read),
+                           in_bytes(step.bytes.written))};
     } else {
       const Program::Kernel& kernel = program.kernels[step.kernel];
-      lines = {kernel.printed.name, kernel.description, launch_of(kernel)};
+      lines = {kernel.printed.name, kernel.description, launch_of(kernel),
+               traffic_of(step.bytes, program.bytes_per_second)};
       if (origins) lines.insert(lines.begin() + 1, ops_of(*origins, origins->segments[position]));
+      total = {total.read + step.bytes.read, total.read_again + step.bytes.read_again,
+               total.written + step.bytes.written, total.needed + step.bytes.needed};
     }
-    lines.push_back(traffic_of(step.bytes, program.bytes_per_second));
     if (origins && position > 0) lines.push_back(why_alone(*origins, position));
     text += fmt::format("\n{}: {}", position++, fmt::join(lines, "\n  "));
-    total = {total.read + step.bytes.read, total.read_again + step.bytes.read_again, total.written + step.bytes.written,
-             total.needed + step.bytes.needed};
   }
-  if (position > 1) text += fmt::format("\nIn all it {}", traffic_of(total, program.bytes_per_second));
+  if (program.kernels.size() > 1)
+    text += fmt::format("\nIn all its kernels it {}", traffic_of(total, program.bytes_per_second));
   const std::string calls = program.calls.empty() ? "" : " and " + counted(program.calls.size(), "library call");
   return counted(program.kernels.size(), "kernel") + calls + text;
 }

@@ -15,7 +15,8 @@ NodeId holder_of(const Graph& graph, NodeId id) {
 
 }  // namespace
 
-Ledger::Ledger(const Graph& graph, const std::vector<bool>& is_stored) : graph_(graph), is_stored_(is_stored) {
+Ledger::Ledger(const Graph& graph, const std::vector<bool>& is_stored)
+    : graph_(graph), is_stored_(is_stored), in_reach_(bytes_in_reach(graph, is_stored)) {
   for (const Output& output : graph.outputs) {
     if (output.node) outputs_.insert(holder_of(graph, *output.node));
   }
@@ -27,14 +28,14 @@ Ledger::Ledger(const Graph& graph, const std::vector<bool>& is_stored) : graph_(
 
 int64_t Ledger::not_yet_counted(NodeId tensor, int64_t bytes, bool is_write) {
   int64_t& counted = counted_[{tensor, is_write}];
-  bytes = std::min(bytes, distinct_bytes(graph_[tensor]) - counted);
+  bytes = std::min(bytes, in_reach_[tensor] - counted);
   counted += bytes;
   return bytes;
 }
 
 Program::Bytes Ledger::enter(const Segment& segment) {
   Program::Bytes moved;
-  for (const auto& [node, bytes, is_write] : transfers_of(graph_, segment, is_stored_)) {
+  for (const auto& [node, bytes, is_write] : transfers_of(graph_, segment, is_stored_, in_reach_)) {
     (is_write ? moved.written : moved.read) += bytes;
     const NodeId tensor = holder_of(graph_, node);
     const NodeKind kind = graph_[tensor].kind;
@@ -42,7 +43,7 @@ Program::Bytes Ledger::enter(const Segment& segment) {
     const bool is_library_end = is_write ? library_operands_.contains(tensor) : kind == NodeKind::Result;
     const int64_t first_time = is_own_end || is_library_end ? not_yet_counted(tensor, bytes, is_write) : 0;
     if (is_own_end) (is_write ? output_bytes_ : input_bytes_) += first_time;
-    moved.needed += segment.is_library_call(graph_) ? bytes : first_time;
+    moved.needed += first_time;
   }
   return moved;
 }

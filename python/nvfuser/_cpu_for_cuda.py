@@ -26,6 +26,8 @@ class _CudaMeansCpu(overrides.TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda:
             return args[0]
+        if func is torch.Tensor.to and len(args) > 1 and type(args[1]) is int:
+            args = [args[0], "cpu", *args[2:]]
         if func is torch.Tensor.to or func is torch._C._nn._parse_to:
             args = [_on_cpu(each) for each in args]
         if "device" in kwargs:
@@ -57,11 +59,14 @@ def _compile(original: Callable[..., Any], model: Any = None, **options: Any) ->
 
 @contextlib.contextmanager
 def cpu_for_cuda() -> Iterator[None]:
+    set_default_device = torch.set_default_device
     # With `emulate`, torch.compile and fuse make fusions of CPU tensors too.
     with (
         mock.patch.dict(os.environ, NVFUSER_ENABLE=f"{os.environ.get('NVFUSER_ENABLE', '')},emulate"),
         mock.patch("torch.compile", functools.partial(_compile, torch.compile)),
+        mock.patch("torch.set_default_device", side_effect=lambda device: set_default_device(_on_cpu(device))),
         mock.patch("torch.cuda.synchronize", return_value=None),
+        mock.patch("torch.cuda.set_device", return_value=None),
         _CudaMeansCpu(),
     ):
         yield

@@ -106,6 +106,8 @@ class Definition:
 
         `str()` of the result explains each kernel, and `to_dot()` draws them.
         """
+        if not isinstance(target, str):
+            raise TypeError(f"compile_for: target must be a string such as 'sm_90', but got {target!r}")
         runner = self._runner_to_compile(inputs)
         self._dump_definition()
         program = runner._scripted(runner._executor.compile_for, inputs, _C.Target(target))

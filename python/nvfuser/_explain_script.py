@@ -47,13 +47,15 @@ class Explainer:
 
     def _watch(self, call: Call, proceed: Proceed) -> list[torch.Tensor]:
         has_gpu = torch.cuda.is_available()
+        if not has_gpu:
+            call.device = None
         with self._lock:
-            self._explain(call, call.device if has_gpu else None)
+            self._explain(call)
         # The reference evaluator is far quicker than the emulator.
         return proceed() if has_gpu or call.wants_profile else _reference.evaluate(call.fusion, call.inputs)
 
-    def _explain(self, call: Call, device: int | None) -> None:
-        key = call.executor, call.executor.signature_of(call.inputs, device)
+    def _explain(self, call: Call) -> None:
+        key = call.executor, call.executor.signature_of(call.inputs, call.device)
         if key in self._seen:
             return
         program = call.executor.compile_for(call.inputs, self.target or target_for(call.inputs))

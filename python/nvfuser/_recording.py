@@ -65,6 +65,8 @@ class Recorder:
         self._profile = FusionProfile(fusion_id=fusion_id)
         self._clock: _HostClock | _GpuClock = _HostClock()
         self._marks: list[Any] = []
+        # With nothing between them, to time the marks themselves.
+        self._empty_marks: list[Any] = []
         self._peak_gbs = 0.0
         self._own_seconds = 0.0
         self._start = time.monotonic()
@@ -76,7 +78,8 @@ class Recorder:
             self._peak_gbs = program["bytes_per_second"] / 1e9
             if (device := self._find_device()).type == "cuda":
                 self._clock = _GpuClock(device)
-            self._clock.hold(program["kernels"] * _TO_QUEUE_KERNEL + program["calls"] * _TO_QUEUE_CALL)
+            self._clock.hold((1 + program["kernels"]) * _TO_QUEUE_KERNEL + program["calls"] * _TO_QUEUE_CALL)
+            self._empty_marks = [self._clock.mark() for _ in range(3)]
 
     def before(self, step: dict[str, Any]) -> None:
         with self._off_the_record():
@@ -109,8 +112,10 @@ class Recorder:
         profile, marks = self._profile, self._marks
         profile.host_time_ms = (time.monotonic() - self._start - self._own_seconds) * 1e3
         profile.segments = len(profile.kernel_profiles)
+        overhead = min(map(self._clock.milliseconds, self._empty_marks, self._empty_marks[1:]), default=0.0)
         for kernel, start, end in zip(profile.kernel_profiles, marks[::2], marks[1::2], strict=True):
-            kernel.time_ms = self._clock.milliseconds(start, end)
+            between = self._clock.milliseconds(start, end)
+            kernel.time_ms = between - min(overhead, between / 2)
             profile.kernel_time_ms += kernel.time_ms
             kernel.effective_bandwidth_gbs, kernel.percentage_peak_bandwidth = self._speed(kernel, kernel.time_ms)
         if marks:

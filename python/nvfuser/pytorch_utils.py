@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from . import _dtypes
 from ._C import DataType
-from ._dtypes import FROM_TORCH, NUMBER_TYPES
 
 __all__ = [
     "DEVICE_PROPERTIES",
@@ -30,12 +30,12 @@ DEVICE_PROPERTIES: dict[str, Any] | None
 
 def torch_dtype_to_nvfuser_dtype(dtype: torch.dtype | type) -> DataType:
     """The DataType of a torch dtype, or of bool, int, float or complex. KeyError if there is none."""
-    return FROM_TORCH[dtype] if isinstance(dtype, torch.dtype) else NUMBER_TYPES[dtype]
+    return _dtypes.FROM_TORCH[dtype] if isinstance(dtype, torch.dtype) else _dtypes.NUMBER_TYPES[dtype]
 
 
 def python_scalar_to_nvfuser_dtype(a: complex) -> DataType:
     """The DataType of a Python number."""
-    return NUMBER_TYPES[type(a)]
+    return _dtypes.NUMBER_TYPES[type(a)]
 
 
 def get_device_properties() -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from nvfuser._profiles import FusionProfile as _FusionProfile
 from nvfuser._profiling import profiler as _profiler
 from nvfuser._watching import watchers as _watchers
 
@@ -15,13 +14,14 @@ class FusionProfileTimer:
     """Calling it gives the seconds that kernels have taken since its first call. It profiles until `cleanup`."""
 
     def __init__(self) -> None:
-        self._seconds = 0.0
-        self._watcher = _profiler(self._advance)
+        # The watcher must not hold this timer, or dropping the timer could not end the profiling.
+        self._seconds = seconds = [0.0]
+        self._watcher = _profiler(lambda profile: seconds.append(seconds.pop() + profile.kernel_time_ms / 1e3))
 
     def __call__(self) -> float:
         if self._watcher not in _watchers:
             _watchers.append(self._watcher)
-        return self._seconds
+        return self._seconds[0]
 
     def set_fd(self, fd: object) -> None:
         """Has no effect: every fusion counts."""
@@ -30,5 +30,4 @@ class FusionProfileTimer:
         if self._watcher in _watchers:
             _watchers.remove(self._watcher)
 
-    def _advance(self, profile: _FusionProfile) -> None:
-        self._seconds += profile.kernel_time_ms / 1e3
+    __del__ = cleanup

@@ -2,6 +2,8 @@
 
 from typing import NoReturn
 
+__all__: list[str] = []
+
 
 def __getattr__(name: str) -> NoReturn:
     if name.startswith("_"):

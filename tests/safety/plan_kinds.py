@@ -155,5 +155,7 @@ def launch_each():
 
 def launch_a_stray_read():
     x = torch.ones(4096).to(DEVICE)
+    fd = define(lambda ops, x: ops.neg(x), [x])
+    fd.execute([x])  # only a first call checks the storage
     x.untyped_storage().resize_(2048 * x.element_size())
-    define(lambda ops, x: ops.neg(x), [x]).execute([x])[0].cpu()
+    fd.execute([x])[0].cpu()

@@ -134,7 +134,7 @@ def test_a_grid_too_tall_for_y_goes_on_in_z(is_flipped):
     params.vectorization_factor = params.unroll_factor_inner = 1
     params.lparams.bdimx = 32
     assert_equal(fd.manual_execute([x], params), -x)
-    assert " x 2, 32 threads" in fd.ke._runner.get_most_recent_scheduled_ir()
+    assert " x 2, 32 threads in" in fd.ke._runner.get_most_recent_scheduled_ir()
 
 
 def test_a_grid_that_no_gpu_takes_is_refused():

@@ -1,1 +1,3 @@
 """Modules built on nvfuser."""
+
+__all__ = ["nn"]
