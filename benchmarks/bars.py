@@ -64,9 +64,9 @@ def _from_pytorch(results: Results) -> Iterator[Bar]:
     yield Bar(
         "GPU time of the backend / FusionDefinition's, geometric mean", mean, 1.1, bool(results.failures("backend"))
     )
-    yield _worst(
-        "Host time of fuse / eager's", results.ratios("fuse", "eager", key="host_us"), 1, bool(results.failures("fuse"))
-    )
+    fused, eager = (results.figures("fuse", key) for key in ("host_us", "eager_host_us"))
+    host = {name: fused[name] / eager[name] for name in eager}
+    yield _worst("Host time of fuse / eager's", host, 1, bool(results.failures("fuse")))
 
 
 _LATENCIES = [

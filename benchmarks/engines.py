@@ -50,7 +50,12 @@ def measure_fuse(case: Case) -> Row:
     """Only host time, since its kernels are the backend's."""
     from nvfuser import fuse  # not at the top, where it would clash with upstream's package
 
-    return _measure(case, lambda _: fuse(case.eager), times_gpu=False) if case.times_host else {}
+    if not case.times_host:
+        return {}
+    fused = fuse(case.eager)
+    row = _measure(case, lambda _: fused, times_gpu=False)
+    row["host_us"], row["eager_host_us"] = host_microseconds([fused, case.eager], case.inputs())
+    return row
 
 
 def measure_fusion(package: ModuleType, case: Case) -> Row:
@@ -77,7 +82,7 @@ def _measure(
     check(outputs)
     row: Row = {"bytes": bytes_of(inputs + outputs), "first_call_s": seconds}
     if case.times_host:
-        row["host_us"] = host_microseconds(function, inputs)
+        (row["host_us"],) = host_microseconds([function], inputs)
     if case.times_gpu and times_gpu:
         row["gpu_us"], replayed = gpu_microseconds(function, inputs, row["bytes"])
         check(replayed)

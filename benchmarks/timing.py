@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -34,15 +35,17 @@ def timed(action: Callable[[], _Result], *, waits: bool = False) -> tuple[float,
     return time.perf_counter() - start, result
 
 
-def host_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor]) -> float:
+def host_microseconds(functions: Sequence[Callable[..., Any]], inputs: Sequence[Tensor]) -> list[float]:
+    """For each function. They take turns, so that a host whose speed changes treats them alike."""
     calls = 50 if DEVICE == "cuda" else 1  # too few to fill the launch queue
     bursts = 201 if DEVICE == "cuda" else 21  # a core that was idle is slow for its first 10 ms or so
 
-    def burst() -> None:
+    def burst(function: Callable[..., Any]) -> None:
         for _ in range(calls):
             function(*inputs)
 
-    return statistics.median(timed(burst)[0] for _ in range(bursts)) / calls * 1e6
+    rounds = [[timed(partial(burst, function))[0] for function in functions] for _ in range(bursts)]
+    return [statistics.median(seconds) / calls * 1e6 for seconds in zip(*rounds, strict=True)]
 
 
 def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], moved: int) -> tuple[float, list[Tensor]]:

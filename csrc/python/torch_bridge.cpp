@@ -97,6 +97,7 @@ std::optional<PolymorphicValue> to_number(py::handle object) {
 TorchBridge::TorchBridge()
     : torch_(py::module_::import("torch")),
       tensor_type_(torch_.attr("Tensor")),
+      parameter_type_(torch_.attr("nn").attr("Parameter")),
       empty_strided_(torch_.attr("empty_strided")),
       quick_empty_strided_(
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
@@ -217,6 +218,31 @@ Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) 
                     .strides = storage.emplace_back(tensor.attr("stride")().cast<Shape>()),
                     .data = reinterpret_cast<void*>(offset)};  // NOLINT(performance-no-int-to-ptr): for its alignment
   });
+}
+
+py::object TorchBridge::key_of_plain_tensors(const py::tuple& arguments) const {
+  constexpr size_t kMostTensors = 16;  // telling them apart is quadratic
+  const std::span tensors(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size());
+  if (tensors.size() > kMostTensors) return py::none();
+  std::vector<int64_t> words;
+  words.reserve(12 * tensors.size());
+  for (PyObject* tensor : tensors) {
+    const py::handle type = py::type::handle_of(tensor);
+    if (!(type.is(tensor_type_) || type.is(parameter_type_)) || std::ranges::count(tensors, tensor) > 1)
+      return py::none();
+    DLTensor view{};
+    if (exchange_->dltensor_from_py_object_no_sync(tensor, &view) != 0) {
+      PyErr_Clear();
+      return py::none();
+    }
+    if (view.dtype.code == kDLComplex) return py::none();
+    const bool requires_grad = py::getattr(tensor, requires_grad_).ptr() == Py_True;
+    words.insert(words.end(), {view.ndim, view.dtype.code, view.dtype.bits, view.dtype.lanes, view.device.device_type,
+                               view.device.device_id, requires_grad ? 1 : 0});
+    words.insert(words.end(), view.shape, view.shape + view.ndim);
+    words.insert(words.end(), view.strides, view.strides + view.ndim);
+  }
+  return py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
 }
 
 int TorchBridge::device_without_tensors(std::optional<int> requested) const {

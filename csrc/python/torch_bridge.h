@@ -26,6 +26,9 @@ class TorchBridge final : public Host {
   Arguments read(py::handle inputs) const;
   /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
   Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
+  /// Bytes that are equal for tensors of equal sizes, strides, dtypes, devices and `requires_grad`. None unless all
+  /// are distinct, dense, real tensors or parameters, of no subclass.
+  py::object key_of_plain_tensors(const py::tuple& arguments) const;
   /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
   int device_without_tensors(std::optional<int> requested) const;
 
@@ -55,6 +58,8 @@ class TorchBridge final : public Host {
 
   py::module_ torch_;
   py::object tensor_type_;
+  py::object parameter_type_;
+  py::str requires_grad_{"requires_grad"};
   const DLPackExchangeAPI* exchange_ = nullptr;
   py::object empty_strided_;
   /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.

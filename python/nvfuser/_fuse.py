@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_default_dtype, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from ._bounded import remember
+from ._C import key_of_plain_tensors
+
+if TYPE_CHECKING:
+    from ._backend.traces import Variants
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -59,6 +65,18 @@ def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[Any], pytree.TreeSpe
     return pytree.tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is torch.Size)
 
 
+def _described(args: Any, kwargs: Any) -> tuple[Sequence[Any], pytree.TreeSpec | None, list[Hashable]]:
+    """The leaves, their structure unless they are the positional arguments, and their signature."""
+    if not kwargs and (signature := _signature(args)) is not None:
+        return args, None, signature
+    leaves, structure = flatten_arguments(args, kwargs)
+    leaves = [_without_numpy(leaf) for leaf in leaves]
+    if (signature := _signature(leaves)) is None:
+        kind = next(torch.typename(type(leaf)) for leaf in leaves if _signature([leaf]) is None)
+        raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
+    return leaves, structure, signature
+
+
 def _autocast_state() -> Hashable:
     return tuple(torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cuda", "cpu"))
 
@@ -72,26 +90,23 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
     """
     if not callable(function) or isinstance(function, torch.nn.Module):
         raise TypeError(f"fuse: expected a function, but got {type(function).__name__}; use torch.compile for a module")
-    traces: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+    traces: dict[Hashable, Variants] = {}
+    # For the commonest call, of distinct tensors alone, which then skips the describing and choosing.
+    shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        if is_dynamo_compiling() or _len_torch_dispatch_stack():
             return function(*args, **kwargs)  # an outer trace or a dispatch mode must see its ops
-        leaves: Sequence[Any] = args
-        structure = None
-        signature = None if kwargs else _signature(args)
-        if signature is None:
-            leaves, structure = flatten_arguments(args, kwargs)
-            leaves = [_without_numpy(leaf) for leaf in leaves]
-            signature = _signature(leaves)
-        if signature is None:
-            kind = next(torch.typename(type(leaf)) for leaf in leaves if _signature([leaf]) is None)
-            raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
             raise RuntimeError("fuse: forward-mode gradients and the transforms of torch.func are not supported")
-        autocast = torch._C._is_any_autocast_enabled() and _autocast_state()
-        key = structure, torch.is_grad_enabled(), autocast, torch.get_default_dtype(), *signature
+        plain = None if kwargs else key_of_plain_tensors(args)
+        modes = plain, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_state(), get_default_dtype()
+        if shortcut := shortcuts.get(modes):
+            return shortcut(args)
+
+        leaves, structure, signature = _described(args, kwargs)
+        key = structure, *modes[1:], *signature
         trace = traces.get(key)
         if trace is None:
             from ._backend.traces import trace_for
@@ -100,6 +115,9 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             if trace is None:
                 return function(*args, **kwargs)
             trace = remember(traces, key, trace, _MOST_SIGNATURES)
-        return trace(leaves)
+        results = trace(leaves)
+        if plain is not None and (only := trace.only_trace()):
+            remember(shortcuts, modes, only, _MOST_SIGNATURES)
+        return results
 
     return fused

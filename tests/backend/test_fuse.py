@@ -1,6 +1,7 @@
 """The `fuse` decorator."""
 
 import math
+import sys
 import types
 
 import numpy as np
@@ -227,3 +228,30 @@ def test_gradients_keep_out_of_autocast_where_the_function_did(wrap):
     with torch.autocast(DEVICE, torch.bfloat16):
         results = wrap(product)(a, b), product(a, b)
     assert_close(*(torch.autograd.grad(each.sum(), a) for each in results))
+
+
+def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
+    def function(x, y):
+        return x * 2 + y
+
+    def check(x, y):
+        for _ in range(2):
+            result, expected = fused(x, y), function(x, y)
+            torch.testing.assert_close(result, expected, check_stride=True)
+            assert result.requires_grad == expected.requires_grad
+
+    fused = nvfuser.fuse(function)
+    x, y = (torch.randn(4, 4, device=device) for _ in range(2))
+    check(x, y)
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    fused(x, y)
+    sys.setprofile(None)
+    assert "_signature" not in frames
+
+    for other in x.t(), x[:1], x[0], x.double(), x.int(), torch.nn.Parameter(x.clone()), y, x.cfloat(), (x * 1j).conj():
+        check(other, other if other is y else other.clone().detach())
+    with torch.no_grad():
+        check(torch.nn.Parameter(x.clone()), y)
+    with pytest.raises(TypeError, match="must be dense"):
+        fused(x.to_sparse(), y)

@@ -90,7 +90,7 @@ class _Trace:
 
         is_plain = structure.type is tuple and not constants and structure.num_nodes == count + 1
         self._rebuild = (
-            tuple if is_plain else (lambda made: made[0]) if structure.is_leaf() and not constants else rebuild
+            tuple if is_plain else operator.itemgetter(0) if structure.is_leaf() and not constants else rebuild
         )
         self._result_count = count - len(constants)
         return [each for each in results if isinstance(each, Tensor)]
@@ -121,7 +121,9 @@ class _Trace:
         if records or torch._C._is_any_autocast_enabled() or graph.arity != (len(tensors), self._result_count):
             self.run = lambda leaves: rebuild(wrapped(*[leaves[place] for place in places]))
         else:
-            self.run = lambda leaves: rebuild(graph([leaves[place] for place in places]))
+            call = graph.__call__  # quicker than through its type
+            select = list if len(places) == len(leaves) else lambda leaves: [leaves[place] for place in places]
+            self.run = lambda leaves: rebuild(call(select(leaves)))
         self.is_traced = True
         return rebuild(results)
 
@@ -134,7 +136,7 @@ def _sharing(leaves: Sequence[Any]) -> Hashable:
     return tuple((i, storages.index(storages[i]), tensors[i].storage_offset()) for i in shared)
 
 
-class _Variants:
+class Variants:
     """What the signature leaves open: the values of floats, and which tensors are one or share memory."""
 
     def __init__(self, call: _Call, leaves: Sequence[Any]) -> None:
@@ -163,6 +165,11 @@ class _Variants:
                 self._floats_can_be_open = False
         return self._trace(values, leaves).run(leaves)
 
+    def only_trace(self) -> _Call | None:
+        """What every call of distinct tensors alone comes to, if it does not matter which of them share memory."""
+        trace = self._traces.get((((), ()), ()))
+        return trace.run if trace is not None and trace.is_traced and not trace.writes else None
+
     def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
         values = values, _first_uses([leaves[place] for place in self._tensors])
         # A trace of separate tensors serves those that share memory too, unless it writes.
@@ -174,7 +181,9 @@ class _Variants:
         return trace or remember(self._traces, key, _Trace(self._call, leaves, open_floats), _MOST_VARIANTS)
 
 
-def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None) -> _Call | None:
+def trace_for(
+    function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None
+) -> Variants | None:
     """A function of leaves like these, or None if no kernel runs on their device.
 
     Without a `structure`, the leaves are the positional arguments.
@@ -193,4 +202,4 @@ def trace_for(function: Callable[..., Any], leaves: Sequence[Any], structure: py
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     for tensor in tensors:
         require_dense(tensor)
-    return _Variants(call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
+    return Variants(call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
