@@ -160,8 +160,8 @@ void bind_runtime(py::module_& module) {
       .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
-  module.def("key_of_plain_tensors",
-             [](const py::tuple& arguments) { return TorchBridge::instance().key_of_plain_tensors(arguments); });
+  module.def("key_of_plain_arguments",
+             [](const py::tuple& arguments) { return TorchBridge::instance().key_of_plain_arguments(arguments); });
   module.def("kernel_text", &kernel_text);
   module.def("sizes_of_tensors", &sizes_of_tensors);
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);

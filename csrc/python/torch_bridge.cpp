@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "ir/require.h"
 #include "runtime/program.h"
@@ -73,6 +75,18 @@ py::object resolved(py::object tensor, const char* resolve) {
 }
 
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
+
+/// The kind and the bits of None, a bool, an int or a float. The kind is negative, unlike a tensor's rank.
+std::optional<std::array<int64_t, 2>> words_of_constant(PyObject* object) {
+  if (object == Py_None) return {{-1, 0}};
+  if (PyBool_Check(object)) return {{-2, object == Py_True ? 1 : 0}};
+  if (PyFloat_CheckExact(object)) return {{-3, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object))}};
+  if (!PyLong_CheckExact(object)) return std::nullopt;
+  int overflow = 0;
+  const int64_t integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow != 0) return std::nullopt;
+  return {{-4, integer}};
+}
 
 }  // namespace
 
@@ -220,23 +234,28 @@ Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) 
   });
 }
 
-py::object TorchBridge::key_of_plain_tensors(const py::tuple& arguments) const {
-  constexpr size_t kMostTensors = 16;  // telling them apart is quadratic
-  const std::span tensors(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size());
-  if (tensors.size() > kMostTensors) return py::none();
+py::object TorchBridge::key_of_plain_arguments(const py::tuple& arguments) const {
+  constexpr size_t kMostArguments = 16;  // telling tensors apart is quadratic
+  const std::span items(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size());
+  if (items.size() > kMostArguments) return py::none();
   std::vector<int64_t> words;
-  words.reserve(12 * tensors.size());
-  for (PyObject* tensor : tensors) {
-    const py::handle type = py::type::handle_of(tensor);
-    if (!(type.is(tensor_type_) || type.is(parameter_type_)) || std::ranges::count(tensors, tensor) > 1)
-      return py::none();
+  words.reserve(12 * items.size());
+  for (PyObject* item : items) {
+    const py::handle type = py::type::handle_of(item);
+    if (!type.is(tensor_type_) && !type.is(parameter_type_)) {
+      const auto constant = words_of_constant(item);
+      if (!constant) return py::none();
+      words.insert(words.end(), constant->begin(), constant->end());
+      continue;
+    }
+    if (std::ranges::count(items, item) > 1) return py::none();
     DLTensor view{};
-    if (exchange_->dltensor_from_py_object_no_sync(tensor, &view) != 0) {
+    if (exchange_->dltensor_from_py_object_no_sync(item, &view) != 0) {
       PyErr_Clear();
       return py::none();
     }
     if (view.dtype.code == kDLComplex) return py::none();
-    const bool requires_grad = py::getattr(tensor, requires_grad_).ptr() == Py_True;
+    const bool requires_grad = py::getattr(item, requires_grad_).ptr() == Py_True;
     words.insert(words.end(), {view.ndim, view.dtype.code, view.dtype.bits, view.dtype.lanes, view.device.device_type,
                                view.device.device_id, requires_grad ? 1 : 0});
     words.insert(words.end(), view.shape, view.shape + view.ndim);

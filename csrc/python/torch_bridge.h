@@ -26,9 +26,9 @@ class TorchBridge final : public Host {
   Arguments read(py::handle inputs) const;
   /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
   Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
-  /// Bytes that are equal for tensors of equal sizes, strides, dtypes, devices and `requires_grad`. None unless all
-  /// are distinct, dense, real tensors or parameters, of no subclass.
-  py::object key_of_plain_tensors(const py::tuple& arguments) const;
+  /// Bytes that are equal for the same numbers, and tensors of equal sizes, strides, dtypes, devices and
+  /// `requires_grad`. None unless each is None, a real number, or a distinct, dense, real tensor, of no subclass.
+  py::object key_of_plain_arguments(const py::tuple& arguments) const;
   /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
   int device_without_tensors(std::optional<int> requested) const;
 

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from ._bounded import remember
-from ._C import key_of_plain_tensors
+from ._C import key_of_plain_arguments
 
 if TYPE_CHECKING:
     from ._backend.traces import Variants
@@ -91,7 +91,7 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
     if not callable(function) or isinstance(function, torch.nn.Module):
         raise TypeError(f"fuse: expected a function, but got {type(function).__name__}; use torch.compile for a module")
     traces: dict[Hashable, Variants] = {}
-    # For the commonest call, of distinct tensors alone, which then skips the describing and choosing.
+    # For the commonest call, of distinct tensors and plain numbers, which then skips the describing and choosing.
     shortcuts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
 
     @functools.wraps(function)
@@ -100,13 +100,14 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             return function(*args, **kwargs)  # an outer trace or a dispatch mode must see its ops
         if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
             raise RuntimeError("fuse: forward-mode gradients and the transforms of torch.func are not supported")
-        plain = None if kwargs else key_of_plain_tensors(args)
-        modes = plain, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_state(), get_default_dtype()
+        given, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
+        plain = key_of_plain_arguments(given)
+        modes = plain, names, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_state(), get_default_dtype()
         if shortcut := shortcuts.get(modes):
-            return shortcut(args)
+            return shortcut(given)
 
         leaves, structure, signature = _described(args, kwargs)
-        key = structure, *modes[1:], *signature
+        key = structure, *modes[2:], *signature
         trace = traces.get(key)
         if trace is None:
             from ._backend.traces import trace_for
@@ -116,7 +117,7 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
                 return function(*args, **kwargs)
             trace = remember(traces, key, trace, _MOST_SIGNATURES)
         results = trace(leaves)
-        if plain is not None and (only := trace.only_trace()):
+        if plain is not None and (only := trace.only_trace(leaves)):
             remember(shortcuts, modes, only, _MOST_SIGNATURES)
         return results
 

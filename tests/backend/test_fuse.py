@@ -230,6 +230,14 @@ def test_gradients_keep_out_of_autocast_where_the_function_did(wrap):
     assert_close(*(torch.autograd.grad(each.sum(), a) for each in results))
 
 
+def takes_the_shortcut(call):
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    call()
+    sys.setprofile(None)
+    return "_signature" not in frames
+
+
 def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
     def function(x, y):
         return x * 2 + y
@@ -243,11 +251,7 @@ def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
     fused = nvfuser.fuse(function)
     x, y = (torch.randn(4, 4, device=device) for _ in range(2))
     check(x, y)
-    frames = []
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    fused(x, y)
-    sys.setprofile(None)
-    assert "_signature" not in frames
+    assert takes_the_shortcut(lambda: fused(x, y))
 
     for other in x.t(), x[:1], x[0], x.double(), x.int(), torch.nn.Parameter(x.clone()), y, x.cfloat(), (x * 1j).conj():
         check(other, other if other is y else other.clone().detach())
@@ -255,3 +259,26 @@ def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
         check(torch.nn.Parameter(x.clone()), y)
     with pytest.raises(TypeError, match="must be dense"):
         fused(x.to_sparse(), y)
+
+
+def test_a_warm_call_tells_numbers_and_keywords_apart(device):
+    def function(x, scale=None, shift=None):
+        x = x if scale is None else x * scale
+        return x if shift is None else x + shift
+
+    fused = nvfuser.fuse(function)
+    x = torch.ones(4, dtype=torch.bool, device=device)
+    calls = [((each,), {}) for each in (0.0, -0.0, 0, False, 1, True, 1.0, 2**40, None)]
+    calls += [((), {"scale": 2, "shift": 3}), ((), {"shift": 2, "scale": 3}), ((2,), {}), ((), {"shift": 2})]
+    for args, kwargs in calls * 3:
+        result, expected = fused(x, *args, **kwargs), function(x, *args, **kwargs)
+        assert_close(result, expected)
+        assert torch.equal(result.signbit(), expected.signbit())
+
+    assert takes_the_shortcut(lambda: fused(x, 0.0))
+    assert takes_the_shortcut(lambda: fused(x, shift=2, scale=3))
+
+    x = x.float()
+    for scale in [0.5, 1.5, 2.5] * 2:
+        assert_close(fused(x, scale=scale), x * scale)
+    assert not takes_the_shortcut(lambda: fused(x, scale=2.5))  # a float that has changed is an argument of the kernel

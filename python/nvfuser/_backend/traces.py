@@ -148,7 +148,7 @@ class Variants:
         self._floats_can_be_open = True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        values = tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
+        values = self._float_values(leaves)
         if values and self._first_values is None:
             self._first_values = values
         if values and values != self._first_values and self._floats_can_be_open:
@@ -165,10 +165,13 @@ class Variants:
                 self._floats_can_be_open = False
         return self._trace(values, leaves).run(leaves)
 
-    def only_trace(self) -> _Call | None:
-        """What every call of distinct tensors alone comes to, if it does not matter which of them share memory."""
-        trace = self._traces.get((((), ()), ()))
+    def only_trace(self, leaves: Sequence[Any]) -> _Call | None:
+        """What every call of these floats and distinct tensors comes to, if it does not matter which share memory."""
+        trace = self._traces.get(((self._float_values(leaves), ()), ()))
         return trace.run if trace is not None and trace.is_traced and not trace.writes else None
+
+    def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
+        return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
 
     def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
         values = values, _first_uses([leaves[place] for place in self._tensors])
