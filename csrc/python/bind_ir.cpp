@@ -2,6 +2,7 @@
 #include "ir/require.h"
 #include "ir/size_limits.h"
 #include "ops/alias.h"
+#include "passes/size_operands.h"
 #include "python/bindings.h"
 
 namespace nvfuser::python {
@@ -62,7 +63,8 @@ void bind_nodes(py::module_& module) {
       .def("output", &Expr::output, "index"_a)
       .def("outer", &side_of<0>)
       .def("inner", &side_of<1>)
-      .def("attributes", &Expr::attributes);
+      .def("attributes", &Expr::attributes)
+      .def("_size_operand_count", [](const Expr& self) { return size_operands(self).size(); });
   val.def("dtype", &Val::dtype)
       .def("value", &Val::value)
       .def("is_tensor", &Val::isA<TensorView>)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,19 @@ class _CudaMeansCpu(overrides.TorchFunctionMode):
         if "device" in kwargs:
             kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _on_cpu(kwargs["device"])
         return func(*args, **kwargs)
+
+
+def _idle(*names: str) -> dict[str, Any]:
+    """Functions that do nothing. Dynamo needs each to be an object of its own."""
+    return {name: lambda *_args, **_kwargs: None for name in names}
+
+
+class _UntimedEvent:
+    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
+        vars(self).update(_idle("record", "wait", "synchronize"))
+
+    def elapsed_time(self, _end: _UntimedEvent) -> float:
+        return math.nan  # the CPU's time would pass for a GPU's
 
 
 def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,8 +79,9 @@ def cpu_for_cuda() -> Iterator[None]:
         mock.patch.dict(os.environ, NVFUSER_ENABLE=f"{os.environ.get('NVFUSER_ENABLE', '')},emulate"),
         mock.patch("torch.compile", functools.partial(_compile, torch.compile)),
         mock.patch("torch.set_default_device", side_effect=lambda device: set_default_device(_on_cpu(device))),
-        mock.patch("torch.cuda.synchronize", return_value=None),
-        mock.patch("torch.cuda.set_device", return_value=None),
+        mock.patch.multiple("torch.cuda", current_device=lambda: 0, Event=_UntimedEvent),
+        mock.patch.multiple("torch.cuda", **_idle("synchronize", "set_device", "reset_peak_memory_stats")),
+        mock.patch.multiple("torch.cuda.nvtx", **_idle("range_push", "range_pop", "mark")),
         _CudaMeansCpu(),
     ):
         yield

@@ -22,10 +22,6 @@ GATHERS = ("gather", "index_select", "take_along_axis")
 RANDOM = ("random_uniform", "random_normal")
 ATTENTION = ("sdpfa_fwd", "sdpfa_bwd")
 
-# How many of an op's operands come before those that are sizes or bounds.
-_SIZES_FROM = {"iota": 0, "pad": 2} | dict.fromkeys(RANDOM, 2)
-_SIZES_FROM |= dict.fromkeys(("expand", "broadcast_in_dim", "reshape", "slice", "select", "full"), 1)
-
 
 @dataclass(eq=False)
 class Value:
@@ -76,8 +72,8 @@ class Graph:
 
 
 def _split_operands(expr: _C.Expr) -> tuple[list[_C.Val], list[_C.Val]]:
-    name, operands = expr.op_name(), expr.inputs()
-    count = expr.attributes()[0] if name in _library.FUNCTIONS else _SIZES_FROM.get(name, len(operands))
+    operands = expr.inputs()
+    count = len(operands) - expr._size_operand_count()
     return operands[:count], operands[count:]
 
 
