@@ -27,11 +27,11 @@ FLOATING = """
     xlogy zeros_like
 """
 LAYERS = """
-    avg_pool2d interpolate.bicubic interpolate.bilinear interpolate.linear interpolate.nearest-exact
-    batch_norm binary_cross_entropy_with_logits celu cross_entropy elu embedding gelu glu group_norm hardshrink
-    hardsigmoid hardswish hardtanh huber_loss instance_norm interpolate.nearest layer_norm leaky_relu logsigmoid
-    max_pool2d mish mse_loss nll_loss normalize pixel_shuffle pixel_unshuffle prelu relu rms_norm silu smooth_l1_loss
-    softplus softshrink threshold
+    avg_pool2d batch_norm binary_cross_entropy_with_logits celu conv1d conv2d conv_transpose2d cross_entropy elu
+    embedding gelu glu group_norm hardshrink hardsigmoid hardswish hardtanh huber_loss instance_norm interpolate.bicubic
+    interpolate.bilinear interpolate.linear interpolate.nearest interpolate.nearest-exact layer_norm leaky_relu
+    logsigmoid max_pool2d mish mse_loss nll_loss normalize pixel_shuffle pixel_unshuffle prelu relu rms_norm silu
+    smooth_l1_loss softplus softshrink threshold
 """
 INTEGER = """
     add arange bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor clamp cumsum

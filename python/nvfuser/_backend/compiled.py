@@ -12,6 +12,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule, Node, map_arg
 
 from .._report import GraphReport, note_run, open_reports
+from .channels_last import keep_images_channels_last
 from .cuda_graphs import Capture
 from .listing import Listing, ListingWriter
 from .padding import pad_products
@@ -80,6 +81,8 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     _describe_replayed_draws(graph)
+    if kind == "inference":  # the others have had this before they were split
+        keep_images_channels_last(graph)
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)

@@ -149,6 +149,23 @@ def _group_norm(
     return y.reshape(x.shape).to(x.dtype), *(each.reshape(batch, groups).to(x.dtype) for each in (mean, scale))
 
 
+@_decomposes(aten.convolution.default)
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """Torch would add the bias with a kernel of its own."""
+    if bias is None:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *settings) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+@_decomposes(aten.convolution_backward.default)
+def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
+    *others, (of_input, of_weight, of_bias) = arguments
+    if not of_bias:
+        return NotImplemented
+    gradients = aten.convolution_backward(grad, *others, [of_input, of_weight, False])
+    return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
+
+
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def _nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor

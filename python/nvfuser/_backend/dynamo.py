@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from .. import _C
 from .._report import GraphReport, note_run, open_reports
 from .autograd import aot_settings
+from .channels_last import convolutions_use_tf32
 from .tensors import runs_kernels
 
 _USES_CUDA_GRAPHS = {
@@ -87,7 +88,7 @@ class _Backend:
         if not _has_work(module):
             return _as_it_is(module)
         # Torch's cache key knows neither which backend made an entry nor how.
-        precision = torch.backends.cuda.matmul.fp32_precision
+        precision = torch.backends.cuda.matmul.fp32_precision, convolutions_use_tf32()
         tag = f"{torch.compiler.config.cache_key_tag} nvfuser {_own_digest()} {mode} {_C.is_emulating()} {precision}"
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
+from .channels_last import keep_images_channels_last
 from .pooling import expand_max_pools
 from .rewriting import forbid_recomputing, insert_traced, replace
 from .tensors import SYMBOLS, example, is_always, storage_of
@@ -114,6 +115,7 @@ def _save_random_states_among_tensors(forward: GraphModule, backward: GraphModul
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     _respell_views(joint.graph)
+    keep_images_channels_last(joint.graph)
     _skip_sums_of_one_hots(joint.graph)
     _save_what_is_matched(joint.graph)
     _save_copies_of_inputs(joint.graph)

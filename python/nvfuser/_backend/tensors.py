@@ -105,6 +105,12 @@ def memory_order(tensor: Tensor) -> list[int] | None:
     return order
 
 
+def is_laid_out(tensor: Tensor, order: list[int]) -> bool:
+    """Whether it is dense with its axes in this order, outermost first. Those of size 1 may be anywhere."""
+    own, long = memory_order(tensor), {axis for axis, size in enumerate(tensor.shape) if not is_always(size, 1)}
+    return own is not None and [axis for axis in own if axis in long] == [axis for axis in order if axis in long]
+
+
 def inverse(order: list[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
