@@ -59,6 +59,13 @@ def _cut_product(m: Any, n: Any, a: Tensor, b: Tensor, bias: Tensor | None = Non
     return (product if bias is None else product + bias).contiguous()
 
 
+def _sum_the_padded_copy(matrix: Node, padded: Node, extra_columns: int) -> None:
+    """For a bias's gradient, which would be the only reason to store the matrix as well."""
+    for user in list(matrix.users):
+        if user.target is aten.sum.dim_IntList and user.args[1:] == ([0], True) and not user.kwargs and padded < user:
+            replace(user, insert_traced(user, lambda x: x.sum([0], True)[:, : -extra_columns or None].clone(), padded))
+
+
 def pad_products(graph: Graph) -> None:
     # By the matrix under any transposes, so that a gradient which two products read is padded once.
     made: dict[tuple[Node, int, int], Node] = {}
@@ -82,6 +89,8 @@ def pad_products(graph: Graph) -> None:
         if m or k or n:
             cut = functools.partial(_cut_product, -m or None, -n or None)
             replace(node, insert_traced(node, cut, padded(node, a, m, k), padded(node, b, k, n), *bias))
+    for (matrix, _, columns), copy in made.items():
+        _sum_the_padded_copy(matrix, copy, columns)
     for node in reversed(graph.nodes) if made else ():
         if _swaps_axes(node) and not node.users:
             graph.erase_node(node)
