@@ -256,8 +256,11 @@ py::object TorchBridge::key_of_plain_arguments(const py::tuple& arguments) const
     }
     if (view.dtype.code == kDLComplex) return py::none();
     const bool requires_grad = py::getattr(item, requires_grad_).ptr() == Py_True;
-    words.insert(words.end(), {view.ndim, view.dtype.code, view.dtype.bits, view.dtype.lanes, view.device.device_type,
-                               view.device.device_id, requires_grad ? 1 : 0});
+    // DLPack gives torch's integers of fewer bits the codes of bytes. Each dtype is one object, which never dies.
+    const int64_t dtype = view.dtype.bits == 8 ? reinterpret_cast<int64_t>(py::getattr(item, "dtype").ptr())
+                                               : std::bit_cast<uint32_t>(view.dtype);
+    words.insert(words.end(),
+                 {view.ndim, dtype, view.device.device_type, view.device.device_id, requires_grad ? 1 : 0});
     words.insert(words.end(), view.shape, view.shape + view.ndim);
     words.insert(words.end(), view.strides, view.strides + view.ndim);
   }

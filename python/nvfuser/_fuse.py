@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, get_default_dtype, is_grad_enabled
+from torch import Tensor, get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -102,7 +102,8 @@ def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resul
             raise RuntimeError("fuse: forward-mode gradients and the transforms of torch.func are not supported")
         given, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
         plain = key_of_plain_arguments(given)
-        modes = plain, names, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_state(), get_default_dtype()
+        autocast = _is_any_autocast_enabled() and _autocast_state()
+        modes = plain, names, is_grad_enabled(), is_inference_mode_enabled(), autocast, get_default_dtype()
         if shortcut := shortcuts.get(modes):
             return shortcut(given)
 

@@ -415,6 +415,30 @@ def test_an_odd_side_of_a_large_product_is_padded():
     assert all(pitch % 8 == 0 for pitch in pitches)
 
 
+def test_the_gradient_of_odd_logits_is_stored_once():
+    def loss(x, weight, bias, labels):
+        return functional.cross_entropy(functional.linear(x, weight, bias), labels)
+
+    inputs = [(sample(*shape) / 8).half().requires_grad_() for shape in [(512, 256), (1001, 256), (1001,)]]
+    inputs.append(torch.arange(512, device=DEVICE))
+    function = compiled(loss)
+    assert_like_eager(loss, inputs, wrap=lambda _: function, rtol=1e-2, atol=1e-3)
+    with nvfuser.PythonProfiler() as profiler:
+        outcome(function, inputs)
+    written = [kernel.output_bytes for call in profiler.profiles for kernel in call.kernel_profiles]
+    # The logits and their gradient, both in float16.
+    assert [size // (512 * 1001) for size in written if size >= 512 * 1001 * 2] == [2, 2]
+
+
+def test_arithmetic_on_sizes_is_not_reported():
+    def function(x):
+        y = functional.conv1d(x, x[:1, :, :2], stride=2)
+        return y.view(y.shape[0] * y.shape[2]).sin()
+
+    report = assert_like_eager(function, [sample(2, 3, 11)], wrap=lambda each: compiled(each, dynamic=True))
+    assert left_to_torch(report) == {"aten.convolution"}
+
+
 def test_intermediates_are_freed_at_their_last_use():
     seen, alive = [], []
 

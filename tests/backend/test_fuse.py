@@ -162,6 +162,8 @@ def test_what_it_cannot_trace_is_named():
     [
         (lambda p: p if p.grad is None else p - p.grad, RuntimeError, "reads .grad of an argument"),
         (lambda p: setattr(p, "data", p * 0.5), RuntimeError, "sets .data of an argument"),
+        (lambda p: p.requires_grad_(not p.requires_grad) * 2, RuntimeError, "changes requires_grad of an argument"),
+        (lambda p: setattr(p, "requires_grad", not p.requires_grad), RuntimeError, "changes requires_grad"),
         (lambda p: types.SimpleNamespace(y=p * 2), TypeError, "a result must be .* not SimpleNamespace"),
         (lambda p: p + torch.rand(4, generator=torch.Generator()), RuntimeError, "draws from a Generator"),
     ],
@@ -282,3 +284,47 @@ def test_a_warm_call_tells_numbers_and_keywords_apart(device):
     for scale in [0.5, 1.5, 2.5] * 2:
         assert_close(fused(x, scale=scale), x * scale)
     assert not takes_the_shortcut(lambda: fused(x, scale=2.5))  # a float that has changed is an argument of the kernel
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:2], torch.t, torch.detach, lambda x: x], ids=["slice", "t", "detach", "x"]
+)
+def test_a_view_of_what_was_written_shares_its_memory_in_every_call(view, device):
+    fused = nvfuser.fuse(lambda x: view(x.mul_(2)))
+    for _ in range(3):
+        x, expected = (torch.ones(3, 4, device=device) for _ in range(2))
+        fused(x).add_(10)
+        view(expected.mul_(2)).add_(10)
+        assert_close(x, expected)
+
+
+@pytest.mark.parametrize("offset_of", [torch.Tensor.storage_offset, lambda _: 4], ids=["read", "fixed"])
+def test_a_function_that_addresses_storage_follows_the_offset(offset_of, device):
+    def window(x):
+        return x.as_strided((2,), (1,), offset_of(x)) * 3
+
+    fused = nvfuser.fuse(window)
+    whole = torch.arange(8.0, device=device, requires_grad=True)
+    for start in 4, 3, 4, 2:
+        results = [each((whole * 1)[start : start + 4]) for each in (fused, window)]
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(each.sum(), whole) for each in results))
+
+
+def test_a_trace_made_in_inference_mode_serves_no_other(device):
+    @nvfuser.fuse
+    def function(x):
+        with torch.enable_grad():
+            return x * 2
+
+    x = torch.ones(4, device=device, requires_grad=True)
+    with torch.inference_mode():
+        function(x)
+    with torch.no_grad():
+        assert function(x).requires_grad
+
+
+def test_dtypes_that_dlpack_confuses_have_their_own_keys():
+    dtypes = torch.uint8, torch.uint4, torch.int8, torch.bool, torch.float16, torch.bfloat16
+    keys = {nvfuser._C.key_of_plain_arguments((torch.empty(2, dtype=each),)) for each in dtypes}
+    assert len(keys) == len(dtypes)

@@ -20,7 +20,7 @@ from .placement import place
 from .pooling import expand_max_pools
 from .precompile import Precompiler
 from .roles import Roles
-from .tensors import example
+from .tensors import SYMBOLS, example
 from .tuples import split_tuples
 from .views import shorten_chains_of_views
 
@@ -57,13 +57,15 @@ def _op_name(node: Node) -> str:
     return str(target.overloadpacket if isinstance(target, torch._ops.OpOverload) else target.__name__)
 
 
+def _is_free(node: Node) -> bool:
+    """A view, or arithmetic on sizes."""
+    is_size = isinstance(example(node), SYMBOLS) and node.target is not torch.ops.aten._local_scalar_dense.default
+    return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
 def _report_on(kind: str, roles: Roles, fusions: int) -> GraphReport:
     fused = Counter(_op_name(node) for node in roles.fused if not roles.is_view(node))
-    left = Counter(
-        (_op_name(node), reason)
-        for node, reason in roles.left.items()
-        if node.target is not operator.getitem and not getattr(node.target, "is_view", False)
-    )
+    left = Counter((_op_name(node), reason) for node, reason in roles.left.items() if not _is_free(node))
     return GraphReport(kind, fusions, dict(fused), dict(left))
 
 

@@ -27,23 +27,41 @@ _Call: TypeAlias = Callable[[Sequence[Any]], Any]
 _MOST_VARIANTS = 64
 
 
-_GRAD, _DATA = (vars(torch._C.TensorBase)[name] for name in ("grad", "data"))
+_GRAD, _DATA, _REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "data", "requires_grad"))
 _UNTRACEABLE = {_GRAD.__get__: "reads .grad", _GRAD.__set__: "sets .grad", _DATA.__set__: "sets .data"}
 
 
-class _RefusingUntraceable(TorchFunctionMode):
-    """A trace would pass over these in silence, or fail obscurely."""
+class _Supervision(TorchFunctionMode):
+    """Watches for what a trace would pass over in silence, or fail on obscurely."""
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.arguments = arguments
+        self.saw_offsets_used = False
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _UNTRACEABLE and any(args[0] is each for each in self.arguments):
+        kwargs = kwargs or {}
+        is_on_argument = bool(args) and any(args[0] is each for each in self.arguments)
+        if function in _UNTRACEABLE and is_on_argument:
             raise RuntimeError(f"fuse: the function {_UNTRACEABLE[function]} of an argument; pass that tensor instead")
-        if kwargs and kwargs.get("generator") is not None:
+        if function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__) and is_on_argument:
+            wanted = [*args[1:], *kwargs.values(), True][0]
+            if wanted != args[0].requires_grad:
+                raise RuntimeError("fuse: the function changes requires_grad of an argument; detach it first")
+        if kwargs.get("generator") is not None:
             raise RuntimeError("fuse: the function draws from a Generator; only the device's default one can be traced")
-        return function(*args, **(kwargs or {}))
+        self.saw_offsets_used |= getattr(function, "__name__", "").startswith(("as_strided", "storage_offset"))
+        return function(*args, **kwargs)
+
+
+def _offsets(leaves: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(int(leaf.storage_offset()) for leaf in leaves if isinstance(leaf, Tensor))
+
+
+def _has_view_of(results: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+    storages = {each.untyped_storage()._cdata for each in tensors}
+    others = (result for result in results if all(result is not each for each in tensors))
+    return any(result.layout == torch.strided and result.untyped_storage()._cdata in storages for result in others)
 
 
 def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
@@ -59,6 +77,8 @@ class _Trace:
         self._open_floats = open_floats
         self.is_traced = False
         self.writes = False
+        self.offsets: tuple[int, ...] | None = None
+        """Where in their storages its tensors must start, if that matters."""
         self.run: _Call = self._trace_and_run
         self._call = call
         self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -67,14 +87,19 @@ class _Trace:
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
         self._result_count = 0
 
+    def serves_any_memory(self) -> bool:
+        """Whether it makes no difference where its tensors lie, and which of them share memory."""
+        return self.is_traced and not self.writes and self.offsets is None
+
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
         leaves = list(self._constants)
         distinct = [tensors[first] for first in self._first_uses] or tensors
         for place, tensor in zip(self._places, distinct, strict=True):
             leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
-        with _RefusingUntraceable(tensors):
+        with _Supervision(tensors) as supervision:
             results, structure = pytree.tree_flatten(self._call(leaves), is_leaf=lambda each: type(each) is torch.Size)
         self.writes |= any(map(has_data_mutation, tensors))
+        self.offsets = _offsets(tensors) if supervision.saw_offsets_used else None
         if any(type(each) is OpenFloat for each in results):
             raise NeedsValue
         constants = {place: each for place, each in enumerate(results) if not isinstance(each, Tensor)}
@@ -118,7 +143,10 @@ class _Trace:
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         )
         # Torch's wrapper costs more than the launch, and has nothing to do if the graph's ends are the function's.
-        if records or torch._C._is_any_autocast_enabled() or graph.arity != (len(tensors), self._result_count):
+        has_other_ends = graph.arity != (len(tensors), self._result_count) or (
+            self.writes and _has_view_of(results, tensors)
+        )
+        if records or torch._C._is_any_autocast_enabled() or has_other_ends:
             self.run = lambda leaves: rebuild(wrapped(*[leaves[place] for place in places]))
         else:
             call = graph.__call__  # quicker than through its type
@@ -137,7 +165,7 @@ def _sharing(leaves: Sequence[Any]) -> Hashable:
 
 
 class Variants:
-    """What the signature leaves open: the values of floats, and which tensors are one or share memory."""
+    """What the signature leaves open: the values of floats, which tensors are one, and where they lie."""
 
     def __init__(self, call: _Call, leaves: Sequence[Any]) -> None:
         self._call = call
@@ -166,21 +194,23 @@ class Variants:
         return self._trace(values, leaves).run(leaves)
 
     def only_trace(self, leaves: Sequence[Any]) -> _Call | None:
-        """What every call of these floats and distinct tensors comes to, if it does not matter which share memory."""
+        """What every call of these floats and distinct tensors comes to, wherever they lie."""
         trace = self._traces.get(((self._float_values(leaves), ()), ()))
-        return trace.run if trace is not None and trace.is_traced and not trace.writes else None
+        return trace.run if trace is not None and trace.serves_any_memory() else None
 
     def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
         return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
 
     def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
         values = values, _first_uses([leaves[place] for place in self._tensors])
-        # A trace of separate tensors serves those that share memory too, unless it writes.
         trace = self._traces.get((values, ()))
-        if trace is not None and trace.is_traced and not trace.writes:
+        if trace is not None and trace.serves_any_memory():
             return trace
-        key = values, _sharing(leaves)
+        key: tuple[Hashable, ...] = values, _sharing(leaves)
         trace = self._traces.get(key)
+        if trace is not None and trace.offsets is not None and trace.offsets != _offsets(leaves):
+            key += (_offsets(leaves),)
+            trace = self._traces.get(key)
         return trace or remember(self._traces, key, _Trace(self._call, leaves, open_floats), _MOST_VARIANTS)
 
 

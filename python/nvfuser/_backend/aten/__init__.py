@@ -25,7 +25,7 @@ def translate(node: Node) -> Translation | str:
     """What computes a call, or why it is left to torch."""
     name = name_of(node.target)
     if name not in TABLE:
-        return "nvfuser has no such op"
+        return "torch's kernel for it is used" if name.startswith("nvfuser::") else "nvfuser has no such op"
     kind, translator = TABLE[name]
     result, operands = example(node), [example(each) for each in node.all_input_nodes]
     try:
