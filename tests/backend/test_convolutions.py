@@ -133,3 +133,19 @@ def test_the_bias_and_its_gradient_are_fused():
     forward, backward = report.graphs
     assert forward.fused["aten.add"] == backward.fused["aten.sum"] == 1
     assert left_to_torch(report) == {"aten.convolution", "aten.convolution_backward"}
+
+
+@pytest.mark.usefixtures("as_on_tensor_cores")
+def test_saved_images_are_channels_last():
+    def joined(y):
+        return functional.group_norm(torch.cat([y[:, :1], y[:, 1:].flip(1).contiguous()], 1), 2).sin()
+
+    def pack(tensor):
+        saved.extend([tensor] if tensor.shape == (2, 4, 6, 8) else [])
+        return tensor
+
+    function, saved = compiled(between_convolutions(joined)), []
+    function(*inputs())
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(*inputs())
+    assert are_channels_last(saved) == {True}

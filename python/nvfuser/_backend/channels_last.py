@@ -161,6 +161,10 @@ class _Relayout:
         copy = self._channels_last(node)
         node.replace_all_uses_with(copy, lambda user: user is not copy)
         self._traced[copy], self._originals[copy] = example(node), node
+        if not getattr(node.target, "is_view", False) and node.target not in _RESHAPES:
+            # The partitioner may save either. A fusion stores whatever layout the example has.
+            self._traced.setdefault(node, example(node))
+            node.meta["val"] = torch.empty_like(example(copy))
 
     def _redraw(self, node: Node) -> None:
         """Neighbours along a draw's last axis share a call of the generator, so that axis must be the innermost."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .rewriting import insert_traced, replace
+from .rewriting import forbid_fusing_onward, insert_traced, replace
 from .tensors import estimate, example, is_always, objection
 
 aten = torch.ops.aten
@@ -64,6 +64,7 @@ def _sum_the_padded_copy(matrix: Node, padded: Node, extra_columns: int) -> None
     for user in list(matrix.users):
         if user.target is aten.sum.dim_IntList and user.args[1:] == ([0], True) and not user.kwargs and padded < user:
             replace(user, insert_traced(user, lambda x: x.sum([0], True)[:, : -extra_columns or None].clone(), padded))
+            forbid_fusing_onward(padded)  # a sum down columns has no registers to spare for a padded loss
 
 
 def pad_products(graph: Graph) -> None:
