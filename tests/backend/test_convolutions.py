@@ -138,7 +138,8 @@ def test_the_bias_and_its_gradient_are_fused():
 @pytest.mark.usefixtures("as_on_tensor_cores")
 def test_saved_images_are_channels_last():
     def joined(y):
-        return functional.group_norm(torch.cat([y[:, :1], y[:, 1:].flip(1).contiguous()], 1), 2).sin()
+        enlarged = functional.interpolate(functional.conv2d(y, y[:, :, :1, :1], stride=2), scale_factor=2)
+        return functional.silu(functional.group_norm(torch.cat([y[:, :2], enlarged], 1), 2))
 
     def pack(tensor):
         saved.extend([tensor] if tensor.shape == (2, 4, 6, 8) else [])
