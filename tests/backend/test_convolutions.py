@@ -22,11 +22,11 @@ def as_on_tensor_cores(monkeypatch):
 
 @pytest.fixture
 def images_seen(monkeypatch):
-    """The images and filters that compiled graphs give to forward convolutions."""
+    """The images that compiled graphs give to forward convolutions."""
     seen, convolution = [], torch.convolution
 
     def watched(x, weight, *settings):
-        seen.extend([x, weight])
+        seen.append(x)
         return convolution(x, weight, *settings)
 
     monkeypatch.setattr(torch, "convolution", watched)
@@ -150,3 +150,19 @@ def test_saved_images_are_channels_last():
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         function(*inputs())
     assert are_channels_last(saved) == {True}
+
+
+@pytest.mark.usefixtures("as_on_tensor_cores")
+def test_no_copy_of_a_filter_is_saved():
+    given, saved = inputs(), []
+    function = compiled(between_convolutions(torch.relu))
+    function(*given)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        function(*given)
+    for weight in given[1], given[3]:
+        assert [each.data_ptr() for each in saved if each.shape == weight.shape] == [weight.data_ptr()]
+
+
+def test_an_image_without_channels():
+    given = [sample(2, 0, 5, 5), sample(4, 0, 3, 3), sample(4)]
+    assert_like_eager(lambda *each: functional.conv2d(*each) + 1, given, kernels=...)

@@ -21,7 +21,7 @@ from .tensors import base_of, estimate, example, inverse, is_always, is_laid_out
 
 aten = torch.ops.aten
 
-#: How many images and filters their arguments start with.
+#: How many of their arguments are images and then a filter.
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _REWRITTEN_LATER = {
@@ -49,8 +49,10 @@ def _runs_on_tensor_cores(node: Node) -> bool:
     return x.dtype in (torch.float16, torch.bfloat16) or (x.dtype == torch.float32 and convolutions_use_tf32())
 
 
-def _images(convolution: Node) -> Any:
-    return convolution.args[: _CONVOLUTIONS[convolution.target]]
+def _operands_to_lay_out(convolution: Node) -> list[Node]:
+    """Its first arguments. Torch copies a stored filter for each call, where our copy would be saved beside it."""
+    operands: Any = convolution.args[: _CONVOLUTIONS[convolution.target]]
+    return list(operands if base_of(operands[-1]).op == "call_function" else operands[:-1])
 
 
 def _order(x: Tensor) -> list[int]:
@@ -113,7 +115,7 @@ class _Relayout:
 
     def visit(self, node: Node) -> None:
         if node in self._convolutions:
-            for place, image in enumerate(_images(node)):
+            for place, image in enumerate(_operands_to_lay_out(node)):
                 node.update_arg(place, self._channels_last(image, node))
             self._renew(node, _evaluated(node))
         elif node.target not in _INDIFFERENT and any(each in self._traced for each in node.all_input_nodes):
@@ -198,7 +200,7 @@ class _Relayout:
 
 def keep_images_channels_last(graph: Graph) -> None:
     convolutions = list(filter(_runs_on_tensor_cores, graph.nodes))
-    images = [example(image) for node in convolutions for image in _images(node)]
+    images = [example(image) for node in convolutions for image in _operands_to_lay_out(node)]
     if all(map(_is_channels_last, images)):
         return
     relayout = _Relayout(convolutions)

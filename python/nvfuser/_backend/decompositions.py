@@ -152,7 +152,7 @@ def _group_norm(
 @_decomposes(aten.convolution.default)
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """Torch would add the bias with a kernel of its own."""
-    if bias is None:
+    if bias is None or is_always(x.shape[1], 0):  # of no channels torch makes none
         return NotImplemented
     return aten.convolution(x, weight, None, *settings) + bias.view(-1, *[1] * (x.ndim - 2))
 
@@ -160,7 +160,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 @_decomposes(aten.convolution_backward.default)
 def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
     *others, (of_input, of_weight, of_bias) = arguments
-    if not of_bias:
+    if not of_bias or is_always(grad.shape[1], 0):
         return NotImplemented
     gradients = aten.convolution_backward(grad, *others, [of_input, of_weight, False])
     return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
