@@ -221,6 +221,21 @@ def test_column_sums_join_the_kernel_that_reduces_rows(rows, columns):
     assert_equal(outputs, [grad - along, (grad * along).sum(0), x.amax(0)])
 
 
+@pytest.mark.parametrize(("gigabytes_per_second", "prefetches"), [(1, False), (3350, True)])
+def test_rows_are_prefetched_only_if_memory_would_be_idle(gigabytes_per_second, prefetches):
+    def body(ops, x):
+        centred = ops.sub(x, ops.max(x, [1], True))
+        return [centred, ops.sum(centred, [0])]
+
+    x = sample(150, 72, dtype=torch.int32).double()
+    target = shrunken_target(**SMALL | {"sm_count": 4}, bytes_per_second=gigabytes_per_second * 10**9)
+    fd = define(body, [x], target=target)
+    centred = x - x.amax(1, True)
+    assert_equal(execute(fd, [x], kernels=2), [centred, centred.sum(0)])
+    assert ("prefetch their next rows" in plan_of(fd)) == prefetches
+    assert ("prefetch(&" in fd.last_cuda_code()) == prefetches
+
+
 @pytest.mark.parametrize("columns", [768, 2048])
 def test_crowded_column_totals_get_no_more_blocks_than_the_gpu_holds(columns):
     def body(ops, *tensors):

@@ -39,7 +39,7 @@ class PlanLowering {
     }
     if (plan_.staging) stager_.emplace(builder_, work_, tile_, *plan_.staging);
     tile_.for_each_row_tile([&] {
-      if (work_.row_blocks) prefetch_next_rows(passes);
+      if (plan_.prefetches) prefetch_next_rows(passes);
       for (size_t phase = 0; phase < passes.size(); ++phase) {
         sweeper_.keep_row_values(passes[phase]);
         lower_pass(static_cast<int>(phase), std::span(passes).subspan(phase));
@@ -83,7 +83,6 @@ class PlanLowering {
     return values;
   }
 
-  // With a few blocks on each SM, taking turns to load and to compute would leave memory idle.
   void prefetch_next_rows(const std::vector<std::vector<ValueId>>& passes) {
     std::vector<ValueId> targets;
     for (const std::vector<ValueId>& pass : passes) targets.insert(targets.end(), pass.begin(), pass.end());

@@ -27,6 +27,7 @@ std::string describe(const Workload& work, const Plan& plan) {
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (!work.pairs.empty()) text += "; chained reductions are paired online";
   if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
+  if (plan.prefetches) text += ", and prefetch their next rows";
   return text;
 }
 

@@ -52,6 +52,14 @@ RowCover cover_of(int64_t columns, const Target& target, const PlanHints& hints)
   return {block, threads, parts, blocks_with(registers, block, target)};
 }
 
+/// Whether blocks that take turns to load and to compute ask for too little to keep memory busy. Asking for more than
+/// that takes is slower, by up to a tenth.
+bool leaves_memory_idle(const Graph& graph, const Workload& work, const Plan& plan, const Target& target) {
+  constexpr int64_t kNanosecondsInFlight = 1800;
+  const int64_t bytes_in_turn = work.row_blocks * plan.rows.tile() * work.columns * Traffic(graph, work).read_bytes();
+  return bytes_in_turn < target.bytes_per_second / 1'000'000'000 * kNanosecondsInFlight;
+}
+
 class Planner {
  public:
   Planner(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints)
@@ -350,6 +358,7 @@ class Planner {
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
   Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
   plan.starts_early = target.has_early_starts() && plan.spread != Spread::Grid;
+  plan.prefetches = work.row_blocks && leaves_memory_idle(graph, work, plan, target);
   return plan;
 }
 

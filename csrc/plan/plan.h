@@ -56,6 +56,8 @@ struct Plan {
   int64_t transposed_lanes = 1;
   /// It is launched while the kernel before it drains, and waits for that before it touches memory.
   bool starts_early = false;
+  /// Blocks that go round the rows ask for their next ones a turn ahead.
+  bool prefetches = false;
   std::optional<Staging> staging;
   GridOrder grid_order = GridOrder::Flat;
   /// The grid's y continues in its z.

@@ -18,7 +18,7 @@ struct Target {
   int64_t shared_bytes_per_block = 0;
   /// 1 where there are no clusters.
   int64_t cluster_size = 1;
-  /// Its memory's peak. Plans do not depend on it.
+  /// Its memory's peak.
   int64_t bytes_per_second = 0;
 
   bool has_async_copies() const { return architecture >= 80; }

@@ -98,7 +98,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("threads_per_sm", &Target::threads_per_sm)
       .def_readwrite("threads_per_block", &Target::threads_per_block)
       .def_readwrite("shared_bytes_per_block", &Target::shared_bytes_per_block)
-      .def_readwrite("cluster_size", &Target::cluster_size);
+      .def_readwrite("cluster_size", &Target::cluster_size)
+      .def_readwrite("bytes_per_second", &Target::bytes_per_second);
   py::class_<PlanHints>(module, "PlanHints")
       .def_readwrite("block_threads", &PlanHints::block_threads)
       .def_readwrite("steps", &PlanHints::steps);

@@ -267,6 +267,7 @@ class Target:
     threads_per_block: int
     shared_bytes_per_block: int
     cluster_size: int
+    bytes_per_second: int
     def __init__(self, name: str) -> None: ...
 
 class PlanHints:
