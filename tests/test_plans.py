@@ -203,7 +203,7 @@ def test_steps_move_on_by_whole_runs_of_memory(threads):
 @pytest.mark.parametrize("length", [3, 17, 21, 31])
 def test_many_short_rows_are_summed_by_few_threads(length):
     x = sample(3000, length, dtype=torch.int32).float()
-    words = f"columns by {1 + length // 21} threads"
+    words = f"columns by {1 + length // 21} thread"
     assert_equal(planned(words, lambda ops, x: ops.sum(x, [1]), [x], target=STREAMING), x.sum(1))
 
 

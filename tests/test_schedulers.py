@@ -96,14 +96,14 @@ def test_unedited_parameters_give_the_automatic_kernels(body):
 
 
 POINTWISE_EDITS = [
-    ({"vectorization_factor": 2}, "1 steps x 2 lanes", "load_vector<2>"),
+    ({"vectorization_factor": 2}, "1 step x 2 lanes", "load_vector<2>"),
     ({"unroll_factor_inner": 3, "bdimx": 96}, "96 threads x 3 steps x 4 lanes\n  grid 7 x 1 x 1", "row_step < 3"),
     ({"break_point": 1, "bdimx": 64}, "grid 5 x 7 x 1, 64 threads", "blockIdx.y"),
     ({"break_point": 2, "flip_grid_binding": True}, "grid 35 x 1 x 1", "blockIdx.x"),
     ({"break_point": 1, "flip_grid_binding": True, "bdimx": 64}, "grid 7 x 5 x 1", "blockIdx.y"),
     ({"break_point": 2, "split_block": True, "bdimy": 3}, "rows by 3 threads", "divide(thread, 32)"),
     ({"break_point": 2, "split_block": True, "bdimx": 7}, "rows by 32 threads", "divide(thread, 7)"),
-    ({"break_point": 2, "unroll_factor_outer": 4}, "rows by 1 threads x 4 steps", "row_step < 4"),
+    ({"break_point": 2, "unroll_factor_outer": 4}, "rows by 1 thread x 4 steps", "row_step < 4"),
     ({"break_point": 2, "split_grid_y_dim": True}, "grid 1 x 35 x 1", "blockIdx.z"),
     ({"index_type": DataType.Int}, "7700 elements", "using Index = int64"),
 ]

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/require.h"
+#include "ir/counted.h"
 #include "ir/sharding.h"
 #include "passes/overlap.h"
 
@@ -72,8 +72,8 @@ int64_t Argument::alignment() const {
 void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) {
   NVF_REQUIRE(!isSharded(fusion),
               "this fusion is sharded over a device mesh, so only Python's execute and execute_with_dtensors take it");
-  NVF_REQUIRE(arguments.size() == fusion.inputs().size(), "expected {} inputs, but got {}", fusion.inputs().size(),
-              arguments.size());
+  NVF_REQUIRE(arguments.size() == fusion.inputs().size(), "expected {}, but got {}",
+              counted(fusion.inputs().size(), "input"), arguments.size());
   for (size_t position = 0; const Val* input : fusion.inputs()) {
     if (input->isA<TensorView>()) {
       check_tensor(position, *input->as<TensorView>(), arguments[position]);

@@ -1,21 +1,21 @@
-#include "ir/require.h"
+#include "ir/counted.h"
 #include "plan/plan.h"
 
 namespace nvfuser {
 namespace {
 
 std::string describe(const Tiling& tiling) {
-  return fmt::format("{} threads x {} steps x {} lanes", tiling.threads, tiling.steps, tiling.lanes);
+  return fmt::format("{} x {} x {}", counted(tiling.threads, "thread"), counted(tiling.steps, "step"),
+                     counted(tiling.lanes, "lane"));
 }
 
 }  // namespace
 
 std::string describe(const Workload& work, const Plan& plan) {
-  if (work.columns == 1) return fmt::format("{} elements, in tiles of {}", work.rows, describe(plan.rows));
-  const size_t passes = work.passes().size();
+  if (work.columns == 1) return fmt::format("{}, in tiles of {}", counted(work.rows, "element"), describe(plan.rows));
   std::string text =
-      fmt::format("{} rows of {} elements, in {} {}; a block takes rows by {} and columns by {}; ", work.rows,
-                  work.columns, passes, passes == 1 ? "pass" : "passes", describe(plan.rows), describe(plan.columns));
+      fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ", counted(work.rows, "row"),
+                  work.columns, counted(work.passes().size(), "pass"), describe(plan.rows), describe(plan.columns));
   if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
   text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
   if (plan.spread != Spread::Block) {

@@ -4,16 +4,12 @@
 #include <cmath>
 #include <set>
 
-#include "ir/require.h"
+#include "ir/counted.h"
 #include "passes/op_names.h"
 #include "plan/obstacles.h"
 
 namespace nvfuser {
 namespace {
-
-std::string counted(size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 /// To three digits, in the largest of `units` that it has one of. Each is 1000 of the one before.
 std::string scaled(double amount, std::initializer_list<const char*> units) {

@@ -17,6 +17,10 @@ logger = logging.getLogger("nvfuser")
 _PATIENCE = 2.0
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 class _Progress:
     """One line for all threads. It is erased whenever nothing compiles, so that other output never lands on it."""
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ._messages import counted
+
 
 @dataclass(frozen=True, eq=False)
 class GraphReport:
@@ -21,7 +23,7 @@ class GraphReport:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.kind} graph: {sum(self.fused.values())} ops in {self.fusions} fusions, "
+            f"{self.kind} graph: {counted(sum(self.fused.values()), 'op')} in {counted(self.fusions, 'fusion')}, "
             f"{sum(self.left.values())} left to torch"
         ]
         if self.fused:

@@ -158,7 +158,7 @@ TEST(a_normalization_is_one_segment) {
   OneInput f({16, 64});
   f.fusion.addOutput(sub(f.x, max(f.x, {1}, /*keep_dim=*/true)));
   const std::unique_ptr<SegmentedFusion> segmented = f.fusion.segment(f.given);
-  CHECK_ERROR(f.fusion.segment({}), "expected 1 inputs, but got 0");
+  CHECK_ERROR(f.fusion.segment({}), "expected 1 input, but got 0");
   f.fusion.clear();
   CHECK(!segmented->isSegmented());
   CHECK_EQ(outline(*segmented), "[0 T0: max broadcast sub -> T3]");

@@ -93,7 +93,7 @@ def test_nothing_else_passes_over_a_mesh(method):
 
 def test_shards_of_the_wrong_rank_or_count_are_refused_and_describe_no_call():
     fd = negation(lambda x, y: on_mesh(x))
-    for inputs, message in ([sample(3)], "input 0: expected rank 2"), ([], "expected 1 inputs, but got 0"):
+    for inputs, message in ([sample(3)], "input 0: expected rank 2"), ([], "expected 1 input, but got 0"):
         with pytest.raises(RuntimeError, match=message):
             fd.execute(inputs)
     with pytest.raises(RuntimeError, match="run the fusion first"):

@@ -26,7 +26,7 @@ PLAN_KINDS = {
     "transposed": r"are transposed",
     "online": r"paired online",
     "column totals": r"partial column totals",
-    "across rows": r"rows by \d+ threads x \d+ steps x (?!1 )\d+ lanes",
+    "across rows": r"rows by \d+ threads? x \d+ steps? x (?!1 )\d+ lanes",
     "vectorised": r"x (?!1 )\d+ lanes",
     "unrolled": r"x (?!1 )\d+ steps",
 }
