@@ -43,6 +43,15 @@ def test_the_least_recently_used_entry_goes(folder, monkeypatch):
     assert [is_hit(constant) for constant in (11, 13, 14, 12)] == [True, True, True, False]
 
 
+def test_a_source_for_debuggers_outlasts_a_small_limit(folder, monkeypatch):
+    monkeypatch.setenv("NVFUSER_CACHE_BYTES", "0")
+    x = torch.ones(8)
+    fd = define(lambda ops, x: ops.add(x, 17), [x], kernel_lineinfo=True)
+    assert fd.execute([x], _enable_options=["emulate"])[0].tolist() == [18] * 8
+    fd.compile_for([x])
+    assert {".cpp", ".so", ".cu"} <= {file.suffix for file in folder.iterdir()}
+
+
 def test_only_our_files_are_deleted(folder, monkeypatch):
     names = "fusions.json", "mine.kernel", "0123456789abcdeg.kernel", "partial-notes.txt", "partial-a.json"
     kept = [plant(folder / name) for name in names] + [plant(folder / "partial-Recent", hours_old=0)]

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 
@@ -54,7 +55,7 @@ std::string read_entry(const fs::path& path) {
   return entry;
 }
 
-bool publish(const fs::path& path, std::string_view entry) {
+bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
   const fs::path directory = path.parent_path();
   std::error_code ignored;
   fs::create_directories(directory.parent_path(), ignored);
@@ -65,7 +66,7 @@ bool publish(const fs::path& path, std::string_view entry) {
   close(descriptor);
   if (write_file(aside, entry) && std::rename(aside.c_str(), path.c_str()) == 0) {
     mark_used(path);
-    account_and_evict(directory, entry.size(), cache_byte_limit());
+    account_and_evict(directory, entry.size(), limit);
     return true;
   }
   fs::remove(aside, ignored);
@@ -115,13 +116,15 @@ bool write_cached(std::string_view key, const Binary& binary) {
   entry.append(key).append(binary.image);
   header.checksum = checksum_of(entry);
   std::memcpy(entry.data(), &header, sizeof header);
-  return publish(entry_path(directory, key), entry);
+  return publish(entry_path(directory, key), entry, cache_byte_limit());
 }
 
 fs::path keep_for_debugging(std::string_view contents, std::string_view extension) {
+  // A small limit would evict the file before its compiler or its debugger has read it.
+  const uint64_t limit = std::max(cache_byte_limit(), uint64_t{256} << 20);
   const fs::path directory = cache_directory();
   const fs::path path = fs::absolute(entry_path(directory, contents, extension));
-  NVF_REQUIRE(!directory.empty() && publish(path, contents),
+  NVF_REQUIRE(!directory.empty() && publish(path, contents, limit),
               "kernel_lineinfo and kernel_debug keep each kernel's source in the cache folder, but '{}' cannot be "
               "written; set NVFUSER_CACHE_DIR",
               directory.string());
