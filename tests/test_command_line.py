@@ -72,12 +72,64 @@ def test_a_models_fusions_are_explained_without_graph_breaks(tmp_path):
     assert backward.startswith("nvfuser_reduction_")
 
 
+def test_without_a_gpu_the_cpu_stands_in(tmp_path):
+    script = tmp_path / "mixed.py"
+    script.write_text(
+        textwrap.dedent("""
+        import io, nvfuser, torch
+
+        saved = io.BytesIO()
+        torch.save(torch.randn(8, 8, pin_memory=True).pin_memory(), saved)
+        with torch.cuda.device(0):
+            x = torch.load(io.BytesIO(saved.getvalue()), map_location="cuda")
+        layer = torch.compile(lambda x: (x @ x).relu(), backend="nvfuser")
+        with torch.autocast("cuda"):
+            assert layer(x).dtype == torch.float16
+        inside = torch.autocast("cuda", torch.bfloat16)(lambda x: (x @ x).tanh())
+        assert torch.compile(inside, backend="nvfuser", fullgraph=True)(x).dtype == torch.bfloat16
+
+        count = torch.zeros((), device="cuda")
+        with nvfuser.FusionDefinition() as fd:
+            given = fd.from_pytorch(count)
+            fd.add_output(given + 1, alias_input=given)
+        fd.execute([count])
+        assert count == 1 and "__global__" in fd.last_cuda_code()
+        assert nvfuser.stats()["kernel_launches"] == 0
+        fd.validate([count])
+        assert nvfuser.stats()["kernel_launches"] == 1
+        print("finished")
+        torch.Generator(device="cuda").manual_seed(0), torch.cuda.get_device_name()
+        """)
+    )
+    finished = command("explain", script, CUDA_VISIBLE_DEVICES="", NVFUSER_DUMP="cuda_kernel")
+    assert finished.stdout.endswith("finished\n"), finished.stderr
+    assert "given float16[8, 8]" in finished.stdout
+    assert "==== cuda_kernel ====" in finished.stdout
+    assert "explain: there is no GPU" in finished.stderr.splitlines()[-1]
+
+
+def test_a_repro_for_meta_tensors_runs_on_a_gpu():
+    x = torch.empty(4, device="meta")
+    assert "device='cuda:0'" in define(lambda ops, x: ops.neg(x), [x]).repro_script_for([x])
+
+
+def test_misspelt_switches_are_named():
+    switches = {"NVFUSER_ENABLE": "id_model,emulat", "NVFUSER_DISABLE": "fma fmaa", "NVFUSER_DUMP": "ptx,cuda_kernl"}
+    warned = re.findall(r"(\w+): '(\w+)' has no effect", command("--help", **switches).stderr)
+    assert warned == list(zip(switches, ["emulat", "fmaa", "cuda_kernl"], strict=True))
+
+
+def test_a_file_is_no_cache(tmp_path):
+    (tmp_path / "file").touch()
+    assert "is a file, so no kernel is kept" in command("cache", "info", NVFUSER_CACHE_DIR=tmp_path / "file").stderr
+
+
 def test_explain_names_what_is_wrong(tmp_path):
     script = tmp_path / "empty.py"
     assert command("explain", script).stderr == f"explain: there is no file {script}\n"
     script.touch()
     assert "sm_90, sm_100, sm_120, but got 'H100'" in command("explain", "--target", "H100", script).stderr
-    assert command("explain", script).stdout == f"{script} ran no fusion\n"
+    assert command("explain", script).stdout == f"{script} ran no fusion in its own process\n"
 
 
 def test_clearing_the_cache_deletes_only_kernels(monkeypatch, tmp_path):
@@ -88,7 +140,7 @@ def test_clearing_the_cache_deletes_only_kernels(monkeypatch, tmp_path):
     define(lambda ops, x: ops.exp(x), [x], kernel_lineinfo=True).compile_for([x])
     nvfuser.serialize()
     (folder / "mine.kernel").touch()
-    contents = r"2 kernels and 1 files for debuggers, \d\.\d MB"
+    contents = r"2 kernels and 1 file for debuggers, \d\.\d MB"
     assert re.fullmatch(rf"{folder}: {contents} of at most 1073\.7 MB\n", command("cache", "info").stdout)
     assert re.fullmatch(rf"{folder}: deleted {contents}\n", command("cache", "clear").stdout)
     assert {file.name for file in folder.iterdir()} == {"fusions.json", "kernels.usage", "mine.kernel"}

@@ -387,6 +387,15 @@ def test_fusion_under_a_guard():
 
 
 @both_modules
+def test_validate_runs_kernels_on_cpu_tensors_too(module, monkeypatch):
+    monkeypatch.delenv("NVFUSER_ENABLE")
+    x = sample(64).cpu()
+    with counting() as counts:
+        multiply_add(module, x).validate([x])
+    assert counts["kernel_launches"] == 1
+
+
+@both_modules
 def test_validate(module):
     x = sample(64)
     fd = multiply_add(module, x)

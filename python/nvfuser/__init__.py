@@ -6,7 +6,7 @@ import torch as _torch  # noqa: F401
 from ._garbage import collection_paused as _collection_paused
 
 with _collection_paused():
-    from . import _C, _nvrtc, _profiling, nvfuser_version, pytorch_utils, utils
+    from . import _C, _nvrtc, _options, _profiling, nvfuser_version, pytorch_utils, utils
     from ._C import (
         CacheOp,
         CompileParams,
@@ -85,4 +85,5 @@ __all__ = [
 # Upstream implements most of these natively, and programs import them from there.
 vars(_C).update({name: globals()[name] for name in __all__})
 _nvrtc.register_candidates()
+_options.warn_of_unknown_names()
 _profiling.watch_as_the_environment_asks()

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import _C
 from ._doctor import doctor
 from ._explain_script import Explainer
+from ._messages import counted
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,18 +40,20 @@ def _explain(options: argparse.Namespace) -> None:
         sys.exit(f"explain: {error}")
     explainer.run(options.script.absolute(), options.arguments)
     if explainer.count == 0:
-        print(f"{options.script} ran no fusion")
+        print(f"{options.script} ran no fusion in its own process")
 
 
 def _cache(action: str) -> None:
     folder = _C.cache_directory()
     if not folder:
         sys.exit("cache: there is no home folder to keep kernels in; set NVFUSER_CACHE_DIR")
+    if Path(folder).is_file():
+        sys.exit(f"cache: {folder} is a file, so no kernel is kept; set NVFUSER_CACHE_DIR to a folder")
     try:
         kernels, debugging_files, size, limit = _C.cache_contents()
     except RuntimeError as error:
         sys.exit(f"cache: {error}")
-    contents = f"{kernels} kernels and {debugging_files} files for debuggers, {size / 1e6:.1f} MB"
+    contents = f"{counted(kernels, 'kernel')} and {counted(debugging_files, 'file')} for debuggers, {size / 1e6:.1f} MB"
     if action == "info":
         print(f"{folder}: {contents} of at most {limit / 1e6:.1f} MB")
         return

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -25,12 +26,13 @@ class _CudaMeansCpu(overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func is torch.Tensor.cuda:
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to and len(args) > 1 and type(args[1]) is int:
             args = [args[0], "cpu", *args[2:]]
         if func is torch.Tensor.to or func is torch._C._nn._parse_to:
             args = [_on_cpu(each) for each in args]
+        kwargs.pop("pin_memory", None)
         if "device" in kwargs:
             kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _on_cpu(kwargs["device"])
         return func(*args, **kwargs)
@@ -47,6 +49,34 @@ class _UntimedEvent:
 
     def elapsed_time(self, _end: _UntimedEvent) -> float:
         return math.nan  # the CPU's time would pass for a GPU's
+
+
+class _AnyDevice(contextlib.nullcontext[Any]):
+    """Stands for `torch.cuda.device`, which torch tests instances against."""
+
+
+def _autocast_init(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)  # Dynamo reads its signature
+    def init(self: torch.autocast, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(self, _on_cpu(device_type), dtype or torch.get_autocast_dtype(device_type), *args, **kwargs)
+
+    return init
+
+
+def _load(original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return original(f, _on_cpu(map_location or "cpu"), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not re.search(r"\bcuda\b|\bnvidia\b", str(error), re.IGNORECASE):
+            raise
+        raise RuntimeError(
+            "explain: there is no GPU, and the CPU may be unable to stand in for this use of one; see the error above"
+        ) from error
 
 
 def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,10 +108,14 @@ def cpu_for_cuda() -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, NVFUSER_ENABLE=f"{os.environ.get('NVFUSER_ENABLE', '')},emulate"),
         mock.patch("torch.compile", functools.partial(_compile, torch.compile)),
+        mock.patch("torch.load", functools.partial(_load, torch.load)),
+        mock.patch("torch.autocast.__init__", _autocast_init(torch.autocast.__init__)),
+        mock.patch.multiple("nvfuser._ops.inputs", _is_cpu_scalar=lambda _: False),
         mock.patch("torch.set_default_device", side_effect=lambda device: set_default_device(_on_cpu(device))),
-        mock.patch.multiple("torch.cuda", current_device=lambda: 0, Event=_UntimedEvent),
+        mock.patch.multiple("torch.cuda", current_device=lambda: 0, device=_AnyDevice, Event=_UntimedEvent),
         mock.patch.multiple("torch.cuda", **_idle("synchronize", "set_device", "reset_peak_memory_stats")),
         mock.patch.multiple("torch.cuda.nvtx", **_idle("range_push", "range_pop", "mark")),
         _CudaMeansCpu(),
+        _naming_the_cause(),
     ):
         yield

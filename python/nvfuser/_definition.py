@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TextIO, TypeVar
 
 import torch
 
-from . import _C, _profiling, _repro
+from . import _C, _options, _profiling, _repro
 from ._caches import FusionCache
 from ._devices import Device, device_index
 from ._executor_cache import FusionExecutorCache
@@ -192,6 +192,8 @@ class Definition:
         if self._runner_for_shards()._has_mesh:
             raise RuntimeError("validate: the fusion is on a device mesh; validate a definition without one instead")
         expectation = Expectation(self._ready()._fusion, inputs, expected, options.get("device"))
-        outputs = self.execute(inputs, **options)
+        # Otherwise CPU tensors would run on the reference evaluator, and be compared with themselves.
+        enabled, _ = _options.switches(options.get("_enable_options") or (), ())
+        outputs = self.execute(inputs, **{**options, "_enable_options": enabled | {"emulate"}})
         expectation.check(outputs)
         return outputs

@@ -50,6 +50,7 @@ class FusionExecutorCache:
         # Set while a call without options needs nothing but this executor.
         self._plain: _C.Executor | None = None if self._options.dump or self._has_mesh else self._executor
         self._latest = self._executor
+        self._unrun_program: _C.Program | None = None
         self._variants = {_options.variant_of(self._options): self._executor}
 
     def execute(
@@ -108,7 +109,7 @@ class FusionExecutorCache:
             raise RuntimeError(
                 "a fusion on a device mesh runs as several; NVFUSER_DUMP=cuda_kernel prints their kernels"
             )
-        program = self._latest.last_program()
+        program = self._unrun_program or self._latest.last_program()
         if program is None:
             raise RuntimeError(
                 "this fusion has not run as a kernel yet: execute it on CUDA tensors, or read compile_for(inputs)"
@@ -160,9 +161,9 @@ class FusionExecutorCache:
 
         index = device_index(device)
         will_dump = options.dump and executor.program_for(inputs, index) is None
-        on |= {"emulate"} if self._is_as_scheduled else set()
-        call = Call(self._fusion, self._id, executor, inputs, index, on, off)
+        call = Call(self._fusion, self._id, executor, inputs, index, on, off, self._is_as_scheduled)
         outputs = self._scripted(lambda _: watched(call, watcher), inputs)
+        self._unrun_program = call.unrun_program
         if will_dump and (program := executor.program_for(inputs, index)) is not None:
             print(program._dump_text, end="", file=debug_output)
         return outputs

@@ -34,7 +34,7 @@ class Explainer:
     drawings: Path | None
     #: Explanations so far.
     count: int = 0
-    _seen: set[tuple[Any, ...]] = field(default_factory=set)
+    _programs: dict[tuple[Any, ...], _C.Program] = field(default_factory=dict)
     _lock: Any = field(default_factory=new_lock)
 
     def run(self, script: Path, arguments: Sequence[str]) -> None:
@@ -49,17 +49,21 @@ class Explainer:
         has_gpu = torch.cuda.is_available()
         if not has_gpu:
             call.device = None
-        with self._lock:
-            self._explain(call)
-        # The reference evaluator is far quicker than the emulator.
-        return proceed() if has_gpu or call.wants_profile else _reference.evaluate(call.fusion, call.inputs)
-
-    def _explain(self, call: Call) -> None:
+        runs_kernels = has_gpu or call.wants_profile or "emulate" in call.enabled
         key = call.executor, call.executor.signature_of(call.inputs, call.device)
-        if key in self._seen:
-            return
+        with self._lock:
+            if key not in self._programs:
+                self._programs[key] = self._explain(call)
+                if not runs_kernels:
+                    print(self._programs[key]._dump_text, end="")
+        if runs_kernels:
+            return proceed()
+        # The reference evaluator is far quicker than the emulator.
+        call.unrun_program = self._programs[key]
+        return _reference.evaluate(call.fusion, call.inputs)
+
+    def _explain(self, call: Call) -> _C.Program:
         program = call.executor.compile_for(call.inputs, self.target or target_for(call.inputs))
-        self._seen.add(key)
         self.count += 1
         print(f"==== fusion {call.fusion_id}, given {', '.join(map(_described, call.inputs)) or 'nothing'}\n{program}")
         if self.shows_source:
@@ -69,3 +73,4 @@ class Explainer:
             path.write_text(program.to_dot())
             print(f"Drawn in {path}")
         print(flush=True)
+        return program

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Hashable, Iterable
 
 from . import _C
+from ._messages import logger
 
 #: Fields of Options.
 _FIELDS = ("hardware_math", "fma", "kernel_lineinfo", "kernel_debug")
@@ -30,6 +33,38 @@ IGNORED_DISABLE = (
     "parallel_serde",
     "predicate_elimination",
 )
+DUMPS = (
+    "cuda_full",
+    "cuda_kernel",
+    "cuda_to_file",
+    "fusion_ir",
+    "fusion_ir_math",
+    "fusion_ir_original",
+    "host_ir",
+    "kernel_args",
+    "kernel_ir",
+    "launch_param",
+    "perf_debug_verbose",
+    "ptx",
+    "ptxas_verbose",
+    "python_definition",
+    "sass",
+    "scheduler_params",
+    "segmented_fusion",
+    "segmenter_logging",
+)
+
+
+def warn_of_unknown_names() -> None:
+    """Not an error, since an environment that was set up for upstream may hold any of its names."""
+    for variable, ours, ignored in (
+        ("NVFUSER_ENABLE", ENABLE, IGNORED_ENABLE),
+        ("NVFUSER_DISABLE", DISABLE, IGNORED_DISABLE),
+        ("NVFUSER_DUMP", DUMPS, ()),
+    ):
+        for name in re.findall(r"[^\s,]+", os.environ.get(variable, "")):
+            if name not in ours + ignored:
+                logger.warning("%s: %r has no effect; it is not one of %s", variable, name, ", ".join(sorted(ours)))
 
 
 def _chosen(argument: str, names: Iterable[str], ours: tuple[str, ...], ignored: tuple[str, ...]) -> frozenset[str]:

@@ -32,7 +32,7 @@ def _random_like(tensor: torch.Tensor) -> str:
     is_plain = tensor.is_contiguous() and offset == 0
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     stored = sizes if is_plain else (last + 1 if tensor.numel() else offset,)
-    place = f"device={str(tensor.device)!r}"
+    place = f"device={'cuda:0' if tensor.device.type == 'meta' else str(tensor.device)!r}"
     if tensor.is_floating_point() or tensor.is_complex():
         drawn_as = torch.float32 if tensor.element_size() == 1 else tensor.dtype
         text = f"torch.randn({stored}, dtype={drawn_as}, {place})"

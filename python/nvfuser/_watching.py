@@ -25,13 +25,17 @@ class Call:
     device: int | None
     enabled: frozenset[str]
     disabled: frozenset[str]
+    is_as_scheduled: bool
     #: A watcher sets the first before it proceeds, and finds the second afterwards.
     wants_profile: bool = False
     profile: FusionProfile | None = None
+    #: What a watcher that does not proceed has compiled instead.
+    unrun_program: _C.Program | None = None
 
     def run(self) -> list[torch.Tensor]:
         recorder = Recorder(self.fusion_id, self._place) if self.wants_profile else None
-        outputs = self.executor.run(self.inputs, self.device, "emulate" in self.enabled, recorder)
+        emulates = self.is_as_scheduled or "emulate" in self.enabled
+        outputs = self.executor.run(self.inputs, self.device, emulates, recorder)
         if outputs is None:
             outputs = _reference.evaluate(self.fusion, self.inputs)
         self.profile = recorder.finish() if recorder else None

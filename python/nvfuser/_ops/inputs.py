@@ -49,8 +49,12 @@ def declaration_of(tensor: torch.Tensor, static_sizes: bool) -> dict[str, Any]:
         "strides": list(tensor.stride()),
         "dtype": FROM_TORCH[tensor.dtype],
         "static_sizes": static_sizes,
-        "is_cpu": tensor.is_cpu and tensor.ndim == 0,
+        "is_cpu": _is_cpu_scalar(tensor),
     }
+
+
+def _is_cpu_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.ndim == 0
 
 
 def define_scalar(value: object = None, dtype: DataType | None = None) -> Val:
