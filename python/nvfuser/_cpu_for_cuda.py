@@ -110,7 +110,7 @@ def cpu_for_cuda() -> Iterator[None]:
         mock.patch("torch.compile", functools.partial(_compile, torch.compile)),
         mock.patch("torch.load", functools.partial(_load, torch.load)),
         mock.patch("torch.autocast.__init__", _autocast_init(torch.autocast.__init__)),
-        mock.patch.multiple("nvfuser._ops.inputs", _is_cpu_scalar=lambda _: False),
+        mock.patch.multiple("nvfuser._ops.inputs", is_cpu_scalar=lambda _: False),
         mock.patch("torch.set_default_device", side_effect=lambda device: set_default_device(_on_cpu(device))),
         mock.patch.multiple("torch.cuda", current_device=lambda: 0, device=_AnyDevice, Event=_UntimedEvent),
         mock.patch.multiple("torch.cuda", **_idle("synchronize", "set_device", "reset_peak_memory_stats")),

@@ -26,6 +26,10 @@ def device_index(device: Device) -> int | None:
     return torch.cuda.current_device() if place.index is None and torch.cuda.is_available() else place.index or 0
 
 
+def is_cpu_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 0 and tensor.is_cpu
+
+
 def device_of_run(fusion: _C.Fusion, inputs: Sequence[Any], device: Device) -> torch.device:
     """Where `execute` would run, given inputs that fit."""
     for value, given in zip(fusion.inputs(), flattened(inputs), strict=True):

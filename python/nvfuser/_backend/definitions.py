@@ -10,12 +10,13 @@ import torch
 from torch.fx import Node
 
 from .._C import DataType
+from .._devices import is_cpu_scalar
 from .._dtypes import FROM_TORCH
 from .._legacy import FusionDefinition
 from .placement import Region
 from .rewriting import ENDS_KERNEL
 from .roles import Roles, is_update
-from .tensors import computed_in, example, inverse, is_always, is_cpu_scalar, memory_order
+from .tensors import computed_in, example, inverse, is_always, memory_order
 from .terms import Operand, Term
 
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _C
+from .._devices import is_cpu_scalar
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -32,10 +33,6 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 
 def runs_kernels(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating())
-
-
-def is_cpu_scalar(tensor: Tensor) -> bool:
-    return tensor.ndim == 0 and tensor.is_cpu
 
 
 def objection(result: Tensor, operands: Iterable[Tensor]) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from .. import _C
 from .._C import DataType, TensorView, Val
+from .._messages import counted
 from .building import is_complex, value_of
 from .signatures import OPS, Axes, Operand, converted, op
 
@@ -16,7 +17,7 @@ def _elementwise(name: str, arity: int, description: str) -> Callable[..., Val]:
 
     def call(*operands: Operand) -> Val:
         if len(operands) != arity:
-            raise TypeError(f"{name}: expected {arity} operand{'s' * (arity > 1)}, but got {len(operands)}")
+            raise TypeError(f"{name}: expected {counted(arity, 'operand')}, but got {len(operands)}")
         values = [converted(name, labels[i], "Operand", operand) for i, operand in enumerate(operands)]
         return _C.ops.elementwise(name, values)
 

@@ -9,6 +9,7 @@ import torch
 
 from .. import _C
 from .._C import DataType, TensorView, Val
+from .._devices import is_cpu_scalar
 from .._dtypes import FROM_TORCH
 from .._layout import compute_tensor_descriptor
 from .signatures import Sizes, checked, converted, op
@@ -49,12 +50,8 @@ def declaration_of(tensor: torch.Tensor, static_sizes: bool) -> dict[str, Any]:
         "strides": list(tensor.stride()),
         "dtype": FROM_TORCH[tensor.dtype],
         "static_sizes": static_sizes,
-        "is_cpu": _is_cpu_scalar(tensor),
+        "is_cpu": is_cpu_scalar(tensor),
     }
-
-
-def _is_cpu_scalar(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.ndim == 0
 
 
 def define_scalar(value: object = None, dtype: DataType | None = None) -> Val:
