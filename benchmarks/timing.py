@@ -18,6 +18,7 @@ _Result = TypeVar("_Result")
 
 _ROTATED_BYTES = 400 * 2**20  # several times the largest L2
 _MOST_SETS = 64
+_SETTLING_SECONDS = 0.05
 
 
 def synchronize() -> None:
@@ -59,6 +60,8 @@ def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], mov
     with torch.cuda.graph(graph):
         # Kept, so that no call is given the memory of an earlier one.
         results = [as_list(function(*copy)) for copy in copies]
+    # A capture returns torch's spare memory to the driver, which slows kernels by a tenth for about 1.5 ms a GiB.
+    time.sleep(_SETTLING_SECONDS)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
     graph.replay()
     for mark in marks:
