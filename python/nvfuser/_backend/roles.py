@@ -84,10 +84,19 @@ class Roles:
     def sources(self, node: Node) -> tuple[Node, ...]:
         """The nodes whose results must exist before this one can be computed."""
         if node not in self._sources:
-            looks_through = self.inlined.__contains__ if node in self.fused else self.is_view
-            behind = (self.sources(each) if looks_through(each) else (each,) for each in node.all_input_nodes)
+            needs = self._needed_by_fusion if node in self.fused else self._needed_by_torch
+            behind = map(needs, node.all_input_nodes)
             self._sources[node] = tuple(dict.fromkeys(source for sources in behind for source in sources))
         return self._sources[node]
+
+    def _needed_by_fusion(self, operand: Node) -> tuple[Node, ...]:
+        return self.sources(operand) if operand in self.inlined else (operand,)
+
+    def _needed_by_torch(self, operand: Node) -> tuple[Node, ...]:
+        """Torch takes a view for itself, but of a tensor that is stored, even if fusions would compute that again."""
+        if not self.is_view(operand):
+            return (operand,)
+        return tuple(source for each in operand.all_input_nodes for source in self._needed_by_torch(each))
 
     def _is_early(self, node: Node) -> bool:
         if node.op in ("placeholder", "get_attr"):
