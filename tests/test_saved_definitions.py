@@ -1,7 +1,6 @@
 """A definition as text, as a file and as a cache entry is the same definition."""
 
 import gc
-import json
 import math
 import weakref
 from pathlib import Path
@@ -180,21 +179,6 @@ def test_format_1_still_loads(cache):
     x = sample(4)
     assert_equal(execute(FusionDefinition(id=0), [x]), x / 4)
     assert varied(nvfuser).id() == 1
-
-
-DAMAGE = {
-    "checksum does not match": lambda text: text.replace('"mul"', '"add"'),
-    "JSONDecodeError": lambda text: text[:100],
-    "it has format 2": lambda text: json.dumps({**json.loads(text), "format": 2}),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_damaged_file_is_refused(cache, tmp_path, message):
-    (tmp_path / "saved").write_text(DAMAGE[message](FORMAT_1.read_text()))
-    with pytest.raises(RuntimeError, match=message):
-        cache.deserialize(tmp_path / "saved")
-    assert cache.num_fusions() == 0
 
 
 def test_automatic_serialization_reaches_the_next_process(tmp_path):

@@ -6,6 +6,7 @@
 #include "passes/arguments.h"
 #include "runtime/files.h"
 #include "runtime/options.h"
+#include "runtime/paths.h"
 #include "runtime/shared_library.h"
 #include "runtime/stats.h"
 #include "runtime/subprocess.h"
@@ -22,7 +23,7 @@ constexpr char kPrelude[] = {
 std::vector<std::string> compiler_command(DebugInfo debug) {
   std::vector<std::string> command;
   std::istringstream words(environment("CXX"));  // such as "ccache g++"
-  for (std::string word; words >> word;) command.push_back(word);
+  for (std::string word; words >> word;) command.push_back(with_home_expanded(word, "CXX"));
   if (command.empty()) command.emplace_back("c++");
   command.insert(command.end(), {"-std=c++17", debug == DebugInfo::Full ? "-O0" : "-O1", "-w", "-pipe", "-shared",
                                  "-fPIC", "-ffp-contract=off", "-fno-exceptions"});

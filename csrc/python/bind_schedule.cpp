@@ -2,6 +2,7 @@
 
 #include <pybind11/native_enum.h>
 
+#include <algorithm>
 #include <array>
 
 #include "ir/require.h"
@@ -50,10 +51,23 @@ void parallelize(IterDomain& axis, ParallelType type) {
   axis.parallelize(type);
 }
 
-py::object owner_of(const TensorView& tensor) { return py::cast(tensor.fusion(), py::return_value_policy::reference); }
+py::object owner_of(const Val& value) { return py::cast(value.fusion(), py::return_value_policy::reference); }
+
+/// A tensor that has this axis as a loop, and the loop's position.
+std::optional<std::pair<TensorView*, int64_t>> place_of(const IterDomain& axis) {
+  for (Val* value : axis.fusion()->vals()) {
+    auto* tensor = dynamic_cast<TensorView*>(value);
+    if (!tensor) continue;
+    const Domain& loops = tensor->getLoopDomain();
+    if (const auto found = std::ranges::find(loops, &axis); found != loops.end())
+      return std::pair(tensor, found - loops.begin());
+  }
+  return std::nullopt;
+}
 
 void bind_axes(NodeClass<IterDomain, Val> axis) {
   axis.def("get_parallel_type", &IterDomain::getParallelType)
+      .def("_place", &place_of)
       .def("parallelize", &parallelize, "parallel_type"_a,
            "Bind this loop to threads, blocks or a dimension of the device mesh, or unroll or vectorize it.");
 }
@@ -80,7 +94,6 @@ void bind_transforms(NodeClass<TensorView, Val> tensor) {
           "swizzle", [](TensorView& self, int64_t x, int64_t y) { return self.swizzle(SwizzleType::XOR, x, y); }, "x"_a,
           "y"_a, "Visit loop y in the order of x XOR y.")
       .def("swizzle1d", left_out("swizzle1d: it orders a pipeline over streams, and a fusion runs on one"))
-      .def("_fusion", &owner_of)
       .def(
           "set_device_mesh",
           [](TensorView& self, py::handle mesh) { owner_of(self).attr("_set_device_mesh")(&self, mesh); }, "mesh"_a,
@@ -144,6 +157,7 @@ void bind_propagation(py::module_& module) {
 
 void bind_schedule(py::module_& module) {
   bind_enums(module);
+  NodeClass<Val, Statement>(module.attr("Val")).def("_fusion", &owner_of);
   bind_axes(module.attr("IterDomain"));
   bind_transforms(module.attr("TensorView"));
   bind_storage(module.attr("TensorView"));

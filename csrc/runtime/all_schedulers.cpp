@@ -31,8 +31,8 @@ const char* format_as(SchedulerType type) {
                                  "matmul",
                                  "reduction",
                                  "inner_persistent",
-                                 "outer_persistent",
                                  "inner_outer_persistent",
+                                 "outer_persistent",
                                  "transpose",
                                  "expr_eval",
                                  "resize"};

@@ -12,6 +12,7 @@
 #include "runtime/cache_eviction.h"
 #include "runtime/files.h"
 #include "runtime/options.h"
+#include "runtime/paths.h"
 
 namespace nvfuser {
 namespace {
@@ -76,8 +77,8 @@ bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
 }  // namespace
 
 fs::path cache_directory() {
-  if (std::string chosen = environment("NVFUSER_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const fs::path caches = environment("XDG_CACHE_HOME"); !caches.empty()) return caches / "nvfuser";
+  if (fs::path chosen = environment_path("NVFUSER_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const fs::path caches = environment_path("XDG_CACHE_HOME"); !caches.empty()) return caches / "nvfuser";
   const fs::path home = environment("HOME");
   return home.empty() ? home : home / ".cache" / "nvfuser";
 }

@@ -6,6 +6,7 @@
 #include "runtime/explain.h"
 #include "runtime/files.h"
 #include "runtime/nvrtc_compiler.h"
+#include "runtime/paths.h"
 #include "runtime/subprocess.h"
 
 namespace nvfuser {
@@ -24,7 +25,7 @@ std::string sass_of(const std::string& source, int architecture) {
   const TemporaryFolder folder;
   const fs::path cubin = folder.write("kernel.cubin", compile_cubin(source, architecture).image);
   std::vector<fs::path> places = {nvrtc_folder() / "../bin", "", "/usr/local/cuda/bin"};  // "" is the PATH
-  if (const fs::path home = environment("CUDA_HOME"); !home.empty()) places.insert(places.begin(), home / "bin");
+  if (const fs::path home = environment_path("CUDA_HOME"); !home.empty()) places.insert(places.begin(), home / "bin");
   std::string complaints;
   for (const fs::path& place : places) {
     const CommandResult result = run_command({place / "nvdisasm", "-c", cubin});

@@ -14,6 +14,7 @@
 
 #include "runtime/gpu.h"
 #include "runtime/options.h"
+#include "runtime/paths.h"
 #include "runtime/shared_library.h"
 #include "runtime/stats.h"
 
@@ -67,7 +68,7 @@ std::vector<std::string> places_to_try() {
         places.insert(places.end(), {*folder / library, *folder / "../.." / package / library});
     }
     for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX"}) {
-      if (const fs::path root = environment(variable); !root.empty())
+      if (const fs::path root = environment_path(variable); !root.empty())
         places.insert(places.end(), {root / "lib64" / library, root / "lib" / library});
     }
     places.emplace_back(library);

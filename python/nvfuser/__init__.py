@@ -6,19 +6,15 @@ import torch as _torch  # noqa: F401
 from ._garbage import collection_paused as _collection_paused
 
 with _collection_paused():
-    from . import _C, _nvrtc, _options, _profiling, nvfuser_version, pytorch_utils, utils
+    from . import _C, _nvrtc, _options, _profiling, _steps, nvfuser_version, pytorch_utils, utils
     from ._C import (
-        CacheOp,
         CompileParams,
         DataType,
         HeuristicParams,
         LaunchParams,
-        LoadStoreOpType,
-        MemoryType,
         ParallelType,
         PointwiseParams,
         ReductionParams,
-        SchedulerType,
         stats,
     )
     from ._caches import (
@@ -27,6 +23,7 @@ with _collection_paused():
         enable_automatic_serialization,
         serialize,
     )
+    from ._enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
     from ._fuse import fuse
     from ._handles import Scalar, Tensor, Vector
     from ._layout import compute_contiguity, compute_tensor_descriptor
@@ -84,6 +81,7 @@ __all__ = [
 
 # Upstream implements most of these natively, and programs import them from there.
 vars(_C).update({name: globals()[name] for name in __all__})
+_steps.install()
 _nvrtc.register_candidates()
 _options.warn_of_unknown_names()
 _profiling.watch_as_the_environment_asks()

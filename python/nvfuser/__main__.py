@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from . import _C
 from ._doctor import doctor
 from ._explain_script import Explainer
 from ._messages import counted
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the `~` in `--draw=~/graphs`."""
+    return Path(os.path.expanduser(text))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,8 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     add = add_command("explain", help="run a script, and explain every fusion that it runs; needs no GPU").add_argument
     add("--target", metavar="ARCH", help="plan for this, such as sm_80; by default for the script's GPU, or sm_90")
     add("--source", action="store_true", help="print each kernel too")
-    add("--draw", type=Path, metavar="DIR", help="write each fusion's graph there, for Graphviz")
-    add("script", type=Path, metavar="SCRIPT")
+    add("--draw", type=_path, metavar="DIR", help="write each fusion's graph there, for Graphviz")
+    add("script", type=_path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
 
     add = add_command("cache", help="describe the folder of compiled kernels, or delete them").add_argument

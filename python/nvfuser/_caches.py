@@ -6,7 +6,7 @@ import atexit
 import copy
 import os
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -15,9 +15,10 @@ from . import _C, _serialization
 from ._executor_cache import FusionExecutorCache
 from ._fusion import Fusion
 from ._locks import new_lock
-from ._messages import logger
+from ._messages import counted, logger
 from ._options import sharing_key
 from ._structure import digest
+from ._workspace import Workspace
 
 DEFAULT_CAPACITY = 16384
 
@@ -99,6 +100,10 @@ class FusionCache(LRUCache):
     _instance: ClassVar[FusionCache | None] = None
     _creation_lock = new_lock()
 
+    def __init__(self, max_fusions: int) -> None:
+        super().__init__(max_fusions)
+        self._workspace = Workspace()
+
     @staticmethod
     def get(
         max_fusions: int | None = None, selected_device: int | None = None, load_from_default_workspace: bool = True
@@ -111,9 +116,9 @@ class FusionCache(LRUCache):
             cache = FusionCache._instance
             if cache is None:
                 cache = FusionCache._instance = FusionCache(DEFAULT_CAPACITY)
-                if load_from_default_workspace and (workspace := _default_workspace()) and _is_trusted(workspace):
+                if load_from_default_workspace:
                     try:
-                        cache.deserialize(workspace)
+                        cache._fill(cache._workspace.load())
                     except (OSError, RuntimeError) as error:
                         logger.warning("starting with an empty FusionCache: %s", error)
         if max_fusions is not None:
@@ -129,20 +134,40 @@ class FusionCache(LRUCache):
             cache._next_id = cache._lookups = cache._hits = 0
 
     def serialize(self, filename: str | os.PathLike[str]) -> None:
-        """Save the definitions and their ids as JSON. Their kernels are in the disk cache already."""
-        with self._lock:
-            entries = [entry for entry in self._entries.values() if not entry.fusion._has_mesh()]  # calls omit a mesh
-            fusions = {entry.id: entry.fusion for entry in entries if entry.fusion._is_recorded}
-        _serialization.save(fusions, Path(filename))
+        """Save the definitions and their ids as JSON. Their kernels are in the disk cache already.
+
+        If no Python calls rebuild some of them, it saves the others and raises RuntimeError with their ids.
+        """
+        path = Path(filename).expanduser()
+        _serialization.replaceable(path)
+        self._save(lambda saved: _serialization.write(saved, path))
 
     def deserialize(self, filename: str | os.PathLike[str]) -> None:
         """Load what `serialize` saved into this cache, which must be empty, since the ids come too."""
-        fusions = _serialization.load(Path(filename))
+        path = Path(filename).expanduser()
+        fusions = _serialization.rebuilt(_serialization.read(path), path)
+        self._fill(fusions)
+        if len(fusions) > self._capacity:
+            logger.warning("%s holds %d fusions, but max_fusions keeps only %d", path, len(fusions), self._capacity)
+
+    def _save(self, write: Callable[[list[_serialization.Saved]], None]) -> None:
+        with self._lock:
+            fusions = {entry.id: entry.fusion for entry in self._entries.values()}
+        saved, obstacles = _serialization.described(fusions)
+        write(saved)
+        if obstacles:
+            reasons = "; ".join(f"id {fusion_id}: {reason}" for fusion_id, reason in obstacles.items())
+            raise RuntimeError(f"serialize: saved {len(saved)} of {counted(len(fusions), 'fusion')}, but not {reasons}")
+
+    def _fill(self, fusions: dict[int, Fusion]) -> None:
         with self._lock:
             if self._entries:
                 raise RuntimeError("deserialize: the FusionCache holds fusions already; call FusionCache.reset() first")
             for fusion_id, fusion in fusions.items():
-                self._insert(digest(fusion), _Entry(fusion_id, fusion))
+                structure = digest(fusion)
+                # Two processes, or another version, may have given equal fusions two ids. Both stay valid.
+                key = structure + str(fusion_id).encode() if structure in self._entries else structure
+                self._insert(key, _Entry(fusion_id, fusion))
 
     def _fusion_with_id(self, fusion_id: int) -> Fusion:
         with self._lock:
@@ -152,33 +177,17 @@ class FusionCache(LRUCache):
         raise RuntimeError(f"the FusionCache holds no fusion with id {fusion_id}")
 
 
-def _is_trusted(file: Path) -> bool:
-    """As for kernels, it must be this user's or root's."""
-    try:
-        return file.is_file() and file.stat().st_uid in (os.geteuid(), 0)
-    except OSError:
-        return False
-
-
-def _default_workspace() -> Path | None:
-    folder = _C.cache_directory()
-    return Path(folder, "fusions.json") if folder else None
-
-
 def serialize() -> None:
-    """Save the FusionCache in the cache folder, where the next process finds it."""
-    cache, workspace = FusionCache.get(), _default_workspace()
-    if workspace is None:
-        raise FileNotFoundError("serialize: there is no cache folder; set NVFUSER_CACHE_DIR or HOME")
-    workspace.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    cache.serialize(workspace)
+    """Save the FusionCache in the cache folder, where the next process finds it beside what others saved there."""
+    cache = FusionCache.get()
+    cache._save(lambda saved: cache._workspace.save(saved, max(cache._capacity, DEFAULT_CAPACITY)))
 
 
 def _serialize_at_exit() -> None:
     try:
         serialize()
-    except OSError as error:
-        logger.warning("the FusionCache was not saved: %s", error)
+    except (OSError, RuntimeError) as error:
+        logger.warning("the FusionCache was not saved in full: %s", error)
 
 
 def enable_automatic_serialization() -> None:

@@ -12,7 +12,7 @@ from ._C import DataType, TensorView, Val
 from ._meshes import DeviceMesh
 from ._ops import OPS, inputs
 from ._ops.signatures import SEQUENCES, converted
-from ._record import Call, Named, Ref, declaration, identity, leaves, literal, mapped, unwrapped
+from ._record import Call, Named, Ref, declaration, identity, leaves, literal, mapped, unwrapped, without_steps
 from ._structure import digest
 
 
@@ -147,10 +147,10 @@ class Fusion(_C.Fusion):
                 result = self._apply(call.name, args, kwargs, as_vector)
             known.update(zip(call.results(), leaves(result, Named), strict=True))
 
-    def _record(self) -> list[Call]:
+    def _record(self, *, with_steps: bool = False) -> list[Call]:
         if not self._is_recorded:
             raise RuntimeError("this fusion uses values taken from inside its IR, so no Python calls rebuild it")
-        return self._calls
+        return self._calls if with_steps else without_steps(self._calls)
 
     def _declare(self, name: str, args: list[Any], kwargs: dict[str, Any], value: Val, is_input: bool) -> Named:
         named: Named = self._append(name, args, kwargs, value)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from ._comparisons import Comparison, is_data, truth_of
 from ._record import Named, mapped
 
 if TYPE_CHECKING:
@@ -21,6 +22,32 @@ class _Handle(Named):
     def index(self) -> int:
         """Its number in the definition, as `repr` of that shows it."""
         return self._ref.index
+
+    def __eq__(self, other: object) -> Any:
+        return self._compared("eq", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compared("ne", other)
+
+    def __hash__(self) -> int:
+        return hash(self._ref)
+
+    def _compared(self, op: Literal["eq", "ne"], other: object) -> Any:
+        if isinstance(other, _Handle):
+            are_same = self._is(other)
+        elif is_data(other) or (isinstance(self, Vector) and isinstance(other, list | tuple)):
+            are_same = None
+        else:
+            return NotImplemented
+        kind = _TensorComparison if isinstance(self, Tensor) or isinstance(other, Tensor) else _ScalarComparison
+        comparison = kind(op, (self, other), are_same, lambda op, operands: self._definition._apply(op, *operands))
+        comparison._definition = self._definition
+        return comparison
+
+    def _is(self, other: _Handle) -> bool:
+        if any(isinstance(each, Comparison) and each._built is None for each in (self, other)):
+            return self is other
+        return self._definition is other._definition and self._ref == other._ref
 
 
 def _operator(op: str, is_reflected: bool = False) -> Callable[[_Operand, _Operand | complex], Any]:
@@ -59,18 +86,8 @@ class _Operand(_Handle):
     def __invert__(self) -> Any:
         return self._definition._apply("bitwise_not", self)
 
-    def __eq__(self, other: Any) -> Any:
-        """Whether two Tensors, or two Scalars, are the same value. Any other pair builds `eq`."""
-        return self._is(other) if type(other) is type(self) else _operator("eq")(self, other)
-
-    def __ne__(self, other: Any) -> Any:
-        return not self._is(other) if type(other) is type(self) else _operator("ne")(self, other)
-
-    def __hash__(self) -> int:
-        return hash(self._ref)
-
-    def _is(self, other: _Operand) -> bool:
-        return self._definition is other._definition and self._ref == other._ref
+    def __bool__(self) -> bool:
+        return truth_of(self)
 
 
 class Scalar(_Operand):
@@ -117,6 +134,14 @@ class Tensor(_Operand):
 
     def __repr__(self) -> str:
         return f"Tensor(index={self.index}, ndim={self.ndim})"
+
+
+class _ScalarComparison(Comparison, Scalar):
+    pass
+
+
+class _TensorComparison(Comparison, Tensor):
+    pass
 
 
 _CLASSES = {"T": Tensor, "S": Scalar, "V": Vector}

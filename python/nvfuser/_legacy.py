@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _printing, _segmentation
+from . import _printing, _segmentation, _steps
 from ._C import DataType, TensorView
 from ._caches import FusionCache
 from ._definition import Definition
@@ -208,8 +208,13 @@ class FusionDefinition(Definition):
                 self._only_runner = self._on_mesh = None
 
     def __repr__(self) -> str:
-        """A Python function that rebuilds this fusion exactly."""
-        return _printing.legacy_source(self._function_name(), self._fusion._record())
+        """A Python function that rebuilds this fusion exactly, with its sharding."""
+        can_shard = self._runner is not None and self.sched._draft is None and not hasattr(self, "schedule")
+        fusion = (
+            self._runner_for_shards()._fusion if can_shard and hasattr(self, "multidevice_schedule") else self._fusion
+        )
+        calls = _steps.whole_record(fusion) if fusion._has_mesh() else fusion._record()
+        return _printing.legacy_source(self._function_name(), calls)
 
     def _function_name(self) -> str:
         return f"nvfuser_fusion_id{self.id()}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from . import _C
 from ._C import DataType, Val
@@ -20,6 +20,18 @@ class Ref:
     index: int
 
 
+#: `("axis", position)`, `("input", position)` or `("definition", the name of the op that it is)`.
+Hop: TypeAlias = tuple[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Names an axis, an expression or a tensor that no call returned, by the methods that lead to it."""
+
+    start: Ref
+    hops: tuple[Hop, ...]
+
+
 @dataclass(slots=True)
 class Call:
     """A call of an op or of a method of the definition. Its arguments are Refs, literals and lists of those."""
@@ -29,11 +41,24 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
     result: Any = None
 
+    @property
+    def is_step(self) -> bool:
+        """Whether it shards or schedules the fusion; see `_steps`."""
+        return "." in self.name
+
     def operands(self) -> Iterator[Ref]:
         return leaves([*self.args, *self.kwargs.values()], Ref)
 
     def results(self) -> Iterator[Ref]:
         return leaves(self.result, Ref)
+
+
+def without_steps(calls: list[Call]) -> list[Call]:
+    made_by_steps = {ref for call in calls if call.is_step for ref in call.results()}
+    others = [call for call in calls if not call.is_step]
+    if made_by_steps and any(made_by_steps.intersection(call.operands()) for call in others):
+        raise RuntimeError("this fusion's ops use a tensor that its schedule made, so they cannot be given without it")
+    return others
 
 
 class Named:

@@ -16,6 +16,9 @@ from .nvfuser_version import version
 
 #: The failures that are ours or a compiler's, and not the caller's.
 OUR_FAULTS = _C.CompileError, _C.InternalError
+_DTENSOR_IMPORTS = """
+from nvfuser_direct import execute_with_dtensors
+from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor"""
 
 
 def without_data(inputs: Sequence[Any]) -> list[Any]:
@@ -27,12 +30,12 @@ def _is_sorted(vector: torch.Tensor) -> bool:
     return bool((vector[:-1] <= vector[1:]).all())
 
 
-def _random_like(tensor: torch.Tensor) -> str:
+def _random_like(tensor: torch.Tensor, device: str | None = None) -> str:
     sizes, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     is_plain = tensor.is_contiguous() and offset == 0
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     stored = sizes if is_plain else (last + 1 if tensor.numel() else offset,)
-    place = f"device={'cuda:0' if tensor.device.type == 'meta' else str(tensor.device)!r}"
+    place = f"device={device or ('cuda:0' if tensor.device.type == 'meta' else str(tensor.device))!r}"
     if tensor.is_floating_point() or tensor.is_complex():
         drawn_as = torch.float32 if tensor.element_size() == 1 else tensor.dtype
         text = f"torch.randn({stored}, dtype={drawn_as}, {place})"
@@ -49,9 +52,25 @@ def _random_like(tensor: torch.Tensor) -> str:
     return text if is_plain else f"{text}.as_strided({sizes}, {strides}, {offset})"
 
 
+def _distributed_like(given: Any) -> str:
+    """A DTensor. Any placement but a plain shard becomes Replicate."""
+    local = given.to_local()
+    has_range = local.numel() and not local.is_floating_point() and not isinstance(local, FakeTensor)
+    whole = torch.empty(given.shape, dtype=given.dtype, device="meta")
+    if has_range:
+        whole = local.flatten().repeat(-(-given.numel() // local.numel()))[: given.numel()].view(given.shape)
+    placements = [
+        f"Shard({each.dim})" if type(each).__name__ == "Shard" else "Replicate()" for each in given.placements
+    ]
+    mesh = f"DeviceMesh({given.device_mesh.device_type!r}, {given.device_mesh.mesh.tolist()})"
+    return f"distribute_tensor({_random_like(whole, 'cpu')}, {mesh}, [{', '.join(placements)}])"
+
+
 def _input_source(given: Any) -> str:
     if isinstance(given, list | tuple):
         return f"[{', '.join(map(_input_source, given))}]"
+    if hasattr(given, "device_mesh"):
+        return _distributed_like(given)
     return _random_like(given) if isinstance(given, torch.Tensor) else source_of(literal(given))
 
 
@@ -69,7 +88,10 @@ def script(module: str, function_name: str, function: str, inputs: Sequence[Any]
         f"    {function_name}(fd)",
     ]
     if inputs is not None:
-        lines += ["\ninputs = [", *(f"    {_input_source(each)}," for each in inputs), "]", "fd.execute(inputs)"]
+        is_distributed = any(hasattr(each, "device_mesh") for each in inputs)
+        lines += [_DTENSOR_IMPORTS] * is_distributed
+        lines += ["\ninputs = [", *(f"    {_input_source(each)}," for each in inputs), "]"]
+        lines.append("execute_with_dtensors(fd, inputs)" if is_distributed else "fd.execute(inputs)")
     return "\n".join(lines) + "\n"
 
 

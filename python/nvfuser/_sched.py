@@ -142,6 +142,10 @@ class SchedOperators:
         """The inputs and the tensors that the results need, producers first."""
         return [self._handle(view) for view in self._open("tensors").fusion.all_tvs()]
 
+    def tensor_view(self, tensor: Tensor) -> TensorView:
+        """The tensor in this run's copy of the fusion, with the methods that it has in `nvfuser_direct`."""
+        return self._view("tensor_view", tensor)
+
     def is_reduction(self, tensor: Tensor) -> bool:
         return any(axis.is_reduction() for axis in self._view("is_reduction", tensor).get_logical_domain())
 

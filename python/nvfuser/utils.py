@@ -43,7 +43,7 @@ def library_paths() -> list[str]:
 def _checked_sources(src_files: Sequence[str | os.PathLike[str]]) -> list[Path]:
     if isinstance(src_files, str | os.PathLike):
         raise TypeError(f"build_shared: src_files must be a list of paths, but got {src_files!r}")
-    sources = [Path(file).absolute() for file in src_files]
+    sources = [Path(file).expanduser().absolute() for file in src_files]
     if not sources:
         raise ValueError("build_shared: expected at least one source file")
     for source in sources:
@@ -109,7 +109,7 @@ def build_shared(
     if mode not in _FLAGS:
         raise ValueError(f"build_shared: mode must be 'release' or 'debug', but got {mode!r}")
     sources = _checked_sources(src_files)
-    path = Path(target).absolute()
+    path = Path(target).expanduser().absolute()
     path = path if path.suffix else path.with_suffix(".so")
     name = path.name.partition(".")[0]
     if not name.isidentifier() or path.suffix != ".so":

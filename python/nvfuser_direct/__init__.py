@@ -28,7 +28,17 @@ from nvfuser._profiling import PythonProfiler, get_fusion_profile, reset_profile
 from nvfuser._unavailable import MatmulParams
 from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
 
-from . import benchmark_utils, idm, multidevice, nvf_cutlass, nvfuser_direct_version, ops, pytorch_utils, schedule
+from . import (
+    _equality,
+    benchmark_utils,
+    idm,
+    multidevice,
+    nvf_cutlass,
+    nvfuser_direct_version,
+    ops,
+    pytorch_utils,
+    schedule,
+)
 from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
 from ._expr_kinds import BroadcastOp, Merge, ReshapeOp, Split, SqueezeOp
 from ._kernel_executor import KernelExecutor
@@ -95,3 +105,5 @@ __all__ = [
 
 # Last, since it takes the names above.
 from . import _C_DIRECT as _C_DIRECT
+
+_equality.install()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from nvfuser import _C, _printing
+from nvfuser import _C, _printing, _steps
 from nvfuser._C import DataType, HeuristicParams, TensorView, Val
 from nvfuser._definition import Definition
 from nvfuser._devices import Device
@@ -144,8 +144,8 @@ class FusionDefinition(Definition):
         return True, None
 
     def __repr__(self) -> str:
-        """A Python function that rebuilds this fusion exactly."""
-        return _printing.direct_source(self._function_name(), self.fusion._record())
+        """A Python function that rebuilds this fusion exactly, with its sharding and its schedule by hand."""
+        return _printing.direct_source(self._function_name(), _steps.whole_record(self.fusion))
 
     def _function_name(self) -> str:
         return "nvfuser_fusion"
@@ -183,4 +183,4 @@ def define_scalar(value: complex | DataType | None = None, dtype: DataType | Non
 
 def translate_fusion(fusion: Fusion) -> str:
     """A Python function that rebuilds `fusion` in a FusionDefinition, as `repr` of one gives it."""
-    return _printing.direct_source("nvfuser_fusion", fusion._record())
+    return _printing.direct_source("nvfuser_fusion", _steps.whole_record(fusion))

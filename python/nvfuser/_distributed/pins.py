@@ -62,7 +62,7 @@ def read_pins(fusion: Fusion) -> tuple[DeviceMesh | None, dict[int, Layout]]:
     if len(meshes) > 1:
         raise RuntimeError(f"a fusion runs on one mesh, but its tensors are on {meshes[0]} and {meshes[1]}")
     if not meshes:
-        if unplaced := next(filter(_is_on_mesh, tensors), None):
+        if (unplaced := next(filter(_is_on_mesh, tensors), None)) is not None:
             raise RuntimeError(f"{unplaced} has a loop on the mesh, but no tensor has been given a DeviceMesh")
         return None, {}
     layouts = {each: layout_of(each, meshes[0]) for each in tensors}
@@ -75,5 +75,6 @@ def without_mesh(fusion: Fusion) -> Fusion:
     whole = Fusion(fusion)
     for tensor in whole.vals():
         for loop in tensor.get_loop_domain() if isinstance(tensor, TensorView) else ():
-            loop.parallelize(ParallelType.serial)
+            if loop.get_parallel_type() != ParallelType.serial:
+                loop.parallelize(ParallelType.serial)
     return whole

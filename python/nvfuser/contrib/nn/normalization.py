@@ -78,8 +78,8 @@ def _forward(
             mean, var = (build.per_channel(ops.cast(old, build.wide)) for old, _ in running)
         inverse_std = ops.rsqrt(var + eps)
         result = (values - mean) * inverse_std
-        result = result * scale if scale else result
-        fd.add_output(ops.cast(result + shift if shift else result, x.dtype))
+        result = result if scale is None else result * scale
+        fd.add_output(ops.cast(result if shift is None else result + shift, x.dtype))
         fd.add_output(mean)
         fd.add_output(inverse_std)
     return fd
