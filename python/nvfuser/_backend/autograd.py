@@ -16,9 +16,9 @@ from torch.fx import GraphModule
 from .._locks import reopened_after_forks
 from .compiled import CompiledGraph, compile_graph
 from .decompositions import decompositions
+from .intercepts import Intercepting
 from .partition import partition
 from .precompile import Precompiler
-from .resampling import KeepingUpsamplingGradients
 
 # Tracing changes torch for the whole process, so we take turns with Dynamo and with each other.
 _tracing_lock = reopened_after_forks(compile_lock)
@@ -53,7 +53,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), KeepingUpsamplingGradients():
+    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), Intercepting():
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._pytree import tree_leaves
 
-from . import resampling
+from . import activations, losses, resampling
 from .aten.table import TABLE, name_of
-from .tensors import computed_in, inverse, is_always, laid_out_like, memory_order, objection
+from .promises import faithful
+from .tensors import computed_in, inverse, is_always, memory_order
 
 aten = torch.ops.aten
 
@@ -23,21 +23,18 @@ aten = torch.ops.aten
 _FROM_TORCH = """
     _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm _fused_rms_norm_backward _log_softmax
     _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax
-    _softmax_backward_data _weight_norm_interface aminmax binary_cross_entropy_backward
-    binary_cross_entropy_with_logits celu count_nonzero cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu
-    elu_backward gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward leaky_relu leaky_relu_backward
-    linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward logsumexp mish
+    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax_backward_data
+    _weight_norm_interface aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
+    cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu elu_backward gelu_backward glu glu_backward hardshrink
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward heaviside huber_loss huber_loss_backward leaky_relu
+    leaky_relu_backward linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logsumexp mish
     mish_backward mse_loss mse_loss_backward nan_to_num nansum native_batch_norm native_batch_norm_backward
-    native_dropout_backward native_group_norm_backward native_layer_norm
-    native_layer_norm_backward nll_loss2d_forward nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg roll
-    select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss smooth_l1_loss_backward
-    softplus softplus_backward softshrink stack tanh_backward threshold threshold_backward tril triu xlogy
+    native_dropout_backward native_group_norm_backward native_layer_norm native_layer_norm_backward norm pixel_shuffle
+    pixel_unshuffle rad2deg roll select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss
+    softplus softplus_backward stack tanh_backward tril triu xlogy
 """
 
-_OURS = dict(resampling.DECOMPOSITIONS)
-_MEAN = 1
+_OURS = activations.DECOMPOSITIONS | losses.DECOMPOSITIONS | resampling.DECOMPOSITIONS
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -166,38 +163,13 @@ def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
     return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
-@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-def _nll_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
-) -> Any:
-    """Compares where torch's own scatters, so that no one-hot matrix is stored. `partition` looks for this form."""
-    axis = min(x.ndim - 1, 1)
-    if target.ndim != x.ndim - 1:
-        return NotImplemented
-    count = x.shape[axis]
-    target = target.unsqueeze(axis).long()
-    label = target.clamp(0, count - 1)
-    grad = grad / total_weight if reduction == _MEAN else grad.unsqueeze(axis) if grad.ndim else grad
-    grad = torch.where(target != ignored, -grad if weight is None else -grad * weight[label], 0)
-    places = torch.arange(count, device=x.device).view([count if each == axis else 1 for each in range(x.ndim)])
-    return torch.where(places == label, grad, 0)
-
-
-def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps the op whole where its pieces would not be fused, and otherwise keeps the strides of its results."""
+def _unless_empty(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Many of torch's divide by a count or take a maximum of nothing, and an op on no elements has nothing to fuse."""
+    places = [place for place, each in enumerate(op._schema.arguments) if each.name in ("self", "input", "v")]
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        with disable_proxy_modes_tracing():
-            promised = op(*args, **kwargs)
-        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if any(objection(each, operands) for each in tree_leaves(promised) if isinstance(each, Tensor)):
-            return NotImplemented
-        result = decomposition(*args, **kwargs)
-        if result is NotImplemented or op.is_view:
-            return result
-        if isinstance(result, Tensor):
-            return laid_out_like(promised, result)
-        return tuple(map(laid_out_like, promised, result))
+        is_empty = any(isinstance(args[place], Tensor) and is_always(args[place].numel(), 0) for place in places)
+        return NotImplemented if is_empty else decomposition(*args, **kwargs)
 
     return decompose
 
@@ -205,5 +177,5 @@ def _faithful(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = get_decompositions([getattr(aten, name) for name in _FROM_TORCH.split() if hasattr(aten, name)])
-    chosen = {op: each for op, each in theirs.items() if name_of(op) not in TABLE}
-    return {op: _faithful(op, each) for op, each in (chosen | _OURS).items()}
+    chosen = {op: _unless_empty(op, each) for op, each in theirs.items() if name_of(op) not in TABLE}
+    return {op: faithful(op, each) for op, each in (chosen | _OURS).items()}

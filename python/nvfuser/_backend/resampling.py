@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.nn.functional import interpolate
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .tensors import computed_in, is_always
@@ -81,15 +80,13 @@ def _interpolated(input: Tensor, **options: Any) -> Tensor:
     return apply(input, options, scales) if is_plain and input.requires_grad else interpolate(input, **options)
 
 
-class KeepingUpsamplingGradients(TorchFunctionMode):
+def keep_upsampling_gradient(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Tracing would differentiate the gathers of `interpolate` into scatters, which torch runs by sorting."""
-
-    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is interpolate and not torch._C._are_functorch_transforms_active():
-            bound = inspect.signature(interpolate).bind(*args, **kwargs or {})
-            bound.apply_defaults()
-            return _interpolated(**bound.arguments)
-        return function(*args, **kwargs or {})
+    if torch._C._are_functorch_transforms_active():
+        return function(*args, **kwargs)
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return _interpolated(**bound.arguments)
 
 
 def _sum_of_tiles(x: Tensor, tile: Sequence[int]) -> Tensor:

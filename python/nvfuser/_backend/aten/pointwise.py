@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from ..._devices import is_cpu_scalar
+from ..tensors import base_of, computed_in, example
 from ..terms import Operand, Term, ops
-from .table import Kind, require, translates
+from .table import Kind, name_of, require, translates
 
 cheap = functools.partial(translates, Kind.CHEAP)
+
+_CASTS = "aten::_to_copy", "prims::convert_element_type"
 
 
 def widened(dtype: torch.dtype, value: Any) -> Any:
@@ -32,6 +37,15 @@ def converted(dtype: torch.dtype, value: Any) -> Term:
     return value.exact() if value.is_tensor and value.example.dtype == dtype else value.exact().rounded_to(dtype)
 
 
+def _as_stored(value: Any) -> Any:
+    """Rounds a narrow float that has been widened since, as decompositions do before they compare."""
+    if not isinstance(value, Operand) or name_of((cast := base_of(value.node)).target) not in _CASTS:
+        return value
+    narrow, wide = example(cast.all_input_nodes[0]).dtype, example(cast).dtype
+    is_widened = computed_in(narrow) != narrow and wide == value.example.dtype in (torch.float32, torch.float64)
+    return value.rounded_to(narrow).to(wide) if is_widened else value
+
+
 def _common_dtype(*values: Any) -> torch.dtype:
     examples = (each.example if isinstance(each, Operand) else each for each in values)
     dtype = elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
@@ -44,11 +58,14 @@ def _smooth(op: str, result: Tensor, *operands: Any) -> Term:
 
 
 def _stepped(op: str, result: Tensor, *operands: Any) -> Term:
-    return Term(op, tuple(converted(result.dtype, each) for each in operands))
+    return Term(op, tuple(converted(result.dtype, _as_stored(each)) for each in operands))
 
 
 def _test(op: str, _result: Tensor, *operands: Any) -> Term:
     dtype = _common_dtype(*operands)
+    # Rounding moves nothing across 0. Another tensor may be the maximum of values that were not rounded.
+    if isinstance(operands[-1], int | float) and operands[-1] != 0:
+        operands = tuple(map(_as_stored, operands))
     return Term(op, tuple(converted(dtype, each) for each in operands))
 
 
@@ -117,20 +134,39 @@ def _div(result: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> Te
     if rounding_mode == "floor":
         return _floor_divide(result, a, b)
     if rounding_mode == "trunc":
-        return ops.trunc(_stepped("div", result, a, b).rounded_to(result.dtype))
+        return _trunc_divide(result, a, b)
     if isinstance(b, int | float) and 1e-30 < abs(b) < 1e30:  # as torch does on a GPU
         return _smooth("mul", result, a, 1 / b)
     return _smooth("div", result, a, b)
 
 
+def _is_host_divisor(result: Tensor, b: Any) -> bool:
+    """Eager's floating divisions take a number or a CPU scalar as an argument, and do not round it to 16 bits."""
+    is_on_host = not (isinstance(b, Operand) and b.is_tensor) or is_cpu_scalar(b.example)
+    return result.dtype.is_floating_point and is_on_host
+
+
+def _host_divisor(dtype: torch.dtype, b: Any) -> Term:
+    return converted(computed_in(dtype), b)
+
+
+def _trunc_divide(result: Tensor, a: Any, b: Any) -> Term:
+    if not _is_host_divisor(result, b):
+        return ops.trunc(_stepped("div", result, a, b).rounded_to(result.dtype))
+    a, b = converted(result.dtype, a), _host_divisor(result.dtype, b)
+    return ops.trunc(a * ops.reciprocal(b) if result.is_cuda else a / b)
+
+
 @cheap("floor_divide floor_divide.Scalar")
 def _floor_divide(result: Tensor, a: Any, b: Any) -> Term:
-    a, b = converted(result.dtype, a), converted(result.dtype, b)
+    a, b = converted(result.dtype, a), (_host_divisor if _is_host_divisor(result, b) else converted)(result.dtype, b)
     left = ops.fmod(a, b)
     overshoots = (ops.ne(left, 0) & ops.ne(ops.lt(left, 0), ops.lt(b, 0))).to(result.dtype)
     if not result.dtype.is_floating_point:
         return ops.sub(a / b, overshoots)
-    return ops.where(ops.eq(b, 0), a / b, ops.round((a - left) / b) - overshoots)
+    whole = ops.round((a - left) / b) - overshoots
+    # A zero takes the sign of the true quotient, which is then below 1.
+    return ops.where(ops.eq(b, 0), a / b, ops.where(ops.eq(whole, 0), a / b * 0, whole))
 
 
 @cheap("pow.Tensor_Scalar")
@@ -148,6 +184,8 @@ def _pow(result: Tensor, base: Operand, exponent: Any) -> Term:
 
 @cheap("clamp clamp.Tensor")
 def _clamp(result: Tensor, x: Operand, min: Any = None, max: Any = None) -> Term:
+    # Whether eager then gives NaN depends on the overload, and on whether there is a second bound.
+    require(not any(isinstance(each, float) and math.isnan(each) for each in (min, max)), "a bound is NaN")
     clamped = x.to(result.dtype)
     for op, bound in ("maximum", min), ("minimum", max):
         clamped = clamped if bound is None else Term(op, (clamped, widened(result.dtype, bound)))
@@ -178,7 +216,7 @@ def _masked_fill(result: Tensor, x: Operand, mask: Operand, value: Any) -> Term:
 def _copy_as(result: Tensor, x: Operand, *_: Any, **__: Any) -> Term:
     if x.example.dtype == result.dtype or (result.dtype.is_floating_point and result.dtype.itemsize >= 4):
         return x.to(result.dtype)
-    return converted(result.dtype, x)
+    return converted(result.dtype, x if result.dtype.is_floating_point else _as_stored(x))
 
 
 @cheap("copy fill.Tensor")
