@@ -47,7 +47,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
     changed = torch._functorch.config.patch(
         # So that the backward graph's kernels are built beside the forward graph's.
         force_non_lazy_backward_lowering=True,
-        # Checkpointed dropout would otherwise draw from a generator of its own, which `manual_seed` does not reach.
+        # A CUDA graph cannot restore the generator, even for checkpointed attention that drops nothing. See `draws`.
         graphsafe_rng_functionalization=uses_cuda_graphs,
         # As in eager, where `backward` is called outside the autocast block.
         backward_pass_autocast="off",

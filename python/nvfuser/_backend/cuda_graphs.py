@@ -12,6 +12,19 @@ from torch.fx import GraphModule
 from .tensors import example
 
 
+def _obstacle(module: GraphModule, device: torch.device) -> str | None:
+    """Torch's own test overlooks CPU tensors whenever Inductor would cut its graph around them, which we do not."""
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    for node in module.graph.nodes:
+        value = example(node)
+        # Attention's seeds are on the meta device while tracing.
+        if isinstance(value, torch.Tensor) and value.device != device and not value.is_meta:
+            return f"{node.name} is on {value.device}, and not on {device}"
+    unsafe = get_first_incompatible_cudagraph_node(module)
+    return f"{unsafe.target} cannot be captured" if unsafe else None
+
+
 @dataclass
 class Capture:
     kind: str
@@ -34,11 +47,8 @@ class Capture:
             return None
         metadata: Any = torch._guards.TracingContext.get().fw_metadata
         static = list(range(utils.count_tangents(module)) if kind == "backward" else metadata.static_input_indices)
-        obstacle = cudagraph_utils.check_multiple_devices_or_any_cpu_nodes(cudagraphs.get_device_node_mapping(module))
-        if not obstacle and (node := utils.get_first_incompatible_cudagraph_node(module)):
-            obstacle = f"skipping cudagraphs, because {node.target} cannot be captured"
-        if obstacle:
-            cudagraph_utils.log_cudagraph_skip_and_bump_counter(obstacle)
+        if obstacle := _obstacle(module, device):
+            cudagraph_utils.log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs, because {obstacle}")
         written = tuple(sorted(cudagraphs.find_input_mutations(module.graph)))
         placeholders = tuple(cudagraph_utils.get_placeholder_info(module.graph))
         traces = cudagraphs.get_stack_traces(module)

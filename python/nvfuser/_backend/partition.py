@@ -9,6 +9,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
 from .channels_last import keep_images_channels_last
+from .draws import save_draws
 from .pooling import expand_max_pools
 from .rewriting import forbid_recomputing, insert_traced, replace
 from .tensors import SYMBOLS, example, is_always, storage_of
@@ -119,6 +120,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     _skip_sums_of_one_hots(joint.graph)
     _save_what_is_matched(joint.graph)
     _save_copies_of_inputs(joint.graph)
+    save_draws(joint.graph)
     expand_max_pools(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     save_bases_of_views(forward, backward, options["num_fwd_outputs"])

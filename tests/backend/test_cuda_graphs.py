@@ -1,0 +1,103 @@
+"""What may be captured, and our calls of torch's CUDA graph trees. Most of it needs no GPU."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import DEVICE, assert_close, assert_equal, counting
+from torch._guards import TracingContext, tracing
+from torch._inductor import config, cudagraph_trees
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nvfuser._backend.cuda_graphs import Capture
+
+from .comparing import compiled
+
+
+def capture_of(function, *devices, kind="inference"):
+    """Of a graph of scalars, which are fake CUDA tensors where `devices` says so."""
+    mode = FakeTensorMode()
+    module = make_fx(function)(*(torch.ones(()) for _ in devices))
+    for node, device in zip(module.graph.nodes, [*devices, *["cuda:0"] * len(module.graph.nodes)], strict=False):
+        node.meta["val"] = mode.fake_tensor_converter.from_meta_and_device(
+            mode, torch.empty((), device="meta"), torch.device(device)
+        )
+    context = TracingContext(mode)
+    context.fw_metadata = SimpleNamespace(static_input_indices=[1])
+    with tracing(context):
+        return Capture.of(module, kind)
+
+
+@pytest.mark.parametrize("inductor_uses_graphs", [False, True])
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
+def test_a_graph_with_a_cpu_scalar_is_not_captured(device, inductor_uses_graphs):
+    with config.patch({"triton.cudagraphs": inductor_uses_graphs, "graph_partition": True}):
+        capture = capture_of(lambda x, scale: x * scale, "cuda:0", device)
+    assert capture.is_possible == (device != "cpu")
+
+
+@pytest.mark.parametrize("kind", ["inference", "forward", "backward"])
+def test_the_trees_take_our_arguments(kind, monkeypatch):
+    signature, given = inspect.signature(cudagraph_trees.cudagraphify), {}
+
+    def record(model, inputs, *args, **kwargs):
+        given.update(signature.bind(model, inputs, *args, **kwargs).arguments)
+        return model, model(inputs)
+
+    monkeypatch.setattr(cudagraph_trees, "cudagraphify", record)
+    capture = capture_of(lambda x, y: [x.add_(y)], "cuda:0", "cuda:0", kind=kind)
+    inputs = [torch.tensor(2.0), torch.tensor(3.0)]
+    assert_equal(capture.wrap(lambda inputs: (sum(inputs),), inputs)(inputs), torch.tensor(5.0))
+    assert (given["is_inference"], given["is_backward"]) == (kind == "inference", kind == "backward")
+    assert list(given["static_input_idxs"]) == ([0, 1] if kind == "backward" else [1])
+    assert given["mutated_input_idxs"] == (0,)
+
+
+def test_a_backward_graph_that_cannot_be_captured_runs_as_it_is():
+    capture = capture_of(lambda x, scale: x * scale, "cuda:0", "cpu", kind="backward")
+    assert capture.wrap(sum, [2, 3])([2, 3]) == 5
+
+
+@pytest.mark.gpu
+def test_a_cpu_scalar_is_read_at_each_call():
+    function, x = compiled(lambda x, scale: x * scale, mode="reduce-overhead"), torch.ones(8, device="cuda")
+    with config.patch({"triton.cudagraphs": True}):
+        assert [function(x, torch.tensor(float(scale)))[0].item() for scale in range(5)] == list(range(5))
+
+
+def test_seeding_reaches_checkpointed_dropout_under_cuda_graphs():
+    def block(x):
+        return checkpoint(lambda x: functional.dropout(x * x, 0.25) * x, x, use_reentrant=False)
+
+    function = compiled(block, mode="reduce-overhead", fullgraph=True)
+    x = torch.ones(50, 40, device=DEVICE, requires_grad=True)
+
+    def step(seed):
+        torch.manual_seed(seed)
+        y = function(x)
+        kept = y.detach().clone()
+        assert_close(torch.autograd.grad(y.sum(), x), 3 * kept)
+        return kept
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype) or x, lambda x: x):
+        step(0)
+    assert sorted(saved, key=str) == [torch.bool, torch.float32]
+    for _ in range(3):  # until it is replayed
+        step(0)
+    with counting() as counts:
+        first, other, again = step(1), step(2), step(1)
+    assert (counts["kernel_launches"] == 0) == (DEVICE == "cuda")
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+def test_a_memory_budget_does_not_draw_dropouts_mask_again():
+    x, unit = torch.ones(32, 32, device=DEVICE, requires_grad=True), torch.eye(32, device=DEVICE)
+    with torch._functorch.config.patch(activation_memory_budget=0.05):
+        y = compiled(lambda x: functional.dropout(x @ unit, 0.5) * (x @ unit))(x)
+    assert_close(torch.autograd.grad(y.sum(), x), 2 * y)
