@@ -13,16 +13,11 @@ from torch.nn import functional
 import nvfuser
 
 from .comparing import assert_like_eager, compiled, leaf
+from .counting_runs import counting_runs
 
 
 def swiglu(gate, up):
     return functional.silu(gate) * up
-
-
-def traces_of(function):
-    """The fused function, and a list that grows whenever its Python runs."""
-    runs = []
-    return nvfuser.fuse(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs)), runs
 
 
 def test_it_has_autograd():
@@ -30,13 +25,13 @@ def test_it_has_autograd():
 
 
 def test_a_warm_call_runs_no_python_of_the_function():
-    fused, runs = traces_of(swiglu)
+    fused, runs = counting_runs(swiglu)
     fused(sample(4, 8), sample(4, 8))
-    runs.clear()
+    before = runs()
     gate, up = sample(4, 8), sample(4, 8)
     with counting() as counts:
         assert_close(fused(gate, up), swiglu(gate, up))
-    assert (runs, counts["kernel_launches"]) == ([], 1)
+    assert (runs(), counts["kernel_launches"]) == (before, 1)
 
 
 def test_each_signature_gets_its_own_trace():
@@ -71,13 +66,13 @@ def test_a_float_that_changes_becomes_an_argument():
         step *= 2
         return (1 - rate) * x + (x > rate) - x / step if isinstance(rate, float) and not torch.is_tensor(rate) else -x
 
-    (fused, runs), x = traces_of(function), sample(40)
+    (fused, runs), x = counting_runs(function), sample(40)
     for rate in 0.5, 0.25:
         fused(x, rate)
-    runs.clear()
+    before = runs()
     for rate in 0.1, -3.0, 0.5:
         assert_close(fused(x, rate), function(x, rate))
-    assert not runs
+    assert runs() == before
 
 
 @pytest.mark.parametrize(

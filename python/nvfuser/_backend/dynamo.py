@@ -20,9 +20,12 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _C
 from .._report import GraphReport, note_run, open_reports
+from .assumptions import cache_key, has_custom_ops, install_guards
 from .autograd import aot_settings
-from .channels_last import convolutions_use_tf32
+from .returned_views import take_views_out
+from .shared_inputs import merge_inputs
 from .tensors import runs_kernels
+from .unused import noting_unused_results
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -87,17 +90,21 @@ class _Backend:
             raise ValueError(f"nvfuser: the backend takes no options, but got {', '.join(map(repr, options))}")
         if not _has_work(module):
             return _as_it_is(module)
+        install_guards(module)
+        with_views = take_views_out(module)
         # Torch's cache key knows neither which backend made an entry nor how.
-        precision = torch.backends.cuda.matmul.fp32_precision, convolutions_use_tf32()
-        tag = f"{torch.compiler.config.cache_key_tag} nvfuser {_own_digest()} {mode} {_C.is_emulating()} {precision}"
+        maker = f"nvfuser {_own_digest()} {mode} {_C.is_emulating()}"
+        tag = f"{torch.compiler.config.cache_key_tag} {maker} {cache_key(inputs)}"
+        is_cached = torch._functorch.config.enable_autograd_cache and not has_custom_ops(module)
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-            torch._functorch.config.patch(bundled_autograd_cache=True),
+            torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
             _without_inductors_backends(),
             _without_full_collections(),
             aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
         ):
-            return aot_autograd(**settings)(module, inputs)
+            merged, with_bases = merge_inputs(module, inputs)
+            return with_views(with_bases(noting_unused_results(aot_autograd(**settings)(module, merged))))
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -32,7 +32,7 @@ def _arithmetic(op: Callable[[Any, Any], Tensor], is_reflected: bool = False) ->
 
 
 class OpenFloat:
-    """Passes for a float in arithmetic and in some torch ops. Any other use but `type()` raises."""
+    """Passes for a float in arithmetic and some torch ops. Any other use raises; `supervision` sees to `type()`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -54,7 +54,11 @@ class OpenFloat:
         raise NeedsValue
 
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __repr__ = __format__ = _refuse
-    __float__ = __int__ = __abs__ = __round__ = _refuse
+    __float__ = __int__ = __abs__ = __round__ = __pos__ = __trunc__ = __reduce_ex__ = _refuse
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __divmod__ = __rdivmod__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NeedsValue if hasattr(float, name) else AttributeError(name)
 
     def _compare(self, other: object) -> Any:
         return NotImplemented if isinstance(other, Tensor) else self._refuse()

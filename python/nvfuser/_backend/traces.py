@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -12,56 +13,28 @@ from torch import Tensor
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from .._bounded import remember
-from .._fuse import CONSTANTS, flatten_arguments, require_dense
+from .._messages import logger
+from .arguments import CONSTANTS, flatten_arguments, require_dense
 from .autograd import aot_settings
+from .checks import Check
 from .compiled import CompiledGraph
 from .floats import NeedsValue, OpenFloat
+from .memory import offsets, overlaps
+from .supervision import NOT_AN_ARGUMENT, Refusal, Supervision
 from .tensors import runs_kernels
+from .traced_views import ViewsApart
+from .unused import noting_unused_results
 
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
+#: A trace for each state of Python in which the function was called, the newest first.
+Versions: TypeAlias = list[tuple[Check, _Call]]
 
 _MOST_VARIANTS = 64
-
-
-_GRAD, _DATA, _REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "data", "requires_grad"))
-_UNTRACEABLE = {_GRAD.__get__: "reads .grad", _GRAD.__set__: "sets .grad", _DATA.__set__: "sets .data"}
-
-
-class _Supervision(TorchFunctionMode):
-    """Watches for what a trace would pass over in silence, or fail on obscurely."""
-
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.arguments = arguments
-        self.saw_offsets_used = False
-
-    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_on_argument = bool(args) and any(args[0] is each for each in self.arguments)
-        if function in _UNTRACEABLE and is_on_argument:
-            raise RuntimeError(f"fuse: the function {_UNTRACEABLE[function]} of an argument; pass that tensor instead")
-        if function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__) and is_on_argument:
-            wanted = [*args[1:], *kwargs.values(), True][0]
-            if wanted != args[0].requires_grad:
-                raise RuntimeError("fuse: the function changes requires_grad of an argument; detach it first")
-        if kwargs.get("generator") is not None:
-            raise RuntimeError("fuse: the function draws from a Generator; only the device's default one can be traced")
-        self.saw_offsets_used |= getattr(function, "__name__", "").startswith(("as_strided", "storage_offset"))
-        return function(*args, **kwargs)
-
-
-def _offsets(leaves: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(int(leaf.storage_offset()) for leaf in leaves if isinstance(leaf, Tensor))
-
-
-def _has_view_of(results: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
-    storages = {each.untyped_storage()._cdata for each in tensors}
-    others = (result for result in results if all(result is not each for each in tensors))
-    return any(result.layout == torch.strided and result.untyped_storage()._cdata in storages for result in others)
+_MOST_VERSIONS = 64
+_VERSIONS_BEFORE_WARNING = 8
 
 
 def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
@@ -70,36 +43,66 @@ def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(identities.index, identities)) if len(set(identities)) < len(identities) else ()
 
 
+class _MustSeed(BaseException):
+    """AOTAutograd undoes what tracing does to the generators before it runs the graph, so we seed and start over."""
+
+
+def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: _Call) -> _Call:
+    def seed_and_run(leaves: Sequence[Any]) -> Any:
+        for seeder, seed in seeds:
+            seeder(seed)
+        return run(leaves)
+
+    return seed_and_run if seeds else run
+
+
 class _Trace:
-    """Traces at its first call. The tensors among the leaves are its inputs, and the other leaves are constants."""
+    """The tensors among the leaves are its inputs, and the other leaves are constants."""
 
-    def __init__(self, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> None:
-        self._open_floats = open_floats
-        self.is_traced = False
+    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int]) -> None:
         self.writes = False
-        self.offsets: tuple[int, ...] | None = None
-        """Where in their storages its tensors must start, if that matters."""
-        self.run: _Call = self._trace_and_run
+        self.uses_offsets = False
+        self.version: tuple[Check, _Call] | None = None
+        """Set once it is traced, unless what the function read is not known."""
+        self._function = function
         self._call = call
+        self._leaves = leaves
+        self._open_floats = open_floats
         self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._first_uses = _first_uses([leaves[place] for place in self._places])
-        self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
-        self._result_count = 0
+        self._runs: list[Supervision] = []
+        self._seeds: list[tuple[Callable[[int], Any], int]] = []
+        self._backward_watch = ExitStack()
 
-    def serves_any_memory(self) -> bool:
-        """Whether it makes no difference where its tensors lie, and which of them share memory."""
-        return self.is_traced and not self.writes and self.offsets is None
+    def _run_function(self, leaves: Sequence[Any]) -> tuple[list[Any], pytree.TreeSpec]:
+        """AOTAutograd runs it at least twice. The first run may fill a cache; a later one must change nothing."""
+        self._backward_watch.close()
+        run = Supervision(self._function, self._leaves, leaves)
+        with run.supervising():
+            returned = self._call(leaves)
+        results, structure = pytree.tree_flatten(returned, is_leaf=lambda each: type(each) is torch.Size)
+        if self._open_floats and run.saw_type_of_float:
+            raise NeedsValue
+        run.note_results(results)
+        if self._runs:
+            run.require_no_change()
+            if run.calls != self._runs[0].calls:
+                raise Refusal("does something else each time it runs, with the same arguments; pass what varies")
+            if run.has_own_gradients:
+                self._backward_watch.enter_context(run.watcher.watching())
+        self._runs.append(run)
+        if run.seeds and not self._seeds:
+            self._seeds = run.seeds
+            raise _MustSeed
+        self.uses_offsets |= run.saw_offsets_used
+        return results, structure
 
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
-        leaves = list(self._constants)
-        distinct = [tensors[first] for first in self._first_uses] or tensors
-        for place, tensor in zip(self._places, distinct, strict=True):
+        leaves = list(self._leaves)
+        for place, tensor in zip(self._places, tensors, strict=True):
             leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
-        with _Supervision(tensors) as supervision:
-            results, structure = pytree.tree_flatten(self._call(leaves), is_leaf=lambda each: type(each) is torch.Size)
+        results, structure = self._run_function(leaves)
         self.writes |= any(map(has_data_mutation, tensors))
-        self.offsets = _offsets(tensors) if supervision.saw_offsets_used else None
         if any(type(each) is OpenFloat for each in results):
             raise NeedsValue
         constants = {place: each for place, each in enumerate(results) if not isinstance(each, Tensor)}
@@ -117,17 +120,39 @@ class _Trace:
         self._rebuild = (
             tuple if is_plain else operator.itemgetter(0) if structure.is_leaf() and not constants else rebuild
         )
-        self._result_count = count - len(constants)
         return [each for each in results if isinstance(each, Tensor)]
 
-    def _trace_and_run(self, leaves: Sequence[Any]) -> Any:
-        places = self._places
-        tensors = [leaves[place] for place in places]
-        graphs: list[CompiledGraph] = []
+    def _then(self, stage: Callable[..., Any]) -> Callable[..., Any]:
+        """A stage that follows the tracing of the backward graph, in which hooks and custom gradients have run."""
+
+        def watched_no_more(*args: Any, **kwargs: Any) -> Any:
+            self._backward_watch.close()
+            if self._runs[-1].has_own_gradients and len(self._runs) > 1:
+                self._runs[-1].require_no_change()
+            return stage(*args, **kwargs)
+
+        return watched_no_more
+
+    def trace_and_run(self) -> Any:
         try:
-            with aot_settings(made=graphs) as settings:
-                wrapped = aot_function(self._on_tensors, **settings)
-                results = wrapped(*tensors)
+            return self._trace_and_run()
+        except _MustSeed:
+            return _seeding(self._seeds, lambda _: self._trace_and_run())(())
+        finally:
+            self._leaves, self._runs = (), []  # torch's wrapper keeps this object alive
+
+    def _trace_and_run(self) -> Any:
+        places = self._places
+        tensors = [self._leaves[place] for place in places]
+        graphs: list[CompiledGraph] = []
+        views = ViewsApart(self._on_tensors, tensors)
+        try:
+            with aot_settings(made=graphs) as settings, self._backward_watch:
+                settings |= {name: self._then(settings[name]) for name in ("partition_fn", "inference_compiler")}
+                wrapped = noting_unused_results(aot_function(views.traced, **settings))
+                results = views.first_call(lambda given: wrapped(*given), tensors)
+        except Refusal as refusal:
+            raise RuntimeError(f"fuse: the function {refusal}").with_traceback(refusal.__traceback__) from None
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise RuntimeError(
                 f"fuse: the function's Python, or a size, depends on a tensor's elements ({error.func}); "
@@ -136,43 +161,44 @@ class _Trace:
         except AssertionError as error:
             if "convert all Tensors to FakeTensors" not in str(error):
                 raise
-            raise RuntimeError("fuse: the function uses a tensor that is not one of its arguments") from error
+            raise RuntimeError(f"fuse: the function {NOT_AN_ARGUMENT}") from error
         rebuild = self._rebuild
         graph = graphs[0]
         records = graph.report.kind != "inference" or (
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         )
         # Torch's wrapper costs more than the launch, and has nothing to do if the graph's ends are the function's.
-        has_other_ends = graph.arity != (len(tensors), self._result_count) or (
-            self.writes and _has_view_of(results, tensors)
-        )
-        if records or torch._C._is_any_autocast_enabled() or has_other_ends:
-            self.run = lambda leaves: rebuild(wrapped(*[leaves[place] for place in places]))
-        else:
-            call = graph.__call__  # quicker than through its type
-            select = list if len(places) == len(leaves) else lambda leaves: [leaves[place] for place in places]
-            self.run = lambda leaves: rebuild(call(select(leaves)))
-        self.is_traced = True
+        has_other_ends = graph.arity != views.arity or (self.writes and views.leaves_views_of_arguments)
+        call = views.around(graph.__call__)  # quicker than through its type
+        call_wrapped = views.around(lambda given: wrapped(*given))
+        select = list if len(places) == len(self._leaves) else lambda leaves: [leaves[place] for place in places]
+
+        def run_wrapped(leaves: Sequence[Any]) -> Any:
+            return rebuild(call_wrapped(select(leaves)))
+
+        def run_bare(leaves: Sequence[Any]) -> Any:
+            return rebuild(call(select(leaves)))
+
+        last = self._runs[-1]
+        if last.watcher.saw_everything:
+            is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
+            self.version = (
+                last.check(has_torch_calls=bool(graph.report.left)),
+                _seeding(self._seeds, run_wrapped if is_wrapped else run_bare),
+            )
         return rebuild(results)
 
 
-def _sharing(leaves: Sequence[Any]) -> Hashable:
-    """Which tensors are in one storage, and where."""
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    storages = [tensor.untyped_storage()._cdata for tensor in tensors]
-    shared = (i for i, storage in enumerate(storages) if storages.count(storage) > 1)
-    return tuple((i, storages.index(storages[i]), tensors[i].storage_offset()) for i in shared)
-
-
 class Variants:
-    """What the signature leaves open: the values of floats, which tensors are one, and where they lie."""
+    """What the signature leaves open: floats' values, which tensors are one, where they lie, and Python's state."""
 
-    def __init__(self, call: _Call, leaves: Sequence[Any]) -> None:
+    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any]) -> None:
+        self._function = function
         self._call = call
         self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
         self._tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._first_values: Hashable = None
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[Hashable, Versions] = {}
         self._floats_can_be_open = True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
@@ -183,35 +209,54 @@ class Variants:
             general = list(leaves)
             for place in self._floats:
                 general[place] = torch.scalar_tensor(leaves[place], dtype=torch.float64, device="cpu")
-            trace = self._trace(None, general, self._floats)
+            if run := self._find(None, general):
+                return run(general)
             try:
-                return trace.run(general)
+                return self._trace_and_run(None, general, self._floats)
             except (Exception, NeedsValue):
                 # However tracing failed, nothing has run, and the next trace raises any fault of the function's own.
-                if trace.is_traced:
-                    raise
                 self._floats_can_be_open = False
-        return self._trace(values, leaves).run(leaves)
+        run = self._find(values, leaves)
+        return run(leaves) if run else self._trace_and_run(values, leaves)
 
-    def only_trace(self, leaves: Sequence[Any]) -> _Call | None:
-        """What every call of these floats and distinct tensors comes to, wherever they lie."""
-        trace = self._traces.get(((self._float_values(leaves), ()), ()))
-        return trace.run if trace is not None and trace.serves_any_memory() else None
+    def shortcut(self, leaves: Sequence[Any]) -> Versions | None:
+        """The traces for these floats and distinct tensors, wherever those lie. The list grows with later traces."""
+        return self._traces.get((self._float_values(leaves), (), None, None))
 
     def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
         return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
 
-    def _trace(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> _Trace:
-        values = values, _first_uses([leaves[place] for place in self._tensors])
-        trace = self._traces.get((values, ()))
-        if trace is not None and trace.serves_any_memory():
-            return trace
-        key: tuple[Hashable, ...] = values, _sharing(leaves)
-        trace = self._traces.get(key)
-        if trace is not None and trace.offsets is not None and trace.offsets != _offsets(leaves):
-            key += (_offsets(leaves),)
-            trace = self._traces.get(key)
-        return trace or remember(self._traces, key, _Trace(self._call, leaves, open_floats), _MOST_VARIANTS)
+    def _keys(self, values: Hashable, leaves: Sequence[Any]) -> Iterator[Hashable]:
+        """Those of a trace that serves any memory, of one that writes, and of one that addresses storage."""
+        tensors = [leaves[place] for place in self._tensors]
+        first_uses = _first_uses(tensors)
+        yield values, first_uses, None, None
+        yield values, first_uses, (shared := overlaps(tensors)), None
+        yield values, first_uses, shared, offsets(tensors)
+
+    def _find(self, values: Hashable, leaves: Sequence[Any]) -> _Call | None:
+        for key in self._keys(values, leaves):
+            for changed, run in self._traces.get(key, ()):
+                if changed(leaves) is None:
+                    return run
+        return None
+
+    def _trace_and_run(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> Any:
+        keys = list(self._keys(values, leaves))  # the function may change its tensors' strides
+        trace = _Trace(self._function, self._call, leaves, open_floats)
+        results = trace.trace_and_run()
+        if trace.version is not None:
+            versions: Versions = remember(
+                self._traces, keys[2 if trace.uses_offsets else trace.writes], [], _MOST_VARIANTS
+            )
+            if len(versions) == _VERSIONS_BEFORE_WARNING:
+                logger.warning(
+                    "fuse: %s is traced again whenever %s changes, which is slow; pass that as an argument",
+                    getattr(self._function, "__name__", "a function"),
+                    versions[0][0](leaves),
+                )
+            versions[:] = [trace.version, *versions[: _MOST_VERSIONS - 1]]
+        return results
 
 
 def trace_for(
@@ -235,4 +280,6 @@ def trace_for(
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     for tensor in tensors:
         require_dense(tensor)
-    return Variants(call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
+    return (
+        Variants(function, call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
+    )

@@ -1,0 +1,63 @@
+"""The arguments that `fuse` takes, and the signature by which it looks up their traces."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+_TENSORS = {Tensor, torch.nn.Parameter}
+CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.Size}
+
+
+def require_dense(tensor: Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "a nested one" if tensor.is_nested else f"one with layout {tensor.layout}"
+        raise TypeError(f"fuse: a tensor argument must be dense, but got {kind}") from None
+
+
+def _without_numpy(leaf: Any) -> Any:
+    return leaf.item() if type(leaf).__module__ == "numpy" and not hasattr(leaf, "__len__") else leaf
+
+
+def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
+    """None if one is of a kind that cannot be a leaf. Floats have their values looked at later."""
+    parts: list[Any] = []
+    for leaf in leaves:
+        kind = type(leaf)
+        if kind in _TENSORS:
+            try:
+                parts.append((leaf.shape, leaf.stride(), dtype := leaf.dtype, leaf.device, leaf.requires_grad))
+            except RuntimeError:
+                require_dense(leaf)
+                raise
+            if dtype.is_complex:
+                parts.append(leaf.is_conj())
+        elif kind is float:
+            parts.append(float)
+        elif kind in CONSTANTS:
+            parts.append((kind, leaf))
+        elif kind is complex:
+            parts.append(repr(leaf))  # equality overlooks the sign of a zero
+        else:
+            return None
+    return parts
+
+
+def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten((args, kwargs), is_leaf=lambda each: type(each) is torch.Size)
+
+
+def described(args: Any, kwargs: Any) -> tuple[Sequence[Any], pytree.TreeSpec | None, list[Hashable]]:
+    """The leaves, their structure unless they are the positional arguments, and their signature."""
+    if not kwargs and (signature := _signature(args)) is not None:
+        return args, None, signature
+    leaves, structure = flatten_arguments(args, kwargs)
+    leaves = [_without_numpy(leaf) for leaf in leaves]
+    if (signature := _signature(leaves)) is None:
+        kind = next(torch.typename(type(leaf)) for leaf in leaves if _signature([leaf]) is None)
+        raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
+    return leaves, structure, signature

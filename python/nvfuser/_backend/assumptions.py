@@ -1,0 +1,98 @@
+"""What a graph of torch.compile assumes, and neither Dynamo's guards nor torch's cache key check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .dynamo_graphs import written_storages
+from .memory import addresses_storage, offsets, overlaps, overloads
+from .settings import settings
+
+_TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd"}
+_TORCHS_NAMESPACES |= {"c10d_functional", "_dtensor", "device_mesh", "fsdp", "inductor", "streams"}
+
+
+def _calls(module: GraphModule) -> Iterator[Any]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return (node.target for graph in graphs for node in graph.nodes if node.op in ("call_function", "call_method"))
+
+
+def has_custom_ops(module: GraphModule) -> bool:
+    """Their gradients and result shapes are traced from code that no cache key covers."""
+    return any(op.namespace not in _TORCHS_NAMESPACES for target in _calls(module) for op in overloads(target))
+
+
+def _dense_parts(value: Any) -> list[Tensor]:
+    if is_traceable_wrapper_subclass(value):
+        return [part for name in value.__tensor_flatten__()[0] for part in _dense_parts(getattr(value, name))]
+    return [value] if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested else []
+
+
+def _parts(values: Sequence[Any]) -> list[Tensor]:
+    return [part for value in values for part in _dense_parts(value)]
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def cache_key(inputs: Sequence[Any]) -> str:
+    tensors = [
+        each for each in _parts(inputs) if not isinstance(each, FakeTensor) or not each._has_symbolic_sizes_strides
+    ]
+    return repr((settings(), offsets(tensors), overlaps(tensors)))
+
+
+def _add_guard(builder: GuardBuilder, _guard: Guard, *, describe: Any, sources: Sequence[Any], complaint: str) -> None:
+    # Dynamo builds guards once it has undone what the traced code did to torch's settings.
+    expected = describe([builder.get(source) for source in sources])
+    code = f"describe([{', '.join(builder.arg_ref(source.name) for source in sources)}]) == expected"
+    builder.add_python_lambda_leaf_guard_to_root([code], [complaint], {"describe": describe, "expected": expected})
+
+
+def _guard(describe: Callable[[list[Any]], Any], sources: Sequence[Any], complaint: str) -> None:
+    create = partial(_add_guard, describe=describe, sources=sources, complaint=f"nvfuser: {complaint}")
+    install_guard(GlobalStateSource().make_guard(create))
+
+
+def _settings(_inputs: list[Any]) -> list[Any]:
+    return settings()
+
+
+def _memory(inputs: list[Any], *, are_plain: bool, written: frozenset[int], has_offsets: bool) -> Hashable:
+    tensors = inputs if are_plain else _parts(inputs)
+    return overlaps(tensors, written), has_offsets and offsets(tensors)
+
+
+def install_guards(module: GraphModule) -> None:
+    """Make Dynamo compile again when a setting changes, or when the inputs lie otherwise in a way that matters."""
+    if TracingContext.try_get() is None:
+        return
+    _guard(_settings, (), "a setting of torch changed, such as a backend of attention")
+
+    nodes = module.graph.find_nodes(op="placeholder")
+    nodes = [node for node in nodes if getattr(node, "_dynamo_source", None) and _dense_parts(_example(node))]
+    tensors = _parts([_example(node) for node in nodes])
+    # Dynamo has run the graph on its examples. A write through `.data` counts in another tensor's version.
+    made = _parts([_example(node) for node in module.graph.nodes])
+    storage = torch._C._storage_id  # type: ignore[attr-defined]
+    changed = {storage(each) for each in made if each.is_inference() or each._version}
+    changed |= written_storages(module.graph)
+    written = frozenset(place for place, each in enumerate(tensors) if storage(each) in changed)
+    has_offsets = any(map(addresses_storage, _calls(module)))
+    if has_offsets or (written and len(tensors) > 1):
+        are_plain = not any(is_traceable_wrapper_subclass(_example(node)) for node in nodes)
+        describe = partial(_memory, are_plain=are_plain, written=written, has_offsets=has_offsets)
+        sources = [node._dynamo_source for node in nodes]
+        _guard(describe, sources, "the inputs overlap otherwise, or start elsewhere in their storage")

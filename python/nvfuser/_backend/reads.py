@@ -1,0 +1,306 @@
+"""What a function under `fuse` reads of the objects that are older than its call.
+
+Where `bytecode` can tell which attribute or item is read, only that one is noted. An object that goes where it cannot
+follow, such as into a builtin, *escapes*: all items of a container count as read, and so does any attribute of it that
+the function goes on to take from an object of unknown origin. No look-up here runs the user's code.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import contextvars
+import functools
+import gc
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .checks import CONTAINERS, MISSING, CheckWriter, is_constant
+
+UNKNOWN: Any = object()
+
+# Their state is not the program's. That of torch is in `settings`, but for that of its modules.
+_LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
+_LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+}
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def is_library(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES and "torch.nn.modules." not in module
+
+
+def _is(value: Any, kinds: Any) -> bool:
+    """`isinstance` would ask the object for its `__class__`."""
+    return issubclass(type(value), kinds)
+
+
+def _vars(value: Any) -> Mapping[str, Any] | None:
+    try:
+        return vars(value)  # type: ignore[no-any-return]
+    except TypeError:
+        return None
+
+
+def _in_classes(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), MISSING)
+
+
+def _cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+class Reads(CheckWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.codes: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        """By the id of each code object that the function may run, what to note if it does."""
+        self._escaped: dict[int, Any] = {}
+        self._slots: list[tuple[Callable[[], Any], Callable[[], None]]] = []
+
+    def _label(self, value: Any) -> str:
+        return self.known[id(value)].label
+
+    def _entry(self, mapping: Any, name: str, key: Any, label: str) -> Any:
+        """`name` is the check's name for the dict."""
+        value = dict.get(mapping, key, MISSING) if _is(mapping, dict) else mapping.get(key, MISSING)
+        if _is(mapping, dict):
+            undo = (mapping.pop, key, None) if value is MISSING else (mapping.__setitem__, key, value)
+            self._slots.append((lambda: dict.get(mapping, key), functools.partial(*undo)))
+        getter = f"dict.get({name}, " if _is(mapping, dict) and type(mapping) is not dict else f"{name}.get("
+        return self.read(f"{getter}{self.name(key)}, MISSING)", value, label)
+
+    def global_variable(self, namespace: dict[str, Any], name: str) -> Any:
+        return self._entry(namespace, self.hold(namespace), name, name)
+
+    def item(self, container: Any, key: Any) -> Any:
+        kind, is_known = type(container), id(container) in self.known
+        if not is_constant(key):
+            return UNKNOWN
+        if kind is dict:
+            if not is_known:
+                return container.get(key, MISSING)
+            return self._entry(container, self.name(container), key, f"{self._label(container)}[{key!r}]")
+        if kind not in (list, tuple) or type(key) is not int or not -len(container) <= key < len(container):
+            return UNKNOWN
+        if is_known:
+            self.read(f"{self.name(container)}[{key}]", container[key], f"{self._label(container)}[{key}]")
+        return container[key]
+
+    def _class_attribute(self, kind: type, name: str, label: str) -> Any:
+        for each in kind.__mro__:
+            if each.__flags__ & _IMMUTABLE_TYPE or is_library(each.__module__) or id(kind) not in self.known:
+                value = vars(each).get(name, MISSING)
+            else:
+                namespace = self.hold(self.root(each, each.__name__).value)
+                value = self._entry(vars(each), f"{namespace}.__dict__", name, label)
+                undo = (delattr, each, name) if value is MISSING else (setattr, each, name, value)
+                self._slots.append((functools.partial(vars(each).get, name), functools.partial(*undo)))
+            if value is not MISSING:
+                return value
+        return MISSING
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """Its value, or UNKNOWN if code computes that."""
+        if _is(owner, types.ModuleType):
+            self.root(owner, owner.__name__)  # an import within the function may have given it
+        kind, is_known = type(owner), id(owner) in self.known
+        label = f"{self._label(owner) if is_known else kind.__name__}.{name}"
+        if _is(owner, types.ModuleType) and name in vars(owner):
+            self._entry(vars(owner), self.hold(vars(owner)), name, label)
+            return vars(owner)[name]
+        if is_known:
+            self.root(kind, kind.__name__)
+        value = self._class_attribute(kind, name, label)
+        is_computed = hasattr(type(value), "__get__")
+        if name == "__class__":
+            return kind
+        if is_known and name == "__dict__" and not _is(owner, type) and _vars(owner) is not None:
+            return self.read(f"{self.name(owner)}.__dict__", vars(owner), label)
+        if _is(value, types.MemberDescriptorType):
+            value, is_computed = getattr(owner, name, MISSING), False
+            if is_known:
+                self.read(f"getattr({self.name(owner)}, {name!r}, MISSING)", value, label)
+        elif _is(owner, type):
+            if (own := self._class_attribute(owner, name, label)) is not MISSING:
+                value, is_computed = own, hasattr(type(own), "__get__")
+        elif not hasattr(type(value), "__set__") and (namespace := _vars(owner)) is not None:
+            if is_known:
+                self._entry(namespace, f"{self.name(owner)}.__dict__", name, label)
+            if name in namespace:
+                value, is_computed = namespace[name], False
+        if is_computed or value is MISSING or _is(_in_classes(kind, "__getattribute__"), types.FunctionType):
+            self.escape(owner)
+            self.escape(value)
+            return UNKNOWN
+        return value
+
+    def _open_objects(self) -> list[Any]:
+        """Those that escaped, and whose attributes are the program's."""
+        return [each for each in self._escaped.values() if not _is(each, (*CONTAINERS, types.FunctionType, *_PARTS))]
+
+    def attribute_of_any(self, name: str, is_written: bool = False) -> None:
+        for owner in self._open_objects():
+            namespace = _vars(owner)
+            is_there = name in (namespace or ()) or _in_classes(type(owner), name) is not MISSING
+            is_there = is_there or (_is(owner, type) and _in_classes(owner, name) is not MISSING)
+            if is_there or (is_written and namespace is not None):
+                self.escape(self.attribute(owner, name))
+
+    def all_attributes(self) -> None:
+        """For `getattr` of a computed name, and the like."""
+        for owner in self._open_objects():
+            if _is(owner, types.ModuleType):
+                if not is_library(owner.__name__):
+                    self.all_constants(vars(owner))
+                continue
+            kind = owner if _is(owner, type) else type(owner)
+            classes = (each for each in kind.__mro__ if not is_library(each.__module__))
+            for each in classes:
+                for name, value in list(vars(each).items()):
+                    if not name.startswith("__") and (is_constant(value) or _is(value, types.MemberDescriptorType)):
+                        self.escape(self.attribute(owner, name))
+            if kind is not owner and (not is_library(kind.__module__) or hasattr(kind, "__torch_function__")):
+                self.escape(self.attribute(owner, "__dict__"))
+
+    def all_constants(self, namespace: dict[str, Any]) -> None:
+        for name, value in list(namespace.items()):
+            if is_constant(value) and not name.startswith("__"):
+                self.global_variable(namespace, name)
+
+    def escape(self, value: Any) -> None:
+        if id(value) not in self.known or id(value) in self._escaped:
+            return
+        self._escaped[id(value)] = value
+        kind, label = type(value), self._label(value)
+        if _is(value, CONTAINERS):
+            self._read_items(value)
+        elif kind is types.FunctionType:
+            self._reach(value)
+        elif kind in _PARTS:
+            if not _is(getattr(value, "__self__", None), types.ModuleType):
+                for part in _PARTS[kind]:
+                    self.escape(self.read(f"{self.name(value)}.{part}", getattr(value, part), f"{label}.{part}"))
+        elif kind.__name__ == "ndarray" or kind in (bytearray, array.array):
+            self._read_bytes(value)
+        elif kind is contextvars.ContextVar:
+            self.escape(self.read(f"{self.name(value)}.get(MISSING)", value.get(MISSING), label))
+        elif kind is weakref.ref:
+            self.escape(self.read(f"{self.name(value)}()", value(), label))
+        elif _is(value, functools._lru_cache_wrapper):
+            self._reach_cached(value)
+        self._reach_methods(value if _is(value, type) else kind)
+
+    def _read_bytes(self, value: Any) -> None:
+        name = self.name(value)
+        if type(value).__name__ != "ndarray":
+            self.require(f"bytes({name}) == {self.hold(bytes(value))}", self._label(value))
+        else:
+            before = self.hold((value.shape, value.dtype, value.tobytes()))
+            self.require(f"({name}.shape, {name}.dtype, {name}.tobytes()) == {before}", self._label(value))
+
+    def _read_items(self, container: Any) -> None:
+        name, label = self.name(container), self._label(container)
+        base: Any = next(each for each in CONTAINERS if _is(container, each))
+        if _is(container, (dict, types.MappingProxyType)):
+            keys = tuple(container) if type(container).__module__ == "collections" else tuple(base.keys(container))
+            self.require(f"same_items({name}, {self.hold(keys)})", label)
+            for key in keys:
+                self.escape(key if is_constant(key) else self.root(key, label).value)
+            items, name = tuple(base.values(container)), f"{self.hold(base)}.values({name})"
+            labels: Iterable[Any] = base.keys(container)
+        else:
+            items = tuple(base.__iter__(container))
+            labels = range(len(items))
+        if base in (list, dict, set, deque):
+            self._slots.append((lambda: container, functools.partial(_refill, container, base, base.copy(container))))
+        if all(map(is_constant, items)):
+            self.require(f"same_items({name}, {self.hold(items)})", label)
+            return
+        self.require(f"len(items{id(container)} := tuple({name})) == {len(items)}", label)
+        for place, (key, item) in enumerate(zip(labels, items, strict=True)):
+            self.read(f"items{id(container)}[{place}]", item, f"{label}[{key!r}]" if is_constant(key) else label)
+        for item in items:
+            self.escape(item)
+
+    def _reach(self, function: types.FunctionType) -> None:
+        waiting = self.codes[id(function.__code__)]
+        if not is_library(function.__globals__.get("__name__")):
+            waiting.append(functools.partial(self._read_function, function))
+            return
+        # It may be a decorator's wrapper, such as that of `no_grad`.
+        for place, cell in enumerate(function.__closure__ or ()):
+            if callable(value := _cell_value(cell)):
+                label = function.__code__.co_freevars[place]
+                self.escape(self.read(f"{self.name(function)}.__closure__[{place}].cell_contents", value, label))
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        name, label = self.name(function), function.__name__
+        self.require(f"{name}.__code__ is {self.hold(function.__code__)}", label)
+        for part in "__defaults__", "__kwdefaults__":
+            if (defaults := getattr(function, part)) is not None:
+                self.escape(self.read(f"{name}.{part}", defaults, f"{label}.{part}"))
+        for place, cell in enumerate(function.__closure__ or ()):
+            if (value := _cell_value(cell)) is not MISSING:
+                self.read(f"{name}.__closure__[{place}].cell_contents", value, function.__code__.co_freevars[place])
+                undo = functools.partial(setattr, cell, "cell_contents", value)
+                self._slots.append((functools.partial(_cell_value, cell), undo))
+
+    def _reach_methods(self, kind: type) -> None:
+        """Operators and `super()` call them with no instruction that names them."""
+        for each in kind.__mro__:
+            if each.__flags__ & _IMMUTABLE_TYPE or is_library(each.__module__):
+                continue
+            for name, member in vars(each).items():
+                function = member.__func__ if _is(member, (staticmethod, classmethod)) else member
+                if _is(function := function.fget if _is(function, property) else function, types.FunctionType):
+                    self.codes[id(function.__code__)].append(functools.partial(self._read_method, each, name))
+
+    def _read_method(self, kind: type, name: str) -> None:
+        self.root(kind, kind.__name__)
+        self.escape(self._class_attribute(kind, name, f"{kind.__name__}.{name}"))
+
+    def _reach_cached(self, cached: Any) -> None:
+        """What `functools.cache` returns may be an object that the program changes."""
+        label, name = self._label(cached), self.name(cached)
+        self.escape(self.read(f"{name}.__wrapped__", cached.__wrapped__, label))
+        for held in gc.get_referents(cached):
+            for value in held.values() if type(held) is dict else [held]:
+                if not is_constant(value) and not callable(value) and not _is(value, CONTAINERS):
+                    self.escape(self.root(value, f"{label}()").value)
+
+    def enter(self, code: types.CodeType) -> None:
+        waiting = self.codes[id(code)]
+        while waiting:
+            waiting.pop()()
+        for constant in code.co_consts:
+            if type(constant) is types.CodeType:
+                self.codes.setdefault(id(constant), [])
+
+    def undo_where(self, is_spoilt: Callable[[Any], bool]) -> bool:
+        """Give their old values back to the variables and containers whose present ones are spoilt."""
+        spoilt = [undo for current, undo in reversed(self._slots) if is_spoilt(current())]
+        for undo in spoilt:
+            with contextlib.suppress(AttributeError):
+                undo()
+        return bool(spoilt)
+
+
+def _refill(container: Any, base: Any, items: Any) -> None:
+    container.clear()
+    (container.extend if base in (list, deque) else container.update)(items)
