@@ -40,6 +40,11 @@ def _norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _matrix_norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    default = {"dim": (-2, -1)} if len(args) < 3 else {}
+    return _norm(function, *args, **default | kwargs)
+
+
 def _weight_norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
     """A vector has no other axes to reduce, which torch 2.13 takes to mean all of them. A column has one."""
     v, g, dim = (_argument(args, kwargs, place, name) for place, name in enumerate(("v", "g", "dim")))
@@ -84,6 +89,7 @@ def _softshrink(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
 
 _SPELLINGS: dict[_Function, list[Any]] = {
     _norm: [torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm, aten.norm, aten.linalg_vector_norm],
+    _matrix_norm: [torch.linalg.matrix_norm, aten.linalg_matrix_norm],
     _weight_norm: [torch._weight_norm, torch._weight_norm_interface, aten._weight_norm, aten._weight_norm_interface],
     _loss_of_logits: [
         functional.binary_cross_entropy_with_logits,
