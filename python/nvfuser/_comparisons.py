@@ -72,7 +72,7 @@ class Comparison(Named):
         return self._result()._ref
 
     @property
-    def _value(self) -> Any:  # type: ignore[override]
+    def _value(self) -> Any:
         return self._result()._value
 
     def _result(self) -> Named:

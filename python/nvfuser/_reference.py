@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +19,8 @@ from ._reference_partials import with_logical_axes
 
 _VIEWS = {"broadcast", "broadcast_in_dim", "expand", "permute", "reshape", "select", "slice", "squeeze"}
 
-# Sees each expression, with its operands and its results.
-Observer = Callable[[_C.Expr, Sequence[Tensor], Sequence[Tensor]], None]
+# Gives each expression's results, from its operands and the function that computes it.
+Observer = Callable[[_C.Expr, list[Tensor], Callable[[list[Tensor]], list[Tensor]]], list[Tensor]]
 
 
 def scalar_tensor(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
@@ -92,9 +93,8 @@ def _compute(
     uses_left = Counter([*wanted, *(value for expr in exprs for value in expr.inputs())])
     for expr in exprs:
         operands = [result_of(value) for value in expr.inputs()]
-        results = _apply(expr, operands, random_state)
-        if observe:
-            observe(expr, operands, results)
+        apply = functools.partial(_apply, expr, random_state=random_state)
+        results = observe(expr, operands, apply) if observe else apply(operands)
         known.update(zip(expr.outputs(), results, strict=True))
         for value in expr.inputs():
             uses_left[value] -= 1
@@ -129,4 +129,5 @@ def evaluate(
     for target, new_value in zip(written, new_values, strict=True):
         target.copy_(new_value)
     outputs |= {value: target for value, target in reversed(updates) if target.dtype == TO_TORCH[value.dtype()]}
+    outputs |= {target: given[target] for _, target in fusion.updates()}
     return [outputs[value] for value in fusion.outputs()]

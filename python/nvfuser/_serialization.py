@@ -136,7 +136,8 @@ def _parsed(path: Path) -> list[Saved]:
         document = json.loads(text)
     except ValueError as error:
         raise ValueError(f"it is truncated or is not JSON ({error if text.strip() else 'it is empty'})") from error
-    if not isinstance(document, dict) or type(version := document.get("format")) not in (int, float):
+    version = document.get("format") if isinstance(document, dict) else None
+    if not isinstance(version, int | float):
         raise ValueError("serialize did not write it: it has no format number")
     if version != FORMAT:
         kind = NewerFileError if version > FORMAT else ValueError

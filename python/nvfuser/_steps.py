@@ -76,7 +76,7 @@ def _described(fusion: Fusion, given: Any, made: set[Ref]) -> Any:
         return given
     if isinstance(given, Mapping):
         return {literal(key): literal(each) for key, each in given.items()}
-    if isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1):
+    if isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", None) != 0:
         items = [_described(fusion, each, made) for each in given]
         is_set = not isinstance(given, list | tuple) and all(isinstance(each, ParallelType) for each in items)
         return set(items) if is_set and (items or isinstance(given, set | frozenset)) else items

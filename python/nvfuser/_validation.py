@@ -14,26 +14,45 @@ from ._devices import Device, device_of_run
 from ._dtypes import TO_TORCH
 from ._error_scales import ErrorScales
 from ._record import flattened, identity
+from ._rounding import RandomRounding
 
 # The error allowed in a short chain of ops, by the narrowest type along it.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _FLOAT8_TOLERANCE = 0.25
 _SUMMING_OPS = {"sum", "prod", "cumsum", "cumprod", "matmul", "linear", "grouped_mm", "scaled_mm"}
+# An element outside its tolerance is right if one of so many random roundings moves it by 1 / _MARGIN of its error.
+_ROUNDINGS, _MARGIN = 32, 2
 
 
-def _evaluated_aside(
-    fusion: _C.Fusion, copies: Sequence[Any], device: Device, observe: _reference.Observer | None = None
-) -> list[torch.Tensor]:
-    """The reference evaluator's outputs, with the random numbers that the next run will draw."""
-    place = device_of_run(fusion, copies, device)
-    with torch.random.fork_rng([place] if place.type == "cuda" else []):
-        return _reference.evaluate(fusion, copies, place, observe)
+class _Reference:
+    """Runs the reference evaluator aside, on the inputs and the random state that there were when this was made."""
+
+    def __init__(self, fusion: _C.Fusion, inputs: Sequence[Any], device: Device = None) -> None:
+        check_inputs(fusion, inputs)
+        self.fusion = fusion
+        self.device = device_of_run(fusion, inputs, device)
+        positions = {identity(value): position for position, value in enumerate(fusion.inputs())}
+        self.written = [positions[identity(target)] for _, target in fusion.updates()]
+        # Any input may view one that is written.
+        self._inputs = [_copied(each) if self.written else each for each in flattened(inputs)]
+        is_cuda = self.device.type == "cuda"
+        self._generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
+        self._state = self._generator.get_state()
+
+    def results(self, observe: _reference.Observer | None = None) -> list[torch.Tensor]:
+        """The outputs, and then the inputs that are written."""
+        inputs = [_copied(each) if position in self.written else each for position, each in enumerate(self._inputs)]
+        present = self._generator.get_state()
+        self._generator.set_state(self._state)
+        try:
+            outputs = _reference.evaluate(self.fusion, inputs, self.device, observe)
+        finally:
+            self._generator.set_state(present)
+        return [*outputs, *(inputs[position] for position in self.written)]
 
 
-def _with_copies_of_written(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[Any]:
-    written = {identity(target) for _, target in fusion.updates()}
-    given = zip(fusion.inputs(), flattened(inputs), strict=True)
-    return [each.detach().clone() if identity(value) in written else each for value, each in given]
+def _copied(given: Any) -> Any:
+    return given.detach().clone() if isinstance(given, torch.Tensor) else given
 
 
 def check_inputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> None:
@@ -58,16 +77,20 @@ def _rounding_error(value: Val) -> float:
     return _TOLERANCES.get(dtype.to_real() if dtype.is_complex else dtype, _FLOAT8_TOLERANCE)
 
 
-def _tolerances(fusion: _C.Fusion, values: Sequence[Val], inputs: Sequence[Any]) -> list[tuple[float, float]]:
+def _results_and_tolerances(reference: _Reference) -> tuple[list[torch.Tensor], list[tuple[float, float]]]:
+    fusion = reference.fusion
+    values = [*fusion.outputs(), *(value for value, _ in fusion.updates())]
     terms: dict[int, int] = {}
     scales = ErrorScales()
 
-    def observe(expr: _C.Expr, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    def observe(expr: _C.Expr, operands: list[torch.Tensor], apply: Any) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = apply(operands)
         scales.observe(expr, operands, results)
         if expr.op_name() in _SUMMING_OPS:
             terms[expr.name()] = _terms_per_result(expr, list(operands[0].shape))
+        return results
 
-    _evaluated_aside(fusion, _with_copies_of_written(fusion, inputs), None, observe)
+    results = reference.results(observe)
     errors: dict[tuple[bool, int], tuple[float, float]] = {}
 
     def error_of(value: Val) -> tuple[float, float]:
@@ -81,7 +104,7 @@ def _tolerances(fusion: _C.Fusion, values: Sequence[Val], inputs: Sequence[Any])
         summing = max(summing, per_term * math.sqrt(terms.get(expr.name(), 0)))
         errors.update({identity(output): (rounding, summing) for output in expr.outputs()})
     bounds = [error_of(value) if _rounding_error(value) else (0.0, 0.0) for value in values]
-    return [
+    return results, [
         ((rounding + summing) * scales.of(value), rounding)
         for value, (rounding, summing) in zip(values, bounds, strict=True)
     ]
@@ -89,22 +112,41 @@ def _tolerances(fusion: _C.Fusion, values: Sequence[Val], inputs: Sequence[Any])
 
 def get_val_tolerances(fusion: _C.Fusion, args: Sequence[Any]) -> list[tuple[float, float]]:
     """One (atol, rtol) for each output, from the narrowest type, the longest sum and the magnitudes that lead to it."""
-    check_inputs(fusion, args)
-    return _tolerances(fusion, fusion.outputs(), args)
+    return _results_and_tolerances(_Reference(fusion, args))[1][: len(fusion.outputs())]
 
 
-def _compare(name: str, actual: torch.Tensor, expected: Any, atol: float, rtol: float) -> None:
-    expected = torch.as_tensor(expected, device=actual.device)
-    if actual.shape != expected.shape:
-        raise RuntimeError(f"validate: {name} has shape {list(actual.shape)}, but expected {list(expected.shape)}")
-    kinds = [(each.is_floating_point(), each.is_complex()) for each in (actual, expected)]
-    wide = (
-        torch.complex128 if any(kind[1] for kind in kinds) else torch.float64 if any(map(any, kinds)) else torch.int64
-    )
-    try:
-        torch.testing.assert_close(actual.to(wide), expected.to(wide), atol=atol, rtol=rtol, equal_nan=True)
-    except AssertionError as error:
-        raise RuntimeError(f"validate: {name} is wrong. {error}") from None
+class _Pair:
+    """A result and what was expected, with the elements that still count as wrong."""
+
+    def __init__(self, name: str, actual: torch.Tensor, expected: Any, atol: float, rtol: float) -> None:
+        expected = torch.as_tensor(expected, device=actual.device)
+        if actual.shape != expected.shape:
+            raise RuntimeError(f"validate: {name} has shape {list(actual.shape)}, but expected {list(expected.shape)}")
+        self._is_whole = not (actual.is_floating_point() or actual.is_complex())
+        if actual.is_complex() or expected.is_complex():
+            wide = torch.complex128
+        else:
+            wide = torch.int64 if self._is_whole and not expected.is_floating_point() else torch.float64
+        self._name, self._atol, self._rtol = name, atol, rtol
+        self._actual, self._expected = actual.detach().to(wide), expected.detach().to(wide)
+        if wide == torch.int64:
+            self.wrong = self._actual != self._expected
+        else:
+            self.wrong = ~torch.isclose(self._actual, self._expected, rtol, atol, equal_nan=True)
+
+    def allow(self, first: torch.Tensor, second: torch.Tensor) -> None:
+        """These two results are both right, so a difference of their size is no fault."""
+        first, second = (each.to(self._actual) for each in (first, second))
+        is_at_limit = (first.isnan() != second.isnan()) | (first.isinf() != second.isinf())
+        allowed = (first - second).abs() * (1 if self._is_whole else _MARGIN)
+        self.wrong &= ~(((self._actual - self._expected).abs() <= allowed) | is_at_limit)
+
+    def check(self) -> None:
+        actual = self._actual.where(self.wrong, self._expected)
+        try:
+            torch.testing.assert_close(actual, self._expected, atol=self._atol, rtol=self._rtol, equal_nan=True)
+        except AssertionError as error:
+            raise RuntimeError(f"validate: {self._name} is wrong. {error}") from None
 
 
 class Expectation:
@@ -113,29 +155,28 @@ class Expectation:
     def __init__(
         self, fusion: _C.Fusion, inputs: Sequence[Any], outputs: Sequence[Any] | None = None, device: Device = None
     ) -> None:
-        check_inputs(fusion, inputs)
-        self._written: list[tuple[int, torch.Tensor, torch.Tensor]] = []
-        checked = list(fusion.outputs())
-        if outputs is None:
-            given, copies = flattened(inputs), _with_copies_of_written(fusion, inputs)
-            # Cloned, because a view of an input would follow what the run writes.
-            outputs = [output.clone() for output in _evaluated_aside(fusion, copies, device)]
-            positions = {identity(value): position for position, value in enumerate(fusion.inputs())}
-            for value, target in fusion.updates():
-                position = positions[identity(target)]
-                self._written.append((position, given[position], copies[position]))
-                checked.append(value)
-        self._outputs = outputs
-        self._tolerances = _tolerances(fusion, checked, inputs)
+        self._reference = _Reference(fusion, inputs, device)
+        self._results, self._tolerances = _results_and_tolerances(self._reference)
+        count = len(fusion.outputs())
+        self._outputs = self._results[:count] if outputs is None else outputs
+        written = zip(self._reference.written, self._results[count:], strict=True) if outputs is None else ()
+        self._written = [(position, flattened(inputs)[position], result) for position, result in written]
 
     def check(self, outputs: Sequence[torch.Tensor], written_inputs: bool = True) -> None:
         if len(outputs) != len(self._outputs):
             raise RuntimeError(f"validate: got {len(outputs)} outputs, but expected {len(self._outputs)}")
-        pairs = [(f"output {i}", *pair) for i, pair in enumerate(zip(outputs, self._outputs, strict=True))]
+        named = [(f"output {i}", *pair) for i, pair in enumerate(zip(outputs, self._outputs, strict=True))]
         if written_inputs:
-            pairs += [(f"input {i}, written in place,", actual, copy) for i, actual, copy in self._written]
-        for (name, actual, expected), (atol, rtol) in zip(pairs, self._tolerances, strict=False):
-            _compare(name, actual, expected, atol, rtol)
+            named += [(f"input {i}, written in place,", actual, result) for i, actual, result in self._written]
+        pairs = [_Pair(*each, *tolerances) for each, tolerances in zip(named, self._tolerances, strict=False)]
+        rounding = RandomRounding(self._reference.fusion, self._reference.device)
+        for _ in range(_ROUNDINGS):
+            if not any(pair.wrong.any() for pair in pairs):
+                return
+            for pair, first, second in zip(pairs, self._results, self._reference.results(rounding), strict=False):
+                pair.allow(first, second)
+        for pair in pairs:
+            pair.check()
 
 
 def validate_with_auto_inferred_outputs(
