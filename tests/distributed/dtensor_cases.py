@@ -1,12 +1,13 @@
 """`execute_with_dtensors`: the results, their placements, and what is sent for them."""
 
+import datetime
 import math
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import DEVICE, assert_close, assert_equal, counting, define, sample
+from support import DATA_TYPES, DEVICE, assert_close, assert_equal, counting, define, sample
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -48,7 +49,7 @@ def reductions_send_only_their_results():
         check(lambda ops, x: ops.prod(x, [1]), lambda x: x.prod(1), [(x, 1)], gives=[R], sends=[("all_reduce", 12)])
         check(lambda ops, x: ops.sum(x, [0]), lambda x: x.sum(0), [(x, 1)], gives=[0], sends=[])
     x = sample(3, 50)
-    twice = [("all_reduce", 12)] * 2
+    twice = [("all_reduce", 24), ("all_reduce", 12)]  # the mean is summed in Double
     check(
         lambda ops, x: ops.var_mean(x, [1]), lambda x: torch.var_mean(x, 1), [(x, 1)], sends=twice, kernels=kernels(3)
     )
@@ -155,6 +156,115 @@ def products_follow_their_operands():
     check(*by_columns, [(x[:2], 1), (sample(7, 5), R), (offsets, R)], gives=[0], sends=[])
     by_depth = grouped[0], lambda a, b, _: torch.stack([a[:, :2] @ b[:2], a[:, 2:] @ b[2:]])
     check(*by_depth, [(sample(6, 5), R), (sample(5, 7), 1), (offsets, R)], gives=[2], sends=[])
+
+
+@everywhere
+def narrow_sums_and_products_are_rounded_once():
+    """The parts cancel. In 16 bits, they would overflow or lose what is left."""
+    for dtype, large in (torch.bfloat16, 2048.0), (torch.float16, 60000.0):
+        x = torch.tensor([large, large, 1, 0, 0, 2, -large, -large], dtype=dtype, device=DEVICE).repeat(2, 3, 1)
+        ones, offsets = x.new_ones(2, 8, 4), torch.tensor([1, 3], device=DEVICE)
+        matmul = lambda ops, a, b: ops.matmul(a, b), lambda a, b: (a.double() @ b.double()).to(a.dtype)
+        for a, b in (
+            (x, ones),
+            (x, ones[0]),
+            (x[0], ones),
+            (x[0, 0], ones),
+            (x, ones[0, :, 0]),
+            (x[0, 0], ones[0, :, 0]),
+        ):
+            check(*matmul, [(a, a.ndim - 1), (b, max(b.ndim - 2, 0))])
+        weight, bias = x.new_ones(4, 8), x.new_ones(4)
+        linear = lambda ops, *xs: ops.permute(ops.linear(*xs), [1, 0, 2]), lambda x, *_: x.new_full((3, 2, 4), 4)
+        check(*linear, [(x, 2), (weight, 1), (bias, R)], sends=[("all_reduce", 4 * 24)])
+        check(*linear, [(x, 2, 2), (weight, 1, 1), (bias, R, R)], kernels=kernels(2))
+        grouped = lambda ops, *xs: ops.grouped_mm(*xs), lambda x, *_: x.new_full((3, 4), 3)
+        check(*grouped, [(x[0], 1), (ones, 1), (offsets, R)])
+        check(
+            lambda ops, x, kind=DATA_TYPES[dtype]: ops.sum(x, [2], dtype=kind),
+            lambda x: x.new_full((2, 3), 3),
+            [(x, 2)],
+        )
+
+
+@on_ranks(4)
+@without_kernels()
+def narrow_partial_inputs_are_combined_in_float():
+    cases = {"sum": ([60000, 60000, -60000, -59968], 32), "product": ([2**-14, 2**-14, 2**14, 2**15], 2)}
+    for op, (parts, whole) in cases.items():
+        local = torch.full((2, 4), parts[dist.get_rank()], dtype=torch.float16)
+        for mesh, placement in (line(), R), (line(), 1), (square(), R):
+            given = DTensor.from_local(local, mesh, [Partial(op)] * mesh.ndim)
+            with FusionDefinition() as fd:
+                fd.add_output(fd.ops.permute(fd.from_pytorch(local), [1, 0]), fd.from_pytorch(local.T.contiguous()))
+            execute_with_dtensors(fd, [given, written := placed(local.T * 0, *[placement] * mesh.ndim)])
+            assert_holds(written, torch.full_like(local.T, whole))
+
+
+@on_ranks(2, 4)
+@without_kernels()
+def ranks_that_disagree_all_get_an_error():
+    is_last = dist.get_rank() == ranks() - 1
+    x = sample(4, 6)
+    fd = define(lambda ops, x, k, rows: ops.sum(ops.reshape(x * k, [rows, -1]), [0]), [x, 1.0, 1])
+    disagreements = [
+        (r"input 0: rank 0 has torch.float32 of whole sizes \[4, 6\].* but rank . has .* \[6, 4\]", x.T, 0, 2),
+        ("input 0: .* has torch.float64", x.double(), 0, 2),
+        (r"input 0: .*axis=0.* but .*axis=1", x, 1, 2),
+        ("input 2: rank 0 has the number 2, but rank . has the number 4", x, 0, 4),
+    ]
+    for message, other, placement, rows in disagreements:
+        inputs = [placed(other, placement), 1.0, rows] if is_last else [placed(x, 0), 1.0, 2]
+        with traffic() as calls, pytest.raises(RuntimeError, match=f"the ranks disagree on {message}"):
+            execute_with_dtensors(fd, inputs)
+        assert not calls
+    # One rank plans again for inputs that all have agreed on, since its number has another type.
+    for k in 1.0, 1 if is_last else 1.0:
+        assert_holds(*execute_with_dtensors(fd, [placed(x, 0), k, 2]), x.view(2, -1).sum(0))
+
+
+@on_ranks(2)
+@without_kernels()
+def a_rank_that_alone_has_new_inputs_sends_nothing():
+    x = sample(4, 6)
+    fd = define(lambda ops, x: ops.sum(ops.cos(x), [0]), [x])
+    execute_with_dtensors(fd, [placed(x, 0)])
+    if dist.get_rank() == 1:  # while the other waits in its all-reduce, which has as many bytes
+        store = dist.group.WORLD.get_group_store()
+        timeout = store.timeout
+        store.set_timeout(datetime.timedelta(seconds=0.1))
+        with traffic() as calls, pytest.raises(RuntimeError, match=r"ranks \[0\] did not bring new ones"):
+            execute_with_dtensors(fd, [placed(sample(8, 6), 0)])
+        store.set_timeout(timeout)
+        assert not calls
+    assert_holds(*execute_with_dtensors(fd, [placed(x, 0)]), x.cos().sum(0))
+    assert_holds(*execute_with_dtensors(fd, [placed(x[:2], 0)]), x[:2].cos().sum(0))
+
+
+@on_ranks(1, 2)
+@without_kernels()
+def a_loss_through_a_fusion_raises_at_backward():
+    x = sample(4, 6)
+    given = placed(x, 0).requires_grad_()
+    (tripled,) = execute_with_dtensors(define(lambda ops, x: x * 3, [x]), [given])
+    assert_holds(tripled.detach(), x * 3)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        (tripled + given).sum().backward()
+
+
+@on_ranks(1, 2)
+@without_kernels()
+def a_repro_script_places_its_inputs():
+    inputs = [placed(sample(5, 4), 1), placed(torch.tensor([4, 0, 2], device=DEVICE), R)]
+    namespace = {}
+    exec(
+        define(lambda ops, x, i: ops.index_select(x, i, 0), [each.full_tensor() for each in inputs]).repro_script_for(
+            inputs
+        ),
+        namespace,
+    )
+    for ours, theirs in zip(namespace["inputs"], inputs, strict=True):
+        assert (ours.shape, ours.dtype, ours.placements) == (theirs.shape, theirs.dtype, theirs.placements)
 
 
 @everywhere
@@ -355,12 +465,14 @@ def updates_are_written_last_and_in_the_layout_of_their_input():
         fd.add_output(fd.ops.sub(a, summed), alias_input=a)
         fd.add_output(new := fd.ops.add(b, summed), alias_input=b)
         fd.add_output(new)
+        fd.add_output(a)
     for placement in (0, R, Partial()):
         inputs = [placed(x, 0), placed(total, placement)]
         versions = [each._version for each in inputs]
         with mock.patch.dict({}) if placement == 0 and ranks() < 4 else without_kernels():
-            old, returned = execute_with_dtensors(fd, inputs)
+            old, returned, updated = execute_with_dtensors(fd, inputs)
         assert returned is inputs[1]
+        assert updated is inputs[0]
         assert all(each._version > before for each, before in zip(inputs, versions, strict=True))
         for actual, expected in zip([old, *inputs], [x.T, x - x.sum(0), total + x.sum(0)], strict=True):
             assert_holds(actual, expected)

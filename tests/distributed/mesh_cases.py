@@ -144,3 +144,9 @@ def shards_that_differ_in_an_unsharded_size_are_refused_by_all():
         fd.execute([sample(2, 3 + dist.get_rank())])
     with pytest.raises(RuntimeError, match="has been used already"):
         x.set_device_mesh(everyone())
+    with nvfuser_direct.FusionDefinition() as fd:
+        x = fd.define_tensor([2 * ranks(), -1, -1])
+        fd.add_output(fd.ops.sum(x, [0]))
+        shard(x, everyone(), 0)
+    with pytest.raises(RuntimeError, match="the ranks disagree on input 0"):  # though they would send as many bytes
+        fd.execute([sample(2, 3, 4) if dist.get_rank() else sample(2, 4, 3)])

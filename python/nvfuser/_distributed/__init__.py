@@ -1,4 +1,5 @@
 """Running a fusion on shards, as ordinary fusions with torch's collectives between them.
 
-graph -> rules -> strategies -> lowering (with moves, into nodes) -> stages. `runner` calls them, and keeps the plans.
+agreement -> graph -> rules -> strategies -> lowering (with moves, into nodes) -> stages.
+`runner` calls them, and keeps the plans.
 """

@@ -81,16 +81,16 @@ def _waited(x: Tensor) -> Tensor:
     return x.wait() if isinstance(x, AsyncCollectiveTensor) else x
 
 
-def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> tuple[Any, Any]:
-    """Its part of the signature, and what this rank has of it."""
+def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> Any:
+    """Its part of the signature."""
     if not isinstance(given, Tensor):
-        return runner.number_key(position, given), given
+        return runner.number_key(position, given)
     if not isinstance(given, dt.DTensor):
         if given.ndim:
             raise TypeError(
                 f"input {position}: expected a DTensor, but got a plain tensor, which could be a shard or the whole"
             )
-        return Whole((), given.dtype, (None,) * mesh.ndim), _waited(given)
+        return Whole((), given.dtype, (None,) * mesh.ndim)
     if given.device_mesh is not mesh and given.device_mesh != mesh:
         raise RuntimeError(
             f"input {position}: expected a DTensor on {mesh}, like the first, but got {given.device_mesh}"
@@ -101,12 +101,25 @@ def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> t
     if layout is None:
         if position in runner.written:
             raise RuntimeError(f"input {position}: a DTensor placed as {given.placements} cannot be written in place")
-        given, layout = given.redistribute(placements=[dt.Replicate()] * mesh.ndim), (None,) * mesh.ndim
-    return Whole(tuple(given.shape), given.dtype, layout), _waited(given.to_local())
+        layout = (None,) * mesh.ndim
+    return Whole(tuple(given.shape), given.dtype, layout)
+
+
+def _local(given: Any, described: Any) -> Any:
+    """What this rank has of it. That may take a collective, so the ranks must have agreed first."""
+    if not isinstance(given, dt.DTensor):
+        return given
+    if not any(described.layout) and not all(each.is_replicate() for each in given.placements):
+        given = given.redistribute(placements=[dt.Replicate()] * len(described.layout))
+    return _waited(given.to_local())
+
+
+def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
+    return executor._guarded(inputs, lambda: _execute(executor, inputs))
 
 
 @torch.no_grad()
-def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
+def _execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
     runner, given = executor._sharded, [_waited(each) for each in flattened(inputs)]
     first = next((each for each in given if isinstance(each, dt.DTensor)), None)
     if first is None:
@@ -114,13 +127,14 @@ def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTe
     mesh, device = first.device_mesh, first.device
     if runner.mesh not in (None, ranks := _ranks(mesh)):
         raise RuntimeError(f"the fusion's tensors are on {runner.mesh}, but the DTensors are on {ranks}")
-    signature, arguments = zip(*(_described(runner, *each, mesh) for each in enumerate(given)), strict=True)
+    signature = tuple(_described(runner, *each, mesh) for each in enumerate(given))
     coordinate = mesh.get_coordinate()
-    plan = runner.plan(Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
+    plan = runner.plan(ranks, Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
     if coordinate is None:
         results = plan.absent_outputs(device)
     else:
-        results = plan.run(list(arguments), device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
+        arguments = [*map(_local, given, signature)]
+        results = plan.run(arguments, device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
     runner.latest = plan
     for position in runner.written:
         if isinstance(given[position], dt.DTensor):

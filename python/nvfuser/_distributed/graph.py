@@ -164,7 +164,10 @@ def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -
     updates = [(value_of(val), positions[identity(target)]) for val, target in fusion.updates()]
     written = {value: position for value, position in reversed(updates) if value.dtype == declared[position].dtype}
     outputs = [Output(value_of(val), written_input=written.get(value_of(val))) for val in fusion.outputs()]
+    targets = {identity(target) for _, target in fusion.updates()}
     for output, val in zip(outputs, fusion.outputs(), strict=True):
+        if identity(val) in targets:
+            output.written_input = positions[identity(val)]
         if isinstance(val, TensorView) and val.has_allocation() and identity(val) not in positions:
             output.memory_order = val.memory_order()
     roots = [output.value for output in outputs] + [value for value, _ in updates]

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _C, _library
 from .._C import DataType
-from .._ops.building import apply
+from .._ops.building import apply, compute_type
 from . import moves, nodes
 from .graph import ATTENTION, GATHERS, RANDOM, REDUCTIONS, Graph, Op, Value
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap
@@ -21,6 +21,19 @@ from .strategies import Choice, Sharded
 
 _EXACT = {"cast", "set", "add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"}
 _EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "logical_not", "logical_and", "logical_or"}
+
+
+_PRODUCTS = ("matmul", "linear", "grouped_mm")
+
+
+def _is_partial(layout: Layout) -> bool:
+    return any(isinstance(each, Partial) for each in layout)
+
+
+def _accumulated_in(dtype: DataType, layout: Layout) -> DataType:
+    """The parts of a narrow sum or product stay in Float until the ranks have combined them."""
+    accumulates = any(isinstance(each, Partial) and each.op not in ("max", "min") for each in layout)
+    return compute_type(dtype) if accumulates else dtype
 
 
 @dataclass
@@ -49,7 +62,8 @@ class _Call:
     def node(self, kind: Kind, make: Callable[..., Any], operands: Sequence[Node] | None = None) -> Node:
         result = self.op.results[0]
         kind, operands = kind if result.is_tensor else Kind.SCALAR, self.operands if operands is None else operands
-        return Node(kind, result.dtype, self.shape(), operands, make, result.is_tensor, self.op.name == "mul")
+        dtype = operands[0].dtype if self.given and _is_partial(self.given[0]) else result.dtype  # it may be widened
+        return Node(kind, dtype, self.shape(), operands, make, result.is_tensor, self.op.name == "mul")
 
     def shifts(self) -> dict[int, int]:
         """For each sharded axis along which elements move, the mesh dimension."""
@@ -181,7 +195,9 @@ def _gather(call: _Call) -> Node:
 
 def _library_call(call: _Call) -> list[Node]:
     op, operands = call.op, call.operands
-    described = [(call.shape(i), each.dtype, op.attributes[1 + i]) for i, each in enumerate(op.results)]
+    wanted = [_accumulated_in(each.dtype, layout) for each, layout in zip(op.results, call.made, strict=True)]
+    dtypes = wanted if op.name in _PRODUCTS else [each.dtype for each in op.results]
+    described = [(call.shape(i), dtype, op.attributes[1 + i]) for i, dtype in enumerate(dtypes)]
     for dim, placement in enumerate(call.made[0]):
         if op.name == "linear" and len(op.arguments()) == 3 and isinstance(placement, Partial):
             operands[2] = moves.as_partial(operands[2], "sum", dim, call.grid)
@@ -194,7 +210,7 @@ def _library_call(call: _Call) -> list[Node]:
 
     whole = Node(Kind.EAGER, DataType.Bool, (), operands, make)
     return [
-        Node(Kind.EAGER, dtype, shape, [whole], lambda results, i=i: results[i])
+        nodes.cast(Node(Kind.EAGER, dtype, shape, [whole], lambda results, i=i: results[i]), wanted[i])
         for i, (shape, dtype, _) in enumerate(described)
     ]
 
@@ -243,7 +259,7 @@ class _Lowering:
         )
         for source, target in ((own, via), (via, layout)):
             if target not in versions:
-                versions[target] = moves.moved(versions[source], value.shape, source, target, self.grid)
+                versions[target] = moves.moved(versions[source], value.shape, value.dtype, source, target, self.grid)
         return versions[layout]
 
 
@@ -258,7 +274,7 @@ def lower(graph: Graph, layouts: Sequence[Layout], sharded: Sharded, grid: Grid)
         inputs.append(
             Node(Kind.INPUT, value.dtype, grid.local_shape(value.shape, layout), [], position, value.is_tensor)
         )
-        lowering.define(value, layout, inputs[-1])
+        lowering.define(value, layout, nodes.cast(inputs[-1], _accumulated_in(value.dtype, grid.without_idle(layout))))
     seed, offset = (Node(Kind.INPUT, DataType.Int, (), [], len(inputs) + i, is_tensor=False) for i in range(2))
 
     asks = [list(zip(each.op.operands, each.layouts(False), strict=True)) for each in sharded.choices]
@@ -292,6 +308,6 @@ def lower(graph: Graph, layouts: Sequence[Layout], sharded: Sharded, grid: Grid)
                 node = nodes.like(node, Kind.VIEW, lambda x: x)  # for the stage that writes, which may have to copy it
             outputs[value] = node
             taken.add(memory)
-    updates = [(lowering.get(value, layouts[position]), inputs[position]) for value, position in graph.updates]
+    updates = [(nodes.cast(lowering.get(value, layouts[i]), value.dtype), inputs[i]) for value, i in graph.updates]
     kept = [outputs[each.value] for each in graph.outputs if each.written_input is None]
     return Local([*inputs, seed, offset], kept, updates)

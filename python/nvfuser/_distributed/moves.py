@@ -141,8 +141,8 @@ def _simplified(layout: Layout, shape: Shape, grid: Grid) -> Layout:
     return tuple(Shard(each.axis) if isinstance(each, Shard) and is_even(each) else each for each in layout)
 
 
-def moved(x: Node, shape: Shape, source: Layout, target: Layout, grid: Grid) -> Node:
-    """`x` is this rank's part of a tensor of this shape."""
+def moved(x: Node, shape: Shape, dtype: DataType, source: Layout, target: Layout, grid: Grid) -> Node:
+    """`x` is this rank's part of a tensor of this shape and dtype. While it is partial, its own may be wider."""
     layout, wanted = list(_simplified(source, shape, grid)), _simplified(target, shape, grid)
 
     def move(dim: int, placement: Placement) -> None:
@@ -150,6 +150,7 @@ def moved(x: Node, shape: Shape, source: Layout, target: Layout, grid: Grid) -> 
         reached = None if isinstance(placement, Partial) else placement
         if layout[dim] != placement:
             x, layout[dim] = _moved_along(x, shape, tuple(layout), dim, reached, grid), reached
+            x = x if any(isinstance(each, Partial) for each in layout) else nodes.cast(x, dtype)
 
     # A dimension cuts what those before it have left it, so it lets go of any axis that they cut anew.
     cut_anew: set[int] = set()

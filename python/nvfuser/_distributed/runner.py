@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor
 from .. import _C
 from .._devices import Device, device_of_run
 from .._fusion import Fusion
-from .._meshes import Sharding
+from .._meshes import DeviceMesh, Sharding
 from .._record import flattened, identity, literal
+from .agreement import require_agreement
 from .collectives import gather_numbers
 from .graph import cpu_scalars, deciding_scalars
 from .groups import place_in, require_ascending
@@ -26,16 +27,46 @@ from .plans import Execute, Plan, Whole, make_plan
 _PLANS_KEPT = 256
 
 
+def _in_words(item: Any, is_deciding: bool) -> str:
+    """An item of a signature. Ranks may give one scalar as an int and as a float."""
+    if isinstance(item, Whole):
+        placements = [each or "Replicate" for each in item.layout]
+        return f"{item.dtype} of whole sizes {list(item.shape)}, placed as {placements}"
+    _, number = item
+    is_whole = isinstance(number, float | bool) and number % 1 == 0
+    return f"the number {int(number) if is_whole else number}" if is_deciding else "a number"
+
+
+def _agreed_plan(
+    fusion: Fusion,
+    pins: Mapping[int, Layout],
+    options: _C.Options,
+    mesh: DeviceMesh,
+    grid: Grid,
+    signature: Sequence[Any],
+) -> Plan:
+    deciding = _deciding_positions(fusion)
+    inputs = [_in_words(each, position in deciding) for position, each in enumerate(signature)]
+    # Without its constants, which may differ between ranks, and so make two fusions equal on only some of them.
+    outline = repr([(expr.op_name(), expr.attributes()) for expr in fusion.exprs()])
+    require_agreement(mesh, outline, inputs)
+    return make_plan(fusion, pins, options, grid, signature)
+
+
+def _deciding_positions(fusion: Fusion) -> set[int]:
+    deciding = deciding_scalars(fusion)
+    return {position for position, each in enumerate(fusion.inputs()) if identity(each) in deciding}
+
+
 class ShardedRunner:
     def __init__(self, fusion: Fusion, options: _C.Options) -> None:
         self.mesh, pins = read_pins(fusion)
         whole = without_mesh(fusion)
-        self.plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(make_plan, whole, pins, options))
+        self.plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(_agreed_plan, whole, pins, options))
         self.latest: Plan | None = None
         if self.mesh is not None:
             require_ascending(self.mesh)
-        deciding = deciding_scalars(whole)
-        self._deciding = {position for position, each in enumerate(whole.inputs()) if identity(each) in deciding}
+        self._deciding = _deciding_positions(whole)
         positions = {identity(each): position for position, each in enumerate(whole.inputs())}
         self.written = {positions[identity(target)] for _, target in whole.updates()}
         self._cpu_scalars = cpu_scalars(whole)
@@ -66,7 +97,7 @@ class ShardedRunner:
             else self.number_key(position, each)
             for position, each in enumerate(arguments)
         )
-        plan = self.plan(grid, signature)
+        plan = self.plan(self.mesh, grid, signature)
         results = plan.absent_outputs(place) if coordinate is None else plan.run(arguments, place, groups, execute)
         self.latest = plan
         return results
@@ -125,7 +156,7 @@ class ShardedRunner:
 
         def shared(position: int, given: Any) -> object:
             if not isinstance(given, Tensor):
-                return self.number_key(position, given)
+                return _in_words(self.number_key(position, given), position in self._deciding)
             placement = self._sharded[position][0][dim] if position in self._sharded else None
             cut = placement.axis if isinstance(placement, Shard) else None
             return given.dtype, [None if axis == cut else size for axis, size in enumerate(given.shape)]

@@ -26,13 +26,13 @@ FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "argsort": _argsort,
     "grouped_mm": products.grouped_mm,
     "linear": products.linear,
-    "matmul": torch.matmul,
+    "matmul": products.matmul,
     "scaled_mm": products.scaled_mm,
     "sdpfa_bwd": attention.backward,
     "sdpfa_fwd": attention.forward,
     "topk": _topk,
 }
-_TAKE_DTYPE = ("grouped_mm", "scaled_mm")
+_TAKE_DTYPE = ("grouped_mm", "linear", "matmul", "scaled_mm")
 
 
 def spread_arguments(operands: Sequence[Any]) -> list[Any]:

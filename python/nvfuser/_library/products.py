@@ -10,7 +10,28 @@ from torch import Tensor
 ALIGNMENT = 16
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
+    """The float32 accumulators of a product of narrow operands, for ranks to add up."""
+    if not a.is_cuda or a.itemsize != 2 or _capability(a) < (8, 0) or 0 in (*a.shape, *b.shape):
+        return torch.matmul(a.float(), b.float())
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])  # type: ignore[no-untyped-call]
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    if right.ndim == 2:
+        return torch.mm(left.flatten(0, -2), right, out_dtype=torch.float32).view(shape)
+    left, right = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (left, right))
+    return torch.bmm(left, right, out_dtype=torch.float32).view(shape)
+
+
+def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+    """`dtype` is that of the operands, or float32 for narrower ones."""
+    return torch.matmul(a, b) if dtype in (None, a.dtype) else _unrounded_product(a, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype not in (None, x.dtype):
+        product = _unrounded_product(x, weight.t())
+        return product if bias is None else product + bias
     if bias is not None and weight.ndim == 1:  # torch takes this only for some ranks of x
         return torch.matmul(x, weight) + bias
     return torch.nn.functional.linear(x, weight, bias)
@@ -68,12 +89,14 @@ def _suits_grouped_kernels(a: Tensor, b: Tensor) -> bool:
     return a.stride(0) != 1 if b.ndim == 3 else a.stride(1) != 1 and b.stride(0) != 1
 
 
-def _group_by_group(a: Tensor, b: Tensor, offsets: Tensor, scales: tuple[Tensor, Tensor] | None) -> Tensor:
+def _group_by_group(
+    a: Tensor, b: Tensor, offsets: Tensor, scales: tuple[Tensor, Tensor] | None, dtype: torch.dtype
+) -> Tensor:
     ends, rows, columns = offsets.tolist(), a.shape[-2], b.shape[-1]
     length = columns if a.ndim == 3 else rows if b.ndim == 3 else a.shape[1]
     if any(start > end for start, end in itertools.pairwise([0, *ends, length])):
         raise RuntimeError(f"grouped_mm: offsets must rise from 0 to at most {length}, but got {ends}")
-    result = a.new_zeros((len(ends), rows, columns) if a.ndim == b.ndim else (rows, columns))
+    result = a.new_zeros((len(ends), rows, columns) if a.ndim == b.ndim else (rows, columns), dtype=dtype)
     if scales is not None:
         per_row = scales[0].reshape(1 if b.ndim == 3 else len(ends), rows, 1).expand(len(ends), -1, -1)
         per_column = scales[1].reshape(1 if a.ndim == 3 else len(ends), 1, columns).expand(len(ends), -1, -1)
@@ -81,7 +104,7 @@ def _group_by_group(a: Tensor, b: Tensor, offsets: Tensor, scales: tuple[Tensor,
     for group, part in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))):
         m, k, n = (whole, whole, part) if a.ndim == 3 else (part, whole, whole) if b.ndim == 3 else (whole, part, whole)
         left, right, target = (each[group] if each.ndim == 3 else each for each in (a, b, result))
-        product = left[m, k] @ right[k, n]
+        product = matmul(left[m, k], right[k, n], dtype=dtype)
         target[m, n] = product if scales is None else product * per_row[group, m] * per_column[group, :, n]
     return result
 
@@ -99,8 +122,10 @@ def grouped_mm(
         raise RuntimeError(f"grouped_mm: cannot multiply {list(a.shape)} by {list(b.shape)} in {len(offsets)} groups")
     is_native = dtype == torch.bfloat16 and 0 < len(offsets) < 1024 and _suits_grouped_kernels(a, b)
     if scale_a is None or scale_b is None:
-        return torch._grouped_mm(a, b, offsets.contiguous()) if is_native else _group_by_group(a, b, offsets, None)
+        if is_native:
+            return torch._grouped_mm(a, b, offsets.contiguous())
+        return _group_by_group(a, b, offsets, None, dtype)
     if is_native and b.ndim == 3 and a.dtype == b.dtype and _suits_float8_kernels(a, b):
         scale_a, scale_b = _row_major(scale_a.float().flatten()), _row_major(scale_b.float().reshape(len(b), -1))
         return torch._scaled_grouped_mm(a, _row_major(b.mT).mT, scale_a, scale_b, offsets.contiguous(), out_dtype=dtype)
-    return _group_by_group(a.float(), b.float(), offsets, (scale_a.float(), scale_b.float()))
+    return _group_by_group(a.float(), b.float(), offsets, (scale_a.float(), scale_b.float()), torch.float32)
