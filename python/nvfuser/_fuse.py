@@ -33,7 +33,7 @@ _Result = TypeVar("_Result")
 _MOST_SIGNATURES = 1024
 
 
-def _function_modes() -> tuple[Hashable, ...] | None:
+def _function_modes() -> tuple[Any, ...] | None:
     """The default devices, which torch keeps as modes, or None if a mode of the program's is among them."""
     modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     if any(type(mode) is not DeviceContext and not type(mode).__module__.startswith("nvfuser.") for mode in modes):

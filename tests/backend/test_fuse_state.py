@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import logging
+import math
 import operator
 import os
 import random
@@ -68,6 +69,11 @@ def importing_the_name(x):
     return x * SCALE
 
 
+@torch.fx.wrap
+def wrapped_for_fx(x):
+    return x * SCALE
+
+
 class Scaler:
     def __call__(self, x):
         return x * SCALE
@@ -85,6 +91,7 @@ class Heir(Scaler):
         importing,
         importing_the_name,
         Heir(),
+        lambda x: wrapped_for_fx(x) * math.sqrt(2),
         torch.no_grad()(scaled),
         nvfuser.fuse(scaled),
         functools.partial(lambda f, x: f(x), scaled),
@@ -111,6 +118,12 @@ class Config:
         return x * self.scale
 
 
+def matched(config):
+    match config:
+        case Config(scale=scale):
+            return scale
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -123,6 +136,7 @@ class Config:
         lambda c: getattr(c, "sca" + str.lower("LE")),
         lambda c: vars(c)["scale"],
         lambda c: operator.attrgetter("scale")(c),
+        matched,
         lambda c: dataclasses.asdict(c)["scale"],
         lambda c: dataclasses.replace(c, step=1).scale,
     ],
@@ -208,6 +222,26 @@ def test_dropout_stops_after_eval():
         for is_training in True, False, True:
             model.train(is_training)
             assert bool((fused(x) == 0).any()) == is_training
+
+
+def test_the_parts_of_a_module_are_followed():
+    model, x = nn.Module(), sample(8)
+    model.inner, model.activation = nn.Linear(2, 2), nn.ReLU()
+    model.inner.scale = 2.0
+
+    def function(y):
+        return model.activation(y.to(model.inner.weight.dtype)) * model.inner.scale
+
+    fused = nvfuser.fuse(function)
+    for change in (
+        model.train,
+        model.double,
+        lambda: setattr(model.inner, "scale", 3.0),
+        lambda: setattr(model, "activation", nn.Tanh()),
+        lambda: model.activation.register_forward_hook(lambda _module, _inputs, result: -result),
+    ):
+        change()
+        assert_close(fused(x), function(x))
 
 
 def test_a_function_that_seeds_does_so_at_every_call():
@@ -353,6 +387,10 @@ def test_a_stored_tensor_is_refused_and_taken_out_again():
         with pytest.raises(RuntimeError, match="stores a tensor outside itself"):
             nvfuser.fuse(lambda x, store=store: store(x * 2) or x + 1)(sample(4))
     assert (kept, table, config) == ([1], {}, Config())
+    ones = functools.cache(lambda: torch.ones(4, device=DEVICE))
+    with pytest.raises(RuntimeError, match="stores a tensor outside itself"):
+        nvfuser.fuse(lambda x: x + ones())(sample(4))
+    assert type(ones()) is torch.Tensor
 
 
 @pytest.mark.parametrize(

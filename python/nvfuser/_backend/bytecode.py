@@ -168,7 +168,7 @@ class _FrameTracer:
             self._forget()
             reads.attribute_of_any(argument)
         self._forget()
-        if name.startswith("CALL") and self._reflects:
+        if name == "MATCH_CLASS" or (name.startswith("CALL") and self._reflects):
             reads.all_attributes()
 
     def _replace(self, count: int, result: Any) -> None:

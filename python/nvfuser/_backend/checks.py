@@ -98,6 +98,15 @@ class CheckWriter:
             self._read.add(condition)
             self._lines += [f"at = {label!r}", f"if not ({condition}): return at"]
 
+    def require_items(self, expression: str, items: tuple[Any, ...], label: str) -> None:
+        """Require that a collection has these constants, or these very objects. The shorter forms are quicker."""
+        if not items:
+            self.require(f"not {expression}", label)
+        elif all(type(each) is str for each in items):
+            self.require(f"tuple({expression}) == {self.hold(items)}", label)
+        else:
+            self.require(f"same_items({expression}, {self.hold(items)})", label)
+
     def read(self, expression: str, value: Any, label: str) -> Any:
         """Require that the expression gives this value again, or one that no later read can tell from it."""
         if expression in self._read:

@@ -24,7 +24,7 @@ def addresses_storage(function: Any) -> bool:
 def overloads(function: Any) -> list[torch._ops.OpOverload]:
     function = getattr(function, "_opoverload", function) if callable(function) else None
     if isinstance(function, torch._ops.OpOverloadPacket):
-        return [getattr(function, name) for name in function.overloads()]
+        return [getattr(function, name) for name in function.overloads()]  # type: ignore[no-untyped-call]
     return [function] if isinstance(function, torch._ops.OpOverload) else []
 
 

@@ -18,6 +18,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.fx import _symbolic_trace
+
 from .checks import CONTAINERS, MISSING, CheckWriter, is_constant
 
 UNKNOWN: Any = object()
@@ -58,6 +61,11 @@ def _in_classes(kind: type, name: str) -> Any:
     return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), MISSING)
 
 
+def _is_wrapper_of_fx(value: Any) -> bool:
+    is_of_fx = type(value) is types.FunctionType and value.__globals__ is vars(_symbolic_trace)
+    return is_of_fx and hasattr(value, "__wrapped__")
+
+
 def _cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -71,6 +79,7 @@ class Reads(CheckWriter):
         self.codes: dict[int, list[Callable[[], None]]] = defaultdict(list)
         """By the id of each code object that the function may run, what to note if it does."""
         self._escaped: dict[int, Any] = {}
+        self._namespaces: dict[int, Mapping[str, Any]] = {}
         self._slots: list[tuple[Callable[[], Any], Callable[[], None]]] = []
 
     def _label(self, value: Any) -> str:
@@ -79,9 +88,17 @@ class Reads(CheckWriter):
     def _entry(self, mapping: Any, name: str, key: Any, label: str) -> Any:
         """`name` is the check's name for the dict."""
         value = dict.get(mapping, key, MISSING) if _is(mapping, dict) else mapping.get(key, MISSING)
+        if _is_wrapper_of_fx(value):
+            # What `torch.fx.wrap` names is in a wrapper only while FX traces. A builtin is missing otherwise.
+            own = vars(value)["__wrapped__"]
+            self.require(f"{name}.get({self.name(key)}, MISSING) in {self.hold((own, value, MISSING))}", label)
+            return self.root(own, label).value
         if _is(mapping, dict):
-            undo = (mapping.pop, key, None) if value is MISSING else (mapping.__setitem__, key, value)
+            undo: Any = (mapping.pop, key, None) if value is MISSING else (mapping.__setitem__, key, value)
             self._slots.append((lambda: dict.get(mapping, key), functools.partial(*undo)))
+        if value is MISSING and type(mapping) in (dict, types.MappingProxyType):
+            self.require(f"{self.name(key)} not in {name}", label)
+            return value
         getter = f"dict.get({name}, " if _is(mapping, dict) and type(mapping) is not dict else f"{name}.get("
         return self.read(f"{getter}{self.name(key)}, MISSING)", value, label)
 
@@ -107,9 +124,9 @@ class Reads(CheckWriter):
             if each.__flags__ & _IMMUTABLE_TYPE or is_library(each.__module__) or id(kind) not in self.known:
                 value = vars(each).get(name, MISSING)
             else:
-                namespace = self.hold(self.root(each, each.__name__).value)
-                value = self._entry(vars(each), f"{namespace}.__dict__", name, label)
-                undo = (delattr, each, name) if value is MISSING else (setattr, each, name, value)
+                namespace = self._namespaces.setdefault(id(each), vars(each))
+                value = self._entry(namespace, self.hold(namespace), name, label)
+                undo: Any = (delattr, each, name) if value is MISSING else (setattr, each, name, value)
                 self._slots.append((functools.partial(vars(each).get, name), functools.partial(*undo)))
             if value is not MISSING:
                 return value
@@ -140,7 +157,8 @@ class Reads(CheckWriter):
             if (own := self._class_attribute(owner, name, label)) is not MISSING:
                 value, is_computed = own, hasattr(type(own), "__get__")
         elif not hasattr(type(value), "__set__") and (namespace := _vars(owner)) is not None:
-            if is_known:
+            # Nobody hides a method of one tensor, and a function calls many.
+            if is_known and (name in namespace or not is_computed or not _is(owner, Tensor)):
                 self._entry(namespace, f"{self.name(owner)}.__dict__", name, label)
             if name in namespace:
                 value, is_computed = namespace[name], False
@@ -175,7 +193,7 @@ class Reads(CheckWriter):
                 for name, value in list(vars(each).items()):
                     if not name.startswith("__") and (is_constant(value) or _is(value, types.MemberDescriptorType)):
                         self.escape(self.attribute(owner, name))
-            if kind is not owner and (not is_library(kind.__module__) or hasattr(kind, "__torch_function__")):
+            if kind is not owner and (not is_library(kind.__module__) or _is(owner, Tensor)):
                 self.escape(self.attribute(owner, "__dict__"))
 
     def all_constants(self, namespace: dict[str, Any]) -> None:
@@ -219,7 +237,7 @@ class Reads(CheckWriter):
         base: Any = next(each for each in CONTAINERS if _is(container, each))
         if _is(container, (dict, types.MappingProxyType)):
             keys = tuple(container) if type(container).__module__ == "collections" else tuple(base.keys(container))
-            self.require(f"same_items({name}, {self.hold(keys)})", label)
+            self.require_items(name, keys, label)
             for key in keys:
                 self.escape(key if is_constant(key) else self.root(key, label).value)
             items, name = tuple(base.values(container)), f"{self.hold(base)}.values({name})"
@@ -230,7 +248,8 @@ class Reads(CheckWriter):
         if base in (list, dict, set, deque):
             self._slots.append((lambda: container, functools.partial(_refill, container, base, base.copy(container))))
         if all(map(is_constant, items)):
-            self.require(f"same_items({name}, {self.hold(items)})", label)
+            if items or base is not dict:
+                self.require_items(name, items, label)
             return
         self.require(f"len(items{id(container)} := tuple({name})) == {len(items)}", label)
         for place, (key, item) in enumerate(zip(labels, items, strict=True)):
@@ -279,6 +298,7 @@ class Reads(CheckWriter):
         """What `functools.cache` returns may be an object that the program changes."""
         label, name = self._label(cached), self.name(cached)
         self.escape(self.read(f"{name}.__wrapped__", cached.__wrapped__, label))
+        self._slots.append((functools.partial(gc.get_referents, cached), cached.cache_clear))
         for held in gc.get_referents(cached):
             for value in held.values() if type(held) is dict else [held]:
                 if not is_constant(value) and not callable(value) and not _is(value, CONTAINERS):

@@ -39,7 +39,8 @@ def current_gpu() -> int:
     return torch._C._cuda_getDevice() if cuda._initialized else 0
 
 
-_TF32 = [partial(torch._C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv")]
+MATMUL_PRECISION = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+_TF32 = MATMUL_PRECISION, partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
 
 #: A function for each setting, which returns its value.
 GETTERS: list[Callable[[], Any]] = [

@@ -11,7 +11,7 @@ import re
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._symbolic_trace import _orig_module_getattr
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -28,7 +29,7 @@ from .checks import Check, is_constant
 from .floats import OpenFloat
 from .memory import addresses_storage
 from .reads import UNKNOWN, Reads
-from .settings import GETTERS, precision, settings
+from .settings import GETTERS, MATMUL_PRECISION, precision, settings
 
 
 class Refusal(BaseException):
@@ -107,8 +108,7 @@ class Supervision(TorchFunctionMode):
         self.saw_offsets_used = False
         self.saw_type_of_float = False
         self.needs_all_settings = False
-        self.has_own_gradients = False
-        """Whether Python of the function's own runs while the backward graph is traced."""
+        self._saw_hook = False
         self._reads = Reads()
         self.watcher = Watcher(self._reads, self)
         self._originals = originals
@@ -124,7 +124,8 @@ class Supervision(TorchFunctionMode):
         self._precision = precision()
         self._reads.root(function, getattr(function, "__name__", "function"), self._reads.hold(function))
         self._reads.escape(function)
-        self._reads.codes.update({id(code): [] for code in _SEEDERS})
+        # FX puts a wrapper of its own in the place of a module's `__getattr__` while it traces.
+        self._reads.codes.update({id(code): [] for code in (*_SEEDERS, _orig_module_getattr.__code__)})
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
@@ -150,6 +151,12 @@ class Supervision(TorchFunctionMode):
         if settings() != before:
             raise Refusal("leaves a setting of torch changed; change it outside, or in a with block")
 
+    @property
+    def has_own_gradients(self) -> bool:
+        """Whether Python of the function's own may run while the backward graph is traced."""
+        classes = (each.value for each in self._reads.known.values() if issubclass(type(each.value), type))
+        return self._saw_hook or any(issubclass(each, torch.autograd.Function) for each in classes)
+
     def note_results(self, results: list[Any]) -> None:
         self.calls += [self.seeds, [_fingerprint(each) for each in results]]
 
@@ -159,16 +166,17 @@ class Supervision(TorchFunctionMode):
         if changed := self._reads.finish()(self._originals):
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
 
-    def check(self, has_torch_calls: bool) -> Check:
+    def check(self, torch_calls: Collection[str]) -> Check:
         """To be called outside the trace, where torch's settings are the caller's."""
         reads = self._reads
         if id(Parameter) in reads.known:
             for _, original in self._tensors.values():
                 name = reads.name(original)
                 reads.require(f"type({name}) is {reads.hold(type(original))}", "the class of an argument")
-        # Asking for all would cost a small function a tenth of its time, and few settings reach fused ops.
-        getters = GETTERS if has_torch_calls or self.needs_all_settings else [torch._C._get_deterministic_algorithms]
-        for getter in getters:
+        # Asking for all would cost a small function a tenth of its time, and few settings reach fused ops or products.
+        few: list[Any] = [torch._C._get_deterministic_algorithms, *([MATMUL_PRECISION] if torch_calls else [])]
+        needs_all = self.needs_all_settings or not all(each.endswith("mm") for each in torch_calls)
+        for getter in GETTERS if needs_all else few:
             reads.require(f"{reads.hold(getter)}() == {reads.hold(getter())}", "a setting of torch")
         for function, arguments in self._questions:
             with suppress(Exception):  # the function may have handled that
@@ -230,11 +238,10 @@ class Supervision(TorchFunctionMode):
                 raise Refusal("calls manual_seed after it has begun to compute; seed first, or outside")
             self.seeds.append((_SEEDERS[frame.f_code], frame.f_locals["seed"]))
         self.needs_all_settings |= module.startswith(("torch.backends", "torch.amp", "torch.nn.attention"))
-        self.has_own_gradients |= module == "torch.autograd.function"
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name(function)
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if id(first) in self._tensors:
             self._check_use_of_argument(function, first, [*args[1:], *kwargs.values()])
             if name in _ASKED_OF_THE_ORIGINAL or name == "grad_fn":
@@ -250,7 +257,7 @@ class Supervision(TorchFunctionMode):
         operands = tree_leaves((args, kwargs))
         self.saw_offsets_used |= addresses_storage(function)
         self.needs_all_settings |= name == "cuda" or "attention" in name or any(map(_is_some_gpu, operands))
-        self.has_own_gradients |= name == "register_hook"
+        self._saw_hook |= name == "register_hook"
         result = function(*args, **kwargs)
         if name == "__setitem__" or any(isinstance(each, Tensor) for each in tree_leaves(result)):
             self.calls.append((name, *map(_fingerprint, operands)))

@@ -183,7 +183,7 @@ class _Trace:
         if last.watcher.saw_everything:
             is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
             self.version = (
-                last.check(has_torch_calls=bool(graph.report.left)),
+                last.check([op for op, _ in graph.report.left]),
                 _seeding(self._seeds, run_wrapped if is_wrapped else run_bare),
             )
         return rebuild(results)

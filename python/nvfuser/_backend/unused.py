@@ -78,7 +78,7 @@ skip_code(_note_gradients.__code__)
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _note_absent(gradients: tuple[Tensor | None, ...]) -> None:
-    node: Any = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node: Any = torch._C._current_autograd_node()
     node.nvfuser_absent = absent = tuple([each is None for each in gradients])
     # Each compiled graph has a class of its own.
     if any(absent) and not isinstance(node._forward_cls._backward_impl, _Backward):

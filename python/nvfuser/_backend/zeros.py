@@ -52,7 +52,7 @@ def _is_copy(node: Node) -> bool:
 
 
 def _is_filled_with_zeros(node: Node) -> bool:
-    is_full = node.target is aten.full.default and node.args[1] == 0
+    is_full = node.target is aten.full.default and bool(node.args[1] == 0)
     return is_full or node.target is aten.zeros.default or node.target in _MAKE_ZEROS
 
 
@@ -95,7 +95,7 @@ def _zeros_like(user: Node, node: Node, sizes: Mapping[str, Node]) -> Node:
 
     def make(*given: Any) -> Any:
         rest = iter(given)
-        full = [next(rest) if isinstance(size, Node) else size for size in shape]
+        full: Any = [next(rest) if isinstance(size, Node) else size for size in shape]
         return laid_out_like(value, torch.full(full, 0, dtype=value.dtype, device=value.device))
 
     with value.fake_mode:
@@ -114,7 +114,7 @@ def without_zeros(module: GraphModule, is_absent: Mapping[int, bool], may_return
         for zero in [each for each in node.all_input_nodes if each in zeros]:
             others = [each for each in node.all_input_nodes if each not in zeros]
             if node.op == "output" and may_return_none and zero in absent:
-                node.replace_input_with(zero, None)  # type: ignore[arg-type]
+                node.replace_input_with(zero, None)
             elif node.target is aten.add.Tensor and not node.kwargs and others and _is_like(others[0], node):
                 node.replace_all_uses_with(others[0])
             elif zero.op != "placeholder":
