@@ -19,6 +19,7 @@ from .decompositions import decompositions
 from .intercepts import Intercepting
 from .partition import partition
 from .precompile import Precompiler
+from .writes import FaithfulWrites
 
 # Tracing changes torch for the whole process, so we take turns with Dynamo and with each other.
 _tracing_lock = reopened_after_forks(compile_lock)
@@ -53,7 +54,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), Intercepting():
+    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), Intercepting():
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

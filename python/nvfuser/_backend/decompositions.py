@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from . import activations, losses, resampling
 from .aten.table import TABLE, name_of
@@ -103,6 +104,8 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 
 @_decomposes(aten.select_scatter.default)
 def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Any:
+    if free_unbacked_symbols(index):  # only torch's op can check it, when the data is there
+        return NotImplemented
     index = index + x.shape[dim] if index < 0 else index
     return aten.slice_scatter(x, src.unsqueeze(dim), dim, index, index + 1)
 

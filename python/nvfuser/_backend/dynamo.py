@@ -23,7 +23,7 @@ from .._report import GraphReport, note_run, open_reports
 from .assumptions import cache_key, has_custom_ops, install_guards
 from .autograd import aot_settings
 from .returned_views import take_views_out
-from .shared_inputs import merge_inputs
+from .shared_inputs import compile_merged
 from .tensors import runs_kernels
 from .unused import noting_unused_results
 
@@ -103,8 +103,7 @@ class _Backend:
             _without_full_collections(),
             aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
         ):
-            merged, with_bases = merge_inputs(module, inputs)
-            return with_views(with_bases(noting_unused_results(aot_autograd(**settings)(module, merged))))
+            return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -76,6 +76,10 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def storage_of(node: Node) -> StorageWeakRef | None:
     value = example(node)
     is_strided = isinstance(value, Tensor) and value.layout == torch.strided

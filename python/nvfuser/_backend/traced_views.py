@@ -1,0 +1,137 @@
+"""Keeping from AOTAutograd the aliases among the arguments and results of a function under `fuse`.
+
+It mishandles a tensor that is given twice, and what `shared_inputs` and `returned_views` describe.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functionalization  # type: ignore[attr-defined]
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+
+from .shared_inputs import Merger
+from .tensors import storage_id
+
+_Run = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def steps_to(x: Any) -> list[Any]:
+    """The views by which functionalization makes a traced tensor from the first in its storage."""
+    return list(_functionalization.get_view_meta_sequence(x.elem))
+
+
+class _WritesOverlappingArguments(Exception):
+    """Ends a trace, so that another can start from their base."""
+
+
+@dataclass
+class View:
+    source: int
+    """A place among the arguments, followed by the graph's results."""
+    steps: Sequence[Any] = ()
+    is_detached: bool = False
+    records: bool = True
+
+    def take(self, sources: Sequence[Tensor]) -> Tensor:
+        x = sources[self.source]
+        x = x.detach() if self.is_detached else x
+        if not self.steps:
+            return x
+        with torch.set_grad_enabled(self.records):
+            return _functionalization.apply_view_meta_sequence(x, self.steps)  # type: ignore[no-any-return]
+
+
+def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
+    """None if it cannot be made again from `base`, as that is at the end."""
+    if x is base:
+        return View(source)
+    before, steps = steps_to(base), steps_to(x)
+    is_after = len(steps) >= len(before) and all(a is b for a, b in zip(before, steps, strict=False))
+    if not is_after or (x.requires_grad and (x._base is not base or not base.requires_grad)):
+        return None
+    steps = steps[len(before) :]
+    return View(source, steps, not steps or base.requires_grad > x.requires_grad, x.grad_fn is not None)
+
+
+class ViewsApart:
+    """A function of tensors as the part that is traced, and the views that are taken of its results."""
+
+    def __init__(self, function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> None:
+        self._function = function
+        places = {id(x): place for place, x in reversed(list(enumerate(arguments)))}
+        self._distinct = sorted(places.values())
+        self._spread = [self._distinct.index(places[id(x)]) for x in arguments]
+        self._merger = Merger(self._distinct, ())
+        self._first_arguments: list[Tensor] = []
+        self._views: list[View] | None = None
+        self._kept: list[tuple[int, bool]] = []
+        """For each result of the graph, the function's result that it is, or that it is the base of."""
+        self.arity = 0, 0
+        self.leaves_views_of_arguments = False
+
+    def traced(self, *given: Tensor) -> list[Any]:
+        distinct = self._merger.spread(given)
+        results = self._function(*[distinct[place] for place in self._spread])
+        if self._views is None:  # only in the first run has each argument a storage of its own
+            self._views = self._plan(distinct, results)
+            self._merge({place for place, x in enumerate(distinct) if has_data_mutation(x)}, distinct)
+        self.arity = len(given), len(self._kept)
+        return [results[place]._base if is_base else results[place] for place, is_base in self._kept]
+
+    def _merge(self, written: set[int], traced: Sequence[Tensor]) -> None:
+        self._merger = Merger(self._first_arguments, written)
+        self._merger.require_faithful(traced, lambda x: bool(steps_to(x)))
+        if self._merger.groups:
+            raise _WritesOverlappingArguments
+
+    def first_call(self, run: _Run, arguments: list[Tensor]) -> Sequence[Tensor]:
+        """`run` compiles `traced` and calls it. Only tracing shows which arguments are written."""
+        self._first_arguments = [arguments[place] for place in self._distinct]
+        try:
+            with suppress(_WritesOverlappingArguments):
+                return self._call(run, arguments)
+            return self._call(run, arguments)
+        finally:
+            self._first_arguments = []
+
+    def around(self, run: _Run) -> _Run:
+        """The function, given what was compiled of `traced`."""
+        count = len(self._spread)
+        is_plain = self._views == [View(count + place) for place in range(len(self._kept))]
+        return run if is_plain and len(self._merger.apart) == count else partial(self._call, run)
+
+    def _call(self, run: _Run, arguments: list[Tensor]) -> list[Tensor]:
+        distinct = [arguments[place] for place in self._distinct]
+        distinct += run(self._merger.gather(distinct) if self._merger.groups else distinct.copy())
+        return [view.take(distinct) for view in self._views or ()]
+
+    def _plan(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> list[View]:
+        sharing = defaultdict(list)
+        for place, x in enumerate(results):
+            if x.layout == torch.strided:
+                sharing[storage_id(x)].append(place)
+        bases: dict[int, tuple[Tensor, int]] = {storage_id(x): (x, place) for place, x in enumerate(arguments)}
+        views = []
+        for place, x in enumerate(results):
+            storage = storage_id(x) if x.layout == torch.strided else 0
+            recorded = [each for each in sharing[storage] if results[each].requires_grad]
+            if storage not in bases and recorded and any(results[each] is not x for each in sharing[storage]):
+                first = results[recorded[0]]
+                base = first if first._base is None or not first._base.requires_grad else first._base
+                bases[storage] = base, len(arguments) + len(self._kept)
+                self._kept.append((recorded[0], base is not first))
+            view = view_of(bases[storage][0], x, bases[storage][1]) if storage in bases else None
+            if view is None:
+                view = View(len(arguments) + len(self._kept))
+                self._kept.append((place, False))
+                self.leaves_views_of_arguments |= storage in bases
+            views.append(view)
+        return views

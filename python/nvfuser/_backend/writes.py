@@ -1,0 +1,122 @@
+"""Keeping writes in place true to eager, where functionalization turns them into new tensors.
+
+The new tensor has whatever strides the op's functional form gives. So a later `reshape` or `contiguous` might view what
+eager copies, or the reverse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.overrides import TorchFunctionMode
+
+from .dynamo_graphs import is_custom_write, works_in_place
+from .tensors import is_always, laid_out_like, memory_order, storage_id
+from .traced_views import steps_to, view_of
+
+_READING_STRIDES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
+_READING_STRIDES |= {"stride", "is_contiguous"}
+
+_writes_so_far = torch._functionalize_mutation_counter  # type: ignore[attr-defined]
+
+
+def _traced_operands(args: Any, kwargs: Any) -> list[FunctionalTensor]:
+    groups = (each if type(each) in (list, tuple) else (each,) for each in (*args, *kwargs.values()))
+    return [x for group in groups for x in group if isinstance(x, FunctionalTensor) and x.layout == torch.strided]
+
+
+def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
+    """`unfold` of windows that touch, as views that can be written and fused."""
+    if not x.ndim or not is_always(size, step) or is_always(size, 0) or size > x.shape[dimension]:
+        return Tensor.unfold(x, dimension, size, step)
+    count = x.shape[dimension] // size
+    tiles = x.narrow(dimension, 0, count * size).unflatten(dimension, (count, size))
+    return tiles.movedim(dimension % x.ndim + 1, -1)
+
+
+def _restore_strides(base: FunctionalTensor) -> bool:
+    """Give the value behind `base` the strides that `base` has always shown. Return whether it had others."""
+    with disable_functional_mode(), torch.no_grad():
+        value = base.from_functional()
+        with disable_proxy_modes_tracing():
+            axes = zip(base.shape, base.stride(), value.stride(), strict=True)
+            if all(is_always(size, 1) or is_always(ours, theirs) for size, ours, theirs in axes) or not _has_elements(
+                base
+            ):
+                return False
+        if _is_dense(base):
+            base.replace_(laid_out_like(base, value))
+        else:
+            room = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device=base.device)
+            base.replace_(torch.ops.aten.copy(room, value))
+        base.commit_update()
+    return True
+
+
+def _has_elements(x: Tensor) -> bool:
+    return not any(is_always(size, 0) for size in x.shape)
+
+
+def _is_dense(x: Tensor) -> bool:
+    with disable_proxy_modes_tracing():
+        return memory_order(x) is not None
+
+
+class FaithfulWrites(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._bases: dict[int, FunctionalTensor] = {}
+        self._restored: set[int] = set()
+
+    def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "").partition(".")[0]
+        operands = [] if name == "__get__" else _traced_operands(args, kwargs)
+        for x in operands:
+            if x.is_base_tensor():
+                self._bases.setdefault(storage_id(x), x)
+        if name in _READING_STRIDES and operands and args and operands[0] is args[0]:
+            args = self._with_true_strides(args[0]), *args[1:]
+        counts = [_writes_so_far(x.elem) for x in operands]
+        # Or torch would record the write when it copies it into an input, though it went through a detached alias.
+        with torch.no_grad() if self._writes_behind_autograd(function, name, operands, kwargs) else nullcontext():
+            result = (_tiles if function is Tensor.unfold else function)(*args, **kwargs)
+        written = [x for x, count in zip(operands, counts, strict=True) if _writes_so_far(x.elem) != count]
+        if name.startswith("_foreach_"):
+            torch.autograd.graph.increment_version(written)  # as their kernels do, so that views renew their history
+        for x in written:
+            if all(_is_unfolded(each) for each in written if storage_id(each) == storage_id(x)):
+                raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")
+            # A fusion stores a dense value in any order for nothing. Gaps take a copy, so they wait until they matter.
+            if (base := self._base_of(x)) is not None and _is_dense(base):
+                _restore_strides(base)
+        return result
+
+    def _writes_behind_autograd(self, function: Any, name: str, operands: list[FunctionalTensor], kwargs: Any) -> bool:
+        if not (works_in_place(name) or "out" in kwargs or is_custom_write(function)):
+            return False
+        bases = (base for base in map(self._base_of, operands) if base is not None)
+        return any(base.requires_grad for base in bases) and not any(x.requires_grad for x in operands)
+
+    def _base_of(self, x: Tensor) -> FunctionalTensor | None:
+        base = self._bases.get(storage_id(x))
+        return base if base is not None and base.is_base_tensor() else None
+
+    def _with_true_strides(self, x: FunctionalTensor) -> Tensor:
+        base = self._base_of(x)
+        if base is None or not _writes_so_far(x.elem):
+            return x
+        if _restore_strides(base):
+            self._restored.add(storage_id(x))
+        view = view_of(base, x, 0) if storage_id(x) in self._restored else None
+        return x if view is None else view.take([base])
+
+
+def _is_unfolded(x: Tensor) -> bool:
+    """Functionalization would put zeros between the windows, and sums where they overlap."""
+    return any(type(step).__name__.startswith("unfold") for step in steps_to(x))
