@@ -64,16 +64,21 @@ def _base(tensors: Sequence[Tensor]) -> Tensor:
     return base
 
 
+def groups_to_merge(inputs: Sequence[Any], written: Collection[int]) -> list[list[int]]:
+    """The places of the inputs in each storage that is written, if some of them overlap."""
+    sharing = defaultdict(list)
+    for place, x in enumerate(inputs):
+        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested:
+            sharing[storage_id(x)].append(place)
+    shared = (group for group in sharing.values() if len(group) > 1 and any(each in written for each in group))
+    return [group for group in shared if _may_overlap([inputs[place] for place in group])]
+
+
 class Merger:
     """Turns the inputs into those that stand apart, followed by the bases of the others, and back."""
 
-    def __init__(self, inputs: Sequence[Any], written: Collection[int]) -> None:
-        sharing = defaultdict(list)
-        for place, x in enumerate(inputs):
-            if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested:
-                sharing[storage_id(x)].append(place)
-        shared = (group for group in sharing.values() if len(group) > 1 and any(each in written for each in group))
-        self.groups = [group for group in shared if _may_overlap([inputs[place] for place in group])]
+    def __init__(self, inputs: Sequence[Any], groups: Sequence[list[int]] = ()) -> None:
+        self.groups = groups
         self.merged: dict[int, tuple[int, bool, Any]] = {}
         """For each such input: its group, whether autograd knows it as a view of the base, and where it lies."""
         for number, group in enumerate(self.groups):
@@ -111,11 +116,11 @@ def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Call
     graph = module.graph
     nodes = graph.find_nodes(op="placeholder")
     examples, written = list(map(example_value, nodes)), written_storages(graph)
-    reshaped = set(map(id, reshaped_tensors(graph)))
     storages = [storage_id(x) if is_plain(x) else None for x in examples]
-    merger = Merger(inputs, {place for place, storage in enumerate(storages) if storage in written})
-    if not merger.groups:
+    groups = groups_to_merge(inputs, {place for place, storage in enumerate(storages) if storage in written})
+    if not groups:
         return compiler(module, inputs)
+    merger, reshaped = Merger(inputs, groups), set(map(id, reshaped_tensors(graph)))
     merger.require_faithful(examples, lambda x: id(x) in reshaped)
     for x in (examples[place] for place in merger.merged):
         for number in (*x.shape, *x.stride(), x.storage_offset()):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
-from .shared_inputs import Merger
+from .shared_inputs import Merger, groups_to_merge
 from .tensors import storage_id
 
 _Run = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -69,7 +68,7 @@ class ViewsApart:
         places = {id(x): place for place, x in reversed(list(enumerate(arguments)))}
         self._distinct = sorted(places.values())
         self._spread = [self._distinct.index(places[id(x)]) for x in arguments]
-        self._merger = Merger(self._distinct, ())
+        self._merger = Merger(self._distinct)
         self._first_arguments: list[Tensor] = []
         self._views: list[View] | None = None
         self._kept: list[tuple[int, bool]] = []
@@ -82,25 +81,24 @@ class ViewsApart:
         results = self._function(*[distinct[place] for place in self._spread])
         if self._views is None:  # only in the first run has each argument a storage of its own
             self._views = self._plan(distinct, results)
-            self._merge({place for place, x in enumerate(distinct) if has_data_mutation(x)}, distinct)
+            written = {place for place, x in enumerate(distinct) if has_data_mutation(x)}
+            if groups := groups_to_merge(self._first_arguments, written):
+                raise _WritesOverlappingArguments(groups, distinct)
         self.arity = len(given), len(self._kept)
         return [results[place]._base if is_base else results[place] for place, is_base in self._kept]
-
-    def _merge(self, written: set[int], traced: Sequence[Tensor]) -> None:
-        self._merger = Merger(self._first_arguments, written)
-        self._merger.require_faithful(traced, lambda x: bool(steps_to(x)))
-        if self._merger.groups:
-            raise _WritesOverlappingArguments
 
     def first_call(self, run: _Run, arguments: list[Tensor]) -> Sequence[Tensor]:
         """`run` compiles `traced` and calls it. Only tracing shows which arguments are written."""
         self._first_arguments = [arguments[place] for place in self._distinct]
         try:
-            with suppress(_WritesOverlappingArguments):
-                return self._call(run, arguments)
             return self._call(run, arguments)
+        except _WritesOverlappingArguments as found:
+            groups, traced = found.args
+            self._merger = Merger(self._first_arguments, groups)
+            self._merger.require_faithful(traced, lambda x: bool(steps_to(x)))
         finally:
             self._first_arguments = []
+        return self._call(run, arguments)
 
     def around(self, run: _Run) -> _Run:
         """The function, given what was compiled of `traced`."""

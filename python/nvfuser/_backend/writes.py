@@ -27,7 +27,7 @@ _writes_so_far = torch._functionalize_mutation_counter  # type: ignore[attr-defi
 
 
 def _traced_operands(args: Any, kwargs: Any) -> list[FunctionalTensor]:
-    groups = (each if type(each) in (list, tuple) else (each,) for each in (*args, *kwargs.values()))
+    groups = (each if isinstance(each, list | tuple) else (each,) for each in (*args, *kwargs.values()))
     return [x for group in groups for x in group if isinstance(x, FunctionalTensor) and x.layout == torch.strided]
 
 
