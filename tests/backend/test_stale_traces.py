@@ -78,6 +78,28 @@ def test_the_backend_of_attention_is_followed(wrap):
         assert any("attention" in op for op in left_to_torch(report)) == (backend == quick)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        torch.inference_mode,
+        torch.no_grad,
+        lambda: torch.device(DEVICE),
+        lambda: torch.autocast(DEVICE, cache_enabled=False),
+        lambda: sdpa_kernel([SDPBackend.MATH], set_priority=True),
+    ],
+)
+def test_a_setting_that_stays_costs_no_new_trace(setting):
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return x + 1
+
+    fast, x = compiled(function), sample(4)
+    for _ in range(3):
+        with setting():
+            fast(x)
+    assert traced_graphs() == 1
+
+
 def test_a_setting_that_the_function_asks_for_is_followed():
     fused, x = nvfuser.fuse(lambda y: y * (1 + torch.backends.cudnn.enabled) * torch.get_num_threads()), sample(4)
     threads = torch.get_num_threads()
