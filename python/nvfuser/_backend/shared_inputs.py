@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -49,16 +50,20 @@ def _own_base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
-def _base(tensors: Sequence[Tensor]) -> Tensor:
+def _detached_base(tensors: Sequence[Tensor]) -> Tensor:
+    end = max(span(x)[1] for x in tensors)
+    return tensors[0].detach().as_strided((end // tensors[0].itemsize,), (1,), 0)
+
+
+def _recorded_base(tensors: Sequence[Tensor]) -> Tensor:
     """A tensor that holds all their elements, and through which their gradients flow."""
     recorded = [x for x in tensors if x.requires_grad]
     base = _own_base((recorded or tensors)[0])
-    (start, stop), end = span(base), max(span(x)[1] for x in tensors)
-    is_filled = stop - start == base.nbytes and start <= min(span(x)[0] for x in tensors) and end <= stop
+    start, stop = span(base)
+    is_filled = stop - start == base.nbytes and all(start <= first and end <= stop for first, end in map(span, tensors))
     holds_all = base.dtype == tensors[0].dtype and (is_filled or all(_own_base(x) is base for x in tensors))
     if not recorded:
-        is_usable = holds_all and is_filled and not base.requires_grad
-        return base if is_usable else tensors[0].detach().as_strided((end // tensors[0].itemsize,), (1,), 0)
+        return base if holds_all and is_filled and not base.requires_grad else _detached_base(tensors)
     if not holds_all or not base.requires_grad or any(_own_base(x) is not base for x in recorded):
         _refuse("need gradients but are not views of one tensor that does")
     return base
@@ -74,32 +79,46 @@ def groups_to_merge(inputs: Sequence[Any], written: Collection[int]) -> list[lis
     return [group for group in shared if _may_overlap([inputs[place] for place in group])]
 
 
+@dataclass
+class Outcome:
+    """The stand-ins for the inputs and results, after the program has run with its inputs apart."""
+
+    inputs: Sequence[Any]
+    written: Collection[int]
+    reshaped: Collection[int]
+    results: Sequence[Any]
+
+    def has_gradients(self, inputs: Sequence[Any]) -> bool:
+        """A leaf that needs a gradient can be written only behind autograd's back."""
+        written = (self.inputs[at] for at in self.written if not (inputs[at].requires_grad and inputs[at].is_leaf))
+        return any(getattr(x, "requires_grad", False) for x in (*written, *self.results))
+
+
 class Merger:
     """Turns the inputs into those that stand apart, followed by the bases of the others, and back."""
 
-    def __init__(self, inputs: Sequence[Any], groups: Sequence[list[int]] = ()) -> None:
-        self.groups = groups
+    def __init__(self, inputs: Sequence[Any], groups: Sequence[list[int]], outcome: Outcome) -> None:
+        self._groups = groups
+        self._base = _recorded_base if outcome.has_gradients(inputs) else _detached_base
         self.merged: dict[int, tuple[int, bool, Any]] = {}
         """For each such input: its group, whether autograd knows it as a view of the base, and where it lies."""
-        for number, group in enumerate(self.groups):
-            base = _base([inputs[place] for place in group])
-            for place in group:
-                x = inputs[place]
-                if x.dtype != inputs[group[0]].dtype or x.is_conj() or x.is_neg():
-                    _refuse("read it as different types")
-                self.merged[place] = number, _own_base(x) is base, (tuple(x.shape), x.stride(), x.storage_offset())
+        for number, group in enumerate(groups):
+            tensors = [inputs[place] for place in group]
+            if any(x.dtype != tensors[0].dtype or x.is_conj() or x.is_neg() for x in tensors):
+                _refuse("read it as different types")
+            base = self._base(tensors)
+            for place, x in zip(group, tensors, strict=True):
+                # Only its elements and the history of its base get out of the graph.
+                is_attached = _own_base(x) is base
+                if place in outcome.reshaped:
+                    _refuse("change their sizes or strides in place")
+                if outcome.inputs[place].requires_grad and not x.requires_grad and not is_attached:
+                    _refuse("come to need gradients but are not views of one tensor")
+                self.merged[place] = number, is_attached, (tuple(x.shape), x.stride(), x.storage_offset())
         self.apart = [place for place in range(len(inputs)) if place not in self.merged]
 
-    def require_faithful(self, traced: Sequence[Any], is_reshaped: Callable[[Tensor], bool]) -> None:
-        """Given the inputs as the program leaves them. Only their elements and the base's history get out."""
-        for place, (_, is_attached, _) in self.merged.items():
-            if is_reshaped(traced[place]):
-                _refuse("change their sizes or strides in place")
-            if traced[place].requires_grad and not is_attached:
-                _refuse("come to need gradients but are not views of one tensor")
-
     def gather(self, inputs: Sequence[Any]) -> list[Any]:
-        bases = [_base([inputs[place] for place in group]) for group in self.groups]
+        bases = [self._base([inputs[place] for place in group]) for group in self._groups]
         return [*(inputs[place] for place in self.apart), *bases]
 
     def spread(self, gathered: Sequence[Any]) -> list[Any]:
@@ -115,13 +134,15 @@ def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Call
     """Compile a graph of Dynamo, with bases in place of those of its inputs that need one."""
     graph = module.graph
     nodes = graph.find_nodes(op="placeholder")
-    examples, written = list(map(example_value, nodes)), written_storages(graph)
-    storages = [storage_id(x) if is_plain(x) else None for x in examples]
-    groups = groups_to_merge(inputs, {place for place, storage in enumerate(storages) if storage in written})
+    examples, storages = list(map(example_value, nodes)), written_storages(graph)
+    written = {place for place, x in enumerate(examples) if is_plain(x) and storage_id(x) in storages}
+    groups = groups_to_merge(inputs, written)
     if not groups:
         return compiler(module, inputs)
-    merger, reshaped = Merger(inputs, groups), set(map(id, reshaped_tensors(graph)))
-    merger.require_faithful(examples, lambda x: id(x) in reshaped)
+    changed = set(map(id, reshaped_tensors(graph)))
+    reshaped = [place for place, x in enumerate(examples) if id(x) in changed]
+    results = list(map(example_value, graph.output_node().all_input_nodes))
+    merger = Merger(inputs, groups, Outcome(examples, written, reshaped, results))
     for x in (examples[place] for place in merger.merged):
         for number in (*x.shape, *x.stride(), x.storage_offset()):
             int(number)  # adds a guard, if it might vary
@@ -129,7 +150,7 @@ def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Call
     module = copy_of(module)
     graph, nodes = module.graph, module.graph.find_nodes(op="placeholder")
     with graph.inserting_before(nodes[-1].next):
-        bases = [graph.placeholder(f"shared_base_{number}") for number in range(len(merger.groups))]
+        bases = [graph.placeholder(f"shared_base_{number}") for number in range(len(groups))]
         views = merger.spread([*(nodes[place] for place in merger.apart), *map(Proxy, bases)])
     for base in bases:
         base._dynamo_source = None  # type: ignore[attr-defined]

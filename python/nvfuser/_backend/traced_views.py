@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 
-from .shared_inputs import Merger, groups_to_merge
+from .shared_inputs import Merger, Outcome, groups_to_merge
 from .tensors import storage_id
 
 _Run = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -68,7 +68,7 @@ class ViewsApart:
         places = {id(x): place for place, x in reversed(list(enumerate(arguments)))}
         self._distinct = sorted(places.values())
         self._spread = [self._distinct.index(places[id(x)]) for x in arguments]
-        self._merger = Merger(self._distinct)
+        self._merger: Merger | None = None
         self._first_arguments: list[Tensor] = []
         self._views: list[View] | None = None
         self._kept: list[tuple[int, bool]] = []
@@ -77,38 +77,39 @@ class ViewsApart:
         self.leaves_views_of_arguments = False
 
     def traced(self, *given: Tensor) -> list[Any]:
-        distinct = self._merger.spread(given)
+        distinct = self._merger.spread(given) if self._merger else given
         results = self._function(*[distinct[place] for place in self._spread])
         if self._views is None:  # only in the first run has each argument a storage of its own
             self._views = self._plan(distinct, results)
             written = {place for place, x in enumerate(distinct) if has_data_mutation(x)}
             if groups := groups_to_merge(self._first_arguments, written):
-                raise _WritesOverlappingArguments(groups, distinct)
+                reshaped = [place for place, x in enumerate(distinct) if steps_to(x)]
+                kept = [results[place] for place, _ in self._kept]
+                raise _WritesOverlappingArguments(groups, Outcome(distinct, written, reshaped, kept))
         self.arity = len(given), len(self._kept)
         return [results[place]._base if is_base else results[place] for place, is_base in self._kept]
 
     def first_call(self, run: _Run, arguments: list[Tensor]) -> Sequence[Tensor]:
         """`run` compiles `traced` and calls it. Only tracing shows which arguments are written."""
-        self._first_arguments = [arguments[place] for place in self._distinct]
+        self._first_arguments = distinct = [arguments[place] for place in self._distinct]
         try:
             return self._call(run, arguments)
         except _WritesOverlappingArguments as found:
-            groups, traced = found.args
-            self._merger = Merger(self._first_arguments, groups)
-            self._merger.require_faithful(traced, lambda x: bool(steps_to(x)))
+            groups, outcome = found.args
         finally:
             self._first_arguments = []
+        self._merger = Merger(distinct, groups, outcome)
         return self._call(run, arguments)
 
     def around(self, run: _Run) -> _Run:
         """The function, given what was compiled of `traced`."""
         count = len(self._spread)
         is_plain = self._views == [View(count + place) for place in range(len(self._kept))]
-        return run if is_plain and len(self._merger.apart) == count else partial(self._call, run)
+        return run if is_plain and len(self._distinct) == count and not self._merger else partial(self._call, run)
 
     def _call(self, run: _Run, arguments: list[Tensor]) -> list[Tensor]:
         distinct = [arguments[place] for place in self._distinct]
-        distinct += run(self._merger.gather(distinct) if self._merger.groups else distinct.copy())
+        distinct += run(self._merger.gather(distinct) if self._merger else distinct.copy())
         return [view.take(distinct) for view in self._views or ()]
 
     def _plan(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> list[View]:

@@ -1,0 +1,1 @@
+"""Random PyTorch programs, run through torch.compile and `fuse` and compared with eager."""

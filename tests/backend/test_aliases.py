@@ -1,0 +1,201 @@
+"""Views, writes in place and inputs that share memory, under torch.compile and `fuse`."""
+
+import pytest
+import torch
+from support import DEVICE, assert_equal, sample
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+import nvfuser
+
+from .comparing import assert_like_eager, compiled, leaf
+from .programs.program import add_one_, sharing, values
+
+on_both_routes = pytest.mark.parametrize("wrap", [compiled, nvfuser.fuse], ids=["compile", "fuse"])
+
+
+def effects(function, cut, shape, needs_gradient):
+    source = values(shape, torch.float32, 0, DEVICE).requires_grad_(needs_gradient)
+    memory = source.clone()
+    tensors = [memory, *(x for x in tree_leaves(function(*cut(memory))) if x is not None)]
+    total = sum((x * values(x.shape, x.dtype, seed, DEVICE)).sum() for seed, x in enumerate(tensors))
+    gradient = torch.autograd.grad(total, source)[0].tolist() if needs_gradient else None
+    return [(x.tolist(), x.requires_grad) for x in tensors], sharing(dict(enumerate(tensors))), gradient
+
+
+def assert_same_effects(fast, function, cut=lambda memory: [memory], shape=(6, 6), needs_gradient=False):
+    """`cut` takes the arguments out of one tensor. That is compared too, as is which elements are one in memory."""
+    assert effects(fast, cut, shape, needs_gradient) == effects(function, cut, shape, needs_gradient)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, weight: x + functional.linear(x.float(), weight),
+        lambda x, weight: (x.float().transpose(0, 1)[1] @ weight).sum() * x,
+        lambda x, weight: ((x[0, 0, :, None] * x[0, 1]).t().sort(0)[0] + weight).sum() + x,
+    ],
+    ids=["reshaped cast", "chain of views", "outer product"],
+)
+def test_a_torch_call_waits_for_a_repeated_op_behind_a_view(function):
+    inputs = [values((2, 3, 8), torch.bfloat16, 0, DEVICE), values((8, 8), torch.float32, 1, DEVICE)]
+    assert_like_eager(function, inputs)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_view_of_a_written_input_keeps_its_place_when_sizes_vary(needs_gradient):
+    def function(x):
+        x[:, 0] = 7
+        return x[:, : x.shape[1] - 1], x.chunk(2)[1], x.t()[x.shape[1] // 2]
+
+    fast = compiled(function)
+    for width, first in (6, 2), (8, 2), (9, 1):
+        assert_same_effects(fast, function, lambda m, at=first: [m[at : at + 4, 1:]], (7, width), needs_gradient)
+
+
+DETACHING = {
+    "beside a view": lambda x: ((h := x * 2).view(-1), h.detach()),
+    "a view of it": lambda x: ((h := x * 2)[1:], h.detach()[2], h.t()),
+    "a detached view": lambda x: ((v := (x * 2)[1:].t()), v.detach()),
+    "an input": lambda x: (x.detach()[1], x[2], x.detach()),
+    "written": lambda x: (x.detach().mul_(3)[1], x + 1),
+}
+
+
+@on_both_routes
+@pytest.mark.parametrize("name", DETACHING)
+def test_a_detached_result_needs_no_gradient(name, wrap):
+    assert_same_effects(wrap(DETACHING[name]), DETACHING[name], needs_gradient=True)
+
+
+@on_both_routes
+def test_a_view_of_a_leaf_is_written_through_a_detached_alias(wrap):
+    weight = torch.zeros(4, device=DEVICE, requires_grad=True)
+    wrap(lambda x: x.detach().add_(1) * 2)(weight[1:3])
+    assert weight.tolist() == [0, 1, 1, 0]
+    assert weight.is_leaf
+
+
+def write_one_and_view_the_other(a, b):
+    a.mul_(5)
+    b[0] += 1
+    return b - 1, b[1:], a, b.reshape(-1)
+
+
+OVERLAPS = {
+    "rows": lambda m: (m[:3], m[2:5]),
+    "a corner": lambda m: (m[2:, 2:], m[:4, :4]),
+    "transposed": lambda m: (m, m.t()),
+    "one tensor": lambda m: (m, m),
+    "detached": lambda m: (m[1:4], m.detach()[2:5]),
+    "side by side": lambda m: (m[:, :2], m[:, 2:5]),
+}
+
+
+@on_both_routes
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_inputs_that_overlap_see_each_others_writes(name, wrap):
+    assert_same_effects(wrap(write_one_and_view_the_other), write_one_and_view_the_other, OVERLAPS[name])
+
+
+@on_both_routes
+def test_inputs_that_overlap_have_gradients(wrap):
+    function = write_one_and_view_the_other
+    assert_same_effects(wrap(function), function, OVERLAPS["a corner"], needs_gradient=True)
+
+
+@on_both_routes
+@pytest.mark.parametrize("function", [write_one_and_view_the_other, lambda a, b: (add_one_(a), b * 2)])
+def test_inputs_that_overlap_are_written_in_inference_mode(function, wrap):
+    with torch.inference_mode():
+        assert_same_effects(wrap(function), function, OVERLAPS["rows"])
+
+
+@on_both_routes
+@pytest.mark.parametrize(
+    ("function", "cut", "reason"),
+    [
+        (lambda a, b: a.add_(1) + b, lambda m: (m.detach(), m.detach().view(torch.int32)), "different types"),
+        (lambda a, b: a.add_(b.clone()), lambda m: (m.detach(), m), "come to need gradients"),
+        (lambda a, b: a.mul_(2) + b, lambda m: (m, m.detach().requires_grad_()), "not views of one tensor that does"),
+    ],
+)
+def test_overlaps_that_no_trace_can_follow_are_refused(function, cut, reason, wrap):
+    with pytest.raises(Exception, match=f"inputs that share memory.*{reason}"):
+        wrap(function)(*cut(leaf(4).clone()))
+
+
+@on_both_routes
+def test_parameters_that_overlap_are_updated(wrap):
+    def step(a, b):
+        with torch.no_grad():
+            a.add_(1)
+            b.mul_(2)
+
+    memory = torch.zeros(4, device=DEVICE)
+    wrap(step)(torch.nn.Parameter(memory[:3]), torch.nn.Parameter(memory[1:]))
+    assert memory.tolist() == [1, 2, 2, 0]
+
+
+@on_both_routes
+def test_inputs_that_are_only_read_may_overlap_in_any_way(wrap):
+    x = sample(5)
+    assert_equal(wrap(lambda a, b: a.contiguous() * (b < 0))(x, x.detach().view(torch.int32)), x * (x < 0))
+
+
+@on_both_routes
+def test_a_written_input_is_returned_beside_one_whose_write_is_recorded(wrap):
+    def function(plain, recorded):
+        recorded.mul_(2)
+        return plain.add_(1)
+
+    plain, recorded = torch.zeros(3, device=DEVICE), torch.ones(3, device=DEVICE, requires_grad=True).clone()
+    assert wrap(function)(plain, recorded) is plain
+    assert (plain.tolist(), recorded.tolist()) == ([1] * 3, [2] * 3)
+
+
+AFTER_A_WRITE = {
+    "a copy stays one": (lambda x: x.add_(1)[0].contiguous().mul_(2), lambda m: [m[:, ::2]]),
+    "a reshape copies": (lambda x: x.relu_()[1:].reshape(-1), lambda m: [m[:, 1:]]),
+    "a view stays one": (lambda x: x.tril_().t().reshape(-1).add_(1), lambda m: [m.t()]),
+    "tiles": (lambda x: x.unfold(0, 4, 4).mul_(2), lambda m: [m]),
+}
+
+
+@on_both_routes
+@pytest.mark.parametrize("name", AFTER_A_WRITE)
+def test_a_write_changes_no_strides_and_no_other_elements(name, wrap):
+    function, cut = AFTER_A_WRITE[name]
+    assert_same_effects(wrap(function), function, cut)
+
+
+@on_both_routes
+def test_a_write_through_windows_with_gaps_is_refused(wrap):
+    with pytest.raises(Exception, match="write through `unfold`"):
+        wrap(lambda x: x.unfold(0, 2, 3).zero_())(sample(8))
+
+
+@on_both_routes
+def test_a_foreach_op_on_a_view_is_in_the_history_of_the_others(wrap):
+    def function(x):
+        row = x[1]
+        torch._foreach_mul_([row.view(2, 3)], 3)
+        return row + 1
+
+    assert_same_effects(wrap(function), function, needs_gradient=True)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_row_that_item_names_is_read_and_written(needs_gradient):
+    def function(x, place):
+        row = x[0] * 2
+        x[place[0].item()] = row
+        return x[place[0].item() :] + 1
+
+    fast = compiled(function, fullgraph=True)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for place in 2, -1:
+            cut = lambda m, place=place: [m, torch.tensor([place], device=DEVICE)]  # noqa: E731
+            assert_same_effects(fast, function, cut, needs_gradient=needs_gradient)
+        with pytest.raises((IndexError, RuntimeError), match=r"out of range|assertion"):
+            fast(sample(6, 6), torch.tensor([6], device=DEVICE))
