@@ -36,7 +36,7 @@ class Call:
         )
 
 
-def is_accepted_by_eager(call):
+def _is_taken(call):
     """The CPU is asked first, since a bad index on a GPU would cost the context."""
     on_cpu = replace(call, x=call.x.cpu(), y=call.y.cpu())
     try:
@@ -47,6 +47,12 @@ def is_accepted_by_eager(call):
     except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
         return False
     return True
+
+
+def taken_by_eager(calls):
+    """Those that it does not refuse. A call loses its gradients if they alone are refused, as for many mixed dtypes."""
+    choices = ((call, replace(call, x=call.x.detach(), y=call.y.detach())) for call in calls)
+    return [call for each in choices if (call := next(filter(_is_taken, each), None))]
 
 
 def _outcome(calls, wrap):

@@ -1,6 +1,7 @@
 """Each decomposition and translation against eager, on the shapes, dtypes and values where they tend to part."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from nvfuser._backend.promises import faithful
 
 from . import op_table
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome
-from .promises import Call, faults_of, is_accepted_by_eager, operand
+from .promises import Call, faults_of, operand, taken_by_eager
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ FORMS = [
 QUICK_FORMS = 3
 SPECIAL_VALUES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 3, -3, 6]
 # At some of those, torch's CPU kernels disagree with its CUDA kernels, and with themselves at another length.
-ODD_ON_THE_CPU = {"x.logit()", "x.logit(0.25)", "F.gelu(x)", "F.softshrink(x)"}
+ODD_ON_THE_CPU = re.compile(r"logit\(|F\.(.?elu|hard|relu6|softshrink)")
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_small_ranks_unit_and_empty_axes_and_mixed_dtypes(expressions, is_thorou
     calls = []
     for expression in expressions:
         forms = (Call(expression, operand(shape, a), operand(shape, b), axis) for shape, a, b, axis in FORMS)
-        accepted = list(filter(is_accepted_by_eager, forms))
+        accepted = taken_by_eager(forms)
         assert accepted, f"eager takes no form of {expression}"
         calls += accepted[: None if is_thorough else QUICK_FORMS]
     assert_no_faults(calls)
@@ -86,18 +87,23 @@ def test_elementwise_ops_promote_as_in_eager(expressions, is_thorough):
         forms += [((), float16, (), float16), ((3,), bfloat16, (), float32), ((), float64, (3,), float16)]
         forms += [((4,), uint8, (4,), torch.int8), ((0,), float32, (1,), float32), ((4,), torch.bool, (4,), torch.bool)]
     calls = [Call(each, operand(*form[:2]), operand(*form[2:])) for each in expressions for form in forms]
-    assert_no_faults(list(filter(is_accepted_by_eager, calls)))
+    assert_no_faults(taken_by_eager(calls))
 
 
 @pytest.mark.usefixtures("_without_the_host_compiler")
 @groups_of([*op_table.UNARY, *op_table.BINARY], 16)
 def test_nan_infinities_and_signed_zeros(expressions):
-    # Too few for torch's vectorised CPU loops, whose gradients at NaN are not those of its other kernels.
     values = torch.tensor(SPECIAL_VALUES, device=DEVICE, requires_grad=True)
     pairs = [each.clone() for each in torch.meshgrid(values, values, indexing="ij")]
-    chosen = [each for each in expressions if DEVICE == "cuda" or each not in ODD_ON_THE_CPU]
-    calls = [Call(each, *pairs) if each in op_table.BINARY else Call(each, values, values) for each in chosen]
-    assert_no_faults(list(filter(is_accepted_by_eager, calls)), checks_signs=True)
+    calls = []
+    for each in expressions:
+        x = (
+            values[values.isfinite() & (values.abs() > 0.5)]
+            if DEVICE == "cpu" and ODD_ON_THE_CPU.search(each)
+            else values
+        )
+        calls.append(Call(each, *pairs) if each in op_table.BINARY else Call(each, x, x))
+    assert_no_faults(taken_by_eager(calls), checks_signs=True)
 
 
 def test_floor_division_gives_a_zero_the_sign_of_the_quotient():
