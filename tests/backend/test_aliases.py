@@ -62,6 +62,36 @@ DETACHING = {
 }
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_, grad):
+        return -grad
+
+
+OWN_HISTORIES = {
+    "custom": lambda x: Reversed.apply(x),
+    "a view of custom": lambda x: Reversed.apply(x)[1:],
+    "custom beside its operand": lambda x: ((h := x * 2), Reversed.apply(h)),
+    "detached and written": lambda x: ((h := x * 2), h.detach().add_(x)),
+}
+
+
+@on_both_routes
+@pytest.mark.parametrize("name", OWN_HISTORIES)
+def test_an_alias_keeps_a_history_of_its_own(name, wrap):
+    assert_same_effects(wrap(OWN_HISTORIES[name]), OWN_HISTORIES[name], needs_gradient=True)
+
+
+@on_both_routes
+def test_an_alias_of_a_written_input_with_a_history_of_its_own_is_refused(wrap):
+    with pytest.raises(Exception, match="history of its own"):
+        wrap(lambda x, y: x.detach().add_(y))(sample(3), leaf(3))
+
+
 @on_both_routes
 @pytest.mark.parametrize("name", DETACHING)
 def test_a_detached_result_needs_no_gradient(name, wrap):

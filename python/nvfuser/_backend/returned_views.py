@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from .dynamo_graphs import aten_ops, example_value, is_plain, name_of_call, reshaped_tensors
+from .dynamo_graphs import aten_ops, example_value, is_plain, name_of_call, reshaped_tensors, written_storages
 from .tensors import SYMBOLS, storage_id
 
 _Run = Callable[..., Any]
@@ -23,6 +23,12 @@ _Run = Callable[..., Any]
 _DETACHING = {"detach", "_get_data_attr"}
 # ATen has no op of these names, or does not mark it as a view.
 _OTHER_VIEWS = {"getitem", "getattr", "atleast_1d", "atleast_2d", "atleast_3d", *_DETACHING}
+
+
+LOSES_HISTORY = (
+    "nvfuser: cannot return an alias of a written input that has a history of its own for autograd, as after `detach`; "
+    "return a clone of it"
+)
 
 
 def _can_be_returned(value: Any) -> bool:
@@ -118,6 +124,30 @@ class _Epilogue:
         return copy
 
 
+def _hidden(node: Node) -> Node:
+    """The same memory, in a tensor that AOTAutograd does not know for an alias, and so does not make again."""
+    sizes = node.graph.call_method("size", (node,))
+    return node.graph.call_function(torch.ops.aten._unsafe_view.default, (node, sizes))
+
+
+def _forks(graph: Graph, roots: list[Node]) -> set[Node]:
+    """Those that share memory with an input or another of them, but whose gradients take another way."""
+    inputs = {storage_id(x) for x in map(example_value, graph.find_nodes(op="placeholder")) if is_plain(x)}
+    storages = Counter(storage_id(example_value(root)) for root in roots)
+    forks = set()
+    for root in (each for each in roots if example_value(each).requires_grad):
+        storage, is_detached = storage_id(example_value(root)), name_of_call(root) in _DETACHING
+        is_custom = any(name_of_call(each) == "autograd_function_apply" for each in (root, *root.all_input_nodes[:1]))
+        if (storage in inputs or storages[storage] > 1) and (
+            is_custom or (is_detached and example_value(root).grad_fn)
+        ):
+            if storage not in inputs or storage not in written_storages(graph):
+                forks.add(root)
+            elif is_detached:
+                raise RuntimeError(LOSES_HISTORY)
+    return forks
+
+
 def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     """Make `module` return the bases instead. The result wraps what is compiled of it, so as to return the views."""
     output, chains = module.graph.output_node(), _Chains(module.graph)
@@ -127,11 +157,14 @@ def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     roots = {
         root for root, n in counts.items() if root.op == "placeholder" or (n > 1 and example_value(root).requires_grad)
     }
+    forks = _forks(module.graph, list(counts))
+    roots |= forks
     if not roots:
         return lambda run: run
     epilogue = _Epilogue(module.graph, chains, roots)
     epilogue.graph.output(torch.fx.map_arg(tuple(results), epilogue.value))
-    output.args = (tuple(epilogue.needed),)
+    with module.graph.inserting_before(output):
+        output.args = (tuple(_hidden(x) if x in forks else x for x in epilogue.needed),)
     module.recompile()
     finish = GraphModule(torch.nn.Module(), epilogue.graph).forward
     return lambda run: lambda *inputs: finish(inputs, run(*inputs))

@@ -63,7 +63,7 @@ def _recorded_base(tensors: Sequence[Tensor]) -> Tensor:
     is_filled = stop - start == base.nbytes and all(start <= first and end <= stop for first, end in map(span, tensors))
     holds_all = base.dtype == tensors[0].dtype and (is_filled or all(_own_base(x) is base for x in tensors))
     if not recorded:
-        return base if holds_all and is_filled and not base.requires_grad else _detached_base(tensors)
+        return base if holds_all and is_filled and not start and not base.requires_grad else _detached_base(tensors)
     if not holds_all or not base.requires_grad or any(_own_base(x) is not base for x in recorded):
         _refuse("need gradients but are not views of one tensor that does")
     return base

@@ -9,13 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functionalization  # type: ignore[attr-defined]
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+from torch.autograd.function import BackwardCFunction
 
+from .returned_views import LOSES_HISTORY
 from .shared_inputs import Merger, Outcome, groups_to_merge
 from .tensors import storage_id
 
@@ -48,6 +51,20 @@ class View:
             return _functionalization.apply_view_meta_sequence(x, self.steps)  # type: ignore[no-any-return]
 
 
+def _has_own_history(base: Tensor, x: Tensor) -> bool:
+    """Whether the gradient of an alias takes another way than through plain views to `base`."""
+    node: Any = x.grad_fn
+    if x is base or node is None:
+        return False
+    if x._base is not base:
+        return True
+    while node is not None and node is not base.grad_fn:
+        if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
+            return True
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
+
+
 def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
     """None if it cannot be made again from `base`, as that is at the end."""
     if x is base:
@@ -56,8 +73,19 @@ def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
     is_after = len(steps) >= len(before) and all(a is b for a, b in zip(before, steps, strict=False))
     if not is_after or (x.requires_grad and (x._base is not base or not base.requires_grad)):
         return None
+    if _has_own_history(base, x):
+        return None
     steps = steps[len(before) :]
     return View(source, steps, not steps or base.requires_grad > x.requires_grad, x.grad_fn is not None)
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
+def _hidden(x: Tensor) -> Any:
+    """The same memory, in a tensor that AOTAutograd does not know for an alias, and so does not make again."""
+    return torch.ops.aten._unsafe_view.default(x, x.shape)
 
 
 class ViewsApart:
@@ -71,8 +99,8 @@ class ViewsApart:
         self._merger: Merger | None = None
         self._first_arguments: list[Tensor] = []
         self._views: list[View] | None = None
-        self._kept: list[tuple[int, bool]] = []
-        """For each result of the graph, the function's result that it is, or that it is the base of."""
+        self._kept: list[tuple[int, Callable[[Tensor], Any]]] = []
+        """For each result of the graph, a result of the function and how to get from that to it."""
         self.arity = 0, 0
         self.leaves_views_of_arguments = False
 
@@ -87,7 +115,7 @@ class ViewsApart:
                 kept = [results[place] for place, _ in self._kept]
                 raise _WritesOverlappingArguments(groups, Outcome(distinct, written, reshaped, kept))
         self.arity = len(given), len(self._kept)
-        return [results[place]._base if is_base else results[place] for place, is_base in self._kept]
+        return [take(results[place]) for place, take in self._kept]
 
     def first_call(self, run: _Run, arguments: list[Tensor]) -> Sequence[Tensor]:
         """`run` compiles `traced` and calls it. Only tracing shows which arguments are written."""
@@ -126,11 +154,14 @@ class ViewsApart:
                 first = results[recorded[0]]
                 base = first if first._base is None or not first._base.requires_grad else first._base
                 bases[storage] = base, len(arguments) + len(self._kept)
-                self._kept.append((recorded[0], base is not first))
+                self._kept.append((recorded[0], _itself if base is first else attrgetter("_base")))
             view = view_of(bases[storage][0], x, bases[storage][1]) if storage in bases else None
             if view is None:
                 view = View(len(arguments) + len(self._kept))
-                self._kept.append((place, False))
+                is_fork = storage in bases and _has_own_history(bases[storage][0], x)
+                if is_fork and bases[storage][1] < len(arguments) and has_data_mutation(x):
+                    raise RuntimeError(LOSES_HISTORY)
+                self._kept.append((place, _hidden if is_fork else _itself))
                 self.leaves_views_of_arguments |= storage in bases
             views.append(view)
         return views

@@ -11,7 +11,7 @@ import nvfuser
 from .generator import COMPILE, FUSE, random_program
 from .program import observe
 
-OUR_REFUSALS = ["inputs that share memory, of which one is written"]
+OUR_REFUSALS = ["inputs that share memory, of which one is written", "has a history of its own"]
 TORCHS_REFUSALS = ["modified by an inplace operation"]
 
 
