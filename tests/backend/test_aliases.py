@@ -188,6 +188,7 @@ AFTER_A_WRITE = {
     "a copy stays one": (lambda x: x.add_(1)[0].contiguous().mul_(2), lambda m: [m[:, ::2]]),
     "a reshape copies": (lambda x: x.relu_()[1:].reshape(-1), lambda m: [m[:, 1:]]),
     "a view stays one": (lambda x: x.tril_().t().reshape(-1).add_(1), lambda m: [m.t()]),
+    "behind a reshape": (lambda x: (v := x.view(2, 3, 6).permute(2, 1, 0)).masked_fill_(v > 0, 1), lambda m: [m]),
     "tiles": (lambda x: x.unfold(0, 4, 4).mul_(2), lambda m: [m]),
 }
 

@@ -22,6 +22,8 @@ from .traced_views import steps_to, view_of
 
 _READING_STRIDES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
 _READING_STRIDES |= {"stride", "is_contiguous"}
+# The functional forms of these are contiguous, whatever their operand.
+_CONTIGUOUS = ("cum", "tri", "masked_", "index_add", "index_copy", "index_fill", "index_reduce", "scatter")
 
 _writes_so_far = torch._functionalize_mutation_counter  # type: ignore[attr-defined]
 
@@ -38,6 +40,22 @@ def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
     count = x.shape[dimension] // size
     tiles = x.narrow(dimension, 0, count * size).unflatten(dimension, (count, size))
     return tiles.movedim(dimension % x.ndim + 1, -1)
+
+
+def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """Functionalization undoes a `view` on the new value, which it can only if that has the strides of the old."""
+    is_in_place = args and works_in_place(name) and name.startswith(_CONTIGUOUS)
+    x = args[0] if is_in_place else kwargs.get("out")
+    is_viewed = isinstance(x, FunctionalTensor) and any(_takes(x, kind) for kind in ("view", "_unsafe_view"))
+    if not is_viewed or x.is_contiguous():
+        return function(*args, **kwargs)
+    copy = x.clone()
+    return x.copy_(function(copy, *args[1:], **kwargs) if is_in_place else function(*args, **kwargs | {"out": copy}))
+
+
+def _takes(x: Tensor, view: str) -> bool:
+    """Whether an op of this name is on the way to `x` from its base."""
+    return any(type(step).__name__.startswith(view) for step in steps_to(x))
 
 
 def _restore_strides(base: FunctionalTensor) -> bool:
@@ -85,12 +103,13 @@ class FaithfulWrites(TorchFunctionMode):
         counts = [_writes_so_far(x.elem) for x in operands]
         # Or torch would record the write when it copies it into an input, though it went through a detached alias.
         with torch.no_grad() if self._writes_behind_autograd(function, name, operands, kwargs) else nullcontext():
-            result = (_tiles if function is Tensor.unfold else function)(*args, **kwargs)
+            result = _call(_tiles if function is Tensor.unfold else function, name, args, kwargs)
         written = [x for x, count in zip(operands, counts, strict=True) if _writes_so_far(x.elem) != count]
         if name.startswith("_foreach_"):
             torch.autograd.graph.increment_version(written)  # as their kernels do, so that views renew their history
         for x in written:
-            if all(_is_unfolded(each) for each in written if storage_id(each) == storage_id(x)):
+            # Functionalization would put zeros between the windows, and sums where they overlap.
+            if all(_takes(each, "unfold") for each in written if storage_id(each) == storage_id(x)):
                 raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")
             # A fusion stores a dense value in any order for nothing. Gaps take a copy, so they wait until they matter.
             if (base := self._base_of(x)) is not None and _is_dense(base):
@@ -115,8 +134,3 @@ class FaithfulWrites(TorchFunctionMode):
             self._restored.add(storage_id(x))
         view = view_of(base, x, 0) if storage_id(x) in self._restored else None
         return x if view is None else view.take([base])
-
-
-def _is_unfolded(x: Tensor) -> bool:
-    """Functionalization would put zeros between the windows, and sums where they overlap."""
-    return any(type(step).__name__.startswith("unfold") for step in steps_to(x))

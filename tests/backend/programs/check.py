@@ -12,7 +12,7 @@ from .generator import COMPILE, FUSE, random_program
 from .program import observe
 
 OUR_REFUSALS = ["inputs that share memory, of which one is written", "has a history of its own"]
-TORCHS_REFUSALS = ["modified by an inplace operation"]
+TORCHS_REFUSALS = ["modified by an inplace operation", "a view of a leaf Variable that requires grad is being used"]
 
 
 class Mismatch(Exception):
