@@ -49,7 +49,7 @@ def _matrix_norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _weight_norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A vector has no other axes to reduce, which torch 2.13 takes to mean all of them. A column has one."""
+    """A vector has no other axes to reduce, which torch 2.11 takes to mean all of them. A column has one."""
     v, g, dim = (_argument(args, kwargs, place, name) for place, name in enumerate(("v", "g", "dim")))
     if dim or v.ndim != 1 or g.ndim != 1:
         return function(*args, **kwargs)
@@ -101,7 +101,7 @@ def _split(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _softshrink(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Torch 2.13 differentiates a decomposition that multiplies by 0, which loses signs and makes NaN of infinity."""
+    """Torch 2.11 differentiates a decomposition that multiplies by 0, which loses signs and makes NaN of infinity."""
     x, width = _argument(args, kwargs, 0, "input", "self"), _argument(args, kwargs, 1, "lambd")
     result = NotImplemented if "out" in kwargs else softshrink(x, 0.5 if width is None else width)
     return function(*args, **kwargs) if result is NotImplemented else result
