@@ -150,3 +150,18 @@ def test_nvrtc_accepts_every_op(dtype):
 
     inputs = [torch.empty(7, dtype=dtype), torch.empty(7, dtype=dtype)]
     assert all(kernel.cubin for kernel in define(body, inputs).compile_for(inputs).kernels)
+
+
+@pytest.mark.parametrize("name", [*ANALYTIC, *PERIODIC, "exp2", "reciprocal", "sigmoid"])
+def test_infinities_and_nan_follow_c99(name):
+    z, results = unary_results(torch.complex64, (0.0, 0.5, 2.0, math.inf, math.nan))
+    is_special = ~z.isfinite()
+    z, actual = z[is_special], torch.view_as_real(results[name].cpu()[is_special]).double()
+    if name == "sigmoid":  # torch's CPU kernel gives NaN here, and its CUDA kernel the limit
+        assert_equal(actual[z.real == -math.inf].abs().sum(), torch.tensor(0.0).double())
+        return assert_equal(actual[z.real == math.inf][:, 0].unique(), torch.ones(1).double())
+    expected = torch.view_as_real(one_by_one(getattr(torch, name), z))
+    # C99 leaves the sign of an infinity or a zero open beside a NaN.
+    is_open = expected.isnan().any(-1, keepdim=True) | z.isnan()[:, None]
+    actual, expected = (torch.where(is_open, each.abs(), each)[~expected.isnan()] for each in (actual, expected))
+    assert_close(actual, expected, rtol=1e-6, atol=1e-6)

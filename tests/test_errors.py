@@ -27,7 +27,7 @@ BAD_OPS = {
     "squeeze: expected size 1 on axis 1, but got 6": lambda ops, x, i: ops.squeeze(x, [1]),
     "reshape: at most one size may be -1": lambda ops, x, i: ops.reshape(x, [-1, -1]),
     "reshape: expected sizes of -1 or more, but got -2": lambda ops, x, i: ops.reshape(x, [-2, 12]),
-    "reshape: .* must hold integers, but got the Double": lambda ops, x, i: ops.reshape(x, [2.0, 12]),
+    "reshape: .* must hold integers, but got the Double": lambda ops, x, i: ops.reshape(x, [2.5, 12]),
     "slice: expected 2 starts, .* but got 1": lambda ops, x, i: ops.slice(x, [0], [1]),
     "slice: expected a positive stride on axis 0, but got 0": lambda ops, x, i: ops.slice(i, [0], [1], [0]),
     "slice: a constant start must not be negative, but got -1": lambda ops, x, i: ops.slice(i, [-1], [1]),

@@ -194,3 +194,26 @@ def test_a_scalar_output_is_a_tensor_of_rank_0(evaluate):
     x = sample(7, 3)
     outputs = evaluate(lambda ops, x, k: [ops.neg(x), ops.mul(x.size(0), k)], [x, 0.5])
     assert_equal(outputs, [-x, torch.tensor(3.5, dtype=torch.float64)])
+
+
+@on_both_evaluators
+def test_whole_floats_serve_as_sizes(evaluate):
+    def body(ops, x, rows):
+        half = ops.div(ops.cast(ops.size(x, 0), DataType.Float), 2)
+        return [
+            ops.reshape(x, [rows, 4.0]),
+            ops.reshape(x, [half, -1.0]),
+            ops.broadcast_in_dim(x, [rows, 12], [1]),
+            ops.slice(x, [rows], [half]),
+            ops.pad(x, [rows, 0]),
+            ops.full([rows], 2.0, DataType.Float),
+            ops.iota(rows),
+        ]
+
+    x = sample(12)
+    padded, twos = torch.cat([x.new_zeros(3), x]), torch.full([3], 2.0)
+    expected = [x.view(3, 4), x.view(6, 2), x.expand(3, 12), x[3:6], padded, twos, torch.arange(3)]
+    assert_equal(evaluate(body, [x, 3.0]), expected)
+    for rows in 3.5, float("nan"), 1e30:
+        with pytest.raises(RuntimeError, match="a size must be a whole number"):
+            evaluate(body, [x, rows])

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import sys
 
 import pytest
@@ -22,7 +21,7 @@ from support import (
 )
 
 import nvfuser_direct
-from nvfuser import _C, DataType, FusionDefinition
+from nvfuser import DataType, FusionDefinition
 
 
 @pytest.mark.parametrize("y_shape", [(4, 4), (3, 4, 4)])
@@ -126,16 +125,6 @@ def test_a_rounding_is_kept_after_a_sum_of_one_element():
     x, narrow = sample(1, 8), sample(8, dtype=torch.bfloat16)
     expected = [x[0] * 2 + narrow, (x[0] * 2).bfloat16().float()]
     assert_equal(execute(define(body, [x, narrow]), [x, narrow]), expected)
-
-
-def test_a_cooperative_grid_fits_in_shared_memory():
-    x = torch.empty(1_000_001, 33, device="meta")
-    fd = define(lambda ops, x: [ops.sum(ops.gt(x, float(level)), [0]) for level in range(5)], [x])
-    plan = str(fd.compile_for([x], target="sm_75"))
-    assert "cooperative" in plan
-    across, down, shared_bytes = map(int, re.search(r"grid (\d+) x (\d+) .* (\d+) bytes of shared", plan).groups())
-    target = _C.Target("sm_75")
-    assert across * down <= target.sm_count * (target.shared_bytes_per_block // shared_bytes)
 
 
 HUGE = 7e12  # a product's rounding error then overflows exp
@@ -280,6 +269,22 @@ def test_a_step_counter_is_written_unless_it_is_a_cpu_scalar():
     step = torch.tensor(2.0, device=DEVICE)
     execute(fd, [torch.tensor(1.0), step])
     assert step.item() == 3
+
+
+SCALED_BACK = {
+    "exp": (lambda ops, x: ops.exp(x) * ops.exp(-x), lambda x: torch.ones_like(x)),
+    "sigmoid": (lambda ops, x: ops.sigmoid(x) * 1e38, lambda x: x.sigmoid() * 1e38),
+    "silu": (lambda ops, x: ops.silu(x) * 1e36, lambda x: x * x.sigmoid() * 1e36),
+    "softmax": (lambda ops, x: ops.softmax(ops.pad(x, [0, 1]), 0) * 1e38, lambda x: F.pad(x, [0, 1]).softmax(0) * 1e38),
+    "compared": (lambda ops, x: ops.where(ops.cast(ops.exp(x), DataType.BFloat16) > 0, 1.0, x), torch.ones_like),
+}
+
+
+@pytest.mark.parametrize("name", SCALED_BACK)
+def test_subnormal_exponentials_can_be_scaled_back(name):
+    body, expected = SCALED_BACK[name]
+    x = torch.tensor([-88.5, -88.0, -87.5, -80.0], dtype=torch.bfloat16, device=DEVICE)
+    assert_close(run(body, [x])[0].double(), expected(x.double()), rtol=2e-2, atol=0)
 
 
 def test_subnormal_exponentials_reach_a_logarithm():

@@ -42,7 +42,7 @@ def test_small_intermediates_share_one_allocation():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "plan"), [((64, 512), "in registers"), ((1, 2**22), "cooperative grid")], ids=str)
+@pytest.mark.parametrize(("shape", "plan"), [((64, 512), "in registers"), ((1, 2**22), "blocks of the grid")], ids=str)
 def test_a_captured_call_replays_on_new_values(shape, plan):
     x = sample(*shape)
     fd = define(softmax, [x])

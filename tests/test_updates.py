@@ -251,3 +251,17 @@ def test_the_reference_evaluator_follows_the_same_rules():
             returns=lambda ops, x, *_: ops.permute(x, [1, 0]),
         ).execute([x, y])
     assert_close([x, y, *outputs], expected)
+
+
+@pytest.mark.parametrize("emulates", [True, False], ids=["kernel", "reference"])
+def test_a_written_input_is_returned_updated_and_a_copy_of_it_is_not(emulates):
+    x, y = (whole_numbers(8).to(DEVICE if emulates else "cpu") for _ in range(2))
+    old_x, old_y = x.clone(), y.clone()
+    with mock.patch.dict(os.environ, {} if emulates else {"NVFUSER_ENABLE": ""}):
+        fd = define_updates(
+            lambda ops, x, y: [ops.add(x, 1), x], [x, y], returns=lambda ops, x, y, new_x, _: [x, y, new_x, ops.set(x)]
+        )
+        first, second, value, copy = fd.execute([x, y])
+    assert [id(first), id(second), id(value)] == [id(x), id(y), id(x)]
+    assert_equal([x, y, copy], [old_x + 1, old_x, old_x])
+    assert not torch.equal(y, old_y)

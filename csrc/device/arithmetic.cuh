@@ -166,7 +166,14 @@ __attribute__((noinline)) T out_of_line(T a, T b) {
 }
 
 //: hardware_exp
-inline float hardware_exp(float x) { return hardware_exp2(x * 1.442695041f); }
+// The instruction flushes subnormal results to 0, which a later product would show. The square root of one is normal.
+inline float hardware_exp(float x) {
+  const float root = hardware_exp2(x * 0.7213475204f);
+  return root * root;
+}
 
 //: hardware_sigmoid
-inline float hardware_sigmoid(float x) { return hardware_reciprocal_of_normal(1 + hardware_exp(-x)); }
+// A quarter of the divisor has a normal reciprocal wherever the divisor is finite.
+inline float hardware_sigmoid(float x) {
+  return 0.25f * hardware_reciprocal_of_normal(0.25f + hardware_exp2(fma(x, -1.442695041f, -2.0f)));
+}

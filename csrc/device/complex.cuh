@@ -196,6 +196,7 @@ inline T exp_times(T x, T factor) {
 template <class T>
 inline Complex<T> complex_exp(Complex<T> z) {
   if (z.re == -infinity && z.im - z.im != 0) return {0, 0};
+  if (z.re == infinity && z.im - z.im != 0) return {infinity, not_a_number};
   return {exp_times(z.re, cos(z.im)), exp_times(z.re, sin(z.im))};
 }
 
@@ -287,12 +288,15 @@ inline T cosh_times(T x, T factor) {
 //: complex_sinh
 template <class T>
 inline Complex<T> complex_sinh(Complex<T> z) {
-  return {sinh_times(z.re, cos(z.im)), cosh_times(z.re, sin(z.im))};
+  if (z.im - z.im != 0 && (z.re == 0 || fabs(z.re) == infinity)) return {z.re, not_a_number};
+  return {sinh_times(z.re, cos(z.im)), z.im == 0 ? z.im : cosh_times(z.re, sin(z.im))};
 }
 
 //: complex_cosh
 template <class T>
 inline Complex<T> complex_cosh(Complex<T> z) {
+  if (z.im - z.im != 0 && fabs(z.re) == infinity) return {infinity, not_a_number};
+  if (!complex_isfinite(z) && (z.re == 0 || (z.re != z.re && z.im == 0))) return {not_a_number, 0};
   return {cosh_times(z.re, cos(z.im)), sinh_times(z.re, sin(z.im))};
 }
 
@@ -301,6 +305,8 @@ inline Complex<T> complex_cosh(Complex<T> z) {
 template <class T>
 inline Complex<T> complex_tanh(Complex<T> z) {
   if (fabs(z.re) == infinity) return {copysign(T(1), z.re), copysign(T(0), sin(2 * z.im))};
+  if (z.re != z.re && z.im == 0) return z;
+  if (z.re == 0 && z.im - z.im != 0) return {z.re, not_a_number};
   if (fabs(z.re) > 20) return {copysign(T(1), z.re), 4 * sin(z.im) * cos(z.im) * exp(-2 * fabs(z.re))};
   const T tangent = tan(z.im);
   const T sine = sinh(z.re);
@@ -338,6 +344,7 @@ inline bool complex_is_huge(Complex<T> z) {
 // Kahan's form: the two roots carry the branch cuts, and nothing cancels.
 template <class T>
 inline Complex<T> complex_asin(Complex<T> z) {
+  if (z.re == 0 && z.im != z.im) return z;
   if (complex_is_huge(z)) return {atan2(z.re, fabs(z.im)), copysign(complex_log_abs(z) + T(0.6931471805599453), z.im)};
   const Complex<T> below = complex_sqrt<T>({1 - z.re, -z.im});
   const Complex<T> above = complex_sqrt<T>({1 + z.re, z.im});
@@ -348,6 +355,7 @@ inline Complex<T> complex_asin(Complex<T> z) {
 template <class T>
 inline Complex<T> complex_acos(Complex<T> z) {
   const T im = -complex_asin(z).im;
+  if (z.re == 0) return {T(1.5707963267948966), im};
   if (complex_is_huge(z)) return {atan2(fabs(z.im), z.re), im};
   return {2 * atan2(complex_sqrt<T>({1 - z.re, -z.im}).re, complex_sqrt<T>({1 + z.re, z.im}).re), im};
 }
@@ -368,6 +376,7 @@ inline Complex<T> complex_acosh(Complex<T> z) {
 //: complex_atanh
 template <class T>
 inline Complex<T> complex_atanh(Complex<T> z) {
+  if (z.re == 0 && z.im != z.im) return z;
   if (complex_is_huge(z))
     return {complex_reciprocal(complex_scaled(z, 0.5)).re / 2,
             z.im != z.im ? z.im : copysign(T(1.5707963267948966), z.im)};

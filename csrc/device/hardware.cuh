@@ -35,11 +35,11 @@ inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) { retur
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 //: wait_for_previous_kernel
-// Also lets the next kernel be launched, to wait here in its turn.
-inline void wait_for_previous_kernel() {
+// It may also let the next kernel be launched, to wait here in its turn.
+inline void wait_for_previous_kernel(bool admits_next = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (admits_next) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -54,6 +54,16 @@ inline void store_words(void* address, const unsigned* words) {
 
 //: shuffle_word
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return __shfl_xor_sync(~0U, word, lane_mask); }
+
+//: warp_or
+inline unsigned warp_or(unsigned word) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("redux.sync.or.b32 %0, %0, 0xffffffff;" : "+r"(word));
+#else
+  for (int distance = 16; distance > 0; distance /= 2) word |= shuffle_word(word, distance);
+#endif
+  return word;
+}
 
 //: block_sync
 inline void block_sync() { __syncthreads(); }
@@ -121,25 +131,6 @@ inline void wait_for_bytes(void* counter, int phase) {
                  : "r"(shared_address(counter)), "r"(phase)
                  : "memory");
   }
-}
-
-//: grid_sync
-// A cooperative launch gets a counter from the driver, which names it in two environment registers. The blocks'
-// arrivals add up to 2^31, so the last one flips the top bit and leaves the rest ready for the next barrier.
-inline void grid_sync() {
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    unsigned high, low, before, now;
-    asm("mov.u32 %0, %%envreg1;" : "=r"(high));
-    asm("mov.u32 %0, %%envreg2;" : "=r"(low));
-    const uint64 counter = (uint64(high) << 32 | low) + 4;
-    const unsigned share = blockIdx.x + blockIdx.y == 0 ? (1U << 31) - (gridDim.x * gridDim.y - 1) : 1;
-    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
-    do {
-      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    } while ((before ^ now) >> 31 == 0);
-  }
-  __syncthreads();
 }
 
 //: half_to_float

@@ -49,6 +49,12 @@ inline void block_publish(const T (&totals)[N], T* partials) {
 }
 
 //: block_collect
+// Combines what Count members have each collected. The other members in the warp hold copies of those.
+template <class Team, int Count, class T, class Combine>
+inline T among_sharers(T own, Combine combine) {
+  return butterfly<Team::kStride, Count>(own, combine);
+}
+
 // The members in each warp share out the partials.
 template <class Team, class T, int N, class Combine>
 inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
@@ -59,7 +65,7 @@ inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
     T total = own[0];
 #pragma unroll
     for (int warp = kSharers; warp < Team::kWarps; warp += kSharers) total = combine(total, own[warp * Team::kCount]);
-    totals[i] = butterfly<Team::kStride, kSharers>(total, combine);
+    totals[i] = among_sharers<Team, kSharers>(total, combine);
   }
 }
 
@@ -127,39 +133,39 @@ inline void open_mailbox(int* start) {
 //: grid_slot
 // Ordered so that neighbouring threads collect neighbouring totals.
 template <class Team, int N>
-inline unsigned grid_slot(unsigned part, int i) {
+inline unsigned grid_slot(unsigned part, unsigned parts, int i) {
   const unsigned total = (blockIdx.x * N + i) * Team::kCount;
-  return Team::kStride == 1 ? (total + Team::number()) * gridDim.y + part
-                            : total * gridDim.y + part * Team::kCount + Team::number();
+  return Team::kStride == 1 ? (total + Team::number()) * parts + part
+                            : total * parts + part * Team::kCount + Team::number();
 }
 
 //: grid_publish
 template <class Team, class T, int N>
-inline void grid_publish(const T (&totals)[N], T* partials) {
+inline void grid_publish(const T (&totals)[N], T* partials, unsigned parts) {
   if (Team::member() != 0) return;
 #pragma unroll
-  for (int i = 0; i < N; ++i) partials[grid_slot<Team, N>(blockIdx.y, i)] = totals[i];
+  for (int i = 0; i < N; ++i) partials[grid_slot<Team, N>(blockIdx.y, parts, i)] = totals[i];
 }
 
 //: grid_collect
-// Adds this member's share of the blocks' totals to its own.
+// Adds this member's share of the blocks' totals, which an earlier launch has left, to its own.
 template <class Team, class T, int N, class Combine>
-inline void grid_collect(T (&totals)[N], const T* partials, Combine combine) {
+inline void grid_collect(T (&totals)[N], const T* partials, unsigned parts, Combine combine) {
   // Several loads at a time, since each is a trip to L2.
   constexpr int kBatch = N == 1 && Team::kSize <= 32 ? 6 : 1;
 #pragma unroll 1
-  for (unsigned first = Team::member(); first < gridDim.y; first += kBatch * Team::kSize) {
+  for (unsigned first = Team::member(); first < parts; first += kBatch * Team::kSize) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       T theirs[kBatch];
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
         const unsigned part = first + k * Team::kSize;
-        theirs[k] = partials[grid_slot<Team, N>(part < gridDim.y ? part : first, i)];
+        theirs[k] = partials[grid_slot<Team, N>(part < parts ? part : first, parts, i)];
       }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
-        if (first + k * Team::kSize < gridDim.y) totals[i] = combine(totals[i], theirs[k]);
+        if (first + k * Team::kSize < parts) totals[i] = combine(totals[i], theirs[k]);
       }
     }
   }

@@ -18,7 +18,6 @@ struct EmulatedThread {
   void (*block_sync)();
   void (*cluster_arrive)();
   void (*cluster_wait)();
-  void (*grid_sync)();
   char* (*peer_shared)(int rank);
   /// A sleeper runs again only after another thread has woken them all.
   void (*sleep)();

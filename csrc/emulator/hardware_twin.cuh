@@ -123,13 +123,16 @@ inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) {
   return unsigned((1ULL * high << 32 | low) >> bits % 32);
 }
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
-inline void wait_for_previous_kernel() {}
+inline void wait_for_previous_kernel(bool = true) {}
 inline char* shared_base() { return emulated->shared; }
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return emulated->shuffle(word, lane_mask); }
+inline unsigned warp_or(unsigned word) {
+  for (int distance = 16; distance > 0; distance /= 2) word |= shuffle_word(word, distance);
+  return word;
+}
 inline void block_sync() { emulated->block_sync(); }
 inline void cluster_announce_start() { emulated->cluster_arrive(); }
 inline void cluster_wait() { emulated->cluster_wait(); }
-inline void grid_sync() { emulated->grid_sync(); }
 
 // A copy spoils its place at once, and lands only when it is waited for.
 class CopyQueue {

@@ -171,11 +171,6 @@ class Gang {
     return everyone_;
   }
 
-  Barrier& grid() {
-    if (!shape_.is_cooperative) fail_launch("it has a grid barrier, but its launch is not cooperative");
-    return everyone_;
-  }
-
   char* peer_shared(int rank) {
     if (cluster().round == rounds_before_start_)
       fail_launch("it touches the shared memory of a block that may not have started");
@@ -210,7 +205,6 @@ EmulatedThread Gang::view{
     .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
     .cluster_arrive = [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
     .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
-    .grid_sync = [] { running->sync(running->grid()); },
     .peer_shared = [](int rank) { return running->peer_shared(rank); },
     .sleep = [] { running->wait(running->sleepers_, running->sleepers_.round); },
     .wake_sleepers = [] { running->arrive(running->sleepers_); },
@@ -224,7 +218,7 @@ void run_grid(EmulatedKernel kernel, const kir::LaunchShape& shape, int64_t shar
   static std::mutex one_launch_at_a_time;
   const std::scoped_lock lock(one_launch_at_a_time);
   const int64_t blocks = product(shape.grid);
-  const int64_t together = shape.is_cooperative ? blocks : shape.cluster;
+  const int64_t together = shape.cluster;
   std::mt19937_64 random(seed);
   std::vector<int64_t> gangs(blocks / together);
   std::iota(gangs.begin(), gangs.end(), 0);

@@ -9,7 +9,7 @@ namespace nvfuser::emulator {
 constexpr unsigned char kPoison = 0xff;
 
 /// Runs a launch with each thread as a fiber, in an order that `seed` shuffles, so that a missing barrier
-/// shows. The blocks of a cluster or of a cooperative grid are alive together; others take turns.
+/// shows. The blocks of a cluster are alive together; others take turns.
 void run_grid(EmulatedKernel kernel, const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters,
               uint64_t seed);
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +31,11 @@ constexpr size_t hash_combine(size_t seed, size_t value) {
 inline size_t hash_range(size_t seed, const auto& numbers) {
   for (const auto number : numbers) seed = hash_combine(seed, static_cast<size_t>(number) + 1);
   return seed;
+}
+
+inline std::optional<int64_t> as_whole(double number) {
+  return number == std::trunc(number) && std::abs(number) < 0x1p63 ? std::optional(static_cast<int64_t>(number))
+                                                                   : std::nullopt;
 }
 
 }  // namespace nvfuser

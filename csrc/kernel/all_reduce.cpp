@@ -32,29 +32,29 @@ BufferId typed_like(Builder& builder, BufferId id, const Accumulator& accumulato
   return id;
 }
 
+/// A buffer like the accumulator's, in which each of the block's teams has this many places for each total.
+BufferId meeting_place(Builder& builder, const Team& team, const Accumulator& accumulator, int64_t places,
+                       Space space) {
+  const Buffer own = builder.buffer(accumulator.buffer);
+  const int64_t elements = places * own.elements * team.block_threads / team.size;
+  return typed_like(builder, builder.scratch("partials", own.dtype, elements, space), accumulator);
+}
+
 /// All publish before any collects, so that they share one barrier.
-void exchange(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, Space reach,
-              int64_t copies) {
-  const std::string level = reach == Space::Block ? "block" : "grid";
+void exchange_in_block(Builder& builder, const Team& team, std::span<const Accumulator> accumulators) {
   const Index turn = team.round % 2;
+  const int64_t turns = turn.range().max + 1;
   std::vector<Value> meeting_places;
   for (const Accumulator& accumulator : accumulators) {
-    const Buffer own = builder.buffer(accumulator.buffer);
-    const int64_t elements = copies * own.elements * team.block_threads / team.size;
-    const BufferId place = typed_like(
-        builder, builder.scratch("partials", own.dtype, elements * (turn.range().max + 1), reach), accumulator);
+    const BufferId place = meeting_place(builder, team, accumulator, warps_in(team) * turns, Space::Block);
+    const Index first = turn * (builder.buffer(place).elements / turns);
     builder.buffer(place).is_alternating = !turn.is_constant();
-    meeting_places.push_back(builder.whole(place, false, turn * elements));
-    run(builder, level + "_publish", geometry(team),
-        {builder.whole(accumulator.buffer, false), builder.whole(place, true, turn * elements)});
-  }
-  if (reach == Space::Grid && team.is_finished) {
-    builder.add(Barrier{reach});
-    builder.guard(*team.is_finished, [&] { builder.add(Evaluate{call("return", DataType::Null, {})}); });
+    meeting_places.push_back(builder.whole(place, false, first));
+    run(builder, "block_publish", geometry(team),
+        {builder.whole(accumulator.buffer, false), builder.whole(place, true, first)});
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
-    if (reach == Space::Grid) builder.fill(accumulator.buffer, accumulator.identity);
-    run(builder, level + "_collect", geometry(team),
+    run(builder, "block_collect", geometry(team),
         {builder.whole(accumulator.buffer, true), meeting_places[i++], combining(accumulator)});
   }
 }
@@ -87,56 +87,89 @@ void reduce_in_block(Builder& builder, const Team& team, std::span<const Accumul
       run(builder, "warp_reduce", geometry(team), {builder.whole(accumulator.buffer, true), combining(accumulator)});
     }
   }
-  if (warps_in(team) > 1) exchange(builder, team, accumulators, Space::Block, warps_in(team));
+  if (warps_in(team) > 1) exchange_in_block(builder, team, accumulators);
 }
 
-/// See device/regroup.cuh.
-void reduce_regrouped(Builder& builder, const Team& team, std::span<const Accumulator> accumulators, int64_t count) {
-  const int64_t teams = count * team.block_threads / team.size;
-  const int64_t pitch = team.size / std::min(count, team.size / warps_in(team)) + 1;
-  const std::string with_count = fmt::format("{}, {}", geometry(team), count);
-  const auto shared = [&](const char* stem, const Accumulator& accumulator, int64_t elements) {
-    return typed_like(builder, builder.scratch(stem, builder.buffer(accumulator.buffer).dtype, elements, Space::Block),
-                      accumulator);
-  };
-  std::vector<BufferId> places;
-  for (const Accumulator& accumulator : accumulators) {
-    places.push_back(shared("partials", accumulator, teams * pitch));
-    run(builder, "regroup_publish", geometry(team),
-        {builder.whole(accumulator.buffer, true), builder.whole(places.back(), true), combining(accumulator)});
+/// The team and the totals that are combined: those given, or where each thread has many totals, a smaller team for
+/// each of them. See device/regroup.cuh.
+class Grouping {
+ public:
+  Grouping(Builder& builder, const Team& given_team, std::span<const Accumulator> given)
+      : team(given_team),
+        totals(given.begin(), given.end()),
+        builder_(builder),
+        given_team_(given_team),
+        given_(given),
+        count_(builder.buffer(given[0].buffer).elements) {
+    if (!regroups()) return;
+    team.stride = 1;
+    team.size /= count_;
+    for (Accumulator& single : totals)
+      single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
   }
-  std::vector<Accumulator> singles(accumulators.begin(), accumulators.end());
-  for (size_t i = 0; Accumulator& single : singles) {
-    single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
-    run(builder, "regroup_collect", with_count,
-        {builder.whole(single.buffer, true), builder.whole(places[i++], false), combining(single)});
+
+  /// Moves what has been accumulated into `totals`.
+  void enter() {
+    if (!regroups()) return;
+    const int64_t pitch = given_team_.size / std::min(count_, given_team_.size / warps_in(given_team_)) + 1;
+    std::vector<BufferId> places;
+    for (const Accumulator& accumulator : given_) {
+      places.push_back(meeting_place(builder_, given_team_, accumulator, pitch, Space::Block));
+      run(builder_, "regroup_publish", geometry(given_team_),
+          {builder_.whole(accumulator.buffer, true), builder_.whole(places.back(), true), combining(accumulator)});
+    }
+    for (size_t i = 0; const Accumulator& single : totals) {
+      run(builder_, "regroup_collect", with_count(),
+          {builder_.whole(single.buffer, true), builder_.whole(places[i++], false), combining(single)});
+    }
   }
-  Team smaller = team;
-  smaller.stride = 1;
-  smaller.size /= count;
-  all_reduce(builder, smaller, singles);
-  for (size_t i = 0; const Accumulator& single : singles) {
-    places[i] = shared("results", single, teams);
-    run(builder, "ungroup_publish", with_count,
-        {builder.whole(single.buffer, false), builder.whole(places[i++], true)});
+
+  /// Gives `totals` back to every member of the given team.
+  void leave() {
+    if (!regroups()) return;
+    std::vector<BufferId> places;
+    for (const Accumulator& single : totals) {
+      places.push_back(meeting_place(builder_, team, single, 1, Space::Block));
+      run(builder_, "ungroup_publish", with_count(),
+          {builder_.whole(single.buffer, false), builder_.whole(places.back(), true)});
+    }
+    for (size_t i = 0; const Accumulator& accumulator : given_) {
+      run(builder_, "ungroup_collect", geometry(given_team_),
+          {builder_.whole(accumulator.buffer, true), builder_.whole(places[i++], false)});
+    }
   }
-  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
-    run(builder, "ungroup_collect", geometry(team),
-        {builder.whole(accumulator.buffer, true), builder.whole(places[i++], false)});
+
+  Team team;
+  std::vector<Accumulator> totals;
+
+ private:
+  bool regroups() const {
+    // Regrouping costs another barrier, which many totals in many warps repay.
+    constexpr int64_t kManyPartials = 32;
+    return count_ > 2 && count_ <= given_team_.size && count_ == floor_pow2(count_) &&
+           (given_team_.reach != Space::Block || count_ * warps_in(given_team_) >= kManyPartials);
   }
-}
+
+  std::string with_count() const { return fmt::format("{}, {}", geometry(given_team_), count_); }
+
+  Builder& builder_;
+  const Team& given_team_;
+  std::span<const Accumulator> given_;
+  int64_t count_;
+};
 
 }  // namespace
 
 Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
+  if (combiner.name == "mean") return declare_record(builder, "Average", 3, dtype, elements);
   Accumulator total{builder.local("total", dtype, elements), combiner.cuda_for(kindOf(dtype)),
                     constant(identity_of(combiner, dtype), dtype)};
   builder.fill(total.buffer, total.identity);
   return total;
 }
 
-Accumulator declare_record(Builder& builder, const char* record, int64_t fields, DataType dtype, int64_t elements) {
-  const std::string type = fmt::format("{}<{}>", record, typeInfo(dtype).cuda_name);
+Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype,
+                           int64_t elements) {
   Accumulator state{builder.local("state", dtype, elements), "{0}.merged({1})", call(type + "::empty()", dtype, {})};
   builder.buffer(state.buffer).record = type;
   builder.buffer(state.buffer).fields = fields;
@@ -152,19 +185,39 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
 
 void all_reduce(Builder& builder, const Team& team, std::span<const Accumulator> accumulators) {
   if (accumulators.empty()) return;
-  // Regrouping costs another barrier, which many totals in many warps repay.
-  constexpr int64_t kManyPartials = 32;
-  const int64_t count = builder.buffer(accumulators[0].buffer).elements;
-  if (count > 2 && count <= team.size && count == floor_pow2(count) &&
-      (team.reach != Space::Block || count * warps_in(team) >= kManyPartials))
-    return reduce_regrouped(builder, team, accumulators, count);
-  reduce_in_block(builder, team, accumulators);
-  if (team.reach == Space::Cluster) exchange_in_cluster(builder, team, accumulators);
-  if (team.reach == Space::Grid) {
-    // Members share out the blocks' partials, which leaves one more block reduction to do.
-    exchange(builder, team, accumulators, Space::Grid, team.blocks);
-    reduce_in_block(builder, team, accumulators);
+  Grouping grouping(builder, team, accumulators);
+  grouping.enter();
+  reduce_in_block(builder, grouping.team, grouping.totals);
+  if (team.reach == Space::Cluster) exchange_in_cluster(builder, grouping.team, grouping.totals);
+  grouping.leave();
+}
+
+void reduce_across_launches(Builder& builder, const Team& team, std::span<const Accumulator> accumulators,
+                            const Condition& is_own_launch, const std::function<void()>& accumulate,
+                            const std::function<void()>& meanwhile) {
+  Grouping grouping(builder, team, accumulators);
+  const Value parts = index_value(Number::dynamic(team.parts));
+  std::vector<BufferId> places;
+  builder.guard(is_own_launch, [&] {
+    accumulate();
+    grouping.enter();
+    reduce_in_block(builder, grouping.team, grouping.totals);
+    for (const Accumulator& total : grouping.totals) {
+      places.push_back(meeting_place(builder, grouping.team, total, team.blocks, Space::Grid));
+      run(builder, "grid_publish", geometry(grouping.team),
+          {builder.whole(total.buffer, false), builder.whole(places.back(), true), parts});
+    }
+    builder.add(Evaluate{call("return", DataType::Null, {})});
+  });
+  meanwhile();
+  for (size_t i = 0; const Accumulator& total : grouping.totals) {
+    builder.fill(total.buffer, total.identity);
+    run(builder, "grid_collect", geometry(grouping.team),
+        {builder.whole(total.buffer, true), builder.whole(places[i++], false), parts, combining(total)});
   }
+  // Members share out the blocks' totals, which leaves one more block reduction to do.
+  reduce_in_block(builder, grouping.team, grouping.totals);
+  grouping.leave();
 }
 
 void scan_tile(Builder& builder, const Team& team, BufferId values, int64_t lanes, const Accumulator& carried) {

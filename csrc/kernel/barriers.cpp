@@ -14,8 +14,13 @@ class BarrierPlacer {
     Block result;
     result.reserve(block.size());
     for (Statement& statement : block) {
-      if (const Barrier* barrier = statement.as<Barrier>()) {
-        pass(barrier->reach);
+      if (statement.as<Barrier>()) {
+        pending_.clear();
+      } else if (If* branch = statement.as<If>(); branch && chooses_launch(*branch)) {
+        // A whole launch takes it, and ends in it if it meets there, so what follows needs nothing of it.
+        const auto before = pending_;
+        branch->body = rewrite(std::move(branch->body));
+        pending_ = before;
       } else if (Loop* loop = statement.as<Loop>(); loop && exchanges_within(statement)) {
         const auto if_skipped = pending_;
         // The second time round finds what one trip needs of the trip before.
@@ -30,13 +35,9 @@ class BarrierPlacer {
   }
 
  private:
-  void pass(Space reach) {
-    std::erase_if(pending_, [&](const auto& entry) { return buffers_[entry.first].reach() <= reach; });
-  }
+  static bool chooses_launch(const If& branch) { return branch.condition.mentions(kLaunchSymbol); }
 
-  bool is_meeting_place(BufferId id) const {
-    return buffers_[id].reach() == Space::Block || buffers_[id].reach() == Space::Grid;
-  }
+  bool is_meeting_place(BufferId id) const { return buffers_[id].reach() == Space::Block; }
 
   /// Otherwise the trips of a loop need nothing of each other, and one barrier ahead of it serves them all.
   bool exchanges_within(const Statement& loop) const {
@@ -53,22 +54,20 @@ class BarrierPlacer {
     for_each_access(statement, [&](BufferId buffer, bool is_write) {
       if (is_meeting_place(buffer)) uses[buffer] |= is_write;
     });
-    Space reach = Space::Local;
+    bool must_wait = false;
     for (const auto& [buffer, is_write] : uses) {
       const auto earlier = pending_.find(buffer);
-      const bool must_wait =
-          earlier != pending_.end() && (earlier->second || (is_write && !buffers_[buffer].is_alternating));
-      if (must_wait) reach = std::max(reach, buffers_[buffer].reach());
+      must_wait |= earlier != pending_.end() && (earlier->second || (is_write && !buffers_[buffer].is_alternating));
     }
-    if (reach != Space::Local) {
-      before.push_back({Barrier{reach}});
-      pass(reach);
+    if (must_wait) {
+      before.push_back({Barrier{}});
+      pending_.clear();
     }
     for (const auto& [buffer, is_write] : uses) pending_[buffer] |= is_write;
   }
 
   const std::vector<Buffer>& buffers_;
-  /// The buffers used since the last barrier that covers them, and whether they were written.
+  /// The buffers used since the last barrier, and whether they were written.
   std::map<BufferId, bool> pending_;
 };
 

@@ -99,8 +99,10 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.name = std::move(name);
   kernel_.launch = launch;
   kernel_.body = std::move(open_.front());
-  if (launch.starts_early)
-    kernel_.body.insert(kernel_.body.begin(), {Evaluate{call("wait_for_previous_kernel()", DataType::Null, {})}});
+  // A whole grid that is launched early lands wherever there is room first, which loads the SMs unevenly.
+  const bool admits_next = launch.launches - (launch.ends_in_one_part ? 1 : 0) == 1;
+  const char* wait = admits_next ? "wait_for_previous_kernel()" : "wait_for_previous_kernel(false)";
+  if (launch.starts_early) kernel_.body.insert(kernel_.body.begin(), {Evaluate{call(wait, DataType::Null, {})}});
   return std::move(kernel_);
 }
 

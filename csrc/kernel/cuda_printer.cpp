@@ -82,6 +82,8 @@ class Printer {
   /// Nothing if an index does not fit in 32 bits, and must.
   std::optional<PrintedKernel> print(int64_t maxrregcount) && {
     for (const Buffer& buffer : kernel_.buffers) place(buffer);
+    if (kernel_.launch.launches > 1)
+      add_parameter(fmt::format("const int {}", kLaunchSymbol), {Parameter::Kind::Launch});
     print_block(kernel_.body);
     if (overflows_ && !has_wide_indices_) return std::nullopt;
     const LaunchShape& launch = kernel_.launch;
@@ -252,7 +254,7 @@ class Printer {
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
-  void print(const Barrier& barrier) { line(barrier.reach == Space::Block ? "block_sync();" : "grid_sync();"); }
+  void print(Barrier /*barrier*/) { line("block_sync();"); }
 
   void print(const Loop& loop) {
     check_fits(loop.end.value + loop.step.value);

@@ -21,6 +21,7 @@ struct Parameter {
     Tensor,     // the address of node `source`
     Scalar,     // the call's argument number `source`, as `dtype`
     Workspace,  // an address `source` bytes into the kernel's workspace
+    Launch,     // which of the kernel's launches this is
   };
 
   Kind kind;

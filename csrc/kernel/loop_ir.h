@@ -10,7 +10,7 @@
 namespace nvfuser::kir {
 
 /// Where a buffer lives. Staged is shared memory in which each thread keeps to its own part. From Block on, threads
-/// meet in it, across that reach.
+/// meet in it, across that reach; in Grid, one launch reads what an earlier one wrote.
 enum class Space : uint8_t { Local, Tensor, Staged, Block, Cluster, Grid };
 
 using BufferId = int32_t;
@@ -113,9 +113,8 @@ struct Evaluate {
   Value call;
 };
 
-struct Barrier {
-  Space reach;
-};
+/// Among the threads of a block.
+struct Barrier {};
 
 enum class LoopKind : uint8_t { Serial, Unrolled, Vector };
 
@@ -150,12 +149,17 @@ struct Statement {
 /// Calls `visit(buffer, is_write)` for each use of a buffer in the statement and under it.
 void for_each_access(const Statement& statement, const std::function<void(BufferId, bool)>& visit);
 
+constexpr const char* kLaunchSymbol = "launch";
+
 struct LaunchShape {
   std::array<int64_t, 3> grid = {1, 1, 1};
   int64_t threads = 1;
   /// Blocks in a cluster, along the grid's y.
   int64_t cluster = 1;
-  bool is_cooperative = false;
+  /// How many times the kernel is launched, with the same arguments but for kLaunchSymbol, which counts from 0.
+  int64_t launches = 1;
+  /// The last launch only finishes reductions, so its grid's y is 1.
+  bool ends_in_one_part = false;
   /// It may start before the kernel ahead of it in the stream has finished.
   bool starts_early = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.

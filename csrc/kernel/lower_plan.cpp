@@ -17,6 +17,8 @@ struct Pass {
   /// For each of `sinks.accumulated` that is a reduction of the row, which come first.
   std::vector<ValueId> reductions;
   std::vector<std::pair<const OnlinePair*, Accumulator>> pairs;
+  /// Each with the ShiftedSums among `sinks.accumulated` that finds it.
+  std::vector<std::pair<const Moments*, BufferId>> moments;
   /// A scan's totals over earlier tiles.
   std::optional<Accumulator> carried;
 };
@@ -63,6 +65,11 @@ class PlanLowering {
     return declare_accumulator(builder_, *graph_[flow_[id].node].op, flow_[id].dtype, tile_.elements(span));
   }
 
+  Accumulator record_for(ValueId id, const char* record, int64_t fields) {
+    const std::string type = fmt::format("{}<{}>", record, typeInfo(flow_[id].dtype).cuda_name);
+    return declare_record(builder_, type, fields, flow_[id].dtype, tile_.elements(kPerRow));
+  }
+
   void for_each_row_slot(const std::function<void(const Index&)>& body) {
     builder_.loop("slot", tile_.elements(kPerRow), LoopKind::Unrolled, body);
   }
@@ -71,9 +78,14 @@ class PlanLowering {
   Fragment per_row(std::string_view stem, DataType dtype, const std::string& text,
                    const std::vector<BufferId>& sources) {
     const BufferId buffer = builder_.local(stem, dtype, tile_.elements(kPerRow));
+    assign(buffer, text, sources);
+    return {buffer, kPerRow};
+  }
+
+  void assign(BufferId buffer, const std::string& text, const std::vector<BufferId>& sources) {
+    const DataType dtype = builder_.buffer(buffer).dtype;
     for_each_row_slot(
         [&](const Index& slot) { builder_.add(Store{buffer, slot, call(text, dtype, at_slot(sources, slot))}); });
-    return {buffer, kPerRow};
   }
 
   std::vector<Value> at_slot(const std::vector<BufferId>& buffers, const Index& slot) const {
@@ -92,16 +104,19 @@ class PlanLowering {
   Pass begin_pass(int phase, bool is_last) {
     Pass pass;
     for (const OnlinePair& pair : work_.pairs) {
-      if (work_.variations[pair.first].phase != phase + 1) continue;
-      const char* record = pair.is_softmax ? "ExponentialSum" : "Moments";
-      pass.pairs.emplace_back(&pair, declare_record(builder_, record, pair.is_softmax ? 2 : 3, flow_[pair.first].dtype,
-                                                    tile_.elements(kPerRow)));
+      if (work_.variations[pair.maximum].phase == phase + 1)
+        pass.pairs.emplace_back(&pair, record_for(pair.maximum, "ExponentialSum", 2));
     }
     for (ValueId id = 0; id < flow_.size(); ++id) {
-      if (flow_[id].kind != FlowKind::Reduce || work_.variations[id].phase != phase + 1 || work_.is_paired(id))
+      if (flow_[id].kind != FlowKind::Reduce || work_.variations[id].phase != phase + 1 || work_.is_online(id))
         continue;
       pass.reductions.push_back(id);
       pass.sinks.accumulated.push_back({flow_[id].operands[0], accumulator_for(id, kPerRow)});
+    }
+    for (const Moments& moments : work_.moments) {
+      if (work_.variations[moments.of].phase != phase) continue;
+      pass.sinks.accumulated.push_back({moments.of, record_for(moments.of, "ShiftedSums", 7), kPerRow, true});
+      pass.moments.emplace_back(&moments, pass.sinks.accumulated.back().accumulator.buffer);
     }
     for (const auto& [id, total] : column_totals_) {
       if (work_.variations[id].phase == phase)
@@ -123,24 +138,26 @@ class PlanLowering {
     sweeper_.fragments[id] = scanned;
   }
 
-  /// Makes both reductions over the thread's own elements, the second about their own centre, and merges the result.
+  /// Makes both reductions over the thread's own elements, the sum about their own maximum, and merges the result.
   void fold_into(const Accumulator& state, const OnlinePair& pair) {
-    const DataType dtype = flow_[pair.first].dtype;
-    Sinks first{.accumulated = {{flow_[pair.first].operands[0], accumulator_for(pair.first, kPerRow)}}};
-    if (!pair.is_softmax) first.accumulated.push_back({-1, accumulator_for(pair.second, kPerRow)});
-    sweeper_.sweep(first, kPerElement);
-    std::vector<BufferId> fields;
-    for (const Sinks::Total& total : first.accumulated) fields.push_back(total.accumulator.buffer);
-
-    const Sinks second{.accumulated = {{pair.term, accumulator_for(pair.second, kPerRow)}}};
-    sweeper_.fragments[pair.centre] =
-        per_row("centre", dtype, pair.is_softmax ? "finite_peak({0})" : "mean_of({0}, {1})", fields);
-    sweeper_.sweep(second, kPerElement);
-    sweeper_.fragments.erase(pair.centre);
-    fields.push_back(second.accumulated[0].accumulator.buffer);
+    const DataType dtype = flow_[pair.maximum].dtype;
+    const Accumulator maximum = accumulator_for(pair.maximum, kPerRow);
+    sweeper_.sweep({.accumulated = {{flow_[pair.maximum].operands[0], maximum}}}, kPerElement);
+    const Accumulator sum = accumulator_for(pair.sum, kPerRow);
+    sweeper_.fragments[pair.maximum] = per_row("centre", dtype, "finite_peak({0})", {maximum.buffer});
+    sweeper_.sweep({.accumulated = {{pair.term, sum}}}, kPerElement);
+    sweeper_.fragments.erase(pair.maximum);
     for_each_row_slot([&](const Index& slot) {
-      accumulate(builder_, state, slot,
-                 call(pair.is_softmax ? "{{{0}, {1}}}" : "{{{0}, {1}, {2}}}", dtype, at_slot(fields, slot)));
+      accumulate(builder_, state, slot, call("{{{0}, {1}}}", dtype, at_slot({maximum.buffer, sum.buffer}, slot)));
+    });
+  }
+
+  /// Moves the sums' pivots to the means so far, after every few tiles.
+  void settle_moments(const Pass& pass) {
+    constexpr int64_t kElementsBetween = 32;
+    const int64_t tiles = ceil_pow2(ceil_div(kElementsBetween, plan_.columns.steps * plan_.columns.lanes));
+    builder_.guard(Condition::always_tested({tile_.trip().number % tiles, tiles - 1, false}), [&] {
+      for (const auto& entry : pass.moments) assign(entry.second, "{0}.settled()", {entry.second});
     });
   }
 
@@ -158,23 +175,20 @@ class PlanLowering {
                    builder_.load(sinks.accumulated[i].accumulator.buffer, slot));
       });
     }
+    if (!plan_.is_resident && !pass.moments.empty()) settle_moments(pass);
   }
 
-  /// `remaining` starts with this pass's targets.
-  void lower_pass(int phase, std::span<const std::vector<ValueId>> remaining) {
-    const bool is_last = remaining.size() == 1;
-    Pass pass = begin_pass(phase, is_last);
-    if (plan_.is_resident && pass.pairs.empty()) {
-      const auto is_held = [&](ValueId id) { return sweeper_.fragments.contains(id); };
-      for (const ValueId id : worth_keeping(graph_, work_, remaining, is_held)) {
-        pass.sinks.kept.emplace_back(id, Fragment{builder_.local("kept", flow_[id].dtype, tile_.elements(kPerElement),
-                                                                 tile_.has_partial_vectors()),
-                                                  kPerElement});
-      }
-    }
-    const std::vector<ValueId> loads = work_.element_loads(remaining[0]);
-    // Going back the way it came, a pass starts on what is still in the cache.
-    tile_.for_each_column_tile(phase % 2 == 1, [&] {
+  /// Going back the way it came, a pass starts on what is still in the cache.
+  static bool goes_backwards(int phase) { return phase % 2 == 1; }
+
+  void start_staging(int phase) {
+    tile_.at_first_column_tile(goes_backwards(phase), [&] { stager_->start(tile_.trip()); });
+  }
+
+  void sweep_row(const Pass& pass, int phase, std::span<const ValueId> targets) {
+    const std::vector<ValueId> loads = work_.element_loads(targets);
+    if (stager_ && phase == 0) start_staging(phase);
+    tile_.for_each_column_tile(goes_backwards(phase), [&] {
       const auto outside = sweeper_.fragments;
       if (stager_) stager_->take(tile_.trip(), phase == 0, sweeper_);
       for (const auto& [id, load] : work_.read_back) {
@@ -183,21 +197,74 @@ class PlanLowering {
       sweep_tile(pass);
       if (!plan_.is_resident) sweeper_.fragments = outside;
     });
-    sweeper_.fragments.insert(pass.sinks.kept.begin(), pass.sinks.kept.end());
+  }
+
+  /// `remaining` starts with this pass's targets.
+  void lower_pass(int phase, std::span<const std::vector<ValueId>> remaining) {
+    Pass pass = begin_pass(phase, remaining.size() == 1);
+    if (plan_.is_resident && pass.pairs.empty()) {
+      const auto is_held = [&](ValueId id) { return sweeper_.fragments.contains(id); };
+      for (const ValueId id : worth_keeping(graph_, work_, remaining, is_held)) {
+        pass.sinks.kept.emplace_back(id, Fragment{builder_.local("kept", flow_[id].dtype, tile_.elements(kPerElement),
+                                                                 tile_.has_partial_vectors()),
+                                                  kPerElement});
+      }
+    }
     std::vector<Accumulator> totals;
-    for (size_t i = 0; i < pass.reductions.size(); ++i) {
-      sweeper_.fragments[pass.reductions[i]] = {totals.emplace_back(pass.sinks.accumulated[i].accumulator).buffer,
-                                                kPerRow};
-    }
+    for (size_t i = 0; i < pass.reductions.size(); ++i) totals.push_back(pass.sinks.accumulated[i].accumulator);
     for (const auto& entry : pass.pairs) totals.push_back(entry.second);
-    Team team = tile_.row_team();
-    if (is_last) team.is_finished = Condition::at_least(tile_.part(), 1);
-    all_reduce(builder_, team, totals);
-    for (const auto& [pair, state] : pass.pairs) {
-      const DataType dtype = flow_[pair->first].dtype;
-      sweeper_.fragments[pair->first] = per_row("total", dtype, "{0}.first()", {state.buffer});
-      sweeper_.fragments[pair->second] = per_row("total", dtype, "{0}.second()", {state.buffer});
+    for (const auto& entry : pass.moments) totals.push_back(record_for(entry.first->of, "Moments", 3));
+    const std::span<const Accumulator> moments = std::span(totals).last(pass.moments.size());
+
+    const auto sweep = [&] {
+      sweep_row(pass, phase, remaining[0]);
+      for (size_t i = 0; i < moments.size(); ++i) assign(moments[i].buffer, "{0}.moments()", {pass.moments[i].second});
+    };
+    if (plan_.spread == Spread::Grid && !totals.empty()) {
+      // The next pass's first tiles are on their way while its launch combines the totals.
+      const auto start_next = [&] {
+        if (remaining.size() > 1 && stager_)
+          builder_.guard(remaining.size() > 2 ? tile_.is_launch(phase + 1) : Condition(),
+                         [&] { start_staging(phase + 1); });
+      };
+      reduce_across_launches(builder_, tile_.row_team(), totals, tile_.is_launch(phase), sweep, start_next);
+    } else {
+      sweep();
+      all_reduce(builder_, tile_.row_team(), totals);
     }
+    hold_results(pass, moments);
+  }
+
+  /// Lets later passes use what this one has reduced and kept.
+  void hold_results(const Pass& pass, std::span<const Accumulator> moments) {
+    sweeper_.fragments.insert(pass.sinks.kept.begin(), pass.sinks.kept.end());
+    for (size_t i = 0; const ValueId id : pass.reductions) {
+      const BufferId total = pass.sinks.accumulated[i++].accumulator.buffer;
+      sweeper_.fragments[id] = graph_[flow_[id].node].is_mean() ? mean_from(total) : Fragment{total, kPerRow};
+    }
+    const auto hold = [&](std::optional<ValueId> id, const char* member, const Accumulator& state) {
+      if (id) sweeper_.fragments[*id] = per_row("total", flow_[*id].dtype, member, {state.buffer});
+    };
+    for (const auto& [pair, state] : pass.pairs) {
+      hold(pair->maximum, "{0}.peak", state);
+      hold(pair->sum, "{0}.total()", state);
+    }
+    for (size_t i = 0; i < moments.size(); ++i) {
+      hold(pass.moments[i].first->mean, "{0}.mean", moments[i]);
+      hold(pass.moments[i].first->squares, "{0}.squares", moments[i]);
+    }
+  }
+
+  Fragment mean_from(BufferId average) {
+    const double divisor = static_cast<double>(work_.columns) * 0x1p-20;  // by Average::kScale
+    std::vector<Value> operands{{}, constant(divisor, DataType::Float), constant(1 / divisor, DataType::Float)};
+    operands[1].is_dynamic = operands[2].is_dynamic = true;
+    const BufferId mean = builder_.local("mean", DataType::Float, tile_.elements(kPerRow));
+    for_each_row_slot([&](const Index& slot) {
+      operands[0] = builder_.load(average, slot);
+      builder_.add(Store{mean, slot, call("{0}.mean({1}, {2})", DataType::Float, operands)});
+    });
+    return {mean, kPerRow};
   }
 
   void write_row_values() {

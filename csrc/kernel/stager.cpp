@@ -3,6 +3,11 @@
 #include "ir/require.h"
 
 namespace nvfuser::kir {
+namespace {
+
+Condition from(const Index& index, int64_t least) { return Condition::always_tested({index, least, false}); }
+
+}  // namespace
 
 Stager::Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging)
     : builder_(builder),
@@ -55,22 +60,26 @@ void Stager::request(const Trip& trip, const Index& ahead) {
   }
 }
 
+void Stager::request_ahead(const Trip& trip, const Index& distance) {
+  if (!trip.is_backwards) return request(trip, distance);
+  builder_.guard(from(trip.position - distance, 0), [&] { request(trip, distance * -1); });
+}
+
+void Stager::start(const Trip& trip) {
+  builder_.loop("ahead", staging_.ring - 1, LoopKind::Serial, [&](const Index& distance) {
+    request_ahead(trip, distance);
+    tell_queue("close_group()");
+  });
+}
+
 void Stager::take(const Trip& trip, bool is_first_pass, Sweeper& sweeper) {
   const int64_t ahead = staging_.ring - 1;
-  const auto from = [](const Index& index, int64_t least) { return Condition::always_tested({index, least, false}); };
-  if (is_first_pass) {
-    builder_.guard(Condition::always_tested({trip.number, 1}), [&] {
-      builder_.loop("ahead", ahead, LoopKind::Serial, [&](const Index& distance) {
-        request(trip, distance);
-        tell_queue("close_group()");
-      });
-    });
-  }
+  const bool starts_empty = is_first_pass || !staging_.outlasts_pass;
   // A later pass starts on the tiles that the one before left in the ring, and never lacks the parked ones.
-  const Condition is_missing = is_first_pass       ? Condition()
+  const Condition is_missing = starts_empty        ? Condition()
                                : trip.is_backwards ? from(trip.number, 1) & from(trip.position, staging_.parked + ahead)
                                                    : from(trip.position, staging_.parked + 1);
-  builder_.guard(is_missing, [&] { request(trip, trip.is_backwards ? -ahead : ahead); });
+  builder_.guard(is_missing, [&] { request_ahead(trip, ahead); });
   tell_queue("close_group()");
   tell_queue(fmt::format("wait_for_all_but<{}>()", ahead));
 

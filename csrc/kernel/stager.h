@@ -10,6 +10,8 @@ class Stager {
  public:
   Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging);
 
+  /// Ahead of a pass that finds nothing in shared memory: asks for its first tiles.
+  void start(const Trip& trip);
   /// At the top of a trip: asks for a later tile, waits for this one, and gives its operands to the sweeper.
   void take(const Trip& trip, bool is_first_pass, Sweeper& sweeper);
 
@@ -18,6 +20,7 @@ class Stager {
   Index stage_of(const Index& position);
   Index place(const Index& stage, const Point& point) const;
   void request(const Trip& trip, const Index& ahead);
+  void request_ahead(const Trip& trip, const Index& distance);
   void tell_queue(const std::string& member, std::vector<Value> operands = {});
 
   Builder& builder_;

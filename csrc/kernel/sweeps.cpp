@@ -119,7 +119,14 @@ void Sweeper::add_to(const Sinks::Total& total, Emitter& emitter, const Point& p
   const BufferId buffer = total.accumulator.buffer;
   const DataType dtype = builder_.buffer(buffer).dtype;
   const Index slot = tile_.slot(total.span, point);
-  if (total.value < 0) return accumulate(builder_, total.accumulator, slot, constant(1.0, dtype));
+  if (total.is_shifted) {
+    // A thread that has any element has this one, unless it has only the ends of a peeled row.
+    const Index position =
+        point.is_edge ? Index() : point.column_step + (tile_.plan().columns.lanes > 1 ? point.lane : 0);
+    return builder_.add(Store{buffer, slot,
+                              call("{0}.with({1}, {2} == 0)", dtype,
+                                   {builder_.load(buffer, slot), emitter.value(total.value), index_value(position)})});
+  }
   const Flow& term = flow_[total.value];
   if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded || fragments.contains(total.value))
     return accumulate(builder_, total.accumulator, slot, emitter.value(total.value));

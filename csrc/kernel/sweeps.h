@@ -14,10 +14,11 @@ struct Fragment {
 /// What a sweep does with the values that it computes.
 struct Sinks {
   struct Total {
-    /// -1 counts the points.
     ValueId value;
     Accumulator accumulator;
     Span span = kPerRow;
+    /// It is a ShiftedSums, which must know a thread's first element.
+    bool is_shifted = false;
   };
 
   std::vector<std::pair<ValueId, Fragment>> kept;

@@ -22,6 +22,7 @@ Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
   if (!is_flat()) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
     if (plan.parts > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.parts);
+    if (plan.spread == Spread::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches(work) - 1});
   } else if (plan.grid_order != GridOrder::Flat) {
     const std::array<int64_t, 3> grid = plan.pointwise_grid(work);
     const Index x = builder.let_builtin("tile_x", "blockIdx.x", grid[0]);
@@ -61,7 +62,8 @@ LaunchShape Tile::launch() const {
   return {.grid = is_flat() ? plan_.pointwise_grid(work_) : std::array<int64_t, 3>{row_blocks_, plan_.parts, 1},
           .threads = plan_.threads(),
           .cluster = plan_.spread == Spread::Cluster ? plan_.parts : 1,
-          .is_cooperative = plan_.spread == Spread::Grid,
+          .launches = plan_.launches(work_),
+          .ends_in_one_part = plan_.spread == Spread::Grid && plan_.launches(work_) > std::ssize(work_.passes()),
           .starts_early = plan_.starts_early,
           .blocks_per_sm = plan_.blocks_per_sm,
           .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
@@ -101,10 +103,18 @@ void Tile::for_each_row_tile(const std::function<void()>& body) {
 
 void Tile::for_each_column_tile(bool backwards, const std::function<void()>& body) {
   if (plan_.is_resident) return body();
+  for_column_tiles(Number::dynamic(plan_.column_trips(work_)), backwards, body);
+}
+
+void Tile::at_first_column_tile(bool backwards, const std::function<void()>& body) {
+  for_column_tiles(1, backwards, body);
+}
+
+void Tile::for_column_tiles(Number count, bool backwards, const std::function<void()>& body) {
   const int64_t tile = plan_.columns.tile();
   const Number stride = (plan_.spread == Spread::Grid ? Number::dynamic(plan_.parts) : plan_.parts) * tile;
   const int64_t trips = plan_.column_trips(work_);
-  builder_.strided_loop("trip", 0, Number::dynamic(trips), 1, [&](const Index& trip) {
+  builder_.strided_loop("trip", 0, count, 1, [&](const Index& trip) {
     trip_ = {trip, trip, stride, backwards};
     if (backwards) {
       builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(trips)) - trip - 1)});

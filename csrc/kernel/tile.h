@@ -50,6 +50,8 @@ class Tile {
   void for_each_row_tile(const std::function<void()>& body);
   /// Runs `body` for each stretch of the current rows' columns that this block takes.
   void for_each_column_tile(bool backwards, const std::function<void()>& body);
+  /// Runs `body` for only the first trip of that loop.
+  void at_first_column_tile(bool backwards, const std::function<void()>& body);
   void for_each_vector(Span span, const Visit& body);
   void for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body);
   /// Deals the whole tile out afresh, with neighbouring threads and `lanes` lanes going down the rows. `body` gets
@@ -86,6 +88,8 @@ class Tile {
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
   LaunchShape launch() const;
+  /// Whether this launch of the kernel makes that pass, given that it makes no earlier one.
+  Condition is_launch(int pass) const { return Condition::always_tested({launch_, pass + 1}); }
   /// Of the innermost loop over tiles.
   const Trip& trip() const { return trip_; }
   const Index& thread() const { return thread_; }
@@ -98,6 +102,7 @@ class Tile {
   /// How many single elements of a peeled row each thread may have.
   int64_t edge_steps() const;
   void for_each_edge(const Visit& body);
+  void for_column_tiles(Number count, bool backwards, const std::function<void()>& body);
   void enter_rows(const Index& origin);
   void enter_columns(const Index& origin);
   Index row_at(const Point& point) const;
@@ -111,6 +116,7 @@ class Tile {
   Index thread_;
   Index block_;
   Index part_;
+  Index launch_;
   Index row_thread_;
   Index column_thread_;
   Index row_origin_;

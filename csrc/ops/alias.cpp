@@ -21,9 +21,9 @@ IterDomain* expanded_axis(std::string_view op, size_t position, IterDomain* id, 
   return from ? axis_like(id) : IrBuilder::create<IterDomain>(size, to == 1 ? IterType::Broadcast : id->getIterType());
 }
 
-TensorView* expand_for(std::string_view op, TensorView* x, const std::vector<Val*>& sizes) {
+TensorView* expand_for(std::string_view op, TensorView* x, const std::vector<Val*>& given_sizes) {
   require_values(op, {x});
-  require_integers(op, "shape", sizes);
+  const std::vector<Val*> sizes = as_sizes(op, "shape", given_sizes);
   NVF_REQUIRE(std::ssize(sizes) >= x->rank(), "{}: expected at least {} sizes, but got {}", op, x->rank(),
               sizes.size());
   Domain axes = x->dims();
@@ -158,9 +158,9 @@ TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeez
   return define(OpKind::Squeeze, "squeeze", {x}, kept, x->dtype(), dropped);
 }
 
-TensorView* reshape(TensorView* x, const std::vector<Val*>& sizes) {
+TensorView* reshape(TensorView* x, const std::vector<Val*>& given_sizes) {
   require_values("reshape", {x});
-  require_integers("reshape", "new_shape", sizes);
+  const std::vector<Val*> sizes = as_sizes("reshape", "new_shape", given_sizes);
   const auto is_inferred = [](const Val* size) { return size->constantInt() == -1; };
   NVF_REQUIRE(std::ranges::count_if(sizes, is_inferred) <= 1, "reshape: at most one size may be -1");
   std::vector<Val*> extents;
@@ -220,7 +220,7 @@ TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_n
     if (!start) start = literal(0);
     if (!stop) stop = size(x, static_cast<int64_t>(axis));
     if (!step) step = literal(1);
-    require_integers("slice", "the bounds and strides", {start, stop, step});
+    for (Val** bound : {&start, &stop, &step}) *bound = as_sizes("slice", "the bounds and strides", {*bound})[0];
     NVF_REQUIRE(step->constantInt().value_or(1) > 0, "slice: expected a positive stride on axis {}, but got {}", axis,
                 step->toString());
     inputs[1 + axis] = start;
@@ -250,9 +250,9 @@ TensorView* slice(TensorView* x, const std::vector<int64_t>& starts, const std::
   return slice(x, ranges);
 }
 
-TensorView* pad(TensorView* x, const std::vector<Val*>& pad_widths, Val* value) {
+TensorView* pad(TensorView* x, const std::vector<Val*>& widths, Val* value) {
   require_values("pad", {x});
-  require_integers("pad", "pad_widths", pad_widths);
+  const std::vector<Val*> pad_widths = as_sizes("pad", "pad_widths", widths);
   NVF_REQUIRE(pad_widths.size() % 2 == 0 && std::ssize(pad_widths) <= 2 * x->rank(),
               "pad: expected pairs of widths for up to {} axes, but got {} widths", x->rank(), pad_widths.size());
   if (!value) value = IrBuilder::create<Val>(false);

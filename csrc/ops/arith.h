@@ -74,6 +74,10 @@ TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim =
 TensorView* scan(std::string_view name, TensorView* x, int64_t axis);
 inline TensorView* cumsum(TensorView* x, int64_t axis) { return scan("cumsum", x, axis); }
 
+/// The mean that a variance is taken about, of a floating or complex tensor. Unlike a sum over a count, it is exact
+/// where the elements are all equal, however large they are.
+TensorView* centre_of(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false);
+
 struct VarMeanResult {
   TensorView* var;
   TensorView* mean;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "index/arithmetic.h"
+#include "ops/arith.h"
+
 namespace nvfuser {
 
 IterDomain* axis_like(const IterDomain* id) { return IrBuilder::create<IterDomain>(id->extent(), id->getIterType()); }
@@ -57,6 +60,20 @@ void require_integers(std::string_view op, std::string_view argument, const std:
     NVF_REQUIRE(kindOf(value->dtype()) == TypeKind::Integer, "{}: {} must hold integers, but got the {} {}", op,
                 argument, value->dtype(), value->toString());
   }
+}
+
+std::vector<Val*> as_sizes(std::string_view op, std::string_view argument, std::vector<Val*> values) {
+  for (Val*& value : values) {
+    require_scalar(op, argument, value);
+    if (kindOf(value->dtype()) != TypeKind::Floating) continue;
+    if (!value->value()) {
+      value = castOp(DataType::Int, elementwise("whole_size", {value}));
+    } else if (const std::optional<int64_t> whole = as_whole(std::get<double>(*value->value()))) {
+      value = literal(*whole);
+    }
+  }
+  require_integers(op, argument, values);
+  return values;
 }
 
 std::vector<int64_t> require_distinct_axes(std::string_view op, std::vector<int64_t> axes, int64_t rank) {

@@ -26,6 +26,8 @@ TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, D
 void require_values(std::string_view op, const std::vector<Val*>& values);
 void require_scalar(std::string_view op, std::string_view argument, const Val* value);
 void require_integers(std::string_view op, std::string_view argument, const std::vector<Val*>& values);
+/// The values as integers. A floating one must be whole, which is checked at run time unless it is a constant.
+std::vector<Val*> as_sizes(std::string_view op, std::string_view argument, std::vector<Val*> values);
 /// Returns them wrapped and sorted.
 std::vector<int64_t> require_distinct_axes(std::string_view op, std::vector<int64_t> axes, int64_t rank);
 

@@ -23,7 +23,8 @@ Val* iota_parameter(std::string_view name, Val* value, DataType dtype) {
 
 }  // namespace
 
-TensorView* full(const std::vector<Val*>& sizes, Val* fill_value, DataType dtype) {
+TensorView* full(const std::vector<Val*>& given_sizes, Val* fill_value, DataType dtype) {
+  const std::vector<Val*> sizes = as_sizes("full", "the shape", given_sizes);
   require_scalar("full", "fill_value", fill_value);
   return define(OpKind::Full, "full", joined({maybeCastOp(dtype, fill_value)}, sizes), new_axes("full", sizes), dtype);
 }
@@ -44,6 +45,7 @@ TensorView* ones_like(TensorView* x) { return full_like(x, literal(1)); }
 TensorView* iota(Val* length, Val* start, Val* step, DataType dtype) {
   NVF_REQUIRE(kindOf(dtype) == TypeKind::Integer || kindOf(dtype) == TypeKind::Floating,
               "iota: expected an integer or floating dtype, but got {}", dtype);
+  length = as_sizes("iota", "the shape", {length})[0];
   Val* counted = define(OpKind::Iota, "iota", {length}, new_axes("iota", {length}), DataType::Int);
   Val* result = maybeCastOp(computeType(dtype), counted);
   if (step && step->constantInt() != 1) result = mul(result, iota_parameter("step", step, dtype));

@@ -16,6 +16,11 @@ constexpr ElementwiseOp kUserOps[] = {
 };
 
 constexpr ElementwiseOp kPassOps[] = {
+    // The division that ends a variance's mean, and the Reduce that `average_in_float` puts in its place.
+    {"sum_over_count", 2, Result::Promoted, "f", "{0} / {1}", "", "", "a / b"},
+    {"mean", 2, Result::Promoted, "f"},
+    // A floating scalar that serves as a size, and so must be whole.
+    {"whole_size", 1, Result::Promoted, "f", "{0}", "", "", "whole_size(a)"},
     {"fma", 3, Result::Promoted, "f", "fma({0}, {1}, {2})"},
     {"fma_minus", 3, Result::Promoted, "f", "fma({0}, {1}, -{2})"},
     {"minus_fma", 3, Result::Promoted, "f", "fma(-{0}, {1}, {2})"},

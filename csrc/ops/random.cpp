@@ -15,10 +15,11 @@ void require_floating(std::string_view op, DataType dtype) {
 }
 
 /// Standard values, in the type that `dtype` is computed in.
-TensorView* draw(std::string_view op, const std::vector<Val*>& sizes, DataType dtype, Val* seed, Val* offset) {
+TensorView* draw(std::string_view op, const std::vector<Val*>& given_sizes, DataType dtype, Val* seed, Val* offset) {
   require_floating(op, dtype);
   NVF_REQUIRE(!seed == !offset, "{}: expected both rng_seed and rng_offset, or neither", op);
   const std::string name = fmt::format("random_{}", op);
+  const std::vector<Val*> sizes = as_sizes(name, "the shape", given_sizes);
   const Domain axes = new_axes(name, sizes);
   const int64_t number = seed ? -1 : IrBuilder::activeFusion().nextRandomDraw();
   if (!seed) seed = offset = literal(0);

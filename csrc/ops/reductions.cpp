@@ -51,6 +51,22 @@ TensorView* extremum(std::string_view op, TensorView* x, const std::vector<int64
   return reduce(op, x, axes, keep_dim, x->dtype());
 }
 
+Val* element_count(TensorView* x, const std::vector<int64_t>& axes) {
+  Val* count = axes.empty() ? literal(1) : size(x, axes[0]);
+  for (size_t i = 1; i < axes.size(); ++i) count = mul(count, size(x, axes[i]));
+  return count;
+}
+
+/// Double has no wider type to be summed in, so a first estimate is corrected by the mean of what it leaves. Working
+/// on halves keeps the largest numbers from overflowing.
+TensorView* corrected_mean(TensorView* x, const std::vector<int64_t>& axes, Val* count) {
+  Val* half = IrBuilder::create<Val>(0.5, DataType::Double);
+  TensorView* halves = mul(x, half);
+  TensorView* estimate = sum(mul(halves, reciprocal(castOp(DataType::Double, count))), axes);
+  TensorView* correction = div(sum(sub(halves, restore_axes(estimate, axes)), axes), count);
+  return div(where(isfinite(estimate), add(estimate, correction), estimate), half);
+}
+
 // Two passes, because a sum of raw squares cancels badly.
 VarMeanResult moments(std::string_view op, TensorView* x, const std::vector<int64_t>& given_axes, int64_t correction,
                       bool keep_dim) {
@@ -58,12 +74,11 @@ VarMeanResult moments(std::string_view op, TensorView* x, const std::vector<int6
   NVF_REQUIRE(kindOf(x->dtype()) >= TypeKind::Floating, "{}: expected a floating or complex tensor, but got {}", op,
               x->dtype());
   NVF_REQUIRE(correction >= 0, "{}: correction must not be negative, but got {}", op, correction);
-  Val* count = axes.empty() ? literal(1) : size(x, axes[0]);
-  for (size_t i = 1; i < axes.size(); ++i) count = mul(count, size(x, axes[i]));
+  Val* count = element_count(x, axes);
   Val* freedom = correction == 0 ? count : maximum(sub(count, literal(correction)), literal(0));
 
   TensorView* wide = cast_to(computeType(x->dtype()), x);
-  TensorView* mean = div(sum(wide, axes), count);
+  TensorView* mean = centre_of(wide, axes);
   TensorView* deviation = sub(wide, restore_axes(mean, axes));
   if (kindOf(x->dtype()) == TypeKind::Complex) deviation = abs(deviation);
   TensorView* var = cast_to(realType(x->dtype()), div(sum(mul(deviation, deviation), axes), freedom));
@@ -98,6 +113,21 @@ TensorView* scan(std::string_view name, TensorView* x, int64_t axis) {
   Domain domain = axes_like(x->dims());
   if (const IterDomain* along = domain[axes[0]]; along->isExpanded()) domain[axes[0]] = axis_of_extent(along->extent());
   return cast_to(x->dtype(), define(OpKind::Scan, name, {operand}, domain, operand->dtype(), axes));
+}
+
+TensorView* centre_of(TensorView* x, const std::vector<int64_t>& given_axes, bool keep_dim) {
+  const std::vector<int64_t> axes = reduced_axes("var_mean", x, given_axes);
+  if (kindOf(x->dtype()) == TypeKind::Complex)
+    return complex(centre_of(real(x), axes, keep_dim), centre_of(imag(x), axes, keep_dim));
+  Val* count = element_count(x, axes);
+  TensorView* mean = nullptr;
+  if (x->dtype() == DataType::Double) {
+    mean = corrected_mean(x, axes, count);
+  } else {
+    TensorView* total = sum(x, axes, false, DataType::Double);
+    mean = cast_to(x->dtype(), elementwise("sum_over_count", {total, count})->as<TensorView>());
+  }
+  return keep_dim ? restore_axes(mean, axes) : mean;
 }
 
 VarMeanResult variance_mean(TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {

@@ -84,6 +84,13 @@ void check_arguments(const Fusion& fusion, std::span<const Argument> arguments) 
   }
 }
 
+void check_storage(size_t position, const Argument& tensor, int64_t stored) {
+  const Footprint span(tensor);
+  NVF_REQUIRE(span.end == span.begin || stored >= span.end - span.begin,
+              "input {}: sizes {} with strides {} need {} bytes, but its storage has been cut to {}", position,
+              tensor.sizes, tensor.strides, span.end - span.begin, std::max<int64_t>(stored, 0));
+}
+
 void check_range(size_t position, const PolymorphicValue& given, DataType dtype) {
   const auto* integer = std::get_if<int64_t>(&given);
   NVF_REQUIRE(!integer || kindOf(dtype) != TypeKind::Integer || convertValue(given, dtype) == given,

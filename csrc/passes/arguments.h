@@ -32,6 +32,9 @@ struct Argument {
 /// Refuses arguments that differ from what the fusion's inputs declare.
 void check_arguments(const Fusion& fusion, std::span<const Argument> arguments);
 
+/// Refuses a tensor whose storage has shrunk under it, to `stored` bytes from its first element on.
+void check_storage(size_t position, const Argument& tensor, int64_t stored);
+
 /// Refuses an integer argument that its declared type cannot hold. No signature vouches for that.
 void check_range(size_t position, const PolymorphicValue& given, DataType dtype);
 

@@ -27,6 +27,15 @@ void require_static_sizes(const Expr& expr, const Shape& shape) {
   }
 }
 
+/// An output that is a written input, or else a value that is written unchanged, is returned as that input.
+auto update_returned_as(const Fusion& fusion, const Val* output) {
+  const auto& updates = fusion.updates();
+  if (const auto own = std::ranges::find(updates, output, &Fusion::Update::input); own != updates.end()) return own;
+  return std::ranges::find_if(updates, [&](const Fusion::Update& update) {
+    return update.value == output && update.input->dtype() == output->dtype();
+  });
+}
+
 class Binder {
  public:
   BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
@@ -75,8 +84,8 @@ class Binder {
       if (fusion.getOutputAlias(value).hide_output) continue;
       const NodeId id = node(value);
       Output output{.shape = graph_[id].shape, .identity = identities.emplace(value, identities.size()).first->second};
-      const auto update = std::ranges::find(fusion.updates(), value, &Fusion::Update::value);
-      if (update != fusion.updates().end() && update->input->dtype() == value->dtype()) {
+      const auto update = update_returned_as(fusion, value);
+      if (update != fusion.updates().end()) {
         output.window = {.is_whole = true};
         output.argument = destinations[update - fusion.updates().begin()].argument;
       } else {
@@ -197,6 +206,11 @@ class Binder {
       if (known.kind != NodeKind::Constant || !known.shape.empty() || known.dtype == DataType::UInt64) return {};
       values.push_back(known.value);
       is_dynamic |= known.is_dynamic;
+    }
+    if (expr.opName() == "whole_size") {
+      NVF_REQUIRE(as_whole(std::get<double>(values[0])), "a size must be a whole number, but got {}",
+                  toString(values[0]));
+      return operands[0];
     }
     const auto compute = deciding_.contains(expr.output(0)) ? approximate_on_host : compute_on_host;
     const std::optional<PolymorphicValue> result = compute(expr.opName(), values, expr.output(0)->dtype());

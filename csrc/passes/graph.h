@@ -81,6 +81,8 @@ struct Node {
 
   int64_t elements() const { return product(shape); }
   int64_t bytes() const { return elements() * dataTypeSize(dtype); }
+  /// Whether it is a Reduce by `mean`. Partial means combine only with their counts, so no plain total holds one.
+  bool is_mean() const { return kind == NodeKind::Reduce && op->name == "mean"; }
   /// Whether this library call gets an operand from the host, so that no kernel has to store it.
   bool passes_by_value(size_t position, const Node& operand) const {
     return library->is_scalar[position] && operand.operands.empty();

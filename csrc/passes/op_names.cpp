@@ -9,6 +9,7 @@ namespace nvfuser {
 namespace {
 
 std::string reduction_by(std::string_view combiner) {
+  if (combiner == "mean") return "mean";
   return std::string(combiner == "add" ? "sum" : combiner == "mul" ? "prod" : combiner.substr(0, 3));
 }
 
@@ -16,6 +17,7 @@ std::string elementwise_name(std::string_view name) {
   for (const std::string_view variant : {kOutlined, std::string_view("hardware_")}) {
     if (name.starts_with(variant)) name.remove_prefix(variant.size());
   }
+  if (name == "sum_over_count") return "div";
   if (name == "set" || name == "segment_set") return "copy";
   if (name.starts_with("random_")) return name.starts_with("random_uniform") ? "uniform" : "normal";
   return std::string(name == "fma_minus" || name == "minus_fma" ? "fma" : name);

@@ -10,6 +10,10 @@ namespace nvfuser {
 /// views of ops that users expect a fresh tensor from.
 Graph return_views(Graph graph);
 
+/// A variance's mean is defined by a sum in Double. This makes it a Reduce by `mean`, which kernels compute in Float,
+/// and still exactly where the elements are equal. Leaves the sum for `simplify` to remove.
+Graph average_in_float(Graph graph);
+
 /// Shares equal nodes, drops casts and views that change nothing, and removes what no output needs.
 Graph simplify(Graph graph);
 Graph remove_dead_nodes(Graph graph);
@@ -20,8 +24,7 @@ Graph remove_dead_nodes(Graph graph);
 Graph contract_products(Graph graph);
 
 /// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,
-/// unless a comparison or a rounding to integers could magnify their error, or a logarithm or a division
-/// could show that they flush to 0.
+/// unless a comparison or a rounding to integers could magnify their error.
 Graph use_hardware_math(Graph graph);
 
 /// Gives each output a node of its own, and each node the strides that it would be stored with: dense,

@@ -180,16 +180,16 @@ class Splitter {
     const Node distance = graph_[square.operands[0]];
     if (name_of(distance) != "sub" || graph_[distance.operands[0]].shape != square.shape) return std::nullopt;
     const NodeId x = folded(distance.operands[0], fold);
-    const auto sums = first_steps_.find({x, reduction.op, outer});
-    if (sums == first_steps_.end() || !is_mean_of(sums->second, distance.operands[1], unfolded)) return std::nullopt;
+    const std::optional<NodeId> first = first_step_of_mean(distance.operands[1], unfolded);
+    if (!first || graph_[*first].operands[0] != x || graph_[*first].axes != outer) return std::nullopt;
 
-    const Shape shape = graph_[sums->second].shape;
+    const Shape shape = graph_[*first].shape;
     const int64_t rows = square.elements() / product(shape);
     const NodeId count = graph_.add({.kind = NodeKind::Constant,
                                      .dtype = square.dtype,
                                      .value = convertValue(static_cast<double>(rows), square.dtype),
                                      .is_dynamic = true});
-    const NodeId own = apply("div", sums->second, count);
+    const NodeId own = graph_[*first].is_mean() ? *first : apply("div", *first, count);
     const std::vector<Index> in_column = without_axes(coordinates_of(graph_[x].shape), outer);
     std::vector<Index> at_first_row = coordinates_of(shape);
     for (const int64_t axis : outer) at_first_row.insert(at_first_row.begin() + axis, 0);
@@ -203,21 +203,26 @@ class Splitter {
     return apply("add", squares, apply("mul", apply("mul", gap, gap), count));
   }
 
-  /// Whether `centre` scales the total of `sums`, and does not vary along the `outer` axes.
-  bool is_mean_of(NodeId sums, NodeId centre, const Shape& outer) const {
-    if (graph_[centre].shape.empty()) return false;
+  /// The first step of `centre`, if that is a mean or a scaled sum in two steps, and is constant along `outer`.
+  std::optional<NodeId> first_step_of_mean(NodeId centre, const Shape& outer) const {
+    if (graph_[centre].shape.empty()) return std::nullopt;
     std::vector<Index> coordinates = coordinates_of(graph_[centre].shape);
     for (; graph_[centre].maps.size() == 1; centre = graph_[centre].operands[0])
       coordinates = substitute(graph_[centre].maps[0].coordinates, at_coordinates(coordinates));
     for (const int64_t axis : outer) {
       if (std::ranges::any_of(coordinates, [&](const Index& each) { return each.mentions(coordinate_name(axis)); }))
-        return false;
+        return std::nullopt;
     }
-    const std::string_view op = name_of(graph_[centre]);
-    if (!op.ends_with("div") && op != "mul") return false;
-    NodeId total = graph_[centre].operands[0];
-    while (graph_[total].maps.size() == 1) total = graph_[total].operands[0];
-    return graph_[total].kind == NodeKind::Reduce && graph_[total].operands[0] == sums;
+    NodeId total = centre;
+    if (!graph_[centre].is_mean()) {
+      const std::string_view op = name_of(graph_[centre]);
+      if (!op.ends_with("div") && op != "mul") return std::nullopt;
+      total = graph_[centre].operands[0];
+      while (graph_[total].maps.size() == 1) total = graph_[total].operands[0];
+      if (graph_[total].kind != NodeKind::Reduce || graph_[total].op->name != "add") return std::nullopt;
+    }
+    const NodeId first = graph_[total].operands[0];
+    return first_steps_.contains(first) ? std::optional(first) : std::nullopt;
   }
 
   NodeId laid_out(NodeId id, const Shape& like) {
@@ -242,12 +247,13 @@ class Splitter {
                                   .operands = {operand},
                                   .op = &combiner,
                                   .axes = axes});
-    return first_steps_[{operand, &combiner, axes}] = laid_out(id, without_axes(graph_[operand].strides, axes));
+    first_steps_.insert(id);
+    return laid_out(id, without_axes(graph_[operand].strides, axes));
   }
 
   Graph& graph_;
   std::map<std::tuple<NodeId, int64_t, int64_t>, NodeId> folds_;
-  std::map<std::tuple<NodeId, const ElementwiseOp*, Shape>, NodeId> first_steps_;
+  std::set<NodeId> first_steps_;
 };
 
 }  // namespace

@@ -74,6 +74,7 @@ bool split_column_sums(Graph& graph, const Partition& parts, const Target& targe
       if (graph[anchor.node].kind == NodeKind::Reduce) sums.push_back(anchor.node);
     }
     if (!partner || sums.empty() || leads_to(graph, sums, *partner)) continue;
+    if (std::ranges::any_of(sums, [&](NodeId id) { return graph[id].is_mean(); })) continue;
     const Workload work = flatten(graph, parts, segment);
     const int64_t count =
         work.columns_are_inner || work.passes().size() > 1 ? 0 : row_blocks_for(work.columns, work.rows, target, hints);

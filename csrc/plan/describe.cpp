@@ -19,13 +19,14 @@ std::string describe(const Workload& work, const Plan& plan) {
   if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
   text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
   if (plan.spread != Spread::Block) {
-    text += fmt::format(", each shared by {} blocks of {}", plan.parts,
-                        plan.spread == Spread::Cluster ? "a cluster" : "a cooperative grid");
+    text += fmt::format(
+        ", each shared by {} blocks of {}", plan.parts,
+        plan.spread == Spread::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches(work)));
   }
   if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
   if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
-  if (!work.pairs.empty()) text += "; chained reductions are paired online";
+  if (work.has_online_reductions()) text += "; chained reductions are paired online";
   if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
   if (plan.prefetches) text += ", and prefetch their next rows";
   return text;

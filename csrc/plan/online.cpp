@@ -9,19 +9,25 @@ class PairFinder {
  public:
   PairFinder(const Graph& graph, const Workload& work) : graph_(graph), work_(work), flow_(work.flow) {}
 
-  std::optional<OnlinePair> ending_in(ValueId second) const {
-    if (!is(second, FlowKind::Reduce, "add") || kindOf(flow_[second].dtype) != TypeKind::Floating) return std::nullopt;
-    const ValueId term = flow_[second].operands[0];
-    const bool is_softmax = is(term, FlowKind::Apply, "exp");
-    if (!is_softmax && !is_square(term)) return std::nullopt;
-    const ValueId distance = flow_[term].operands[0];
+  std::optional<OnlinePair> softmax_ending_in(ValueId sum) const {
+    if (!is_float_sum(sum)) return std::nullopt;
+    const ValueId term = flow_[sum].operands[0];
+    if (!is(term, FlowKind::Apply, "exp") || !is(flow_[term].operands[0], FlowKind::Apply, "sub")) return std::nullopt;
+    const std::vector<ValueId>& sides = flow_[flow_[term].operands[0]].operands;
+    if (!is(sides[1], FlowKind::Reduce, "maximum") || flow_[sides[1]].operands[0] != sides[0]) return std::nullopt;
+    return OnlinePair{sides[1], sum, term};
+  }
+
+  std::optional<Moments> moments_ending_in(ValueId squares) const {
+    if (!is_float_sum(squares) || !is_square(flow_[squares].operands[0])) return std::nullopt;
+    const ValueId distance = flow_[flow_[squares].operands[0]].operands[0];
     if (!is(distance, FlowKind::Apply, "sub")) return std::nullopt;
     const ValueId x = flow_[distance].operands[0];
     const ValueId centre = flow_[distance].operands[1];
-    const ValueId first = is_softmax ? centre : averaged(centre);
-    if (first < 0 || !is(first, FlowKind::Reduce, is_softmax ? "maximum" : "add") || flow_[first].operands[0] != x)
-      return std::nullopt;
-    return OnlinePair{is_softmax, first, second, centre, term};
+    if (is(centre, FlowKind::Reduce, "mean") && flow_[centre].operands[0] == x) return Moments{x, centre, squares};
+    const ValueId sum = averaged(centre);
+    if (sum < 0 || !is_float_sum(sum) || flow_[sum].operands[0] != x) return std::nullopt;
+    return Moments{x, std::nullopt, squares};
   }
 
  private:
@@ -29,6 +35,10 @@ class PairFinder {
     if (flow_[id].kind != kind || !graph_[flow_[id].node].op) return false;
     const std::string_view name = graph_[flow_[id].node].op->name;
     return name == op || (name.starts_with("hardware_") && name.substr(name.find('_') + 1) == op);
+  }
+
+  bool is_float_sum(ValueId id) const {
+    return is(id, FlowKind::Reduce, "add") && kindOf(flow_[id].dtype) == TypeKind::Floating;
   }
 
   std::optional<double> constant(ValueId id) const {
@@ -65,14 +75,23 @@ class PairFinder {
 }  // namespace
 
 bool pair_reductions(const Graph& graph, Workload& work) {
+  const PairFinder finder(graph, work);
+  bool has_paired = false;
   for (ValueId id = 0; id < work.flow.size(); ++id) {
-    const std::optional<OnlinePair> pair = PairFinder(graph, work).ending_in(id);
-    if (!pair || work.is_paired(pair->first) || work.is_paired(id)) continue;
-    work.pairs.push_back(*pair);
-    work.flow.values[id].operands = work.flow[pair->first].operands;
+    if (work.is_online(id)) continue;
+    if (const auto pair = finder.softmax_ending_in(id); pair && !work.is_online(pair->maximum)) {
+      work.pairs.push_back(*pair);
+      work.flow.values[id].operands = work.flow[pair->maximum].operands;
+      has_paired = true;
+    } else if (std::optional<Moments> found = finder.moments_ending_in(id)) {
+      if (found->mean && work.is_online(*found->mean)) found->mean.reset();
+      work.moments.push_back(*found);
+      work.flow.values[id].operands = {found->of};
+      has_paired = true;
+    }
   }
   work.variations = variations_of(work.flow);
-  return !work.pairs.empty();
+  return has_paired;
 }
 
 }  // namespace nvfuser

@@ -267,13 +267,13 @@ class Planner {
     const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
     const bool keeps = traffic_.kept_bytes() > 0;
     // Each lane has totals of its own, and an online pair's take six registers.
-    const int64_t resident_lanes = work_.pairs.empty() ? lanes : std::min<int64_t>(lanes, 4);
+    const int64_t resident_lanes = work_.has_online_reductions() ? std::min<int64_t>(lanes, 4) : lanes;
     const int64_t line = threads_in_line(resident_lanes);
     if (const auto plan = resident_across(resident_lanes, line)) return *plan;
     // Half lines cost less than a second trip to memory.
     if (const auto plan = keeps ? resident_across(resident_lanes, line / 2) : std::nullopt) return *plan;
     return streamed(tile_across(lanes, threads_in_line(lanes)),
-                    keeps || !work_.pairs.empty() ? kManyRegisters : kStreamingRegisters);
+                    keeps || work_.has_online_reductions() ? kManyRegisters : kStreamingRegisters);
   }
 
   int64_t most_steps_across(int64_t lanes) const {
@@ -357,13 +357,17 @@ class Planner {
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
   Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
-  plan.starts_early = target.has_early_starts() && plan.spread != Spread::Grid;
+  plan.starts_early = target.has_early_starts();
   plan.prefetches = work.row_blocks && leaves_memory_idle(graph, work, plan, target);
   return plan;
 }
 
 bool Plan::has_dear_passes(const Workload& work) const {
   return !is_resident || parts > 1 || (columns.threads > kMediumBlock && columns.steps > 1 && !work.writes_elements());
+}
+
+int64_t Plan::launches(const Workload& work) const {
+  return spread == Spread::Grid ? 1 + std::ranges::max(work.variations, {}, &Variation::phase).phase : 1;
 }
 
 std::array<int64_t, 3> Plan::pointwise_grid(const Workload& work) const {

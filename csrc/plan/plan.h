@@ -6,7 +6,7 @@
 
 namespace nvfuser {
 
-/// Blocks that wait for each other must all be resident, so their registers are capped.
+/// Blocks that share a row run as one wave, so their registers are capped.
 constexpr int64_t kStreamingRegisters = 64;
 constexpr int64_t kMostGridY = 65535;
 
@@ -24,7 +24,8 @@ struct Tiling {
   int64_t tile() const { return stride() * steps; }
 };
 
-/// Which blocks share a row.
+/// Which blocks share a row. Those of a grid never wait for each other, since other streams or a green context may keep
+/// some off the GPU: the kernel is launched again after each round of reductions.
 enum class Spread : uint8_t { Block, Cluster, Grid };
 
 /// For pointwise work in rows: whether the grid's x counts all the tiles, or leaves the rows or the columns to its y.
@@ -37,6 +38,8 @@ struct Staging {
   int64_t parked = 0;
   /// The others take turns in this many places.
   int64_t ring = 0;
+  /// Whether a pass finds what the one before it left there, as it does within one launch.
+  bool outlasts_pass = true;
 };
 
 struct Plan {
@@ -70,6 +73,8 @@ struct Plan {
   }
   /// Whether a pass reads memory again, waits for other blocks, or is all that a large block keeps its row for.
   bool has_dear_passes(const Workload& work) const;
+  /// How many times the kernel is launched.
+  int64_t launches(const Workload& work) const;
   std::array<int64_t, 3> pointwise_grid(const Workload& work) const;
 };
 
@@ -93,7 +98,7 @@ int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, cons
 /// How many blocks an SM holds if each thread has this many registers.
 int64_t blocks_with(int64_t registers, int64_t threads, const Target& target);
 
-/// How many blocks can share each row, if all must be on the GPU at once and each must have a tile.
+/// How many blocks can share each row, if they are to run as one wave and each is to have a tile.
 int64_t parts_with_room(const Workload& work, const Plan& plan, int64_t blocks_per_sm, const Target& target);
 
 /// The plan in words.

@@ -40,7 +40,9 @@ std::optional<Staging> plan_staging(const Graph& graph, const Workload& work, co
   if (plan.is_resident || !target.has_async_copies()) return std::nullopt;
   const int64_t lanes = plan.rows.lanes * plan.columns.lanes;
   const Traffic traffic(graph, work);
-  Staging staging;
+  Staging staging{.outlasts_pass = plan.spread != Spread::Grid};
+  // With nothing to park, more of the room goes to tiles that are on their way.
+  const int64_t in_flight = staging.outlasts_pass ? kBytesInFlightForEachSm : 2 * kBytesInFlightForEachSm;
   int64_t tile_bytes = 0;
   for (const ValueId id : repeated_loads(work)) {
     const int64_t bytes = dataTypeSize(work.flow[id].dtype) * lanes;
@@ -54,9 +56,9 @@ std::optional<Staging> plan_staging(const Graph& graph, const Workload& work, co
   const int64_t blocks_per_sm = std::max<int64_t>(plan.blocks_per_sm, 1);
   const int64_t room = std::min((shared_bytes_for_each(blocks_per_sm, target) - used_bytes) / tile_bytes,
                                 ceil_pow2(plan.column_trips(work)));
-  const int64_t ahead = std::min(ceil_div(kBytesInFlightForEachSm, tile_bytes * blocks_per_sm), kMostTilesAhead);
+  const int64_t ahead = std::min(ceil_div(in_flight, tile_bytes * blocks_per_sm), kMostTilesAhead);
   staging.ring = std::min(room, ahead + 1);
-  staging.parked = room - staging.ring;
+  staging.parked = staging.outlasts_pass ? room - staging.ring : 0;
   return staging.ring > 1 ? std::optional(staging) : std::nullopt;
 }
 

@@ -26,9 +26,10 @@ bool Workload::writes_elements() const {
   return std::ranges::any_of(flow.writes, [&](const Write& write) { return is_per_element(write); });
 }
 
-bool Workload::is_paired(ValueId reduction) const {
-  return std::ranges::any_of(
-      pairs, [&](const OnlinePair& pair) { return pair.first == reduction || pair.second == reduction; });
+bool Workload::is_online(ValueId reduction) const {
+  const auto in_pair = [&](const OnlinePair& pair) { return pair.maximum == reduction || pair.sum == reduction; };
+  const auto in_moments = [&](const Moments& each) { return each.mean == reduction || each.squares == reduction; };
+  return std::ranges::any_of(pairs, in_pair) || std::ranges::any_of(moments, in_moments);
 }
 
 std::vector<std::vector<ValueId>> Workload::passes() const {

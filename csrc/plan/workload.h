@@ -14,15 +14,21 @@ struct Variation {
   int phase = 0;
 };
 
-/// Two reductions in a chain that one pass can make: a maximum and a sum of exp(x - maximum), or a sum and a
-/// sum of (x - mean)^2. Each thread makes both about a centre of its own, and those results are merged.
+/// A maximum and a sum of exp(x - maximum), which one pass can make. Each thread makes both about a maximum of its
+/// own, and those results are merged.
 struct OnlinePair {
-  bool is_softmax;
-  ValueId first;
-  ValueId second;
-  /// The maximum or the mean, and what `second` sums.
-  ValueId centre;
+  ValueId maximum;
+  ValueId sum;
+  /// What `sum` adds up.
   ValueId term;
+};
+
+/// A mean and a sum of (x - mean)^2, which one pass can make by Welford's algorithm.
+struct Moments {
+  ValueId of;
+  /// Absent where the definition divides a sum by the length of the row. That sum stays a plain total.
+  std::optional<ValueId> mean;
+  ValueId squares;
 };
 
 /// A segment as a matrix. Its parallel axes are flattened into rows and its reduced axes into columns, each
@@ -47,6 +53,7 @@ struct Workload {
   std::optional<ValueId> scan;
   std::vector<ValueId> transposed;
   std::vector<OnlinePair> pairs;
+  std::vector<Moments> moments;
   /// Values that one pass writes, each with the Load by which later passes read it back.
   std::map<ValueId, ValueId> read_back;
   /// With Partial values, how many blocks must share out the rows; otherwise 0.
@@ -56,7 +63,9 @@ struct Workload {
     return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
   }
   bool writes_elements() const;
-  bool is_paired(ValueId reduction) const;
+  /// Whether a reduction is part of an online pair or of some moments, and so has no plain total.
+  bool is_online(ValueId reduction) const;
+  bool has_online_reductions() const { return !pairs.empty() || !moments.empty(); }
 
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
   std::vector<std::vector<ValueId>> passes() const;

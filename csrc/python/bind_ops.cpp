@@ -1,4 +1,5 @@
 #include "ops/all_ops.h"
+#include "ops/building.h"
 #include "ops/library.h"
 #include "ops/op_table.h"
 #include "python/bindings.h"
@@ -66,6 +67,7 @@ void bind_ops(py::module_& module) {
   ops.def("add_alpha", Ternary{&add_alpha}).def("sub_alpha", Ternary{&sub_alpha});
   ops.def("threshold", Ternary{&threshold});
   ops.def("sum", &sum).def("prod", &prod).def("max", &max).def("min", &min).def("var", &variance);
+  ops.def("centre_of", &centre_of).def("as_sizes", &as_sizes);
   ops.def("var_mean", [](TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
     const auto [var, mean] = variance_mean(x, axes, correction, keep_dim);
     return std::pair(var, mean);

@@ -34,7 +34,6 @@ py::object run(Executor& executor, py::handle inputs, std::optional<int> request
   const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
   if (is_on_cpu && !always_emulates && !is_emulating()) {
-    check_storages(arguments.values, torch);
     bind_arguments(executor.fusion(), arguments.values);
     return py::none();
   }
@@ -44,6 +43,12 @@ py::object run(Executor& executor, py::handle inputs, std::optional<int> request
     PyList_SET_ITEM(outputs.ptr(), i++, static_cast<PyObject*>(result.handle.release()));
   }
   return outputs;
+}
+
+/// The warm call. It also returns None, having done nothing, if autograd has to hear of the call.
+py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
+  return TorchBridge::instance().autograd_is_watching(inputs) ? py::none()
+                                                              : run(executor, inputs, requested, false, nullptr);
 }
 
 std::shared_ptr<Program> program_for(Executor& executor, py::handle inputs, std::optional<int> requested) {
@@ -71,7 +76,7 @@ Program compile_for(const Executor& executor, py::handle inputs, const Target& t
   const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
   check_arguments(executor.fusion(), arguments.values);
   Device absent(0, target);
-  return compile(executor.fusion(), arguments.values, executor.options(), absent, TorchBridge::instance());
+  return compile(executor.fusion(), arguments.values, executor.options(), absent, {}, TorchBridge::instance());
 }
 
 std::vector<std::vector<int64_t>> stored_tensors(const Executor& executor, py::handle inputs) {
@@ -148,8 +153,7 @@ void bind_runtime(py::module_& module) {
   bind_program(module);
   py::class_<Executor>(module, "Executor")
       .def(py::init<const Fusion&, const Options&>())
-      .def("execute", [](Executor& executor, py::handle inputs,
-                         std::optional<int> requested) { return run(executor, inputs, requested, false, nullptr); })
+      .def("execute", &execute)
       .def("run",
            [](Executor& executor, py::handle inputs, std::optional<int> requested, bool emulates, py::handle recorder) {
              return run(executor, inputs, requested, emulates, recorder.is_none() ? nullptr : observer_for(recorder));
@@ -163,6 +167,9 @@ void bind_runtime(py::module_& module) {
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("key_of_plain_arguments",
              [](const py::tuple& arguments) { return TorchBridge::instance().key_of_plain_arguments(arguments); });
+  module.def("autograd_is_watching",
+             [](py::handle inputs) { return TorchBridge::instance().autograd_is_watching(inputs); });
+  module.def("check_inputs", [](py::handle inputs) { TorchBridge::instance().read(inputs); });
   module.def("kernel_text", &kernel_text);
   module.def("sizes_of_tensors", &sizes_of_tensors);
   module.def("set_nvrtc_candidates", &set_nvrtc_candidates);

@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "ir/require.h"
+#include "passes/overlap.h"
 #include "runtime/program.h"
 
 namespace nvfuser::python {
@@ -22,6 +23,10 @@ bool holds(py::handle predicate, py::handle tensor) {
 }
 
 bool is_list(py::handle object) { return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()); }
+
+std::span<PyObject*> items(py::handle list) {
+  return {PySequence_Fast_ITEMS(list.ptr()), static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
+}
 
 std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
@@ -55,13 +60,8 @@ DataType from_dlpack(DLDataType type) {
   }
 }
 
-/// A view of a storage that was freed, as FSDP frees them, has its offset for an address.
-bool has_storage(py::handle tensor, const Argument& argument) {
-  // A GPU's addresses are above this, so a warm call does not pay for the question.
-  constexpr uintptr_t kLowAddresses = uintptr_t{1} << 33;
-  const auto address = reinterpret_cast<uintptr_t>(argument.data);
-  if (address == 0 || address >= kLowAddresses) return address != 0;
-  return address != tensor.attr("storage_offset")().cast<uintptr_t>() * dataTypeSize(argument.dtype);
+int64_t ask(py::handle method, py::handle object) {
+  return checked(PyObject_CallOneArg(method.ptr(), object.ptr())).cast<int64_t>();
 }
 
 /// A copy without a lazy flag, whose expanded axes stay so.
@@ -117,6 +117,11 @@ TorchBridge::TorchBridge()
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
       is_neg_(tensor_type_.attr("is_neg")),
       is_conj_(tensor_type_.attr("is_conj")),
+      storage_(tensor_type_.attr("untyped_storage")),
+      storage_offset_(tensor_type_.attr("storage_offset")),
+      storage_bytes_(torch_.attr("UntypedStorage").attr("nbytes")),
+      is_grad_enabled_(torch_.attr("is_grad_enabled")),
+      forward_ad_(py::module_::import("torch.autograd.forward_ad")),
       increment_version_(torch_.attr("_C").attr("_increment_version")) {
   const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
   NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
@@ -144,9 +149,15 @@ DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
   return static_cast<DataType>(found - dtypes_.begin());
 }
 
+py::object TorchBridge::zeros_like(py::handle tensor, const Argument& layout) const {
+  const Footprint span(layout);
+  const py::object flat =
+      torch_.attr("zeros")((span.end - span.begin) / dataTypeSize(layout.dtype),
+                           py::arg("dtype") = tensor.attr("dtype"), py::arg("device") = tensor.attr("device"));
+  return flat.attr("as_strided")(tensor.attr("shape"), tensor.attr("stride")());
+}
+
 Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
-  // DLPack would hand over the data without these lazy flags.
-  if (holds(is_neg_, tensor)) tensor = resolved(tensor, "resolve_neg");
   DLTensor view{};
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     const py::error_already_set cause;
@@ -157,10 +168,6 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
     fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})",
          position, std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),
          reason.substr(0, reason.find('\n')));
-  }
-  if (view.dtype.code == kDLComplex && holds(is_conj_, tensor)) {
-    tensor = resolved(tensor, "resolve_conj");
-    return read_tensor(tensor, position);
   }
   NVF_REQUIRE(view.device.device_type == kDLCUDA || view.device.device_type == kDLCPU,
               "input {}: expected a tensor on the CPU or a CUDA device, but got one on {}", position,
@@ -175,11 +182,26 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
                           .device = view.device.device_type == kDLCPU ? Argument::kCpu : view.device.device_id,
                           .has_address = true,
                           .handle = tensor.ptr()};
-  NVF_REQUIRE(has_storage(tensor, argument) || product(argument.sizes) == 0,
-              "input {}: expected a tensor with data, but this {} has none", position, type_name(tensor));
+  if (product(argument.sizes) == 0) return argument;
+  const int64_t element = dataTypeSize(argument.dtype);
+  const int64_t offset = ask(storage_offset_, tensor) * element;
+  // A view of a storage that has no memory, as FSDP leaves them, has its offset for an address.
+  if (!argument.data || reinterpret_cast<int64_t>(argument.data) == offset) {
+    NVF_REQUIRE(tensor.attr("_is_zerotensor")().cast<bool>(),
+                "input {}: expected a tensor with data, but this {} has none", position, type_name(tensor));
+    tensor = zeros_like(tensor, argument);
+    return read_tensor(tensor, position);
+  }
+  check_storage(position, argument,
+                ask(storage_bytes_, checked(PyObject_CallOneArg(storage_.ptr(), tensor.ptr()))) - offset);
+  // DLPack hands over the data without these lazy flags.
+  const bool is_negated = holds(is_neg_, tensor);
+  if (is_negated || (view.dtype.code == kDLComplex && holds(is_conj_, tensor))) {
+    tensor = resolved(tensor, is_negated ? "resolve_neg" : "resolve_conj");
+    return read_tensor(tensor, position);
+  }
   // A tensor that is mapped from a file may start anywhere.
-  if ((reinterpret_cast<uintptr_t>(argument.data) & (dataTypeSize(argument.dtype) - 1U)) != 0 &&
-      product(argument.sizes) > 0) {
+  if (argument.alignment() < element) {
     const py::object storage = tensor.attr("untyped_storage")().attr("clone")();
     tensor = tensor.attr("new_empty")(0).attr("set_")(storage, tensor.attr("storage_offset")(), tensor.attr("shape"),
                                                       tensor.attr("stride")());
@@ -193,9 +215,6 @@ Arguments TorchBridge::read_each(py::handle inputs,
   if (!is_list(inputs)) throw py::type_error("inputs must be a list or a tuple, but got " + type_name(inputs));
   Arguments arguments;
   arguments.owners.reserve(PySequence_Fast_GET_SIZE(inputs.ptr()));
-  const auto items = [](py::handle list) {
-    return std::span(PySequence_Fast_ITEMS(list.ptr()), PySequence_Fast_GET_SIZE(list.ptr()));
-  };
   for (PyObject* input : items(inputs)) {
     for (PyObject* item : is_list(input) ? items(input) : std::span(&input, 1)) {
       arguments.owners.push_back(py::reinterpret_borrow<py::object>(item));
@@ -220,6 +239,18 @@ Arguments TorchBridge::read_each(py::handle inputs,
 
 Arguments TorchBridge::read(py::handle inputs) const {
   return read_each(inputs, [this](py::object& tensor, size_t position) { return read_tensor(tensor, position); });
+}
+
+bool TorchBridge::autograd_is_watching(py::handle inputs) const {
+  if (py::getattr(forward_ad_, current_level_).cast<int>() >= 0) return true;
+  if (!is_list(inputs) || checked(PyObject_CallNoArgs(is_grad_enabled_.ptr())).ptr() != Py_True) return false;
+  const auto requires_grad = [&](PyObject* item) {
+    return PyObject_TypeCheck(item, reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) &&
+           py::getattr(item, requires_grad_).ptr() == Py_True;
+  };
+  return std::ranges::any_of(items(inputs), [&](PyObject* input) {
+    return is_list(input) ? std::ranges::any_of(items(input), requires_grad) : requires_grad(input);
+  });
 }
 
 Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) const {
@@ -290,14 +321,18 @@ py::handle TorchBridge::prepared(const TensorLayout& layout) const {
 HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
   const auto call = py::reinterpret_borrow<py::tuple>(prepared(layout));
   py::object tensor;
-  if (device != Argument::kCpu && !quick_empty_strided_.is_none()) {
-    tensor = checked(PyObject_Call(quick_empty_strided_.ptr(), call.ptr(), nullptr));
-  } else {
-    const py::object where = device == Argument::kCpu ? py::str("cpu") : py::str(fmt::format("cuda:{}", device));
-    tensor = empty_strided_(call[0], call[1], py::arg("dtype") = call[2], py::arg("device") = where);
-  }
   DLTensor view{};
-  if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) throw py::error_already_set();
+  const auto take = [&](py::object made) {
+    tensor = std::move(made);
+    if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) throw py::error_already_set();
+  };
+  if (device != Argument::kCpu && !quick_empty_strided_.is_none())
+    take(checked(PyObject_Call(quick_empty_strided_.ptr(), call.ptr(), nullptr)));
+  // Torch puts off a change of its current device until that has a context, so it may not be the driver's.
+  if (!tensor || view.device.device_id != device) {
+    const py::object where = device == Argument::kCpu ? py::str("cpu") : py::str(fmt::format("cuda:{}", device));
+    take(empty_strided_(call[0], call[1], py::arg("dtype") = call[2], py::arg("device") = where));
+  }
   NVF_REQUIRE(view.data || product(layout.sizes) == 0, "torch allocated a {} with no data; is a dispatch mode active?",
               type_name(tensor));
   return own(std::move(tensor), static_cast<char*>(view.data) + view.byte_offset);
@@ -320,12 +355,6 @@ void* TorchBridge::current_stream(int device) {
   if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0)
     throw py::error_already_set();
   return stream;
-}
-
-std::optional<int64_t> TorchBridge::bytes_stored(void* handle) {
-  const py::handle tensor(static_cast<PyObject*>(handle));
-  const auto ask = [](py::handle object, const char* method) { return object.attr(method)().cast<int64_t>(); };
-  return ask(tensor.attr("untyped_storage")(), "nbytes") - ask(tensor, "storage_offset") * ask(tensor, "element_size");
 }
 
 // Through no Python function, in which a pending Ctrl-C would be raised first.

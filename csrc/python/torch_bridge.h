@@ -24,6 +24,8 @@ class TorchBridge final : public Host {
 
   /// Flattens lists and tuples among the inputs by one level.
   Arguments read(py::handle inputs) const;
+  /// Whether an input requires grad while gradients are recorded, or any input could have a forward-mode tangent.
+  bool autograd_is_watching(py::handle inputs) const;
   /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
   Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
   /// Bytes that are equal for the same numbers, and tensors of equal sizes, strides, dtypes, devices and
@@ -37,7 +39,6 @@ class TorchBridge final : public Host {
   HostTensor share(void* handle) override;
   void release(void* handle) override;
   void* current_stream(int device) override;
-  std::optional<int64_t> bytes_stored(void* handle) override;
   void mark_written(void* handle) override;
   std::vector<HostTensor> call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
                                        const std::vector<TensorLayout>& results) override;
@@ -51,6 +52,8 @@ class TorchBridge final : public Host {
 
   Arguments read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const;
   Argument read_tensor(py::object& tensor, size_t position) const;
+  /// Real zeros in place of a tensor that only stands for them, as some of autograd's gradients do.
+  py::object zeros_like(py::handle tensor, const Argument& layout) const;
   DataType dtype_of(py::handle tensor, size_t position) const;
   /// Its sizes, strides and dtype, as a tuple that the layout keeps.
   py::handle prepared(const TensorLayout& layout) const;
@@ -66,6 +69,12 @@ class TorchBridge final : public Host {
   py::object quick_empty_strided_;
   py::object is_neg_;
   py::object is_conj_;
+  py::object storage_;
+  py::object storage_offset_;
+  py::object storage_bytes_;
+  py::object is_grad_enabled_;
+  py::object forward_ad_;
+  py::str current_level_{"_current_level"};
   py::object increment_version_;
   /// From our own Python package, found at first use.
   py::object call_library_;

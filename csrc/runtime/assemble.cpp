@@ -1,6 +1,6 @@
 #include "runtime/assemble.h"
 
-#include <set>
+#include <algorithm>
 
 namespace nvfuser {
 namespace {
@@ -79,22 +79,65 @@ void Assembler::add_library_call(const Segment& segment) {
   program_.calls.push_back(std::move(call));
 }
 
+std::set<Program::Slot> Assembler::seen_by_host() const {
+  std::set<Program::Slot> seen;
+  for (const Program::Operand& result : program_.results) seen.insert(result.slot);
+  for (const Program::LibraryCall& call : program_.calls) {
+    for (const Program::Operand& operand : call.operands) seen.insert(operand.slot);
+  }
+  return seen;
+}
+
+int64_t Assembler::bytes_in_pool(Program::Slot slot) const {
+  constexpr int64_t kAlignment = 256;
+  const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
+  return round_up(product(layout.sizes) * dataTypeSize(layout.dtype), kAlignment);
+}
+
+// Running out of memory must not leave some inputs written and others not, so nothing is allocated after the first
+// write. The later intermediates take turns in one allocation.
+void Assembler::allocate_before_writing() {
+  const auto writes = [&](const Program::Step& step) {
+    return step.kernel >= 0 && std::ranges::count(program_.updates, step.kernel, &Program::Update::kernel) != 0;
+  };
+  const auto first = std::ranges::find_if(program_.steps, writes);
+  if (first == program_.steps.end()) return;
+  const std::set<Program::Slot> seen = seen_by_host();
+  Program::Pool pool;
+  std::map<int64_t, Program::Slot> in_use;  // by offset
+  int64_t total = 0;
+  for (Program::Step& step : std::span(first + 1, program_.steps.end())) {
+    for (const Program::Slot slot : std::exchange(step.allocated, {})) {
+      if (seen.contains(slot)) {
+        first->allocated.push_back(slot);
+        continue;
+      }
+      int64_t offset = 0;
+      for (const auto& [start, other] : in_use) {
+        if (offset + bytes_in_pool(slot) <= start) break;
+        offset = start + bytes_in_pool(other);
+      }
+      in_use.emplace(offset, slot);
+      pool.members.emplace_back(slot, offset);
+      total = std::max(total, offset + bytes_in_pool(slot));
+    }
+    std::erase_if(in_use, [&](const auto& entry) { return std::ranges::count(step.released, entry.second) != 0; });
+  }
+  if (pool.members.empty()) return;
+  pool.slot = new_slot({DataType::Byte, {total}, {1}});
+  first->pool = std::move(pool);
+}
+
 // An allocation takes the host about as long as a launch.
 void Assembler::pool_small_tensors() {
   constexpr int64_t kMostBytes = 1 << 20;
-  constexpr int64_t kAlignment = 256;
-  std::set<Program::Slot> seen_by_host;
-  for (const Program::Operand& result : program_.results) seen_by_host.insert(result.slot);
-  for (const Program::LibraryCall& call : program_.calls) {
-    for (const Program::Operand& operand : call.operands) seen_by_host.insert(operand.slot);
-  }
+  const std::set<Program::Slot> seen = seen_by_host();
   std::map<Program::Slot, int64_t> offsets;
   int64_t total = 0;
   for (const Program::Step& step : program_.steps) {
     for (const Program::Slot slot : step.allocated) {
-      const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
-      const int64_t bytes = round_up(product(layout.sizes) * dataTypeSize(layout.dtype), kAlignment);
-      if (seen_by_host.contains(slot) || bytes > kMostBytes / 4 || total + bytes > kMostBytes) continue;
+      const int64_t bytes = bytes_in_pool(slot);
+      if (seen.contains(slot) || bytes > kMostBytes / 4 || total + bytes > kMostBytes) continue;
       offsets.emplace(slot, total);
       total += bytes;
     }
@@ -120,6 +163,7 @@ Program Assembler::finish() && {
     if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);
   }
   pool_small_tensors();
+  allocate_before_writing();
   program_.input_bytes = ledger_.input_bytes();
   program_.output_bytes = ledger_.output_bytes();
   return std::move(program_);

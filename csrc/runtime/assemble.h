@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "runtime/ledger.h"
 
@@ -20,6 +21,9 @@ class Assembler {
   Program::Slot new_slot(TensorLayout layout);
   /// For use by the latest step.
   Program::Slot slot_of(NodeId id);
+  std::set<Program::Slot> seen_by_host() const;
+  int64_t bytes_in_pool(Program::Slot slot) const;
+  void allocate_before_writing();
   void pool_small_tensors();
   Program::Operand library_operand(const Node& call, size_t position);
 

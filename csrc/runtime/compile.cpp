@@ -47,9 +47,9 @@ void check_shared_memory(const Fusion& fusion, const Program& program) {
 }  // namespace
 
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
-                Host& host) {
+                Stream stream, Host& host) {
   constexpr int kMostAttempts = 4;
-  const Target target = options.target.value_or(device.target());
+  const Target target = options.target.value_or(device.target_of(stream));
   const double start = Period::now();
   Lessons lessons{options.hints};
   for (int attempt = 1;; ++attempt) {

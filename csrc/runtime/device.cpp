@@ -8,6 +8,14 @@
 
 namespace nvfuser {
 
+Target Device::target_of(Stream stream) const {
+  if (stream.sm_count == 0) return target_;
+  Target share = target_;
+  share.sm_count = stream.sm_count;
+  share.cluster_size = stream.cluster_size;
+  return share;
+}
+
 Compiler Device::compiler(DebugInfo debug) const {
   const int architecture = target_.architecture;
   return {[=] { return debug == DebugInfo::None ? nvrtc_toolchain(architecture) : ""; },

@@ -12,6 +12,9 @@ struct Stream {
   void* handle = nullptr;
   /// What is launched goes into a graph, which may run it at any later time.
   bool is_capturing = false;
+  /// In a green context, the SMs that it has and the largest cluster that they take. Otherwise both are 0.
+  int16_t sm_count = 0;
+  int16_t cluster_size = 0;
 };
 
 using Launcher =
@@ -34,6 +37,11 @@ class Device {
   /// The CUDA ordinal, or Argument::kCpu.
   int index() const { return index_; }
   const Target& target() const { return target_; }
+
+  /// The part of it that work on this stream may use.
+  Target target_of(Stream stream) const;
+  /// The stream that the host is working on. The device must be active.
+  virtual Stream current_stream(Host& /*host*/) const { return {}; }
 
   /// Each from memory, else embedded, else from disk, else compiled; the last in parallel and with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,

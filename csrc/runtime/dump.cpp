@@ -86,6 +86,9 @@ std::string arguments_of(const Program::Kernel& kernel, const Program& program, 
       case Parameter::Kind::Workspace:
         listing += fmt::format("byte {} of the workspace", parameter.source);
         break;
+      case Parameter::Kind::Launch:
+        listing += fmt::format("0 to {}, in one launch each", kernel.printed.launch.launches - 1);
+        break;
     }
   }
   return listing;

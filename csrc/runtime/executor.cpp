@@ -44,18 +44,6 @@ void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
 
 }  // namespace
 
-void check_storages(std::span<const Argument> arguments, Host& host) {
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const Footprint span(arguments[i]);
-    const int64_t needed = span.end - span.begin;
-    if (needed == 0 || !arguments[i].handle) continue;
-    const int64_t stored = host.bytes_stored(arguments[i].handle).value_or(needed);
-    NVF_REQUIRE(stored >= needed,
-                "input {}: sizes {} with strides {} need {} bytes, but its storage has been cut to {}", i,
-                arguments[i].sizes, arguments[i].strides, needed, std::max<int64_t>(stored, 0));
-  }
-}
-
 Executor::Executor(Fusion fusion, const Options& options)
     : fusion_(std::move(fusion)), options_(options), decides_shapes_(decides_shapes(fusion_)) {
   for (const Val* input : fusion_.inputs()) {
@@ -84,7 +72,7 @@ std::optional<int> Executor::device_of(std::span<const Argument> arguments, std:
 
 Executor::Signature Executor::signature_of(std::span<const Argument> arguments, int device) const {
   Signature signature;
-  signature.reserve(1 + 12 * arguments.size());
+  signature.reserve(3 + 12 * arguments.size());
   signature.push_back(device);
   for (size_t i = 0; const Argument& argument : arguments) {
     if (argument.is_tensor) {
@@ -117,44 +105,53 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
   return signature;
 }
 
+Executor::Signature Executor::signature_on(std::span<const Argument> arguments, const Device& device,
+                                           Stream stream) const {
+  Signature signature = signature_of(arguments, device.index());
+  signature.insert(signature.end(), {stream.sm_count, stream.cluster_size});
+  return signature;
+}
+
 std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, Device& device, Host& host,
                                           const Program::Observer& observer) {
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
+  const Stream stream = device.current_stream(host);
   if (fusion_.randomDraws() == 0)
-    return found_or_compiled(arguments, device, host)->run(arguments, device, host, observer);
+    return found_or_compiled(arguments, device, stream, host)->run(arguments, device, stream, host, observer);
   // A call that is refused leaves the generator alone, so the program comes first. Any two numbers find the same one.
-  auto program = programs_.find(signature_of(with_generator(arguments, {}, device.index()), device.index()));
+  auto program = programs_.find(signature_on(with_generator(arguments, {}, device.index()), device, stream));
   if (!program) program = prepare(arguments, device, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
   const std::vector<Argument> all = with_generator(arguments, state, device.index());
-  if (state.seed.tensor.handle) program = found_or_compiled(all, device, host);
-  return program->run(all, device, host, observer);
+  if (state.seed.tensor.handle) program = found_or_compiled(all, device, stream, host);
+  return program->run(all, device, stream, host, observer);
 }
 
 std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> arguments, Device& device, Host& host) {
   const auto activation = device.activate();
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
-  if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, host);
+  const Stream stream = device.current_stream(host);
+  if (fusion_.randomDraws() == 0) return found_or_compiled(arguments, device, stream, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), 0);
-  return found_or_compiled(with_generator(arguments, state, device.index()), device, host);
+  return found_or_compiled(with_generator(arguments, state, device.index()), device, stream, host);
 }
 
 std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, Device& device, Host& host) {
   check_arguments(fusion_, arguments);
-  if (fusion_.randomDraws() == 0) return programs_.peek(signature_of(arguments, device.index()));
   const auto activation = device.activate();
+  const Stream stream = device.current_stream(host);
+  if (fusion_.randomDraws() == 0) return programs_.peek(signature_on(arguments, device, stream));
   const GeneratorState state = host.reserve_random_draws(device.index(), 0);
-  return programs_.peek(signature_of(with_generator(arguments, state, device.index()), device.index()));
+  return programs_.peek(signature_on(with_generator(arguments, state, device.index()), device, stream));
 }
 
 std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argument> arguments, Device& device,
-                                                           Host& host) {
-  Signature signature = signature_of(arguments, device.index());
+                                                           Stream stream, Host& host) {
+  Signature signature = signature_on(arguments, device, stream);
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
-    check_storages(arguments, host);
-    auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, host));
+    auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, stream, host));
     compiled->origins.reset();  // every signature would hold a graph
     check_evaluated_outputs(fusion_, *compiled);
     program = programs_.insert(std::move(signature), std::move(compiled));

@@ -5,9 +5,6 @@
 
 namespace nvfuser {
 
-/// Refuses a tensor whose storage has shrunk under it. Asking the host is too slow for a warm call.
-void check_storages(std::span<const Argument> arguments, Host& host);
-
 /// Runs one fusion, keeping a launch plan for each signature that it has seen lately.
 class Executor {
  public:
@@ -29,7 +26,7 @@ class Executor {
   /// What the latest call ran; null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 
-  /// All that a launch plan depends on.
+  /// All that a launch plan depends on, but for the share of the GPU that its stream has.
   using Signature = std::vector<int64_t>;
   Signature signature_of(std::span<const Argument> arguments, int device) const;
 
@@ -39,7 +36,9 @@ class Executor {
   };
   static constexpr size_t kSignaturesKept = 1024;
 
-  std::shared_ptr<const Program> found_or_compiled(std::span<const Argument> arguments, Device& device, Host& host);
+  Signature signature_on(std::span<const Argument> arguments, const Device& device, Stream stream) const;
+  std::shared_ptr<const Program> found_or_compiled(std::span<const Argument> arguments, Device& device, Stream stream,
+                                                   Host& host);
 
   Fusion fusion_;
   Options options_;

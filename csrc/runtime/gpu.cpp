@@ -23,6 +23,7 @@ namespace {
   X(cuDevicePrimaryCtxRetain)          \
   X(cuCtxGetCurrent)                   \
   X(cuCtxSetCurrent)                   \
+  X(cuCtxGetDevice)                    \
   X(cuModuleLoadData)                  \
   X(cuModuleGetFunction)               \
   X(cuModuleUnload)                    \
@@ -47,6 +48,9 @@ struct Driver {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   NVF_DRIVER_FUNCTIONS(NVF_DECLARE)
 #undef NVF_DECLARE
+  /// Null in a driver that is older than green contexts.
+  decltype(&::cuStreamGetGreenCtx) green_context_of = nullptr;
+  decltype(&::cuGreenCtxGetDevResource) resource_of = nullptr;
 
   Driver() {
     void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -54,6 +58,8 @@ struct Driver {
 #define NVF_RESOLVE(name) resolve(library, "the NVIDIA driver", #name, name);
     NVF_DRIVER_FUNCTIONS(NVF_RESOLVE)
 #undef NVF_RESOLVE
+    green_context_of = reinterpret_cast<decltype(green_context_of)>(dlsym(library, "cuStreamGetGreenCtx"));
+    if (green_context_of) resolve(library, "the NVIDIA driver", "cuGreenCtxGetDevResource", resource_of);
     const CUresult started = cuInit(0);
     NVF_REQUIRE(started != CUDA_ERROR_NOT_INITIALIZED, "CUDA could not be started. {}", kAfterFork);
     check(started, "starting CUDA");
@@ -87,7 +93,7 @@ CUdevice device_at(int index) {
   return device;
 }
 
-Target target_of(CUdevice device) {
+Target described(CUdevice device) {
   const auto attribute = [&](CUdevice_attribute which) {
     int value = 0;
     driver().check(driver().cuDeviceGetAttribute(&value, which, device), "querying the GPU");
@@ -106,15 +112,32 @@ Target target_of(CUdevice device) {
                               attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8};
 }
 
+/// Null if it has the whole GPU. The default stream is that of the current context.
+CUgreenCtx green_context_of(CUstream stream) {
+  CUgreenCtx context = nullptr;
+  if (driver().green_context_of) driver().check(driver().green_context_of(stream, &context), "querying a stream");
+  return context;
+}
+
+/// The SMs of a green context, and how many of them are sure to be in one cluster's reach.
+std::pair<int64_t, int64_t> sms_of(CUgreenCtx context) {
+  CUdevResource resource{};
+  driver().check(driver().resource_of(context, &resource, CU_DEV_RESOURCE_TYPE_SM), "querying a green context");
+#if CUDA_VERSION >= 13000
+  return {resource.sm.smCount, std::max(resource.sm.smCoscheduledAlignment, 1U)};
+#else
+  return {resource.sm.smCount, 1};
+#endif
+}
+
 void launch(CUfunction function, const kir::LaunchShape& shape, bool can_wait, int64_t shared_bytes, void** parameters,
             CUstream stream) {
-  std::array<CUlaunchAttribute, 3> attributes{};
+  std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
     attributes[count].id = id;
     return attributes[count++].value;
   };
-  if (shape.is_cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
   if (shape.cluster > 1)
     add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {1, static_cast<unsigned>(shape.cluster), 1};
   if (shape.starts_early && can_wait)
@@ -196,14 +219,15 @@ class Module {
   Module(CUmodule module, Unloader& unloader) : module_(module), unloader_(unloader) {}
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
-  // A captured one stays for good, since its graph may outlive every reference of ours.
+  // A captured one stays for good, since its graph may outlive every reference of ours. So does one that has run in a
+  // green context, whose default stream has the same handle as the primary context's.
   ~Module() {
-    if (!is_captured_) unloader_.retire(module_, std::move(streams_));
+    if (!stays_) unloader_.retire(module_, std::move(streams_));
   }
 
   void before_launch(Stream stream) {
-    if (stream.is_capturing) {
-      is_captured_ = true;
+    if (stream.is_capturing || stream.sm_count != 0) {
+      stays_ = true;
     } else if (last_stream_.load(std::memory_order_relaxed) != stream.handle) {
       if (is_new(static_cast<CUstream>(stream.handle))) unloader_.collect(static_cast<CUstream>(stream.handle));
     }
@@ -220,7 +244,7 @@ class Module {
 
   CUmodule module_;
   Unloader& unloader_;
-  std::atomic<bool> is_captured_ = false;
+  std::atomic<bool> stays_ = false;
   /// At first no stream's handle; null is the default stream's.
   std::atomic<void*> last_stream_ = this;
   std::mutex mutex_;
@@ -237,14 +261,44 @@ Launcher launcher(std::shared_ptr<Module> module, CUfunction function, bool can_
 
 class Gpu final : public Device {
  public:
-  explicit Gpu(int index) : Device(index, target_of(device_at(index))) {
-    driver().check(driver().cuDevicePrimaryCtxRetain(&context_, device_at(index)), "creating a context");
+  explicit Gpu(int index) : Device(index, described(device_at(index))), device_(device_at(index)) {
+    driver().check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "creating a context");
   }
 
   // Torch takes its current device from the current context, so this steers allocation too.
   std::shared_ptr<void> activate() override {
-    CUcontext previous = nullptr;
-    driver().check(driver().cuCtxGetCurrent(&previous), "reading the context");
+    CUcontext current = current_context();
+    if (current == context_ || (current && is_own_green_context())) return nullptr;
+    return enter_primary_context();
+  }
+
+  Stream current_stream(Host& host) const override {
+    auto* handle = static_cast<CUstream>(host.current_stream(index()));
+    Stream stream{handle, is_capturing(handle)};
+    if (CUgreenCtx green = green_context_of(handle)) {
+      const auto [sms, together] = sms_of(green);
+      stream.sm_count = static_cast<int16_t>(sms);
+      stream.cluster_size = static_cast<int16_t>(std::min(floor_pow2(together), target().cluster_size));
+    }
+    return stream;
+  }
+
+ private:
+  static CUcontext current_context() {
+    CUcontext context = nullptr;
+    driver().check(driver().cuCtxGetCurrent(&context), "reading the context");
+    return context;
+  }
+
+  /// Then torch's default stream is that context's, and ours must be too.
+  bool is_own_green_context() const {
+    CUdevice device = 0;
+    driver().check(driver().cuCtxGetDevice(&device), "reading the context");
+    return device == device_ && green_context_of(nullptr);
+  }
+
+  std::shared_ptr<void> enter_primary_context() const {
+    CUcontext previous = current_context();
     if (previous == context_) return nullptr;
     driver().check(driver().cuCtxSetCurrent(context_), "switching the context");
     // A new thread has no context and means device 0, so there it can keep this one.
@@ -252,8 +306,9 @@ class Gpu final : public Device {
     return {context_, [previous](void*) { driver().cuCtxSetCurrent(previous); }};
   }
 
- private:
+  // Green contexts share the modules of the primary one, which outlives them.
   Launcher load(const std::string& name, const Binary& binary) const override {
+    const auto in_primary = enter_primary_context();
     CUmodule module = nullptr;
     CUfunction function = nullptr;
     driver().check(driver().cuModuleLoadData(&module, binary.image.data()), "loading a kernel");
@@ -266,6 +321,7 @@ class Gpu final : public Device {
   }
 
   Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const override {
+    const auto in_primary = enter_primary_context();
     // It may hold nothing for this GPU, or come from a CUDA that is newer than the driver.
     CUmodule module = nullptr;
     CUfunction function = nullptr;
@@ -283,6 +339,7 @@ class Gpu final : public Device {
     return launcher(std::move(owner), function, Target{.architecture = written_for}.has_early_starts());
   }
 
+  CUdevice device_;
   CUcontext context_ = nullptr;
   mutable Unloader unloader_;
 };

@@ -65,8 +65,6 @@ class Host {
   virtual HostTensor share(void* handle) = 0;
   virtual void release(void* handle) = 0;
   virtual void* current_stream(int device) = 0;
-  /// How many bytes its storage has from its first element on, if the host knows.
-  virtual std::optional<int64_t> bytes_stored(void* /*handle*/) { return std::nullopt; }
   /// Tells it that a tensor was changed in place.
   virtual void mark_written(void* /*handle*/) {}
   /// Runs an op of its own. The results have exactly these layouts.

@@ -36,12 +36,6 @@ std::pair<Plan, kir::PrintedKernel> KernelWriter::fitted(Workload& work, const P
     smaller.threads_per_block = plan.threads() / 2;
     plan_again();
   }
-  // The driver refuses a cooperative grid unless all of its blocks fit on the GPU at once.
-  while (plan.spread == Spread::Grid && plan.blocks_per_sm > 1 &&
-         kernel.shared_bytes > shared_bytes_for_each(plan.blocks_per_sm, target)) {
-    smaller.threads_per_sm = (plan.blocks_per_sm - 1) * plan.threads();
-    plan_again();
-  }
   if (!plan.is_resident) read_back_results(graph, work);
   plan.staging = plan_staging(graph, work, plan, target, kernel.shared_bytes);
   if (plan.staging || !work.read_back.empty()) kernel = printed(kir::lower(graph, work, plan));

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <csignal>
@@ -25,6 +26,8 @@ namespace fs = std::filesystem;
 
 #define NVF_NVRTC_FUNCTIONS(X) \
   X(nvrtcVersion)              \
+  X(nvrtcGetNumSupportedArchs) \
+  X(nvrtcGetSupportedArchs)    \
   X(nvrtcCreateProgram)        \
   X(nvrtcDestroyProgram)       \
   X(nvrtcCompileProgram)       \
@@ -134,6 +137,7 @@ struct Nvrtc {
   int major = 0;
   int minor = 0;
   fs::path folder;
+  std::vector<int> architectures;
 
   Nvrtc() {
     void* library = open_library();
@@ -143,6 +147,10 @@ struct Nvrtc {
     set_flow_callback = reinterpret_cast<decltype(set_flow_callback)>(dlsym(library, "nvrtcSetFlowCallback"));
     keep_from_signals(library);
     nvrtcVersion(&major, &minor);
+    int count = 0;
+    check(nvrtcGetNumSupportedArchs(&count));
+    architectures.resize(count);
+    check(nvrtcGetSupportedArchs(architectures.data()));
     // NVIDIA's pip package cannot find its own builtins unless they are loaded already.
     if (Dl_info self; dladdr(reinterpret_cast<void*>(nvrtcVersion), &self) != 0) {
       folder = fs::path(self.dli_fname).parent_path();
@@ -155,9 +163,25 @@ struct Nvrtc {
     NVF_REQUIRE(result == NVRTC_SUCCESS, "NVRTC: {}", nvrtcGetErrorString(result));
   }
 
+  /// The newest architecture that it knows whose code runs on this one: NVRTC 12.8 knows sm_100, but not sm_103.
+  int nearest(int architecture) const {
+    int best = 0;
+    for (const int known : architectures) {
+      // Unlike the others of their generations, these are for Jetson, and their cubins run nowhere else.
+      const bool is_for_jetson = known == 72 || known == 87 || known == 101;
+      if (known == architecture || (known < architecture && !is_for_jetson)) best = std::max(best, known);
+    }
+    NVF_REQUIRE(best > 0, "NVRTC {}.{} compiles for sm_{} and later, but this GPU is sm_{}", major, minor,
+                std::ranges::min(architectures), architecture);
+    return best;
+  }
+
+  /// A cubin runs only within its generation. For a later one, the driver compiles the PTX.
+  bool makes_cubin_for(int architecture) const { return nearest(architecture) / 10 == architecture / 10; }
+
   std::vector<std::string> options(int architecture) const {
     // Contraction would let two computations of one value round differently.
-    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++17",
+    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", nearest(architecture)), "--std=c++17",
                                       "--fmad=false", "--device-as-default-execution-space",
                                       "--ptxas-options=--verbose"};
     if (std::pair(major, minor) >= std::pair(12, 4)) flags.emplace_back("--minimal");
@@ -185,7 +209,8 @@ int64_t number_before(std::string_view log, std::string_view unit) {
 void set_nvrtc_candidates(std::vector<std::string> libraries) { candidates() = std::move(libraries); }
 
 std::string nvrtc_toolchain(int architecture) {
-  return fmt::format("NVRTC {}.{} {}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "));
+  return fmt::format("NVRTC {}.{} {}{}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "),
+                     nvrtc().makes_cubin_for(architecture) ? "" : " as PTX");
 }
 
 std::string nvrtc_version() { return fmt::format("{}.{}", nvrtc().major, nvrtc().minor); }
@@ -222,16 +247,19 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
                                    api.minor, architecture, api.nvrtcGetErrorString(result), log.c_str(), source));
   }
 
+  const auto fetch = [&](auto get_size, auto get) {
+    api.check(get_size(program, &bytes));
+    std::string result(bytes, '\0');
+    api.check(get(program, result.data()));
+    return result;
+  };
   if (ptx) {
-    api.check(api.nvrtcGetPTXSize(program, &bytes));
-    ptx->resize(bytes);
-    api.check(api.nvrtcGetPTX(program, ptx->data()));
+    *ptx = fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX);
     ptx->pop_back();  // its terminator
   }
-  api.check(api.nvrtcGetCUBINSize(program, &bytes));
-  Binary binary{std::string(bytes, '\0'), number_before(log, " registers"), number_before(log, " bytes spill stores")};
-  api.check(api.nvrtcGetCUBIN(program, binary.image.data()));
-  return binary;
+  return {api.makes_cubin_for(architecture) ? fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
+                                            : fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
+          number_before(log, " registers"), number_before(log, " bytes spill stores")};
 }
 
 }  // namespace nvfuser

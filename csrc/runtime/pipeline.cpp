@@ -18,7 +18,7 @@ namespace {
 
 /// A scheduler's parameters describe one kernel, so for them no reduction is split.
 Graph rewrite(Graph graph, const Options& options, const Target& target, bool is_for_scheduler) {
-  graph = simplify(return_views(std::move(graph)));
+  graph = simplify(average_in_float(return_views(std::move(graph))));
   // After sharing, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = remove_dead_nodes(contract_products(std::move(graph)));
   if (options.hardware_math) graph = use_hardware_math(std::move(graph));

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "ir/require.h"
-#include "runtime/capture.h"
 #include "runtime/stats.h"
 
 namespace nvfuser {
@@ -29,6 +28,7 @@ void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, 
   thread_local std::vector<const void*> addresses;
   patched.resize(parameters.size());
   addresses.resize(parameters.size());
+  int32_t number = 0;
   for (size_t i = 0; const Parameter& parameter : parameters) {
     addresses[i] = &patched[i];
     switch (parameter.kind) {
@@ -45,12 +45,17 @@ void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, 
         patched[i] =
             kir::encode(reinterpret_cast<int64_t>(slots[kernel.workspace].data) + parameter.source, DataType::Int);
         break;
+      case Parameter::Kind::Launch:
+        addresses[i] = &number;
+        break;
     }
     ++i;
   }
-  kernel.compiled->launch(kernel.printed.launch, kernel.printed.shared_bytes, const_cast<void**>(addresses.data()),
-                          stream);
-  stats().kernel_launches.fetch_add(1, std::memory_order_relaxed);
+  for (kir::LaunchShape shape = kernel.printed.launch; number < shape.launches; ++number) {
+    if (shape.ends_in_one_part && number + 1 == shape.launches) shape.grid[1] = 1;
+    kernel.compiled->launch(shape, kernel.printed.shared_bytes, const_cast<void**>(addresses.data()), stream);
+    stats().kernel_launches.fetch_add(1, std::memory_order_relaxed);
+  }
 }
 
 /// The tensors of one call.
@@ -63,13 +68,11 @@ class Frame {
         host_(host),
         slots_(arguments.size() + program.layouts.size()) {
     for (size_t slot = 0; slot < arguments.size(); ++slot) slots_[slot].data = arguments[slot].data;
-    if (program.pool.slot < 0) return;
-    allocate(program.pool.slot);
-    auto* start = static_cast<char*>(slots_[program.pool.slot].data);
-    for (const auto& [slot, offset] : program.pool.members) slots_[slot].data = start + offset;
+    allocate(program.pool);
   }
 
   void run(const Program::Step& step, Stream stream, const Program::Observer& observer) {
+    allocate(step.pool);
     for (const Program::Slot slot : step.allocated) allocate(slot);
     if (observer && step.runs_something()) observer(program_, step, false);
     if (step.kernel >= 0) {
@@ -94,6 +97,13 @@ class Frame {
     const TensorLayout& layout = program_.layouts[slot - program_.argument_count];
     slots_[slot] = host_.allocate(layout, device_.index());
     device_.on_allocation(slots_[slot].data, layout);
+  }
+
+  void allocate(const Program::Pool& pool) {
+    if (pool.slot < 0) return;
+    allocate(pool.slot);
+    auto* start = static_cast<char*>(slots_[pool.slot].data);
+    for (const auto& [slot, offset] : pool.members) slots_[slot].data = start + offset;
   }
 
   void call_library(const Program::LibraryCall& call) {
@@ -144,11 +154,9 @@ void Program::load_kernels(Device& device, Host& host, DebugInfo debug) {
   }
 }
 
-std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Host& host,
-                                     const Observer& observer) const {
+std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Stream stream,
+                                     Host& host, const Observer& observer) const {
   Frame frame(*this, arguments, device, host);
-  void* handle = host.current_stream(device.index());
-  const Stream stream{handle, handle && is_capturing(handle)};
   try {
     for (const Step& step : steps) frame.run(step, stream, observer);
   } catch (...) {

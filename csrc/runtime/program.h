@@ -54,10 +54,18 @@ struct Program {
     int64_t needed = 0;
   };
 
+  /// Tensors that only kernels see may share one allocation, which lasts until the call ends.
+  struct Pool {
+    Slot slot = -1;
+    /// Each with its offset in bytes.
+    std::vector<std::pair<Slot, int64_t>> members;
+  };
+
   /// Allocates, runs a kernel or a library call if it has one, and releases.
   struct Step {
     int kernel = -1;
     int call = -1;
+    Pool pool;
     std::vector<Slot> allocated;
     std::vector<Slot> released;
     Bytes bytes;
@@ -67,13 +75,6 @@ struct Program {
 
   /// Called just before each kernel or library call of a run, and just after.
   using Observer = std::function<void(const Program& program, const Step& step, bool is_done)>;
-
-  /// Small tensors that only kernels see share one allocation, which is made first and lasts for the call.
-  struct Pool {
-    Slot slot = -1;
-    /// Each with its offset in bytes.
-    std::vector<std::pair<Slot, int64_t>> members;
-  };
 
   /// An argument that it updates in place.
   struct Update {
@@ -86,6 +87,7 @@ struct Program {
   std::vector<TensorLayout> layouts;
   std::vector<Kernel> kernels;
   std::vector<LibraryCall> calls;
+  /// The small tensors, which are allocated first.
   Pool pool;
   std::vector<Step> steps;
   std::vector<Operand> results;
@@ -102,7 +104,7 @@ struct Program {
 
   /// For both of these, the device must be active.
   void load_kernels(Device& device, Host& host, DebugInfo debug);
-  std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Host& host,
+  std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Stream stream, Host& host,
                               const Observer& observer = nullptr) const;
 };
 

@@ -92,14 +92,13 @@ class Definition:
             if captured is not None:
                 self._debug_output = captured.getvalue()
             return results
-        if device is not None and (type(device) is not int or device < 0):
-            device = device_index(device)
+        index = device if device is None or (type(device) is int and device >= 0) else device_index(device)
         try:
-            outputs = executor.execute(inputs, device)
+            outputs = executor.execute(inputs, index)
         except _repro.OUR_FAULTS as error:
             _repro.add_script(error, runner._fusion, inputs)
             raise
-        return runner._run_on_cpu(inputs, device) if outputs is None else outputs
+        return runner._run_slowly(inputs, device) if outputs is None else outputs
 
     def compile_for(self, inputs: Sequence[Any], target: str = "sm_90") -> _C.Program:
         """Plan and compile for inputs like these, which may be CUDA, CPU or meta tensors. It needs no GPU.

@@ -11,6 +11,7 @@ import torch
 from . import _C, _options, _reference, _repro
 from ._devices import Device, device_index, target_for
 from ._fusion import Fusion
+from ._gradients import GradientGuard
 from ._watching import Call, Watcher, watched, watchers
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ._meshes import Sharding
 
 _Result = TypeVar("_Result")
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 def _cuda_text(program: _C.Program, intrinsic_code: bool) -> str:
@@ -69,7 +71,7 @@ class FusionExecutorCache:
         except _repro.OUR_FAULTS as error:
             _repro.add_script(error, self._fusion, inputs)
             raise
-        return self._run_on_cpu(inputs, device) if outputs is None else outputs
+        return self._run_slowly(inputs, device) if outputs is None else outputs
 
     def fusion(self) -> Fusion:
         """A copy of the fusion that this runs."""
@@ -134,11 +136,29 @@ class FusionExecutorCache:
         if will_dump:
             print(self._program_for(inputs, None)._dump_text, end="")
 
-    def _run_on_cpu(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
+    def _run_slowly(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
+        """What the core's `execute` leaves: calls that autograd is watching, and CPU tensors that are not emulated."""
         # The reference evaluator would pass over a schedule.
-        return self._run(inputs, device, (), ()) if self._is_as_scheduled else _reference.evaluate(self._fusion, inputs)
+        if self._is_as_scheduled:
+            return self._run(inputs, device, (), ())
 
-    def _run(
+        def call() -> list[torch.Tensor]:
+            outputs = self._scripted(self._executor.run, inputs, device_index(device), False, None)
+            return _reference.evaluate(self._fusion, inputs) if outputs is None else outputs
+
+        return self._guarded(inputs, call)
+
+    def _guarded(self, inputs: Sequence[Any], call: Callable[[], list[_Tensor]]) -> list[_Tensor]:
+        return self._gradient_guard.run(inputs, call) if _C.autograd_is_watching(inputs) else call()
+
+    @functools.cached_property
+    def _gradient_guard(self) -> GradientGuard:
+        return GradientGuard(self._fusion)
+
+    def _run(self, inputs: Sequence[Any], *arguments: Any) -> list[torch.Tensor]:
+        return self._guarded(inputs, lambda: self._run_with_options(inputs, *arguments))
+
+    def _run_with_options(
         self,
         inputs: Sequence[Any],
         device: Device,

@@ -49,6 +49,12 @@ def shift_right_logical(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == 0, a, without_sign >> (b - 1))
 
 
+def whole_size(x: Tensor) -> Tensor:
+    if not float(x).is_integer():
+        raise RuntimeError(f"a size must be a whole number, but got {float(x)}")
+    return x
+
+
 def erfcinv(x: Tensor) -> Tensor:
     quantile: Tensor = torch.special.ndtri(x.double() / 2)
     return (quantile * -math.sqrt(0.5)).to(x.dtype)

@@ -69,6 +69,47 @@ void churn(int kernels, const std::vector<CUstream>& streams = {nullptr},
   }
 }
 
+/// Divides each of a few long rows by its sum, which takes a cluster or the grid.
+void normalize_rows(int64_t length, CUstream stream) {
+  FusionFixture built;
+  TensorView* x = built.input({-1, -1});
+  built.fusion.addOutput(div(x, sum(x, {1}, true)));
+  FloatHost host;
+  host.stream = stream;
+  const KernelArgumentHolder given{host.counting({2, length})};
+  Executor(built.fusion, Options()).execute(DescribedArguments(given).values(), gpu(0), host);
+}
+
+DRIVER_TEST(rows_shared_by_the_grid_take_a_launch_for_each_pass) {
+  normalize_rows(1 << 22, nullptr);
+  CHECK_EQ(std::ssize(driver.launches), 2);
+  CHECK(driver.launches[0].blocks > 132);
+}
+
+#if CUDA_VERSION >= 13000
+DRIVER_TEST(grids_and_clusters_fit_a_green_context) {
+  CUgreenCtx_st share{{.smCount = 16, .smCoscheduledAlignment = 2}};
+  CUstream_st stream{.green = &share};
+  normalize_rows(1 << 16, nullptr);
+  CHECK_EQ(driver.launches.back().cluster, 8U);
+  for (const int64_t length : {1 << 16, 1 << 22}) {
+    normalize_rows(length, &stream);
+    CHECK(driver.launches.back().cluster <= 2 && driver.launches.back().blocks <= 4 * 16);
+  }
+}
+#endif
+
+DRIVER_TEST(a_current_green_context_stays_current_for_its_default_stream) {
+  CUgreenCtx_st share{{.smCount = 16}};
+  CUctx_st context{&share};
+  MockDriver::current = &context;
+  Job().run();
+  CHECK(driver.launches.back().context == &context && MockDriver::current == &context);
+  CHECK(driver.modules.back().context == driver.contexts.data());
+  Job().run(nullptr, 1);
+  CHECK(driver.launches.back().context == &driver.contexts[1] && MockDriver::current == &context);
+}
+
 DRIVER_TEST(forgotten_kernels_are_unloaded_from_the_driver) {
   CUstream_st side;
   driver.another_thread_captures = true;

@@ -109,18 +109,6 @@ TEST(touching_a_block_before_meeting_it_is_reported) {
   CHECK_ERROR(run(early, {.grid = {1, 2, 1}, .cluster = 2}), "may not have started");
 }
 
-TEST(a_grid_barrier_waits_for_every_block_of_a_cooperative_launch) {
-  static int arrived;
-  arrived = 0;
-  const Body count = [](const EmulatedThread& self) {
-    ++arrived;
-    self.grid_sync();
-    return static_cast<float>(arrived);
-  };
-  CHECK(all_are(run(count, {.grid = {2, 3, 1}, .is_cooperative = true}), 6 * kThreads));
-  CHECK_ERROR(run(count, {.grid = {2, 3, 1}}), "not cooperative");
-}
-
 TEST(a_misaligned_vector_is_reported) {
   const kir::PrintedKernel printed{.name = "fetch", .text = R"(
 extern "C" __global__ void fetch(const float* from) {

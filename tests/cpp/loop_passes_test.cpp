@@ -40,7 +40,7 @@ std::string outline(const Block& block) {
       [](const Let& let) { return let.name; },
       [](const Store&) { return std::string("store"); },
       [](const VectorCopy& copy) { return "copy" + std::to_string(copy.width); },
-      [](const Barrier& barrier) { return std::string(barrier.reach == Space::Block ? "sync" : "wide_sync"); },
+      [](Barrier) { return std::string("sync"); },
       [](const Loop& loop) { return "for{" + outline(loop.body) + "}"; },
       [&](const If& branch) {
         const std::string otherwise = branch.otherwise.empty() ? "" : "else{" + outline(branch.otherwise) + "}";
@@ -109,7 +109,7 @@ TEST(barriers_separate_reads_from_writes_and_nothing_else) {
   const Statement read = let("read", load(kShared, 0));
   CHECK_EQ(after(place_barriers, {write(kShared), read, read, write(kShared)}), "store sync read read sync store");
   CHECK_EQ(after(place_barriers, {write(kRegisters), let("own", load(kRegisters, 0))}), "store own");
-  CHECK_EQ(after(place_barriers, {write(kShared), {Barrier{Space::Block}}, read}), "store sync read");
+  CHECK_EQ(after(place_barriers, {write(kShared), {Barrier{}}, read}), "store sync read");
 }
 
 TEST(barriers_stay_outside_branches) {
@@ -122,9 +122,11 @@ TEST(barriers_protect_one_trip_of_a_loop_from_the_last) {
   CHECK_EQ(after(place_barriers, {lanes(LoopKind::Serial, body)}), "for{sync store sync read}");
 }
 
-TEST(a_wide_barrier_also_serves_the_block) {
-  const Block body{write(kShared), write(kPartials), let("far", load(kPartials, 0)), let("near", load(kShared, 0))};
-  CHECK_EQ(after(place_barriers, body), "store store wide_sync far near");
+TEST(a_launch_of_its_own_gets_barriers_and_leaves_none_to_the_next) {
+  const Block first{write(kShared), let("near", load(kShared, 0)), write(kPartials)};
+  const Block body{when(Condition::below(Index::counter(kLaunchSymbol, 2), 1), first), let("far", load(kPartials, 0)),
+                   write(kShared)};
+  CHECK_EQ(after(place_barriers, body), "if(launch){store sync near store} far store");
 }
 
 }  // namespace

@@ -17,10 +17,18 @@
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/subprocess.h"
 
-struct CUctx_st {};
+struct CUgreenCtx_st {
+  CUdevSmResource sm;
+};
+
+struct CUctx_st {
+  /// Set in a green context of the first GPU.
+  CUgreenCtx green = nullptr;
+};
 
 struct CUstream_st {
   bool is_capturing = false;
+  CUgreenCtx green = nullptr;
   /// It finishes its launches only when a test says so.
   int64_t launched = 0;
   int64_t finished = 0;
@@ -53,6 +61,12 @@ class MockDriver {
 
   std::array<CUctx_st, 2> contexts;
   std::deque<CUmod_st> modules;
+  struct Launch {
+    CUcontext context;
+    unsigned blocks;
+    unsigned cluster;
+  };
+  std::vector<Launch> launches;
   std::string faults;
   int64_t live_events = 0;
   int64_t capture_queries = 0;
@@ -77,6 +91,11 @@ class MockDriver {
     define("cuDeviceGetAttribute", [](int* value, CUdevice_attribute which) { return gives(value, of_h100(which)); });
     define("cuDevicePrimaryCtxRetain", [](CUcontext* context, int at) { return gives(context, &self->contexts[at]); });
     define("cuCtxGetCurrent", [](CUcontext* context) { return gives(context, current); });
+    define("cuCtxGetDevice", [](CUdevice* device) { return gives(device, current == &self->contexts[1] ? 1 : 0); });
+    define("cuStreamGetGreenCtx",
+           [](CUstream stream, CUgreenCtx* green) { return gives(green, stream ? stream->green : current->green); });
+    define("cuGreenCtxGetDevResource",
+           [](CUgreenCtx green, CUdevResource* resource) { return gives(&resource->sm, green->sm); });
     define("cuCtxSetCurrent", [](CUcontext context) { return gives(&current, context); });
     define("cuThreadExchangeStreamCaptureMode",
            [](CUstreamCaptureMode* other) { return gives(other, std::exchange(mode, *other)); });
@@ -113,7 +132,14 @@ class MockDriver {
       return gives(&module->is_loaded, false);
     });
     define("cuLaunchKernelEx", [](const CUlaunchConfig* config, CUmodule module) {
-      expect(module->is_loaded && module->context == current, "a launch of a module that is not in this context");
+      CUcontext primary = current && current->green ? self->contexts.data() : current;
+      expect(module->is_loaded && module->context == primary, "a launch of a module that is not in this context");
+      self->launches.push_back({current, config->gridDimX * config->gridDimY, 1});
+      for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+        expect(attribute.id != CU_LAUNCH_ATTRIBUTE_COOPERATIVE, "a launch that needs the whole GPU");
+        if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+          self->launches.back().cluster = attribute.value.clusterDim.y;
+      }
       CUstream stream = real(config->hStream);
       return stream->is_capturing ? gives(&module->is_in_graph, true)
                                   : gives(&module->last_launches[stream], ++stream->launched);
@@ -143,6 +169,8 @@ class MockDriver {
   /// The library stands in for NVRTC too, which the C++ tests do not need. All that it makes is one byte.
   void define_compiler() {
     define("nvrtcVersion", [](int* major) { return gives(major, 1); });
+    define("nvrtcGetNumSupportedArchs", [](int* count) { return gives(count, 1); });
+    define("nvrtcGetSupportedArchs", [](int* architectures) { return gives(architectures, 90); });
     for (const std::string result : {"ProgramLog", "CUBIN", "PTX"}) {
       define("nvrtcGet" + result + "Size", [](void*, size_t* bytes) { return gives(bytes, 1); });
       define("nvrtcGet" + result, [] { return CUDA_SUCCESS; });

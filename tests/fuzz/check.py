@@ -21,7 +21,7 @@ PLAN_KINDS = {
     "streamed": r"are streamed",
     "read back": r"read back",
     "cluster": r"of a cluster",
-    "grid": r"cooperative grid",
+    "grid": r"blocks of the grid",
     "peeled": r"are peeled",
     "transposed": r"are transposed",
     "online": r"paired online",

@@ -111,7 +111,7 @@ def permutation():
 
 
 IN_REGISTERS, STREAMED = "rows stay in registers", "rows are streamed"
-CLUSTER, GRID = r", each shared by \d+ blocks of a cluster", r", each shared by \d+ blocks of a cooperative grid"
+CLUSTER, GRID = r", each shared by \d+ blocks of a cluster", r", each shared by \d+ blocks of the grid"
 NO_ROOM = {"shared_bytes_per_block": 2 << 10}
 
 CASES = {

@@ -56,19 +56,21 @@ class Steps:
 class FailingAllocation(TorchDispatchMode):
     def __init__(self, fatal=None, error=None):
         super().__init__()
-        self.count, self.fatal, self.error = 0, fatal, error
+        self.count, self.fatal, self.error, self.bytes = 0, fatal, error, []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function in (torch.ops.aten.empty_strided.default, torch.ops.aten.mm.default):
             self.count += 1
             if self.count == self.fatal:
                 raise self.error("planted")
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        self.bytes += [result.nbytes] if function is torch.ops.aten.empty_strided.default else []
+        return result
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="allocation on a GPU skips the dispatcher")
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_wherever_a_call_fails_the_versions_tell_what_was_written(error):
+def test_wherever_an_allocation_fails_nothing_has_been_written(error):
     steps, written = Steps(), []
     with FailingAllocation() as allocations:
         steps.fd.execute(steps.inputs)
@@ -76,7 +78,28 @@ def test_wherever_a_call_fails_the_versions_tell_what_was_written(error):
         with FailingAllocation(number + 1, error):
             written.append(steps.written_before(error))
         steps.check_next_call()
-    assert {0, 1} <= set(written[1:]), written
+    assert written == [0] * 4
+
+
+def test_intermediates_after_the_first_write_take_turns_in_one_allocation():
+    x = whole_numbers(300, 400)
+
+    def returns(ops, x, value):
+        for _ in range(5):
+            value = ops.segment_set(ops.add(value, 1))
+        return ops.neg(value)
+
+    old = x.clone()
+    fd = define_updates(lambda ops, x: ops.add(x, 1), [x], returns=returns)
+    assert_equal([*execute(fd, [x], kernels=6), x], [-(old + 6), old + 1])
+    if DEVICE == "cpu":  # allocation on a GPU skips the dispatcher
+        with FailingAllocation() as allocations:
+            fd.execute([x])
+        assert allocations.bytes == [
+            2 * x.nbytes,
+            x.nbytes,
+            x.nbytes,
+        ]  # with what the first kernel makes, and the output
 
 
 def test_ctrl_c_in_a_library_call_has_changed_no_input():

@@ -76,7 +76,6 @@ NOT_DENSE = {
     "fake": (lambda x: FakeTensorMode().from_tensor(x), "FakeTensor"),
     "wrapper": (Wrapper, "Wrapper"),
     "nested": (nested, "nested"),
-    "zero": (lambda x: torch._efficientzerotensor(x.shape, device=x.device), "has none"),
     "freed": (freed, "has none"),
     "freed, with an offset": (lambda x: freed(x.repeat(2, 1)[4:]), "has none"),
     "functional": (torch._to_functional_tensor, "has none"),
@@ -94,6 +93,26 @@ def test_a_tensor_without_plain_data_is_refused_by_name(kind):
     with pytest.raises(RuntimeError, match=f"input 1: .*{name}"):
         fd.execute([x, make(y)])
     assert_equal(x, before)
+
+
+@on_both_evaluators
+def test_a_tensor_that_only_stands_for_zeros_is_read_as_zeros(evaluate):
+    x = sample(4, 6)
+    zeros = torch._efficientzerotensor((5, 6), device="cpu" if evaluate is run_on_reference else DEVICE)[1:]
+    assert_equal(evaluate(lambda ops, x, y: [ops.add(x, y), ops.exp(y)], [x, zeros]), [x, torch.ones_like(x)])
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch._neg_view, torch.conj], ids=["plain", "neg", "conj"])
+def test_a_storage_that_has_shrunk_is_refused_in_a_warm_call(view):
+    x = sample(64, dtype=torch.complex64)
+    fd, given = define(lambda ops, x: ops.neg(x), [x]), view(x)
+    execute(fd, [given])
+    x.untyped_storage().resize_(16)
+    try:
+        with pytest.raises(RuntimeError, match=r"input 0: .* need 512 bytes, but its storage has been cut to 16"):
+            fd.execute([given])
+    finally:
+        x.untyped_storage().resize_(512)  # before pytest prints it
 
 
 @on_both_evaluators
@@ -122,14 +141,6 @@ def test_a_tensor_inside_vmap_is_refused():
         torch.vmap(lambda row: fd.execute([row])[0])(x)
 
 
-@on_both_evaluators
-def test_execute_records_no_gradient_so_backward_says_so(evaluate):
-    x = sample(4, 6).requires_grad_()
-    for output in evaluate(lambda ops, x: [ops.neg(x), ops.permute(x, [1, 0])], [x]):
-        with pytest.raises(RuntimeError, match="does not require grad"):
-            output.sum().backward()
-
-
 @pytest.mark.parametrize("module", [nvfuser, nvfuser_direct], ids=lambda module: module.__name__)
 def test_a_failed_compile_gives_its_message_and_a_script(module, tmp_path, monkeypatch):
     compiler = tmp_path / "compiler"
@@ -151,13 +162,19 @@ def test_a_failed_compile_gives_its_message_and_a_script(module, tmp_path, monke
     assert_equal(fd.execute([x]), x + constant)
 
 
-def test_nvrtcs_own_message_is_given():
+def compiled_for_architecture(number):
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.neg(fd.define_tensor([-1])))
-    runner, target = fd._ready(), nvfuser._C.Target("sm_90")
-    target.architecture = 11
-    with pytest.raises(RuntimeError, match=r"(?s)NVRTC .* could not compile .*gpu-architecture.*def failing_fusion"):
-        runner._scripted(runner._executor.compile_for, [torch.ones(3)], target)
+    target = nvfuser._C.Target("sm_90")
+    target.architecture = number
+    return fd._executor.compile_for([torch.ones(3)], target).kernels[0]
+
+
+def test_an_architecture_that_nvrtc_does_not_know_gets_the_nearest_that_it_does():
+    assert compiled_for_architecture(99).cubin == compiled_for_architecture(90).cubin
+    assert b".target sm_1" in compiled_for_architecture(990).cubin  # PTX, for the driver to compile
+    with pytest.raises(RuntimeError, match=r"NVRTC .* compiles for sm_\d+ and later, but this GPU is sm_11"):
+        compiled_for_architecture(11)
 
 
 def test_names_and_paths_reach_no_source_and_no_shell(tmp_path, monkeypatch):

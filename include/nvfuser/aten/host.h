@@ -42,8 +42,9 @@ class AtenHost final : public TensorHost {
     }
     const DataType dtype = aten_to_data_type(given.scalar_type());
     // Its data alone would lack these lazy flags.
-    const bool is_lazy = given.is_neg() || given.is_conj();
-    const at::Tensor tensor = is_lazy ? given.detach().resolve_neg().resolve_conj() : given;
+    const bool is_lazy = given.is_neg() || given.is_conj() || given._is_zerotensor();
+    if (!given._is_zerotensor()) requireStored(given);
+    const at::Tensor tensor = is_lazy ? resolved(given) : given;
     void* data = dataOf(tensor);
     if (tensor.numel() > 0 && !data) throw Error("expected a tensor with data, but this one has none");
     if (reinterpret_cast<uintptr_t>(data) % tensor.itemsize() != 0)
@@ -95,12 +96,6 @@ class AtenHost final : public TensorHost {
     return stream;
   }
 
-  std::optional<int64_t> bytes_stored(void* handle) override {
-    const c10::TensorImpl& tensor = *implOf(handle);
-    return static_cast<int64_t>(tensor.storage().nbytes()) -
-           tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
-  }
-
   void mark_written(void* handle) override {
     if (!implOf(handle)->is_inference()) implOf(handle)->bump_version();
   }
@@ -146,6 +141,23 @@ class AtenHost final : public TensorHost {
   }
 
  private:
+  static at::Tensor resolved(const at::Tensor& lazy) {
+    if (lazy._is_zerotensor()) return lazy.new_empty_strided(lazy.sizes(), lazy.strides()).zero_();
+    return lazy.detach().resolve_neg().resolve_conj();
+  }
+
+  static void requireStored(const at::Tensor& tensor) {
+    if (tensor.numel() == 0 || !dataOf(tensor)) return;
+    int64_t last = 0;
+    for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+    const int64_t needed = (last + 1) * tensor.element_size();
+    const auto stored =
+        static_cast<int64_t>(tensor.storage().nbytes()) - tensor.storage_offset() * tensor.element_size();
+    if (stored >= needed) return;
+    throw Error(c10::str("sizes ", tensor.sizes(), " with strides ", tensor.strides(), " need ", needed,
+                         " bytes, but its storage has been cut to ", std::max<int64_t>(stored, 0)));
+  }
+
   using Reference = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   static c10::TensorImpl* implOf(void* handle) { return static_cast<c10::TensorImpl*>(handle); }

@@ -59,6 +59,7 @@ class Plan:
                 )
             if arguments[position].device != device:
                 raise RuntimeError(f"input {position} is on {arguments[position].device}, but this rank is on {device}")
+        _C.check_inputs(arguments)  # torch may copy or send one before any fusion reads it
         seed, offset = self._random_state(device, group) if self.draws or self.has_dropout else (0, 0)
         slots: list[Any] = [*arguments, seed, offset, *self.program.slots]
         with _generator_at(seed, offset + self.draws, device) if self.has_dropout else nullcontext():

@@ -80,7 +80,7 @@ def define_vector(values: Sizes | int, dtype: DataType = DataType.Int) -> list[V
         if values > _C.MOST_ARGUMENTS:
             raise RuntimeError(f"define_vector: a fusion has at most {_C.MOST_ARGUMENTS} inputs, but got {values}")
         return [_C.ops.scalar(dtype) for _ in range(values)]
-    scalars: list[Val] = converted("define_vector", "values", "Sizes", values)
+    scalars = _C.ops.as_sizes("define_vector", "values", converted("define_vector", "values", "Sizes", values))
     for scalar in scalars:
         constant = scalar.value()
         if scalar.dtype() not in (DataType.Int, DataType.Int32) or (isinstance(constant, int) and constant < -1):

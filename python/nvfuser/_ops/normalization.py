@@ -43,7 +43,7 @@ def _without(x: TensorView, axes: Sequence[int]) -> TensorView:
 
 def _moments(x: TensorView, axes: Sequence[int]) -> tuple[TensorView, TensorView, TensorView]:
     """The mean, the deviations from it and the sum of their squares, all of the rank of `x`."""
-    centre = average(x, axes, True)
+    centre = _C.ops.centre_of(x, axes, True)
     deviation = apply_to_tensor("sub", x, centre)
     distance = apply("abs", deviation) if is_complex(x.dtype()) else deviation
     return centre, deviation, total(apply_to_tensor("mul", distance, distance), axes, True)
