@@ -207,6 +207,18 @@ def test_a_write_through_windows_with_gaps_is_refused(wrap):
 
 
 @on_both_routes
+def test_the_gradient_of_a_write_to_a_view_transposed_in_place_is_refused(wrap):
+    def function(x):
+        h = x * 1
+        h[:].t_().mul_(x)
+        return h
+
+    assert_same_effects(wrap(function), function)
+    with pytest.raises(Exception, match="changed its shape in place"):
+        wrap(function)(leaf(6, 6))
+
+
+@on_both_routes
 def test_a_foreach_op_on_a_view_is_in_the_history_of_the_others(wrap):
     def function(x):
         row = x[1]

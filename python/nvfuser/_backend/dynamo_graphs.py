@@ -30,9 +30,9 @@ def name_of_call(node: Node) -> str:
     return str(getattr(target, "__name__", target)) if node.op in ("call_function", "call_method") else ""
 
 
-def aten_ops(node: Node) -> list[Any]:
-    """Those that have the name of its function or method."""
-    packet = getattr(torch.ops.aten, name_of_call(node), None)
+def aten_ops(name: str) -> list[Any]:
+    """Those that have the name of a function or method."""
+    packet = getattr(torch.ops.aten, name, None)
     is_op = isinstance(packet, torch._ops.OpOverloadPacket)
     return [getattr(packet, name) for name in packet.overloads()] if is_op else []  # type: ignore[union-attr]
 
@@ -40,6 +40,10 @@ def aten_ops(node: Node) -> list[Any]:
 def works_in_place(name: str) -> bool:
     """Whether a function or method of this name writes its first argument."""
     return name in _ASSIGNING or (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"))
+
+
+def reshapes_in_place(name: str) -> bool:
+    return works_in_place(name) and any(torch.Tag.inplace_view in op.tags for op in aten_ops(name))
 
 
 def is_custom_write(function: Any) -> bool:
@@ -63,9 +67,7 @@ def written_storages(graph: Graph) -> set[int]:
 
 def reshaped_tensors(graph: Graph) -> list[Tensor]:
     """The examples whose sizes or strides it changes in place."""
-    writes = (node for node in graph.nodes if works_in_place(name_of_call(node)))
-    reshapes = (node for node in writes if any(torch.Tag.inplace_view in op.tags for op in aten_ops(node)))
-    return [x for node in reshapes for x in _targets(node)]
+    return [x for node in graph.nodes if reshapes_in_place(name_of_call(node)) for x in _targets(node)]
 
 
 def copy_of(module: GraphModule) -> GraphModule:

@@ -55,15 +55,14 @@ class _Chains:
             return None
         if node.target is operator.getitem and isinstance(example_value(node.all_input_nodes[0]), tuple | list):
             call = node.all_input_nodes[0]
-        if not call.all_input_nodes or not (
-            name_of_call(call) in _OTHER_VIEWS or any(op.is_view for op in aten_ops(call))
-        ):
+        name = name_of_call(call)
+        if not call.all_input_nodes or not (name in _OTHER_VIEWS or any(op.is_view for op in aten_ops(name))):
             return None
         operand, *others = map(example_value, call.all_input_nodes)
         if not is_plain(operand) or storage_id(operand) != storage_id(value) or not all(map(_can_be_returned, others)):
             return None
         # A detached tensor may have gained a history of its own since.
-        inherits = operand.requires_grad and name_of_call(call) not in _DETACHING
+        inherits = operand.requires_grad and name not in _DETACHING
         return self.maker(call.all_input_nodes[0]) if inherits or not value.requires_grad else None
 
     def root(self, node: Node) -> Node:

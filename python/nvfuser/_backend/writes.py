@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, disable_functi
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
-from .dynamo_graphs import is_custom_write, works_in_place
+from .dynamo_graphs import is_custom_write, reshapes_in_place, works_in_place
 from .tensors import is_always, laid_out_like, memory_order, storage_id
 from .traced_views import steps_to, view_of
 
@@ -91,6 +91,7 @@ class FaithfulWrites(TorchFunctionMode):
         super().__init__()
         self._bases: dict[int, FunctionalTensor] = {}
         self._restored: set[int] = set()
+        self._reshaped_views: list[FunctionalTensor] = []
 
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "").partition(".")[0]
@@ -107,14 +108,27 @@ class FaithfulWrites(TorchFunctionMode):
         written = [x for x, count in zip(operands, counts, strict=True) if _writes_so_far(x.elem) != count]
         if name.startswith("_foreach_"):
             torch.autograd.graph.increment_version(written)  # as their kernels do, so that views renew their history
+        if reshapes_in_place(name):
+            self._reshaped_views += (x for x in operands[:1] if x._base is not None)
+            return result
         for x in written:
-            # Functionalization would put zeros between the windows, and sums where they overlap.
-            if all(_takes(each, "unfold") for each in written if storage_id(each) == storage_id(x)):
-                raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")
+            self._require_traceable([each for each in written if storage_id(each) == storage_id(x)])
             # A fusion stores a dense value in any order for nothing. Gaps take a copy, so they wait until they matter.
             if (base := self._base_of(x)) is not None and _is_dense(base):
                 _restore_strides(base)
         return result
+
+    def _require_traceable(self, aliases: list[FunctionalTensor]) -> None:
+        """One of these operands has been written."""
+        if all(_takes(x, "unfold") for x in aliases):
+            # Functionalization would put zeros between the windows, and sums where they overlap.
+            raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")
+        if any(x.requires_grad and storage_id(x) == storage_id(aliases[0]) for x in self._reshaped_views):
+            # Autograd would renew the view's history by taking it again, as it was at first.
+            raise RuntimeError(
+                "nvfuser: cannot trace the gradient of a write to a view that changed its shape in place, or to its "
+                "base; use `t` for `t_`, `squeeze` for `squeeze_`, and so on"
+            )
 
     def _writes_behind_autograd(self, function: Any, name: str, operands: list[FunctionalTensor], kwargs: Any) -> bool:
         if not (works_in_place(name) or "out" in kwargs or is_custom_write(function)):

@@ -1,5 +1,6 @@
 """Running one program both ways."""
 
+import re
 import traceback
 from collections import Counter
 
@@ -11,8 +12,11 @@ import nvfuser
 from .generator import COMPILE, FUSE, random_program
 from .program import observe
 
-OUR_REFUSALS = ["inputs that share memory, of which one is written", "has a history of its own"]
-TORCHS_REFUSALS = ["modified by an inplace operation", "a view of a leaf Variable that requires grad is being used"]
+OUR_REFUSALS = [
+    "inputs that share memory, of which one is written",
+    "has a history of its own",
+    "a view that changed its shape in place",
+]
 
 
 class Mismatch(Exception):
@@ -32,19 +36,17 @@ def _compare(program, expectations, route, backend):
                 raise Mismatch(f"call {number}, {fact}:\n  ours:  {actual.get(fact)}\n  eager: {value}")
 
 
-def _torch_refuses(program, expectations, reason):
-    """Whether it gives this reason with none of our code in the way."""
+def _refusal(program, expectations, error):
+    """Why it counts as refused: for a reason of ours, or one that torch gives with none of our code in the way."""
+    if ours := next((reason for reason in OUR_REFUSALS if reason in str(error)), None):
+        return f"refused: {ours}"
+    reason = re.match(r"[^\d\n]{0,70}", str(error).strip())[0]
     try:
         _compare(program, expectations, COMPILE if program.route == FUSE else program.route, "aot_eager")
-    except Exception as error:
-        return reason in str(error)
-    return False
-
-
-def _refusal(program, expectations, error):
-    ours = (f"refused: {reason}" for reason in OUR_REFUSALS if reason in str(error))
-    theirs = (x for x in TORCHS_REFUSALS if x in str(error) and _torch_refuses(program, expectations, x))
-    return next(ours, None) or next((f"refused by torch: {reason}" for reason in theirs), None)
+    except Exception as other:
+        if len(reason) > 15 and reason in str(other):
+            return f"refused by torch: {reason}"
+    return None
 
 
 def check_program(seed):
@@ -63,9 +65,9 @@ def check_program(seed):
     except Mismatch as mismatch:
         problem = f"Mismatch in {mismatch}"
     except Exception as error:
-        if refusal := _refusal(program, expectations, error):
-            return Counter([refusal])
         cause = getattr(error, "inner_exception", error)
+        if refusal := _refusal(program, expectations, cause):
+            return Counter([refusal])
         problem = "".join(traceback.format_exception(cause, limit=-4, chain=False))
     else:
         reached = {
