@@ -184,6 +184,14 @@ def test_a_written_input_is_returned_beside_one_whose_write_is_recorded(wrap):
     assert (plain.tolist(), recorded.tolist()) == ([1] * 3, [2] * 3)
 
 
+@on_both_routes
+def test_a_float64_scalar_on_the_cpu_is_written(wrap):
+    fast, total = wrap(lambda total, x: (total.add_(1.5), x * 2)[1]), torch.zeros((), dtype=torch.float64)
+    for expected in 1.5, 3.0:
+        fast(total, sample(3))
+        assert total.item() == expected
+
+
 AFTER_A_WRITE = {
     "a copy stays one": (lambda x: x.add_(1)[0].contiguous().mul_(2), lambda m: [m[:, ::2]]),
     "a reshape copies": (lambda x: x.relu_()[1:].reshape(-1), lambda m: [m[:, 1:]]),

@@ -26,6 +26,7 @@ from .returned_views import take_views_out
 from .shared_inputs import compile_merged
 from .tensors import runs_kernels
 from .unused import noting_unused_results
+from .written_scalars import keeping_written_scalars
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -101,6 +102,7 @@ class _Backend:
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
             _without_inductors_backends(),
             _without_full_collections(),
+            keeping_written_scalars(module.graph),
             aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
         ):
             return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))
