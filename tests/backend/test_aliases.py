@@ -209,6 +209,16 @@ def test_a_write_changes_no_strides_and_no_other_elements(name, wrap):
 
 
 @on_both_routes
+def test_a_copy_of_an_input_with_gaps_is_one_when_gradients_are_traced(wrap):
+    def function(x):
+        before = x.flatten(), x[1].contiguous(), x[2].reshape(2, 2)
+        x.mul_(3)
+        return [each + 1 for each in before]
+
+    assert_same_effects(wrap(function), function, lambda m: [m[:, 1:5]], needs_gradient=True)
+
+
+@on_both_routes
 def test_a_write_through_windows_with_gaps_is_refused(wrap):
     with pytest.raises(Exception, match="write through `unfold`"):
         wrap(lambda x: x.unfold(0, 2, 3).zero_())(sample(8))

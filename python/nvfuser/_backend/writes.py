@@ -6,6 +6,8 @@ eager copies, or the reverse.
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -20,8 +22,8 @@ from .dynamo_graphs import is_custom_write, reshapes_in_place, works_in_place
 from .tensors import is_always, laid_out_like, memory_order, storage_id
 from .traced_views import steps_to, view_of
 
-_READING_STRIDES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
-_READING_STRIDES |= {"stride", "is_contiguous"}
+_COPYING_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+_READING_STRIDES = {*_COPYING_IF_NEEDED, "view", "view_as", "as_strided", "stride", "is_contiguous"}
 # The functional forms of these are contiguous, whatever their operand.
 _CONTIGUOUS = ("cum", "tri", "masked_", "index_add", "index_copy", "index_fill", "index_reduce", "scatter")
 
@@ -81,6 +83,13 @@ def _has_elements(x: Tensor) -> bool:
     return not any(is_always(size, 0) for size in x.shape)
 
 
+def _is_replacing_an_input() -> bool:
+    """To trace the gradient of a write to an input, AOTAutograd runs the program on a clone of it."""
+    return any(
+        frame.f_code.co_name == "maybe_to_fresh_input" for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
 def _is_dense(x: Tensor) -> bool:
     with disable_proxy_modes_tracing():
         return memory_order(x) is not None
@@ -91,6 +100,8 @@ class FaithfulWrites(TorchFunctionMode):
         super().__init__()
         self._bases: dict[int, FunctionalTensor] = {}
         self._restored: set[int] = set()
+        self._replaced: dict[int, FunctionalTensor] = {}
+        """The input with gaps that a dense storage stands for."""
         self._reshaped_views: list[FunctionalTensor] = []
 
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,6 +116,10 @@ class FaithfulWrites(TorchFunctionMode):
         # Or torch would record the write when it copies it into an input, though it went through a detached alias.
         with torch.no_grad() if self._writes_behind_autograd(function, name, operands, kwargs) else nullcontext():
             result = _call(_tiles if function is Tensor.unfold else function, name, args, kwargs)
+        if name == "clone" and operands and not _is_dense(operands[0]) and _is_replacing_an_input():
+            self._bases[storage_id(result)], self._replaced[storage_id(result)] = result, operands[0]
+        if name in _COPYING_IF_NEEDED and args and operands and storage_id(result) in self._replaced:
+            return self._copied_as_in_eager(result, operands[0], lambda x: function(x, *args[1:], **kwargs))
         written = [x for x, count in zip(operands, counts, strict=True) if _writes_so_far(x.elem) != count]
         if name.startswith("_foreach_"):
             torch.autograd.graph.increment_version(written)  # as their kernels do, so that views renew their history
@@ -117,6 +132,15 @@ class FaithfulWrites(TorchFunctionMode):
             if (base := self._base_of(x)) is not None and _is_dense(base):
                 _restore_strides(base)
         return result
+
+    def _copied_as_in_eager(self, result: Tensor, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        base, model = self._base_of(x), self._replaced[storage_id(x)]
+        view = None if base is None else view_of(base, x, 0)
+        if view is None:
+            return result
+        with_gaps = view.take([model.new_empty_strided(model.shape, model.stride())])
+        copy = function(with_gaps)
+        return result if storage_id(copy) == storage_id(with_gaps) else laid_out_like(copy, result.clone())
 
     def _require_traceable(self, aliases: list[FunctionalTensor]) -> None:
         """One of these operands has been written."""
