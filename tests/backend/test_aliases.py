@@ -99,6 +99,13 @@ def test_a_detached_result_needs_no_gradient(name, wrap):
 
 
 @on_both_routes
+def test_a_returned_view_passes_a_later_gradient_to_its_base(wrap):
+    memory, row = torch.zeros(2, 3, device=DEVICE), leaf(3)
+    wrap(lambda x: x.add_(1)[1])(memory).add_(row * 2)
+    assert torch.autograd.grad(memory.sum(), row)[0].tolist() == [2, 2, 2]
+
+
+@on_both_routes
 def test_a_view_of_a_leaf_is_written_through_a_detached_alias(wrap):
     weight = torch.zeros(4, device=DEVICE, requires_grad=True)
     wrap(lambda x: x.detach().add_(1) * 2)(weight[1:3])

@@ -76,8 +76,8 @@ def copy_of(module: GraphModule) -> GraphModule:
     copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     for node in module.graph.find_nodes(op="placeholder"):
-        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
-    copy = GraphModule(module, graph)
+        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)
+    copy: Any = GraphModule(module, graph)
     copy.meta = dict(module.meta)
     copy._param_name_to_source = getattr(module, "_param_name_to_source", {})
-    return copy
+    return copy  # type: ignore[no-any-return]

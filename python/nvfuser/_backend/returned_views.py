@@ -137,9 +137,8 @@ def _forks(graph: Graph, roots: list[Node]) -> set[Node]:
     for root in (each for each in roots if example_value(each).requires_grad):
         storage, is_detached = storage_id(example_value(root)), name_of_call(root) in _DETACHING
         is_custom = any(name_of_call(each) == "autograd_function_apply" for each in (root, *root.all_input_nodes[:1]))
-        if (storage in inputs or storages[storage] > 1) and (
-            is_custom or (is_detached and example_value(root).grad_fn)
-        ):
+        has_own_history = is_custom or (is_detached and example_value(root).grad_fn is not None)
+        if has_own_history and (storage in inputs or storages[storage] > 1):
             if storage not in inputs or storage not in written_storages(graph):
                 forks.add(root)
             elif is_detached:
@@ -153,11 +152,9 @@ def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     results: Any = output.args[0]
     tensors = [each for each in results if isinstance(each, Node) and is_plain(example_value(each))]
     counts = Counter(map(chains.root, set(map(chains.maker, tensors))))
-    roots = {
-        root for root, n in counts.items() if root.op == "placeholder" or (n > 1 and example_value(root).requires_grad)
-    }
     forks = _forks(module.graph, list(counts))
-    roots |= forks
+    shared = {root for root, count in counts.items() if count > 1 and example_value(root).requires_grad}
+    roots = forks | shared | {root for root in counts if root.op == "placeholder"}
     if not roots:
         return lambda run: run
     epilogue = _Epilogue(module.graph, chains, roots)

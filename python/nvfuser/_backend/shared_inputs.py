@@ -153,7 +153,7 @@ def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Call
         bases = [graph.placeholder(f"shared_base_{number}") for number in range(len(groups))]
         views = merger.spread([*(nodes[place] for place in merger.apart), *map(Proxy, bases)])
     for base in bases:
-        base._dynamo_source = None  # type: ignore[attr-defined]
+        base._dynamo_source = None
     for place in merger.merged:
         nodes[place].replace_all_uses_with(views[place].node)
         graph.erase_node(nodes[place])

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functionalization  # type: ignore[attr-defined]
+from torch._C import _functionalization
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch.autograd.function import BackwardCFunction
 
@@ -38,17 +39,18 @@ class _WritesOverlappingArguments(Exception):
 class View:
     source: int
     """A place among the arguments, followed by the graph's results."""
-    steps: Sequence[Any] = ()
+    steps: list[Any] = field(default_factory=list)
     is_detached: bool = False
-    records: bool = True
+    records: bool | None = None
+    """Whether autograd saw it taken, if it needs a gradient."""
 
     def take(self, sources: Sequence[Tensor]) -> Tensor:
         x = sources[self.source]
         x = x.detach() if self.is_detached else x
         if not self.steps:
             return x
-        with torch.set_grad_enabled(self.records):
-            return _functionalization.apply_view_meta_sequence(x, self.steps)  # type: ignore[no-any-return]
+        with nullcontext() if self.records is None else torch.set_grad_enabled(self.records):
+            return _functionalization.apply_view_meta_sequence(x, self.steps)
 
 
 def _has_own_history(base: Tensor, x: Tensor) -> bool:
@@ -76,7 +78,8 @@ def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
     if _has_own_history(base, x):
         return None
     steps = steps[len(before) :]
-    return View(source, steps, not steps or base.requires_grad > x.requires_grad, x.grad_fn is not None)
+    records = x.grad_fn is not None if x.requires_grad else None
+    return View(source, steps, not x.requires_grad and (base.requires_grad or not steps), records)
 
 
 def _itself(x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ _READING_STRIDES = {*_COPYING_IF_NEEDED, "view", "view_as", "as_strided", "strid
 # The functional forms of these are contiguous, whatever their operand.
 _CONTIGUOUS = ("cum", "tri", "masked_", "index_add", "index_copy", "index_fill", "index_reduce", "scatter")
 
-_writes_so_far = torch._functionalize_mutation_counter  # type: ignore[attr-defined]
+_writes_so_far = torch._functionalize_mutation_counter
 
 
 def _traced_operands(args: Any, kwargs: Any) -> list[FunctionalTensor]:
@@ -40,7 +40,7 @@ def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
     if not x.ndim or not is_always(size, step) or is_always(size, 0) or size > x.shape[dimension]:
         return Tensor.unfold(x, dimension, size, step)
     count = x.shape[dimension] // size
-    tiles = x.narrow(dimension, 0, count * size).unflatten(dimension, (count, size))
+    tiles = torch.unflatten(x.narrow(dimension, 0, count * size), dimension, (count, size))
     return tiles.movedim(dimension % x.ndim + 1, -1)
 
 
