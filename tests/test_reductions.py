@@ -179,3 +179,10 @@ def test_repeated_runs_give_the_same_bits(axes):
     first = execute(fd, [x])
     for _ in range(3):
         assert_equal(execute(fd, [x]), first)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_sum_of_negative_zeros_is_positive(length):
+    x = sample(3, length).fill_(-0.0)
+    for result in run(lambda ops, x: [ops.sum(x, [1]), ops.mean(x, [1]), ops.cumsum(x, 1)], [x]):
+        assert not result.signbit().any()

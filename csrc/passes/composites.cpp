@@ -20,6 +20,15 @@ NodeId add_scan_in_one_go(Graph& graph, const ElementwiseOp& combiner, NodeId x,
                     .axes = {axis}});
 }
 
+/// A sum starts from +0, so even that of one element has no -0.
+NodeId add_total_of_one(Graph& graph, const ElementwiseOp& combiner, NodeId x) {
+  const DataType dtype = graph[x].dtype;
+  if (combiner.name != "add" || kindOf(dtype) < TypeKind::Floating) return graph.add_copy(x);
+  const NodeId zero = graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
+  return graph.add(
+      {.kind = NodeKind::Elementwise, .dtype = dtype, .shape = graph[x].shape, .operands = {x, zero}, .op = &combiner});
+}
+
 NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t before, int64_t after) {
   Shape widths(2 * (graph[x].shape.size() - 1 - axis));
   widths.insert(widths.end(), {before, after});
@@ -57,13 +66,14 @@ NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const S
   if (graph[x].elements() == 0)
     return graph.add(
         {.kind = NodeKind::Constant, .dtype = dtype, .shape = shape, .value = identity_of(combiner, dtype)});
+  if (combiner.name == "add" && product(shape) == graph[x].elements()) x = add_total_of_one(graph, combiner, x);
   return graph.add(
       {.kind = NodeKind::Reduce, .dtype = dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = axes});
 }
 
 NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
   const int64_t length = graph[x].shape[axis];
-  if (length <= 1 || graph[x].elements() == 0) return graph.add_copy(x);
+  if (length <= 1 || graph[x].elements() == 0) return add_total_of_one(graph, combiner, x);
   if (length >= kLongRow && graph[x].elements() / length < kFewRows)
     return add_scan_in_stretches(graph, combiner, x, axis);
   return add_scan_in_one_go(graph, combiner, x, axis);

@@ -154,8 +154,8 @@ def launch_each():
 
 
 def launch_a_stray_read():
-    x = torch.ones(4096).to(DEVICE)
-    fd = define(lambda ops, x: ops.neg(x), [x])
-    fd.execute([x])  # only a first call checks the storage
-    x.untyped_storage().resize_(2048 * x.element_size())
-    fd.execute([x])[0].cpu()
+    memory = torch.ones(2048).to(DEVICE)
+    # A storage that claims twice the memory that lies behind it.
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), memory.device, 2 * memory.nbytes)
+    x = memory.new_empty(0).set_(storage)
+    define(lambda ops, x: ops.neg(x), [x]).execute([x])[0].cpu()

@@ -45,7 +45,9 @@ once("all all.dim all.dims")(functools.partial(_quantify, "min"))
 
 @once("mean mean.dim")
 def _mean(result: Tensor, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Term:
-    # Spelt as a variance spells it, so that the two share it.
+    if all(user.target is not torch.ops.aten.var.correction for user in x.node.users):
+        return ops.mean(_operand(result, x), _axes(x, dim), keepdim)
+    # Beside a variance it is the mean that the variance is about, which is exact for a constant row.
     return Term("var_mean", (_operand(result, x), _axes(x, dim), 0, keepdim), result=1)
 
 
