@@ -204,6 +204,8 @@ AFTER_A_WRITE = {
     "a reshape copies": (lambda x: x.relu_()[1:].reshape(-1), lambda m: [m[:, 1:]]),
     "a view stays one": (lambda x: x.tril_().t().reshape(-1).add_(1), lambda m: [m.t()]),
     "behind a reshape": (lambda x: (v := x.view(2, 3, 6).permute(2, 1, 0)).masked_fill_(v > 0, 1), lambda m: [m]),
+    "by a custom op": (lambda x: (v := x.diagonal()[1::2], x.mul_(3), add_one_(v))[0], lambda m: [m[1:5]]),
+    "reshaped in place": (lambda x: x.add_(1).t_().mul_(2), lambda m: [m[1:5, 1:]]),
     "tiles": (lambda x: x.unfold(0, 4, 4).mul_(2), lambda m: [m]),
 }
 
@@ -229,6 +231,12 @@ def test_a_copy_of_an_input_with_gaps_is_one_when_gradients_are_traced(wrap):
 def test_a_write_through_windows_with_gaps_is_refused(wrap):
     with pytest.raises(Exception, match="write through `unfold`"):
         wrap(lambda x: x.unfold(0, 2, 3).zero_())(sample(8))
+
+
+@on_both_routes
+def test_an_offset_in_the_storage_of_a_written_input_is_refused(wrap):
+    with pytest.raises(Exception, match="`as_strided` at an offset"):
+        wrap(lambda x: x.mul_(2).as_strided((2,), (1,), 3) + 1)(sample(8)[2:])
 
 
 @on_both_routes

@@ -70,6 +70,15 @@ def reshaped_tensors(graph: Graph) -> list[Tensor]:
     return [x for node in graph.nodes if reshapes_in_place(name_of_call(node)) for x in _targets(node)]
 
 
+def reshapes_of_written_inputs(graph: Graph) -> list[Node]:
+    """Calls such as `t_`. Dynamo cuts the graph there, unless the input is reached as the result of another op."""
+    inputs = {id(example_value(node)) for node in graph.find_nodes(op="placeholder")}
+    reshapes = [node for node in graph.nodes if reshapes_in_place(name_of_call(node))]
+    written = {storage_id(x) for node in graph.nodes if reshapes and node not in reshapes for x in _targets(node)}
+    views = (node for node in reshapes if not name_of_call(node).startswith(("set_", "resize", "detach")))
+    return [node for node in views if any(id(x) in inputs and storage_id(x) in written for x in _targets(node))]
+
+
 def copy_of(module: GraphModule) -> GraphModule:
     """Dynamo reads the inputs of its graph again once it is compiled."""
     graph = Graph()

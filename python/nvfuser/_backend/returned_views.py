@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from .dynamo_graphs import aten_ops, example_value, is_plain, name_of_call, reshaped_tensors, written_storages
+from .dynamo_graphs import (
+    aten_ops,
+    example_value,
+    is_plain,
+    name_of_call,
+    reshaped_tensors,
+    reshapes_of_written_inputs,
+    written_storages,
+)
 from .tensors import SYMBOLS, storage_id
 
 _Run = Callable[..., Any]
@@ -129,6 +137,14 @@ def _hidden(node: Node) -> Node:
     return node.graph.call_function(torch.ops.aten._unsafe_view.default, (node, sizes))
 
 
+def _replace_with_alias(placeholder: Node) -> None:
+    graph = placeholder.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        alias = graph.call_function(torch.ops.aten.alias.default, (placeholder,))
+    alias.meta["example_value"] = example_value(placeholder)
+    placeholder.replace_all_uses_with(alias, lambda user: user is not alias)
+
+
 def _forks(graph: Graph, roots: list[Node]) -> set[Node]:
     """Those that share memory with an input or another of them, but whose gradients take another way."""
     inputs = {storage_id(x) for x in map(example_value, graph.find_nodes(op="placeholder")) if is_plain(x)}
@@ -155,12 +171,18 @@ def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     forks = _forks(module.graph, list(counts))
     shared = {root for root, count in counts.items() if count > 1 and example_value(root).requires_grad}
     roots = forks | shared | {root for root in counts if root.op == "placeholder"}
-    if not roots:
+    reshapes = reshapes_of_written_inputs(module.graph)
+    if not roots and not reshapes:
         return lambda run: run
     epilogue = _Epilogue(module.graph, chains, roots)
+    # Torch would move such an input to the start of its storage. So the graph reshapes an alias, and we the input.
+    for node in reshapes:
+        epilogue.graph.node_copy(node, epilogue.value)
     epilogue.graph.output(torch.fx.map_arg(tuple(results), epilogue.value))
     with module.graph.inserting_before(output):
         output.args = (tuple(_hidden(x) if x in forks else x for x in epilogue.needed),)
+    for node in dict.fromkeys(map(chains.maker, reshapes)):
+        _replace_with_alias(node)
     module.recompile()
     finish = GraphModule(torch.nn.Module(), epilogue.graph).forward
     return lambda run: lambda *inputs: finish(inputs, run(*inputs))

@@ -31,8 +31,8 @@ def steps_to(x: Any) -> list[Any]:
     return list(_functionalization.get_view_meta_sequence(x.elem))
 
 
-class _WritesOverlappingArguments(Exception):
-    """Ends a trace, so that another can start from their base."""
+class _StartAgain(Exception):
+    """Ends a trace that has shown some arguments to need a base or an alias in their place."""
 
 
 @dataclass
@@ -82,6 +82,10 @@ def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
     return View(source, steps, not x.requires_grad and (base.requires_grad or not steps), records)
 
 
+def _can_replay(steps: list[Any]) -> bool:
+    return not any(type(step).__name__.startswith("resize") for step in steps)
+
+
 def _itself(x: Tensor) -> Tensor:
     return x
 
@@ -100,6 +104,8 @@ class ViewsApart:
         self._distinct = sorted(places.values())
         self._spread = [self._distinct.index(places[id(x)]) for x in arguments]
         self._merger: Merger | None = None
+        self._reshaped: list[View] = []
+        """The arguments that are written and change shape in place. Torch would move them to the start of storage."""
         self._first_arguments: list[Tensor] = []
         self._views: list[View] | None = None
         self._kept: list[tuple[int, Callable[[Tensor], Any]]] = []
@@ -108,15 +114,20 @@ class ViewsApart:
         self.leaves_views_of_arguments = False
 
     def traced(self, *given: Tensor) -> list[Any]:
-        distinct = self._merger.spread(given) if self._merger else given
+        distinct = self._merger.spread(given) if self._merger else list(given)
+        for view in self._reshaped:
+            distinct[view.source] = torch.ops.aten.alias.default(distinct[view.source])
         results = self._function(*[distinct[place] for place in self._spread])
         if self._views is None:  # only in the first run has each argument a storage of its own
             self._views = self._plan(distinct, results)
             written = {place for place, x in enumerate(distinct) if has_data_mutation(x)}
-            if groups := groups_to_merge(self._first_arguments, written):
-                reshaped = [place for place, x in enumerate(distinct) if steps_to(x)]
+            reshaped = {place: steps for place, x in enumerate(distinct) if (steps := steps_to(x))}
+            self._reshaped = [
+                View(at, steps, True) for at, steps in reshaped.items() if at in written and _can_replay(steps)
+            ]
+            if (groups := groups_to_merge(self._first_arguments, written)) or self._reshaped:
                 kept = [results[place] for place, _ in self._kept]
-                raise _WritesOverlappingArguments(groups, Outcome(distinct, written, reshaped, kept))
+                raise _StartAgain(groups, Outcome(distinct, written, reshaped, kept))
         self.arity = len(given), len(self._kept)
         return [take(results[place]) for place, take in self._kept]
 
@@ -125,7 +136,7 @@ class ViewsApart:
         self._first_arguments = distinct = [arguments[place] for place in self._distinct]
         try:
             return self._call(run, arguments)
-        except _WritesOverlappingArguments as found:
+        except _StartAgain as found:
             groups, outcome = found.args
         finally:
             self._first_arguments = []
@@ -141,6 +152,9 @@ class ViewsApart:
     def _call(self, run: _Run, arguments: list[Tensor]) -> list[Tensor]:
         distinct = [arguments[place] for place in self._distinct]
         distinct += run(self._merger.gather(distinct) if self._merger else distinct.copy())
+        for view in self._reshaped:
+            x = view.take(distinct)
+            distinct[view.source].as_strided_(x.shape, x.stride(), x.storage_offset())
         return [view.take(distinct) for view in self._views or ()]
 
     def _plan(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> list[View]:

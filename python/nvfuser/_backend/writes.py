@@ -17,8 +17,10 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from .dynamo_graphs import is_custom_write, reshapes_in_place, works_in_place
+from .memory import overloads
 from .tensors import is_always, laid_out_like, memory_order, storage_id
 from .traced_views import steps_to, view_of
 
@@ -44,8 +46,26 @@ def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
     return tiles.movedim(dimension % x.ndim + 1, -1)
 
 
+def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Torch finds a written view by its offset in the storage, which is another once the base has a new value."""
+    schema = next(op._schema for op in overloads(function) if op._schema.is_mutable)
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    targets = _traced_operands([given.get(each.name) for each in schema.arguments if each.is_write], {})
+    storages = list(map(storage_id, _traced_operands(args, kwargs)))
+    moved = [x for x in targets if _writes_so_far(x.elem) and steps_to(x) and storages.count(storage_id(x)) == 1]
+    copies = {id(x): x.clone() for x in moved}
+    if copies:
+        args, kwargs = tree_map(lambda each: copies.get(id(each), each), (args, kwargs))
+    result = function(*args, **kwargs)
+    for x in moved:
+        x.copy_(copies[id(x)])
+    return result
+
+
 def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
     """Functionalization undoes a `view` on the new value, which it can only if that has the strides of the old."""
+    if is_custom_write(function):
+        return _call_custom(function, args, kwargs)
     is_in_place = args and works_in_place(name) and name.startswith(_CONTIGUOUS)
     x = args[0] if is_in_place else kwargs.get("out")
     is_viewed = isinstance(x, FunctionalTensor) and any(_takes(x, kind) for kind in ("view", "_unsafe_view"))
@@ -111,6 +131,8 @@ class FaithfulWrites(TorchFunctionMode):
             if x.is_base_tensor():
                 self._bases.setdefault(storage_id(x), x)
         if name in _READING_STRIDES and operands and args and operands[0] is args[0]:
+            if name == "as_strided" and (*args[3:], kwargs.get("storage_offset"))[0] is not None:
+                self._require_true_offsets(args[0])
             args = self._with_true_strides(args[0]), *args[1:]
         counts = [_writes_so_far(x.elem) for x in operands]
         # Or torch would record the write when it copies it into an input, though it went through a detached alias.
@@ -163,6 +185,14 @@ class FaithfulWrites(TorchFunctionMode):
     def _base_of(self, x: Tensor) -> FunctionalTensor | None:
         base = self._bases.get(storage_id(x))
         return base if base is not None and base.is_base_tensor() else None
+
+    def _require_true_offsets(self, x: FunctionalTensor) -> None:
+        base = self._base_of(x)
+        if base is not None and _writes_so_far(x.elem) and base.storage_offset() != 0:
+            raise RuntimeError(
+                "nvfuser: cannot trace `as_strided` at an offset in the storage of an input that has been written and "
+                "does not start that storage; slice the input, and leave the offset out"
+            )
 
     def _with_true_strides(self, x: FunctionalTensor) -> Tensor:
         base = self._base_of(x)
