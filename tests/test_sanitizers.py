@@ -52,8 +52,8 @@ def good_kernels_then_a_bad_read(sanitized):
         print("good kernels passed", flush=True)
 
         x = sample(256)
-        run(lambda ops, x: ops.neg(x), [x], kernel_lineinfo=True)  # only a first call checks the storage
-        x.untyped_storage().resize_(255 * x.itemsize)
+        memory = torch.ones(255)  # behind a storage that claims one element more
+        x.set_(torch._C._construct_storage_from_data_pointer(memory.data_ptr(), memory.device, x.nbytes))
         run(lambda ops, x: ops.neg(x), [x], kernel_lineinfo=True)
         """,
         **sanitized,
