@@ -1,6 +1,7 @@
 """`fuse` follows what a function reads besides its arguments, or refuses it with the reason."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import datetime
@@ -12,6 +13,7 @@ import logging
 import math
 import operator
 import os
+import pathlib
 import random
 import sys
 import threading
@@ -215,6 +217,50 @@ def test_state_in_other_places_is_followed(monkeypatch):
     assert_follows(lambda x: x * float(os.environ["SCALE"]), lambda value: monkeypatch.setenv("SCALE", str(value)))
 
 
+def test_a_scheduler_and_a_flag_of_a_backend_are_followed(monkeypatch):
+    scheduler, cudnn = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([leaf(1)]), 1), torch.backends.cudnn
+    assert_follows(
+        lambda x: x * scheduler.get_last_lr()[0], lambda value: scheduler.load_state_dict({"_last_lr": [value]})
+    )
+    assert_follows(
+        lambda x: x * (2 + cudnn.benchmark), lambda value: monkeypatch.setattr(cudnn, "benchmark", value > 2)
+    )
+
+
+def test_state_may_be_changed_for_a_while():
+    state, scales = {"depth": 0}, [1.0]
+
+    @contextlib.contextmanager
+    def nested():
+        state["depth"] += 1
+        scales.append(scales[-1] * 2)
+        yield
+        state["depth"] -= 1
+        scales.pop()
+
+    def function(x):
+        with nested():
+            return x * state["depth"] * scales[-1]
+
+    assert_follows(function, lambda value: state.update(depth=value))
+    assert_follows(function, lambda value: operator.setitem(scales, 0, value))
+
+
+def test_a_module_can_be_called_with_parameters_that_are_arguments():
+    class Model(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) + sum(self.parameters())
+
+    model, x = Model(8), sample(4, 8)
+    fused, runs = counting_runs(lambda y, parameters: torch.func.functional_call(model, parameters, (y,)))
+    for model.eps in 1e-5, 1.0, 1e-5:
+        weight, bias, before = leaf(8), leaf(8), runs()
+        expected = functional.layer_norm(x, (8,), weight, bias, model.eps) + weight + bias
+        assert_close(fused(x, {"weight": weight, "bias": bias}), expected)
+    assert runs() == before
+    assert type(model.weight) is nn.Parameter
+
+
 def test_dropout_stops_after_eval():
     model, x = nn.Sequential(nn.ReLU(), nn.Dropout(0.5)), torch.ones(256, device=DEVICE)
     for function in model.forward, lambda y: model(y), lambda y: functional.dropout(y, 0.5, model[1].training):
@@ -326,6 +372,25 @@ def test_caches_may_be_filled_and_messages_written():
         assert_close(fused(x), function(x))
 
 
+def test_a_function_may_print_to_a_stream_that_is_written_in_python():
+    class Console:
+        def __init__(self):
+            self.lines = []
+
+        def write(self, text):
+            self.lines.append((time.time(), text))
+
+    x = sample(4)
+    with contextlib.redirect_stdout(Console()) as console:
+        assert_close(nvfuser.fuse(lambda y: print("traced") or y * SCALE)(x), x * SCALE)
+    assert console.lines[0][1] == "traced"
+
+
+def test_a_file_may_be_read_into_a_cache():
+    size, x = functools.cache(lambda: len(pathlib.Path(__file__).read_bytes())), sample(4)
+    assert_close(nvfuser.fuse(lambda y: y / size())(x), x / size())
+
+
 def count_globally(x):
     global COUNT
     COUNT += 1
@@ -353,6 +418,7 @@ def without_tf32(x):
         (lambda x: x * np.random.default_rng().random(), "draws random bytes"),
         (lambda x, steps=itertools.count(): x * next(steps), "uses the iterator"),  # noqa: B008
         (lambda x: x * (time.time() > 0), "reads a clock"),
+        (lambda x: x * len(pathlib.Path(__file__).read_bytes()), "opens a file each time"),
         (lambda x: x * datetime.datetime.now().year, "reads a clock"),
         (lambda x: (torch.rand_like(x), torch.manual_seed(0))[0], "calls manual_seed after"),
         (lambda x: torch.set_rng_state(None), "calls set_rng_state"),

@@ -49,6 +49,7 @@ class Watcher:
         self.saw_everything = True
         """A debugger may take the tracer's place."""
         self._instructions: dict[types.CodeType, dict[int, dis.Instruction]] = {}
+        self._is_printing = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,6 +69,11 @@ class Watcher:
 
     def _on_call(self, frame: types.FrameType, _event: str, _argument: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
+        if self._is_printing:
+            return None
+        if _writes_to_console(frame):
+            self._is_printing = True
+            return self._until_printed
         if id(code) not in self.reads.codes and (caller is None or type(caller.f_trace) is not _FrameTracer):
             return None
         if is_library(frame.f_globals.get("__name__")):
@@ -79,6 +85,19 @@ class Watcher:
         frame.f_trace = tracer = _FrameTracer(self.reads, self.observer, self._instructions[code])
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return tracer
+
+    def _until_printed(self, _frame: types.FrameType, event: str, _argument: Any) -> Any:
+        self._is_printing = event != "return"
+        return self._until_printed
+
+
+def _writes_to_console(frame: types.FrameType) -> bool:
+    """A notebook's streams are Python objects, whose buffers and clocks are not the function's state."""
+    code = frame.f_code
+    if code.co_name not in ("write", "flush") or not code.co_argcount:
+        return False
+    stream = frame.f_locals.get(code.co_varnames[0])
+    return stream is sys.stdout or stream is sys.stderr
 
 
 def _instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:

@@ -16,7 +16,7 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.fx import _symbolic_trace
@@ -25,9 +25,14 @@ from .checks import CONTAINERS, MISSING, CheckWriter, is_constant
 
 UNKNOWN: Any = object()
 
-# Their state is not the program's. That of torch is in `settings`, but for that of its modules.
+#: By its id, a dict and a copy of it.
+Contents: TypeAlias = dict[int, tuple[dict[Any, Any], dict[Any, Any]]]
+
+# Their state is not the program's. That of torch is in `settings`, but for that of its modules and optimisers.
 _LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
 _LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
+_LIBRARIES |= {"loguru", "structlog", "rich", "tqdm"}
+_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim."
 
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -42,7 +47,7 @@ _IMMUTABLE_TYPE = 1 << 8
 
 
 def is_library(module: Any) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES and "torch.nn.modules." not in module
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES and not module.startswith(_PROGRAMS_OWN)
 
 
 def _is(value: Any, kinds: Any) -> bool:
@@ -74,8 +79,11 @@ def _cell_value(cell: types.CellType) -> Any:
 
 
 class Reads(CheckWriter):
-    def __init__(self) -> None:
+    def __init__(self, at_rest: Contents) -> None:
+        """What a run puts in place only for a while is its own doing, so the check expects what is there `at_rest`."""
         super().__init__()
+        self._at_rest = at_rest
+        self._dicts: dict[int, dict[Any, Any]] = {}
         self.codes: dict[int, list[Callable[[], None]]] = defaultdict(list)
         """By the id of each code object that the function may run, what to note if it does."""
         self._escaped: dict[int, Any] = {}
@@ -87,7 +95,22 @@ class Reads(CheckWriter):
 
     def _entry(self, mapping: Any, name: str, key: Any, label: str) -> Any:
         """`name` is the check's name for the dict."""
-        value = dict.get(mapping, key, MISSING) if _is(mapping, dict) else mapping.get(key, MISSING)
+        if not _is(mapping, dict):
+            return self._note_entry(mapping, name, key, mapping.get(key, MISSING), label)
+        value = dict.get(mapping, key, MISSING)
+        usual = dict.get(self._resting(mapping), key, MISSING)
+        noted = self._note_entry(mapping, name, key, usual, label)
+        return noted if usual is value else value
+
+    def _resting(self, mapping: Any) -> Any:
+        self._dicts[id(mapping)] = mapping
+        return self._at_rest.get(id(mapping), (mapping, mapping))[1]
+
+    def contents(self) -> Contents:
+        """Those of the dicts that have been read, as they are now."""
+        return {key: (each, dict(dict.items(each))) for key, each in self._dicts.items()}
+
+    def _note_entry(self, mapping: Any, name: str, key: Any, value: Any, label: str) -> Any:
         if _is_wrapper_of_fx(value):
             # What `torch.fx.wrap` names is in a wrapper only while FX traces. A builtin is missing otherwise.
             own = vars(value)["__wrapped__"]
@@ -115,7 +138,7 @@ class Reads(CheckWriter):
             return self._entry(container, self.name(container), key, f"{self._label(container)}[{key!r}]")
         if kind not in (list, tuple) or type(key) is not int or not -len(container) <= key < len(container):
             return UNKNOWN
-        if is_known:
+        if is_known and id(container) not in self._escaped:  # otherwise all are noted, as they were before any write
             self.read(f"{self.name(container)}[{key}]", container[key], f"{self._label(container)}[{key}]")
         return container[key]
 
@@ -236,12 +259,13 @@ class Reads(CheckWriter):
         name, label = self.name(container), self._label(container)
         base: Any = next(each for each in CONTAINERS if _is(container, each))
         if _is(container, (dict, types.MappingProxyType)):
-            keys = tuple(container) if type(container).__module__ == "collections" else tuple(base.keys(container))
+            usual = self._resting(container) if type(container) is dict else container
+            keys = tuple(usual) if type(usual).__module__ == "collections" else tuple(base.keys(usual))
             self.require_items(name, keys, label)
             for key in keys:
                 self.escape(key if is_constant(key) else self.root(key, label).value)
-            items, name = tuple(base.values(container)), f"{self.hold(base)}.values({name})"
-            labels: Iterable[Any] = base.keys(container)
+            items, name = tuple(base.values(usual)), f"{self.hold(base)}.values({name})"
+            labels: Iterable[Any] = base.keys(usual)
         else:
             items = tuple(base.__iter__(container))
             labels = range(len(items))

@@ -99,7 +99,9 @@ class _TypeOfStandIn:
 
 
 class Supervision(TorchFunctionMode):
-    def __init__(self, function: Callable[..., Any], originals: Sequence[Any], stand_ins: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], originals: Sequence[Any], stand_ins: Sequence[Any], last: Supervision | None
+    ) -> None:
         super().__init__()
         self.calls: list[Any] = []
         """Each torch call that made a tensor, with its constants."""
@@ -109,7 +111,8 @@ class Supervision(TorchFunctionMode):
         self.saw_type_of_float = False
         self.needs_all_settings = False
         self._saw_hook = False
-        self._reads = Reads()
+        self._is_first = last is None
+        self._reads: Reads = Reads(last._reads.contents() if last else {})
         self.watcher = Watcher(self._reads, self)
         self._originals = originals
         self._tensors = {
@@ -202,6 +205,8 @@ class Supervision(TorchFunctionMode):
         kind = type(value)
         if kind in (types.FunctionType, types.BuiltinFunctionType) and value in _CHANGING_FUNCTIONS:
             return _CHANGING_FUNCTIONS[value]
+        if value is open and not self._is_first:
+            return "opens a file each time it runs, which a trace would not repeat; do that outside"
         known = self._reads.known.get(id(value))
         if known is None:
             return None
@@ -230,6 +235,9 @@ class Supervision(TorchFunctionMode):
     def on_attribute(self, owner: Any, name: str) -> None:
         if (owner is datetime.datetime or owner is datetime.date) and name in ("now", "utcnow", "today"):
             raise Refusal("reads a clock; pass the time instead")
+        # Flags such as `cudnn.benchmark` are properties, which the check must evaluate.
+        if issubclass(type(owner), types.ModuleType) and owner.__name__.startswith("torch.backends."):
+            self._questions.append((getattr, [owner, name]))
 
     def on_library(self, frame: types.FrameType) -> None:
         module = frame.f_globals["__name__"]

@@ -77,7 +77,7 @@ class _Trace:
     def _run_function(self, leaves: Sequence[Any]) -> tuple[list[Any], pytree.TreeSpec]:
         """AOTAutograd runs it at least twice. The first run may fill a cache; a later one must change nothing."""
         self._backward_watch.close()
-        run = Supervision(self._function, self._leaves, leaves)
+        run = Supervision(self._function, self._leaves, leaves, self._runs[-1] if self._runs else None)
         with run.supervising():
             returned = self._call(leaves)
         results, structure = pytree.tree_flatten(returned, is_leaf=lambda each: type(each) is torch.Size)
