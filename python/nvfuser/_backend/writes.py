@@ -1,13 +1,14 @@
 """Keeping writes in place true to eager, where functionalization turns them into new tensors.
 
 The new tensor has whatever strides the op's functional form gives. So a later `reshape` or `contiguous` might view what
-eager copies, or the reverse.
+eager copies, or the reverse. Some writes it cannot express at all, and those are refused.
 """
 
 from __future__ import annotations
 
 import inspect
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -86,9 +87,8 @@ def _restore_strides(base: FunctionalTensor) -> bool:
         value = base.from_functional()
         with disable_proxy_modes_tracing():
             axes = zip(base.shape, base.stride(), value.stride(), strict=True)
-            if all(is_always(size, 1) or is_always(ours, theirs) for size, ours, theirs in axes) or not _has_elements(
-                base
-            ):
+            is_same = all(is_always(size, 1) or is_always(ours, theirs) for size, ours, theirs in axes)
+            if is_same or any(is_always(size, 0) for size in base.shape):
                 return False
         if _is_dense(base):
             base.replace_(laid_out_like(base, value))
@@ -99,15 +99,10 @@ def _restore_strides(base: FunctionalTensor) -> bool:
     return True
 
 
-def _has_elements(x: Tensor) -> bool:
-    return not any(is_always(size, 0) for size in x.shape)
-
-
 def _is_replacing_an_input() -> bool:
     """To trace the gradient of a write to an input, AOTAutograd runs the program on a clone of it."""
-    return any(
-        frame.f_code.co_name == "maybe_to_fresh_input" for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    callers = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "maybe_to_fresh_input" for frame, _ in callers)
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -148,10 +143,13 @@ class FaithfulWrites(TorchFunctionMode):
         if reshapes_in_place(name):
             self._reshaped_views += (x for x in operands[:1] if x._base is not None)
             return result
+        by_storage = defaultdict(list)
         for x in written:
-            self._require_traceable([each for each in written if storage_id(each) == storage_id(x)])
+            by_storage[storage_id(x)].append(x)
+        for aliases in by_storage.values():
+            self._require_traceable(aliases)
             # A fusion stores a dense value in any order for nothing. Gaps take a copy, so they wait until they matter.
-            if (base := self._base_of(x)) is not None and _is_dense(base):
+            if (base := self._base_of(aliases[0])) is not None and _is_dense(base):
                 _restore_strides(base)
         return result
 
