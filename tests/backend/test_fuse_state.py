@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import ctypes
 import dataclasses
 import datetime
 import enum
@@ -227,6 +228,20 @@ def test_a_scheduler_and_a_flag_of_a_backend_are_followed(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_a_cached_result_is_followed(cache):
+    table, config = cache(lambda _name: {"scale": 1.0}), Config()
+    scale = cache(lambda: config.scale)
+    assert_follows(lambda x: x * table("main")["scale"], lambda value: table("main").update(scale=value))
+    assert_follows(lambda x: x * scale(), lambda value: (setattr(config, "scale", value), scale.cache_clear()))
+
+
+def test_a_field_of_a_compiled_class_and_a_scaler_are_followed():
+    shared, scaler = ctypes.c_double(), torch.amp.GradScaler("cpu")
+    assert_follows(lambda x: x * shared.value, lambda value: setattr(shared, "value", value))
+    assert_follows(lambda x: x * scaler.get_growth_factor(), scaler.set_growth_factor)
+
+
 def test_state_may_be_changed_for_a_while():
     state, scales = {"depth": 0}, [1.0]
 
@@ -429,6 +444,7 @@ def without_tf32(x):
         (lambda x: x + (type(x) is torch.Tensor), "use isinstance"),
         (lambda x: x + (x.__class__ in (nn.Parameter, torch.Tensor)), "use isinstance"),
         (lambda x, w=torch.ones(1): x * w.tolist()[0], "not one of its arguments"),  # noqa: B008
+        (lambda x, w=torch.ones(()): x + torch.tensor([w], device=DEVICE), "not one of its arguments"),  # noqa: B008
         (without_tf32, "changes the precision of conv1d"),
     ],
 )

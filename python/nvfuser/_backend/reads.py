@@ -32,7 +32,7 @@ Contents: TypeAlias = dict[int, tuple[dict[Any, Any], dict[Any, Any]]]
 _LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
 _LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
 _LIBRARIES |= {"loguru", "structlog", "rich", "tqdm"}
-_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim."
+_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim.", "torch.amp.grad_scaler"
 
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -172,6 +172,10 @@ class Reads(CheckWriter):
             return kind
         if is_known and name == "__dict__" and not _is(owner, type) and _vars(owner) is not None:
             return self.read(f"{self.name(owner)}.__dict__", vars(owner), label)
+        if is_known and _is(value, types.GetSetDescriptorType) and not _is(owner, (Tensor, type)):
+            with contextlib.suppress(Exception):  # the function will meet that itself
+                if is_constant(field := getattr(owner, name)):
+                    self.read(f"getattr({self.name(owner)}, {name!r})", field, label)
         if _is(value, types.MemberDescriptorType):
             value, is_computed = getattr(owner, name, MISSING), False
             if is_known:
@@ -327,6 +331,17 @@ class Reads(CheckWriter):
             for value in held.values() if type(held) is dict else [held]:
                 if not is_constant(value) and not callable(value) and not _is(value, CONTAINERS):
                     self.escape(self.root(value, f"{label}()").value)
+
+    def cached_result(self, cached: Any, arguments: list[Any]) -> Any:
+        """For a call that has been made before, so that it runs no code. The program may clear the cache."""
+        if id(cached) not in self.known or not all(is_constant(each) or id(each) in self.known for each in arguments):
+            return UNKNOWN
+        for each in cached, *arguments:
+            self.escape(each)
+        with contextlib.suppress(Exception):  # the function will meet that itself
+            call = f"{self.name(cached)}({', '.join(map(self.name, arguments))})"
+            return self.read(call, cached(*arguments), f"{self._label(cached)}()")
+        return UNKNOWN
 
     def enter(self, code: types.CodeType) -> None:
         waiting = self.codes[id(code)]

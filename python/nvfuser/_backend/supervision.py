@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import inspect
 import io
 import os
@@ -62,6 +63,7 @@ _SEEDERS = {
 # A stand-in would answer these for itself, and the signature does not settle them.
 _ASKED_OF_THE_ORIGINAL = {"is_leaf", "retains_grad", "is_inference", "is_pinned", "is_shared", "_is_view", "_version"}
 _READS_ELEMENTS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "data_ptr"}
+_COPIES_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _IS_QUESTION = re.compile(r"_?(get|is|are|current)_.*|.*_enabled|device_count").fullmatch
 _IS_PRODUCT = re.compile(r"(.*mm|.*matmul_*|.*linear|conv.*d|convolution|einsum|tensordot|.*attention.*)").fullmatch
 
@@ -225,6 +227,8 @@ class Supervision(TorchFunctionMode):
         if function is type and len(arguments) == 1 and arguments[0] is not UNKNOWN:
             self.saw_type_of_float |= type(arguments[0]) is OpenFloat
             return _TypeOfStandIn if _is_stand_in(arguments[0]) else type(arguments[0])
+        if type(function) is functools._lru_cache_wrapper and not self._is_first:
+            return self._reads.cached_result(function, arguments)
         if type(function) in (types.FunctionType, types.BuiltinFunctionType):
             is_torchs = str(function.__module__).partition(".")[0] == "torch"
             can_be_repeated = all(is_constant(each) or id(each) in self._reads.known for each in arguments)
@@ -263,6 +267,10 @@ class Supervision(TorchFunctionMode):
         if _IS_PRODUCT(name) and precision() != self._precision:
             raise Refusal(f"changes the precision of {name}, which is read as the trace runs; do that outside")
         operands = tree_leaves((args, kwargs))
+        if name in _COPIES_ELEMENTS and any(
+            isinstance(each, Tensor) and id(each) in self._reads.known for each in operands[name == "new_tensor" :]
+        ):
+            raise Refusal(NOT_AN_ARGUMENT)
         self.saw_offsets_used |= addresses_storage(function)
         self.needs_all_settings |= name == "cuda" or "attention" in name or any(map(_is_some_gpu, operands))
         self._saw_hook |= name == "register_hook"
