@@ -49,22 +49,23 @@ list(TRANSFORM device_library REPLACE ".+" "csrc/device/\\0.cuh")
 nvfuser_embed_files("${generated}/device_library.inc" ${device_library})
 nvfuser_embed_files("${generated}/emulator_prelude.inc" csrc/emulator/abi.h csrc/emulator/hardware_twin.cuh)
 
-set(core_patterns ir index ops passes plan schedule kernel runtime emulator executors)
+set(core_patterns support target index ir ops graph partition plan plan/families schedule kernel lower driver emulator
+  runtime explain compiler executor upstream)
 list(TRANSFORM core_patterns REPLACE ".+" "csrc/\\0/*.cpp")
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_patterns})
 if(USE_CUDA)
-  list(FILTER core_sources EXCLUDE REGEX "/runtime/without_cuda.cpp$")
+  list(FILTER core_sources EXCLUDE REGEX "/driver/without_cuda.cpp$")
 else()
-  list(FILTER core_sources EXCLUDE REGEX "/runtime/(gpu|nvrtc_compiler).cpp$")
+  list(FILTER core_sources EXCLUDE REGEX "/driver/(gpu|nvrtc_compiler).cpp$")
 endif()
 find_package(Threads REQUIRED)
 add_library(nvfuser_codegen SHARED ${core_sources} "${generated}/device_library.inc" "${generated}/emulator_prelude.inc")
 target_link_libraries(nvfuser_codegen PRIVATE nvfuser_settings Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
-# The first spares a first call from looking up the core's own templates; csrc/runtime/recycling.cpp needs the second.
+# The first spares a first call from looking up the core's own templates; csrc/compiler/recycling.cpp needs the second.
 target_link_options(nvfuser_codegen PRIVATE LINKER:-Bsymbolic-functions LINKER:--wrap=_Znwm,--wrap=_ZdlPvm)
 nvfuser_add_fixed_kernel(nvfuser_codegen strided_copy types hardware)
-set_source_files_properties(csrc/runtime/fixed_kernels.cpp PROPERTIES
+set_source_files_properties(csrc/driver/fixed_kernels.cpp PROPERTIES
   COMPILE_DEFINITIONS "NVFUSER_ARCHITECTURES=\"${architectures}\"" SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS nvfuser_codegen LIBRARY DESTINATION nvfuser/lib)
 
@@ -107,8 +108,8 @@ install(TARGETS ${module} LIBRARY DESTINATION nvfuser)
 if(USE_PRECOMPILED_HEADERS)
   target_precompile_headers(nvfuser_codegen PRIVATE
     <algorithm> <complex> <functional> <map> <memory> <numeric> <optional> <ranges> <set> <span> <sstream>
-    <unordered_map> <unordered_set> <variant> <vector> csrc/ir/require.h)
-  set_source_files_properties(csrc/ir/fmt.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+    <unordered_map> <unordered_set> <variant> <vector> csrc/support/require.h)
+  set_source_files_properties(csrc/support/fmt.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
   target_precompile_headers(${module} PRIVATE csrc/python/bindings.h)
 endif()
 

@@ -15,12 +15,17 @@ from environment import BUILD, CORES, ROOT, succeeds
 
 CSRC = ROOT / "csrc"
 
-# A folder of csrc/ may include itself and the folders before it. index/ needs ir/ for its errors alone.
-LAYERS = ["ir", "index", "ops", "passes", "plan", "schedule", "kernel", "runtime", "emulator", "executors", "python"]
+# A folder of csrc/ may include itself and the folders before it.
+LAYERS = [
+    *("support", "target", "index", "ir", "ops", "graph", "partition", "plan", "schedule", "kernel", "lower"),
+    *("driver", "emulator", "runtime", "explain", "compiler", "executor", "upstream", "python"),
+]
+# The loop IR and what runs it know nothing of how a kernel was planned or scheduled.
+UNSEEN = dict.fromkeys(("kernel", "driver", "emulator"), ("partition", "plan", "schedule"))
 # Outside headers that only one folder may see.
 CONFINED = {
     "python": re.compile(r"(pybind11|torch|ATen|c10)/.*|Python\.h"),
-    "runtime": re.compile(r"(cuda|nvrtc)\w*\.h"),
+    "driver": re.compile(r"(cuda|nvrtc)\w*\.h"),
 }
 
 
@@ -56,9 +61,11 @@ def _include_faults(file: Path) -> Iterator[str]:
             yield f"includes {header}, but only these folders may include anything: {', '.join(LAYERS)}"
         elif source in LAYERS and LAYERS.index(source) > LAYERS.index(folder):
             yield f"includes {header}, but {source}/ is built on {folder}/"
+        elif source in UNSEEN.get(folder, ()):
+            yield f"includes {header}, but {folder}/ must not depend on {source}/"
         elif owner and owner != folder:
             yield f"includes {header}, which only {owner}/ may see"
-        elif owner == "runtime" and file.suffix != ".cpp":
+        elif owner == "driver" and file.suffix != ".cpp":
             yield f"includes {header}, which a header would pass on to other folders"
 
 

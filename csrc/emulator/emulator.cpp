@@ -3,13 +3,13 @@
 #include <cstring>
 
 #include "emulator/scheduler.h"
-#include "passes/arguments.h"
-#include "runtime/files.h"
-#include "runtime/options.h"
-#include "runtime/paths.h"
-#include "runtime/shared_library.h"
-#include "runtime/stats.h"
-#include "runtime/subprocess.h"
+#include "graph/arguments.h"
+#include "support/environment.h"
+#include "support/files.h"
+#include "support/paths.h"
+#include "support/shared_library.h"
+#include "support/stats.h"
+#include "support/subprocess.h"
 
 namespace nvfuser::emulator {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/device.h"
+#include "driver/device.h"
 
 namespace nvfuser::emulator {
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "emulator/fiber.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser::emulator {
 namespace {

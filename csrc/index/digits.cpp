@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "index/index.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

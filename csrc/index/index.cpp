@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "index/arithmetic.h"
+#include "support/arithmetic.h"
 
 namespace nvfuser {
 

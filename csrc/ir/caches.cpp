@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ir/fusion.h"
-#include "ir/require.h"
 #include "ir/tensor_view.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/exceptions.h"
+#include "support/exceptions.h"
 
 namespace nvfuser {
 

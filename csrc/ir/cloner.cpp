@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
-#include "ir/require.h"
 #include "ir/tensor_view.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "ir/fusion.h"
-#include "ir/require.h"
 #include "ir/size_limits.h"
 #include "ir/well_formed.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

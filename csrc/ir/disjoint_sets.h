@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "ir/exceptions.h"
+#include "support/exceptions.h"
 
 namespace nvfuser {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
 #include "ir/size_limits.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

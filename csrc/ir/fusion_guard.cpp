@@ -1,6 +1,6 @@
 #include "ir/fusion_guard.h"
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory_resource>
 
 #include "ir/fusion.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -1,6 +1,6 @@
 #include "ir/managed_data.h"
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 

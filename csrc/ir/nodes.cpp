@@ -1,7 +1,7 @@
 #include "ir/nodes.h"
 
 #include "ir/fusion.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -1,6 +1,6 @@
 #include "ir/parameters.h"
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

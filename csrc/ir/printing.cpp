@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "ir/fusion.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "ir/fusion.h"
-#include "ir/require.h"
 #include "ir/sharding.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -6,7 +6,7 @@
 #include <limits>
 #include <ostream>
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

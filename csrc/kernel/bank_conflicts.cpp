@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/target.h"
+#include "target/target.h"
 
 namespace nvfuser::kir {
 namespace {

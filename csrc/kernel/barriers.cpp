@@ -37,14 +37,14 @@ class BarrierPlacer {
  private:
   static bool chooses_launch(const If& branch) { return branch.condition.mentions(kLaunchSymbol); }
 
-  bool is_meeting_place(BufferId id) const { return buffers_[id].reach() == Space::Block; }
+  bool is_shared_by_block(BufferId id) const { return buffers_[id].reach() == Space::Block; }
 
   /// Otherwise the trips of a loop need nothing of each other, and one barrier ahead of it serves them all.
   bool exchanges_within(const Statement& loop) const {
     std::map<BufferId, bool> first_uses;
     bool exchanges = false;
     for_each_access(loop, [&](BufferId buffer, bool is_write) {
-      if (is_meeting_place(buffer)) exchanges |= first_uses.emplace(buffer, is_write).first->second != is_write;
+      if (is_shared_by_block(buffer)) exchanges |= first_uses.emplace(buffer, is_write).first->second != is_write;
     });
     return exchanges;
   }
@@ -52,7 +52,7 @@ class BarrierPlacer {
   void protect(const Statement& statement, Block& before) {
     std::map<BufferId, bool> uses;
     for_each_access(statement, [&](BufferId buffer, bool is_write) {
-      if (is_meeting_place(buffer)) uses[buffer] |= is_write;
+      if (is_shared_by_block(buffer)) uses[buffer] |= is_write;
     });
     bool must_wait = false;
     for (const auto& [buffer, is_write] : uses) {

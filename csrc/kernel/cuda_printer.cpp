@@ -8,7 +8,7 @@
 #include <limits>
 #include <map>
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser::kir {
 namespace {

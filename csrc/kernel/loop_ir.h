@@ -5,7 +5,7 @@
 #include <array>
 #include <variant>
 
-#include "passes/graph.h"
+#include "graph/graph.h"
 
 namespace nvfuser::kir {
 
@@ -161,7 +161,7 @@ struct LaunchShape {
   /// The last launch only finishes reductions, so its grid's y is 1.
   bool ends_in_one_part = false;
   /// It may start before the kernel ahead of it in the stream has finished.
-  bool starts_early = false;
+  bool uses_dependent_launch = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
   /// The threads are launched along x alone. This is how the kernel divides them among a y and a z of its own.

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <set>
 
-#include "ir/require.h"
 #include "kernel/passes.h"
+#include "support/require.h"
 
 namespace nvfuser::kir {
 namespace {

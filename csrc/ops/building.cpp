@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "index/arithmetic.h"
 #include "ops/arith.h"
+#include "support/arithmetic.h"
 
 namespace nvfuser {
 

@@ -3,7 +3,7 @@
 // What the op builders have in common.
 
 #include "ir/fusion_guard.h"
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <unordered_map>
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/partition.h"
+#include "partition/partition.h"
 #include "plan/plan.h"
 
 namespace nvfuser {

@@ -1,12 +1,12 @@
-#include "ir/counted.h"
 #include "plan/plan.h"
+#include "support/counted.h"
 
 namespace nvfuser {
 namespace {
 
 std::string describe(const Tiling& tiling) {
-  return fmt::format("{} x {} x {}", counted(tiling.threads, "thread"), counted(tiling.steps, "step"),
-                     counted(tiling.lanes, "lane"));
+  return fmt::format("{} x {} x {}", counted(tiling.threads, "thread"), counted(tiling.unroll, "step"),
+                     counted(tiling.vector_width, "lane"));
 }
 
 }  // namespace
@@ -17,13 +17,16 @@ std::string describe(const Workload& work, const Plan& plan) {
       fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ", counted(work.rows, "row"),
                   work.columns, counted(work.passes().size(), "pass"), describe(plan.rows), describe(plan.columns));
   if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
-  text += work.is_pointwise ? "nothing is reduced" : plan.is_resident ? "rows stay in registers" : "rows are streamed";
-  if (plan.spread != Spread::Block) {
+  text += work.is_pointwise    ? "nothing is reduced"
+          : plan.is_persistent ? "rows stay in registers"
+                               : "rows are streamed";
+  if (plan.split != Split::Block) {
     text += fmt::format(
-        ", each shared by {} blocks of {}", plan.parts,
-        plan.spread == Spread::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches(work)));
+        ", each shared by {} blocks of {}", plan.blocks_per_row,
+        plan.split == Split::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches(work)));
   }
-  if (plan.staging) text += fmt::format("; {} tiles wait in shared memory", plan.staging->parked + plan.staging->ring);
+  if (plan.staging)
+    text += fmt::format("; {} tiles wait in shared memory", plan.staging->persistent_tiles + plan.staging->stages);
   if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (work.has_online_reductions()) text += "; chained reductions are paired online";

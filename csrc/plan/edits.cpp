@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ir/require.h"
 #include "plan/plan.h"
 #include "plan/traffic.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {
@@ -47,7 +47,7 @@ class Editor {
                 "PointwiseParams: the planner does not make a pointwise kernel for these inputs");
     vectorize(edits.vectorization_factor);
     Tiling& inner = inner_tiling();
-    inner.steps = within("unroll_factor_inner", edits.unroll_factor_inner, inner.steps, kMostSteps);
+    inner.unroll = within("unroll_factor_inner", edits.unroll_factor_inner, inner.unroll, kMostSteps);
     inner.threads = within("lparams.bdimx", edits.bdimx, inner.threads, target_.threads_per_block);
     NVF_REQUIRE(edits.split_block == true || edits.bdimy.value_or(1) == 1, "lparams.bdimy: it needs split_block");
     if (work_.columns > 1) tile_rows(edits);
@@ -75,25 +75,25 @@ class Editor {
     columns.idle = 0;
     columns.threads =
         power_of_two("threads_per_row", edits.threads_per_row, std::min(columns.threads, block), most_threads);
-    columns.steps = within("unroll_factor", edits.unroll_factor, columns.steps, kMostSteps);
+    columns.unroll = within("unroll_factor", edits.unroll_factor, columns.unroll, kMostSteps);
 
-    plan_.is_resident = edits.is_resident.value_or(plan_.is_resident);
-    NVF_REQUIRE(plan_.is_resident || !work_.row_blocks,
+    plan_.is_persistent = edits.is_resident.value_or(plan_.is_persistent);
+    NVF_REQUIRE(plan_.is_persistent || !work_.row_blocks,
                 "is_resident: a kernel that keeps column totals cannot stream its rows");
-    const bool keeps_grid = plan_.spread == Spread::Grid && !plan_.is_resident && !edits.cluster_size;
-    plan_.parts = within("cluster_size", edits.cluster_size, plan_.spread == Spread::Cluster ? plan_.parts : 1,
-                         target_.cluster_size);
-    if (plan_.is_resident) cover_row(edits, most_threads);
-    if (!plan_.is_resident || edits.unroll_factor) plan_.rows.steps = 1;
+    const bool keeps_grid = plan_.split == Split::Grid && !plan_.is_persistent && !edits.cluster_size;
+    plan_.blocks_per_row = within("cluster_size", edits.cluster_size,
+                                  plan_.split == Split::Cluster ? plan_.blocks_per_row : 1, target_.cluster_size);
+    if (plan_.is_persistent) cover_row(edits, most_threads);
+    if (!plan_.is_persistent || edits.unroll_factor) plan_.rows.unroll = 1;
     plan_.rows.threads = std::max<int64_t>(block / columns.threads, 1);
-    plan_.spread = plan_.parts > 1 ? Spread::Cluster : Spread::Block;
+    plan_.split = plan_.blocks_per_row > 1 ? Split::Cluster : Split::Block;
 
     keep_registers();
-    if (!plan_.blocks_per_sm && !plan_.is_resident && traffic_.kept_bytes() > 0)
+    if (!plan_.blocks_per_sm && !plan_.is_persistent && traffic_.kept_bytes() > 0)
       plan_.blocks_per_sm = blocks_with(kStreamingRegisters, plan_.threads(), target_);
     if (keeps_grid) {
-      plan_.parts = std::max<int64_t>(parts_with_room(work_, plan_, plan_.blocks_per_sm, target_), 1);
-      if (plan_.parts > 1) plan_.spread = Spread::Grid;
+      plan_.blocks_per_row = std::max<int64_t>(parts_with_room(work_, plan_, plan_.blocks_per_sm, target_), 1);
+      if (plan_.blocks_per_row > 1) plan_.split = Split::Grid;
     }
     return plan_;
   }
@@ -109,7 +109,7 @@ class Editor {
   }
 
   void vectorize(std::optional<int64_t> asked) {
-    int64_t& lanes = inner_tiling().lanes;
+    int64_t& lanes = inner_tiling().vector_width;
     const int64_t own = lanes;
     lanes = power_of_two("vectorization_factor", asked, own, Node::kVectorBytes / traffic_.widest());
     if (lanes == 1) plan_.peeled_for.reset();
@@ -126,7 +126,7 @@ class Editor {
     Tiling& rows = plan_.rows;
     const bool splits = edits.split_block == true;
     if (!edits.bdimx) {
-      const int64_t useful = ceil_pow2(ceil_div(work_.columns, columns.lanes * columns.steps));
+      const int64_t useful = ceil_pow2(ceil_div(work_.columns, columns.vector_width * columns.unroll));
       columns.threads = splits ? std::clamp(useful, to_fill_warps(edits.bdimy.value_or(kWarp)), kWarp)
                                : std::min(std::max(useful, kWarp), columns.threads);
     }
@@ -136,11 +136,11 @@ class Editor {
       const int64_t own = round_up(std::max<int64_t>(kSplitBlock / columns.threads, 2), to_fill_warps(columns.threads));
       rows.threads = within("lparams.bdimy", edits.bdimy, std::min(own, room), room);
     }
-    rows.steps = within("unroll_factor_outer", edits.unroll_factor_outer, 1, kMostSteps / columns.steps);
+    rows.unroll = within("unroll_factor_outer", edits.unroll_factor_outer, 1, kMostSteps / columns.unroll);
     // A thread finds the shift of one row.
-    if (rows.steps > 1) plan_.peeled_for.reset();
-    plan_.parts = 1;
-    plan_.parts = plan_.column_trips(work_);
+    if (rows.unroll > 1) plan_.peeled_for.reset();
+    plan_.blocks_per_row = 1;
+    plan_.blocks_per_row = plan_.column_iterations(work_);
 
     plan_.folds_grid_y = edits.split_grid_y_dim == true;
     if (edits.flip_grid_binding == true) {
@@ -155,17 +155,18 @@ class Editor {
   void cover_row(const ReductionEdits& edits, int64_t most_threads) {
     Tiling& columns = plan_.columns;
     const int64_t steps = edits.unroll_factor.value_or(kComfortableSteps);
-    columns.steps = 1;
-    const auto needed = [&] { return plan_.column_trips(work_); };
+    columns.unroll = 1;
+    const auto needed = [&] { return plan_.column_iterations(work_); };
     while (needed() > steps && !edits.threads_per_row && 2 * columns.threads <= most_threads) columns.threads *= 2;
-    while (needed() > steps && edits.is_resident && !edits.cluster_size && 2 * plan_.parts <= target_.cluster_size)
-      plan_.parts *= 2;
+    while (needed() > steps && edits.is_resident && !edits.cluster_size &&
+           2 * plan_.blocks_per_row <= target_.cluster_size)
+      plan_.blocks_per_row *= 2;
     const int64_t most_steps = edits.unroll_factor.value_or(kMostSteps);
     NVF_REQUIRE(needed() <= most_steps,
                 "is_resident: a row has {} elements, but cluster_size {} x threads_per_row {} x unroll_factor {} x {} "
                 "lanes hold fewer; raise one of those, or set is_resident to false",
-                work_.columns, plan_.parts, columns.threads, most_steps, columns.lanes);
-    columns.steps = edits.unroll_factor.value_or(needed());
+                work_.columns, plan_.blocks_per_row, columns.threads, most_steps, columns.vector_width);
+    columns.unroll = edits.unroll_factor.value_or(needed());
   }
 
   Plan plan_;

@@ -1,11 +1,11 @@
 #pragma once
 
-// Changes that a user makes to the planner's choices. Each has the name of its field in runtime/all_schedulers.h.
+// Changes that a user makes to the planner's choices. Each has the name of its field in upstream/all_schedulers.h.
 
 #include <variant>
 
-#include "plan/target.h"
 #include "plan/workload.h"
+#include "target/target.h"
 
 namespace nvfuser {
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ir/require.h"
 #include "plan/workload.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

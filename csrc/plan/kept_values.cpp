@@ -22,16 +22,16 @@ std::vector<ValueId> worth_keeping(const Graph& graph, const Workload& work,
                                    const std::function<bool(ValueId)>& is_held) {
   const auto stops = [&](ValueId id) { return is_held(id) || !work.variations[id].by_column; };
   std::vector<bool> is_computed_now(work.flow.size());
-  for (const ValueId id : work.cone(passes.front(), stops)) is_computed_now[id] = !stops(id);
+  for (const ValueId id : work.backward_slice(passes.front(), stops)) is_computed_now[id] = !stops(id);
   std::vector<ValueId> later;
   for (const std::vector<ValueId>& pass : passes.subspan(1)) later.insert(later.end(), pass.begin(), pass.end());
-  std::vector<ValueId> kept = work.cone(later, [&](ValueId id) { return stops(id) || is_computed_now[id]; });
+  std::vector<ValueId> kept = work.backward_slice(later, [&](ValueId id) { return stops(id) || is_computed_now[id]; });
   std::erase_if(kept, [&](ValueId id) { return !is_computed_now[id]; });
 
   int64_t extra_bytes = 0;
   int64_t cost = 0;
   for (const ValueId id : kept) extra_bytes += dataTypeSize(work.flow[id].dtype);
-  for (const ValueId id : work.cone(kept, stops)) {
+  for (const ValueId id : work.backward_slice(kept, stops)) {
     if (!work.variations[id].by_column) continue;
     if (is_held(id) || work.flow[id].kind == FlowKind::Load) {
       extra_bytes -= dataTypeSize(work.flow[id].dtype);

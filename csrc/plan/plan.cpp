@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
 #include "plan/staging.h"
 #include "plan/traffic.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {
@@ -104,7 +104,7 @@ class Planner {
   int64_t threads_in_line(int64_t lanes) const { return std::min(kWarp, kLineBytes / (lanes * traffic_.widest())); }
 
   Plan pointwise() const {
-    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const int64_t lanes = traffic_.width_along(Workload::kRow, work_.rows);
     const int64_t steps = steps_for(lanes, kBytesInFlight / 2);
     return {.rows = {lanes, small_block(lanes * steps), steps}};
   }
@@ -112,16 +112,16 @@ class Planner {
   /// Pointwise work in long rows, each cut among several blocks.
   Plan ragged() const {
     const std::optional<Index> peeled_for = traffic_.misaligned_rows();
-    const int64_t lanes = lanes_along_columns(peeled_for);
+    const int64_t lanes = width_along_columns(peeled_for);
     const int64_t steps = std::min(steps_for(lanes, kBytesInFlight / 2), ceil_div(work_.columns, lanes * kSmallBlock));
     Plan plan{.columns = {lanes, block(kSmallBlock), steps}, .peeled_for = peeled_for};
-    plan.parts = plan.column_trips(work_);
+    plan.blocks_per_row = plan.column_iterations(work_);
     return plan;
   }
 
   /// Pointwise work in which each thread keeps to its rows, whose own values it works out once.
   Plan down_columns() const {
-    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const int64_t lanes = traffic_.width_along(Workload::kRow, work_.rows);
     const int64_t vectors = ceil_div(work_.rows, lanes);
     int64_t line = 2 * threads_in_line(lanes);
     while (2 * line > threads_in_line(lanes) && 16 * (round_up(vectors, line) - vectors) > vectors) line /= 2;
@@ -129,9 +129,9 @@ class Planner {
     Plan plan{.rows = {lanes, line},
               .columns = {1, threads, steps_for(lanes, kBytesInFlight)},
               .grid_order = GridOrder::RowsInX};
-    plan.parts = plan.column_trips(work_);
-    plan.columns.steps = ceil_div(work_.columns, plan.parts * threads);
-    plan.folds_grid_y = plan.parts > kMostGridY;
+    plan.blocks_per_row = plan.column_iterations(work_);
+    plan.columns.unroll = ceil_div(work_.columns, plan.blocks_per_row * threads);
+    plan.folds_grid_y = plan.blocks_per_row > kMostGridY;
     return plan;
   }
 
@@ -143,8 +143,8 @@ class Planner {
     return 8 * idle <= threads ? idle : 0;
   }
 
-  int64_t lanes_along_columns(const std::optional<Index>& peeled_for) const {
-    return peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.lanes_along(Workload::kColumn, work_.columns);
+  int64_t width_along_columns(const std::optional<Index>& peeled_for) const {
+    return peeled_for ? Node::kVectorBytes / traffic_.widest() : traffic_.width_along(Workload::kColumn, work_.columns);
   }
 
   Plan transposing() const {
@@ -154,38 +154,38 @@ class Planner {
         std::min(std::max(kLineBytes / widest, widest > 4 ? kWarp : 2 * kWarp), std::max(threads / 2, kWarp));
     const int64_t rows = std::min(edge, threads);
     // Elements that are read singly take a register each.
-    const int64_t bytes = traffic_.transposed_lanes() > 1 ? kTransposedBytes : kTransposedBytes / 2;
+    const int64_t bytes = traffic_.transposed_width() > 1 ? kTransposedBytes : kTransposedBytes / 2;
     const int64_t columns = std::max(std::min({bytes / (edge * widest), threads / 2, ceil_pow2(work_.columns)}),
                                      ceil_div(threads * Node::kVectorBytes / widest, rows));
     // A thread finds the head of one row, so in a peeled tile it has no other.
     const bool may_peel = threads / rows * Node::kVectorBytes / widest <= columns && work_.columns >= 2 * columns;
     const std::optional<Index> peeled_for = may_peel ? traffic_.misaligned_rows() : std::nullopt;
-    const int64_t lanes = lanes_along_columns(peeled_for);
+    const int64_t lanes = width_along_columns(peeled_for);
     const int64_t across = peeled_for ? threads / rows : std::min(columns / lanes, kWarp);
     Plan plan{.rows = {1, threads / across, rows * across / threads},
               .columns = {lanes, across, columns / lanes / across},
               .peeled_for = peeled_for,
-              .transposed_lanes = traffic_.transposed_lanes()};
-    plan.parts = plan.column_trips(work_);
+              .transposed_width = traffic_.transposed_width()};
+    plan.blocks_per_row = plan.column_iterations(work_);
     return plan;
   }
 
   /// Blocks go round the rows, and each thread keeps to the same columns.
   Plan with_column_totals() const {
-    const int64_t lanes = traffic_.lanes_along(Workload::kColumn, work_.columns);
+    const int64_t lanes = traffic_.width_along(Workload::kColumn, work_.columns);
     RowCover cover = cover_of(work_.columns, target_, hints_);
     cover.parts = std::min(cover.parts, target_.cluster_size);
     return {.rows = {1, cover.block / cover.threads},
             .columns = {lanes, cover.threads, ceil_div(work_.columns, lanes * cover.threads * cover.parts)},
-            .spread = cover.parts > 1 ? Spread::Cluster : Spread::Block,
-            .parts = cover.parts,
+            .split = cover.parts > 1 ? Split::Cluster : Split::Block,
+            .blocks_per_row = cover.parts,
             .blocks_per_sm = cover.blocks_per_sm};
   }
 
   /// Neighbouring threads share a row.
   Plan along_rows() const {
     const std::optional<Index> peeled_for = work_.scan ? std::nullopt : traffic_.misaligned_rows();
-    const int64_t lanes = lanes_along_columns(peeled_for);
+    const int64_t lanes = width_along_columns(peeled_for);
     const int64_t vectors = peeled_for ? work_.columns / lanes : ceil_div(work_.columns, lanes);
     const int64_t steps = steps_for(lanes, kBytesInFlight, lanes * traffic_.widest() < Node::kVectorBytes);
     const int64_t threads = threads_along(lanes, vectors, steps, peeled_for.has_value());
@@ -198,8 +198,8 @@ class Planner {
           .rows = {1, std::max<int64_t>(small_block(lanes * column_steps * row_steps) / row_threads, 1), row_steps},
           .columns = {lanes, row_threads, column_steps, idle},
           .peeled_for = peeled_for,
-          .spread = parts > 1 ? Spread::Cluster : Spread::Block,
-          .parts = parts,
+          .split = parts > 1 ? Split::Cluster : Split::Block,
+          .blocks_per_row = parts,
           .blocks_per_sm = blocks_per_sm};
     };
     if (threads <= std::min(steps == 1 ? kLargeBlock : kMediumBlock, target_.threads_per_block))
@@ -264,7 +264,7 @@ class Planner {
 
   /// Neighbouring threads take neighbouring rows.
   Plan across_rows() const {
-    const int64_t lanes = traffic_.lanes_along(Workload::kRow, work_.rows);
+    const int64_t lanes = traffic_.width_along(Workload::kRow, work_.rows);
     const bool keeps = traffic_.kept_bytes() > 0;
     // Each lane has totals of its own, and an online pair's take six registers.
     const int64_t resident_lanes = work_.has_online_reductions() ? std::min<int64_t>(lanes, 4) : lanes;
@@ -298,7 +298,7 @@ class Planner {
   std::optional<Plan> resident_across(int64_t lanes, int64_t line) const {
     const int64_t needed = ceil_div(work_.columns, most_steps_across(lanes));
     if (Plan plan = tile_across(lanes, line); needed <= plan.columns.threads) {
-      plan.columns.steps = ceil_div(work_.columns, plan.columns.threads);
+      plan.columns.unroll = ceil_div(work_.columns, plan.columns.threads);
       return plan;
     }
     const int64_t vectors = ceil_div(work_.rows, lanes);
@@ -309,41 +309,41 @@ class Planner {
     if (!leaves_gpu_idle || parts > (work_.scan ? 1 : target_.cluster_size)) return std::nullopt;
     return Plan{.rows = {lanes, line},
                 .columns = {1, large, ceil_div(work_.columns, large * parts)},
-                .spread = parts > 1 ? Spread::Cluster : Spread::Block,
-                .parts = parts};
+                .split = parts > 1 ? Split::Cluster : Split::Block,
+                .blocks_per_row = parts};
   }
 
   /// Loops over the tiles of a row, with blocks few enough, or in clusters large enough, to park most of them.
   std::optional<Plan> in_shared_memory(Plan plan) const {
     constexpr int64_t kForExchanges = 512;
-    if (!target_.has_async_copies() || work_.scan || plan.columns.lanes == 1) return std::nullopt;
+    if (!target_.has_async_copies() || work_.scan || plan.columns.vector_width == 1) return std::nullopt;
     const auto fits = [&] {
-      return plan.column_trips(work_) * plan.columns.tile() * traffic_.kept_bytes() + kForExchanges <=
+      return plan.column_iterations(work_) * plan.columns.tile() * traffic_.kept_bytes() + kForExchanges <=
              shared_bytes_for_each(plan.blocks_per_sm, target_);
     };
-    plan.is_resident = false;
+    plan.is_persistent = false;
     plan.blocks_per_sm = 3;
-    while (!fits() && 2 * plan.parts <= target_.cluster_size) plan.parts *= 2;
+    while (!fits() && 2 * plan.blocks_per_row <= target_.cluster_size) plan.blocks_per_row *= 2;
     if (!fits()) plan.blocks_per_sm = 2;
     if (!fits()) {
       plan.blocks_per_sm = 1;
       plan.columns.threads = block(kLargeBlock);
     }
-    plan.spread = plan.parts > 1 ? Spread::Cluster : Spread::Block;
-    return work_.rows * plan.parts >= target_.sm_count ? std::optional(plan) : std::nullopt;
+    plan.split = plan.blocks_per_row > 1 ? Split::Cluster : Split::Block;
+    return work_.rows * plan.blocks_per_row >= target_.sm_count ? std::optional(plan) : std::nullopt;
   }
 
   /// Loops over the tiles of a row, and shares the row among blocks if there are too few rows to fill the GPU.
   Plan streamed(Plan plan, int64_t registers) const {
-    plan.is_resident = false;
+    plan.is_persistent = false;
     const int64_t blocks_per_sm = blocks_with(std::max(hints_.registers, registers), plan.threads(), target_);
     if (traffic_.kept_bytes() > 0) plan.blocks_per_sm = blocks_per_sm;
     const int64_t parts = parts_with_room(work_, plan, blocks_per_sm, target_);
     if (parts < 2 || work_.scan) return plan;
     plan.blocks_per_sm = blocks_per_sm;
     // Larger clusters cannot fill the GPU evenly.
-    plan.spread = target_.cluster_size > 1 && parts < 4 ? Spread::Cluster : Spread::Grid;
-    plan.parts = plan.spread == Spread::Cluster ? floor_pow2(parts) : parts;
+    plan.split = target_.cluster_size > 1 && parts < 4 ? Split::Cluster : Split::Grid;
+    plan.blocks_per_row = plan.split == Split::Cluster ? floor_pow2(parts) : parts;
     return plan;
   }
 
@@ -357,23 +357,25 @@ class Planner {
 
 Plan make_plan(const Graph& graph, const Workload& work, const Target& target, const PlanHints& hints) {
   Plan plan = edited(Planner(graph, work, target, hints).plan(), hints.edits, graph, work, target);
-  plan.starts_early = target.has_early_starts();
+  plan.uses_dependent_launch = target.has_dependent_launch();
   plan.prefetches = work.row_blocks && leaves_memory_idle(graph, work, plan, target);
   return plan;
 }
 
-bool Plan::has_dear_passes(const Workload& work) const {
-  return !is_resident || parts > 1 || (columns.threads > kMediumBlock && columns.steps > 1 && !work.writes_elements());
+bool Plan::has_expensive_passes(const Workload& work) const {
+  return !is_persistent || blocks_per_row > 1 ||
+         (columns.threads > kMediumBlock && columns.unroll > 1 && !work.writes_elements());
 }
 
 int64_t Plan::launches(const Workload& work) const {
-  return spread == Spread::Grid ? 1 + std::ranges::max(work.variations, {}, &Variation::phase).phase : 1;
+  return split == Split::Grid ? 1 + std::ranges::max(work.variations, {}, &Variation::phase).phase : 1;
 }
 
 std::array<int64_t, 3> Plan::pointwise_grid(const Workload& work) const {
   const int64_t row_tiles = ceil_div(work.rows, rows.tile());
-  if (grid_order == GridOrder::Flat) return {row_tiles * parts, 1, 1};
-  const auto [x, y] = grid_order == GridOrder::RowsInX ? std::pair(row_tiles, parts) : std::pair(parts, row_tiles);
+  if (grid_order == GridOrder::Flat) return {row_tiles * blocks_per_row, 1, 1};
+  const auto [x, y] =
+      grid_order == GridOrder::RowsInX ? std::pair(row_tiles, blocks_per_row) : std::pair(blocks_per_row, row_tiles);
   const int64_t z = folds_grid_y ? ceil_div(y, kMostGridY) : 1;
   return {x, ceil_div(y, z), z};
 }

@@ -79,9 +79,9 @@ int64_t Traffic::best_lanes(const char* symbol, int64_t extent, bool of_transpos
   return 1;
 }
 
-int64_t Traffic::lanes_along(const char* symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
+int64_t Traffic::width_along(const char* symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
 
-int64_t Traffic::transposed_lanes() const { return best_lanes(Workload::kRow, work_.rows, true); }
+int64_t Traffic::transposed_width() const { return best_lanes(Workload::kRow, work_.rows, true); }
 
 bool Traffic::is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_lanes,
                                 const std::optional<Index>& peeled_for) const {

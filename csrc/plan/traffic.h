@@ -18,11 +18,11 @@ class Traffic {
   int64_t kept_bytes() const { return kept_bytes_; }
 
   /// The widest vector along a symbol that most of the bytes can be moved in.
-  int64_t lanes_along(const char* symbol, int64_t extent) const;
+  int64_t width_along(const char* symbol, int64_t extent) const;
   /// Whether most of the bytes can be moved in vectors of this many lanes.
   bool suits_vectors(const char* symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
   /// The widest for the loads that are read down the rows.
-  int64_t transposed_lanes() const;
+  int64_t transposed_width() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
   std::optional<Index> misaligned_rows() const;
   /// How many of a row's elements lie together in the main stream, if that is not all of them.

@@ -15,7 +15,7 @@ bool is_safe_in_kernel(const Graph& graph, const Workload& work, NodeId update, 
   const Write& write = *std::ranges::find(work.flow.writes, update, &Write::node);
   std::vector<ValueId> in_passes;
   for (const std::vector<ValueId>& pass : work.passes()) in_passes.insert(in_passes.end(), pass.begin(), pass.end());
-  in_passes = work.cone(in_passes, [&](ValueId id) { return work.flow[id].kind == FlowKind::Reduce; });
+  in_passes = work.backward_slice(in_passes, [&](ValueId id) { return work.flow[id].kind == FlowKind::Reduce; });
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     const Flow& load = work.flow[id];
     if (load.kind != FlowKind::Load || !reads_target(graph, load.node, target)) continue;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/partition.h"
+#include "partition/partition.h"
 
 namespace nvfuser {
 

@@ -22,6 +22,14 @@ std::vector<Variation> variations_of(const Dataflow& flow) {
   return variations;
 }
 
+Family Workload::family() const {
+  if (columns == 1) return Family::Pointwise;
+  if (!transposed.empty()) return Family::Transpose;
+  if (is_pointwise) return columns_are_inner ? Family::PointwiseRows : Family::PointwiseColumns;
+  if (row_blocks) return Family::InnerOuterReduction;
+  return columns_are_inner ? Family::InnerReduction : Family::OuterReduction;
+}
+
 bool Workload::writes_elements() const {
   return std::ranges::any_of(flow.writes, [&](const Write& write) { return is_per_element(write); });
 }
@@ -48,7 +56,8 @@ std::vector<std::vector<ValueId>> Workload::passes() const {
   return targets;
 }
 
-std::vector<ValueId> Workload::cone(std::span<const ValueId> targets, const std::function<bool(ValueId)>& stops) const {
+std::vector<ValueId> Workload::backward_slice(std::span<const ValueId> targets,
+                                              const std::function<bool(ValueId)>& stops) const {
   std::vector<bool> is_needed(flow.size());
   for (const ValueId target : targets) is_needed[target] = true;
   std::vector<ValueId> needed;
@@ -69,7 +78,7 @@ std::vector<ValueId> Workload::element_loads(std::span<const ValueId> pass) cons
   const auto is_read_back = [&](ValueId id) {
     return read_back.contains(id) && variations[id].phase < variations[pass[0]].phase;
   };
-  std::vector<ValueId> loads = cone(pass, [&](ValueId id) { return is_per_row(id) || is_read_back(id); });
+  std::vector<ValueId> loads = backward_slice(pass, [&](ValueId id) { return is_per_row(id) || is_read_back(id); });
   for (ValueId& id : loads) id = is_read_back(id) ? read_back.at(id) : id;
   std::erase_if(loads, [&](ValueId id) { return is_per_row(id) || flow[id].kind != FlowKind::Load; });
   return loads;

@@ -2,7 +2,8 @@
 
 #include <map>
 
-#include "plan/partition.h"
+#include "partition/partition.h"
+#include "plan/family.h"
 
 namespace nvfuser {
 
@@ -62,6 +63,8 @@ struct Workload {
   bool is_per_element(const Write& write) const {
     return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
   }
+  Family family() const;
+  KernelKind kind() const { return {family(), std::ssize(passes()), scan.has_value()}; }
   bool writes_elements() const;
   /// Whether a reduction is part of an online pair or of some moments, and so has no plain total.
   bool is_online(ValueId reduction) const;
@@ -70,7 +73,8 @@ struct Workload {
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
   std::vector<std::vector<ValueId>> passes() const;
   /// The values that `targets` are computed from, in order, not looking behind those that `stops` accepts.
-  std::vector<ValueId> cone(std::span<const ValueId> targets, const std::function<bool(ValueId)>& stops) const;
+  std::vector<ValueId> backward_slice(std::span<const ValueId> targets,
+                                      const std::function<bool(ValueId)>& stops) const;
   /// The loads of single elements that one pass needs.
   std::vector<ValueId> element_loads(std::span<const ValueId> pass) const;
 };

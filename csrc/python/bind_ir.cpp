@@ -1,9 +1,9 @@
+#include "graph/size_operands.h"
 #include "ir/fusion_guard.h"
-#include "ir/require.h"
 #include "ir/size_limits.h"
 #include "ops/alias.h"
-#include "passes/size_operands.h"
 #include "python/bindings.h"
+#include "support/require.h"
 
 namespace nvfuser::python {
 namespace {

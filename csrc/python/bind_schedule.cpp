@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/require.h"
 #include "ir/sharding.h"
 #include "python/bindings.h"
 #include "schedule/inlining.h"
 #include "schedule/propagation.h"
+#include "support/require.h"
 
 namespace nvfuser::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include "python/torch_bridge.h"
-#include "runtime/heuristics.h"
+#include "upstream/heuristics.h"
 
 namespace nvfuser::python {
 namespace {

@@ -1,6 +1,7 @@
 #include "python/program.h"
 
-#include "runtime/explain.h"
+#include "explain/explain.h"
+#include "upstream/heuristics.h"
 
 namespace nvfuser::python {
 namespace {
@@ -18,11 +19,11 @@ py::dict facts_of(const Program& program) {
 py::dict facts_of(const Program::Kernel& kernel) {
   const kir::LaunchShape& launch = kernel.printed.launch;
   const Binary& binary = kernel.compiled->binary;
-  return py::dict("name"_a = kernel.printed.name, "scheduler"_a = kernel.kind ? format_as(*kernel.kind) : "user",
-                  "grid"_a = launch.grid, "block"_a = std::array<int64_t, 3>{launch.threads, 1, 1},
-                  "cluster"_a = std::array<int64_t, 3>{1, launch.cluster, 1},
-                  "shared_bytes"_a = kernel.printed.shared_bytes, "registers"_a = binary.registers,
-                  "compiling"_a = as_pair(binary.compiling));
+  return py::dict(
+      "name"_a = kernel.printed.name, "scheduler"_a = kernel.kind ? format_as(scheduler_of(*kernel.kind)) : "user",
+      "grid"_a = launch.grid, "block"_a = std::array<int64_t, 3>{launch.threads, 1, 1},
+      "cluster"_a = std::array<int64_t, 3>{1, launch.cluster, 1}, "shared_bytes"_a = kernel.printed.shared_bytes,
+      "registers"_a = binary.registers, "compiling"_a = as_pair(binary.compiling));
 }
 
 py::dict facts_of(const Program& program, const Program::Step& step) {

@@ -6,9 +6,9 @@
 #include <array>
 #include <bit>
 
-#include "ir/require.h"
-#include "passes/overlap.h"
+#include "graph/overlap.h"
 #include "runtime/program.h"
+#include "support/require.h"
 
 namespace nvfuser::python {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <ATen/dlpack.h>
 
-#include "passes/arguments.h"
+#include "driver/host.h"
+#include "graph/arguments.h"
 #include "python/bindings.h"
-#include "runtime/host.h"
 
 namespace nvfuser::python {
 

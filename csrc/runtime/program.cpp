@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ir/require.h"
-#include "runtime/stats.h"
+#include "support/require.h"
+#include "support/stats.h"
 
 namespace nvfuser {
 namespace {

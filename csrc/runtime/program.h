@@ -1,8 +1,8 @@
 #pragma once
 
-#include "passes/arguments.h"
-#include "runtime/all_schedulers.h"
-#include "runtime/device.h"
+#include "driver/device.h"
+#include "graph/arguments.h"
+#include "plan/family.h"
 
 namespace nvfuser {
 
@@ -21,8 +21,8 @@ struct Program {
     kir::PrintedKernel printed;
     /// The plan, in words.
     std::string description;
-    /// The built-in scheduler that names its kind, if one does. Absent if it is scheduled by hand.
-    std::optional<SchedulerType> kind;
+    /// Absent if it is scheduled by hand.
+    std::optional<KernelKind> kind;
     int64_t bytes_read_again = 0;
     std::shared_ptr<const CompiledKernel> compiled;
     Slot workspace = -1;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
 #include "schedule/axis_pairs.h"
 #include "schedule/tensor_graph.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

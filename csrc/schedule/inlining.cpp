@@ -4,11 +4,11 @@
 #include <ranges>
 
 #include "ir/fusion_guard.h"
-#include "ir/require.h"
 #include "schedule/axis_pairs.h"
 #include "schedule/loop_labels.h"
 #include "schedule/loop_tree.h"
 #include "schedule/propagation.h"
+#include "support/require.h"
 
 namespace nvfuser {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ir/require.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {
@@ -159,7 +159,7 @@ std::string PlacedTensor::named(size_t depth) const {
 
 Schedule read_kernel(const Graph& graph, std::vector<Draft> drafts, const std::vector<bool>& is_loaded,
                      const Target& target) {
-  Schedule schedule{.starts_early = target.has_early_starts()};
+  Schedule schedule{.uses_dependent_launch = target.has_dependent_launch()};
   size_launch(schedule, drafts, target);
   size_loops(schedule, drafts);
   for (Draft& draft : drafts) schedule.stages.push_back(read_stage(schedule, graph, draft, is_loaded));

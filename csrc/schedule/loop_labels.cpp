@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "ir/require.h"
 #include "schedule/axis_pairs.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -5,8 +5,8 @@
 #include <ranges>
 #include <set>
 
-#include "ir/require.h"
 #include "schedule/axis_pairs.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

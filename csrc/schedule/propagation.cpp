@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
 #include "schedule/axis_pairs.h"
 #include "schedule/loop_labels.h"
 #include "schedule/reshapes.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

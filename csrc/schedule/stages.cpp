@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ir/require.h"
-#include "passes/bind.h"
-#include "passes/rewrites.h"
-#include "passes/views.h"
+#include "graph/bind.h"
+#include "graph/rewrites.h"
+#include "graph/views.h"
 #include "schedule/kernel_reader.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

@@ -5,10 +5,10 @@
 #include <map>
 #include <variant>
 
-#include "passes/arguments.h"
-#include "passes/dataflow.h"
-#include "plan/target.h"
+#include "graph/arguments.h"
+#include "graph/dataflow.h"
 #include "schedule/loop_tree.h"
+#include "target/target.h"
 
 namespace nvfuser {
 
@@ -77,7 +77,7 @@ struct Schedule {
   std::vector<ScheduledLoop> loops;
   /// The extent of each thread and block index in use.
   std::map<ParallelType, int64_t> launch;
-  bool starts_early = false;
+  bool uses_dependent_launch = false;
   /// Names each axis that is reduced across threads.
   std::vector<std::string> exchangers;
 

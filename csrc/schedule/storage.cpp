@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ir/require.h"
 #include "schedule/kernel_reader.h"
+#include "support/require.h"
 
 namespace nvfuser {
 namespace {

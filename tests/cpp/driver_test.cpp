@@ -6,13 +6,13 @@
 
 #include <future>
 
+#include "driver/described_arguments.h"
+#include "driver/gpu.h"
+#include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "mock_driver.h"
-#include "runtime/described_arguments.h"
-#include "runtime/executor.h"
-#include "runtime/gpu.h"
-#include "runtime/options.h"
+#include "support/environment.h"
 
 namespace nvfuser::testing {
 namespace {

@@ -1,8 +1,8 @@
-#include "runtime/fixed_kernels.h"
+#include "driver/fixed_kernels.h"
 
+#include "driver/device.h"
 #include "float_host.h"
 #include "harness.h"
-#include "runtime/device.h"
 
 namespace nvfuser {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "driver/kernel_arguments.h"
 #include "index/index_map.h"
-#include "runtime/kernel_arguments.h"
 
 namespace nvfuser::testing {
 

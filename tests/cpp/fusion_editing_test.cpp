@@ -8,8 +8,8 @@
 #include "ops/factories.h"
 #include "ops/library.h"
 #include "ops/random.h"
-#include "runtime/stand_ins.h"
 #include "schedule/propagation.h"
+#include "upstream/example_inputs.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -240,7 +240,7 @@ TEST(a_reduction_that_is_cut_off_becomes_an_input) {
   f.fusion.removeExpr(total->definition());
   f.fusion.removeInput(x);
   f.fusion.addInput(total);
-  CHECK(stand_in_arguments("test", f.fusion, {}).arguments[0].strides[0] > 0);
+  CHECK(example_arguments("test", f.fusion, {}).arguments[0].strides[0] > 0);
 
   const Shape sizes = {5, 4};
   const auto check_with = [&](const Shape& strides) {

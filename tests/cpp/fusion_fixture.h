@@ -2,10 +2,10 @@
 
 #include <deque>
 
+#include "graph/bind.h"
 #include "ops/alias.h"
 #include "ops/arith.h"
 #include "ops/tensor_view_builder.h"
-#include "passes/bind.h"
 
 namespace nvfuser::testing {
 

@@ -1,12 +1,12 @@
 // The members of Fusion that bear on a run: aliases, segments and the check of shared memory.
 
+#include "driver/described_arguments.h"
 #include "emulator/emulator.h"
+#include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
 #include "ops/library.h"
-#include "runtime/described_arguments.h"
-#include "runtime/executor.h"
 
 namespace nvfuser::testing {
 namespace {

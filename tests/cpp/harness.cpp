@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/exceptions.h"
+#include "support/exceptions.h"
 
 namespace nvfuser::testing {
 namespace {

@@ -12,10 +12,10 @@
 #include <mutex>
 #include <utility>
 
+#include "driver/nvrtc_compiler.h"
 #include "harness.h"
-#include "ir/require.h"
-#include "runtime/nvrtc_compiler.h"
-#include "runtime/subprocess.h"
+#include "support/require.h"
+#include "support/subprocess.h"
 
 struct CUgreenCtx_st {
   CUdevSmResource sm;

@@ -1,8 +1,8 @@
 #include "plan/plan.h"
 
 #include "fusion_fixture.h"
+#include "graph/rewrites.h"
 #include "harness.h"
-#include "passes/rewrites.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -79,28 +79,28 @@ TEST(segment_set_ends_a_kernel) {
 TEST(pointwise_work_is_one_run_of_whole_vectors) {
   const auto [work, plan] = planned(pointwise, {333, 1001});
   CHECK(work.rows == 333 * 1001 && work.columns == 1);
-  CHECK_EQ(plan.rows.lanes, 4);
+  CHECK_EQ(plan.rows.vector_width, 4);
 }
 
 TEST(memory_order_decides_which_axis_gets_the_lanes) {
   const Plan along = planned(row_sums, {4096, 4096}).plan;
-  CHECK(along.rows.lanes == 1 && along.columns.lanes == 4);
+  CHECK(along.rows.vector_width == 1 && along.columns.vector_width == 4);
   const Plan across = planned(column_sums, {4096, 4096}).plan;
-  CHECK(across.rows.lanes == 4 && across.columns.lanes == 1);
+  CHECK(across.rows.vector_width == 4 && across.columns.vector_width == 1);
 }
 
 TEST(a_row_stays_in_a_block_then_a_cluster_then_is_streamed) {
   const auto [work, plan] = planned(row_softmax, {4096, 4096});
   CHECK(work.passes().size() == 3);
-  CHECK(plan.is_resident && plan.spread == Spread::Block);
+  CHECK(plan.is_persistent && plan.split == Split::Block);
   const Plan longer = planned(row_softmax, {4096, 65536}).plan;
-  CHECK(longer.is_resident && longer.spread == Spread::Cluster);
+  CHECK(longer.is_persistent && longer.split == Split::Cluster);
   const Plan parked = planned(row_softmax, {4096, 147456}).plan;
-  CHECK(!parked.is_resident && parked.spread == Spread::Cluster);
-  CHECK(!planned(row_softmax, {4096, 1 << 24}).plan.is_resident);
+  CHECK(!parked.is_persistent && parked.split == Split::Cluster);
+  CHECK(!planned(row_softmax, {4096, 1 << 24}).plan.is_persistent);
 }
 
-TEST(one_long_row_is_spread_over_the_grid) { CHECK(planned(row_sums, {1, 1 << 26}).plan.spread == Spread::Grid); }
+TEST(one_long_row_is_spread_over_the_grid) { CHECK(planned(row_sums, {1, 1 << 26}).plan.split == Split::Grid); }
 
 TEST(every_plan_fits_its_target) {
   Target small = Target::named("sm_90");
@@ -113,10 +113,10 @@ TEST(every_plan_fits_its_target) {
         for (const int64_t columns : {2, 33, 768, 50257, 1 << 22}) {
           const auto [work, plan] = planned(define, {rows, columns}, target);
           const std::string words = describe(work, plan);
-          const int64_t blocks = plan.parts * ceil_div(work.rows, plan.rows.tile());
+          const int64_t blocks = plan.blocks_per_row * ceil_div(work.rows, plan.rows.tile());
           CHECK_THAT(plan.threads() % 32 == 0 && plan.threads() <= target.threads_per_block, words);
-          CHECK_THAT(plan.spread != Spread::Cluster || plan.parts <= target.cluster_size, words);
-          CHECK_THAT(plan.spread != Spread::Grid || blocks <= plan.blocks_per_sm * target.sm_count, words);
+          CHECK_THAT(plan.split != Split::Cluster || plan.blocks_per_row <= target.cluster_size, words);
+          CHECK_THAT(plan.split != Split::Grid || blocks <= plan.blocks_per_sm * target.sm_count, words);
           CHECK_EQ(describe(work, planned(define, {rows, columns}, target).plan), words);
         }
       }

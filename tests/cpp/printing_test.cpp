@@ -3,7 +3,7 @@
 
 #include "fusion_fixture.h"
 #include "harness.h"
-#include "runtime/stand_ins.h"
+#include "upstream/example_inputs.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -18,7 +18,7 @@ std::string printed_by(const std::function<void()>& action) {
 }
 
 Shape made_up_sizes(const Fusion& fusion) {
-  const StandIns made = stand_in_arguments("test", fusion);
+  const ExampleInputs made = example_arguments("test", fusion);
   return {made.arguments[0].sizes.begin(), made.arguments[0].sizes.end()};
 }
 

@@ -1,10 +1,10 @@
 // Fusions scheduled by hand, run on the emulator with no torch.
 
 #include "emulator/emulator.h"
+#include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
-#include "runtime/executor.h"
 #include "schedule/inlining.h"
 #include "schedule/propagation.h"
 

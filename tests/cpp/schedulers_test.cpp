@@ -1,12 +1,12 @@
 // SchedulerEntry. What each edit does to a kernel is in tests/test_schedulers.py.
 
+#include "driver/described_arguments.h"
 #include "emulator/emulator.h"
+#include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
-#include "runtime/described_arguments.h"
-#include "runtime/executor.h"
-#include "runtime/heuristics.h"
+#include "upstream/heuristics.h"
 
 namespace nvfuser::testing {
 namespace {

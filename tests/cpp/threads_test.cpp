@@ -2,12 +2,12 @@
 
 #include <future>
 
+#include "driver/described_arguments.h"
 #include "emulator/emulator.h"
+#include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
-#include "runtime/described_arguments.h"
-#include "runtime/executor.h"
 
 namespace nvfuser::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "aten/string_abi.h"
-#include "ir/exceptions.h"
 #include "ir/type.h"
+#include "support/exceptions.h"
 
 namespace nvfuser {
 namespace detail {

@@ -17,8 +17,8 @@
 #include <mutex>
 
 #include "aten/data_types.h"
-#include "runtime/capture.h"
-#include "runtime/kernel_arguments.h"
+#include "driver/capture.h"
+#include "driver/kernel_arguments.h"
 
 namespace nvfuser::detail {
 

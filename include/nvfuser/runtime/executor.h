@@ -2,7 +2,7 @@
 
 #include "aten/arguments.h"
 #include "aten/results.h"
-#include "executors/host_executor.h"
+#include "upstream/host_executor.h"
 
 namespace nvfuser {
 

@@ -1,5 +1,5 @@
 #pragma once
 
 #include "aten/arguments.h"
-#include "runtime/all_schedulers.h"
 #include "scheduler/tools/inlining.h"
+#include "upstream/all_schedulers.h"

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "driver/compiling.h"
+#include "ir/parameters.h"
+#include "plan/plan.h"
+
+namespace nvfuser {
+
+struct Options {
+  /// Otherwise the fusion's own loop domains are lowered, as one kernel.
+  bool auto_schedule = true;
+  bool hardware_math = true;
+  bool fma = true;
+  bool kernel_lineinfo = false;
+  bool kernel_debug = false;
+  /// Plans for this in place of the device.
+  std::optional<Target> target;
+  PlanHints hints;
+  CompileParams compile_params;
+  /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
+  std::set<std::string> dump;
+
+  DebugInfo debug_info() const {
+    return kernel_debug ? DebugInfo::Full : kernel_lineinfo ? DebugInfo::Lines : DebugInfo::None;
+  }
+
+  /// The defaults, as NVFUSER_ENABLE, NVFUSER_DISABLE and NVFUSER_DUMP change them.
+  static Options from_environment();
+};
+
+}  // namespace nvfuser

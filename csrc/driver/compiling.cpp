@@ -1,0 +1,145 @@
+#include "driver/compiling.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "support/require.h"
+#include "support/stats.h"
+
+namespace nvfuser {
+namespace {
+
+constinit std::mutex entrance;
+constinit std::atomic<int> busy_threads = 0;
+constinit std::atomic<bool> is_stopped = false;
+
+/// While one lives, pause_compiling waits.
+class Busy {
+ public:
+  Busy() {
+    const std::scoped_lock lock(entrance);
+    NVF_REQUIRE(!is_stopped, "no kernel can be compiled, because the process is exiting");
+    ++busy_threads;
+  }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy() { --busy_threads; }
+};
+
+/// What a caller shares with the threads that compile for it.
+struct Batch {
+  Compiler compiler;
+  std::vector<Source> sources;
+  std::string toolchain;
+  std::vector<Binary> binaries;
+  std::vector<size_t> missing;
+  std::atomic<size_t> next = 0;
+  std::atomic<size_t> done = 0;
+  std::atomic<bool> is_abandoned = false;
+  std::atomic<bool> was_not_written = false;
+
+  std::mutex mutex;
+  std::condition_variable finished;
+  size_t working = 0;
+  std::exception_ptr failure;
+
+  std::string key(size_t i) const { return toolchain + '\n' + sources[i].text; }
+
+  void read_disk() {
+    const Busy busy;
+    toolchain = compiler.toolchain();
+    binaries.resize(sources.size());
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (std::optional<Binary> cached = toolchain.empty() ? std::nullopt : read_cached(key(i))) {
+        ++stats().disk_cache_hits;
+        binaries[i] = std::move(*cached);
+      } else {
+        missing.push_back(i);
+      }
+    }
+  }
+
+  void work() {
+    try {
+      for (size_t turn = next++; turn < missing.size() && !is_abandoned; turn = next++) {
+        const Busy busy;
+        const size_t i = missing[turn];
+        const double start = Period::now();
+        binaries[i] = compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
+        binaries[i].compiling = {start, Period::now()};
+        if (!toolchain.empty() && !write_cached(key(i), binaries[i])) was_not_written = true;
+        ++done;
+      }
+    } catch (...) {
+      const std::scoped_lock lock(mutex);
+      if (!failure) failure = std::current_exception();
+      is_abandoned = true;
+    }
+    const std::scoped_lock lock(mutex);
+    --working;
+    finished.notify_one();
+  }
+
+  bool finishes_soon() {
+    std::unique_lock lock(mutex);
+    return finished.wait_for(lock, std::chrono::milliseconds(50), [&] { return working == 0; });
+  }
+};
+
+void log_outcome(const Batch& batch, Host& host) {
+  for (const size_t i : batch.missing) {
+    const auto [start, end] = batch.binaries[i].compiling;
+    host.log(LogLevel::Info, fmt::format("compiled {} in {:.2f} s", batch.sources[i].name, end - start));
+  }
+  static std::atomic_flag has_warned;
+  if (!batch.was_not_written || has_warned.test_and_set()) return;
+  host.log(LogLevel::Warning,
+           fmt::format("cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR",
+                       cache_directory().string()));
+}
+
+}  // namespace
+
+std::vector<Binary> binaries_for(const Compiler& compiler, std::vector<Source> sources, Host& host) {
+  const auto batch = std::make_shared<Batch>();
+  batch->compiler = compiler;
+  batch->sources = std::move(sources);
+  host.while_unlocked([&] { batch->read_disk(); });
+  if (batch->missing.empty()) return std::move(batch->binaries);
+  const size_t total = batch->missing.size();
+  const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, total);
+  batch->working = threads;
+  try {
+    for (size_t i = 0; i < threads; ++i) std::thread(&Batch::work, batch).detach();
+    for (bool is_done = false; !is_done;) {
+      host.show_progress(std::min(batch->done.load(), total - 1), total);
+      host.while_unlocked([&] { is_done = batch->finishes_soon(); });
+    }
+  } catch (...) {
+    batch->is_abandoned = true;
+    host.show_progress(total, total);
+    throw;
+  }
+  host.show_progress(total, total);
+  if (batch->failure) std::rethrow_exception(std::exchange(batch->failure, nullptr));
+  log_outcome(*batch, host);
+  return std::move(batch->binaries);
+}
+
+void pause_compiling() {
+  entrance.lock();
+  while (busy_threads > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+void resume_compiling() { entrance.unlock(); }
+
+void stop_compiling() {
+  is_stopped = true;
+  pause_compiling();
+  resume_compiling();
+}
+
+}  // namespace nvfuser

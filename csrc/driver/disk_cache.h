@@ -1,0 +1,38 @@
+#pragma once
+
+// Compiled kernels that outlive the process. An entry holds its whole key and a checksum, so a hash
+// collision or a damaged file is only a miss.
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "support/clock.h"
+
+namespace nvfuser {
+
+struct Binary {
+  std::string image;
+  int64_t registers = 0;
+  /// For each thread, the bytes that it keeps in local memory for want of registers.
+  int64_t spill_bytes = 0;
+  /// Empty unless this process compiled it.
+  Period compiling;
+  /// Set if it has to be loaded from a file that a debugger can find.
+  std::filesystem::path file;
+};
+
+/// NVFUSER_CACHE_DIR, else `nvfuser` in the user's cache folder. Empty if the user has none.
+std::filesystem::path cache_directory();
+
+/// NVFUSER_CACHE_BYTES, or its default.
+uint64_t cache_byte_limit();
+
+std::optional<Binary> read_cached(std::string_view key);
+/// Evicts old entries to stay within `cache_byte_limit`. Returns false if the folder cannot be written.
+bool write_cached(std::string_view key, const Binary& binary);
+
+/// Writes a source or a library where debuggers and profilers can find it, until it is evicted like any entry.
+std::filesystem::path keep_for_debugging(std::string_view contents, std::string_view extension);
+
+}  // namespace nvfuser

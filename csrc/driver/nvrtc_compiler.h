@@ -1,0 +1,22 @@
+#pragma once
+
+#include <vector>
+
+#include "driver/compiling.h"
+
+namespace nvfuser {
+
+/// Libraries to try, by path or name, before those beside torch, beside this library and on the system.
+/// The first that the driver is new enough for is loaded, at first use.
+void set_nvrtc_candidates(std::vector<std::string> libraries);
+
+/// The version and options: all that decides a cubin besides its source.
+std::string nvrtc_toolchain(int architecture);
+/// Fills `ptx`, if given, with what the cubin was assembled from.
+Binary compile_cubin(const std::string& source, int architecture, DebugInfo debug = DebugInfo::None,
+                     std::string* ptx = nullptr, const IsAbandoned& is_abandoned = nullptr);
+std::string nvrtc_version();
+/// Where the library was found.
+std::filesystem::path nvrtc_folder();
+
+}  // namespace nvfuser

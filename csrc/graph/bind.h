@@ -1,0 +1,22 @@
+#pragma once
+
+#include "graph/arguments.h"
+#include "graph/graph.h"
+
+namespace nvfuser {
+
+struct BoundFusion {
+  Graph graph;
+  /// Filled by `node_for_each_tensor`.
+  std::unordered_map<const TensorView*, NodeId> tensors;
+  size_t argument_count;
+};
+
+/// Gives every extent a number, and checks everything that the definition declares or implies.
+/// Of the scalar arguments it reads only those that `decides_shapes` marks. If the fusion draws from the host's
+/// generator, a seed and an offset may follow the arguments; without them, they are taken to be scalars.
+/// With `node_for_each_tensor`, even a tensor that changes nothing has a node to itself, as a hand schedule needs.
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments,
+                           bool node_for_each_tensor = false);
+
+}  // namespace nvfuser

@@ -1,0 +1,133 @@
+#include "graph/composites.h"
+
+#include "graph/views.h"
+#include "support/require.h"
+
+namespace nvfuser {
+namespace {
+
+// One block scans a row, so a few long rows are cut into stretches that are scanned apart.
+constexpr int64_t kLongRow = 1 << 16;
+constexpr int64_t kFewRows = 128;
+constexpr int64_t kStretch = 1 << 12;
+
+NodeId add_scan_in_one_go(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  return graph.add({.kind = NodeKind::Scan,
+                    .dtype = graph[x].dtype,
+                    .shape = graph[x].shape,
+                    .operands = {x},
+                    .op = &combiner,
+                    .axes = {axis}});
+}
+
+/// A sum starts from +0, so even that of one element has no -0.
+NodeId add_total_of_one(Graph& graph, const ElementwiseOp& combiner, NodeId x) {
+  const DataType dtype = graph[x].dtype;
+  if (combiner.name != "add" || kindOf(dtype) < TypeKind::Floating) return graph.add_copy(x);
+  const NodeId zero = graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
+  return graph.add(
+      {.kind = NodeKind::Elementwise, .dtype = dtype, .shape = graph[x].shape, .operands = {x, zero}, .op = &combiner});
+}
+
+NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t before, int64_t after) {
+  Shape widths(2 * (graph[x].shape.size() - 1 - axis));
+  widths.insert(widths.end(), {before, after});
+  return add_pad(graph, x, fill, widths);
+}
+
+NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  const DataType dtype = graph[x].dtype;
+  const NodeId identity =
+      graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
+  const int64_t excess = floor_mod(-graph[x].shape[axis], kStretch);
+  const NodeId padded = add_pad_along(graph, x, identity, axis, 0, excess);
+  const Shape whole = graph[padded].shape;
+  Shape cut = whole;
+  cut[axis] /= kStretch;
+  cut.insert(cut.begin() + axis + 1, kStretch);
+  const NodeId stretches = add_reshape(graph, padded, cut);
+
+  const NodeId totals = add_reduce(graph, combiner, stretches, {axis + 1});
+  const NodeId before = add_pad_along(graph, add_scan(graph, combiner, totals, axis), identity, axis, 1, -1);
+  Shape is_new(cut.size());
+  is_new[axis + 1] = 1;
+  const std::vector operands = {add_expand(graph, "scan", add_broadcast(graph, before, is_new), cut),
+                                add_scan_in_one_go(graph, combiner, stretches, axis + 1)};
+  const NodeId joined =
+      graph.add({.kind = NodeKind::Elementwise, .dtype = dtype, .shape = cut, .operands = operands, .op = &combiner});
+  return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
+}
+
+}  // namespace
+
+NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const Shape& axes) {
+  const DataType dtype = graph[x].dtype;
+  const Shape shape = without_axes(graph[x].shape, axes);
+  if (graph[x].elements() == 0)
+    return graph.add(
+        {.kind = NodeKind::Constant, .dtype = dtype, .shape = shape, .value = identity_of(combiner, dtype)});
+  if (combiner.name == "add" && product(shape) == graph[x].elements()) x = add_total_of_one(graph, combiner, x);
+  return graph.add(
+      {.kind = NodeKind::Reduce, .dtype = dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = axes});
+}
+
+NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+  const int64_t length = graph[x].shape[axis];
+  if (length <= 1 || graph[x].elements() == 0) return add_total_of_one(graph, combiner, x);
+  if (length >= kLongRow && graph[x].elements() / length < kFewRows)
+    return add_scan_in_stretches(graph, combiner, x, axis);
+  return add_scan_in_one_go(graph, combiner, x, axis);
+}
+
+NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, NodeId index) {
+  const Shape& offered = graph[x].shape;
+  const Shape& shape = graph[index].shape;
+  for (int64_t other = 0; other < std::ssize(shape); ++other) {
+    NVF_REQUIRE(other == axis || shape[other] <= offered[other],
+                "{}: an index of sizes {} is larger than the tensor of sizes {} on axis {}", op, shape, offered, other);
+  }
+  NVF_REQUIRE(offered[axis] > 0 || product(shape) == 0, "{}: axis {} is empty, so every index is out of range", op,
+              axis);
+  return graph.add(
+      {.kind = NodeKind::Gather, .dtype = graph[x].dtype, .shape = shape, .operands = {x, index}, .axes = {axis}});
+}
+
+NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {
+  const Shape shape = graph[x].shape;
+  const Shape written = graph[index].shape;
+  if (product(written) == 0) return graph.add_copy(x);
+  const Shape offered = graph[source].shape.empty() ? written : graph[source].shape;
+  for (int64_t other = 0; other < std::ssize(shape); ++other) {
+    NVF_REQUIRE(written[other] <= offered[other] && (other == axis || written[other] <= shape[other]),
+                "scatter: on axis {}, an index of sizes {} is larger than the tensor of sizes {} or src of sizes {}",
+                other, written, shape, graph[source].shape);
+  }
+  NVF_REQUIRE(shape[axis] > 0, "scatter: axis {} is empty, so every index is out of range", axis);
+  if (!graph[source].shape.empty()) source = add_view(graph, source, written, {coordinates_of(written)});
+  const NodeId base = graph.add_copy(x, "segment_set");
+  graph.nodes[base].value = int64_t{base};  // so that it is never shared: the scatter takes over its memory
+  return graph.add({.kind = NodeKind::Scatter,
+                    .dtype = graph[x].dtype,
+                    .shape = shape,
+                    .operands = {base, index, source},
+                    .axes = {axis}});
+}
+
+NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, const Shape& shape, NodeId seed,
+                  NodeId offset) {
+  if (product(shape) == 0) return graph.add({.kind = NodeKind::Constant, .dtype = dtype, .shape = shape});
+  // As index expressions, the simplifier can see that neighbouring lanes share a counter, and so one call.
+  const int64_t per_call = Node::kVectorBytes / dataTypeSize(dtype);
+  const Index position = offset_of(coordinates_of(shape), row_major_strides(shape));
+  const NodeId positions = graph.add({.kind = NodeKind::Position, .dtype = DataType::Int, .shape = {product(shape)}});
+  const NodeId counter = add_view(graph, positions, shape, {{position / per_call}});
+  const NodeId word = add_view(graph, positions, shape, {{position % per_call}});
+  const ElementwiseOp& op = op_named(fmt::format("{}_{}", distribution, typeInfo(dtype).cuda_name));
+  return graph.add({.kind = NodeKind::Elementwise,
+                    .dtype = dtype,
+                    .shape = shape,
+                    .operands = {seed, offset, counter, word},
+                    .op = &op});
+}
+
+}  // namespace nvfuser

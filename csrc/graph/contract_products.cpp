@@ -1,0 +1,94 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <unordered_map>
+
+#include "graph/rewrites.h"
+
+namespace nvfuser {
+namespace {
+
+bool is_op(const Node& node, std::string_view name) {
+  return node.kind == NodeKind::Elementwise && node.op->name == name;
+}
+
+/// The operands whose elements a node only moves, converts, negates or picks from.
+std::span<const NodeId> passed_on(const Node& node) {
+  constexpr std::array kPassing = {"abs", "maximum", "minimum", "neg", "relu", "segment_set", "set"};
+  const std::span<const NodeId> operands = node.operands;
+  if (is_op(node, "where")) return operands.subspan(1);
+  if (node.kind == NodeKind::Gather) return operands.first(1);
+  const bool passes = node.op ? std::ranges::count(kPassing, node.op->name) != 0
+                              : node.kind != NodeKind::Library && node.kind != NodeKind::Result;
+  return passes ? operands : std::span<const NodeId>();
+}
+
+struct Lineage {
+  /// Some of its elements may be rounded products.
+  bool holds_product = false;
+  /// Equal for nodes that do the same arithmetic on the same inputs, wherever they take their elements from.
+  size_t formula = 0;
+};
+
+std::vector<Lineage> lineages_of(const Graph& graph) {
+  std::vector<Lineage> lineages;
+  lineages.reserve(graph.size());
+  for (const Node& node : graph.nodes) {
+    const std::span<const NodeId> sources = passed_on(node);
+    Lineage own{.holds_product = is_op(node, "mul") && kindOf(node.dtype) == TypeKind::Floating};
+    for (const NodeId source : sources) own.holds_product |= lineages[source].holds_product;
+    if (!sources.empty()) {
+      own.formula = lineages[sources[0]].formula;
+    } else {
+      const auto* real = std::get_if<double>(&node.value);
+      size_t operands = 0;  // in any order
+      for (const NodeId operand : node.operands) operands += lineages[operand].formula;
+      const std::array<size_t, 4> parts = {std::hash<std::string_view>()(name_of(node)),
+                                           static_cast<size_t>(node.argument),
+                                           std::hash<double>()(real ? std::abs(*real) : 0), operands};
+      own.formula = std::hash<std::string_view>()({reinterpret_cast<const char*>(parts.data()), sizeof parts});
+    }
+    lineages.push_back(own);
+  }
+  return lineages;
+}
+
+}  // namespace
+
+Graph contract_products(Graph graph) {
+  const std::vector<int> uses = graph.use_counts();
+  const std::vector<Lineage> lineages = lineages_of(graph);
+  // For each formula, how many of its products have to be rounded.
+  std::unordered_map<size_t, int> rounded;
+  std::vector<std::pair<NodeId, size_t>> candidates;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (kindOf(node.dtype) != TypeKind::Floating) continue;
+    if (is_op(node, "mul")) ++rounded[lineages[id].formula];
+    if (!is_op(node, "add") && !is_op(node, "sub")) continue;
+    for (const size_t side : {0, 1}) {
+      const NodeId term = node.operands[side];
+      if (!is_op(graph[term], "mul") || uses[term] != 1 || graph[term].shape != node.shape) continue;
+      // Two equal products cancel only if both are rounded.
+      if (lineages[node.operands[1 - side]].holds_product) continue;
+      --rounded[lineages[term].formula];
+      candidates.emplace_back(id, side);
+    }
+  }
+  for (const auto& [id, side] : candidates) {
+    Node& sum = graph.nodes[id];
+    if (rounded[lineages[sum.operands[side]].formula] > 0) continue;
+    const Node& term = graph[sum.operands[side]];
+    sum.op = &op_named(is_op(sum, "add") ? "fma" : side == 0 ? "fma_minus" : "minus_fma");
+    sum.operands = {term.operands[0], term.operands[1], sum.operands[1 - side]};
+  }
+  for (const Node& sum : graph.nodes) {
+    if (sum.kind != NodeKind::Reduce || sum.op->name != "add" || kindOf(sum.dtype) != TypeKind::Floating) continue;
+    Node& term = graph.nodes[sum.operands[0]];
+    // Squares cannot cancel, so nothing magnifies what their rounding would have changed.
+    term.stays_unrounded = is_op(term, "mul") && term.operands[0] == term.operands[1] && uses[sum.operands[0]] == 1;
+  }
+  return graph;
+}
+
+}  // namespace nvfuser

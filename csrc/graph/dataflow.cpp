@@ -1,0 +1,197 @@
+#include "graph/dataflow.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "support/require.h"
+
+namespace nvfuser {
+namespace {
+
+using Coordinates = std::vector<Index>;
+
+struct Request {
+  NodeId node;
+  Coordinates at;
+  Condition when;
+
+  friend bool operator==(const Request&, const Request&) = default;
+};
+
+struct RequestHash {
+  size_t operator()(const Request& request) const {
+    size_t seed = hash_combine(request.when.hash(), request.node);
+    for (const Index& coordinate : request.at) seed = hash_combine(seed, coordinate.hash());
+    return seed;
+  }
+};
+
+class Evaluator {
+ public:
+  Evaluator(const Graph& graph, const std::vector<bool>& is_anchor) : graph_(graph), is_anchor_(is_anchor) {}
+
+  Dataflow run(std::span<const Anchor> anchors) && {
+    for (const auto& [id, coordinates] : anchors) {
+      const Node& node = graph_[id];
+      Coordinates kept = coordinates;
+      ValueId value = 0;
+      if (node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial) {
+        value = add({node.kind == NodeKind::Reduce ? FlowKind::Reduce : FlowKind::Partial,
+                     node.dtype,
+                     id,
+                     {read(node.operands[0], coordinates, {})}});
+        kept = without_axes(std::move(kept), node.axes);
+        if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
+      } else if (node.kind == NodeKind::Scan) {
+        value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
+      } else if (node.kind == NodeKind::Scatter) {
+        const Index offset = offset_of(indexed(id, coordinates, {}), node.strides);
+        const ValueId address = add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset});
+        flow_.writes.push_back({id, read(node.operands[2], coordinates, {}), offset, address});
+        continue;
+      } else {
+        value = compute(id, coordinates, {});
+      }
+      own_[id] = value;
+      flow_.writes.push_back({id, value, offset_of(kept, node.strides)});
+    }
+    return std::move(flow_);
+  }
+
+ private:
+  ValueId add(Flow value) {
+    const auto note = [&](const Atom& symbol) {
+      const auto found = gathered_.find(symbol.name);
+      if (found != gathered_.end() && std::ranges::count(value.gathered, found->second) == 0) {
+        value.gathered.push_back(found->second);
+      }
+    };
+    if (!gathered_.empty()) {
+      value.index.for_each_symbol(note);
+      value.when.for_each_symbol(note);
+    }
+    flow_.values.push_back(std::move(value));
+    return flow_.size() - 1;
+  }
+
+  ValueId read(NodeId id, const Coordinates& at, const Condition& when) {
+    if (const auto found = own_.find(id); found != own_.end()) return found->second;
+    const Node& node = graph_[id];
+    // A lone element is always there to read, and a value known everywhere serves under any condition.
+    Request request{id, node.shape.empty() ? Coordinates() : at, {}};
+    auto known = memo_.find(request);
+    if (known == memo_.end() && !when.is_true() && !node.shape.empty()) {
+      request.when = when;
+      known = memo_.find(request);
+    }
+    if (known != memo_.end()) return known->second;
+    const ValueId value =
+        node.kind == NodeKind::Input || is_anchor_[id] ? load(request) : compute(id, request.at, request.when);
+    memo_.emplace(std::move(request), value);
+    return value;
+  }
+
+  /// An element that is asked for under several conditions, and is there under any, is loaded once and always.
+  ValueId load(const Request& request) {
+    const Node& node = graph_[request.node];
+    const bool may_share = (!request.when.is_true() || !guarded_loads_.empty()) && is_always_inside(request);
+    if (const auto found = may_share ? guarded_loads_.find({request.node, request.at}) : guarded_loads_.end();
+        found != guarded_loads_.end()) {
+      flow_.values[found->second].when = {};
+      return found->second;
+    }
+    const ValueId value = add({.kind = FlowKind::Load,
+                               .dtype = node.dtype,
+                               .node = request.node,
+                               .index = offset_of(request.at, node.strides),
+                               .when = request.when,
+                               .coordinates = request.at});
+    if (may_share && !request.when.is_true()) guarded_loads_.emplace(Request{request.node, request.at}, value);
+    return value;
+  }
+
+  /// The range of a digit or of a gathered index holds only under its condition.
+  bool is_always_inside(const Request& request) const {
+    const auto is_inside = [&](const Index& coordinate, int64_t extent) {
+      const auto is_plain = [&](const Term& term) {
+        return term.atom->is_symbol() && !gathered_.contains(term.atom->name);
+      };
+      const Range range = coordinate.range();
+      return std::ranges::all_of(coordinate.terms(), is_plain) && range.min >= 0 && range.max < extent;
+    };
+    return std::ranges::equal(request.at, graph_[request.node].shape, is_inside);
+  }
+
+  ValueId compute(NodeId id, const Coordinates& at, const Condition& when) {
+    const Node& node = graph_[id];
+    switch (node.kind) {
+      case NodeKind::Argument:
+      case NodeKind::Constant:
+        return add({FlowKind::Leaf, node.dtype, id});
+      case NodeKind::Position:
+        return add({.kind = FlowKind::Position, .dtype = node.dtype, .node = id, .index = at[0]});
+      case NodeKind::Elementwise:
+      case NodeKind::Cast: {
+        std::vector<ValueId> operands;
+        operands.reserve(node.operands.size());
+        for (const NodeId operand : node.operands) operands.push_back(read(operand, at, when));
+        if (node.op && node.op->result == Result::Moved) return operands[0];
+        return add({FlowKind::Apply, node.dtype, id, std::move(operands)});
+      }
+      case NodeKind::View:
+        return view(id, 0, at_coordinates(at), when);
+      case NodeKind::Gather:
+        return read(node.operands[0], indexed(id, at, when), when);
+      default:
+        NVF_UNREACHABLE();
+    }
+  }
+
+  /// The view's value where none of the pieces before `piece` is valid.
+  ValueId view(NodeId id, size_t piece, const Substitution& at, const Condition& when) {
+    const Node& node = graph_[id];
+    const IndexMap& map = node.maps[piece];
+    const bool is_last = piece + 1 == node.maps.size();
+    const Condition valid = map.valid.substitute(at);
+    if (valid.is_false() && !is_last) return view(id, piece + 1, at, when);
+    const ValueId value = read(node.operands[piece], substitute(map.coordinates, at), when & valid);
+    if (is_last || valid.is_true()) return value;
+    return add({FlowKind::Choose, node.dtype, id, {value, view(id, piece + 1, at, when)}, {}, valid});
+  }
+
+  /// The coordinates in a gather's or a scatter's tensor that its index names.
+  Coordinates indexed(NodeId id, Coordinates at, const Condition& when) {
+    const Node& node = graph_[id];
+    const int64_t extent = graph_[node.operands[0]].shape[node.axes[0]];
+    const ValueId asked = read(node.operands[1], at, when);
+    const std::string name = fmt::format("index{}", flow_.size());
+    const Index symbol = Index::symbol(name, {0, extent - 1});
+    const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
+    gathered_[name] = checked;
+    at[node.axes[0]] = symbol;
+    return at;
+  }
+
+  const Graph& graph_;
+  const std::vector<bool>& is_anchor_;
+  Dataflow flow_;
+  std::unordered_map<NodeId, ValueId> own_;
+  std::unordered_map<Request, ValueId, RequestHash> memo_;
+  /// By their requests less the conditions.
+  std::unordered_map<Request, ValueId, RequestHash> guarded_loads_;
+  std::unordered_map<std::string, ValueId> gathered_;
+};
+
+}  // namespace
+
+const Shape& domain_of(const Graph& graph, NodeId anchor) {
+  const Node& node = graph[anchor];
+  if (node.kind == NodeKind::Scatter) return graph[node.operands[1]].shape;
+  return node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial ? graph[node.operands[0]].shape : node.shape;
+}
+
+Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {
+  return Evaluator(graph, is_anchor).run(anchors);
+}
+
+}  // namespace nvfuser

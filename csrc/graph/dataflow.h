@@ -1,0 +1,72 @@
+#pragma once
+
+// Values as functions of indices. Asking for a node at some coordinates asks for its operands at theirs,
+// down to memory; views vanish on the way, and what is left is scalar arithmetic.
+
+#include "graph/graph.h"
+
+namespace nvfuser {
+
+using ValueId = int32_t;
+
+/// Stands for the block's number in the offset of a Partial.
+constexpr const char* kBlockSymbol = "block";
+
+enum class FlowKind : uint8_t {
+  Leaf,          // the node's constant or scalar argument
+  Load,          // the node's element at `index`, where `when` holds
+  Position,      // `index` itself
+  Apply,         // the node's op, or its cast
+  Choose,        // the first operand where `when` holds, else the second
+  CheckedIndex,  // the operand, which must be in the range of the symbol `index` where `when` holds
+  Reduce,        // the operand combined by the node's op over the reduced axes
+  Scan,          // its running combination along them
+  Partial,       // the operand combined over those of the parallel axes' elements that one block takes
+};
+
+struct Flow {
+  FlowKind kind;
+  DataType dtype;
+  NodeId node;
+  std::vector<ValueId> operands;
+  Index index;
+  Condition when;
+  /// The CheckedIndex values whose symbols `index` and `when` mention.
+  std::vector<ValueId> gathered;
+  /// Of a Load, before strides made `index` of them.
+  std::vector<Index> coordinates;
+};
+
+/// A node that a kernel computes in its own right, not merely on behalf of a consumer.
+struct Anchor {
+  NodeId node;
+  /// For a reduction, the coordinates of its operand; for a scatter, of its index.
+  std::vector<Index> coordinates;
+};
+
+struct Write {
+  NodeId node;
+  ValueId value;
+  Index offset;
+  /// For a scatter, the Position value that stands in for `offset`; otherwise -1.
+  ValueId address = -1;
+};
+
+/// Operands precede their users.
+struct Dataflow {
+  std::vector<Flow> values;
+  /// One for each anchor.
+  std::vector<Write> writes;
+
+  const Flow& operator[](ValueId id) const { return values[id]; }
+  ValueId size() const { return static_cast<ValueId>(values.size()); }
+};
+
+/// The shape that an anchor's coordinates range over.
+const Shape& domain_of(const Graph& graph, NodeId anchor);
+
+/// Evaluates the anchors, which come producers first. One that uses another must do so at that one's own
+/// coordinates. Inputs, and other nodes that `is_anchor` marks, are loaded; the rest are computed in place.
+Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor);
+
+}  // namespace nvfuser

@@ -1,0 +1,69 @@
+#include <algorithm>
+#include <array>
+
+#include "graph/rewrites.h"
+
+namespace nvfuser {
+namespace {
+
+/// The largest floating inputs that a value is computed from.
+struct Origin {
+  int64_t elements = 0;
+  bool is_narrow = false;
+};
+
+std::vector<Origin> origins_of(const Graph& graph) {
+  std::vector<Origin> origins;
+  for (const Node& node : graph.nodes) {
+    Origin origin;
+    if ((node.kind == NodeKind::Input || node.kind == NodeKind::Result) && kindOf(node.dtype) >= TypeKind::Floating) {
+      origin = {node.elements(), isNarrowFloat(node.dtype)};
+    }
+    for (const NodeId operand : node.kind == NodeKind::Result ? std::span<const NodeId>() : node.operands) {
+      const Origin other = origins[operand];
+      if (other.elements > origin.elements) origin = other;
+      if (other.elements == origin.elements) origin.is_narrow &= other.is_narrow;
+    }
+    origins.push_back(origin);
+  }
+  return origins;
+}
+
+/// How closely a value is looked at before it is rounded to a narrow float.
+enum class Scrutiny : uint8_t { Narrow, Wide, Exact };
+
+/// An op that can turn an error in the last bit into a large one, as floor(6 / 3) would.
+bool is_discontinuous(const Node& node) {
+  constexpr std::array steps = {"ceil", "floor", "fmod", "frac", "nextafter", "remainder", "round", "sign", "trunc"};
+  return kindOf(node.dtype) < TypeKind::Floating || std::ranges::count(steps, name_of(node)) != 0;
+}
+
+std::vector<Scrutiny> scrutiny_of(const Graph& graph) {
+  std::vector<Scrutiny> scrutiny(graph.size(), Scrutiny::Narrow);
+  for (const Output& output : graph.outputs) {
+    if (output.node) scrutiny[*output.node] = Scrutiny::Wide;
+  }
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (isNarrowFloat(graph[id].dtype)) continue;
+    const Scrutiny passed_on = is_discontinuous(graph[id]) ? Scrutiny::Exact : scrutiny[id];
+    for (const NodeId operand : graph[id].operands) scrutiny[operand] = std::max(scrutiny[operand], passed_on);
+  }
+  return scrutiny;
+}
+
+}  // namespace
+
+Graph use_hardware_math(Graph graph) {
+  const std::vector<Origin> origins = origins_of(graph);
+  const std::vector<Scrutiny> scrutiny = scrutiny_of(graph);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    Node& node = graph.nodes[id];
+    if (node.kind != NodeKind::Elementwise || node.dtype != DataType::Float || !origins[id].is_narrow) continue;
+    // The hardware's tanh has 11 good bits, which only a narrow result hides.
+    if (scrutiny[id] > (node.op->name == "tanh" ? Scrutiny::Narrow : Scrutiny::Wide)) continue;
+    if (const ElementwiseOp* quicker = find_op("hardware_" + std::string(node.op->name))) node.op = quicker;
+  }
+  return graph;
+}
+
+}  // namespace nvfuser

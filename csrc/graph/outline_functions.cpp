@@ -1,0 +1,53 @@
+#include "graph/outline_functions.h"
+
+#include <algorithm>
+#include <array>
+
+namespace nvfuser {
+namespace {
+
+/// Of a function's code: a few instructions, some tens, or hundreds.
+enum class Length : uint8_t { Short, Medium, Long };
+
+/// How many long ones, and how many that are not short, one kernel may inline.
+constexpr int64_t kMostLongFunctions = 12;
+constexpr int64_t kMostFunctions = 64;
+
+Length length_of(const Graph& graph, const Node& node) {
+  if (node.kind != NodeKind::Elementwise || node.op->name.starts_with(kOutlined)) return Length::Short;
+  const DataType dtype = graph[node.operands[0]].dtype;
+  if (kindOf(dtype) < TypeKind::Floating) return Length::Short;
+  constexpr std::array kLong = {"cos", "erfcinv", "fmod", "lgamma", "pow", "remainder", "sin", "tan"};
+  if (std::ranges::count(kLong, node.op->name) != 0) return Length::Long;
+  if (node.op->result != Result::Floating && node.op->name != "div" && node.op->name != "silu") return Length::Short;
+  return kindOf(dtype) == TypeKind::Complex ? Length::Long : Length::Medium;
+}
+
+}  // namespace
+
+bool may_need_outlining(const Graph& graph) {
+  int64_t count = 0;
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    const Length length = length_of(graph, node);
+    return length == Length::Long || (length == Length::Medium && ++count > kMostFunctions);
+  });
+}
+
+void outline_functions(Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {
+  std::vector<std::pair<NodeId, Length>> functions;
+  for (const Flow& value : evaluate(graph, anchors, is_anchor).values) {
+    const Length length = value.kind == FlowKind::Apply ? length_of(graph, graph[value.node]) : Length::Short;
+    if (length != Length::Short) functions.emplace_back(value.node, length);
+  }
+  const bool takes_all = std::ssize(functions) > kMostFunctions;
+  if (!takes_all &&
+      std::ranges::count(functions, Length::Long, &std::pair<NodeId, Length>::second) <= kMostLongFunctions)
+    return;
+  for (const auto& [id, length] : functions) {
+    const ElementwiseOp*& op = graph.nodes[id].op;
+    if ((takes_all || length == Length::Long) && !op->name.starts_with(kOutlined))
+      op = &op_named(std::string(kOutlined).append(op->name));
+  }
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,41 @@
+#pragma once
+
+// Graph -> Graph. Those that remove nodes renumber the rest.
+
+#include "graph/graph.h"
+
+namespace nvfuser {
+
+/// Turns outputs that only view an input into windows. It runs before `simplify`, which would make
+/// views of ops that users expect a fresh tensor from.
+Graph return_views(Graph graph);
+
+/// A variance's mean is defined by a sum in Double. This makes it a Reduce by `mean`, which kernels compute in Float,
+/// and still exactly where the elements are equal. Leaves the sum for `simplify` to remove.
+Graph average_in_float(Graph graph);
+
+/// Shares equal nodes, drops casts and views that change nothing, and removes what no output needs.
+Graph simplify(Graph graph);
+Graph remove_dead_nodes(Graph graph);
+
+/// Turns a product with one use, in a sum, into an fma, unless that could tell it from an equal product. Kernels are
+/// compiled without contraction, so a value has the same bits wherever it is computed. Leaves the products for
+/// `remove_dead_nodes`.
+Graph contract_products(Graph graph);
+
+/// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,
+/// unless a comparison or a rounding to integers could magnify their error.
+Graph use_hardware_math(Graph graph);
+
+/// Gives each output a node of its own, and each node the strides that it would be stored with: dense,
+/// in the order that the user asked for or else that of its largest operand.
+Graph choose_layouts(Graph graph);
+
+/// Reduces in two steps where memory holds only a few reduced elements in a row, as in a channels-last group norm, or
+/// where rows of odd length are summed down their columns. Expects `choose_layouts`.
+Graph reduce_in_two_steps(Graph graph, int64_t sm_count);
+
+/// Lets library calls read views without a copy, and outputs view their results. Expects `choose_layouts`.
+Graph view_around_library_calls(Graph graph);
+
+}  // namespace nvfuser

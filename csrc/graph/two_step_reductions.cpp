@@ -1,0 +1,271 @@
+// Where one kernel could not read a reduction's operand in whole vectors, a first step sums down the columns of
+// something that it can, and a small second step combines the columns.
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "graph/rewrites.h"
+#include "graph/views.h"
+
+namespace nvfuser {
+namespace {
+
+/// Runs of reduced elements that one step reads well enough: in vectors, and singly.
+constexpr int64_t kLongRun = 32;
+constexpr int64_t kLongOddRun = 256;
+/// A block holds this many rows in registers, so the first step's blocks need not wait for each other.
+constexpr int64_t kResidentRows = 256;
+/// Below these, the second step costs more than the first saves.
+constexpr int64_t kLeastOuter = 64;
+constexpr int64_t kLeastForEachSm = 7 << 10;
+/// Rows of 16-bit elements are aligned in half a vector, and in a cache line, at these multiples.
+constexpr int64_t kHalfVector = 4;
+constexpr int64_t kLine = 64;
+
+bool is_among(const Shape& axes, int64_t axis) { return std::ranges::count(axes, axis) != 0; }
+
+/// Where `axes` stand once the `removed` ones are gone.
+Shape renumbered(const Shape& axes, const Shape& removed) {
+  Shape rest;
+  for (const int64_t axis : axes) {
+    if (!is_among(removed, axis))
+      rest.push_back(axis - std::ranges::count_if(removed, [&](int64_t a) { return a < axis; }));
+  }
+  return rest;
+}
+
+/// An operand's axes, divided where memory first passes from reduced ones to kept ones or back.
+struct Runs {
+  bool starts_reduced = false;
+  int64_t first_extent = 1;
+  /// The reduced axes beyond the first run, innermost first.
+  Shape outer;
+  int64_t outer_extent = 1;
+};
+
+Runs runs_of(const Node& reduction, const Node& operand) {
+  Shape order(operand.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::erase_if(order, [&](int64_t axis) { return operand.shape[axis] == 1; });
+  std::ranges::stable_sort(order, {}, [&](int64_t axis) { return operand.strides[axis]; });
+  Runs runs{.starts_reduced = is_among(reduction.axes, order[0])};
+  for (bool is_in_first = true; const int64_t axis : order) {
+    const bool is_reduced = is_among(reduction.axes, axis);
+    is_in_first &= is_reduced == runs.starts_reduced;
+    if (is_in_first) runs.first_extent *= operand.shape[axis];
+    if (is_in_first || !is_reduced) continue;
+    runs.outer.push_back(axis);
+    runs.outer_extent *= operand.shape[axis];
+  }
+  return runs;
+}
+
+/// For each node, whether a tensor that it streams skips memory between its rows.
+std::vector<bool> gaps_in(const Graph& graph) {
+  std::vector<bool> has_gaps;
+  for (const Node& node : graph.nodes) {
+    bool own = node.kind == NodeKind::Input && node.strides != dense_strides_like(node.shape, node.strides);
+    for (const NodeId operand : node.kind < NodeKind::Reduce ? node.operands : std::vector<NodeId>()) {
+      const int64_t elements = graph[operand].elements();
+      own |= elements > node.elements() || (elements == node.elements() && has_gaps[operand]);
+    }
+    has_gaps.push_back(own);
+  }
+  return has_gaps;
+}
+
+/// For each node, the most elements in anything that is computed from it element by element.
+std::vector<int64_t> spreads_of(const Graph& graph) {
+  std::vector<int64_t> spreads(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (graph[id].kind >= NodeKind::Reduce) continue;
+    for (const NodeId operand : graph[id].operands)
+      spreads[operand] = std::max({spreads[operand], spreads[id], graph[id].elements()});
+  }
+  return spreads;
+}
+
+struct Steps {
+  /// The axes of the first step.
+  Shape outer;
+  /// The first of them is cut in two, and an inner part of this extent is left for the second step.
+  int64_t fold = 1;
+};
+
+std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements) {
+  const auto is_large = [&](const Node& node) {
+    return node.kind == NodeKind::Reduce && graph[node.operands[0]].elements() >= least_elements;
+  };
+  if (std::ranges::none_of(graph.nodes, is_large)) return {};
+  const std::vector<bool> has_gaps = gaps_in(graph);
+  const std::vector<int64_t> spreads = spreads_of(graph);
+  // A result that is spread over its operand again is better made in the kernel that uses it, and so are its siblings.
+  std::set<std::pair<Shape, Shape>> spread;
+  for (NodeId id = 0; const Node& node : graph.nodes) {
+    if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements())
+      spread.emplace(graph[node.operands[0]].shape, node.axes);
+    ++id;
+  }
+  std::map<NodeId, Steps> chosen;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!is_large(graph[id])) continue;
+    const Node& operand = graph[graph[id].operands[0]];
+    const Runs runs = runs_of(graph[id], operand);
+    if (runs.outer_extent < kLeastOuter) continue;
+    const int64_t innermost = operand.shape[runs.outer[0]];
+    const bool is_odd = runs.first_extent % kHalfVector != 0;
+    if (runs.starts_reduced) {
+      const bool is_slow = runs.first_extent < kLongRun ||
+                           (is_odd && runs.first_extent < kLongOddRun && operand.elements() >= 4 * least_elements);
+      if (is_slow)
+        chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, kResidentRows)))};
+    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].axes})) {
+      const int64_t most =
+          std::min(floor_pow2(runs.outer_extent / kLeastOuter), kLine / std::gcd(runs.first_extent, kLine));
+      const int64_t fold = std::gcd(innermost, most);
+      if (fold * runs.first_extent % kHalfVector == 0) chosen[id] = {runs.outer, fold};
+    }
+  }
+  return chosen;
+}
+
+class Splitter {
+ public:
+  explicit Splitter(Graph& graph) : graph_(graph) {}
+
+  /// Makes `reduction` the second step.
+  void split(Node& reduction, Steps steps) {
+    const Fold fold{steps.outer[0], steps.fold};
+    const Shape unfolded = steps.outer;
+    if (fold.rows > 1) {
+      for (Shape* axes : {&steps.outer, &reduction.axes}) {
+        for (int64_t& axis : *axes) axis += axis > fold.axis ? 1 : 0;
+      }
+      reduction.axes.insert(std::ranges::upper_bound(reduction.axes, fold.axis), fold.axis + 1);
+    }
+    std::ranges::sort(steps.outer);
+    const std::optional<NodeId> squares = squares_about_own_means(reduction, unfolded, fold, steps.outer);
+    reduction.operands = {squares ? *squares : reduce(*reduction.op, folded(reduction.operands[0], fold), steps.outer)};
+    reduction.axes = renumbered(reduction.axes, steps.outer);
+  }
+
+ private:
+  struct Fold {
+    int64_t axis;
+    int64_t rows;
+  };
+
+  /// Sees each `fold.rows` rows as one long row.
+  NodeId folded(NodeId x, Fold fold) {
+    if (fold.rows == 1) return x;
+    const auto [entry, is_new] = folds_.try_emplace({x, fold.axis, fold.rows});
+    if (!is_new) return entry->second;
+    Shape shape = graph_[x].shape;
+    Shape strides = graph_[x].strides;
+    shape[fold.axis] /= fold.rows;
+    shape.insert(shape.begin() + fold.axis + 1, fold.rows);
+    strides.insert(strides.begin() + fold.axis, strides[fold.axis] * fold.rows);
+    return entry->second = laid_out(add_reshape(graph_, x, shape), strides);
+  }
+
+  /// For a variance, each column's squares about its own mean, which need not wait for the other columns':
+  /// sum((x - mean)^2) = sum((x - own)^2) + count * (own - mean)^2.
+  std::optional<NodeId> squares_about_own_means(const Node& reduction, const Shape& unfolded, Fold fold,
+                                                const Shape& outer) {
+    const Node square = graph_[reduction.operands[0]];
+    if (reduction.op->name != "add" || kindOf(reduction.dtype) != TypeKind::Floating) return std::nullopt;
+    if (name_of(square) != "mul" || square.operands[0] != square.operands[1]) return std::nullopt;
+    const Node distance = graph_[square.operands[0]];
+    if (name_of(distance) != "sub" || graph_[distance.operands[0]].shape != square.shape) return std::nullopt;
+    const NodeId x = folded(distance.operands[0], fold);
+    const std::optional<NodeId> first = first_step_of_mean(distance.operands[1], unfolded);
+    if (!first || graph_[*first].operands[0] != x || graph_[*first].axes != outer) return std::nullopt;
+
+    const Shape shape = graph_[*first].shape;
+    const int64_t rows = square.elements() / product(shape);
+    const NodeId count = graph_.add({.kind = NodeKind::Constant,
+                                     .dtype = square.dtype,
+                                     .value = convertValue(static_cast<double>(rows), square.dtype),
+                                     .is_dynamic = true});
+    const NodeId own = graph_[*first].is_mean() ? *first : apply("div", *first, count);
+    const std::vector<Index> in_column = without_axes(coordinates_of(graph_[x].shape), outer);
+    std::vector<Index> at_first_row = coordinates_of(shape);
+    for (const int64_t axis : outer) at_first_row.insert(at_first_row.begin() + axis, 0);
+    const Node whole = graph_[x];
+    const NodeId near = apply("sub", x, laid_out(add_view(graph_, own, whole.shape, {in_column}), whole.strides));
+    const NodeId near_square = apply("mul", near, near);
+    graph_.nodes[near_square].stays_unrounded = square.stays_unrounded;
+    const NodeId squares = reduce(*reduction.op, near_square, outer);
+    const NodeId mean = add_view(graph_, folded(distance.operands[1], fold), shape, {at_first_row});
+    const NodeId gap = apply("sub", own, laid_out(mean, graph_[own].strides));
+    return apply("add", squares, apply("mul", apply("mul", gap, gap), count));
+  }
+
+  /// The first step of `centre`, if that is a mean or a scaled sum in two steps, and is constant along `outer`.
+  std::optional<NodeId> first_step_of_mean(NodeId centre, const Shape& outer) const {
+    if (graph_[centre].shape.empty()) return std::nullopt;
+    std::vector<Index> coordinates = coordinates_of(graph_[centre].shape);
+    for (; graph_[centre].maps.size() == 1; centre = graph_[centre].operands[0])
+      coordinates = substitute(graph_[centre].maps[0].coordinates, at_coordinates(coordinates));
+    for (const int64_t axis : outer) {
+      if (std::ranges::any_of(coordinates, [&](const Index& each) { return each.mentions(coordinate_name(axis)); }))
+        return std::nullopt;
+    }
+    NodeId total = centre;
+    if (!graph_[centre].is_mean()) {
+      const std::string_view op = name_of(graph_[centre]);
+      if (!op.ends_with("div") && op != "mul") return std::nullopt;
+      total = graph_[centre].operands[0];
+      while (graph_[total].maps.size() == 1) total = graph_[total].operands[0];
+      if (graph_[total].kind != NodeKind::Reduce || graph_[total].op->name != "add") return std::nullopt;
+    }
+    const NodeId first = graph_[total].operands[0];
+    return first_steps_.contains(first) ? std::optional(first) : std::nullopt;
+  }
+
+  NodeId laid_out(NodeId id, const Shape& like) {
+    graph_.nodes[id].strides = dense_strides_like(graph_[id].shape, like);
+    return id;
+  }
+
+  /// Shaped and laid out like `first`.
+  NodeId apply(std::string_view op, NodeId first, NodeId second) {
+    return graph_.add({.kind = NodeKind::Elementwise,
+                       .dtype = graph_[first].dtype,
+                       .shape = graph_[first].shape,
+                       .operands = {first, second},
+                       .op = &op_named(op),
+                       .strides = dense_strides_like(graph_[first].shape, graph_[first].strides)});
+  }
+
+  NodeId reduce(const ElementwiseOp& combiner, NodeId operand, const Shape& axes) {
+    const NodeId id = graph_.add({.kind = NodeKind::Reduce,
+                                  .dtype = graph_[operand].dtype,
+                                  .shape = without_axes(graph_[operand].shape, axes),
+                                  .operands = {operand},
+                                  .op = &combiner,
+                                  .axes = axes});
+    first_steps_.insert(id);
+    return laid_out(id, without_axes(graph_[operand].strides, axes));
+  }
+
+  Graph& graph_;
+  std::map<std::tuple<NodeId, int64_t, int64_t>, NodeId> folds_;
+  std::set<NodeId> first_steps_;
+};
+
+}  // namespace
+
+Graph reduce_in_two_steps(Graph old, int64_t sm_count) {
+  const std::map<NodeId, Steps> chosen = choose_steps(old, kLeastForEachSm * sm_count);
+  if (chosen.empty()) return old;
+  std::optional<Splitter> splitter;
+  return remove_dead_nodes(transform_nodes(std::move(old), [&](Graph& graph, NodeId id, Node& node) {
+    if (!splitter) splitter.emplace(graph);
+    if (const auto found = chosen.find(id); found != chosen.end()) splitter->split(node, found->second);
+  }));
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,238 @@
+#include "lower/all_reduce.h"
+
+#include "support/require.h"
+#include "target/target.h"
+
+namespace nvfuser::kir {
+namespace {
+
+/// The combiner as a lambda.
+Value combining(const Accumulator& accumulator) {
+  const std::string body = fmt::format(fmt::runtime(accumulator.combiner), "a", "b");
+  return call(fmt::format("[](auto a, auto b) {{{{ return {}; }}}}", body), DataType::Null, {});
+}
+
+std::string geometry(const ReductionGroup& group) {
+  return fmt::format("Team<{}, {}, {}>", group.stride, group.size, group.block_threads);
+}
+
+int64_t warps_in(const ReductionGroup& group) {
+  return ceil_div(group.stride * group.size, std::max(group.stride, kWarp));
+}
+
+void run(Builder& builder, std::string_view function, const std::string& template_arguments,
+         std::vector<Value> operands) {
+  std::string text = fmt::format("{}<{}>(", function, template_arguments);
+  for (size_t i = 0; i < operands.size(); ++i) text += fmt::format("{}{{{}}}", i ? ", " : "", i);
+  builder.add(Evaluate{call(text + ")", DataType::Null, std::move(operands))});
+}
+
+/// Gives a new buffer the element type of an accumulator.
+BufferId typed_like(Builder& builder, BufferId id, const Accumulator& accumulator) {
+  builder.buffer(id).record = builder.buffer(accumulator.buffer).record;
+  builder.buffer(id).fields = builder.buffer(accumulator.buffer).fields;
+  return id;
+}
+
+/// A buffer like the accumulator's, in which each of the block's teams has this many places for each total.
+BufferId exchange_buffer(Builder& builder, const ReductionGroup& group, const Accumulator& accumulator, int64_t places,
+                         Space space) {
+  const Buffer own = builder.buffer(accumulator.buffer);
+  const int64_t elements = places * own.elements * group.block_threads / group.size;
+  return typed_like(builder, builder.scratch("partials", own.dtype, elements, space), accumulator);
+}
+
+/// All publish before any collects, so that they share one barrier.
+void exchange_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+  const Index turn = group.round % 2;
+  const int64_t turns = turn.range().max + 1;
+  std::vector<Value> meeting_places;
+  for (const Accumulator& accumulator : accumulators) {
+    const BufferId place = exchange_buffer(builder, group, accumulator, warps_in(group) * turns, Space::Block);
+    const Index first = turn * (builder.buffer(place).elements / turns);
+    builder.buffer(place).is_alternating = !turn.is_constant();
+    meeting_places.push_back(builder.whole(place, false, first));
+    run(builder, "block_publish", geometry(group),
+        {builder.whole(accumulator.buffer, false), builder.whole(place, true, first)});
+  }
+  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
+    run(builder, "block_collect", geometry(group),
+        {builder.whole(accumulator.buffer, true), meeting_places[i++], combining(accumulator)});
+  }
+}
+
+/// A cluster's barrier would first wait for all of a block's stores to reach memory, so totals go by mailbox.
+void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+  constexpr int64_t kHeaderWords = 4;
+  const std::string arguments = fmt::format("{}, {}", geometry(group), group.blocks_per_row);
+  std::vector<BufferId> mailboxes;
+  for (const Accumulator& accumulator : accumulators) {
+    const Buffer own = builder.buffer(accumulator.buffer);
+    const int64_t words = ceil_div(own.fields * dataTypeSize(own.dtype), 4) * own.elements * group.blocks_per_row *
+                          group.block_threads / group.size;
+    mailboxes.push_back(builder.scratch("mailbox", DataType::Int32,
+                                        kHeaderWords + (group.round.is_constant() ? 1 : 2) * words, Space::Cluster));
+    run(builder, "cluster_publish", arguments,
+        {builder.whole(accumulator.buffer, false), builder.whole(mailboxes.back(), true), index_value(group.round)});
+  }
+  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
+    run(builder, "cluster_collect", arguments,
+        {builder.whole(accumulator.buffer, true), builder.whole(mailboxes[i++], false), index_value(group.round),
+         combining(accumulator)});
+  }
+}
+
+void reduce_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+  if (group.size == 1) return;
+  if (group.stride < kWarp) {
+    for (const Accumulator& accumulator : accumulators) {
+      run(builder, "warp_reduce", geometry(group), {builder.whole(accumulator.buffer, true), combining(accumulator)});
+    }
+  }
+  if (warps_in(group) > 1) exchange_in_block(builder, group, accumulators);
+}
+
+/// The team and the totals that are combined: those given, or where each thread has many totals, a smaller team for
+/// each of them. See device/regroup.cuh.
+class Grouping {
+ public:
+  Grouping(Builder& builder, const ReductionGroup& given_group, std::span<const Accumulator> given)
+      : group(given_group),
+        totals(given.begin(), given.end()),
+        builder_(builder),
+        given_group_(given_group),
+        given_(given),
+        count_(builder.buffer(given[0].buffer).elements) {
+    if (!regroups()) return;
+    group.stride = 1;
+    group.size /= count_;
+    for (Accumulator& single : totals)
+      single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
+  }
+
+  /// Moves what has been accumulated into `totals`.
+  void enter() {
+    if (!regroups()) return;
+    const int64_t pitch = given_group_.size / std::min(count_, given_group_.size / warps_in(given_group_)) + 1;
+    std::vector<BufferId> places;
+    for (const Accumulator& accumulator : given_) {
+      places.push_back(exchange_buffer(builder_, given_group_, accumulator, pitch, Space::Block));
+      run(builder_, "regroup_publish", geometry(given_group_),
+          {builder_.whole(accumulator.buffer, true), builder_.whole(places.back(), true), combining(accumulator)});
+    }
+    for (size_t i = 0; const Accumulator& single : totals) {
+      run(builder_, "regroup_collect", with_count(),
+          {builder_.whole(single.buffer, true), builder_.whole(places[i++], false), combining(single)});
+    }
+  }
+
+  /// Gives `totals` back to every member of the given team.
+  void leave() {
+    if (!regroups()) return;
+    std::vector<BufferId> places;
+    for (const Accumulator& single : totals) {
+      places.push_back(exchange_buffer(builder_, group, single, 1, Space::Block));
+      run(builder_, "ungroup_publish", with_count(),
+          {builder_.whole(single.buffer, false), builder_.whole(places.back(), true)});
+    }
+    for (size_t i = 0; const Accumulator& accumulator : given_) {
+      run(builder_, "ungroup_collect", geometry(given_group_),
+          {builder_.whole(accumulator.buffer, true), builder_.whole(places[i++], false)});
+    }
+  }
+
+  ReductionGroup group;
+  std::vector<Accumulator> totals;
+
+ private:
+  bool regroups() const {
+    // Regrouping costs another barrier, which many totals in many warps repay.
+    constexpr int64_t kManyPartials = 32;
+    return count_ > 2 && count_ <= given_group_.size && count_ == floor_pow2(count_) &&
+           (given_group_.scope != Space::Block || count_ * warps_in(given_group_) >= kManyPartials);
+  }
+
+  std::string with_count() const { return fmt::format("{}, {}", geometry(given_group_), count_); }
+
+  Builder& builder_;
+  const ReductionGroup& given_group_;
+  std::span<const Accumulator> given_;
+  int64_t count_;
+};
+
+}  // namespace
+
+Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
+  if (combiner.name == "mean") return declare_record(builder, "Average", 3, dtype, elements);
+  Accumulator total{builder.local("total", dtype, elements), combiner.cuda_for(kindOf(dtype)),
+                    constant(identity_of(combiner, dtype), dtype)};
+  builder.fill(total.buffer, total.identity);
+  return total;
+}
+
+Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype,
+                           int64_t elements) {
+  Accumulator state{builder.local("state", dtype, elements), "{0}.merged({1})", call(type + "::empty()", dtype, {})};
+  builder.buffer(state.buffer).record = type;
+  builder.buffer(state.buffer).fields = fields;
+  builder.fill(state.buffer, state.identity);
+  return state;
+}
+
+void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value) {
+  const DataType dtype = value.dtype;
+  builder.add(Store{accumulator.buffer, slot,
+                    call(accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
+}
+
+void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+  if (accumulators.empty()) return;
+  Grouping grouping(builder, group, accumulators);
+  grouping.enter();
+  reduce_in_block(builder, grouping.group, grouping.totals);
+  if (group.scope == Space::Cluster) exchange_in_cluster(builder, grouping.group, grouping.totals);
+  grouping.leave();
+}
+
+void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                            const Condition& is_own_launch, const std::function<void()>& accumulate,
+                            const std::function<void()>& meanwhile) {
+  Grouping grouping(builder, group, accumulators);
+  const Value parts = index_value(Number::dynamic(group.blocks_per_row));
+  std::vector<BufferId> places;
+  builder.guard(is_own_launch, [&] {
+    accumulate();
+    grouping.enter();
+    reduce_in_block(builder, grouping.group, grouping.totals);
+    for (const Accumulator& total : grouping.totals) {
+      places.push_back(exchange_buffer(builder, grouping.group, total, group.blocks, Space::Grid));
+      run(builder, "grid_publish", geometry(grouping.group),
+          {builder.whole(total.buffer, false), builder.whole(places.back(), true), parts});
+    }
+    builder.add(Evaluate{call("return", DataType::Null, {})});
+  });
+  meanwhile();
+  for (size_t i = 0; const Accumulator& total : grouping.totals) {
+    builder.fill(total.buffer, total.identity);
+    run(builder, "grid_collect", geometry(grouping.group),
+        {builder.whole(total.buffer, true), builder.whole(places[i++], false), parts, combining(total)});
+  }
+  // Members share out the blocks' totals, which leaves one more block reduction to do.
+  reduce_in_block(builder, grouping.group, grouping.totals);
+  grouping.leave();
+}
+
+void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
+               const Accumulator& carried) {
+  const Buffer own = builder.buffer(values);
+  const int64_t elements = own.elements / lanes * warps_in(group) * group.block_threads / group.size;
+  const BufferId place = builder.scratch("partials", own.dtype, elements, Space::Block);
+  const std::string arguments =
+      fmt::format("{}, {}, {}", geometry(group), builder.buffer(carried.buffer).elements, lanes);
+  const Value combiner = combining(carried);
+  run(builder, "scan_publish", arguments, {builder.whole(values, true), builder.whole(place, true), combiner});
+  run(builder, "scan_collect", arguments,
+      {builder.whole(values, true), builder.whole(place, false), combiner, builder.whole(carried.buffer, true)});
+}
+
+}  // namespace nvfuser::kir

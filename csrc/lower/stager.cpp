@@ -1,0 +1,101 @@
+#include "lower/stager.h"
+
+#include "support/require.h"
+
+namespace nvfuser::kir {
+namespace {
+
+Condition from(const Index& index, int64_t least) { return Condition::always_tested({index, least, false}); }
+
+}  // namespace
+
+Stager::Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging)
+    : builder_(builder),
+      work_(work),
+      tile_(tile),
+      staging_(staging),
+      queue_(builder.local("copies", DataType::Int32, 1)) {
+  builder.buffer(queue_).record = "CopyQueue";
+  for (const ValueId id : staging.loads) {
+    const int64_t elements =
+        (staging.persistent_tiles + staging.stages) * tile.plan().threads() * tile.vector_elements(kPerElement);
+    stages_[id] = builder.scratch("staged", work.flow[id].dtype, elements, Space::Staged);
+  }
+}
+
+Index Stager::stage_of(const Index& position) {
+  const std::string name = builder_.fresh_name("stage");
+  const std::string text = fmt::format("stage_of<{}, {}>({{0}})", staging_.persistent_tiles, staging_.stages);
+  builder_.add(Let{name, call(text, DataType::Null, {index_value(position)})});
+  return Index::symbol(name, {0, staging_.persistent_tiles + staging_.stages - 1});
+}
+
+// Neighbouring threads have neighbouring vectors, which keeps them out of each other's banks.
+Index Stager::place(const Index& stage, const Point& point) const {
+  Point vector = point;
+  vector.lane = 0;
+  return (stage * tile_.vector_elements(kPerElement) + tile_.slot(kPerElement, vector)) * tile_.plan().threads() +
+         tile_.thread() * tile_.lanes(kPerElement) + point.lane;
+}
+
+void Stager::tell_queue(const std::string& member, std::vector<Value> operands) {
+  operands.insert(operands.begin(), builder_.whole(queue_, true));
+  builder_.add(Evaluate{call("{0}->" + member, DataType::Null, std::move(operands))});
+}
+
+void Stager::request(const Iteration& trip, const Index& ahead) {
+  const Index stage = stage_of(trip.position + ahead);
+  for (const auto& [id, stages] : stages_) {
+    const Flow& value = work_.flow[id];
+    tile_.for_each_vector(kPerElement, [&, to = stages](Point vector) {
+      if (vector.is_edge) return;
+      vector.column += ahead * trip.stride;
+      builder_.guard(tile_.is_inside(kPerElement, vector), [&] {
+        tell_queue(fmt::format("request<{}>({{1}}, {{2}})", tile_.lanes(kPerElement) * dataTypeSize(value.dtype)),
+                   {builder_.whole(to, true, place(stage, vector)),
+                    builder_.whole(builder_.tensor(value.node, false), false,
+                                   value.index.substitute(tile_.symbols_at(vector)))});
+      });
+    });
+  }
+}
+
+void Stager::request_ahead(const Iteration& trip, const Index& distance) {
+  if (!trip.is_backwards) return request(trip, distance);
+  builder_.guard(from(trip.position - distance, 0), [&] { request(trip, distance * -1); });
+}
+
+void Stager::start(const Iteration& trip) {
+  builder_.loop("ahead", staging_.stages - 1, LoopKind::Serial, [&](const Index& distance) {
+    request_ahead(trip, distance);
+    tell_queue("close_group()");
+  });
+}
+
+void Stager::take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper) {
+  const int64_t ahead = staging_.stages - 1;
+  const bool starts_empty = is_first_pass || !staging_.outlasts_pass;
+  // A later pass starts on the tiles that the one before left in the ring, and never lacks the parked ones.
+  const Condition is_missing = starts_empty ? Condition()
+                               : trip.is_backwards
+                                   ? from(trip.number, 1) & from(trip.position, staging_.persistent_tiles + ahead)
+                                   : from(trip.position, staging_.persistent_tiles + 1);
+  builder_.guard(is_missing, [&] { request_ahead(trip, ahead); });
+  tell_queue("close_group()");
+  tell_queue(fmt::format("wait_for_all_but<{}>()", ahead));
+
+  const Index stage = stage_of(trip.position);
+  for (const auto& [id, stages] : stages_) {
+    const BufferId buffer = builder_.local("loaded", work_.flow[id].dtype, tile_.elements(kPerElement),
+                                           tile_.plan().peeled_for.has_value());
+    tile_.for_each_vector(kPerElement, [&, load = id, source = stages](const Point& vector) {
+      if (vector.is_edge) return sweeper.load_into(buffer, load, vector);
+      tile_.for_each_lane(kPerElement, vector, LoopKind::Vector, [&](const Point& point) {
+        builder_.add(Store{buffer, tile_.slot(kPerElement, point), builder_.load(source, place(stage, point))});
+      });
+    });
+    sweeper.fragments[id] = {buffer, kPerElement};
+  }
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "lower/sweeps.h"
+
+namespace nvfuser::kir {
+
+/// Carries out a plan's Staging. Each thread copies, and later reads, only its own share of a tile, so there are no
+/// barriers.
+class Stager {
+ public:
+  Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging);
+
+  /// Ahead of a pass that finds nothing in shared memory: asks for its first tiles.
+  void start(const Iteration& trip);
+  /// At the top of a trip: asks for a later tile, waits for this one, and gives its operands to the sweeper.
+  void take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper);
+
+ private:
+  /// Which of the tiles in shared memory holds the one at this position.
+  Index stage_of(const Index& position);
+  Index place(const Index& stage, const Point& point) const;
+  void request(const Iteration& trip, const Index& ahead);
+  void request_ahead(const Iteration& trip, const Index& distance);
+  void tell_queue(const std::string& member, std::vector<Value> operands = {});
+
+  Builder& builder_;
+  const Workload& work_;
+  Tile& tile_;
+  const Staging& staging_;
+  BufferId queue_;
+  std::map<ValueId, BufferId> stages_;
+};
+
+}  // namespace nvfuser::kir

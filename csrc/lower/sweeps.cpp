@@ -1,0 +1,243 @@
+#include "lower/sweeps.h"
+
+#include <algorithm>
+
+namespace nvfuser::kir {
+
+std::vector<ValueId> Sinks::values() const {
+  std::vector<ValueId> all;
+  all.reserve(kept.size() + accumulated.size() + written.size());
+  for (const auto& entry : kept) all.push_back(entry.first);
+  for (const Total& total : accumulated) all.push_back(total.value);
+  for (const Write* write : written) all.insert(all.end(), {write->value, write->address});
+  std::erase(all, -1);
+  return all;
+}
+
+Span Sweeper::span_of(ValueId id) const {
+  return {work_.variations[id].by_row, work_.variations[id].by_column, varies_by_lane_[id]};
+}
+
+Emitter Sweeper::emitter_at(const Point& point, Substitution symbols) {
+  return {builder_, graph_, flow_, std::move(symbols), [this, point](Emitter&, ValueId id) -> std::optional<Value> {
+            const auto found = fragments.find(id);
+            if (found == fragments.end()) return std::nullopt;
+            return builder_.load(found->second.buffer, tile_.slot(found->second.span, point));
+          }};
+}
+
+void Sweeper::copy_in(ValueId id, Emitter emitter, BufferId buffer, const Index& slot) {
+  const Value element = builder_.load(builder_.tensor(flow_[id].node, false), tile_.realigned(emitter.index_of(id)));
+  builder_.guard(emitter.condition_of(id), [&] { builder_.add(Store{buffer, slot, element}); });
+}
+
+void Sweeper::load(ValueId id, const Point* only_vector) {
+  const Span span = span_of(id);
+  const bool has_gaps = tile_.has_partial_vectors() || tile_.plan().peeled_for || !flow_[id].when.is_true();
+  const BufferId buffer = builder_.local("loaded", flow_[id].dtype, tile_.elements(span), has_gaps);
+  if (only_vector) {
+    load_into(buffer, id, *only_vector);
+  } else {
+    tile_.for_each_vector(span, [&](const Point& vector) { load_into(buffer, id, vector); });
+  }
+  fragments[id] = {buffer, span};
+}
+
+void Sweeper::load_into(BufferId buffer, ValueId id, const Point& vector) {
+  const Span span = span_of(id);
+  // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
+  const Span guarded{span.rows || work_.rows == 1, span.columns, span.lanes};
+  tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
+    builder_.guard(tile_.is_inside(guarded, point),
+                   [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
+  });
+}
+
+void Sweeper::load_in_place_of(ValueId id, ValueId source) {
+  load(source);
+  fragments[id] = fragments.at(source);
+}
+
+// Each is read in its own order, and changes hands in shared memory.
+void Sweeper::load_transposed(std::span<const ValueId> ids) {
+  const LaunchShape launch = tile_.launch();
+  const Plan& plan = tile_.plan();
+  const int64_t lanes = plan.transposed_width;
+  const auto [first_row, first_column] = tile_.origin();
+  std::vector<BufferId> loaded;
+  for (const ValueId id : ids) {
+    const int64_t steps = ceil_div(tile_.reach() * plan.rows.tile(), launch.threads * lanes);
+    const BufferId buffer = loaded.emplace_back(builder_.local("loaded", flow_[id].dtype, steps * lanes, true));
+    tile_.for_each_vector_down_rows(
+        lanes, [&, row = first_row, column = first_column](const Index& step, const Index& down, const Index& across) {
+          const Index first = builder_.let_index(builder_.fresh_name("row"), row + down);
+          const Index own_column = builder_.let_index(builder_.fresh_name("column"), column + across);
+          builder_.loop("lane", lanes, LoopKind::Vector, [&](const Index& lane) {
+            const Condition is_inside = Condition::always_tested({first + lane, Number::dynamic(work_.rows)}) &
+                                        Condition::always_tested({own_column, Number::dynamic(work_.columns)});
+            const Substitution symbols{{Workload::kRow, first + lane}, {Workload::kColumn, own_column}};
+            builder_.guard(is_inside, [&] { copy_in(id, emitter_at({}, symbols), buffer, step * lanes + lane); });
+          });
+        });
+  }
+  // An odd number of words from one column to the next spreads both directions over the banks.
+  const auto pitch = [&](ValueId id) { return plan.rows.tile() + ceil_div(4, dataTypeSize(flow_[id].dtype)); };
+  std::vector<BufferId> shared;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, tile_.reach() * pitch(ids[i]), Space::Block));
+    tile_.for_each_vector_down_rows(lanes, [&](const Index& step, const Index& down, const Index& across) {
+      builder_.loop("lane", lanes, LoopKind::Unrolled, [&](const Index& lane) {
+        builder_.add(
+            Store{shared[i], across * pitch(ids[i]) + down + lane, builder_.load(loaded[i], step * lanes + lane)});
+      });
+    });
+  }
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const BufferId buffer =
+        builder_.local("turned", flow_[ids[i]].dtype, tile_.elements(kPerElement), plan.peeled_for.has_value());
+    tile_.for_each_vector(kPerElement, [&](const Point& vector) {
+      if (vector.is_edge) return load_into(buffer, ids[i], vector);
+      tile_.for_each_lane(kPerElement, vector, LoopKind::Unrolled, [&](const Point& point) {
+        const auto [down, across] = tile_.within_tile(point);
+        builder_.add(
+            Store{buffer, tile_.slot(kPerElement, point), builder_.load(shared[i], across * pitch(ids[i]) + down)});
+      });
+    });
+    fragments[ids[i]] = {buffer, kPerElement};
+  }
+}
+
+// Narrowing is left to the store, which does it two elements at a time.
+ValueId Sweeper::staged_value(const Write& write) const {
+  const Flow& value = flow_[write.value];
+  const bool narrows = value.kind == FlowKind::Apply && graph_[value.node].kind == NodeKind::Cast &&
+                       isNarrowFloat(value.dtype) && flow_[value.operands[0]].dtype == DataType::Float;
+  return narrows && !fragments.contains(write.value) ? value.operands[0] : write.value;
+}
+
+void Sweeper::add_to(const Sinks::Total& total, Emitter& emitter, const Point& point) {
+  const BufferId buffer = total.accumulator.buffer;
+  const DataType dtype = builder_.buffer(buffer).dtype;
+  const Index slot = tile_.slot(total.span, point);
+  if (total.is_shifted) {
+    // A thread that has any element has this one, unless it has only the ends of a peeled row.
+    const Index position =
+        point.is_edge ? Index() : point.column_step + (tile_.plan().columns.vector_width > 1 ? point.lane : 0);
+    return builder_.add(Store{buffer, slot,
+                              call("{0}.with({1}, {2} == 0)", dtype,
+                                   {builder_.load(buffer, slot), emitter.value(total.value), index_value(position)})});
+  }
+  const Flow& term = flow_[total.value];
+  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded || fragments.contains(total.value))
+    return accumulate(builder_, total.accumulator, slot, emitter.value(total.value));
+  std::vector<Value> operands{emitter.value(term.operands[0]), emitter.value(term.operands[1]),
+                              builder_.load(buffer, slot)};
+  builder_.add(Store{buffer, slot, apply(op_named("fma"), dtype, std::move(operands))});
+}
+
+void Sweeper::compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
+  Emitter emitter = emitter_at(point, tile_.symbols_at(point));
+  for (size_t i = 0; const Write* write : sinks.written) {
+    if (write->address < 0) {
+      builder_.add(Store{staged[i++], point.lane, emitter.value(staged_value(*write))});
+    } else {
+      builder_.add(
+          Store{builder_.tensor(write->node, true), emitter.index_of(write->address), emitter.value(write->value)});
+    }
+  }
+  for (const auto& [id, fragment] : sinks.kept)
+    builder_.add(Store{fragment.buffer, tile_.slot(fragment.span, point), emitter.value(id)});
+  for (const Sinks::Total& total : sinks.accumulated) add_to(total, emitter, point);
+}
+
+void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices) {
+  std::vector<const Write*> in_order = sinks.written;
+  std::erase_if(in_order, [](const Write* write) { return write->address >= 0; });
+  const bool may_be_partial = tile_.has_partial_vectors() && tile_.lanes(span) > 1;
+  std::vector<BufferId> staged;
+  staged.reserve(in_order.size());
+  for (const Write* write : in_order) {
+    staged.push_back(builder_.local("result", flow_[staged_value(*write)].dtype, tile_.lanes(span), may_be_partial));
+  }
+  const auto compute = [&](bool tests_each_lane) {
+    tile_.for_each_lane(span, vector, LoopKind::Unrolled, [&](const Point& point) {
+      builder_.guard(tests_each_lane ? tile_.is_inside(span, point) : Condition(),
+                     [&] { compute_lane(sinks, staged, point); });
+    });
+  };
+  // Lanes outside the tensor may compute on anything, as long as nothing comes of it.
+  if (may_be_partial && (checks_indices || sinks.values().size() > in_order.size())) {
+    builder_.branch(tile_.is_wholly_inside(span, vector), [&] { compute(false); }, [&] { compute(true); });
+  } else {
+    compute(false);
+  }
+  for (size_t i = 0; const Write* write : in_order) {
+    const BufferId tensor = builder_.tensor(write->node, true);
+    tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
+      builder_.guard(may_be_partial ? tile_.is_inside(span, point) : Condition(), [&] {
+        builder_.add(Store{tensor, tile_.realigned(write->offset.substitute(tile_.symbols_at(point))),
+                           convert(builder_.load(staged[i], point.lane), graph_[write->node].dtype)});
+      });
+    });
+    ++i;
+  }
+}
+
+void Sweeper::sweep(const Sinks& sinks, Span span) {
+  const auto is_held = [&](ValueId id) { return fragments.contains(id); };
+  std::vector<ValueId> needed = work_.backward_slice(sinks.values(), is_held);
+  std::erase_if(needed, is_held);
+  const bool checks_indices =
+      std::ranges::any_of(needed, [&](ValueId id) { return flow_[id].kind == FlowKind::CheckedIndex; });
+
+  std::vector<ValueId> late;
+  std::vector<ValueId> transposed;
+  for (const ValueId id : needed) {
+    if (flow_[id].kind != FlowKind::Load) continue;
+    if (std::ranges::count(work_.transposed, id) != 0) {
+      transposed.push_back(id);
+    } else if (span_of(id).columns && !span_of(id).rows && work_.rows > 1 && !checks_indices) {
+      late.push_back(id);  // what all rows share comes from the cache, so it need not hold registers for long
+    } else {
+      load(id);
+    }
+  }
+  load_transposed(transposed);
+  tile_.for_each_vector(span, [&](const Point& vector) {
+    builder_.guard(tile_.is_inside(span, vector), [&] {
+      for (const ValueId id : late) load(id, &vector);
+      compute_vector(sinks, span, vector, checks_indices);
+    });
+  });
+  for (const ValueId id : late) fragments.erase(id);
+}
+
+void Sweeper::keep_row_values(std::span<const ValueId> targets) {
+  const auto is_per_row = [&](ValueId id) { return span_of(id).rows && !span_of(id).columns; };
+  const auto stops = [&](ValueId id) { return is_per_row(id) || fragments.contains(id); };
+  Sinks sinks;
+  for (const ValueId id : work_.backward_slice(targets, stops)) {
+    if (!is_per_row(id) || fragments.contains(id)) continue;
+    sinks.kept.emplace_back(id,
+                            Fragment{builder_.local("kept", flow_[id].dtype, tile_.elements(kPerRow), true), kPerRow});
+  }
+  if (!sinks.kept.empty()) sweep(sinks, kPerRow);
+  fragments.insert(sinks.kept.begin(), sinks.kept.end());
+}
+
+void Sweeper::prefetch(std::span<const ValueId> targets, Number rows_ahead) {
+  for (const ValueId id : work_.backward_slice(targets, [](ValueId) { return false; })) {
+    const Flow& value = flow_[id];
+    const Span span = span_of(id);
+    if (value.kind != FlowKind::Load || !span.rows || !value.gathered.empty() || !value.when.is_true()) continue;
+    tile_.for_each_vector(span, [&](Point vector) {
+      vector.row += rows_ahead;
+      const Value element =
+          builder_.load(builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector)));
+      builder_.guard(tile_.is_inside(span, vector),
+                     [&] { builder_.add(Evaluate{call("prefetch(&{0})", DataType::Null, {element})}); });
+    });
+  }
+}
+
+}  // namespace nvfuser::kir

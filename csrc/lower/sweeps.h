@@ -1,0 +1,75 @@
+#pragma once
+
+#include "lower/emitter.h"
+#include "lower/tile.h"
+
+namespace nvfuser::kir {
+
+/// A value held in registers at every point of a span.
+struct Fragment {
+  BufferId buffer;
+  Span span;
+};
+
+/// What a sweep does with the values that it computes.
+struct Sinks {
+  struct Total {
+    ValueId value;
+    Accumulator accumulator;
+    Span span = kPerRow;
+    /// It is a ShiftedSums, which must know a thread's first element.
+    bool is_shifted = false;
+  };
+
+  std::vector<std::pair<ValueId, Fragment>> kept;
+  std::vector<Total> accumulated;
+  std::vector<const Write*> written;
+
+  std::vector<ValueId> values() const;
+};
+
+/// A sweep visits a thread's share of the tile. It first loads its operands into fragments, so that the loads
+/// are in flight together, and later sweeps reuse those.
+class Sweeper {
+ public:
+  Sweeper(Builder& builder, const Graph& graph, const Workload& work, Tile& tile)
+      : builder_(builder),
+        graph_(graph),
+        work_(work),
+        flow_(work.flow),
+        tile_(tile),
+        varies_by_lane_(tile.lane_variation()) {}
+
+  void sweep(const Sinks& sinks, Span span);
+  /// Computes, once for each row, what sweeps towards `targets` would otherwise repeat for each element.
+  void keep_row_values(std::span<const ValueId> targets);
+  /// Asks the cache for what sweeps towards `targets` will load `rows_ahead` rows further on.
+  void prefetch(std::span<const ValueId> targets, Number rows_ahead);
+  /// Until its fragment is dropped, a value comes from the Load `source`.
+  void load_in_place_of(ValueId id, ValueId source);
+  /// Reads one vector of a Load into its place in `buffer`.
+  void load_into(BufferId buffer, ValueId id, const Point& vector);
+
+  /// What is in registers and in scope.
+  std::map<ValueId, Fragment> fragments;
+
+ private:
+  Span span_of(ValueId id) const;
+  Emitter emitter_at(const Point& point, Substitution symbols);
+  void copy_in(ValueId id, Emitter emitter, BufferId buffer, const Index& slot);
+  void load(ValueId id, const Point* only_vector = nullptr);
+  void load_transposed(std::span<const ValueId> ids);
+  ValueId staged_value(const Write& write) const;
+  void add_to(const Sinks::Total& total, Emitter& emitter, const Point& point);
+  void compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
+  void compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices);
+
+  Builder& builder_;
+  const Graph& graph_;
+  const Workload& work_;
+  const Dataflow& flow_;
+  Tile& tile_;
+  std::vector<bool> varies_by_lane_;
+};
+
+}  // namespace nvfuser::kir

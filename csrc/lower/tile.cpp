@@ -1,0 +1,270 @@
+#include "lower/tile.h"
+
+#include <algorithm>
+
+#include "support/require.h"
+
+namespace nvfuser::kir {
+namespace {
+
+const char* const kLane = "lane";
+
+}  // namespace
+
+Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
+    : builder_(builder),
+      work_(work),
+      plan_(plan),
+      row_blocks_(work.row_blocks ? work.row_blocks : ceil_div(work.rows, plan.rows.tile())),
+      thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
+      row_thread_(digit(thread_, column_group().stride, plan.rows.threads)),
+      column_thread_(digit(thread_, row_group().stride, plan.columns.threads)) {
+  if (!is_flat()) {
+    block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
+    if (plan.blocks_per_row > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.blocks_per_row);
+    if (plan.split == Split::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches(work) - 1});
+  } else if (plan.grid_order != GridOrder::Flat) {
+    const std::array<int64_t, 3> grid = plan.pointwise_grid(work);
+    const Index x = builder.let_builtin("tile_x", "blockIdx.x", grid[0]);
+    Index y = builder.let_builtin("tile_y", "blockIdx.y", grid[1]);
+    if (plan.folds_grid_y) y += builder.let_builtin("tile_z", "blockIdx.z", grid[2]) * Number::dynamic(grid[1]);
+    block_ = plan.grid_order == GridOrder::RowsInX ? x : y;
+    part_ = plan.grid_order == GridOrder::RowsInX ? y : x;
+  } else {
+    // Blocks that run together should be neighbours in what they write.
+    const Index tile = builder.let_builtin("tile", "blockIdx.x", row_blocks_ * plan.blocks_per_row);
+    block_ = builder.let_index(kBlockSymbol, tile / Number::dynamic(plan.blocks_per_row));
+    part_ = builder.let_index("part", tile % Number::dynamic(plan.blocks_per_row));
+  }
+  if (plan.is_persistent) enter_columns(part_ * plan.columns.tile());
+}
+
+ReductionGroup Tile::row_group() const {
+  const Space reach = plan_.split == Split::Cluster ? Space::Cluster
+                      : plan_.split == Split::Grid  ? Space::Grid
+                                                    : Space::Block;
+  return {work_.columns_are_inner ? 1 : plan_.rows.threads,
+          plan_.columns.threads,
+          plan_.threads(),
+          reach,
+          plan_.blocks_per_row,
+          row_blocks_ * plan_.blocks_per_row,
+          work_.row_blocks ? iteration_.number : Index()};
+}
+
+ReductionGroup Tile::column_group() const {
+  return {work_.columns_are_inner ? plan_.columns.threads : 1, plan_.rows.threads, plan_.threads()};
+}
+
+Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
+
+LaunchShape Tile::launch() const {
+  return {
+      .grid = is_flat() ? plan_.pointwise_grid(work_) : std::array<int64_t, 3>{row_blocks_, plan_.blocks_per_row, 1},
+      .threads = plan_.threads(),
+      .cluster = plan_.split == Split::Cluster ? plan_.blocks_per_row : 1,
+      .launches = plan_.launches(work_),
+      .ends_in_one_part = plan_.split == Split::Grid && plan_.launches(work_) > std::ssize(work_.passes()),
+      .uses_dependent_launch = plan_.uses_dependent_launch,
+      .blocks_per_sm = plan_.blocks_per_sm,
+      .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
+}
+
+void Tile::enter_rows(const Index& origin) {
+  row_origin_ = origin;
+  first_row_ =
+      builder_.let_index(plan_.rows.unroll == 1 ? "row" : "first_row", origin + row_thread_ * plan_.rows.vector_width);
+  if (!plan_.peeled_for) return;
+  const int64_t lanes = plan_.columns.vector_width;
+  row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
+  // Not an index expression, which would be simplified differently for each remainder of the row's length.
+  builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
+  head_ = Index::symbol("head", {0, lanes - 1});
+  builder_.add(Let{"boundary", index_value(row_start_ + head_)});
+  boundary_ = Index::symbol("boundary", (row_start_ + head_).range(), lanes);
+}
+
+void Tile::enter_columns(const Index& origin) {
+  column_origin_ = origin;
+  first_column_ = builder_.let_index(plan_.columns.unroll == 1 ? "column" : "first_column",
+                                     origin + column_thread_ * plan_.columns.vector_width);
+}
+
+void Tile::for_each_row_tile(const std::function<void()>& body) {
+  if (!work_.row_blocks) {
+    enter_rows(block_ * plan_.rows.tile());
+    return body();
+  }
+  const Number stride = Number::dynamic(row_blocks_) * plan_.rows.tile();
+  builder_.strided_loop("round", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1, [&](const Index& round) {
+    iteration_ = {round, round, stride};
+    enter_rows(round * stride + block_ * plan_.rows.tile());
+    body();
+  });
+}
+
+void Tile::for_each_column_tile(bool backwards, const std::function<void()>& body) {
+  if (plan_.is_persistent) return body();
+  for_column_tiles(Number::dynamic(plan_.column_iterations(work_)), backwards, body);
+}
+
+void Tile::at_first_column_tile(bool backwards, const std::function<void()>& body) {
+  for_column_tiles(1, backwards, body);
+}
+
+void Tile::for_column_tiles(Number count, bool backwards, const std::function<void()>& body) {
+  const int64_t tile = plan_.columns.tile();
+  const Number stride =
+      (plan_.split == Split::Grid ? Number::dynamic(plan_.blocks_per_row) : plan_.blocks_per_row) * tile;
+  const int64_t trips = plan_.column_iterations(work_);
+  builder_.strided_loop("trip", 0, count, 1, [&](const Index& trip) {
+    iteration_ = {trip, trip, stride, backwards};
+    if (backwards) {
+      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(trips)) - trip - 1)});
+      iteration_.position = Index::symbol("mirrored", trip.range());
+    }
+    enter_columns(iteration_.position * stride + part_ * tile);
+    body();
+  });
+}
+
+void Tile::for_each_vector(Span span, const Visit& body) {
+  const auto along = [&](bool spans, const char* name, const Tiling& tiling, const Index& first, const auto& inner) {
+    if (!spans || tiling.unroll == 1) return inner(Index(), first);
+    builder_.loop(fmt::format("{}_step", name), tiling.unroll, LoopKind::Unrolled, [&](const Index& step) {
+      const Index position = first + step * tiling.stride();
+      // A name would hide from the simplifier that the steps are whole runs.
+      inner(step, tiling.idle ? position : builder_.let_index(name, position));
+    });
+  };
+  along(span.rows, "row", plan_.rows, first_row_, [&](const Index& row_step, const Index& row) {
+    along(span.columns, "column", plan_.columns, first_column_,
+          [&](const Index& column_step, const Index& column) { body({row_step, column_step, row, column}); });
+  });
+  if (span.columns && plan_.peeled_for) for_each_edge(body);
+}
+
+int64_t Tile::edge_steps() const {
+  return plan_.peeled_for ? ceil_div(2 * (plan_.columns.vector_width - 1), plan_.columns.threads) : 0;
+}
+
+void Tile::for_each_edge(const Visit& body) {
+  builder_.loop("edge_step", edge_steps(), LoopKind::Unrolled, [&](const Index& step) {
+    const Index number = column_thread_ + step * plan_.columns.threads;
+    const std::string name = builder_.fresh_name("edge");
+    builder_.add(
+        Let{name, call(fmt::format("edge_column<{}>({{0}}, {{1}}, {{2}})", plan_.columns.vector_width), DataType::Null,
+                       {index_value(number), index_value(head_), index_value(Number::dynamic(work_.columns))})});
+    body({.column_step = step,
+          .row = first_row_,
+          .column = Index::symbol(name, {0, work_.columns + number.range().max}),
+          .is_edge = true});
+  });
+}
+
+void Tile::for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body) {
+  builder_.loop(kLane, vector.is_edge ? 1 : lanes(span), kind, [&](const Index& lane) {
+    vector.lane = lane;
+    body(vector);
+  });
+}
+
+void Tile::for_each_vector_down_rows(int64_t lanes,
+                                     const std::function<void(const Index&, const Index&, const Index&)>& body) {
+  const int64_t down = plan_.rows.tile() / lanes;
+  const int64_t across = plan_.threads() / down;
+  NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
+  builder_.loop("step", ceil_div(reach(), across), LoopKind::Unrolled, [&](const Index& step) {
+    const Index column = thread_ / down + step * across;
+    builder_.guard(Condition::below(column, reach()), [&] { body(step, thread_ % down * lanes, column); });
+  });
+}
+
+int64_t Tile::lanes(Span span) const {
+  return span.lanes ? plan_.rows.vector_width * (span.columns ? plan_.columns.vector_width : 1) : 1;
+}
+
+int64_t Tile::elements(Span span) const {
+  return vector_elements(span) + (span.columns ? round_up(edge_steps(), lanes(span)) : 0);
+}
+
+int64_t Tile::vector_elements(Span span) const {
+  return (span.rows ? plan_.rows.unroll : 1) * (span.columns ? plan_.columns.unroll : 1) * lanes(span);
+}
+
+Index Tile::slot(Span span, const Point& point) const {
+  if (point.is_edge && span.columns) return point.column_step + vector_elements(span);
+  Index vector = span.rows ? point.row_step : 0;
+  if (span.columns) vector = vector * plan_.columns.unroll + point.column_step;
+  return vector * lanes(span) + (lanes(span) > 1 ? point.lane : 0);
+}
+
+Index Tile::row_at(const Point& point) const {
+  return plan_.rows.vector_width > 1 ? point.row + point.lane : point.row;
+}
+
+Index Tile::column_at(const Point& point) const {
+  return plan_.columns.vector_width > 1 && !point.is_edge ? point.column + point.lane + head_ : point.column;
+}
+
+Substitution Tile::symbols_at(const Point& point) const {
+  return {{Workload::kRow, row_at(point)}, {Workload::kColumn, column_at(point)}};
+}
+
+std::pair<Index, Index> Tile::within_tile(const Point& point) const {
+  const Index column_vector = column_thread_ + point.column_step * plan_.columns.threads;
+  return {row_thread_ + point.row_step * plan_.rows.threads,
+          column_vector * plan_.columns.vector_width + point.lane + head_};
+}
+
+Index Tile::realigned(const Index& offset) const {
+  if (!plan_.peeled_for || offset.scale_of("head") != 1) return offset;
+  const Index rest = offset - head_ - row_start_;
+  return rest.mentions("row") ? offset : rest + boundary_;
+}
+
+std::vector<bool> Tile::lane_variation() const {
+  const auto anywhere = [&](const char* name, int64_t extent, int64_t count) {
+    const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
+    return std::pair(std::string(name), first + Index::counter(kLane, count));
+  };
+  const Substitution symbols = {anywhere(Workload::kRow, work_.rows, plan_.rows.vector_width),
+                                anywhere(Workload::kColumn, work_.columns, plan_.columns.vector_width)};
+  std::vector<bool> varies;
+  for (ValueId id = 0; const Flow& value : work_.flow.values) {
+    const auto inherits = [&](ValueId source) { return varies[source]; };
+    // Peeled vectors start anywhere.
+    const bool is_peeled = plan_.peeled_for && work_.variations[id].by_column;
+    varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.vector_width > 1
+                                                    : value.kind == FlowKind::Scan || is_peeled ||
+                                                          value.index.substitute(symbols).mentions(kLane) ||
+                                                          value.when.substitute(symbols).mentions(kLane) ||
+                                                          std::ranges::any_of(value.operands, inherits) ||
+                                                          std::ranges::any_of(value.gathered, inherits));
+    ++id;
+  }
+  return varies;
+}
+
+bool Tile::has_partial_vectors() const {
+  return work_.rows % plan_.rows.vector_width != 0 ||
+         (!plan_.peeled_for && work_.columns % plan_.columns.vector_width != 0);
+}
+
+Condition Tile::is_inside(Span span, Point point) const {
+  Condition inside;
+  if (span.rows) inside &= Condition::always_tested({row_at(point), Number::dynamic(work_.rows)});
+  if (!span.columns) return inside;
+  if (plan_.columns.idle) inside &= Condition::below(column_thread_, plan_.columns.threads - plan_.columns.idle);
+  if (point.is_edge && !column_origin_.is_constant()) inside &= Condition::always_tested({column_origin_, 1});
+  // The vectors of a peeled row are whole or absent.
+  if (plan_.peeled_for) point.lane = plan_.columns.vector_width - 1;
+  return inside & Condition::always_tested({column_at(point), Number::dynamic(work_.columns)});
+}
+
+Condition Tile::is_wholly_inside(Span span, Point vector) const {
+  vector.lane = lanes(span) - 1;
+  return is_inside(span, vector);
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,132 @@
+#pragma once
+
+#include "lower/all_reduce.h"
+#include "plan/plan.h"
+
+namespace nvfuser::kir {
+
+/// The loops that a buffer or a statement spans.
+struct Span {
+  bool rows = false;
+  bool columns = false;
+  bool lanes = false;
+};
+
+constexpr Span kPerRow{.rows = true, .lanes = true};
+constexpr Span kPerColumn{.columns = true, .lanes = true};
+constexpr Span kPerElement{true, true, true};
+
+/// One element of a thread's share.
+struct Point {
+  Index row_step;
+  Index column_step;
+  /// Of the vector's first lane.
+  Index row;
+  Index column;
+  Index lane;
+  /// It is a single element from the ends of a peeled row, and `column_step` counts those.
+  bool is_edge = false;
+};
+
+/// One time round a loop over tiles.
+struct Iteration {
+  Index number;
+  /// Of the tile among the block's own, which differs from `number` when going backwards.
+  Index position;
+  /// The rows or columns from one of the block's tiles to its next.
+  Number stride;
+  bool is_backwards = false;
+};
+
+/// A thread's share of a plan's current tile: its loops, its coordinates, and which of them exist.
+class Tile {
+ public:
+  using Visit = std::function<void(const Point&)>;
+
+  /// Names the thread and block indices.
+  Tile(Builder& builder, const Workload& work, const Plan& plan);
+
+  /// Runs `body` for each stretch of rows that this block takes.
+  void for_each_row_tile(const std::function<void()>& body);
+  /// Runs `body` for each stretch of the current rows' columns that this block takes.
+  void for_each_column_tile(bool backwards, const std::function<void()>& body);
+  /// Runs `body` for only the first trip of that loop.
+  void at_first_column_tile(bool backwards, const std::function<void()>& body);
+  void for_each_vector(Span span, const Visit& body);
+  void for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body);
+  /// Deals the whole tile out afresh, with neighbouring threads and `lanes` lanes going down the rows. `body` gets
+  /// the number of the vector, and its first row and its column within the tile.
+  void for_each_vector_down_rows(int64_t lanes,
+                                 const std::function<void(const Index&, const Index&, const Index&)>& body);
+
+  int64_t lanes(Span span) const;
+  int64_t elements(Span span) const;
+  /// Those of them that are in vectors, which come first.
+  int64_t vector_elements(Span span) const;
+  /// The place of a point in a local buffer of this span.
+  Index slot(Span span, const Point& point) const;
+  Substitution symbols_at(const Point& point) const;
+  /// A point's row and column within the tile, and the tile's own.
+  std::pair<Index, Index> within_tile(const Point& point) const;
+  std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
+  /// How many columns from its origin the tile's vectors may lie in.
+  int64_t reach() const { return plan_.columns.tile() + (plan_.peeled_for ? plan_.columns.vector_width - 1 : 0); }
+  /// The same offset, written so that its alignment shows if peeling gave it one.
+  Index realigned(const Index& offset) const;
+  /// For each value of the workload, whether the lanes of a vector differ in it.
+  std::vector<bool> lane_variation() const;
+
+  bool has_partial_vectors() const;
+  /// For a vector, whether any of it is.
+  Condition is_inside(Span span, Point point) const;
+  Condition is_wholly_inside(Span span, Point vector) const;
+
+  /// The threads that share a row, and those of the block that share a column.
+  ReductionGroup row_group() const;
+  ReductionGroup column_group() const;
+  /// The one thread of such a team that writes its totals.
+  Condition leads_row() const;
+  Condition leads_column() const { return Condition::below(row_thread_, 1); }
+  LaunchShape launch() const;
+  /// Whether this launch of the kernel makes that pass, given that it makes no earlier one.
+  Condition is_launch(int pass) const { return Condition::always_tested({launch_, pass + 1}); }
+  /// Of the innermost loop over tiles.
+  const Iteration& iteration() const { return iteration_; }
+  const Index& thread() const { return thread_; }
+  const Index& part() const { return part_; }
+  const Plan& plan() const { return plan_; }
+
+ private:
+  /// Whether the plan's GridOrder applies.
+  bool is_flat() const { return work_.is_pointwise && work_.columns > 1; }
+  /// How many single elements of a peeled row each thread may have.
+  int64_t edge_steps() const;
+  void for_each_edge(const Visit& body);
+  void for_column_tiles(Number count, bool backwards, const std::function<void()>& body);
+  void enter_rows(const Index& origin);
+  void enter_columns(const Index& origin);
+  Index row_at(const Point& point) const;
+  Index column_at(const Point& point) const;
+
+  Builder& builder_;
+  const Workload& work_;
+  const Plan& plan_;
+  int64_t row_blocks_;
+  Iteration iteration_;
+  Index thread_;
+  Index block_;
+  Index part_;
+  Index launch_;
+  Index row_thread_;
+  Index column_thread_;
+  Index row_origin_;
+  Index column_origin_;
+  Index first_row_;
+  Index first_column_;
+  /// When peeled: where the row starts in memory, the first vector boundary in it, and the distance between.
+  Index row_start_;
+  Index boundary_;
+  Index head_;
+};
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,263 @@
+#include "partition/partition.h"
+
+#include <algorithm>
+#include <map>
+#include <queue>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "support/require.h"
+
+namespace nvfuser {
+namespace {
+
+// The cost of recomputing a value, in operations, counted as if nothing under it were shared.
+constexpr int64_t kLoadCost = 4;
+constexpr int64_t kMostToRepeat = 48;
+/// Also bounds the depth of evaluation.
+constexpr int64_t kMostToInline = 256;
+/// For all the pieces of a cat together, each of which is a branch.
+constexpr int64_t kMostToJoin = 384;
+/// How many times over a load's offset may spell out a coordinate. Each reshape that divides multiplies that.
+constexpr int64_t kMostMentions = 128;
+/// How many of the latest readers of a tensor a new reader tries to join.
+constexpr size_t kSiblingsTried = 4;
+
+/// How often a map spells out the coordinate that it uses most.
+int64_t mentions_in(const IndexMap& map) {
+  int64_t most = 1;
+  if (std::ranges::all_of(map.coordinates, &Index::is_affine)) return most;
+  std::map<std::string_view, int64_t> counts;
+  for (const Index& coordinate : map.coordinates) {
+    coordinate.for_each_symbol([&](const Atom& symbol) { most = std::max(most, ++counts[symbol.name]); });
+  }
+  return most;
+}
+
+int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
+  // A gather or a cat asks for each operand at coordinates of its own.
+  const bool shares_operands = node.kind != NodeKind::Gather && node.kind != NodeKind::View;
+  int64_t cost = node.operands.empty() ? 0 : 1;
+  for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
+    if (!shares_operands || std::find(node.operands.begin(), operand, *operand) == operand) cost += costs[*operand];
+  }
+  return cost;
+}
+
+std::vector<bool> choose_anchors(const Graph& graph) {
+  const auto only_moves = [&](NodeId id) { return graph[id].maps.size() == 1; };
+  std::vector<int> uses = graph.use_counts();
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
+  }
+  std::vector<bool> is_anchor(graph.size());
+  for (const Output& output : graph.outputs) {
+    if (output.node) is_anchor[*output.node] = true;
+  }
+  for (const Node& user : graph.nodes) {
+    if (user.runs_last) is_anchor[user.operands[0]] = true;
+    if (user.kind != NodeKind::Library) continue;
+    for (size_t i = 0; const NodeId operand : user.operands) {
+      if (!user.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
+    }
+  }
+  std::vector<int64_t> costs(graph.size());
+  std::vector<int64_t> mentions(graph.size(), 1);
+  const auto load = [&](NodeId id) {
+    costs[id] = kLoadCost;
+    mentions[id] = 1;
+  };
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    // If most of a cat must be stored anyway, all of it is: its small kernels compile far sooner than one large one.
+    const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * kMostToJoin;
+    while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > kMostToJoin)) {
+      const NodeId dearest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
+      if (is_cut_up && costs[dearest] <= kMostToRepeat && cost_of(node, costs) <= kMostToJoin) break;
+      is_anchor[dearest] = true;
+      load(dearest);
+    }
+    costs[id] = cost_of(node, costs);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const int64_t own = node.maps.empty() ? 1 : mentions_in(node.maps[i]);
+      mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
+    }
+    const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
+    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" || mentions[id] > kMostMentions ||
+        costs[id] > (is_shared ? kMostToRepeat : kMostToInline)) {
+      is_anchor[id] = true;
+    }
+    if (is_anchor[id] || node.kind == NodeKind::Input) load(id);
+  }
+  return is_anchor;
+}
+
+class Partitioner {
+ public:
+  explicit Partitioner(const Graph& graph)
+      : graph_(graph), is_anchor_(choose_anchors(graph)), groups_(graph.size()), readers_(graph.size()) {}
+
+  Partition run() && {
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!is_computed(id)) continue;
+      if (graph_[id].kind == NodeKind::Result) {
+        groups_[id].merged_into = graph_[id].operands[0];
+        groups_[graph_[id].operands[0]].segment.accesses.push_back({id, {}, true});
+        continue;
+      }
+      add_group(id);
+      while (merge_best_neighbour(id)) {
+      }
+      if (updates_one_element(id)) last_small_update_ = id;
+    }
+    Partition result{.is_anchor = is_anchor_, .is_stored = stored_nodes()};
+    for (const NodeId id : running_order()) result.segments.push_back(std::move(groups_[id].segment));
+    return result;
+  }
+
+ private:
+  /// Numbered by its last anchor.
+  struct Group {
+    Segment segment;
+    NodeId merged_into = -1;
+    std::set<NodeId> producers;
+    std::set<NodeId> consumers;
+  };
+
+  bool is_computed(NodeId id) const { return is_anchor_[id] && graph_[id].elements() > 0; }
+
+  /// Such as a step counter, of which an optimiser has one for each parameter.
+  bool updates_one_element(NodeId id) const { return graph_[id].argument >= 0 && groups_[id].segment.axes.empty(); }
+
+  NodeId group_of(NodeId anchor) {
+    NodeId root = anchor;
+    while (groups_[root].merged_into >= 0) root = groups_[root].merged_into;
+    while (anchor != root) anchor = std::exchange(groups_[anchor].merged_into, root);
+    return root;
+  }
+
+  void link(NodeId producer, NodeId consumer) {
+    if (producer == consumer) return;
+    groups_[producer].consumers.insert(consumer);
+    groups_[consumer].producers.insert(producer);
+  }
+
+  void add_group(NodeId anchor) {
+    groups_[anchor].segment = segment_of(graph_, anchor, is_anchor_);
+    for (const Access& access : groups_[anchor].segment.accesses) {
+      if (access.is_write) continue;
+      std::vector<NodeId>& readers = readers_[access.node];
+      if (readers.empty() || readers.back() != anchor) readers.push_back(anchor);
+      if (is_computed(access.node)) link(group_of(access.node), anchor);
+    }
+  }
+
+  /// Those that share a tensor with the group, most bytes first.
+  std::vector<NodeId> neighbours(NodeId id) {
+    std::map<NodeId, int64_t, std::greater<>> saved;
+    for (const Access& access : groups_[id].segment.accesses) {
+      std::set<NodeId> sharing;
+      const std::vector<NodeId>& readers = readers_[access.node];
+      for (const NodeId reader : std::span(readers).last(std::min(readers.size(), kSiblingsTried))) {
+        sharing.insert(group_of(reader));
+      }
+      if (is_computed(access.node)) sharing.insert(group_of(access.node));
+      for (const NodeId other : sharing) saved[other] += graph_[access.node].bytes();
+    }
+    // What follows from one kernel, such as the ends of its column sums, may at least share a launch.
+    for (const NodeId producer : groups_[id].producers) {
+      for (const NodeId sibling : groups_[producer].consumers | std::views::reverse | std::views::take(kSiblingsTried))
+        saved.emplace(sibling, 0);
+    }
+    if (last_small_update_ >= 0 && updates_one_element(id)) saved.emplace(group_of(last_small_update_), 0);
+    saved.erase(id);
+    std::vector<NodeId> others;
+    others.reserve(saved.size());
+    for (const auto& entry : saved) others.push_back(entry.first);
+    std::ranges::stable_sort(others, std::greater(), [&](NodeId other) { return saved[other]; });
+    return others;
+  }
+
+  /// Whether some third group has to run after `from` and before `to`.
+  bool has_detour(NodeId from, NodeId to) const {
+    std::set<NodeId> seen = groups_[from].consumers;
+    seen.erase(to);
+    for (std::vector<NodeId> pending(seen.begin(), seen.end()); !pending.empty();) {
+      const Group& group = groups_[pending.back()];
+      pending.pop_back();
+      if (group.consumers.contains(to)) return true;
+      for (const NodeId next : group.consumers) {
+        if (seen.insert(next).second) pending.push_back(next);
+      }
+    }
+    return false;
+  }
+
+  bool merge_best_neighbour(NodeId id) {
+    for (const NodeId other : neighbours(id)) {
+      if (has_detour(other, id) || has_detour(id, other)) continue;
+      auto merged = merge(graph_, groups_[other].segment, groups_[id].segment);
+      if (std::holds_alternative<Obstacle>(merged)) continue;
+      groups_[id].segment = std::get<Segment>(std::move(merged));
+      const Group absorbed = std::exchange(groups_[other], {.merged_into = id});
+      for (const NodeId producer : absorbed.producers) {
+        groups_[producer].consumers.erase(other);
+        link(producer, id);
+      }
+      for (const NodeId consumer : absorbed.consumers) {
+        groups_[consumer].producers.erase(other);
+        link(id, consumer);
+      }
+      return true;
+    }
+    return false;
+  }
+
+  std::vector<bool> stored_nodes() {
+    std::vector<bool> is_stored(graph_.size());
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      is_stored[id] = is_anchor_[id] && std::ranges::any_of(readers_[id], [&](NodeId reader) {
+                        return group_of(reader) != group_of(id);
+                      });
+    }
+    for (const Output& output : graph_.outputs) {
+      if (output.node) is_stored[*output.node] = true;
+    }
+    return is_stored;
+  }
+
+  /// As near to the order of definition as dependencies allow, which keeps intermediates short-lived.
+  std::vector<NodeId> running_order() {
+    std::priority_queue<NodeId, std::vector<NodeId>, std::greater<>> ready;
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!groups_[id].segment.anchors.empty() && groups_[id].producers.empty()) ready.push(id);
+    }
+    std::vector<NodeId> order;
+    while (!ready.empty()) {
+      const NodeId id = order.emplace_back(ready.top());
+      ready.pop();
+      for (const NodeId consumer : groups_[id].consumers) {
+        groups_[consumer].producers.erase(id);
+        if (groups_[consumer].producers.empty()) ready.push(consumer);
+      }
+    }
+    NVF_ENSURE(std::ranges::all_of(groups_, [](const Group& group) { return group.producers.empty(); }));
+    std::ranges::stable_partition(
+        order, [&](NodeId id) { return !updates_one_element(id) || !groups_[id].consumers.empty(); });
+    std::ranges::stable_partition(order, [&](NodeId id) { return !graph_[id].runs_last; });
+    return order;
+  }
+
+  const Graph& graph_;
+  std::vector<bool> is_anchor_;
+  std::vector<Group> groups_;
+  std::vector<std::vector<NodeId>> readers_;
+  NodeId last_small_update_ = -1;
+};
+
+}  // namespace
+
+Partition partition(const Graph& graph) { return Partitioner(graph).run(); }
+
+}  // namespace nvfuser

@@ -1,0 +1,289 @@
+#include "partition/segment.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <tuple>
+
+namespace nvfuser {
+namespace {
+
+// Beyond these, compile time and the kernel's parameter space cost more than a launch saves.
+constexpr int64_t kMostOperations = 1024;
+constexpr size_t kMostTensors = 48;
+/// The operations that a piece of a cat or the check of an index counts as: NVRTC is slow over many branches.
+constexpr int64_t kBranchSize = 8;
+
+bool is_branch(const Flow& value) { return value.kind == FlowKind::Choose || value.kind == FlowKind::CheckedIndex; }
+
+std::string axis_name(size_t axis) { return coordinate_name(axis, Segment::kAxisPrefix); }
+
+Index axis_symbol(size_t axis, int64_t extent) { return Index::counter(axis_name(axis), extent); }
+
+void substitute_axes(Segment& segment, const Substitution& replacements) {
+  for (Anchor& anchor : segment.anchors) anchor.coordinates = substitute(std::move(anchor.coordinates), replacements);
+  for (Access& access : segment.accesses) access.offset = access.offset.substitute(replacements);
+}
+
+/// One axis's share of an offset.
+struct Stride {
+  size_t axis;
+  int64_t step;
+};
+
+std::vector<Stride> strides_in(const Index& offset) {
+  std::vector<Stride> strides;
+  for (const auto& [atom, scale] : offset.terms()) {
+    if (const auto axis = Segment::axis_of(*atom); axis && scale.value > 0) strides.push_back({*axis, scale.value});
+  }
+  return strides;
+}
+
+/// Splits an axis in two where its stride reaches `boundary`, if it does so evenly. The inner part goes last.
+bool split_at(Segment& segment, Stride stride, int64_t boundary) {
+  const Axis whole = segment.axes[stride.axis];
+  const int64_t inner = boundary / stride.step;
+  if (boundary % stride.step != 0 || inner <= 1 || inner >= whole.extent || whole.extent % inner != 0) return false;
+  segment.axes[stride.axis].extent /= inner;
+  segment.axes.push_back({inner, whole.is_reduced});
+  const Index outer_part = axis_symbol(stride.axis, whole.extent / inner) * Number::dynamic(inner);
+  substitute_axes(segment, {{axis_name(stride.axis), outer_part + axis_symbol(segment.axes.size() - 1, inner)}});
+  return true;
+}
+
+/// Makes one split that turns a reshape's division or remainder into an axis.
+bool split_for_reshape(Segment& segment) {
+  for (const Access& access : segment.accesses) {
+    for (const Term& term : access.offset.terms()) {
+      const Atom& digit = *term.atom;
+      for (const Stride stride : strides_in(digit.of)) {
+        for (const int64_t boundary : {digit.divisor.value, digit.divisor.value * digit.modulus.value}) {
+          if (split_at(segment, stride, boundary)) return true;
+        }
+      }
+    }
+  }
+  return false;
+}
+
+/// Two segments side by side, whose axes become one wherever they step alike through a tensor that both touch.
+class Overlay {
+ public:
+  Overlay(const Segment& first, Segment second) : joint_(first), first_accesses_(first.accesses.size()) {
+    Substitution renamed;
+    for (const Axis& axis : first.axes) roles_.push_back({role_of(axis), Role::Absent});
+    for (size_t i = 0; i < second.axes.size(); ++i) {
+      renamed.emplace_back(axis_name(i), axis_symbol(joint_.axes.size(), second.axes[i].extent));
+      joint_.axes.push_back(second.axes[i]);
+      roles_.push_back({Role::Absent, role_of(second.axes[i])});
+    }
+    substitute_axes(second, renamed);
+    std::ranges::move(second.anchors, std::back_inserter(joint_.anchors));
+    std::ranges::move(second.accesses, std::back_inserter(joint_.accesses));
+    joint_.size += second.size;
+  }
+
+  std::variant<Segment, Obstacle> merged(const Graph& graph) && {
+    for (const auto& [a, b] : shared_accesses(graph)) {
+      while (align_once(a, b)) {
+      }
+    }
+    const std::vector<size_t> only_first = axes_only_in(0);
+    const std::vector<size_t> only_second = axes_only_in(1);
+    // Axes that no shared tensor ties together pair off in order, if there is one of them or nothing is shared.
+    if (only_first.size() == only_second.size() && (only_first.size() == 1 || 2 * only_first.size() == roles_.size())) {
+      for (size_t i = 0; i < only_first.size(); ++i) unify(only_first[i], only_second[i]);
+    }
+    if (!roles_agree()) return Obstacle::UnlikeSpaces;
+    if (const std::optional<Obstacle> obstacle = obstacle_among_results(graph)) return *obstacle;
+    tidy();
+    return std::move(joint_);
+  }
+
+ private:
+  enum class Role : uint8_t { Absent, Parallel, Reduced };
+
+  static Role role_of(const Axis& axis) { return axis.is_reduced ? Role::Reduced : Role::Parallel; }
+
+  /// Producers and their consumers come first, because those must line up; then the largest tensors.
+  std::vector<std::pair<size_t, size_t>> shared_accesses(const Graph& graph) const {
+    const std::vector<Access>& all = joint_.accesses;
+    std::vector<std::pair<size_t, size_t>> pairs;
+    for (size_t a = 0; a < first_accesses_; ++a) {
+      for (size_t b = first_accesses_; b < all.size(); ++b) {
+        if (all[a].node == all[b].node) pairs.emplace_back(a, b);
+      }
+    }
+    std::ranges::stable_sort(pairs, std::greater(), [&](const auto& pair) {
+      return std::tuple(all[pair.first].is_write || all[pair.second].is_write, graph[all[pair.first].node].elements());
+    });
+    return pairs;
+  }
+
+  bool is_only_in(size_t side, size_t axis) const {
+    return roles_[axis][side] != Role::Absent && roles_[axis][1 - side] == Role::Absent;
+  }
+
+  std::vector<size_t> axes_only_in(size_t side) const {
+    std::vector<size_t> axes;
+    for (size_t axis = 0; axis < roles_.size(); ++axis) {
+      if (is_only_in(side, axis)) axes.push_back(axis);
+    }
+    return axes;
+  }
+
+  bool split_to_match(Stride stride, Stride other) {
+    const int64_t end = other.step * joint_.axes[other.axis].extent;
+    if (!split_at(joint_, stride, other.step) && !split_at(joint_, stride, end)) return false;
+    roles_.push_back(roles_[stride.axis]);
+    return true;
+  }
+
+  bool unify(size_t in_first, size_t in_second) {
+    const int64_t extent = joint_.axes[in_first].extent;
+    if (extent != joint_.axes[in_second].extent) return false;
+    std::swap(roles_[in_first][1], roles_[in_second][1]);
+    substitute_axes(joint_, {{axis_name(in_second), axis_symbol(in_first, extent)}});
+    return true;
+  }
+
+  bool align_once(size_t first_access, size_t second_access) {
+    for (const Stride a : strides_in(joint_.accesses[first_access].offset)) {
+      for (const Stride b : strides_in(joint_.accesses[second_access].offset)) {
+        if (!is_only_in(0, a.axis) || !is_only_in(1, b.axis)) continue;
+        if ((a.step == b.step && unify(a.axis, b.axis)) || split_to_match(a, b) || split_to_match(b, a)) return true;
+      }
+    }
+    return false;
+  }
+
+  bool has_role(size_t side, Role role) const {
+    return std::ranges::any_of(roles_, [&](const auto& roles) { return roles[side] == role; });
+  }
+
+  /// Both reduce the same axes; or one reduces none, and covers all the other's axes or just its parallel ones.
+  bool roles_agree() const {
+    const size_t leader = has_role(0, Role::Reduced) ? 0 : 1;
+    const bool both_reduce = has_role(1 - leader, Role::Reduced);
+    const auto every_axis = [&](Role role_if_reduced) {
+      return std::ranges::all_of(roles_, [&](const auto& roles) {
+        return roles[1 - leader] == (roles[leader] == Role::Reduced ? role_if_reduced : roles[leader]);
+      });
+    };
+    return both_reduce ? every_axis(Role::Reduced) : every_axis(Role::Parallel) || every_axis(Role::Absent);
+  }
+
+  /// A thread can use a result of its own kernel only if it is the one that computed it.
+  std::optional<Obstacle> obstacle_among_results(const Graph& graph) const {
+    for (const Access& write : joint_.accesses) {
+      if (!write.is_write) continue;
+      for (const Access& read : joint_.accesses) {
+        if (read.is_write || read.node != write.node) continue;
+        if (name_of(graph[write.node]) == "segment_set") return Obstacle::SegmentSet;
+        if (read.offset != write.offset) return Obstacle::OthersResults;
+      }
+    }
+    return std::nullopt;
+  }
+
+  void tidy() {
+    std::vector<Axis> axes;
+    Substitution renamed;
+    for (size_t axis = 0; axis < roles_.size(); ++axis) {
+      const Role role = std::max(roles_[axis][0], roles_[axis][1]);
+      if (role == Role::Absent) continue;
+      renamed.emplace_back(axis_name(axis), axis_symbol(axes.size(), joint_.axes[axis].extent));
+      axes.push_back({joint_.axes[axis].extent, role == Role::Reduced});
+    }
+    joint_.axes = axes;
+    substitute_axes(joint_, renamed);
+    std::ranges::sort(joint_.anchors, {}, &Anchor::node);
+    std::vector<Access> distinct;
+    for (Access& access : joint_.accesses) {
+      const auto same = std::ranges::find_if(
+          distinct, [&](const Access& seen) { return seen.node == access.node && seen.offset == access.offset; });
+      if (same == distinct.end()) {
+        distinct.push_back(std::move(access));
+      } else {
+        same->is_write |= access.is_write;
+      }
+    }
+    joint_.accesses = std::move(distinct);
+  }
+
+  Segment joint_;
+  size_t first_accesses_;
+  std::vector<std::array<Role, 2>> roles_;
+};
+
+/// What keeps one of a segment's anchors from sharing a kernel with `other`, whatever their axes.
+std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const Segment& other) {
+  if (node.kind == NodeKind::Library) return Obstacle::LibraryCall;
+  if (node.kind == NodeKind::Scatter) return Obstacle::Scatter;
+  if (node.runs_last) return Obstacle::WriteBack;
+  // A scan's kernel has a single pass, over columns in the scan's own order.
+  if (node.kind == NodeKind::Scan && std::ranges::any_of(other.axes, &Axis::is_reduced))
+    return Obstacle::ScanAndReduction;
+  const auto has_other_blocks = [&](const Anchor& theirs) {
+    return graph[theirs.node].kind == NodeKind::Partial && graph[theirs.node].shape[0] != node.shape[0];
+  };
+  if (node.kind == NodeKind::Partial && std::ranges::any_of(other.anchors, has_other_blocks))
+    return Obstacle::UnlikePartials;
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<size_t> Segment::axis_of(const Atom& atom) {
+  if (!atom.name.starts_with(kAxisPrefix)) return std::nullopt;
+  return std::stoul(atom.name.substr(1));
+}
+
+Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {
+  const Node& node = graph[anchor];
+  Segment segment{.anchors = {{anchor}}};
+  if (node.kind == NodeKind::Library) {
+    for (const NodeId operand : node.operands) segment.accesses.push_back({operand, {}, false});
+    return segment;
+  }
+  if (node.kind == NodeKind::Scatter) segment.accesses.push_back({node.operands[0], {}, false});
+  for (int64_t dim = 0; const int64_t extent : domain_of(graph, anchor)) {
+    segment.anchors[0].coordinates.push_back(axis_symbol(segment.axes.size(), extent));
+    // A Partial joins a kernel whose rows it sums down, so the axes that it keeps are that kernel's reduced ones.
+    const bool is_listed = std::ranges::count(node.axes, dim) != 0;
+    const bool is_reduced = node.kind == NodeKind::Partial
+                                ? !is_listed
+                                : is_listed && (node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan);
+    if (extent > 1) segment.axes.push_back({extent, is_reduced});
+    ++dim;
+  }
+  const Dataflow flow = evaluate(graph, segment.anchors, is_anchor);
+  for (const Flow& value : flow.values) {
+    if (value.kind == FlowKind::Load) segment.accesses.push_back({value.node, value.index, false});
+  }
+  segment.accesses.push_back({anchor, flow.writes[0].offset, true});
+  while (split_for_reshape(segment)) {
+  }
+  for (const Flow& value : flow.values) segment.size += is_branch(value) ? kBranchSize : 1;
+  for (const Access& access : segment.accesses) {
+    for (const Term& term : access.offset.terms()) term.atom->of.for_each_symbol([&](const Atom&) { ++segment.size; });
+  }
+  return segment;
+}
+
+std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, const Segment& second) {
+  for (const auto& [own, other] : {std::pair(&second, &first), std::pair(&first, &second)}) {
+    for (const Anchor& anchor : own->anchors) {
+      if (const std::optional<Obstacle> obstacle = obstacle_in(graph, graph[anchor.node], *other)) return *obstacle;
+    }
+  }
+  std::set<NodeId> tensors;
+  for (const Segment* segment : {&first, &second}) {
+    for (const Access& access : segment->accesses) tensors.insert(access.node);
+  }
+  if (first.size + second.size > kMostOperations) return Obstacle::TooManyOps;
+  if (tensors.size() > kMostTensors) return Obstacle::TooManyTensors;
+  return Overlay(first, second).merged(graph);
+}
+
+}  // namespace nvfuser

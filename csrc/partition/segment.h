@@ -1,0 +1,58 @@
+#pragma once
+
+#include <variant>
+
+#include "graph/dataflow.h"
+
+namespace nvfuser {
+
+struct Axis {
+  int64_t extent;
+  bool is_reduced;
+};
+
+struct Access {
+  NodeId node;
+  Index offset;
+  bool is_write;
+};
+
+/// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
+/// parallel ones, and reads the others only at their own coordinates.
+struct Segment {
+  static constexpr char kAxisPrefix = 'a';
+
+  /// Indices name them by `coordinate_name(position, kAxisPrefix)`.
+  std::vector<Axis> axes;
+  /// Producers first.
+  std::vector<Anchor> anchors;
+  std::vector<Access> accesses;
+  /// How many scalar operations it holds, at most.
+  int64_t size = 0;
+
+  /// The axis that an atom stands for, if it does.
+  static std::optional<size_t> axis_of(const Atom& atom);
+  /// Then it is no kernel: its one anchor is the call, and its accesses have no offsets.
+  bool is_library_call(const Graph& graph) const { return graph[anchors[0].node].kind == NodeKind::Library; }
+};
+
+Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor);
+
+enum class Obstacle : uint8_t {
+  LibraryCall,
+  Scatter,
+  WriteBack,
+  ScanAndReduction,
+  UnlikePartials,
+  TooManyOps,
+  TooManyTensors,
+  UnlikeSpaces,
+  SegmentSet,
+  /// One reads an element that the other writes at different coordinates.
+  OthersResults,
+};
+
+/// The one segment that does the work of both, if their iteration spaces can be laid over each other.
+std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, const Segment& second);
+
+}  // namespace nvfuser

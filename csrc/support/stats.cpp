@@ -1,0 +1,10 @@
+#include "support/stats.h"
+
+namespace nvfuser {
+
+Stats& stats() {
+  static Stats counts;
+  return counts;
+}
+
+}  // namespace nvfuser

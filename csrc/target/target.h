@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace nvfuser {
+
+constexpr int64_t kWarp = 32;
+
+/// A GPU, as far as planning needs to know it.
+struct Target {
+  /// 90 for sm_90.
+  int architecture = 0;
+  int64_t sm_count = 0;
+  int64_t threads_per_sm = 0;
+  int64_t threads_per_block = 1024;
+  int64_t registers_per_sm = 65536;
+  int64_t shared_bytes_per_block = 0;
+  /// 1 where there are no clusters.
+  int64_t cluster_size = 1;
+  /// Its memory's peak.
+  int64_t bytes_per_second = 0;
+
+  bool has_async_copies() const { return architecture >= 80; }
+  /// Whether a kernel can be launched while the one before it drains.
+  bool has_dependent_launch() const { return architecture >= 90; }
+
+  /// The best-known GPU of an architecture such as "sm_90".
+  static Target named(std::string_view name);
+  /// What is planned for where no GPU says otherwise: an H100.
+  static Target usual() { return named("sm_90"); }
+};
+
+}  // namespace nvfuser

@@ -1,0 +1,28 @@
+#include "upstream/kernel_text.h"
+
+#include <iostream>
+
+#include "compiler/compile.h"
+#include "upstream/example_inputs.h"
+#include "upstream/heuristics.h"
+
+namespace nvfuser {
+
+std::string kernel_text(const Fusion& fusion, const CompileParams& compile_params) {
+  Options options = Options::from_environment();
+  options.compile_params = compile_params;
+  if (is_scheduled(fusion)) options = options_as_scheduled(fusion, options);
+  Program program;
+  example_arguments("printKernel", fusion, [&](std::span<const Argument> arguments) {
+    program = draft(fusion, arguments, options, Target::usual());
+  });
+  std::string text;
+  for (const Program::Kernel& kernel : program.kernels) text += (text.empty() ? "" : "\n") + kernel.printed.text;
+  return text;
+}
+
+void Fusion::printKernel(const CompileParams& compile_params) const {
+  std::cout << kernel_text(*this, compile_params) << std::flush;
+}
+
+}  // namespace nvfuser
