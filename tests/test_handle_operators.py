@@ -12,7 +12,7 @@ import nvfuser_direct
 from nvfuser import DataType
 
 both_modules = pytest.mark.parametrize("module", [nvfuser, nvfuser_direct], ids=lambda module: module.__name__)
-UNKNOWN = "neither true nor false|was tested for truth"
+UNKNOWN = "neither true nor false|was tested for truth|cannot work on the elements"
 
 
 @both_modules
@@ -110,3 +110,14 @@ def test_axes_compare_as_plain_objects():
         first, second = fd.define_tensor([-1, -1]).get_loop_domain()
     assert all((first, second))
     assert (first == second) is False
+
+
+@both_modules
+def test_and_or_and_not_of_an_equality_are_refused(module):
+    with module.FusionDefinition() as fd:
+        a, b = fd.define_tensor([-1]), fd.define_tensor([-1])
+        other = fd.ops.gt(a, 2.0)
+        for condition in lambda: (a == b) or other, lambda: (a != b) and other, lambda: not (a == b):  # noqa: SIM201
+            with pytest.raises(TypeError, match="cannot work on the elements"):
+                condition()
+        assert (bool(a == b) or a in [b, a]) is True

@@ -6,8 +6,11 @@ meant: asked for its truth, it says whether the two are one value, and used as a
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Callable
 from numbers import Number
+from types import FrameType
 from typing import Any, Literal
 
 from ._record import Named, Ref
@@ -37,6 +40,21 @@ def is_data(other: object) -> bool:
     return isinstance(other, Number) or hasattr(type(other), "__array__")
 
 
+def _computes_with_truth(frame: FrameType) -> bool:
+    """Whether it asks for a truth to find the value of an `and`, `or` or `not`, and not to branch or to search."""
+    code = frame.f_code.co_code
+    names = [dis.opname[code[at]] for at in range(0, len(code), 2)]
+    before, (own, *after) = (
+        [name for name in part if name not in ("CACHE", "EXTENDED_ARG")]
+        for part in (names[: frame.f_lasti // 2], names[frame.f_lasti // 2 :])
+    )
+    if own in ("JUMP_IF_FALSE_OR_POP", "JUMP_IF_TRUE_OR_POP", "UNARY_NOT"):
+        return True
+    # From Python 3.12 on, `and` and `or` test a copy of their operand; from 3.13 on, `not` follows a conversion.
+    tests_copy = before[-1:] == ["COPY"] and own.startswith(("POP_JUMP", "TO_BOOL"))
+    return tests_copy or (own in ("TO_BOOL", "COMPARE_OP") and after[:1] == ["UNARY_NOT"])
+
+
 class Comparison(Named):
     """The result of `==` or `!=`. It adds nothing to the definition until an op takes it."""
 
@@ -60,6 +78,11 @@ class Comparison(Named):
             raise TypeError(
                 f"{self!r} is neither true nor false until the fusion runs. {_REMEDY}, and `is` to find a value in a "
                 "list that holds numbers"
+            )
+        if _computes_with_truth(sys._getframe(1)):
+            raise TypeError(
+                f"`and`, `or` and `not` cannot work on the elements of {self!r}. {_REMEDY}, or wrap it in bool() to "
+                "ask whether the two are one value"
             )
         self._was_tested = True
         return self._are_same == (self._op == "eq")
