@@ -119,7 +119,7 @@ void Assembler::allocate_before_writing() {
         if (offset + bytes_in_pool(slot) <= start) break;
         offset = start + bytes_in_pool(other);
       }
-      in_use.emplace(offset, slot);
+      if (bytes_in_pool(slot) > 0) in_use.emplace(offset, slot);
       pool.members.emplace_back(slot, offset);
       total = std::max(total, offset + bytes_in_pool(slot));
     }
