@@ -101,3 +101,31 @@ def test_a_memory_budget_does_not_draw_dropouts_mask_again():
     with torch._functorch.config.patch(activation_memory_budget=0.05):
         y = compiled(lambda x: functional.dropout(x @ unit, 0.5) * (x @ unit))(x)
     assert_close(torch.autograd.grad(y.sum(), x), 2 * y)
+
+
+def test_replays_return_views_of_the_inputs_of_each_call():
+    function = compiled(lambda x: (x.add_(1)[1:], x * 2), mode="reduce-overhead")
+    for step in range(5):
+        x = torch.full((12,), float(step), device=DEVICE)[step % 2 * 4 :][:8]
+        view, doubled = function(x)
+        assert view.data_ptr() == x[1:].data_ptr()
+        assert_equal((x, doubled), (torch.full_like(x, step + 1), torch.full_like(x, 2 * step + 2)))
+
+
+def test_replays_write_inputs_that_overlap():
+    def eager(a, b):
+        a.mul_(2)
+        return b + 1
+
+    function = compiled(eager, mode="reduce-overhead")
+    for step in range(5):
+        ours, theirs = (torch.arange(12.0, device=DEVICE) + step for _ in range(2))
+        assert_equal((function(ours[:8], ours[4:]), ours), (eager(theirs[:8], theirs[4:]), theirs))
+
+
+def test_replays_leave_an_unused_result_out_of_the_gradient():
+    function = compiled(lambda x: (x * x, x.log()), mode="reduce-overhead")
+    for step in range(5):
+        x = torch.tensor([0.0, step], device=DEVICE, requires_grad=True)
+        function(x)[0].sum().backward()
+        assert x.grad.tolist() == [0, 2 * step]
