@@ -19,7 +19,7 @@ _AUTOCAST_DEVICES = "cuda", "cpu"
 # torch 2.10.
 _FLAGS = """
     flash_sdp_enabled mem_efficient_sdp_enabled math_sdp_enabled cudnn_sdp_enabled overrideable_sdp_enabled
-    fa3_sdp_enabled fa4_sdp_enabled math_sdp_allow_fp16_bf16_reduction sdp_priority_order
+    fa3_sdp_enabled fa4_sdp_enabled math_sdp_allow_fp16_bf16_reduction
     cudnn_enabled cudnn_deterministic mkldnn_enabled
     deterministic_algorithms deterministic_algorithms_warn_only deterministic_fill_uninitialized_memory
 """
@@ -42,8 +42,7 @@ def current_gpu() -> int:
 MATMUL_PRECISION = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 _TF32 = MATMUL_PRECISION, partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
 
-#: A function for each setting, which returns its value.
-GETTERS: list[Callable[[], Any]] = [
+_SET_BY_USERS: list[Callable[[], Any]] = [
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     torch.get_default_dtype,
@@ -56,10 +55,17 @@ GETTERS: list[Callable[[], Any]] = [
     *(getattr(torch._C, f"_get_{flag}") for flag in _FLAGS.split() if hasattr(torch._C, f"_get_{flag}")),
     *_TF32,  # for our padding of matrices and our layout of images
 ]
+#: A function for each setting, which returns its value.
+GETTERS = [*_SET_BY_USERS, torch._C._get_sdp_priority_order]
 
 
 def settings() -> list[Any]:
     return [getter() for getter in GETTERS]
+
+
+def users_settings() -> list[Any]:
+    """Without the order of attention's backends, which torch itself changes at its first attention on some GPUs."""
+    return [getter() for getter in _SET_BY_USERS]
 
 
 def precision() -> list[Any]:

@@ -30,7 +30,7 @@ from .checks import Check, is_constant
 from .floats import OpenFloat
 from .memory import addresses_storage
 from .reads import UNKNOWN, Reads
-from .settings import GETTERS, MATMUL_PRECISION, precision, settings
+from .settings import GETTERS, MATMUL_PRECISION, precision, users_settings
 
 
 class Refusal(BaseException):
@@ -139,7 +139,7 @@ class Supervision(TorchFunctionMode):
             own = dict(vars(stand_in))
             vars(stand_in).update({"_is_param": type(original) is Parameter, **vars(original), **own})
             lent.append((vars(stand_in), own, dict(vars(stand_in))))
-        before = settings()
+        before = users_settings()
         try:
             with self, self.watcher.watching():
                 yield
@@ -153,7 +153,7 @@ class Supervision(TorchFunctionMode):
             raise Refusal(_STORES)
         if sets:
             raise Refusal(f"sets the attribute {sets[0]} of an argument; do that outside")
-        if settings() != before:
+        if users_settings() != before:
             raise Refusal("leaves a setting of torch changed; change it outside, or in a with block")
 
     @property
