@@ -109,3 +109,10 @@ def test_random_numbers_and_written_inputs_are_those_before_the_run():
     torch.manual_seed(1)
     with pytest.raises(RuntimeError, match="output 0 is wrong"):
         fd.validate([x.clone(), weight], [with_one_changed(exact, 8)])
+
+
+def test_terms_that_cancel_exactly_in_one_order_need_not_in_another():
+    x = torch.tensor([[3e7, -3e7, 0.3, -0.3]], device=DEVICE)
+    fd = define(lambda ops, x: ops.sum(x, [1]), [x])
+    assert accepts(fd, [x], [x.new_tensor([-0.3])])
+    assert not accepts(fd, [x], [x.new_tensor([1000])])

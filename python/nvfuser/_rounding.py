@@ -25,6 +25,7 @@ _HARDWARE_ERROR = 2.0**-11
 _PRODUCTS = ("matmul", "linear")
 _ROUNDING = {row[0] for row in _C.ops.table()} | {"sum", "sum_over_count", "prod", "cumsum", "cumprod", *_PRODUCTS}
 _ROUNDING -= {"abs", "ceil", "floor", "imag", "maximum", "minimum", "real", "relu", "round", "sign", "trunc", "where"}
+_SUMS = ("sum", "cumsum", *_PRODUCTS)
 _INDEXING = ("gather", "index_select", "take_along_axis", "scatter")
 
 _Apply = Callable[[list[Tensor]], list[Tensor]]
@@ -59,7 +60,7 @@ def _unrounded(expr: _C.Expr, operands: list[Tensor], apply: _Apply) -> tuple[Te
         return result
 
     result = compute(wide)
-    if name in ("sum", "cumsum", *_PRODUCTS):  # terms that cancel leave their errors
+    if name in _SUMS:  # terms that cancel leave their errors
         return result, result.abs() + compute([each.abs().square().to(each.dtype) for each in wide]).abs().sqrt()
     terms = wide[0].numel() / max(result.numel(), 1) if name == "prod" else 1
     return result, result.abs() * math.sqrt(wide[0].shape[expr.attributes()[0]] if name == "cumprod" else terms)
@@ -113,6 +114,9 @@ class RandomRounding:
             is_exact = _looks_exact(
                 result, [_widened(each) for each in operands if each.shape == result.shape and _is_inexact(each)]
             )
+        if name in _SUMS:  # terms that cancel exactly in the reference's order may not in another
+            magnitude, _ = _unrounded(expr, [each.abs().to(each.dtype) for each in operands], apply)
+            is_exact &= _looks_exact(magnitude, [])
         return convert(torch.where(is_exact, precise, moved), dtype)
 
     def _relative_error(self, name: str, dtype: torch.dtype) -> float:
