@@ -42,7 +42,7 @@ def test_matmul(evaluate, left, right):
 
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
-def test_linear_between_kernels_ignores_autocast_and_autograd(evaluate, dtype):
+def test_linear_between_kernels_ignores_autocast(evaluate, dtype):
     def body(ops, x, weight, bias):
         hidden = ops.linear(ops.relu(x), ops.permute(weight, [1, 0]), bias)
         return ops.abs(hidden), ops.linear(x, ops.select(weight, 0, 1))
@@ -51,7 +51,8 @@ def test_linear_between_kernels_ignores_autocast_and_autograd(evaluate, dtype):
     with torch.autocast(DEVICE, torch.float16):
         outputs = evaluate(body, [x, weight, bias])
     assert_close(outputs, [functional.linear(x.relu(), weight.t(), bias).abs(), x @ weight[:, 0]], **ROUGHLY)
-    assert not any(output.requires_grad for output in outputs)
+    with pytest.raises(RuntimeError, match="gradient"):
+        outputs[1].sum().backward()
 
 
 @both_ways

@@ -57,8 +57,9 @@ def _check_call(fd, call, inputs, outputs):
     results = fd.execute(arguments, device=DEVICE)
 
     returned = [x for x, target in outputs if target is None]
+    written = {id(target): x for x, target in outputs if target is not None}
     for x, result in zip(returned, results, strict=True):
-        _compare(f"{x} on call {call}", result, x.calls[call], x.dtype)
+        _compare(f"{x} on call {call}", result, written.get(id(x), x).calls[call], x.dtype)
     # Whole storages, so that a write into a gap or into another input shows.
     expected = {key: bounds.exact(view.storage.to(torch.float64, copy=True)) for key, view in views.items()}
     for x, target in outputs:

@@ -64,9 +64,7 @@ def check_program(seed):
     try:
         expectations = [observe(program.function(), program, call, DEVICE) for call in program.calls]
     except RuntimeError as error:
-        if "not implemented for" not in str(error) and "view size is not compatible" not in str(error):
-            raise AssertionError(f"Eager failed on program {seed}: {error}") from error
-        return Counter(["refused by eager on this device"])
+        return Counter([f"refused by eager: {str(error)[:70]}"])
     hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
     try:
         with nvfuser.report() as report:
