@@ -1,7 +1,11 @@
 """One suite for both places that kernels run: the GPU where there is one, and otherwise the emulator."""
 
+import os
+
 import pytest
 import torch
+
+os.environ["NVFUSER_VERIFY"] = "1"  # each IR is checked after every pass
 
 pytest.register_assert_rewrite("support")
 

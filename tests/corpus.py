@@ -11,7 +11,9 @@ import sys
 from pathlib import Path
 from random import Random
 
-os.environ.update(NVFUSER_ENABLE="emulate", CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
+os.environ.update(
+    NVFUSER_ENABLE="emulate", NVFUSER_VERIFY="1", CUDA_VISIBLE_DEVICES="", TORCHINDUCTOR_AUTOGRAD_CACHE="0"
+)
 sys.path.append(str(Path(__file__).parent.parent))
 
 import test_schedulers as schedulers

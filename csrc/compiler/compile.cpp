@@ -1,39 +1,80 @@
 #include "compiler/compile.h"
 
+#include <algorithm>
+
+#include "compiler/assemble.h"
 #include "compiler/pipeline.h"
+#include "explain/dump.h"
+#include "explain/explain.h"
 #include "support/require.h"
 
 namespace nvfuser {
 namespace {
 
-/// Returns whether any kernel spilled, and could have more registers.
-bool learn_from_spills(const Program& program, int64_t most_registers, Lessons& lessons) {
-  bool has_learnt = false;
-  for (size_t i = 0; i < std::min(program.kernels.size(), lessons.for_each_kernel.size()); ++i) {
-    const Binary& binary = program.kernels[i].compiled->binary;
-    if (binary.spill_bytes == 0 || binary.registers >= most_registers) continue;
-    // The number of blocks that keep column totals is part of the graph, and must match how many the GPU holds at once.
-    if (program.kernels[i].kind.value_or(KernelKind()).family == Family::InnerOuterReduction &&
-        !lessons.for_all.totals_are_crowded) {
-      lessons.for_all.totals_are_crowded = true;
-      lessons.for_each_kernel.clear();
-      return true;
-    }
-    lessons.for_each_kernel[i].registers =
-        std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), most_registers);
-    has_learnt = true;
-  }
-  return has_learnt;
+void check_grid(const Program::Kernel& kernel) {
+  const auto [x, y, z] = kernel.printed.launch.grid;
+  NVF_REQUIRE(
+      x <= INT32_MAX && std::max(y, z) <= kMostGridY,
+      "the tensors are too large: a kernel would need a grid of {} x {} x {} blocks, but the most is {} x {} x {}", x,
+      y, z, INT32_MAX, kMostGridY, kMostGridY);
 }
 
-void check_grids(const Program& program) {
-  for (const Program::Kernel& kernel : program.kernels) {
-    const auto [x, y, z] = kernel.printed.launch.grid;
-    NVF_REQUIRE(
-        x <= INT32_MAX && std::max(y, z) <= kMostGridY,
-        "the tensors are too large: a kernel would need a grid of {} x {} x {} blocks, but the most is {} x {} x {}", x,
-        y, z, INT32_MAX, kMostGridY, kMostGridY);
+/// Compiles and loads the kernels that are still text.
+void load_kernels(Draft& made, Device& device, Host& host, DebugInfo debug) {
+  std::vector<Program::Kernel*> kernels;
+  std::vector<const kir::PrintedKernel*> printed;
+  for (Draft::Step& step : made.steps) {
+    if (!step.kernel || step.kernel->compiled) continue;
+    check_grid(*step.kernel);
+    printed.push_back(&kernels.emplace_back(&*step.kernel)->printed);
   }
+  for (size_t i = 0; auto& compiled : device.kernels_for(printed, host, debug)) {
+    kernels[i]->compiled = std::move(compiled);
+    std::string().swap(kernels[i++]->printed.text);  // every signature would hold a copy
+  }
+}
+
+/// The registers that a planned kernel needs, if it has spilled and could have more. Otherwise 0.
+int64_t registers_wanted(const Draft::Step& step, int64_t most_registers) {
+  if (!step.kernel || !step.constraints) return 0;
+  const Binary& binary = step.kernel->compiled->binary;
+  if (binary.spill_bytes == 0 || binary.registers >= most_registers) return 0;
+  return std::min(round_up(binary.registers + binary.spill_bytes / 4 + 1, 8), most_registers);
+}
+
+/// The number of blocks that keep partial sums is part of the graph, and must match how many the GPU holds at once.
+/// So giving them more registers takes a new graph.
+bool needs_new_graph(const Draft& made, const Options& options) {
+  return !options.constraints.has_register_pressure && std::ranges::any_of(made.steps, [&](const Draft::Step& step) {
+    const bool has_partial_sums =
+        step.kernel && step.kernel->kind && step.kernel->kind->family == Family::InnerOuterReduction;
+    return has_partial_sums && registers_wanted(step, options.compile_params.maxrregcount) > 0;
+  });
+}
+
+/// Plans each kernel that has spilled again, with more registers. Returns whether there was any.
+bool replan_spills(Draft& made, const Options& options, const Target& target) {
+  bool has_replanned = false;
+  for (size_t i = 0; i < made.steps.size(); ++i) {
+    Constraints constraints = made.steps[i].constraints.value_or(Constraints());
+    constraints.least_registers = registers_wanted(made.steps[i], options.compile_params.maxrregcount);
+    if (constraints.least_registers == 0) continue;
+    made.steps[i] = write_kernel(made.fusion, made.fusion.parts.segments[i], options, target, constraints);
+    has_replanned = true;
+  }
+  return has_replanned;
+}
+
+Program assemble(Draft made, bool is_by_hand) {
+  auto& [graph, parts, argument_count, choices] = made.fusion;
+  Assembler assembler(graph, parts.is_stored, argument_count);
+  for (size_t i = 0; Draft::Step& step : made.steps) {
+    const Segment& segment = parts.segments[i++];
+    step.kernel ? assembler.add_kernel(segment, std::move(*step.kernel)) : assembler.add_library_call(segment);
+  }
+  Program program = std::move(assembler).finish();
+  program.origins = std::make_shared<Origins>(Origins{std::move(graph), std::move(parts.segments), is_by_hand});
+  return program;
 }
 
 void check_shared_memory(const Fusion& fusion, const Program& program) {
@@ -52,28 +93,32 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
   constexpr int kMostAttempts = 4;
   const Target target = options.target.value_or(device.target_of(stream));
   const double start = Period::now();
-  Lessons lessons{options.hints};
+  Options current = options;
+  Draft made = draft(fusion, arguments, current, target);
   for (int attempt = 1;; ++attempt) {
-    Dump dump(options.dump);
-    dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
-    Program program = lower_fusion(fusion, arguments, options, target, lessons, dump);
-    check_grids(program);
-    program.load_kernels(device, host, options.debug_info());
+    load_kernels(made, device, host, options.debug_info());
     // Unoptimised code spills whatever the plan.
-    const bool may_replan = attempt < kMostAttempts && !options.kernel_debug;
-    if (may_replan && learn_from_spills(program, options.compile_params.maxrregcount, lessons)) continue;
-    check_shared_memory(fusion, program);
-    program.bytes_per_second = target.bytes_per_second;
-    program.compiling = {start, Period::now()};
-    dump.finish(program, arguments, target);
-    return program;
+    if (attempt == kMostAttempts || options.kernel_debug) break;
+    if (needs_new_graph(made, current)) {
+      current.constraints.has_register_pressure = true;
+      made = draft(fusion, arguments, current, target);
+    } else if (!replan_spills(made, current, target)) {
+      break;
+    }
   }
-}
 
-Program draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target) {
-  Lessons lessons{options.hints};
   Dump dump(options.dump);
-  return lower_fusion(fusion, arguments, options, target, lessons, dump);
+  dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
+  if (options.auto_schedule) dump.add({"fusion_ir"}, [&] { return made.fusion.graph.to_string(); });
+  for (const Draft::Step& step : made.steps) {
+    if (!step.loop_ir.empty()) dump.add({"kernel_ir"}, [&] { return step.loop_ir; });
+  }
+  Program program = assemble(std::move(made), !options.auto_schedule);
+  check_shared_memory(fusion, program);
+  program.bytes_per_second = target.bytes_per_second;
+  program.compiling = {start, Period::now()};
+  dump.finish(program, arguments, target);
+  return program;
 }
 
 }  // namespace nvfuser

@@ -9,7 +9,4 @@ namespace nvfuser {
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Stream stream, Host& host);
 
-/// The first attempt of `compile`, with its kernels as text alone: it cannot run, and knows of no spills.
-Program draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target);
-
 }  // namespace nvfuser

@@ -6,12 +6,13 @@
 
 #include "driver/compiling.h"
 #include "ir/parameters.h"
-#include "plan/plan.h"
+#include "plan/constraints.h"
+#include "target/target.h"
 
 namespace nvfuser {
 
 struct Options {
-  /// Otherwise the fusion's own loop domains are lowered, as one kernel.
+  /// Otherwise the fusion's own loop domains are lowered.
   bool auto_schedule = true;
   bool hardware_math = true;
   bool fma = true;
@@ -19,7 +20,8 @@ struct Options {
   bool kernel_debug = false;
   /// Plans for this in place of the device.
   std::optional<Target> target;
-  PlanHints hints;
+  /// What they fix holds for the first kernel alone.
+  Constraints constraints;
   CompileParams compile_params;
   /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
   std::set<std::string> dump;

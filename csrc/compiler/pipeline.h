@@ -1,32 +1,57 @@
 #pragma once
 
-// The compiler's stages in order, from a fusion to the text of its kernels.
+// The compiler's stages, from a fusion to the text of its kernels. Other callers than `compile` stop early.
 
 #include "compiler/options.h"
-#include "explain/dump.h"
+#include "plan/plan.h"
+#include "runtime/program.h"
 
 namespace nvfuser {
 
-/// The hints that one attempt passes on to the next.
-struct Lessons {
-  PlanHints for_all;
-  std::vector<PlanHints> for_each_kernel;
-};
-
-/// The program cannot run yet: its kernels are text alone.
-Program lower_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
-                     const Target& target, Lessons& lessons, Dump& dump);
-
-/// The stages that the built-in schedulers look at.
-struct Outline {
+/// A fusion that is bound, rewritten and partitioned.
+struct Partitioned {
   Graph graph;
   Partition parts;
+  size_t argument_count = 0;
+  GraphChoices choices;
 };
-Outline outline(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
-                const Target& target);
+
+Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
+                             const Target& target, const GraphChoices& choices);
+
+/// Whether the first segment is a kernel, and any others only add up its partial sums.
+bool has_one_main_kernel(const Partitioned& fusion);
+
+Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints = {});
+Plan plan_kernel(const Graph& graph, Workload work, const Target& target, const Constraints& constraints);
+
+/// The loop passes that come before barriers are placed, which decide the width of each access.
+kir::Kernel optimize_loops(kir::Kernel kernel);
+
+/// A program whose kernels are text, and may yet be planned again.
+struct Draft {
+  struct Step {
+    /// It is absent for a library call.
+    std::optional<Program::Kernel> kernel;
+    /// What the kernel was planned under. It is absent unless the planner made it of a segment of its own.
+    std::optional<Constraints> constraints;
+    /// Its loop IR as CUDA, if a dump asks for that.
+    std::string loop_ir;
+  };
+
+  /// It has a segment for each step.
+  Partitioned fusion;
+  std::vector<Step> steps;
+};
+
+Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target);
+
+/// Plans, lowers and prints the kernel of one segment.
+Draft::Step write_kernel(const Partitioned& fusion, const Segment& segment, const Options& options,
+                         const Target& target, const Constraints& constraints);
 
 /// For each kernel or library call, the names of the TensorViews that it stores. Column sums stay whole, since a cut
-/// between partial totals is at no value of the fusion.
+/// between partial sums is at no value of the fusion.
 std::vector<std::vector<int64_t>> stored_by_step(const Fusion& fusion, std::span<const Argument> arguments,
                                                  const Options& options);
 

@@ -77,7 +77,8 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
   return transfers;
 }
 
-int64_t bytes_read_again(const Workload& work, const Plan& plan) {
+int64_t bytes_read_again(const Plan& plan) {
+  const Workload& work = plan.work;
   if (plan.is_persistent) return 0;
   std::set<ValueId> seen;
   for (const auto& [written, load] : work.read_back) seen.insert(load);
@@ -85,9 +86,9 @@ int64_t bytes_read_again(const Workload& work, const Plan& plan) {
   for (const std::vector<ValueId>& pass : work.passes()) {
     for (const ValueId id : work.element_loads(pass)) {
       if (seen.insert(id).second || !(work.variations[id].by_row || work.rows == 1)) continue;
-      const bool is_staged = plan.staging && std::ranges::count(plan.staging->loads, id) != 0;
-      const int64_t parked = is_staged ? plan.staging->persistent_tiles * plan.blocks_per_row * plan.columns.tile() : 0;
-      bytes_in_row += std::max<int64_t>(work.columns - parked, 0) * dataTypeSize(work.flow[id].dtype);
+      const bool is_staged = std::ranges::count(plan.staged_loads, id) != 0;
+      const int64_t held = is_staged ? plan.persistent_tiles * plan.blocks_per_row * plan.columns.tile() : 0;
+      bytes_in_row += std::max<int64_t>(work.columns - held, 0) * dataTypeSize(work.flow[id].dtype);
     }
   }
   return bytes_in_row * work.rows;

@@ -22,6 +22,6 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
                                    std::span<const int64_t> in_reach);
 
 /// What the later passes over streamed rows read once more.
-int64_t bytes_read_again(const Workload& work, const Plan& plan);
+int64_t bytes_read_again(const Plan& plan);
 
 }  // namespace nvfuser

@@ -2,14 +2,10 @@
 
 #include "graph/views.h"
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
-
-// One block scans a row, so a few long rows are cut into stretches that are scanned apart.
-constexpr int64_t kLongRow = 1 << 16;
-constexpr int64_t kFewRows = 128;
-constexpr int64_t kStretch = 1 << 12;
 
 NodeId add_scan_in_one_go(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
   return graph.add({.kind = NodeKind::Scan,
@@ -39,12 +35,12 @@ NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId
   const DataType dtype = graph[x].dtype;
   const NodeId identity =
       graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
-  const int64_t excess = floor_mod(-graph[x].shape[axis], kStretch);
+  const int64_t excess = floor_mod(-graph[x].shape[axis], fitted::kScanStretch);
   const NodeId padded = add_pad_along(graph, x, identity, axis, 0, excess);
   const Shape whole = graph[padded].shape;
   Shape cut = whole;
-  cut[axis] /= kStretch;
-  cut.insert(cut.begin() + axis + 1, kStretch);
+  cut[axis] /= fitted::kScanStretch;
+  cut.insert(cut.begin() + axis + 1, fitted::kScanStretch);
   const NodeId stretches = add_reshape(graph, padded, cut);
 
   const NodeId totals = add_reduce(graph, combiner, stretches, {axis + 1});
@@ -74,7 +70,7 @@ NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const S
 NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
   const int64_t length = graph[x].shape[axis];
   if (length <= 1 || graph[x].elements() == 0) return add_total_of_one(graph, combiner, x);
-  if (length >= kLongRow && graph[x].elements() / length < kFewRows)
+  if (length >= fitted::kLongScan && graph[x].elements() / length < fitted::kFewScannedRows)
     return add_scan_in_stretches(graph, combiner, x, axis);
   return add_scan_in_one_go(graph, combiner, x, axis);
 }

@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <array>
 
+#include "target/thresholds.h"
+
 namespace nvfuser {
 namespace {
 
 /// Of a function's code: a few instructions, some tens, or hundreds.
 enum class Length : uint8_t { Short, Medium, Long };
-
-/// How many long ones, and how many that are not short, one kernel may inline.
-constexpr int64_t kMostLongFunctions = 12;
-constexpr int64_t kMostFunctions = 64;
 
 Length length_of(const Graph& graph, const Node& node) {
   if (node.kind != NodeKind::Elementwise || node.op->name.starts_with(kOutlined)) return Length::Short;
@@ -29,7 +27,7 @@ bool may_need_outlining(const Graph& graph) {
   int64_t count = 0;
   return std::ranges::any_of(graph.nodes, [&](const Node& node) {
     const Length length = length_of(graph, node);
-    return length == Length::Long || (length == Length::Medium && ++count > kMostFunctions);
+    return length == Length::Long || (length == Length::Medium && ++count > fitted::kMostFunctions);
   });
 }
 
@@ -39,9 +37,9 @@ void outline_functions(Graph& graph, std::span<const Anchor> anchors, const std:
     const Length length = value.kind == FlowKind::Apply ? length_of(graph, graph[value.node]) : Length::Short;
     if (length != Length::Short) functions.emplace_back(value.node, length);
   }
-  const bool takes_all = std::ssize(functions) > kMostFunctions;
+  const bool takes_all = std::ssize(functions) > fitted::kMostFunctions;
   if (!takes_all &&
-      std::ranges::count(functions, Length::Long, &std::pair<NodeId, Length>::second) <= kMostLongFunctions)
+      std::ranges::count(functions, Length::Long, &std::pair<NodeId, Length>::second) <= fitted::kMostLongFunctions)
     return;
   for (const auto& [id, length] : functions) {
     const ElementwiseOp*& op = graph.nodes[id].op;

@@ -2,12 +2,10 @@
 #include <ranges>
 
 #include "graph/rewrites.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
-
-/// Of coordinates in an offset. Reshapes that do not cancel double them, so the search has to stop somewhere.
-constexpr int64_t kMostMentions = 128;
 
 struct Viewed {
   NodeId base;
@@ -31,7 +29,7 @@ std::optional<Viewed> as_window(const Graph& graph, NodeId id) {
     offset = offset.substitute(at_coordinates(map->coordinates));
     int64_t mentions = 0;
     offset.for_each_symbol([&](const Atom&) { ++mentions; });
-    if (mentions > kMostMentions) return std::nullopt;
+    if (mentions > fitted::kMostMentions) return std::nullopt;
   }
   std::optional<Shape> strides = strides_of(offset, shape);
   if (!strides) return std::nullopt;

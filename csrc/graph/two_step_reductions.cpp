@@ -8,18 +8,11 @@
 
 #include "graph/rewrites.h"
 #include "graph/views.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
 
-/// Runs of reduced elements that one step reads well enough: in vectors, and singly.
-constexpr int64_t kLongRun = 32;
-constexpr int64_t kLongOddRun = 256;
-/// A block holds this many rows in registers, so the first step's blocks need not wait for each other.
-constexpr int64_t kResidentRows = 256;
-/// Below these, the second step costs more than the first saves.
-constexpr int64_t kLeastOuter = 64;
-constexpr int64_t kLeastForEachSm = 7 << 10;
 /// Rows of 16-bit elements are aligned in half a vector, and in a cache line, at these multiples.
 constexpr int64_t kHalfVector = 4;
 constexpr int64_t kLine = 64;
@@ -113,17 +106,18 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
     if (!is_large(graph[id])) continue;
     const Node& operand = graph[graph[id].operands[0]];
     const Runs runs = runs_of(graph[id], operand);
-    if (runs.outer_extent < kLeastOuter) continue;
+    if (runs.outer_extent < fitted::kLeastFirstStepRows) continue;
     const int64_t innermost = operand.shape[runs.outer[0]];
     const bool is_odd = runs.first_extent % kHalfVector != 0;
     if (runs.starts_reduced) {
-      const bool is_slow = runs.first_extent < kLongRun ||
-                           (is_odd && runs.first_extent < kLongOddRun && operand.elements() >= 4 * least_elements);
+      const bool is_slow =
+          runs.first_extent < fitted::kLongReducedRun ||
+          (is_odd && runs.first_extent < fitted::kLongOddReducedRun && operand.elements() >= 4 * least_elements);
       if (is_slow)
-        chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, kResidentRows)))};
+        chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)))};
     } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].axes})) {
-      const int64_t most =
-          std::min(floor_pow2(runs.outer_extent / kLeastOuter), kLine / std::gcd(runs.first_extent, kLine));
+      const int64_t most = std::min(floor_pow2(runs.outer_extent / fitted::kLeastFirstStepRows),
+                                    kLine / std::gcd(runs.first_extent, kLine));
       const int64_t fold = std::gcd(innermost, most);
       if (fold * runs.first_extent % kHalfVector == 0) chosen[id] = {runs.outer, fold};
     }
@@ -259,7 +253,7 @@ class Splitter {
 }  // namespace
 
 Graph reduce_in_two_steps(Graph old, int64_t sm_count) {
-  const std::map<NodeId, Steps> chosen = choose_steps(old, kLeastForEachSm * sm_count);
+  const std::map<NodeId, Steps> chosen = choose_steps(old, fitted::kLeastTwoStepElements * sm_count);
   if (chosen.empty()) return old;
   std::optional<Splitter> splitter;
   return remove_dead_nodes(transform_nodes(std::move(old), [&](Graph& graph, NodeId id, Node& node) {

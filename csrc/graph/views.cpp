@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
 
-/// A longer cat becomes a tree of them, so that no one kernel has to read every piece.
-constexpr size_t kMostPieces = 16;
 constexpr int64_t kMostBytes = int64_t{1} << 60;
 
 }  // namespace
@@ -170,10 +169,11 @@ NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis) {
     if (graph[piece].shape[axis] > 0) cat.operands.push_back(piece);
   }
   if (cat.operands.size() <= 1) return graph.add_copy(cat.operands.empty() ? pieces[0] : cat.operands[0]);
-  if (cat.operands.size() > kMostPieces) {
+  if (cat.operands.size() > fitted::kMostCatPieces) {
     std::vector<NodeId> groups;
-    for (std::span rest(cat.operands); !rest.empty(); rest = rest.subspan(std::min(rest.size(), kMostPieces))) {
-      groups.push_back(add_cat(graph, rest.first(std::min(rest.size(), kMostPieces)), axis));
+    for (std::span rest(cat.operands); !rest.empty();
+         rest = rest.subspan(std::min<size_t>(rest.size(), fitted::kMostCatPieces))) {
+      groups.push_back(add_cat(graph, rest.first(std::min<size_t>(rest.size(), fitted::kMostCatPieces)), axis));
     }
     return add_cat(graph, groups, axis);
   }

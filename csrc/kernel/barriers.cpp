@@ -75,7 +75,7 @@ class BarrierPlacer {
 
 Kernel place_barriers(Kernel kernel) {
   kernel.body = BarrierPlacer(kernel.buffers).rewrite(std::move(kernel.body));
-  // A mailbox can be sent to only once its block has started and opened it.
+  // A block's shared memory can be written only once that block has started and initialised its mbarriers.
   const auto first_exchange = std::ranges::find_if(kernel.body, [&](const Statement& statement) {
     bool reaches_peers = false;
     for_each_access(statement,
@@ -83,13 +83,11 @@ Kernel place_barriers(Kernel kernel) {
     return reaches_peers;
   });
   if (first_exchange != kernel.body.end()) {
-    kernel.body.insert(first_exchange, {Evaluate{call("cluster_wait()", DataType::Null, {})}});
-    kernel.body.insert(kernel.body.begin(), {Evaluate{call("cluster_announce_start()", DataType::Null, {})}});
+    kernel.body.insert(first_exchange, {ClusterWait{}});
+    kernel.body.insert(kernel.body.begin(), {ClusterArrive{}});
   }
   for (BufferId id = 0; id < std::ssize(kernel.buffers); ++id) {
-    if (kernel.buffers[id].space != Space::Cluster) continue;
-    const Value mailbox{.kind = Value::Kind::Buffer, .buffer = id, .has_effect = true};
-    kernel.body.insert(kernel.body.begin(), {Evaluate{call("open_mailbox({0})", DataType::Null, {mailbox})}});
+    if (kernel.buffers[id].space == Space::Cluster) kernel.body.insert(kernel.body.begin(), {MbarrierInit{id}});
   }
   return kernel;
 }

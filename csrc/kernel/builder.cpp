@@ -101,9 +101,7 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.body = std::move(open_.front());
   // A whole grid that is launched early lands wherever there is room first, which loads the SMs unevenly.
   const bool admits_next = launch.launches - (launch.ends_in_one_part ? 1 : 0) == 1;
-  const char* wait = admits_next ? "wait_for_previous_kernel()" : "wait_for_previous_kernel(false)";
-  if (launch.uses_dependent_launch)
-    kernel_.body.insert(kernel_.body.begin(), {Evaluate{call(wait, DataType::Null, {})}});
+  if (launch.uses_dependent_launch) kernel_.body.insert(kernel_.body.begin(), {WaitForPreviousKernel{admits_next}});
   return std::move(kernel_);
 }
 

@@ -255,6 +255,20 @@ class Printer {
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
   void print(Barrier /*barrier*/) { line("block_sync();"); }
+  void print(ClusterArrive /*arrive*/) { line("cluster_announce_start();"); }
+  void print(ClusterWait /*wait*/) { line("cluster_wait();"); }
+  void print(MbarrierInit init) { line(fmt::format("open_mailbox({});", name(init.buffer))); }
+  void print(CommitGroup commit) { line(name(commit.queue) + "->close_group();"); }
+  void print(WaitGroup wait) { line(fmt::format("{}->wait_for_all_but<{}>();", name(wait.queue), wait.pending)); }
+  void print(WaitForPreviousKernel wait) {
+    line(fmt::format("wait_for_previous_kernel({});", wait.admits_next ? "" : "false"));
+  }
+  void print(Return /*end*/) { line("return;"); }
+
+  void print(const AsyncCopy& copy) {
+    const std::string to = value(copy.to);  // parameters are numbered in the order that they are met
+    line(fmt::format("{}->request<{}>({}, {});", name(copy.queue), copy.bytes, to, value(copy.from)));
+  }
 
   void print(const Loop& loop) {
     check_fits(loop.end.value + loop.step.value);

@@ -52,7 +52,19 @@ void for_each_access(const Statement& statement, const std::function<void(Buffer
                    visit(copy.local, !copy.is_store);
                  },
                  [&](const Evaluate& evaluate) { in_value(evaluate.call); },
-                 [&](const Barrier&) {},
+                 [&](const MbarrierInit& init) { visit(init.buffer, true); },
+                 [&](const AsyncCopy& copy) {
+                   visit(copy.queue, true);
+                   visit(copy.to.buffer, true);
+                   visit(copy.from.buffer, false);
+                 },
+                 [&](const CommitGroup& commit) { visit(commit.queue, true); },
+                 [&](const WaitGroup& wait) { visit(wait.queue, true); },
+                 [](Barrier) {},
+                 [](ClusterArrive) {},
+                 [](ClusterWait) {},
+                 [](WaitForPreviousKernel) {},
+                 [](Return) {},
                  [&](const Loop& loop) { in_block(loop.body); },
                  [&](const If& branch) {
                    in_block(branch.body);

@@ -20,7 +20,7 @@ struct Buffer {
   DataType dtype;
   Space space;
   int64_t elements = 0;
-  /// Of a tensor, and of shared memory that a schedule holds one in.
+  /// It is set for a tensor, and for shared memory that a schedule holds one in.
   NodeId node = -1;
   int64_t alignment = Node::kVectorBytes;
   bool is_output = false;
@@ -104,7 +104,8 @@ struct VectorCopy {
   Index local_index;
   int64_t width;
   bool is_store;
-  /// Of a load. Both of the others may read, and drop, bytes that share an aligned vector with the tensor's own.
+  /// Only a load has another kind than Aligned. It may then read, and drop, bytes that share an aligned vector with the
+  /// tensor's own.
   enum class Kind : uint8_t { Aligned, Ragged, Shifted } kind = Kind::Aligned;
 };
 
@@ -113,8 +114,44 @@ struct Evaluate {
   Value call;
 };
 
-/// Among the threads of a block.
+/// All the threads of a block wait for each other.
 struct Barrier {};
+
+/// The two halves of a cluster's barrier. Nothing is ordered by it: it only tells that every block has started.
+struct ClusterArrive {};
+struct ClusterWait {};
+
+/// Initialises the mbarriers at the start of a buffer in distributed shared memory.
+struct MbarrierInit {
+  BufferId buffer;
+};
+
+/// Starts a copy from a tensor to shared memory (`cp.async`), in the open group of the thread's `queue`.
+struct AsyncCopy {
+  BufferId queue;
+  int64_t bytes;
+  Value to;
+  Value from;
+};
+
+/// Closes the open group of copies.
+struct CommitGroup {
+  BufferId queue;
+};
+
+/// Waits until all but this many of the latest groups have landed.
+struct WaitGroup {
+  BufferId queue;
+  int64_t pending;
+};
+
+/// Under programmatic dependent launch, it must come before any access to a tensor.
+struct WaitForPreviousKernel {
+  /// The next kernel may then be launched too.
+  bool admits_next;
+};
+
+struct Return {};
 
 enum class LoopKind : uint8_t { Serial, Unrolled, Vector };
 
@@ -134,7 +171,9 @@ struct If {
 };
 
 struct Statement {
-  std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, Loop, If> node;
+  std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, ClusterArrive, ClusterWait, MbarrierInit, AsyncCopy,
+               CommitGroup, WaitGroup, WaitForPreviousKernel, Return, Loop, If>
+      node;
 
   template <class T>
   T* as() {

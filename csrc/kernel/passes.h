@@ -18,8 +18,12 @@ Kernel vectorize(Kernel kernel);
 Kernel share_divisions(Kernel kernel);
 
 /// Puts a barrier wherever a buffer in which threads meet is read after a write, or written after a read.
-/// A cluster's buffers are mailboxes, which need only opening. Assumes that every thread makes the same trips through a
+/// A cluster's buffers need only their mbarriers initialised. Assumes that every thread makes the same trips through a
 /// loop that uses such a buffer.
 Kernel place_barriers(Kernel kernel);
+
+/// Throws InternalError unless names and buffers are in scope where they are used, only outputs are written, barriers
+/// stand where whole blocks reach them, and a kernel that is launched early waits before it touches a tensor.
+void verify(const Kernel& kernel);
 
 }  // namespace nvfuser::kir

@@ -29,6 +29,10 @@ struct Contents {
                             },
                             [&](VectorCopy& copy) { offsets.push_back(&copy.tensor_index); },
                             [&](Evaluate& evaluate) { note(evaluate.call); },
+                            [&](AsyncCopy& copy) {
+                              note(copy.to);
+                              note(copy.from);
+                            },
                             [&](Loop& loop) {
                               names.insert(loop.counter);
                               note(loop.body);

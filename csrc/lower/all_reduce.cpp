@@ -1,7 +1,7 @@
 #include "lower/all_reduce.h"
 
+#include "plan/workload.h"
 #include "support/require.h"
-#include "target/target.h"
 
 namespace nvfuser::kir {
 namespace {
@@ -14,10 +14,6 @@ Value combining(const Accumulator& accumulator) {
 
 std::string geometry(const ReductionGroup& group) {
   return fmt::format("Team<{}, {}, {}>", group.stride, group.size, group.block_threads);
-}
-
-int64_t warps_in(const ReductionGroup& group) {
-  return ceil_div(group.stride * group.size, std::max(group.stride, kWarp));
 }
 
 void run(Builder& builder, std::string_view function, const std::string& template_arguments,
@@ -34,110 +30,103 @@ BufferId typed_like(Builder& builder, BufferId id, const Accumulator& accumulato
   return id;
 }
 
-/// A buffer like the accumulator's, in which each of the block's teams has this many places for each total.
-BufferId exchange_buffer(Builder& builder, const ReductionGroup& group, const Accumulator& accumulator, int64_t places,
-                         Space space) {
-  const Buffer own = builder.buffer(accumulator.buffer);
-  const int64_t elements = places * own.elements * group.block_threads / group.size;
-  return typed_like(builder, builder.scratch("partials", own.dtype, elements, space), accumulator);
+/// A buffer through which threads exchange accumulators like this one.
+BufferId exchange_buffer(Builder& builder, const Accumulator& accumulator, int64_t elements, Space space) {
+  return typed_like(builder, builder.scratch("partials", builder.buffer(accumulator.buffer).dtype, elements, space),
+                    accumulator);
 }
 
 /// All publish before any collects, so that they share one barrier.
-void exchange_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
-  const Index turn = group.round % 2;
-  const int64_t turns = turn.range().max + 1;
-  std::vector<Value> meeting_places;
+void exchange_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                       const Index& iteration) {
+  const int64_t elements = group.block_exchange_elements();
+  const Index first = group.is_in_loop ? iteration % 2 * (elements / 2) : Index();
+  std::vector<Value> buffers;
   for (const Accumulator& accumulator : accumulators) {
-    const BufferId place = exchange_buffer(builder, group, accumulator, warps_in(group) * turns, Space::Block);
-    const Index first = turn * (builder.buffer(place).elements / turns);
-    builder.buffer(place).is_alternating = !turn.is_constant();
-    meeting_places.push_back(builder.whole(place, false, first));
+    const BufferId buffer = exchange_buffer(builder, accumulator, elements, Space::Block);
+    builder.buffer(buffer).is_alternating = group.is_in_loop;
+    buffers.push_back(builder.whole(buffer, false, first));
     run(builder, "block_publish", geometry(group),
-        {builder.whole(accumulator.buffer, false), builder.whole(place, true, first)});
+        {builder.whole(accumulator.buffer, false), builder.whole(buffer, true, first)});
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
     run(builder, "block_collect", geometry(group),
-        {builder.whole(accumulator.buffer, true), meeting_places[i++], combining(accumulator)});
+        {builder.whole(accumulator.buffer, true), buffers[i++], combining(accumulator)});
   }
 }
 
-/// A cluster's barrier would first wait for all of a block's stores to reach memory, so totals go by mailbox.
-void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
-  constexpr int64_t kHeaderWords = 4;
+/// A cluster's barrier would first wait for all of a block's stores to reach memory. So each block writes into the
+/// others' shared memory, and they wait on an mbarrier.
+void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                         const Index& iteration) {
   const std::string arguments = fmt::format("{}, {}", geometry(group), group.blocks_per_row);
-  std::vector<BufferId> mailboxes;
+  std::vector<BufferId> buffers;
   for (const Accumulator& accumulator : accumulators) {
-    const Buffer own = builder.buffer(accumulator.buffer);
-    const int64_t words = ceil_div(own.fields * dataTypeSize(own.dtype), 4) * own.elements * group.blocks_per_row *
-                          group.block_threads / group.size;
-    mailboxes.push_back(builder.scratch("mailbox", DataType::Int32,
-                                        kHeaderWords + (group.round.is_constant() ? 1 : 2) * words, Space::Cluster));
+    const Buffer& own = builder.buffer(accumulator.buffer);
+    const int64_t words = group.cluster_exchange_words(own.fields * dataTypeSize(own.dtype));
+    buffers.push_back(builder.scratch("mailbox", DataType::Int32, words, Space::Cluster));
     run(builder, "cluster_publish", arguments,
-        {builder.whole(accumulator.buffer, false), builder.whole(mailboxes.back(), true), index_value(group.round)});
+        {builder.whole(accumulator.buffer, false), builder.whole(buffers.back(), true), index_value(iteration)});
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
     run(builder, "cluster_collect", arguments,
-        {builder.whole(accumulator.buffer, true), builder.whole(mailboxes[i++], false), index_value(group.round),
+        {builder.whole(accumulator.buffer, true), builder.whole(buffers[i++], false), index_value(iteration),
          combining(accumulator)});
   }
 }
 
-void reduce_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+void reduce_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                     const Index& iteration = {}) {
   if (group.size == 1) return;
   if (group.stride < kWarp) {
     for (const Accumulator& accumulator : accumulators) {
       run(builder, "warp_reduce", geometry(group), {builder.whole(accumulator.buffer, true), combining(accumulator)});
     }
   }
-  if (warps_in(group) > 1) exchange_in_block(builder, group, accumulators);
+  if (group.warps() > 1) exchange_in_block(builder, group, accumulators, iteration);
 }
 
-/// The team and the totals that are combined: those given, or where each thread has many totals, a smaller team for
-/// each of them. See device/regroup.cuh.
+/// The group and the accumulators that are combined: those given, or what they regroup into. See device/regroup.cuh.
 class Grouping {
  public:
   Grouping(Builder& builder, const ReductionGroup& given_group, std::span<const Accumulator> given)
-      : group(given_group),
+      : group(given_group.combining()),
         totals(given.begin(), given.end()),
         builder_(builder),
         given_group_(given_group),
-        given_(given),
-        count_(builder.buffer(given[0].buffer).elements) {
-    if (!regroups()) return;
-    group.stride = 1;
-    group.size /= count_;
+        given_(given) {
+    if (!given_group.regroups) return;
     for (Accumulator& single : totals)
       single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
   }
 
   /// Moves what has been accumulated into `totals`.
   void enter() {
-    if (!regroups()) return;
-    const int64_t pitch = given_group_.size / std::min(count_, given_group_.size / warps_in(given_group_)) + 1;
-    std::vector<BufferId> places;
+    if (!given_group_.regroups) return;
+    std::vector<BufferId> buffers;
     for (const Accumulator& accumulator : given_) {
-      places.push_back(exchange_buffer(builder_, given_group_, accumulator, pitch, Space::Block));
+      buffers.push_back(exchange_buffer(builder_, accumulator, given_group_.regrouping_elements(), Space::Block));
       run(builder_, "regroup_publish", geometry(given_group_),
-          {builder_.whole(accumulator.buffer, true), builder_.whole(places.back(), true), combining(accumulator)});
+          {builder_.whole(accumulator.buffer, true), builder_.whole(buffers.back(), true), combining(accumulator)});
     }
     for (size_t i = 0; const Accumulator& single : totals) {
       run(builder_, "regroup_collect", with_count(),
-          {builder_.whole(single.buffer, true), builder_.whole(places[i++], false), combining(single)});
+          {builder_.whole(single.buffer, true), builder_.whole(buffers[i++], false), combining(single)});
     }
   }
 
-  /// Gives `totals` back to every member of the given team.
+  /// Gives `totals` back to every member of the given group.
   void leave() {
-    if (!regroups()) return;
-    std::vector<BufferId> places;
+    if (!given_group_.regroups) return;
+    std::vector<BufferId> buffers;
     for (const Accumulator& single : totals) {
-      places.push_back(exchange_buffer(builder_, group, single, 1, Space::Block));
+      buffers.push_back(exchange_buffer(builder_, single, group.results(), Space::Block));
       run(builder_, "ungroup_publish", with_count(),
-          {builder_.whole(single.buffer, false), builder_.whole(places.back(), true)});
+          {builder_.whole(single.buffer, false), builder_.whole(buffers.back(), true)});
     }
     for (size_t i = 0; const Accumulator& accumulator : given_) {
       run(builder_, "ungroup_collect", geometry(given_group_),
-          {builder_.whole(accumulator.buffer, true), builder_.whole(places[i++], false)});
+          {builder_.whole(accumulator.buffer, true), builder_.whole(buffers[i++], false)});
     }
   }
 
@@ -145,25 +134,17 @@ class Grouping {
   std::vector<Accumulator> totals;
 
  private:
-  bool regroups() const {
-    // Regrouping costs another barrier, which many totals in many warps repay.
-    constexpr int64_t kManyPartials = 32;
-    return count_ > 2 && count_ <= given_group_.size && count_ == floor_pow2(count_) &&
-           (given_group_.scope != Space::Block || count_ * warps_in(given_group_) >= kManyPartials);
-  }
-
-  std::string with_count() const { return fmt::format("{}, {}", geometry(given_group_), count_); }
+  std::string with_count() const { return fmt::format("{}, {}", geometry(given_group_), given_group_.accumulators); }
 
   Builder& builder_;
   const ReductionGroup& given_group_;
   std::span<const Accumulator> given_;
-  int64_t count_;
 };
 
 }  // namespace
 
 Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
-  if (combiner.name == "mean") return declare_record(builder, "Average", 3, dtype, elements);
+  if (combiner.name == "mean") return declare_record(builder, "Average", kAverageFields, dtype, elements);
   Accumulator total{builder.local("total", dtype, elements), combiner.cuda_for(kindOf(dtype)),
                     constant(identity_of(combiner, dtype), dtype)};
   builder.fill(total.buffer, total.identity);
@@ -185,17 +166,18 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
                     call(accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
 }
 
-void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                const Index& iteration) {
   if (accumulators.empty()) return;
   Grouping grouping(builder, group, accumulators);
   grouping.enter();
-  reduce_in_block(builder, grouping.group, grouping.totals);
-  if (group.scope == Space::Cluster) exchange_in_cluster(builder, grouping.group, grouping.totals);
+  reduce_in_block(builder, grouping.group, grouping.totals, iteration);
+  if (group.split == Split::Cluster) exchange_in_cluster(builder, grouping.group, grouping.totals, iteration);
   grouping.leave();
 }
 
 void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
-                            const Condition& is_own_launch, const std::function<void()>& accumulate,
+                            int64_t blocks, const Condition& is_own_launch, const std::function<void()>& accumulate,
                             const std::function<void()>& meanwhile) {
   Grouping grouping(builder, group, accumulators);
   const Value parts = index_value(Number::dynamic(group.blocks_per_row));
@@ -205,11 +187,11 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
     grouping.enter();
     reduce_in_block(builder, grouping.group, grouping.totals);
     for (const Accumulator& total : grouping.totals) {
-      places.push_back(exchange_buffer(builder, grouping.group, total, group.blocks, Space::Grid));
+      places.push_back(exchange_buffer(builder, total, blocks * grouping.group.results(), Space::Grid));
       run(builder, "grid_publish", geometry(grouping.group),
           {builder.whole(total.buffer, false), builder.whole(places.back(), true), parts});
     }
-    builder.add(Evaluate{call("return", DataType::Null, {})});
+    builder.add(Return{});
   });
   meanwhile();
   for (size_t i = 0; const Accumulator& total : grouping.totals) {
@@ -225,7 +207,7 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
 void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
                const Accumulator& carried) {
   const Buffer own = builder.buffer(values);
-  const int64_t elements = own.elements / lanes * warps_in(group) * group.block_threads / group.size;
+  const int64_t elements = own.elements / lanes * group.warps() * group.block_threads / group.size;
   const BufferId place = builder.scratch("partials", own.dtype, elements, Space::Block);
   const std::string arguments =
       fmt::format("{}, {}, {}", geometry(group), builder.buffer(carried.buffer).elements, lanes);

@@ -1,23 +1,9 @@
 #pragma once
 
 #include "kernel/builder.h"
+#include "plan/reduction_group.h"
 
 namespace nvfuser::kir {
-
-/// The threads that share a reduction: `size` of them, `stride` apart, in each of `parts` blocks along the
-/// grid's y. Stride and size are powers of two.
-struct ReductionGroup {
-  int64_t stride;
-  int64_t size;
-  int64_t block_threads;
-  /// Block, Cluster or Grid.
-  Space scope = Space::Block;
-  int64_t blocks_per_row = 1;
-  /// Blocks in the whole grid.
-  int64_t blocks = 1;
-  /// In a loop, which trip this is.
-  Index round;
-};
 
 /// A local buffer of partial results.
 struct Accumulator {
@@ -33,18 +19,20 @@ Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner,
 Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype, int64_t elements);
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);
 
-/// Leaves the team's totals with every member, combined in a fixed order. Every thread must reach it. The team is
-/// within one block or cluster.
-void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators);
+/// Leaves the group's results with every member, combined in a fixed order. Every thread must reach it. The group is
+/// within one block or cluster. In a loop, it must know the iteration.
+void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                const Index& iteration = {});
 
-/// The same for a team that reaches over the grid. The launch in which `is_own_launch` holds runs `accumulate`, leaves
-/// each block's totals in memory and ends. Later launches run `meanwhile`, and then combine those.
+/// The same for a group that is split over a grid of this many blocks. The launch in which `is_own_launch` holds runs
+/// `accumulate`, leaves each block's results in memory and ends. Later launches run `meanwhile`, and then combine
+/// those.
 void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
-                            const Condition& is_own_launch, const std::function<void()>& accumulate,
+                            int64_t blocks, const Condition& is_own_launch, const std::function<void()>& accumulate,
                             const std::function<void()>& meanwhile);
 
 /// Scans a tile in place. `values` holds, for each step, `lanes` neighbouring columns of each row that `carried`
-/// has a total for; those totals start the scan, and take in the tile. The team is within one block.
+/// has an accumulator for; those start the scan, and take in the tile. The group is within one block.
 void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
                const Accumulator& carried);
 

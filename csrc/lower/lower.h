@@ -1,6 +1,6 @@
 #pragma once
 
-// The two ways into the loop IR. Both give scalar code without barriers, for kernel/passes.h to finish.
+// The two ways into the loop IR. Both give scalar code, which kernel/passes.h vectorises and gives its barriers.
 
 #include "kernel/loop_ir.h"
 #include "plan/plan.h"
@@ -8,7 +8,7 @@
 
 namespace nvfuser::kir {
 
-Kernel lower(const Graph& graph, const Workload& work, const Plan& plan);
+Kernel lower(const Graph& graph, const Plan& plan);
 Kernel lower(const Graph& graph, const Schedule& schedule);
 
 }  // namespace nvfuser::kir

@@ -25,21 +25,21 @@ struct Pass {
 
 class PlanLowering {
  public:
-  PlanLowering(const Graph& graph, const Workload& work, const Plan& plan)
+  PlanLowering(const Graph& graph, const Plan& plan)
       : graph_(graph),
-        work_(work),
-        flow_(work.flow),
+        work_(plan.work),
+        flow_(plan.work.flow),
         plan_(plan),
         builder_(graph),
-        tile_(builder_, work, plan),
-        sweeper_(builder_, graph, work, tile_) {}
+        tile_(builder_, plan),
+        sweeper_(builder_, graph, plan.work, tile_) {}
 
   Kernel lower() && {
     const std::vector<std::vector<ValueId>> passes = work_.passes();
     for (ValueId id = 0; id < flow_.size(); ++id) {
       if (flow_[id].kind == FlowKind::Partial) column_totals_.emplace(id, accumulator_for(id, kPerColumn));
     }
-    if (plan_.staging) stager_.emplace(builder_, work_, tile_, *plan_.staging);
+    if (plan_.stages > 0) stager_.emplace(builder_, tile_);
     tile_.for_each_row_tile([&] {
       if (plan_.prefetches) prefetch_next_rows(passes);
       for (size_t phase = 0; phase < passes.size(); ++phase) {
@@ -105,7 +105,7 @@ class PlanLowering {
     Pass pass;
     for (const OnlinePair& pair : work_.pairs) {
       if (work_.variations[pair.maximum].phase == phase + 1)
-        pass.pairs.emplace_back(&pair, record_for(pair.maximum, "ExponentialSum", 2));
+        pass.pairs.emplace_back(&pair, record_for(pair.maximum, "ExponentialSum", OnlinePair::kFields));
     }
     for (ValueId id = 0; id < flow_.size(); ++id) {
       if (flow_[id].kind != FlowKind::Reduce || work_.variations[id].phase != phase + 1 || work_.is_online(id))
@@ -134,7 +134,7 @@ class PlanLowering {
   void scan(ValueId id, const Accumulator& carried) {
     const Fragment scanned{accumulator_for(id, kPerElement).buffer, kPerElement};
     sweeper_.sweep({.kept = {{flow_[id].operands[0], scanned}}}, kPerElement);
-    scan_tile(builder_, tile_.row_group(), scanned.buffer, plan_.columns.vector_width, carried);
+    scan_tile(builder_, row_group(work_, plan_), scanned.buffer, plan_.columns.vector_width, carried);
     sweeper_.fragments[id] = scanned;
   }
 
@@ -202,9 +202,8 @@ class PlanLowering {
   /// `remaining` starts with this pass's targets.
   void lower_pass(int phase, std::span<const std::vector<ValueId>> remaining) {
     Pass pass = begin_pass(phase, remaining.size() == 1);
-    if (plan_.is_persistent && pass.pairs.empty()) {
-      const auto is_held = [&](ValueId id) { return sweeper_.fragments.contains(id); };
-      for (const ValueId id : worth_keeping(graph_, work_, remaining, is_held)) {
+    if (plan_.keeps_values) {
+      for (const ValueId id : plan_.kept[phase]) {
         pass.sinks.kept.emplace_back(id, Fragment{builder_.local("kept", flow_[id].dtype, tile_.elements(kPerElement),
                                                                  tile_.has_partial_vectors()),
                                                   kPerElement});
@@ -213,7 +212,7 @@ class PlanLowering {
     std::vector<Accumulator> totals;
     for (size_t i = 0; i < pass.reductions.size(); ++i) totals.push_back(pass.sinks.accumulated[i].accumulator);
     for (const auto& entry : pass.pairs) totals.push_back(entry.second);
-    for (const auto& entry : pass.moments) totals.push_back(record_for(entry.first->of, "Moments", 3));
+    for (const auto& entry : pass.moments) totals.push_back(record_for(entry.first->of, "Moments", Moments::kFields));
     const std::span<const Accumulator> moments = std::span(totals).last(pass.moments.size());
 
     const auto sweep = [&] {
@@ -227,10 +226,11 @@ class PlanLowering {
           builder_.guard(remaining.size() > 2 ? tile_.is_launch(phase + 1) : Condition(),
                          [&] { start_staging(phase + 1); });
       };
-      reduce_across_launches(builder_, tile_.row_group(), totals, tile_.is_launch(phase), sweep, start_next);
+      reduce_across_launches(builder_, row_group(work_, plan_), totals, tile_.blocks(), tile_.is_launch(phase), sweep,
+                             start_next);
     } else {
       sweep();
-      all_reduce(builder_, tile_.row_group(), totals);
+      all_reduce(builder_, row_group(work_, plan_), totals, work_.row_blocks ? tile_.iteration().number : Index());
     }
     hold_results(pass, moments);
   }
@@ -285,7 +285,7 @@ class PlanLowering {
       sweeper_.fragments[id] = {total.buffer, kPerColumn};
       sinks.written.push_back(&*std::ranges::find(flow_.writes, id, &Write::value));
     }
-    all_reduce(builder_, tile_.column_group(), totals);
+    all_reduce(builder_, column_group(work_, plan_), totals);
     builder_.guard(tile_.leads_column(), [&] { sweeper_.sweep(sinks, kPerColumn); });
   }
 
@@ -302,8 +302,6 @@ class PlanLowering {
 
 }  // namespace
 
-Kernel lower(const Graph& graph, const Workload& work, const Plan& plan) {
-  return PlanLowering(graph, work, plan).lower();
-}
+Kernel lower(const Graph& graph, const Plan& plan) { return PlanLowering(graph, plan).lower(); }
 
 }  // namespace nvfuser::kir

@@ -18,16 +18,16 @@ class ScheduleLowering {
       : graph_(graph), schedule_(schedule), builder_(graph), buffers_(schedule.stages.size()) {}
 
   Kernel lower() && {
-    const Index thread = builder_.let_builtin("thread", "threadIdx.x", threads());
+    const Index thread = builder_.let_builtin("thread", "threadIdx.x", schedule_.threads());
     for (const ParallelType type : {TIDx, TIDy, TIDz}) {
-      builder_.let_index(format_as(type), digit(thread, thread_stride(type), schedule_.extent(type)));
+      builder_.let_index(format_as(type), digit(thread, schedule_.thread_stride(type), schedule_.extent(type)));
     }
     for (const auto& [type, builtin] : {std::pair(BIDx, "blockIdx.x"), {BIDy, "blockIdx.y"}, {BIDz, "blockIdx.z"}}) {
       if (schedule_.extent(type) > 1) builder_.let_builtin(format_as(type), builtin, schedule_.extent(type));
     }
     write_stages(schedule_.stages, 0);
     const LaunchShape launch{.grid = {schedule_.extent(BIDx), schedule_.extent(BIDy), schedule_.extent(BIDz)},
-                             .threads = threads(),
+                             .threads = schedule_.threads(),
                              .uses_dependent_launch = schedule_.uses_dependent_launch,
                              .block_yz = {schedule_.extent(TIDy), schedule_.extent(TIDz)}};
     std::vector<NodeId> nodes;
@@ -50,10 +50,6 @@ class ScheduleLowering {
     Accumulator totals;
   };
 
-  int64_t thread_stride(ParallelType type) const {
-    return (type > TIDx ? schedule_.extent(TIDx) : 1) * (type > TIDy ? schedule_.extent(TIDy) : 1);
-  }
-  int64_t threads() const { return thread_stride(TIDz) * schedule_.extent(TIDz); }
   Buffers& buffers_of(const Stage& stage) { return buffers_[&stage - schedule_.stages.data()]; }
 
   void in_loop(LoopId id, const std::function<void()>& body) {
@@ -162,8 +158,7 @@ class ScheduleLowering {
 
   void finish_totals(const Stage& stage) {
     const Accumulator& totals = buffers_of(stage).totals;
-    for (const ParallelType type : stage.totals->across)
-      all_reduce(builder_, {thread_stride(type), schedule_.extent(type), threads()}, {&totals, 1});
+    for (const ReductionGroup& group : stage.totals->groups) all_reduce(builder_, group, {&totals, 1});
     in_loops(stage.totals->kept_loops, [&] {
       store(stage, schedule_.lanes_of(stage.totals->kept_loops),
             [&] { return builder_.load(totals.buffer, stage.totals->slot); });

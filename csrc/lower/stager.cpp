@@ -9,25 +9,25 @@ Condition from(const Index& index, int64_t least) { return Condition::always_tes
 
 }  // namespace
 
-Stager::Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging)
+Stager::Stager(Builder& builder, Tile& tile)
     : builder_(builder),
-      work_(work),
+      work_(tile.plan().work),
       tile_(tile),
-      staging_(staging),
+      plan_(tile.plan()),
       queue_(builder.local("copies", DataType::Int32, 1)) {
   builder.buffer(queue_).record = "CopyQueue";
-  for (const ValueId id : staging.loads) {
+  for (const ValueId id : plan_.staged_loads) {
     const int64_t elements =
-        (staging.persistent_tiles + staging.stages) * tile.plan().threads() * tile.vector_elements(kPerElement);
-    stages_[id] = builder.scratch("staged", work.flow[id].dtype, elements, Space::Staged);
+        (plan_.persistent_tiles + plan_.stages) * tile.plan().threads() * tile.vector_elements(kPerElement);
+    stages_[id] = builder.scratch("staged", work_.flow[id].dtype, elements, Space::Staged);
   }
 }
 
 Index Stager::stage_of(const Index& position) {
   const std::string name = builder_.fresh_name("stage");
-  const std::string text = fmt::format("stage_of<{}, {}>({{0}})", staging_.persistent_tiles, staging_.stages);
+  const std::string text = fmt::format("stage_of<{}, {}>({{0}})", plan_.persistent_tiles, plan_.stages);
   builder_.add(Let{name, call(text, DataType::Null, {index_value(position)})});
-  return Index::symbol(name, {0, staging_.persistent_tiles + staging_.stages - 1});
+  return Index::symbol(name, {0, plan_.persistent_tiles + plan_.stages - 1});
 }
 
 // Neighbouring threads have neighbouring vectors, which keeps them out of each other's banks.
@@ -38,11 +38,6 @@ Index Stager::place(const Index& stage, const Point& point) const {
          tile_.thread() * tile_.lanes(kPerElement) + point.lane;
 }
 
-void Stager::tell_queue(const std::string& member, std::vector<Value> operands) {
-  operands.insert(operands.begin(), builder_.whole(queue_, true));
-  builder_.add(Evaluate{call("{0}->" + member, DataType::Null, std::move(operands))});
-}
-
 void Stager::request(const Iteration& trip, const Index& ahead) {
   const Index stage = stage_of(trip.position + ahead);
   for (const auto& [id, stages] : stages_) {
@@ -51,10 +46,10 @@ void Stager::request(const Iteration& trip, const Index& ahead) {
       if (vector.is_edge) return;
       vector.column += ahead * trip.stride;
       builder_.guard(tile_.is_inside(kPerElement, vector), [&] {
-        tell_queue(fmt::format("request<{}>({{1}}, {{2}})", tile_.lanes(kPerElement) * dataTypeSize(value.dtype)),
-                   {builder_.whole(to, true, place(stage, vector)),
-                    builder_.whole(builder_.tensor(value.node, false), false,
-                                   value.index.substitute(tile_.symbols_at(vector)))});
+        builder_.add(AsyncCopy{queue_, tile_.lanes(kPerElement) * dataTypeSize(value.dtype),
+                               builder_.whole(to, true, place(stage, vector)),
+                               builder_.whole(builder_.tensor(value.node, false), false,
+                                              value.index.substitute(tile_.symbols_at(vector)))});
       });
     });
   }
@@ -66,23 +61,23 @@ void Stager::request_ahead(const Iteration& trip, const Index& distance) {
 }
 
 void Stager::start(const Iteration& trip) {
-  builder_.loop("ahead", staging_.stages - 1, LoopKind::Serial, [&](const Index& distance) {
+  builder_.loop("ahead", plan_.stages - 1, LoopKind::Serial, [&](const Index& distance) {
     request_ahead(trip, distance);
-    tell_queue("close_group()");
+    builder_.add(CommitGroup{queue_});
   });
 }
 
 void Stager::take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper) {
-  const int64_t ahead = staging_.stages - 1;
-  const bool starts_empty = is_first_pass || !staging_.outlasts_pass;
+  const int64_t ahead = plan_.stages - 1;
+  const bool starts_empty = is_first_pass || plan_.split == Split::Grid;
   // A later pass starts on the tiles that the one before left in the ring, and never lacks the parked ones.
   const Condition is_missing = starts_empty ? Condition()
                                : trip.is_backwards
-                                   ? from(trip.number, 1) & from(trip.position, staging_.persistent_tiles + ahead)
-                                   : from(trip.position, staging_.persistent_tiles + 1);
+                                   ? from(trip.number, 1) & from(trip.position, plan_.persistent_tiles + ahead)
+                                   : from(trip.position, plan_.persistent_tiles + 1);
   builder_.guard(is_missing, [&] { request_ahead(trip, ahead); });
-  tell_queue("close_group()");
-  tell_queue(fmt::format("wait_for_all_but<{}>()", ahead));
+  builder_.add(CommitGroup{queue_});
+  builder_.add(WaitGroup{queue_, ahead});
 
   const Index stage = stage_of(trip.position);
   for (const auto& [id, stages] : stages_) {

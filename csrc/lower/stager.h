@@ -4,11 +4,11 @@
 
 namespace nvfuser::kir {
 
-/// Carries out a plan's Staging. Each thread copies, and later reads, only its own share of a tile, so there are no
-/// barriers.
+/// Carries out a plan's pipeline stages. Each thread copies, and later reads, only its own share of a tile, so there
+/// are no barriers.
 class Stager {
  public:
-  Stager(Builder& builder, const Workload& work, Tile& tile, const Staging& staging);
+  Stager(Builder& builder, Tile& tile);
 
   /// Ahead of a pass that finds nothing in shared memory: asks for its first tiles.
   void start(const Iteration& trip);
@@ -21,12 +21,11 @@ class Stager {
   Index place(const Index& stage, const Point& point) const;
   void request(const Iteration& trip, const Index& ahead);
   void request_ahead(const Iteration& trip, const Index& distance);
-  void tell_queue(const std::string& member, std::vector<Value> operands = {});
 
   Builder& builder_;
   const Workload& work_;
   Tile& tile_;
-  const Staging& staging_;
+  const Plan& plan_;
   BufferId queue_;
   std::map<ValueId, BufferId> stages_;
 };

@@ -66,7 +66,7 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
   const auto [first_row, first_column] = tile_.origin();
   std::vector<BufferId> loaded;
   for (const ValueId id : ids) {
-    const int64_t steps = ceil_div(tile_.reach() * plan.rows.tile(), launch.threads * lanes);
+    const int64_t steps = ceil_div(tile_reach(plan) * plan.rows.tile(), launch.threads * lanes);
     const BufferId buffer = loaded.emplace_back(builder_.local("loaded", flow_[id].dtype, steps * lanes, true));
     tile_.for_each_vector_down_rows(
         lanes, [&, row = first_row, column = first_column](const Index& step, const Index& down, const Index& across) {
@@ -80,11 +80,10 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
           });
         });
   }
-  // An odd number of words from one column to the next spreads both directions over the banks.
-  const auto pitch = [&](ValueId id) { return plan.rows.tile() + ceil_div(4, dataTypeSize(flow_[id].dtype)); };
+  const auto pitch = [&](ValueId id) { return transposed_pitch(plan, flow_[id].dtype); };
   std::vector<BufferId> shared;
   for (size_t i = 0; i < ids.size(); ++i) {
-    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, tile_.reach() * pitch(ids[i]), Space::Block));
+    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, tile_reach(plan) * pitch(ids[i]), Space::Block));
     tile_.for_each_vector_down_rows(lanes, [&](const Index& step, const Index& down, const Index& across) {
       builder_.loop("lane", lanes, LoopKind::Unrolled, [&](const Index& lane) {
         builder_.add(
@@ -196,8 +195,8 @@ void Sweeper::sweep(const Sinks& sinks, Span span) {
     if (flow_[id].kind != FlowKind::Load) continue;
     if (std::ranges::count(work_.transposed, id) != 0) {
       transposed.push_back(id);
-    } else if (span_of(id).columns && !span_of(id).rows && work_.rows > 1 && !checks_indices) {
-      late.push_back(id);  // what all rows share comes from the cache, so it need not hold registers for long
+    } else if (work_.is_shared_by_rows(id) && !checks_indices) {
+      late.push_back(id);
     } else {
       load(id);
     }

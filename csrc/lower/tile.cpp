@@ -11,20 +11,20 @@ const char* const kLane = "lane";
 
 }  // namespace
 
-Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
+Tile::Tile(Builder& builder, const Plan& plan)
     : builder_(builder),
-      work_(work),
+      work_(plan.work),
       plan_(plan),
-      row_blocks_(work.row_blocks ? work.row_blocks : ceil_div(work.rows, plan.rows.tile())),
+      row_blocks_(work_.row_blocks ? work_.row_blocks : ceil_div(work_.rows, plan.rows.tile())),
       thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
-      row_thread_(digit(thread_, column_group().stride, plan.rows.threads)),
-      column_thread_(digit(thread_, row_group().stride, plan.columns.threads)) {
+      row_thread_(digit(thread_, column_group(work_, plan).stride, plan.rows.threads)),
+      column_thread_(digit(thread_, row_group(work_, plan).stride, plan.columns.threads)) {
   if (!is_flat()) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
     if (plan.blocks_per_row > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.blocks_per_row);
-    if (plan.split == Split::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches(work) - 1});
+    if (plan.split == Split::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches() - 1});
   } else if (plan.grid_order != GridOrder::Flat) {
-    const std::array<int64_t, 3> grid = plan.pointwise_grid(work);
+    const std::array<int64_t, 3> grid = pointwise_grid(work_, plan);
     const Index x = builder.let_builtin("tile_x", "blockIdx.x", grid[0]);
     Index y = builder.let_builtin("tile_y", "blockIdx.y", grid[1]);
     if (plan.folds_grid_y) y += builder.let_builtin("tile_z", "blockIdx.z", grid[2]) * Number::dynamic(grid[1]);
@@ -39,32 +39,15 @@ Tile::Tile(Builder& builder, const Workload& work, const Plan& plan)
   if (plan.is_persistent) enter_columns(part_ * plan.columns.tile());
 }
 
-ReductionGroup Tile::row_group() const {
-  const Space reach = plan_.split == Split::Cluster ? Space::Cluster
-                      : plan_.split == Split::Grid  ? Space::Grid
-                                                    : Space::Block;
-  return {work_.columns_are_inner ? 1 : plan_.rows.threads,
-          plan_.columns.threads,
-          plan_.threads(),
-          reach,
-          plan_.blocks_per_row,
-          row_blocks_ * plan_.blocks_per_row,
-          work_.row_blocks ? iteration_.number : Index()};
-}
-
-ReductionGroup Tile::column_group() const {
-  return {work_.columns_are_inner ? plan_.columns.threads : 1, plan_.rows.threads, plan_.threads()};
-}
-
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
 
 LaunchShape Tile::launch() const {
   return {
-      .grid = is_flat() ? plan_.pointwise_grid(work_) : std::array<int64_t, 3>{row_blocks_, plan_.blocks_per_row, 1},
+      .grid = is_flat() ? pointwise_grid(work_, plan_) : std::array<int64_t, 3>{row_blocks_, plan_.blocks_per_row, 1},
       .threads = plan_.threads(),
       .cluster = plan_.split == Split::Cluster ? plan_.blocks_per_row : 1,
-      .launches = plan_.launches(work_),
-      .ends_in_one_part = plan_.split == Split::Grid && plan_.launches(work_) > std::ssize(work_.passes()),
+      .launches = plan_.launches(),
+      .ends_in_one_part = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
       .uses_dependent_launch = plan_.uses_dependent_launch,
       .blocks_per_sm = plan_.blocks_per_sm,
       .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
@@ -105,7 +88,7 @@ void Tile::for_each_row_tile(const std::function<void()>& body) {
 
 void Tile::for_each_column_tile(bool backwards, const std::function<void()>& body) {
   if (plan_.is_persistent) return body();
-  for_column_tiles(Number::dynamic(plan_.column_iterations(work_)), backwards, body);
+  for_column_tiles(Number::dynamic(plan_.column_iterations()), backwards, body);
 }
 
 void Tile::at_first_column_tile(bool backwards, const std::function<void()>& body) {
@@ -116,7 +99,7 @@ void Tile::for_column_tiles(Number count, bool backwards, const std::function<vo
   const int64_t tile = plan_.columns.tile();
   const Number stride =
       (plan_.split == Split::Grid ? Number::dynamic(plan_.blocks_per_row) : plan_.blocks_per_row) * tile;
-  const int64_t trips = plan_.column_iterations(work_);
+  const int64_t trips = plan_.column_iterations();
   builder_.strided_loop("trip", 0, count, 1, [&](const Index& trip) {
     iteration_ = {trip, trip, stride, backwards};
     if (backwards) {
@@ -174,9 +157,9 @@ void Tile::for_each_vector_down_rows(int64_t lanes,
   const int64_t down = plan_.rows.tile() / lanes;
   const int64_t across = plan_.threads() / down;
   NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
-  builder_.loop("step", ceil_div(reach(), across), LoopKind::Unrolled, [&](const Index& step) {
+  builder_.loop("step", ceil_div(tile_reach(plan_), across), LoopKind::Unrolled, [&](const Index& step) {
     const Index column = thread_ / down + step * across;
-    builder_.guard(Condition::below(column, reach()), [&] { body(step, thread_ % down * lanes, column); });
+    builder_.guard(Condition::below(column, tile_reach(plan_)), [&] { body(step, thread_ % down * lanes, column); });
   });
 }
 

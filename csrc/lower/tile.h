@@ -44,7 +44,7 @@ class Tile {
   using Visit = std::function<void(const Point&)>;
 
   /// Names the thread and block indices.
-  Tile(Builder& builder, const Workload& work, const Plan& plan);
+  Tile(Builder& builder, const Plan& plan);
 
   /// Runs `body` for each stretch of rows that this block takes.
   void for_each_row_tile(const std::function<void()>& body);
@@ -69,8 +69,6 @@ class Tile {
   /// A point's row and column within the tile, and the tile's own.
   std::pair<Index, Index> within_tile(const Point& point) const;
   std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
-  /// How many columns from its origin the tile's vectors may lie in.
-  int64_t reach() const { return plan_.columns.tile() + (plan_.peeled_for ? plan_.columns.vector_width - 1 : 0); }
   /// The same offset, written so that its alignment shows if peeling gave it one.
   Index realigned(const Index& offset) const;
   /// For each value of the workload, whether the lanes of a vector differ in it.
@@ -81,13 +79,12 @@ class Tile {
   Condition is_inside(Span span, Point point) const;
   Condition is_wholly_inside(Span span, Point vector) const;
 
-  /// The threads that share a row, and those of the block that share a column.
-  ReductionGroup row_group() const;
-  ReductionGroup column_group() const;
-  /// The one thread of such a team that writes its totals.
+  /// Whether this is the one thread that writes the results of its row, or of its column.
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
   LaunchShape launch() const;
+  /// How many blocks the grid of a reduction has.
+  int64_t blocks() const { return row_blocks_ * plan_.blocks_per_row; }
   /// Whether this launch of the kernel makes that pass, given that it makes no earlier one.
   Condition is_launch(int pass) const { return Condition::always_tested({launch_, pass + 1}); }
   /// Of the innermost loop over tiles.

@@ -8,21 +8,10 @@
 #include <utility>
 
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
-
-// The cost of recomputing a value, in operations, counted as if nothing under it were shared.
-constexpr int64_t kLoadCost = 4;
-constexpr int64_t kMostToRepeat = 48;
-/// Also bounds the depth of evaluation.
-constexpr int64_t kMostToInline = 256;
-/// For all the pieces of a cat together, each of which is a branch.
-constexpr int64_t kMostToJoin = 384;
-/// How many times over a load's offset may spell out a coordinate. Each reshape that divides multiplies that.
-constexpr int64_t kMostMentions = 128;
-/// How many of the latest readers of a tensor a new reader tries to join.
-constexpr size_t kSiblingsTried = 4;
 
 /// How often a map spells out the coordinate that it uses most.
 int64_t mentions_in(const IndexMap& map) {
@@ -35,6 +24,7 @@ int64_t mentions_in(const IndexMap& map) {
   return most;
 }
 
+/// The operations that recomputing a value takes, counted as if nothing under it were shared.
 int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
   // A gather or a cat asks for each operand at coordinates of its own.
   const bool shares_operands = node.kind != NodeKind::Gather && node.kind != NodeKind::View;
@@ -65,16 +55,16 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   std::vector<int64_t> costs(graph.size());
   std::vector<int64_t> mentions(graph.size(), 1);
   const auto load = [&](NodeId id) {
-    costs[id] = kLoadCost;
+    costs[id] = fitted::kLoadCost;
     mentions[id] = 1;
   };
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     // If most of a cat must be stored anyway, all of it is: its small kernels compile far sooner than one large one.
-    const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * kMostToJoin;
-    while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > kMostToJoin)) {
+    const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * fitted::kMostToJoin;
+    while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > fitted::kMostToJoin)) {
       const NodeId dearest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
-      if (is_cut_up && costs[dearest] <= kMostToRepeat && cost_of(node, costs) <= kMostToJoin) break;
+      if (is_cut_up && costs[dearest] <= fitted::kMostToRepeat && cost_of(node, costs) <= fitted::kMostToJoin) break;
       is_anchor[dearest] = true;
       load(dearest);
     }
@@ -84,8 +74,8 @@ std::vector<bool> choose_anchors(const Graph& graph) {
       mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
     }
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
-    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" || mentions[id] > kMostMentions ||
-        costs[id] > (is_shared ? kMostToRepeat : kMostToInline)) {
+    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" || mentions[id] > fitted::kMostMentions ||
+        costs[id] > (is_shared ? fitted::kMostToRepeat : fitted::kMostToInline)) {
       is_anchor[id] = true;
     }
     if (is_anchor[id] || node.kind == NodeKind::Input) load(id);
@@ -159,7 +149,7 @@ class Partitioner {
     for (const Access& access : groups_[id].segment.accesses) {
       std::set<NodeId> sharing;
       const std::vector<NodeId>& readers = readers_[access.node];
-      for (const NodeId reader : std::span(readers).last(std::min(readers.size(), kSiblingsTried))) {
+      for (const NodeId reader : std::span(readers).last(std::min<size_t>(readers.size(), fitted::kSiblingsTried))) {
         sharing.insert(group_of(reader));
       }
       if (is_computed(access.node)) sharing.insert(group_of(access.node));
@@ -167,7 +157,8 @@ class Partitioner {
     }
     // What follows from one kernel, such as the ends of its column sums, may at least share a launch.
     for (const NodeId producer : groups_[id].producers) {
-      for (const NodeId sibling : groups_[producer].consumers | std::views::reverse | std::views::take(kSiblingsTried))
+      for (const NodeId sibling :
+           groups_[producer].consumers | std::views::reverse | std::views::take(fitted::kSiblingsTried))
         saved.emplace(sibling, 0);
     }
     if (last_small_update_ >= 0 && updates_one_element(id)) saved.emplace(group_of(last_small_update_), 0);

@@ -5,14 +5,10 @@
 #include <set>
 #include <tuple>
 
+#include "target/thresholds.h"
+
 namespace nvfuser {
 namespace {
-
-// Beyond these, compile time and the kernel's parameter space cost more than a launch saves.
-constexpr int64_t kMostOperations = 1024;
-constexpr size_t kMostTensors = 48;
-/// The operations that a piece of a cat or the check of an index counts as: NVRTC is slow over many branches.
-constexpr int64_t kBranchSize = 8;
 
 bool is_branch(const Flow& value) { return value.kind == FlowKind::Choose || value.kind == FlowKind::CheckedIndex; }
 
@@ -264,7 +260,7 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
   segment.accesses.push_back({anchor, flow.writes[0].offset, true});
   while (split_for_reshape(segment)) {
   }
-  for (const Flow& value : flow.values) segment.size += is_branch(value) ? kBranchSize : 1;
+  for (const Flow& value : flow.values) segment.size += is_branch(value) ? fitted::kBranchSize : 1;
   for (const Access& access : segment.accesses) {
     for (const Term& term : access.offset.terms()) term.atom->of.for_each_symbol([&](const Atom&) { ++segment.size; });
   }
@@ -281,8 +277,8 @@ std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, 
   for (const Segment* segment : {&first, &second}) {
     for (const Access& access : segment->accesses) tensors.insert(access.node);
   }
-  if (first.size + second.size > kMostOperations) return Obstacle::TooManyOps;
-  if (tensors.size() > kMostTensors) return Obstacle::TooManyTensors;
+  if (first.size + second.size > fitted::kMostOperations) return Obstacle::TooManyOps;
+  if (tensors.size() > fitted::kMostTensors) return Obstacle::TooManyTensors;
   return Overlay(first, second).merged(graph);
 }
 

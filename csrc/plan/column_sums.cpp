@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "plan/families/families.h"
+#include "target/thresholds.h"
+
 namespace nvfuser {
 namespace {
-
-/// For each column, the bytes of totals that a thread has registers for.
-constexpr int64_t kMostTotalBytes = 16;
 
 struct Extents {
   int64_t parallel = 1;
@@ -46,7 +46,7 @@ Graph with_partials(Graph old, const std::map<NodeId, int64_t>& blocks) {
 
 }  // namespace
 
-bool split_column_sums(Graph& graph, const Partition& parts, const Target& target, const PlanHints& hints) {
+bool split_column_sums(Graph& graph, const Partition& parts, const Target& target, const Constraints& constraints) {
   // Reducing segments, by a tensor that they touch all of and by the length of their rows.
   std::map<std::pair<NodeId, int64_t>, const Segment*> touching;
   for (const Segment& segment : parts.segments) {
@@ -76,10 +76,11 @@ bool split_column_sums(Graph& graph, const Partition& parts, const Target& targe
     if (!partner || sums.empty() || leads_to(graph, sums, *partner)) continue;
     if (std::ranges::any_of(sums, [&](NodeId id) { return graph[id].is_mean(); })) continue;
     const Workload work = flatten(graph, parts, segment);
-    const int64_t count =
-        work.columns_are_inner || work.passes().size() > 1 ? 0 : row_blocks_for(work.columns, work.rows, target, hints);
+    const int64_t count = work.columns_are_inner || work.passes().size() > 1
+                              ? 0
+                              : row_blocks_for(work.columns, work.rows, target, constraints);
     for (const NodeId sum : sums) total_bytes[partner] += count ? dataTypeSize(graph[sum].dtype) : 0;
-    if (count == 0 || total_bytes[partner] > kMostTotalBytes) continue;
+    if (count == 0 || total_bytes[partner] > fitted::kMostPartialBytes) continue;
     for (const NodeId sum : sums) blocks[sum] = count;
   }
   if (!blocks.empty()) graph = with_partials(std::move(graph), blocks);

@@ -11,7 +11,8 @@ std::string describe(const Tiling& tiling) {
 
 }  // namespace
 
-std::string describe(const Workload& work, const Plan& plan) {
+std::string describe(const Plan& plan) {
+  const Workload& work = plan.work;
   if (work.columns == 1) return fmt::format("{}, in tiles of {}", counted(work.rows, "element"), describe(plan.rows));
   std::string text =
       fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ", counted(work.rows, "row"),
@@ -23,10 +24,9 @@ std::string describe(const Workload& work, const Plan& plan) {
   if (plan.split != Split::Block) {
     text += fmt::format(
         ", each shared by {} blocks of {}", plan.blocks_per_row,
-        plan.split == Split::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches(work)));
+        plan.split == Split::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches()));
   }
-  if (plan.staging)
-    text += fmt::format("; {} tiles wait in shared memory", plan.staging->persistent_tiles + plan.staging->stages);
+  if (plan.stages > 0) text += fmt::format("; {} tiles wait in shared memory", plan.persistent_tiles + plan.stages);
   if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (work.has_online_reductions()) text += "; chained reductions are paired online";

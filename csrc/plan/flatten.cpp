@@ -3,17 +3,11 @@
 
 #include "plan/workload.h"
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
 
-/// Shorter runs than this are left to the cache.
-constexpr int64_t kShortestTransposed = 16;
-constexpr size_t kMostTransposed = 3;
-/// A shorter innermost axis would leave too much of a block idle.
-constexpr int64_t kShortestRagged = 1000;
-constexpr int64_t kManyRepeated = 3;
-constexpr int64_t kShortestRepeated = 32;
 constexpr int64_t kWholeVectors = 8;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
@@ -79,8 +73,8 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   const Walk& write = walks[0];
   std::vector<Walk> across;
   std::ranges::copy_if(walks, std::back_inserter(across), [&](const Walk& walk) {
-    return walk.load >= 0 && walk.fastest != write.fastest && walk.strides[write.fastest] >= kShortestTransposed &&
-           8 * walk.bytes >= write.bytes;
+    return walk.load >= 0 && walk.fastest != write.fastest &&
+           walk.strides[write.fastest] >= fitted::kShortestTransposed && 8 * walk.bytes >= write.bytes;
   });
   const auto is_gather = [](const Flow& value) { return value.kind == FlowKind::CheckedIndex; };
   if (across.empty() || std::ranges::any_of(work.flow.values, is_gather)) return;
@@ -90,12 +84,13 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   const auto cut = std::ranges::find(order, other.fastest) + 1;
   Sides split{{order.begin(), cut}, {cut, order.end()}};
   const int64_t columns = product(extents_of(segment, split.columns));
-  if (std::min(columns, product(extents_of(segment, split.rows))) < kShortestTransposed) return;
+  if (std::min(columns, product(extents_of(segment, split.rows))) < fitted::kShortestTransposed) return;
   sort_outermost_first(split.rows, other);
   sides = split;
   work.columns_are_inner = true;
   for (const Walk& walk : across) {
-    if (walk.fastest == other.fastest && work.transposed.size() < kMostTransposed) work.transposed.push_back(walk.load);
+    if (walk.fastest == other.fastest && work.transposed.size() < fitted::kMostTransposed)
+      work.transposed.push_back(walk.load);
   }
 }
 
@@ -117,7 +112,7 @@ void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<
   const int64_t extent = segment.axes[inner].extent;
   const int64_t row_bytes = extent * dataTypeSize(graph[work.flow.writes[0].node].dtype);
   const auto breaks_off = [&](const Walk& walk) { return walk.strides[outer] != extent * walk.strides[inner]; };
-  if (extent < kShortestRagged || row_bytes % Node::kVectorBytes == 0 || walks[0].strides[inner] != 1) return;
+  if (extent < fitted::kShortestRagged || row_bytes % Node::kVectorBytes == 0 || walks[0].strides[inner] != 1) return;
   if (std::ranges::none_of(walks, breaks_off) || needs_flat_order(graph, work)) return;
   sides.rows.pop_back();
   sides.columns = {inner};
@@ -127,11 +122,10 @@ void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<
 /// For a segment with no reduction: makes columns of the axes along which its small operands repeat, if there are
 /// many and they differ between lanes, as a channel's statistics do. A thread then works on them once for many vectors.
 void split_where_operands_repeat(const Segment& segment, std::span<const Walk> walks, Sides& sides) {
-  constexpr int64_t kSmallShare = 16;
   const Walk& write = walks[0];
   std::vector<Walk> small;
   std::ranges::copy_if(walks, std::back_inserter(small),
-                       [&](const Walk& walk) { return kSmallShare * walk.bytes <= write.bytes; });
+                       [&](const Walk& walk) { return fitted::kSmallShare * walk.bytes <= write.bytes; });
   Sides split;
   int64_t run = 1;
   int64_t by_lane = 0;
@@ -144,8 +138,8 @@ void split_where_operands_repeat(const Segment& segment, std::span<const Walk> w
     by_lane = std::max(by_lane, varying);
     run *= segment.axes[axis].extent;
   }
-  if (by_lane >= kManyRepeated && run % kWholeVectors == 0 && run >= kShortestRepeated &&
-      product(extents_of(segment, split.columns)) >= kShortestRepeated && write.fastest == split.rows.back())
+  if (by_lane >= fitted::kManyRepeated && run % kWholeVectors == 0 && run >= fitted::kShortestRepeated &&
+      product(extents_of(segment, split.columns)) >= fitted::kShortestRepeated && write.fastest == split.rows.back())
     sides = std::move(split);
 }
 
@@ -160,16 +154,15 @@ Shape written_sizes(const Graph& graph, const Workload& work) {
   return sizes;
 }
 
-void split_at_break_point(const Graph& graph, const Segment& segment, std::span<const Walk> walks, int64_t break_point,
-                          Sides& sides, Workload& work) {
-  if (break_point == 0) return;
+void split_after_axes(const Graph& graph, const Segment& segment, std::span<const Walk> walks, const char* name,
+                      int64_t row_axes, Sides& sides, Workload& work) {
+  if (row_axes == 0) return;
   const Shape sizes = written_sizes(graph, work);
-  NVF_REQUIRE(0 < break_point && break_point < std::ssize(sizes),
-              "break_point: expected 0 to {} for a result of rank {}, but got {}",
-              std::max<int64_t>(std::ssize(sizes) - 1, 0), sizes.size(), break_point);
+  NVF_REQUIRE(0 < row_axes && row_axes < std::ssize(sizes), "{}: expected 0 to {} for a result of rank {}, but got {}",
+              name, std::max<int64_t>(std::ssize(sizes) - 1, 0), sizes.size(), row_axes);
   NVF_REQUIRE(std::ranges::none_of(work.flow.writes, [](const Write& write) { return write.address >= 0; }),
-              "break_point: a scatter cannot have one");
-  const int64_t columns = product(std::span(sizes).subspan(break_point));
+              "{}: a scatter cannot have one", name);
+  const int64_t columns = product(std::span(sizes).subspan(row_axes));
   if (columns == 1) return;
   sort_outermost_first(sides.rows, walks[0]);
   while (!sides.rows.empty() && product(extents_of(segment, sides.columns)) < columns) {
@@ -177,7 +170,7 @@ void split_at_break_point(const Graph& graph, const Segment& segment, std::span<
     sides.rows.pop_back();
   }
   NVF_REQUIRE(product(extents_of(segment, sides.columns)) == columns,
-              "break_point: the kernel's results do not all have rows of {} elements", columns);
+              "{}: the kernel's results do not all have rows of {} elements", name, columns);
   work.columns_are_inner = true;
 }
 
@@ -191,8 +184,8 @@ void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<si
   }
 }
 
-Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int64_t> break_point,
-                   bool is_for_scheduler, Workload& work) {
+Sides choose_sides(const Graph& graph, const Segment& segment, const GraphChoices& choices,
+                   const Constraints& constraints, Workload& work) {
   std::vector<size_t> order(segment.axes.size());
   std::iota(order.begin(), order.end(), 0);
   const std::vector<Walk> walks = walks_of(segment, work.flow);
@@ -206,11 +199,12 @@ Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int
   const bool writes_in_order = !walks.empty() && walks[0].load < 0;
   if (writes_in_order) split_for_transpose(segment, walks, sides, work);
   if (!sides.columns.empty()) return sides;
-  if (break_point) {
-    split_at_break_point(graph, segment, walks, *break_point, sides, work);
+  const auto* fixed = std::get_if<PointwiseConstraints>(&constraints.fixed);
+  if (fixed && fixed->row_axes.value) {
+    split_after_axes(graph, segment, walks, fixed->row_axes.name, *fixed->row_axes.value, sides, work);
   } else if (writes_in_order) {
     split_at_ragged_ends(graph, segment, walks, sides, work);
-    if (sides.columns.empty() && !is_for_scheduler && !needs_flat_order(graph, work))
+    if (sides.columns.empty() && choices.may_reorder && !needs_flat_order(graph, work))
       split_where_operands_repeat(segment, walks, sides);
   }
   return sides;
@@ -218,15 +212,15 @@ Sides choose_sides(const Graph& graph, const Segment& segment, std::optional<int
 
 }  // namespace
 
-Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
-                 std::optional<int64_t> break_point, bool is_for_scheduler) {
+Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment, const GraphChoices& choices,
+                 const Constraints& constraints) {
   Workload work{.flow = evaluate(graph, segment.anchors, partition.is_anchor)};
   std::erase_if(work.flow.writes, [&](const Write& write) { return !partition.is_stored[write.node]; });
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
     if (work.flow[id].kind == FlowKind::Partial) work.row_blocks = graph[work.flow[id].node].shape[0];
   }
-  const Sides sides = choose_sides(graph, segment, break_point, is_for_scheduler, work);
+  const Sides sides = choose_sides(graph, segment, choices, constraints, work);
   Substitution flat;
   const auto flatten_side = [&](const char* symbol, std::span<const size_t> axes) {
     const Shape extents = extents_of(segment, axes);
@@ -247,12 +241,12 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   return work;
 }
 
-int64_t break_point_of(const Graph& graph, const Workload& work) {
+int64_t row_axes_of(const Graph& graph, const Workload& work) {
   if (work.columns == 1) return 0;
   const Shape sizes = written_sizes(graph, work);
-  int64_t break_point = std::ssize(sizes);
-  for (int64_t columns = 1; columns < work.columns && break_point > 0;) columns *= sizes[--break_point];
-  return break_point;
+  int64_t row_axes = std::ssize(sizes);
+  for (int64_t columns = 1; columns < work.columns && row_axes > 0;) columns *= sizes[--row_axes];
+  return row_axes;
 }
 
 }  // namespace nvfuser

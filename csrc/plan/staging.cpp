@@ -3,13 +3,10 @@
 #include <algorithm>
 
 #include "plan/traffic.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
-
-constexpr int64_t kLeastCopyBytes = 4;
-constexpr int64_t kBytesInFlightForEachSm = 48 << 10;
-constexpr int64_t kMostTilesAhead = 4;
 
 /// The loads that every pass makes anew. With one pass, plain loads are quicker.
 std::vector<ValueId> repeated_loads(const Workload& work) {
@@ -29,37 +26,42 @@ std::vector<ValueId> repeated_loads(const Workload& work) {
 
 }  // namespace
 
-int64_t shared_bytes_for_each(int64_t blocks_per_sm, const Target& target) {
-  constexpr int64_t kReservedByDriver = 1024;
-  constexpr int64_t kGrain = 256;
-  return (target.shared_bytes_per_block + kReservedByDriver) / blocks_per_sm / kGrain * kGrain - kReservedByDriver;
+std::vector<ValueId> stageable_loads(const Graph& graph, const Workload& work, const Choices& choices) {
+  constexpr int64_t kLeastCopyBytes = 4;
+  const Traffic traffic(graph, work);
+  const std::optional<Index> peeled_for = choices.peels ? traffic.misaligned_rows() : std::nullopt;
+  std::vector<ValueId> loads = repeated_loads(work);
+  std::erase_if(loads, [&](ValueId id) {
+    const int64_t bytes = dataTypeSize(work.flow[id].dtype) * choices.rows.vector_width * choices.columns.vector_width;
+    return bytes < kLeastCopyBytes || bytes > Node::kVectorBytes ||
+           !traffic.is_aligned_stream(id, choices.rows.vector_width, choices.columns.vector_width, peeled_for);
+  });
+  return loads;
 }
 
-std::optional<Staging> plan_staging(const Graph& graph, const Workload& work, const Plan& plan, const Target& target,
-                                    int64_t used_bytes) {
-  if (plan.is_persistent || !target.has_async_copies()) return std::nullopt;
-  const int64_t lanes = plan.rows.vector_width * plan.columns.vector_width;
-  const Traffic traffic(graph, work);
-  Staging staging{.outlasts_pass = plan.split != Split::Grid};
-  // With nothing to park, more of the room goes to tiles that are on their way.
-  const int64_t in_flight = staging.outlasts_pass ? kBytesInFlightForEachSm : 2 * kBytesInFlightForEachSm;
-  int64_t tile_bytes = 0;
-  for (const ValueId id : repeated_loads(work)) {
-    const int64_t bytes = dataTypeSize(work.flow[id].dtype) * lanes;
-    if (bytes < kLeastCopyBytes || bytes > Node::kVectorBytes) continue;
-    if (!traffic.is_aligned_stream(id, plan.rows.vector_width, plan.columns.vector_width, plan.peeled_for)) continue;
-    staging.loads.push_back(id);
-    tile_bytes += bytes * plan.threads() * plan.rows.unroll * plan.columns.unroll;
-  }
-  if (tile_bytes == 0) return std::nullopt;
+int64_t staged_tile_bytes(const Workload& work, const Choices& choices, std::span<const ValueId> loads) {
+  const auto with_idle = [](const Tiling& tiling) { return tiling.vector_width * tiling.threads * tiling.unroll; };
+  int64_t bytes = 0;
+  for (const ValueId id : loads)
+    bytes += dataTypeSize(work.flow[id].dtype) * with_idle(choices.rows) * with_idle(choices.columns);
+  return bytes;
+}
 
-  const int64_t blocks_per_sm = std::max<int64_t>(plan.blocks_per_sm, 1);
-  const int64_t room = std::min((shared_bytes_for_each(blocks_per_sm, target) - used_bytes) / tile_bytes,
-                                ceil_pow2(plan.column_iterations(work)));
-  const int64_t ahead = std::min(ceil_div(in_flight, tile_bytes * blocks_per_sm), kMostTilesAhead);
-  staging.stages = std::min(room, ahead + 1);
-  staging.persistent_tiles = staging.outlasts_pass ? room - staging.stages : 0;
-  return staging.stages > 1 ? std::optional(staging) : std::nullopt;
+void choose_stages(Choices& choices, const Graph& graph, const Workload& work, const Target& target,
+                   int64_t used_bytes) {
+  if (choices.is_persistent || !target.has_async_copies()) return;
+  const int64_t tile_bytes = staged_tile_bytes(work, choices, stageable_loads(graph, work, choices));
+  if (tile_bytes == 0) return;
+  const int64_t blocks_per_sm = std::max<int64_t>(choices.blocks_per_sm, 1);
+  const int64_t room = std::min((target.shared_bytes_for_each(blocks_per_sm) - used_bytes) / tile_bytes,
+                                ceil_pow2(choices.column_iterations(work.columns)));
+  // No tile outlasts a launch, so there more of the room goes to tiles that are on their way.
+  const bool is_one_launch = choices.split != Split::Grid;
+  const int64_t in_flight = (is_one_launch ? 1 : 2) * fitted::kStagedBytesInFlight;
+  const int64_t ahead = std::min(ceil_div(in_flight, tile_bytes * blocks_per_sm), fitted::kMostTilesAhead);
+  if (room < 2) return;
+  choices.stages = std::min(room, ahead + 1);
+  choices.persistent_tiles = is_one_launch ? room - choices.stages : 0;
 }
 
 }  // namespace nvfuser

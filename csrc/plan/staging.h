@@ -1,14 +1,19 @@
 #pragma once
 
-#include "plan/plan.h"
+// Copying the tiles of a streamed row into shared memory, ahead of their use.
+
+#include "plan/choices.h"
+#include "plan/workload.h"
+#include "target/target.h"
 
 namespace nvfuser {
 
-/// The shared memory that each block can have if this many are to fit on an SM.
-int64_t shared_bytes_for_each(int64_t blocks_per_sm, const Target& target);
+/// The loads that every pass makes anew, and whose vectors can be copied asynchronously.
+std::vector<ValueId> stageable_loads(const Graph& graph, const Workload& work, const Choices& choices);
+int64_t staged_tile_bytes(const Workload& work, const Choices& choices, std::span<const ValueId> loads);
 
-/// How a plan that streams its rows should spend the shared memory beyond the `used_bytes` of its kernel.
-std::optional<Staging> plan_staging(const Graph& graph, const Workload& work, const Plan& plan, const Target& target,
-                                    int64_t used_bytes);
+/// Sets `stages` and `persistent_tiles`, to spend the shared memory that is left beyond `used_bytes`.
+void choose_stages(Choices& choices, const Graph& graph, const Workload& work, const Target& target,
+                   int64_t used_bytes);
 
 }  // namespace nvfuser

@@ -4,12 +4,10 @@
 #include <map>
 #include <set>
 
+#include "target/thresholds.h"
+
 namespace nvfuser {
 namespace {
-
-/// Below this many vectors, the two ragged ends of a run cost more than vectors save. Narrow elements are so slow one
-/// at a time that rows of them are peeled sooner.
-constexpr int64_t kLongRun = 16;
 
 Index by_lane(const Index& offset, const char* symbol, int64_t extent, int64_t lanes) {
   const Index first = Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes);
@@ -59,8 +57,8 @@ bool Traffic::suits_vectors(const char* symbol, int64_t extent, int64_t lanes, b
     if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
     const int64_t bytes = dataTypeSize(stream.node->dtype);
     // A load that is only misaligned can still be a vector, at twice the cost.
-    const bool can_shift =
-        !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) && extent >= kLongRun * lanes;
+    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) &&
+                           extent >= fitted::kLongVectorRun * lanes;
     if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
       balance += bytes;
     } else if (!can_shift) {
@@ -107,7 +105,9 @@ std::optional<int64_t> Traffic::run_in_row() const {
 
 std::optional<Index> Traffic::misaligned_rows() const {
   const int64_t lanes = Node::kVectorBytes / widest_;
-  if (streams_.empty() || work_.columns < (widest_ > 2 ? kLongRun : kLongRun / 4) * lanes) return std::nullopt;
+  // Narrow elements are so slow one at a time that rows of them are peeled sooner.
+  if (streams_.empty() || work_.columns < (widest_ > 2 ? fitted::kLongVectorRun : fitted::kLongVectorRun / 4) * lanes)
+    return std::nullopt;
   const Stream& main = streams_.front();
   const Index offset = by_lane(*main.offset, Workload::kColumn, work_.columns, lanes);
   bool is_gathered = false;

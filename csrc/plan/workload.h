@@ -3,6 +3,7 @@
 #include <map>
 
 #include "partition/partition.h"
+#include "plan/constraints.h"
 #include "plan/family.h"
 
 namespace nvfuser {
@@ -18,6 +19,8 @@ struct Variation {
 /// A maximum and a sum of exp(x - maximum), which one pass can make. Each thread makes both about a maximum of its
 /// own, and those results are merged.
 struct OnlinePair {
+  static constexpr int64_t kFields = 2;
+
   ValueId maximum;
   ValueId sum;
   /// What `sum` adds up.
@@ -26,11 +29,16 @@ struct OnlinePair {
 
 /// A mean and a sum of (x - mean)^2, which one pass can make by Welford's algorithm.
 struct Moments {
+  static constexpr int64_t kFields = 3;
+
   ValueId of;
   /// Absent where the definition divides a sum by the length of the row. That sum stays a plain total.
   std::optional<ValueId> mean;
   ValueId squares;
 };
+
+/// The accumulator of a mean has this many fields, as the two above have theirs. See device/average.cuh.
+constexpr int64_t kAverageFields = 3;
 
 /// A segment as a matrix. Its parallel axes are flattened into rows and its reduced axes into columns, each
 /// in the memory order of its largest tensors. With no reduction, a row is one element, unless operands disagree
@@ -66,6 +74,10 @@ struct Workload {
   Family family() const;
   KernelKind kind() const { return {family(), std::ssize(passes()), scan.has_value()}; }
   bool writes_elements() const;
+  /// Such a load comes from the cache, so a kernel need not hold it in registers for long.
+  bool is_shared_by_rows(ValueId load) const {
+    return variations[load].by_column && !variations[load].by_row && rows > 1;
+  }
   /// Whether a reduction is part of an online pair or of some moments, and so has no plain total.
   bool is_online(ValueId reduction) const;
   bool has_online_reductions() const { return !pairs.empty() || !moments.empty(); }
@@ -79,19 +91,16 @@ struct Workload {
   std::vector<ValueId> element_loads(std::span<const ValueId> pass) const;
 };
 
-/// With a `break_point`, the rows of pointwise work are that many axes of its first result, outermost in memory first,
-/// and the columns are the rest. 0 makes a row of each element. A scheduler's parameters can describe only pointwise
-/// work whose columns are inner.
+/// Of the constraints, it reads only `PointwiseConstraints::row_axes`.
 Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment,
-                 std::optional<int64_t> break_point = std::nullopt, bool is_for_scheduler = false);
-int64_t break_point_of(const Graph& graph, const Workload& work);
+                 const GraphChoices& choices = {}, const Constraints& constraints = {});
+/// How many axes of the first result are the rows of pointwise work, or 0 if each element is a row.
+int64_t row_axes_of(const Graph& graph, const Workload& work);
 
 std::vector<Variation> variations_of(const Dataflow& flow);
 
-/// What the first of `passes` should leave in registers for the others, beyond its loads. They recompute the rest.
-std::vector<ValueId> worth_keeping(const Graph& graph, const Workload& work,
-                                   std::span<const std::vector<ValueId>> passes,
-                                   const std::function<bool(ValueId)>& is_held);
+/// What each pass of a persistent kernel should leave in registers, beyond its loads. Later ones recompute the rest.
+std::vector<std::vector<ValueId>> values_to_keep(const Graph& graph, const Workload& work);
 
 /// For streamed rows: lets later passes read what an earlier one wrote, where that is less than it was made from.
 void read_back_results(const Graph& graph, Workload& work);

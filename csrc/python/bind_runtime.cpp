@@ -6,6 +6,7 @@
 #include "emulator/emulator.h"
 #include "executor/executor.h"
 #include "graph/bind.h"
+#include "plan/propose.h"
 #include "python/program.h"
 #include "python/torch_bridge.h"
 #include "support/environment.h"
@@ -87,6 +88,17 @@ std::vector<std::vector<int64_t>> stored_tensors(const Executor& executor, py::h
   return stored_by_step(executor.fusion(), arguments.values, executor.options());
 }
 
+/// The candidates for a fusion's first kernel.
+std::vector<Choices> first_candidates(const Executor& executor, py::handle inputs, const Target& target) {
+  std::vector<Shape> storage;
+  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  const Partitioned fusion = partition_fusion(executor.fusion(), arguments.values, executor.options(), target, {});
+  const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
+  const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
+  if (first == fusion.parts.segments.end()) return {};
+  return candidates(fusion.graph, workload_of(fusion, *first), target);
+}
+
 /// The sizes of each tensor, by its name, having checked all that a run would.
 std::unordered_map<int64_t, Shape> sizes_of_tensors(const Fusion& fusion, py::handle inputs) {
   std::vector<Shape> storage;
@@ -106,9 +118,12 @@ void bind_options(py::module_& module) {
       .def_readwrite("shared_bytes_per_block", &Target::shared_bytes_per_block)
       .def_readwrite("cluster_size", &Target::cluster_size)
       .def_readwrite("bytes_per_second", &Target::bytes_per_second);
-  py::class_<PlanHints>(module, "PlanHints")
-      .def_readwrite("block_threads", &PlanHints::block_threads)
-      .def_readwrite("steps", &PlanHints::steps);
+  py::class_<Choices>(module, "Choices").def("__repr__", &Choices::to_string);
+  py::class_<Constraints>(module, "Constraints")
+      .def(py::init())
+      .def_readwrite("unroll", &Constraints::unroll)
+      .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
+      .def("__bool__", [](const Constraints& self) { return self.unroll != 0 || self.fixed.index() != 0; });
   py::class_<Options>(module, "Options")
       .def(py::init(&Options::from_environment))
       .def(py::init<const Options&>())
@@ -120,7 +135,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("target", &Options::target)
       .def_readwrite("dump", &Options::dump)
-      .def_readwrite("hints", &Options::hints);
+      .def_readwrite("constraints", &Options::constraints);
 }
 
 void bind_errors(py::module_& module) {
@@ -163,6 +178,7 @@ void bind_runtime(py::module_& module) {
       .def("signature_of", &signature_of)
       .def("program_for", &program_for)
       .def("compile_for", &compile_for)
+      .def("candidates", &first_candidates)
       .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });

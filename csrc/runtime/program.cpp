@@ -144,16 +144,6 @@ bool has_layout(const Argument& tensor, const TensorLayout& layout) {
   return tensor.alignment() == Node::kVectorBytes;
 }
 
-void Program::load_kernels(Device& device, Host& host, DebugInfo debug) {
-  std::vector<const kir::PrintedKernel*> printed;
-  printed.reserve(kernels.size());
-  for (const Kernel& kernel : kernels) printed.push_back(&kernel.printed);
-  for (size_t i = 0; auto& compiled : device.kernels_for(printed, host, debug)) {
-    kernels[i].compiled = std::move(compiled);
-    std::string().swap(kernels[i++].printed.text);  // every signature would hold a copy
-  }
-}
-
 std::vector<HostTensor> Program::run(std::span<const Argument> arguments, const Device& device, Stream stream,
                                      Host& host, const Observer& observer) const {
   Frame frame(*this, arguments, device, host);

@@ -97,13 +97,12 @@ struct Program {
   /// What its steps read of the arguments, and write of the outputs.
   int64_t input_bytes = 0;
   int64_t output_bytes = 0;
-  /// The target's.
+  /// The bandwidth of the GPU that it was planned for.
   int64_t bytes_per_second = 0;
   Period compiling;
   std::shared_ptr<const Origins> origins;
 
-  /// For both of these, the device must be active.
-  void load_kernels(Device& device, Host& host, DebugInfo debug);
+  /// The device must be active.
   std::vector<HostTensor> run(std::span<const Argument> arguments, const Device& device, Stream stream, Host& host,
                               const Observer& observer = nullptr) const;
 };

@@ -77,7 +77,8 @@ Totals totals_of(const Schedule& schedule, const PlacedTensor& placed) {
   Totals totals{&combiner_of(placed.tensor->definition()->opName()), placed.path.outside_reduction};
   for (size_t depth = totals.depth; depth < placed.types.size(); ++depth) {
     const ParallelType type = placed.types[depth];
-    if (placed.reduces(depth) && isParallelTypeThreadDim(type)) totals.across.push_back(type);
+    if (placed.reduces(depth) && isParallelTypeThreadDim(type))
+      totals.groups.push_back({schedule.thread_stride(type), schedule.extent(type), schedule.threads()});
     if (placed.reduces(depth) || isParallelTypeThread(type) || placed.extent(depth) == 1) continue;
     totals.kept_loops.push_back(placed.path.loops[depth]);
     totals.slot = totals.slot * placed.extent(depth) + schedule.loops[placed.path.loops[depth]].position;
@@ -85,6 +86,10 @@ Totals totals_of(const Schedule& schedule, const PlacedTensor& placed) {
     NVF_REQUIRE(totals.elements <= kMostTotals,
                 "{} is inside a reduced loop, so each thread would hold over {} totals; parallelize or reorder it",
                 placed.named(depth), kMostTotals);
+  }
+  for (ReductionGroup& group : totals.groups) {
+    group.accumulators = totals.elements;
+    group.regroups = group.gains_by_regrouping();
   }
   return totals;
 }

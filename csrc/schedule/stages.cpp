@@ -200,13 +200,15 @@ class ScheduleReader {
 
   /// In-place outputs go last, and from copies, so that every read sees the inputs as they were.
   void add_other_outputs() {
-    for (const Output& output : graph().outputs) {
+    for (Output& output : graph().outputs) {
       if (!output.node) continue;
       if (!output.destination) {
         leave_to_planner(*output.node);
       } else if (const NodeId value = graph()[*output.node].operands[0]; std::ranges::count(stored_, value) == 0) {
         const NodeId copy = add_copy(value);
-        graph().nodes[*output.node].operands = {copy};
+        Node write = graph()[*output.node];
+        write.operands = {copy};
+        output.node = graph().add(std::move(write));
         leave_to_planner(copy);
       }
     }

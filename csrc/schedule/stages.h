@@ -7,8 +7,8 @@
 
 #include "graph/arguments.h"
 #include "graph/dataflow.h"
+#include "plan/reduction_group.h"
 #include "schedule/loop_tree.h"
-#include "target/target.h"
 
 namespace nvfuser {
 
@@ -41,8 +41,8 @@ struct Totals {
   std::vector<LoopId> kept_loops;
   int64_t elements = 1;
   Index slot;
-  /// The thread indices that are reduced.
-  std::vector<ParallelType> across;
+  /// The threads along each reduced thread index combine their results, one index after another.
+  std::vector<ReductionGroup> groups;
 };
 
 /// A tensor that is computed in loops of its own, and not merely where it is used.
@@ -89,6 +89,12 @@ struct Schedule {
     return nullptr;
   }
 
+  /// How far apart the threads are that differ by 1 in a thread index.
+  int64_t thread_stride(ParallelType type) const {
+    return (type > ParallelType::TIDx ? extent(ParallelType::TIDx) : 1) *
+           (type > ParallelType::TIDy ? extent(ParallelType::TIDy) : 1);
+  }
+  int64_t threads() const { return thread_stride(ParallelType::TIDz) * extent(ParallelType::TIDz); }
   Index position(ParallelType type) const { return Index::counter(format_as(type), extent(type)); }
   int64_t extent(ParallelType type) const { return launch.contains(type) ? launch.at(type) : 1; }
 };

@@ -1,9 +1,11 @@
 #include "target/target.h"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
@@ -28,6 +30,17 @@ constexpr Target kKnown[] = {
 };
 
 }  // namespace
+
+int64_t Target::blocks_per_sm_with(int64_t registers, int64_t threads) const {
+  return std::clamp<int64_t>(std::min(registers_per_sm / registers, threads_per_sm) / threads, 1,
+                             fitted::kMostBlocksPerSm);
+}
+
+int64_t Target::shared_bytes_for_each(int64_t blocks_per_sm) const {
+  constexpr int64_t kReservedByDriver = 1024;
+  constexpr int64_t kGrain = 256;
+  return (shared_bytes_per_block + kReservedByDriver) / blocks_per_sm / kGrain * kGrain - kReservedByDriver;
+}
 
 Target Target::named(std::string_view name) {
   std::vector<std::string> names;

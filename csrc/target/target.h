@@ -6,6 +6,8 @@
 namespace nvfuser {
 
 constexpr int64_t kWarp = 32;
+constexpr int64_t kCacheLineBytes = 128;
+constexpr int64_t kMostGridY = 65535;
 
 /// A GPU, as far as planning needs to know it.
 struct Target {
@@ -18,12 +20,17 @@ struct Target {
   int64_t shared_bytes_per_block = 0;
   /// 1 where there are no clusters.
   int64_t cluster_size = 1;
-  /// Its memory's peak.
+  /// The peak bandwidth of its memory.
   int64_t bytes_per_second = 0;
 
   bool has_async_copies() const { return architecture >= 80; }
   /// Whether a kernel can be launched while the one before it drains.
   bool has_dependent_launch() const { return architecture >= 90; }
+
+  /// How many blocks an SM holds if each thread has this many registers.
+  int64_t blocks_per_sm_with(int64_t registers, int64_t threads) const;
+  /// The shared memory that each block can have if this many are to fit on an SM.
+  int64_t shared_bytes_for_each(int64_t blocks_per_sm) const;
 
   /// The best-known GPU of an architecture such as "sm_90".
   static Target named(std::string_view name);

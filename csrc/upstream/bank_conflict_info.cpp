@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "compiler/pipeline.h"
 #include "kernel/bank_conflicts.h"
-#include "kernel/passes.h"
 #include "lower/lower.h"
 #include "upstream/example_inputs.h"
 
@@ -19,7 +19,7 @@ std::unordered_map<TensorView*, std::pair<std::vector<int64_t>, std::vector<int6
   for (const auto& step : scheduled.steps) {
     const auto* schedule = std::get_if<Schedule>(&step);
     if (!schedule) continue;
-    for (auto& [node, ways] : find_bank_conflicts(vectorize(hoist(kir::lower(scheduled.graph, *schedule))))) {
+    for (auto& [node, ways] : find_bank_conflicts(optimize_loops(kir::lower(scheduled.graph, *schedule)))) {
       kir::ConflictWays& all = by_name[scheduled.graph[node].tensor_name];
       all.reads.merge(ways.reads);
       all.writes.merge(ways.writes);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/kernel_writer.h"
 #include "driver/gpu.h"
+#include "lower/lower.h"
 #include "support/require.h"
 
 namespace nvfuser {
@@ -32,7 +32,7 @@ std::unique_ptr<HeuristicParams> params_of(SchedulerType type, const Graph& grap
   const int64_t lanes = plan.rows.vector_width * plan.columns.vector_width;
   if (work.is_pointwise) {
     auto params = std::make_unique<PointwiseParams>(type);
-    params->break_point = break_point_of(graph, work);
+    params->break_point = row_axes_of(graph, work);
     params->vectorization_factor = lanes;
     params->unroll_factor_inner = plan.rows.unroll * plan.columns.unroll;
     return params;
@@ -57,34 +57,47 @@ std::optional<int64_t> changed_size(const HeuristicParams& params, ParallelType 
   return changed<int64_t>(params.lparams.getDim(type), params.proposed ? params.proposed->lparams.getRawVal(type) : -1);
 }
 
-PlanEdits edits_of(const PointwiseParams& params) {
+void constrain(Constraints& constraints, const PointwiseParams& params) {
   // Without a proposal, every field is the user's.
   const PointwiseParams* before = params.proposed ? params.proposed->as<PointwiseParams>() : nullptr;
-  const auto edit = [&](auto field) { return before ? changed(params.*field, before->*field) : params.*field; };
-  PointwiseEdits edits{.break_point = edit(&PointwiseParams::break_point),
-                       .split_block = edit(&PointwiseParams::split_block),
-                       .split_grid_y_dim = edit(&PointwiseParams::split_grid_y_dim),
-                       .flip_grid_binding = edit(&PointwiseParams::flip_grid_binding),
-                       .vectorization_factor = edit(&PointwiseParams::vectorization_factor),
-                       .unroll_factor_inner = edit(&PointwiseParams::unroll_factor_inner),
-                       .unroll_factor_outer = edit(&PointwiseParams::unroll_factor_outer),
-                       .bdimx = changed_size(params, ParallelType::TIDx),
-                       .bdimy = changed_size(params, ParallelType::TIDy)};
-  if (edits == PointwiseEdits()) return {};
+  bool is_edited = false;
+  const auto noted = [&]<class T>(const char* name, std::optional<T> value) {
+    is_edited |= value.has_value();
+    return Fixed<T>{name, value};
+  };
+  const auto edit = [&](const char* name, auto field) {
+    return noted(name, before ? changed(params.*field, before->*field) : std::optional(params.*field));
+  };
+  PointwiseConstraints fixed{.name = "PointwiseParams",
+                             .row_axes = edit("break_point", &PointwiseParams::break_point),
+                             .block_has_rows = edit("split_block", &PointwiseParams::split_block),
+                             .folds_grid_y = edit("split_grid_y_dim", &PointwiseParams::split_grid_y_dim),
+                             .has_rows_in_x = edit("flip_grid_binding", &PointwiseParams::flip_grid_binding),
+                             .vector_width = edit("vectorization_factor", &PointwiseParams::vectorization_factor),
+                             .inner_unroll = edit("unroll_factor_inner", &PointwiseParams::unroll_factor_inner),
+                             .outer_unroll = edit("unroll_factor_outer", &PointwiseParams::unroll_factor_outer),
+                             .inner_threads = noted("lparams.bdimx", changed_size(params, ParallelType::TIDx)),
+                             .outer_threads = noted("lparams.bdimy", changed_size(params, ParallelType::TIDy))};
   // Any other edit leaves this one possible, so it stands as the user saw it.
-  edits.unroll_factor_inner = params.unroll_factor_inner;
-  return edits;
+  fixed.inner_unroll.value = params.unroll_factor_inner;
+  if (is_edited) constraints.fixed = fixed;
 }
 
-PlanEdits edits_of(const ReductionParams& params) {
+void constrain(Constraints& constraints, const ReductionParams& params) {
   const ReductionParams before = params.proposed ? *params.proposed->as<ReductionParams>() : ReductionParams();
-  const ReductionEdits edits{.vectorization_factor = changed(params.vectorization_factor, before.vectorization_factor),
-                             .unroll_factor = changed(params.unroll_factor, before.unroll_factor),
-                             .threads_per_row = changed(params.threads_per_row, before.threads_per_row),
-                             .threads_per_block = changed(params.threads_per_block, before.threads_per_block),
-                             .cluster_size = changed(params.cluster_size, before.cluster_size),
-                             .is_resident = changed(params.is_resident, before.is_resident)};
-  return edits == ReductionEdits() ? PlanEdits() : edits;
+  bool is_edited = false;
+  const auto edit = [&]<class T>(const char* name, T ReductionParams::* field) {
+    is_edited |= params.*field != before.*field;
+    return Fixed<T>{name, changed(params.*field, before.*field)};
+  };
+  const ReductionConstraints fixed{.name = "ReductionParams",
+                                   .vector_width = edit("vectorization_factor", &ReductionParams::vectorization_factor),
+                                   .unroll = edit("unroll_factor", &ReductionParams::unroll_factor),
+                                   .threads_per_row = edit("threads_per_row", &ReductionParams::threads_per_row),
+                                   .threads_per_block = edit("threads_per_block", &ReductionParams::threads_per_block),
+                                   .cluster_size = edit("cluster_size", &ReductionParams::cluster_size),
+                                   .is_persistent = edit("is_resident", &ReductionParams::is_resident)};
+  if (is_edited) constraints.fixed = fixed;
 }
 
 void require_derived_sizes_unchanged(const HeuristicParams& params) {
@@ -137,31 +150,32 @@ SchedulerType scheduler_of(const KernelKind& kind) {
 }
 
 Schedulers::Schedulers(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, int device)
-    : target_(target_for(options, device)), hints_(options.hints) {
+    : target_(target_for(options, device)), constraints_(options.constraints) {
   check_arguments(fusion, arguments);
   if (const TensorView* tensor = first_scheduled_by_hand(fusion)) {
     made_ = tensor->toString() + " is scheduled by hand";
     return;
   }
-  outline_ = outline(fusion, arguments, options, target_);
+  partitioned_ = partition_fusion(fusion, arguments, options, target_, {.may_reorder = false});
   classify(fusion);
 }
 
 void Schedulers::classify(const Fusion& fusion) {
-  const auto& [graph, parts] = outline_;
+  const Graph& graph = partitioned_.graph;
+  const Partition& parts = partitioned_.parts;
   const auto makes = [&](std::string_view what, std::vector<SchedulerType> types) {
     made_ = fmt::format("the planner makes {} for these inputs", what);
     compatible_ = std::move(types);
   };
   const auto calls =
-      std::ranges::count_if(parts.segments, [&](const Segment& each) { return each.is_library_call(outline_.graph); });
+      std::ranges::count_if(parts.segments, [&](const Segment& each) { return each.is_library_call(graph); });
   const auto kernels = std::ssize(parts.segments) - calls;
   if (kernels + calls == 0) return makes("no kernel", {NoOp, ExprEval});
   if (kernels == 0) return makes("only library calls", {ExprEval});
-  if (!has_one_main_kernel(graph, parts))
+  if (!has_one_main_kernel(partitioned_))
     return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
 
-  const Workload& work = work_.emplace(flatten(graph, parts, parts.segments[0], std::nullopt, true));
+  const Workload& work = work_.emplace(workload_of(partitioned_, parts.segments[0]));
   const std::map<SchedulerType, const char*> kernels_of = {
       {PointWise, "a pointwise kernel"},
       {Transpose, "a transposing kernel"},
@@ -192,12 +206,9 @@ std::unique_ptr<HeuristicParams> Schedulers::propose(SchedulerType type) const {
   NVF_REQUIRE(can, "the {} scheduler cannot schedule this fusion: {}", type, reason);
   auto params = std::make_unique<HeuristicParams>(type);
   if (work_) {
-    Workload work = *work_;
-    const Options quiet;
-    Dump dump(quiet.dump);
-    const auto [plan, printed] = KernelWriter{outline_.graph, target_, quiet.compile_params, dump}.fitted(work, hints_);
-    params = params_of(type, outline_.graph, work, plan);
-    params->lparams = sizes_of(printed.launch);
+    const Plan plan = plan_kernel(partitioned_.graph, *work_, target_, constraints_);
+    params = params_of(type, partitioned_.graph, plan.work, plan);
+    params->lparams = sizes_of(kir::lower(partitioned_.graph, plan).launch);
   }
   params->proposed = params->clone();
   return params;
@@ -220,8 +231,8 @@ Options options_as_scheduled(const Fusion& fusion, Options options) {
   if (options.compile_params.enable_ptxas_verbose) options.dump.insert("ptxas_verbose");
   if (!params) return options;
   require_no_hand_schedule(fusion, params->scheduler_type);
-  if (params->isA<PointwiseParams>()) options.hints.edits = edits_of(*params->as<PointwiseParams>());
-  if (params->isA<ReductionParams>()) options.hints.edits = edits_of(*params->as<ReductionParams>());
+  if (params->isA<PointwiseParams>()) constrain(options.constraints, *params->as<PointwiseParams>());
+  if (params->isA<ReductionParams>()) constrain(options.constraints, *params->as<ReductionParams>());
   return options;
 }
 

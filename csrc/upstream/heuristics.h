@@ -1,6 +1,7 @@
 #pragma once
 
-// Between the planner and the built-in schedulers: its plans as their parameters, and their parameters as its edits.
+// Between the planner and the built-in schedulers: its plans as their parameters, and their parameters as its
+// constraints.
 
 #include "compiler/pipeline.h"
 #include "upstream/all_schedulers.h"
@@ -33,9 +34,9 @@ class Schedulers {
   void classify(const Fusion& fusion);
 
   Target target_;
-  PlanHints hints_;
-  Outline outline_;
-  /// Of the main kernel, if there is one.
+  Constraints constraints_;
+  Partitioned partitioned_;
+  /// The workload of the main kernel, if there is one.
   std::optional<Workload> work_;
   std::vector<SchedulerType> compatible_;
   /// What the planner makes, in words.

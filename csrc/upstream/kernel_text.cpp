@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "compiler/compile.h"
+#include "compiler/pipeline.h"
 #include "upstream/example_inputs.h"
 #include "upstream/heuristics.h"
 
@@ -12,12 +12,14 @@ std::string kernel_text(const Fusion& fusion, const CompileParams& compile_param
   Options options = Options::from_environment();
   options.compile_params = compile_params;
   if (is_scheduled(fusion)) options = options_as_scheduled(fusion, options);
-  Program program;
+  Draft made;
   example_arguments("printKernel", fusion, [&](std::span<const Argument> arguments) {
-    program = draft(fusion, arguments, options, Target::usual());
+    made = draft(fusion, arguments, options, Target::usual());
   });
   std::string text;
-  for (const Program::Kernel& kernel : program.kernels) text += (text.empty() ? "" : "\n") + kernel.printed.text;
+  for (const Draft::Step& step : made.steps) {
+    if (step.kernel) text += (text.empty() ? "" : "\n") + step.kernel->printed.text;
+  }
   return text;
 }
 

@@ -99,6 +99,6 @@ def variant_of(options: _C.Options) -> tuple[bool, ...]:
 
 def sharing_key(options: _C.Options) -> Hashable | None:
     """Equal fusions share an executor if these are equal. None if it is planned or scheduled in a way of its own."""
-    if not options.auto_schedule or options.target is not None or options.hints.block_threads or options.hints.steps:
+    if not options.auto_schedule or options.target is not None or options.constraints:
         return None
     return variant_of(options), frozenset(options.dump)

@@ -39,6 +39,15 @@ std::string error_of(const std::function<void()>& action) {
   return "no error";
 }
 
+bool throws_internal_error(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const InternalError&) {
+    return true;
+  }
+  return false;
+}
+
 void check_contains(const char* file, int line, const std::string& text, const std::string& part) {
   if (text.find(part) == std::string::npos) fail_test(file, line, "expected '" + part + "' in: " + text);
 }
@@ -47,6 +56,7 @@ void check_contains(const char* file, int line, const std::string& text, const s
 
 /// Runs every test, or those whose names contain the argument.
 int main(int count, char** arguments) {
+  setenv("NVFUSER_VERIFY", "1", 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs yet
   int passed = 0;
   int failed = 0;
   for (const auto& [name, body] : nvfuser::testing::tests()) {

@@ -31,6 +31,9 @@ void check_equal(const char* file, int line, const Actual& actual, const Expecte
 
 void check_contains(const char* file, int line, const std::string& text, const std::string& part);
 
+/// Whether an invariant of ours stops the action.
+bool throws_internal_error(const std::function<void()>& action);
+
 }  // namespace nvfuser::testing
 
 #define TEST(name)                                                                            \

@@ -122,6 +122,22 @@ TEST(barriers_protect_one_trip_of_a_loop_from_the_last) {
   CHECK_EQ(after(place_barriers, {lanes(LoopKind::Serial, body)}), "for{sync store sync read}");
 }
 
+TEST(the_verifier_catches_each_kind_of_fault) {
+  const auto is_refused = [](Block body, bool uses_dependent_launch = false) {
+    body.insert(body.begin(), {Let{"thread", {.kind = Value::Kind::Variable, .text = "threadIdx.x"}}});
+    Kernel kernel = kernel_of(std::move(body));
+    kernel.launch.uses_dependent_launch = uses_dependent_launch;
+    return testing::throws_internal_error([&] { verify(kernel); });
+  };
+  const Statement read = let("x", load(kTensor, thread));
+  CHECK(!is_refused({{WaitForPreviousKernel{}}, read, {Declare{kRegisters}}, write(kRegisters), {Barrier{}}}, true));
+  CHECK(is_refused({read, {WaitForPreviousKernel{}}}, true));
+  CHECK(is_refused({let("x", load(kTensor, lane))}));
+  CHECK(is_refused({write(kRegisters)}));
+  CHECK(is_refused({write(kTensor)}));
+  CHECK(is_refused({when(Condition::below(thread, 3), {{Barrier{}}})}));
+}
+
 TEST(a_launch_of_its_own_gets_barriers_and_leaves_none_to_the_next) {
   const Block first{write(kShared), let("near", load(kShared, 0)), write(kPartials)};
   const Block body{when(Condition::below(Index::counter(kLaunchSymbol, 2), 1), first), let("far", load(kPartials, 0)),

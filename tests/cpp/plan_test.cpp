@@ -2,7 +2,9 @@
 
 #include "fusion_fixture.h"
 #include "graph/rewrites.h"
+#include "graph/verify.h"
 #include "harness.h"
+#include "plan/propose.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -33,7 +35,7 @@ Planned planned(TensorView* (*define)(TensorView*), const Shape& sizes, const Ta
   const Partition parts = partition(graph);
   CHECK(parts.segments.size() == 1);
   const Workload work = flatten(graph, parts, parts.segments[0]);
-  return {work, make_plan(graph, work, target)};
+  return {work, make_plan(graph, work, propose(graph, work, target))};
 }
 
 TEST(binding_gives_the_graph_that_the_manual_shows) {
@@ -102,6 +104,19 @@ TEST(a_row_stays_in_a_block_then_a_cluster_then_is_streamed) {
 
 TEST(one_long_row_is_spread_over_the_grid) { CHECK(planned(row_sums, {1, 1 << 26}).plan.split == Split::Grid); }
 
+TEST(the_verifiers_catch_a_broken_graph_and_a_broken_plan) {
+  FusionFixture f;
+  f.fusion.addOutput(row_softmax(f.input({64, 1000})));
+  Graph graph = graph_of(f);
+  verify(graph);
+  graph.nodes.back().shape = {64, 999};
+  CHECK(throws_internal_error([&] { verify(graph); }));
+
+  Plan plan = planned(row_softmax, {4096, 4096}).plan;
+  --plan.columns.unroll;
+  CHECK(fault_in(plan, Target::usual()).value_or("").ends_with("cover a whole row between them"));
+}
+
 TEST(every_plan_fits_its_target) {
   Target small = Target::named("sm_90");
   small.sm_count = 4;
@@ -112,12 +127,11 @@ TEST(every_plan_fits_its_target) {
       for (const int64_t rows : {2, 7, 128, 5000, 1 << 20}) {
         for (const int64_t columns : {2, 33, 768, 50257, 1 << 22}) {
           const auto [work, plan] = planned(define, {rows, columns}, target);
-          const std::string words = describe(work, plan);
+          const std::string words = describe(plan);
           const int64_t blocks = plan.blocks_per_row * ceil_div(work.rows, plan.rows.tile());
-          CHECK_THAT(plan.threads() % 32 == 0 && plan.threads() <= target.threads_per_block, words);
-          CHECK_THAT(plan.split != Split::Cluster || plan.blocks_per_row <= target.cluster_size, words);
+          CHECK_THAT(!fault_in(plan, target), words);
           CHECK_THAT(plan.split != Split::Grid || blocks <= plan.blocks_per_sm * target.sm_count, words);
-          CHECK_EQ(describe(work, planned(define, {rows, columns}, target).plan), words);
+          CHECK_EQ(describe(planned(define, {rows, columns}, target).plan), words);
         }
       }
     }

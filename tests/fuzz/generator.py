@@ -230,7 +230,7 @@ def _random_settings(g, is_awkward):
             f"shared_bytes_per_block={choice([8, 16, 48]) << 10})"
         )
     if g.chance(0.2):  # small tensors would seldom be unrolled
-        yield f"hints.steps = {choice([2, 4])}"
+        yield f"constraints.unroll = {choice([2, 4])}"
 
 
 def _add_inputs(g):

@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <set>
+
+#include "kernel/passes.h"
+#include "support/require.h"
+
+namespace nvfuser::kir {
+namespace {
+
+struct Scope {
+  std::set<std::string> names;
+  std::set<BufferId> locals;
+  /// Some threads of a block may be elsewhere.
+  bool is_divergent = false;
+};
+
+class Verifier {
+ public:
+  explicit Verifier(const Kernel& kernel) : kernel_(kernel), may_touch_tensors_(!kernel.launch.uses_dependent_launch) {}
+
+  void check(const Block& block, Scope scope) {
+    for (const Statement& statement : block) {
+      if (!statement.as<Loop>() && !statement.as<If>() && !statement.as<Declare>())
+        for_each_access(statement, [&](BufferId id, bool is_write) { check_access(id, is_write, scope); });
+      std::visit(Overloaded{[&](const Declare& declare) { scope.locals.insert(declare.buffer); },
+                            [&](const Let& let) {
+                              // The value of a thread or block index is a name of CUDA's.
+                              if (let.value.kind != Value::Kind::Variable) check(let.value, scope);
+                              scope.names.insert(let.name);
+                            },
+                            [&](const Store& store) {
+                              check(store.index, scope);
+                              check(store.value, scope);
+                            },
+                            [&](const VectorCopy& copy) {
+                              check(copy.tensor_index, scope);
+                              check(copy.local_index, scope);
+                            },
+                            [&](const Evaluate& evaluate) { check(evaluate.call, scope); },
+                            [&](const AsyncCopy& copy) {
+                              check(copy.to, scope);
+                              check(copy.from, scope);
+                            },
+                            [&](Barrier) { NVF_ENSURE(!scope.is_divergent); },
+                            [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
+                            [&](Return) { NVF_ENSURE(!scope.is_divergent); },
+                            [&](WaitForPreviousKernel) { may_touch_tensors_ = true; },
+                            [&](const Loop& loop) { check(loop, scope); },
+                            [&](const If& branch) { check(branch, scope); }, [](const auto&) {}},
+                 statement.node);
+    }
+  }
+
+ private:
+  void check(const Loop& loop, Scope scope) {
+    check(loop.start, scope);
+    scope.names.insert(loop.counter);
+    check(loop.body, std::move(scope));
+  }
+
+  void check(const If& branch, Scope scope) {
+    check(branch.condition, scope);
+    branch.condition.for_each_symbol([&](const Atom& symbol) { scope.is_divergent |= symbol.name != kLaunchSymbol; });
+    check(branch.body, scope);
+    check(branch.otherwise, std::move(scope));
+  }
+
+  template <class Expression>
+  static void check(const Expression& expression, const Scope& scope) {
+    expression.for_each_symbol([&](const Atom& symbol) { NVF_ENSURE(scope.names.contains(symbol.name)); });
+  }
+
+  static void check(const Value& whole, const Scope& scope) {
+    whole.walk([&](const Value& value) {
+      NVF_ENSURE(value.kind != Value::Kind::Variable || scope.names.contains(value.text));
+      check(value.index, scope);
+      check(value.condition, scope);
+    });
+  }
+
+  void check_access(BufferId id, bool is_write, const Scope& scope) const {
+    NVF_ENSURE(0 <= id && id < std::ssize(kernel_.buffers));
+    const Buffer& buffer = kernel_.buffers[id];
+    NVF_ENSURE(buffer.space != Space::Local || scope.locals.contains(id));
+    NVF_ENSURE(buffer.space != Space::Tensor || buffer.is_output || !is_write);
+    NVF_ENSURE((buffer.space != Space::Tensor && buffer.space != Space::Grid) || may_touch_tensors_);
+  }
+
+  const Kernel& kernel_;
+  bool may_touch_tensors_;
+};
+
+}  // namespace
+
+void verify(const Kernel& kernel) {
+  Scope scope;
+  if (kernel.launch.launches > 1) scope.names.insert(kLaunchSymbol);
+  Verifier(kernel).check(kernel.body, scope);
+}
+
+}  // namespace nvfuser::kir

@@ -1,0 +1,39 @@
+#include "plan/choices.h"
+
+#include <array>
+
+#include "support/require.h"
+
+namespace nvfuser {
+
+std::string Choices::to_string() const {
+  constexpr std::array kSplits = {"block", "cluster", "grid"};
+  const auto tiling = [](const Tiling& each) {
+    return fmt::format("(vector_width={}, threads={}, unroll={}, idle={})", each.vector_width, each.threads,
+                       each.unroll, each.idle);
+  };
+  std::string text = fmt::format("Choices(rows={}, columns={}, split={}", tiling(rows), tiling(columns),
+                                 kSplits.at(static_cast<size_t>(split)));
+  const auto add = [&](const char* name, auto Choices::* field) {
+    if (this->*field != Choices().*field) text += fmt::format(", {}={}", name, static_cast<int64_t>(this->*field));
+  };
+  add("peels", &Choices::peels);
+  add("blocks_per_row", &Choices::blocks_per_row);
+  add("is_persistent", &Choices::is_persistent);
+  add("blocks_per_sm", &Choices::blocks_per_sm);
+  add("transposed_width", &Choices::transposed_width);
+  add("grid_order", &Choices::grid_order);
+  add("folds_grid_y", &Choices::folds_grid_y);
+  add("is_online", &Choices::is_online);
+  add("keeps_values", &Choices::keeps_values);
+  add("reads_back", &Choices::reads_back);
+  add("stages", &Choices::stages);
+  add("persistent_tiles", &Choices::persistent_tiles);
+  add("prefetches", &Choices::prefetches);
+  add("regroups_rows", &Choices::regroups_rows);
+  add("regroups_columns", &Choices::regroups_columns);
+  add("uses_dependent_launch", &Choices::uses_dependent_launch);
+  return text + ")";
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <string>
+
+#include "support/arithmetic.h"
+
+namespace nvfuser {
+
+/// How a block covers a stretch of the rows, or of the columns, from the inside out.
+struct Tiling {
+  /// A thread loads this many neighbouring elements at once.
+  int64_t vector_width = 1;
+  int64_t threads = 1;
+  /// A thread has this many vectors in flight.
+  int64_t unroll = 1;
+  /// These threads get no work, so that each unrolled step moves on by whole runs of memory and need not divide.
+  int64_t idle = 0;
+
+  int64_t stride() const { return vector_width * (threads - idle); }
+  int64_t tile() const { return stride() * unroll; }
+  bool operator==(const Tiling&) const = default;
+};
+
+/// Which blocks share a row. Those of a grid never wait for each other, since other streams or a green context may keep
+/// some off the GPU: the kernel is launched again after each round of reductions.
+enum class Split : uint8_t { Block, Cluster, Grid };
+
+/// For pointwise work in rows: whether the grid's x counts all the tiles, or leaves the rows or the columns to its y.
+enum class GridOrder : uint8_t { Flat, ColumnsInX, RowsInX };
+
+/// Every free decision about one kernel. All else about it follows from these, its workload and the target.
+struct Choices {
+  Tiling rows;
+  Tiling columns;
+  /// The elements before a row's first aligned vector and after its last are taken singly.
+  bool peels = false;
+  Split split = Split::Block;
+  int64_t blocks_per_row = 1;
+  /// Each block's part of a row is one tile, which stays in registers between passes. Otherwise blocks loop over
+  /// tiles, and each pass reads its operands again.
+  bool is_persistent = true;
+  /// This many blocks must fit on an SM together, which caps their registers. 0 leaves that to the compiler.
+  int64_t blocks_per_sm = 0;
+  /// Transposed operands are read in vectors of this width.
+  int64_t transposed_width = 1;
+  GridOrder grid_order = GridOrder::Flat;
+  /// The grid's y continues in its z.
+  bool folds_grid_y = false;
+
+  /// Chained reductions share a pass, by online softmax or Welford's algorithm.
+  bool is_online = false;
+  /// A persistent kernel keeps values in registers for later passes, where that is cheaper than recomputing them.
+  bool keeps_values = false;
+  /// Later passes over a streamed row read what an earlier one wrote, where that is less than it was made from.
+  bool reads_back = false;
+  /// Streamed tiles are copied into shared memory ahead of their use, through this many pipeline stages; 0 if not.
+  int64_t stages = 0;
+  /// This many more tiles, the first of each row, stay in shared memory for later passes.
+  int64_t persistent_tiles = 0;
+  /// Blocks that loop over the rows ask L2 for their next ones.
+  bool prefetches = false;
+  /// Threads with many accumulators regroup to combine them, along a row and down a column. See device/regroup.cuh.
+  bool regroups_rows = false;
+  bool regroups_columns = false;
+  /// The kernel uses programmatic dependent launch: it starts while the one before it drains.
+  bool uses_dependent_launch = false;
+
+  int64_t threads() const { return rows.threads * columns.threads; }
+  /// How many tiles of a row of this length each block takes.
+  int64_t column_iterations(int64_t length) const {
+    return ceil_div(length - (peels ? length % columns.vector_width : 0), blocks_per_row * columns.tile());
+  }
+  bool operator==(const Choices&) const = default;
+  std::string to_string() const;
+};
+
+}  // namespace nvfuser

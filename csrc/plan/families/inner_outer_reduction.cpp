@@ -1,0 +1,52 @@
+#include <algorithm>
+
+#include "plan/families/families.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+/// How the blocks of a kernel that keeps partial sums cover a row.
+struct RowCover {
+  int64_t block;
+  int64_t threads;
+  int64_t blocks;
+  int64_t blocks_per_sm;
+};
+
+RowCover cover_of(int64_t columns, const Target& target, const Constraints& constraints, int64_t most_threads) {
+  const int64_t own = constraints.has_register_pressure ? fitted::kFewOwnColumns : fitted::kMostOwnColumns;
+  const int64_t most = constraints.unroll ? 8 * constraints.unroll : own;
+  const bool needs_large_block = columns > most * fitted::kMediumBlock && target.cluster_size == 1;
+  const int64_t block = std::min(needs_large_block ? fitted::kLargeBlock : fitted::kMediumBlock, most_threads);
+  const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
+  const int64_t blocks = ceil_div(columns, threads * most);
+  const bool is_light = columns <= threads * blocks * fitted::kFewOwnColumns && !constraints.has_register_pressure;
+  const int64_t registers = is_light ? fitted::kLightRegisters : fitted::kManyRegisters;
+  return {block, threads, blocks, target.blocks_per_sm_with(registers, block)};
+}
+
+}  // namespace
+
+/// Blocks loop over the rows, and each thread keeps to the same columns.
+Choices propose_inner_outer_reduction(const Problem& problem) {
+  const int64_t columns = problem.work.columns;
+  const int64_t width = problem.traffic.width_along(Workload::kColumn, columns);
+  const RowCover cover = cover_of(columns, problem.target, problem.constraints, problem.most_threads);
+  const int64_t blocks = std::min(cover.blocks, problem.target.cluster_size);
+  return {.rows = {1, cover.block / cover.threads},
+          .columns = {width, cover.threads, ceil_div(columns, width * cover.threads * blocks)},
+          .split = blocks > 1 ? Split::Cluster : Split::Block,
+          .blocks_per_row = blocks,
+          .blocks_per_sm = cover.blocks_per_sm};
+}
+
+int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const Constraints& constraints) {
+  const RowCover cover = cover_of(columns, target, constraints, target.threads_per_block);
+  int64_t blocks = cover.blocks_per_sm * target.sm_count / cover.blocks;
+  // A cluster stays within one group of SMs, so some SMs go unused, and one block too many is a second wave.
+  if (cover.blocks > 2) blocks -= blocks / 7;
+  return cover.blocks <= target.cluster_size && blocks > 1 && rows >= fitted::kLeastRowsPerBlock * blocks ? blocks : 0;
+}
+
+}  // namespace nvfuser

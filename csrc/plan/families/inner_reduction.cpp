@@ -1,0 +1,132 @@
+#include <algorithm>
+
+#include "plan/families/families.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+/// Narrow vectors cannot afford to find their run of memory by a division each.
+int64_t idle_threads(const Problem& problem, int64_t width, int64_t threads) {
+  const std::optional<int64_t> run = problem.traffic.run_in_row();
+  if (!run || *run % width != 0 || width * problem.traffic.widest() >= Node::kVectorBytes) return 0;
+  const int64_t idle = threads % (*run / width);
+  return 8 * idle <= threads ? idle : 0;
+}
+
+/// How many threads a row should have, if a block could be of any size.
+int64_t threads_along(const Problem& problem, int64_t width, int64_t vectors, int64_t unroll, bool is_peeled) {
+  const bool has_spare_threads =
+      problem.work.rows * vectors < fitted::kMostUnroll / 2 * fitted::kBusyThreads * problem.target.sm_count;
+  // Scattered loads find their lines in the cache, where scattered stores would each go to L2.
+  if (width == 1 && !has_spare_threads && !problem.work.writes_elements() && vectors <= 4 * fitted::kMostScalarUnroll)
+    return ceil_pow2(ceil_div(vectors, fitted::kMostScalarUnroll));
+  // A few vectors over a power of two are worth one more step, not twice the threads.
+  const int64_t most_of_them = unroll > 1 && vectors > fitted::kMediumBlock ? vectors - vectors / 8 : vectors;
+  // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
+  int64_t least = width == 1 ? fitted::kLeastScalarThreads : problem.threads_in_line(width);
+  // With this many, one step takes both ends of a peeled row.
+  if (is_peeled && vectors > 2 * width) least = std::max(least, 2 * width);
+  const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, unroll), std::min(vectors, least)));
+  // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
+  return has_spare_threads && unroll == 1 && (threads == 2 || threads == 8) ? 2 * threads : threads;
+}
+
+/// The blocks that hold a row in their registers.
+struct Holders {
+  int64_t threads;
+  int64_t blocks;
+  int64_t blocks_per_sm = 0;
+};
+
+/// The blocks whose registers should hold a long row between passes, if any.
+std::optional<Holders> holders_of_row(const Problem& problem, int64_t width, int64_t vectors, int64_t wanted,
+                                      bool fits_shared_memory) {
+  const int64_t medium = std::min(fitted::kMediumBlock, problem.most_threads);
+  const int64_t large = std::min(fitted::kLargeBlock, problem.most_threads);
+  const int64_t needed = ceil_div(vectors, problem.persistent_unroll(width));
+  const int64_t to_fill_gpu = std::min(floor_pow2(problem.target.sm_count / problem.work.rows), wanted / large);
+  const auto has_registers = [&](int64_t threads) {
+    return threads * problem.constraints.least_registers <= problem.target.registers_per_sm;
+  };
+  const bool rows_are_few = to_fill_gpu > 2;
+  if (rows_are_few && 2 * to_fill_gpu <= problem.target.cluster_size && needed <= 2 * to_fill_gpu * medium)
+    return Holders{medium, 2 * to_fill_gpu};
+  // Single elements are too little work to repay a cluster's exchange.
+  const int64_t alone = width == 1 && has_registers(problem.most_threads) ? problem.most_threads : large;
+  if (!rows_are_few && needed <= alone) return Holders{std::max(ceil_pow2(needed), medium), 1};
+  // Twice the elements cost less than larger blocks or a trip through shared memory, unless they spill.
+  const int64_t in_cluster = medium * problem.target.cluster_size;
+  const bool may_crowd =
+      !rows_are_few && problem.target.cluster_size > 1 && width > 1 && !problem.constraints.least_registers;
+  if (may_crowd && in_cluster < needed && needed <= 2 * in_cluster)
+    return Holders{medium, problem.target.cluster_size,
+                   problem.target.blocks_per_sm_with(fitted::kLightRegisters, medium)};
+  for (int64_t size = rows_are_few ? large : medium; size <= problem.most_threads; size *= 2) {
+    // An SM holds too few large blocks to hide their wait for each other.
+    if (size > medium && !rows_are_few && fits_shared_memory) break;
+    const int64_t blocks =
+        std::max(ceil_pow2(ceil_div(needed, size)), std::min(to_fill_gpu, problem.target.cluster_size));
+    if (blocks <= problem.target.cluster_size && has_registers(size)) return Holders{size, blocks};
+  }
+  return std::nullopt;
+}
+
+/// Loops over the tiles of a row, with blocks few enough, or in clusters large enough, to keep most of them in shared
+/// memory.
+std::optional<Choices> in_shared_memory(const Problem& problem, Choices choices) {
+  if (!problem.target.has_async_copies() || problem.work.scan || choices.columns.vector_width == 1) return std::nullopt;
+  const auto fits = [&] {
+    return choices.column_iterations(problem.work.columns) * choices.columns.tile() * problem.traffic.kept_bytes() +
+               fitted::kExchangeBytes <=
+           problem.target.shared_bytes_for_each(choices.blocks_per_sm);
+  };
+  choices.is_persistent = false;
+  choices.blocks_per_sm = 3;
+  while (!fits() && 2 * choices.blocks_per_row <= problem.target.cluster_size) choices.blocks_per_row *= 2;
+  if (!fits()) choices.blocks_per_sm = 2;
+  if (!fits()) {
+    choices.blocks_per_sm = 1;
+    choices.columns.threads = problem.block(fitted::kLargeBlock);
+  }
+  choices.split = choices.blocks_per_row > 1 ? Split::Cluster : Split::Block;
+  return problem.work.rows * choices.blocks_per_row >= problem.target.sm_count ? std::optional(choices) : std::nullopt;
+}
+
+}  // namespace
+
+/// Neighbouring threads share a row.
+Choices propose_inner_reduction(const Problem& problem) {
+  const std::optional<Index> peeled_for = problem.work.scan ? std::nullopt : problem.traffic.misaligned_rows();
+  const int64_t width = problem.width_along_columns(peeled_for);
+  const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);
+  const int64_t unroll =
+      problem.unroll_for(width, fitted::kBytesInFlight, width * problem.traffic.widest() < Node::kVectorBytes);
+  const int64_t threads = threads_along(problem, width, vectors, unroll, peeled_for.has_value());
+  const auto one_tile = [&](int64_t row_threads, int64_t blocks, int64_t blocks_per_sm = 0) {
+    const int64_t idle =
+        problem.work.scan || vectors <= 2 * row_threads * blocks ? 0 : idle_threads(problem, width, row_threads);
+    int64_t column_unroll = ceil_div(vectors, (row_threads - idle) * blocks);
+    if (width == 1 && column_unroll < fitted::kMostUnroll) column_unroll = ceil_pow2(column_unroll);  // fewer kernels
+    const int64_t row_unroll = peeled_for || problem.work.scan ? 1 : std::max<int64_t>(unroll / 2 / column_unroll, 1);
+    return Choices{
+        .rows = {1, std::max<int64_t>(problem.small_block(width * column_unroll * row_unroll) / row_threads, 1),
+                 row_unroll},
+        .columns = {width, row_threads, column_unroll, idle},
+        .peels = peeled_for.has_value(),
+        .split = blocks > 1 ? Split::Cluster : Split::Block,
+        .blocks_per_row = blocks,
+        .blocks_per_sm = blocks_per_sm};
+  };
+  if (threads <= std::min(unroll == 1 ? fitted::kLargeBlock : fitted::kMediumBlock, problem.most_threads))
+    return one_tile(threads, 1);
+  const Choices looping{.columns = {width, problem.block(fitted::kMediumBlock), unroll},
+                        .peels = peeled_for.has_value()};
+  if (problem.traffic.kept_bytes() == 0) return problem.streamed(looping, fitted::kStreamingRegisters);
+  const std::optional<Choices> in_shared = in_shared_memory(problem, looping);
+  if (const auto holders = holders_of_row(problem, width, vectors, threads, in_shared && in_shared->blocks_per_sm > 1))
+    return one_tile(holders->threads, holders->blocks, holders->blocks_per_sm);
+  return in_shared ? *in_shared : problem.streamed(looping, fitted::kStreamingRegisters);
+}
+
+}  // namespace nvfuser

@@ -1,0 +1,66 @@
+#include <algorithm>
+
+#include "plan/families/families.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+int64_t most_unroll_across(const Problem& problem, int64_t width) {
+  return problem.traffic.kept_bytes() > 0 ? problem.persistent_unroll(width) : fitted::kMostUnroll;
+}
+
+/// At least `line` threads lie side by side.
+Choices tile_across(const Problem& problem, int64_t width, int64_t line) {
+  const int64_t vectors = ceil_div(problem.work.rows, width);
+  const int64_t unroll = std::min(problem.unroll_for(width, fitted::kBytesInFlight), problem.work.columns);
+  // With few rows many blocks share each, and larger blocks leave fewer partial totals.
+  const bool can_be_large =
+      fitted::kLargeBlock * problem.constraints.least_registers <= problem.target.registers_per_sm;
+  const int64_t size = problem.block(vectors <= 2 * kWarp && can_be_large ? fitted::kLargeBlock : fitted::kMediumBlock);
+  const int64_t to_fill_gpu = ceil_div(2 * fitted::kBusyThreads * problem.target.sm_count, vectors);
+  const int64_t to_stay_persistent =
+      problem.traffic.kept_bytes() > 0 ? ceil_div(problem.work.columns, problem.persistent_unroll(width)) : 1;
+  const int64_t wanted = std::max(std::min(to_fill_gpu, ceil_div(problem.work.columns, unroll)), to_stay_persistent);
+  const int64_t threads = std::min(ceil_pow2(wanted), size / std::min(line, ceil_pow2(vectors)));
+  return {.rows = {width, size / threads}, .columns = {1, threads, unroll}};
+}
+
+/// One tile is quicker than a loop or a barrier between blocks, so this tries a larger block, then a cluster, for it.
+std::optional<Choices> persistent_across(const Problem& problem, int64_t width, int64_t line) {
+  const int64_t needed = ceil_div(problem.work.columns, most_unroll_across(problem, width));
+  if (Choices choices = tile_across(problem, width, line); needed <= choices.columns.threads) {
+    choices.columns.unroll = ceil_div(problem.work.columns, choices.columns.threads);
+    return choices;
+  }
+  const int64_t vectors = ceil_div(problem.work.rows, width);
+  line = std::min(line, ceil_pow2(vectors));
+  const int64_t large = std::min(fitted::kLargeBlock, problem.most_threads) / line;
+  const int64_t blocks = ceil_pow2(ceil_div(needed, large));
+  const bool leaves_gpu_idle = ceil_div(vectors, line) * blocks <= 2 * problem.target.sm_count;
+  if (!leaves_gpu_idle || blocks > (problem.work.scan ? 1 : problem.target.cluster_size)) return std::nullopt;
+  return Choices{.rows = {width, line},
+                 .columns = {1, large, ceil_div(problem.work.columns, large * blocks)},
+                 .split = blocks > 1 ? Split::Cluster : Split::Block,
+                 .blocks_per_row = blocks};
+}
+
+}  // namespace
+
+/// Neighbouring threads take neighbouring rows.
+Choices propose_outer_reduction(const Problem& problem) {
+  const int64_t width = problem.traffic.width_along(Workload::kRow, problem.work.rows);
+  const bool keeps = problem.traffic.kept_bytes() > 0;
+  // Each lane has totals of its own, and an online pair's take six registers.
+  const int64_t persistent_width = problem.work.has_online_reductions() ? std::min<int64_t>(width, 4) : width;
+  const int64_t line = problem.threads_in_line(persistent_width);
+  if (const auto choices = persistent_across(problem, persistent_width, line)) return *choices;
+  // Half lines cost less than a second trip to memory.
+  if (const auto choices = keeps ? persistent_across(problem, persistent_width, line / 2) : std::nullopt)
+    return *choices;
+  return problem.streamed(
+      tile_across(problem, width, problem.threads_in_line(width)),
+      keeps || problem.work.has_online_reductions() ? fitted::kManyRegisters : fitted::kStreamingRegisters);
+}
+
+}  // namespace nvfuser

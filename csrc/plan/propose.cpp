@@ -1,0 +1,93 @@
+#include "plan/propose.h"
+
+#include "plan/families/families.h"
+#include "plan/plan.h"
+#include "plan/staging.h"
+#include "support/require.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+Choices by_family(const Problem& problem) {
+  switch (problem.work.family()) {
+    case Family::Pointwise:
+      return propose_pointwise(problem);
+    case Family::PointwiseRows:
+      return propose_pointwise_rows(problem);
+    case Family::PointwiseColumns:
+      return propose_pointwise_columns(problem);
+    case Family::Transpose:
+      return propose_transpose(problem);
+    case Family::InnerReduction:
+      return propose_inner_reduction(problem);
+    case Family::OuterReduction:
+      return propose_outer_reduction(problem);
+    case Family::InnerOuterReduction:
+      return propose_inner_outer_reduction(problem);
+  }
+  NVF_UNREACHABLE();
+}
+
+/// How threads cover the work, and how they combine their results.
+Choices tiled(const Problem& problem) {
+  const Workload& work = problem.work;
+  Choices choices = by_family(problem);
+  if (const int64_t registers = problem.constraints.least_registers)
+    choices.blocks_per_sm = problem.target.blocks_per_sm_with(registers, choices.threads());
+  choices = constrained(choices, problem);
+  choices.regroups_rows = !work.is_pointwise && !work.scan && row_group(work, choices).gains_by_regrouping();
+  choices.regroups_columns = work.row_blocks && column_group(work, choices).gains_by_regrouping();
+  return choices;
+}
+
+/// Whether a pass reads memory again, waits for other blocks, or is all that a large block keeps its row for.
+bool has_expensive_passes(const Workload& work, const Choices& choices) {
+  if (work.is_pointwise) return false;
+  return !choices.is_persistent || choices.blocks_per_row > 1 ||
+         (choices.columns.threads > fitted::kMediumBlock && choices.columns.unroll > 1 && !work.writes_elements());
+}
+
+/// Whether blocks that take turns to load and to compute ask for too little to keep memory busy.
+bool leaves_memory_idle(const Problem& problem, const Choices& choices) {
+  const int64_t bytes =
+      problem.work.row_blocks * choices.rows.tile() * problem.work.columns * problem.traffic.read_bytes();
+  return bytes < problem.target.bytes_per_second / 1'000'000'000 * fitted::kNanosecondsInFlight;
+}
+
+/// Makes the choices that follow from how the work is covered.
+Choices completed(const Graph& graph, Problem& problem, Choices choices) {
+  const Workload& work = problem.work;
+  // Smaller blocks exchange less through shared memory.
+  while (exchanged_bytes(graph, work, choices) > problem.target.shared_bytes_per_block && choices.threads() > kWarp) {
+    problem.most_threads = choices.threads() / 2;
+    choices = tiled(problem);
+  }
+  choices.is_online = work.has_online_reductions();
+  choices.uses_dependent_launch = problem.target.has_dependent_launch();
+  choices.prefetches = work.row_blocks && leaves_memory_idle(problem, choices);
+  choices.keeps_values = choices.is_persistent && !work.is_pointwise;
+  if (choices.is_persistent) return choices;
+  Workload streamed = work;
+  read_back_results(graph, streamed);
+  choices.reads_back = !streamed.read_back.empty();
+  choose_stages(choices, graph, streamed, problem.target, exchanged_bytes(graph, work, choices));
+  return choices;
+}
+
+}  // namespace
+
+Choices propose(const Graph& graph, const Workload& work, const Target& target, const Constraints& constraints) {
+  if (const auto* given = std::get_if<Choices>(&constraints.fixed)) return *given;
+  Problem problem{work, target, constraints, {graph, work}, target.threads_per_block};
+  const Choices choices = tiled(problem);
+  if (has_expensive_passes(work, choices)) {
+    if (Workload paired = work; pair_reductions(graph, paired)) {
+      Problem online{paired, target, constraints, {graph, paired}, target.threads_per_block};
+      return completed(graph, online, tiled(online));
+    }
+  }
+  return completed(graph, problem, choices);
+}
+
+}  // namespace nvfuser

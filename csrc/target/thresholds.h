@@ -1,0 +1,142 @@
+#pragma once
+
+// The thresholds that were fitted by measurement on Hopper, each with its unit and its reason.
+
+#include <cstdint>
+
+namespace nvfuser::fitted {
+
+// ---- Rewriting the graph
+
+/// One block scans a row, so a few rows of at least this length are cut into stretches.
+constexpr int64_t kLongScan = 1 << 16;  // elements
+/// With this many, whole rows keep enough blocks busy.
+constexpr int64_t kFewScannedRows = 128;  // rows
+/// A stretch of this length is one or two tiles of a block.
+constexpr int64_t kScanStretch = 1 << 12;  // elements
+/// One kernel reads runs of reduced elements of this length well enough in vectors.
+constexpr int64_t kLongReducedRun = 32;  // elements
+/// Runs that are read singly must be this long for one kernel to do.
+constexpr int64_t kLongOddReducedRun = 256;  // elements
+/// A block holds this many in registers, so the blocks of a first step need not combine their results.
+constexpr int64_t kFirstStepRows = 256;  // rows
+/// With fewer, the second step of a reduction costs more than the first saves.
+constexpr int64_t kLeastFirstStepRows = 64;  // rows
+/// A smaller reduction does not repay a second launch.
+constexpr int64_t kLeastTwoStepElements = 7 << 10;  // elements for each SM
+/// A longer cat becomes a tree of them, so that no one kernel has to read every piece.
+constexpr int64_t kMostCatPieces = 16;  // tensors
+/// A kernel that inlines more functions of hundreds of instructions compiles slowly.
+constexpr int64_t kMostLongFunctions = 12;  // calls
+/// The same holds for this many functions of tens of instructions.
+constexpr int64_t kMostFunctions = 64;  // calls
+
+// ---- Partitioning
+
+/// Recomputing a value is weighed against loading it, which counts as this much.
+constexpr int64_t kLoadCost = 4;  // operations
+/// A shared value that costs more is computed once, and stored if need be.
+constexpr int64_t kMostToRepeat = 48;  // operations
+/// Any value that costs more is an anchor, which also bounds the depth of evaluation.
+constexpr int64_t kMostToInline = 256;  // operations
+/// The pieces of a cat are branches, and NVRTC is slow over more than this: about 95 tensors.
+constexpr int64_t kMostToJoin = 384;  // operations
+/// Each reshape that divides multiplies them in an offset, so they must be bounded.
+constexpr int64_t kMostMentions = 128;  // uses of one coordinate
+/// A new reader of a tensor tries to join only its latest readers, which keeps merging linear.
+constexpr int64_t kSiblingsTried = 4;  // kernels
+/// A larger kernel takes longer to compile than a launch saves.
+constexpr int64_t kMostOperations = 1024;  // operations
+/// More would crowd the kernel's parameter space.
+constexpr int64_t kMostTensors = 48;  // tensors
+/// A piece of a cat or the check of an index counts as this much, since NVRTC is slow over branches.
+constexpr int64_t kBranchSize = 8;  // operations
+/// A thread has registers for this much of the partial sums of outer reductions.
+constexpr int64_t kMostPartialBytes = 16;  // bytes for each column
+
+// ---- Choosing rows and columns
+
+/// Shorter runs in another order are left to the cache.
+constexpr int64_t kShortestTransposed = 16;  // elements
+/// Each takes a tile of shared memory, and more would limit the blocks on an SM.
+constexpr int64_t kMostTransposed = 3;  // tensors
+/// A shorter innermost axis would leave too much of a block idle as a row of its own.
+constexpr int64_t kShortestRagged = 1000;  // elements
+/// This many small operands are worth keeping in registers while a thread goes down the columns.
+constexpr int64_t kManyRepeated = 3;  // tensors
+/// They must repeat at least this often, along runs of at least this length.
+constexpr int64_t kShortestRepeated = 32;  // elements
+/// An operand is small if the result is this many times its size.
+constexpr int64_t kSmallShare = 16;  // ratio of bytes
+
+// ---- Blocks and threads
+
+/// Most kernels do best with it, since many such blocks share an SM.
+constexpr int64_t kSmallBlock = 128;  // threads
+/// It serves long rows, and threads that each move little.
+constexpr int64_t kMediumBlock = 256;  // threads
+/// It serves where fewer blocks mean fewer exchanges, or a row must stay in one block.
+constexpr int64_t kLargeBlock = 512;  // threads
+/// Blocks start at a limited rate, so each must move this much to keep up with memory.
+constexpr int64_t kLeastBlockBytes = 6 << 10;  // bytes
+/// No supported GPU holds fewer, and more gain nothing.
+constexpr int64_t kMostBlocksPerSm = 16;  // blocks
+/// Below this, a kernel gives up unrolling for more threads.
+constexpr int64_t kBusyThreads = 512;  // threads for each SM
+/// Loads of this much hide the latency of memory.
+constexpr int64_t kBytesInFlight = 64;  // bytes for each thread
+/// Unrolling further only costs registers and time to compile.
+constexpr int64_t kMostUnroll = 8;  // vectors
+/// Unrolled code is what takes the time to compile.
+constexpr int64_t kMostUnrolledOperations = 4096;  // operations
+/// Single elements are bound by instructions, so fewer shuffles matter more than whole lines.
+constexpr int64_t kLeastScalarThreads = 4;  // threads for each row
+/// A thread takes up to this many of a short row that cannot be read in vectors.
+constexpr int64_t kMostScalarUnroll = 20;  // elements
+/// In a shorter run, its two ragged ends cost more than vectors save.
+constexpr int64_t kLongVectorRun = 16;  // vectors
+/// A tile of this size has whole cache lines both ways, and several fit an SM.
+constexpr int64_t kTransposedBytes = 16 << 10;  // bytes
+/// Where a user fixes other choices, a thread takes this many before more threads are called on.
+constexpr int64_t kComfortableUnroll = 16;  // vectors
+/// A user may ask for up to this many; more would spill for certain.
+constexpr int64_t kMostFixedUnroll = 64;  // vectors
+
+// ---- Registers
+
+/// Keeping more between passes would leave too few threads on an SM.
+constexpr int64_t kPersistentBytes = 128;  // bytes for each thread
+/// Blocks that share a streamed row should run as one wave, so they are capped at this.
+constexpr int64_t kStreamingRegisters = 64;  // registers
+/// This is enough for a few partial sums beside a row, and lets three medium blocks share an SM.
+constexpr int64_t kLightRegisters = 80;  // registers
+/// This is enough for many accumulators, and lets two medium blocks share an SM.
+constexpr int64_t kManyRegisters = 128;  // registers
+/// The partial sums of this many fit in kLightRegisters.
+constexpr int64_t kFewOwnColumns = 16;  // columns for each thread
+/// The partial sums of this many fit in kManyRegisters.
+constexpr int64_t kMostOwnColumns = 24;  // columns for each thread
+/// A value that costs this much is worth extra registers between passes.
+constexpr int64_t kExpensiveValue = 24;  // operations for each element
+/// A function of the maths library counts as this much towards that.
+constexpr int64_t kMathFunctionCost = 10;  // operations
+
+// ---- Reductions and shared memory
+
+/// With fewer, a block's partial sums are too large a share of the traffic.
+constexpr int64_t kLeastRowsPerBlock = 4;  // rows
+/// Blocks that ask for less than memory delivers in this time gain by prefetching, and others lose up to a tenth. It
+/// was fitted to the backward passes of norms on an H100.
+constexpr int64_t kNanosecondsInFlight = 1800;  // nanoseconds
+/// Regrouping costs another barrier, which this many repay.
+constexpr int64_t kManyPartials = 32;  // accumulators times warps
+/// Larger clusters cannot fill the GPU evenly, so this many share a row through the grid.
+constexpr int64_t kLeastGridSplit = 4;  // blocks for each row
+/// A block that keeps its row in shared memory leaves this much for its reductions.
+constexpr int64_t kExchangeBytes = 512;  // bytes
+/// Asynchronous copies of this much keep memory busy.
+constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
+/// A deeper pipeline only takes room from the tiles that stay for later passes.
+constexpr int64_t kMostTilesAhead = 4;  // tiles
+
+}  // namespace nvfuser::fitted
