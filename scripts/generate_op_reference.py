@@ -56,9 +56,8 @@ _Axes: TypeAlias = Sequence[int] | int
 {ops}"""
 
 LEGACY_VALUES = """\
-from ._C import DataType
-from ._handles import Scalar, Tensor, Vector
-from ._legacy import FusionDefinition
+from .._C import DataType
+from .handles import Owner, Scalar, Tensor, Vector
 
 _TensorView: TypeAlias = Tensor
 _Scalar: TypeAlias = Scalar
@@ -168,7 +167,7 @@ def _declaration(name: str) -> str:
 def stub(is_legacy: bool) -> str:
     methods = textwrap.indent("".join(map(_declaration, sorted(OPS))), "    ")
     if is_legacy:
-        ops = f"class Operators:\n    def __init__(self, definition: FusionDefinition) -> None: ...\n{methods}"
+        ops = f"class Operators:\n    def __init__(self, definition: Owner) -> None: ...\n{methods}"
     else:  # a class too, because type checkers do not follow an attribute such as `fd.ops` into a module
         functions = "".join(f"{name} = _ops.{name}\n" for name in sorted(OPS))
         ops = f"class _Operators:\n{methods}\n_ops: _Operators\n{functions}"
@@ -181,7 +180,7 @@ def stub(is_legacy: bool) -> str:
 def generated() -> dict[Path, str]:
     return {
         ROOT / "docs" / "ops.md": page(),
-        ROOT / "python" / "nvfuser" / "_operators.pyi": stub(is_legacy=True),
+        ROOT / "python" / "nvfuser" / "_frontend" / "operators.pyi": stub(is_legacy=True),
         ROOT / "python" / "nvfuser_direct" / "ops.pyi": stub(is_legacy=False),
     }
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from environment import BUILD, CORES, ROOT, succeeds
 
 CSRC = ROOT / "csrc"
+PACKAGE = ROOT / "python" / "nvfuser"
 
 # A folder of csrc/ may include itself and the folders before it.
 LAYERS = [
@@ -46,6 +47,22 @@ def ruff() -> bool:
 
 def mypy() -> bool:
     return succeeds("mypy")
+
+
+def _imports_the_top(file: Path) -> bool:
+    """Whether it takes a public name from `nvfuser` itself, which imports every layer."""
+    top = r"\." * len(file.relative_to(PACKAGE).parts)
+    pattern = rf"^ *(import nvfuser\b|from ({top}|nvfuser) import (?!_\w+(, _\w+)*$))"
+    return re.search(pattern, file.read_text(), re.MULTILINE) is not None
+
+
+def imports() -> bool:
+    """The contracts in pyproject.toml, and the one kind of import that they have to ignore."""
+    private = (file for pattern in ("_[a-z]*.py", "_*/**/*.py") for file in PACKAGE.glob(pattern))
+    faults = [file for file in private if _imports_the_top(file)]
+    for file in faults:
+        print(f"{file.relative_to(ROOT)}: imports from nvfuser itself; name the module that defines it", flush=True)
+    return succeeds("lint-imports", "--no-cache") and not faults
 
 
 def clang_format() -> bool:

@@ -29,7 +29,9 @@ from torch import nn
 
 import nvfuser
 import nvfuser_direct as direct
-from nvfuser import _C, _reference, _watching
+from nvfuser import _C
+from nvfuser._reference import evaluator
+from nvfuser._runtime import watching
 
 TARGETS = {
     "sm_80": _C.Target("sm_80"),
@@ -149,7 +151,7 @@ def compiled_models():
 
     def watch(call, _proceed):
         calls.append((call.fusion, _C.Options(), list(call.inputs), TARGETS["sm_90"]))
-        return _reference.evaluate(call.fusion, call.inputs)
+        return evaluator.evaluate(call.fusion, call.inputs)
 
     convolutions = (
         nn.Conv2d(3, 32, 3),
@@ -163,11 +165,11 @@ def compiled_models():
         (nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True), torch.randn(8, 128, 256)),
         (nn.Sequential(*convolutions, nn.LogSoftmax(1)), torch.randn(16, 3, 58, 58)),
     ]
-    _watching.watchers.append(watch)
+    watching.watchers.append(watch)
     for model, x in models:
         torch.compile(model, backend="nvfuser")(x).sum().backward()
     torch.compile(torch.optim.AdamW(model.parameters(), foreach=True).step, backend="nvfuser")()
-    _watching.watchers.remove(watch)
+    watching.watchers.remove(watch)
     return ((f"compiled {number}", call) for number, call in enumerate(calls))
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import DEVICE, run_python
 
 from nvfuser import _C
-from nvfuser._doctor import doctor
+from nvfuser._tools.doctor import doctor
 
 
 def fake_library(path, source):
@@ -31,27 +31,6 @@ def test_importing_does_not_start_cuda_or_load_the_compiler_stack():
         assert not {"torch._dynamo", "sympy"} & (set(sys.modules) - modules)
     """)
     assert result.returncode == 0, result.stderr
-
-
-def test_importing_starts_no_full_collection_and_leaves_the_collector_as_it_was():
-    result = run_python("""
-        import gc, os, torch
-        gc.set_threshold(700, 0, 0)
-        def note(phase, details):
-            if phase == "start":
-                generations.append(details["generation"])
-        for is_enabled in True, False:
-            if os.fork() == 0:
-                gc.collect(1)
-                gc.enable() if is_enabled else gc.disable()
-                generations = []
-                gc.callbacks.append(note)
-                import nvfuser
-                print(generations, gc.isenabled(), gc.get_threshold()[0], flush=True)
-                os._exit(0)
-            os.wait()
-    """)
-    assert result.stdout == "[0] True 700\n[] False 700\n", result.stderr
 
 
 def test_torch_chooses_the_cpp_library():

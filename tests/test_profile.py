@@ -144,7 +144,7 @@ def test_the_timer_advances_by_kernel_time():
     seconds = timer()
     timer.cleanup()
     FusionProfileTimer()()
-    assert nvfuser._watching.watchers == []
+    assert nvfuser._runtime.watching.watchers == []
     assert seconds == nvfuser_direct.get_fusion_profile().kernel_time_ms / 1e3 > 0
 
 
@@ -198,12 +198,12 @@ def test_under_nsight_each_call_is_a_range(monkeypatch):
     fd = define(lambda ops, x: ops.neg(x), [x])
     monkeypatch.setenv("NVTX_INJECTION64_PATH", "a tool's library")
     try:
-        nvfuser._profiling.watch_as_the_environment_asks()
+        nvfuser._runtime.profiling.watch_as_the_environment_asks()
         monkeypatch.delenv("NVTX_INJECTION64_PATH")
         fd.execute([x])
         fd.execute([x], _disable_options=["nvtx"])
     finally:
-        nvfuser._watching.watchers.clear()
+        nvfuser._runtime.watching.watchers.clear()
     assert events == [f"nvfuser fusion {fd.id()}", "end"]
 
 

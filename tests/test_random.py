@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import DATA_TYPES, assert_close, assert_equal, define, dtype_name, execute, run, run_on_reference, sample
 
-from nvfuser import DataType, _philox, _random
+from nvfuser import DataType, _random
+from nvfuser._support import philox
 
 # Random123's known answers for Philox4x32-10: counter, key, output.
 KNOWN_ANSWERS = [
@@ -21,7 +22,7 @@ KNOWN_ANSWERS = [
 @pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
 def test_philox_gives_the_known_answers(counter, key, expected):
     seed, offset, position = torch.tensor([*key, *counter]).to(torch.int32).view(torch.int64)
-    assert _philox.words(seed, offset, position).tolist() == expected
+    assert philox.words(seed, offset, position).tolist() == expected
 
 
 def test_a_kernel_gives_the_known_answer():

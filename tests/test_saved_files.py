@@ -12,7 +12,8 @@ from test_saved_definitions import FORMAT_1, rebuilt, scaling, varied
 
 import nvfuser
 import nvfuser_direct as direct
-from nvfuser import _C, DataType, FusionCache, FusionDefinition, MemoryType, ParallelType, _serialization
+from nvfuser import _C, DataType, FusionCache, FusionDefinition, MemoryType, ParallelType
+from nvfuser._define import serialization
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +138,7 @@ def test_links_and_permissions_are_kept(cache, path, tmp_path):
 
 
 def with_checksum(fusions):
-    return {"format": 1, "sha256": _serialization.checksum(fusions), "fusions": fusions}
+    return {"format": 1, "sha256": serialization.checksum(fusions), "fusions": fusions}
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,7 @@ def test_a_formatted_file_opens_whole_and_damage_to_it_is_seen(cache, path, form
 
 
 def test_a_sorted_file_with_too_many_orders_to_try_opens_with_a_warning(cache, path, caplog, monkeypatch):
-    monkeypatch.setattr(_serialization, "_SEARCHED_BYTES", 100_000)
+    monkeypatch.setattr(serialization, "_SEARCHED_BYTES", 100_000)
     fd = with_keywords(6)
     cache.serialize(path)
     path.write_bytes(FORMATTERS["sorted"](with_checksum(json.loads(path.read_text())["fusions"])))

@@ -8,7 +8,7 @@ namespace nvfuser::python {
 /// Binds Program and Kernel.
 void bind_program(py::module_& module);
 
-/// Tells a `nvfuser._recording.Recorder`, which must outlive it, of a run's steps.
+/// Tells a `nvfuser._runtime.recording.Recorder`, which must outlive it, of a run's steps.
 Program::Observer observer_for(py::handle recorder);
 
 }  // namespace nvfuser::python

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn, TypeAlias, overload
 
 import torch
 
-from ._meshes import DeviceMesh
+from ._support.meshes import DeviceMesh
 
 _Number: TypeAlias = bool | int | float | complex
 

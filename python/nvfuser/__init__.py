@@ -3,39 +3,40 @@
 # First: conda's torch needs its own libstdc++, and _C would load the system's.
 import torch as _torch  # noqa: F401
 
-from ._garbage import collection_paused as _collection_paused
-
-with _collection_paused():
-    from . import _C, _nvrtc, _options, _profiling, _steps, nvfuser_version, pytorch_utils, utils
-    from ._C import (
-        CompileParams,
-        DataType,
-        HeuristicParams,
-        LaunchParams,
-        ParallelType,
-        PointwiseParams,
-        ReductionParams,
-        stats,
-    )
-    from ._caches import (
-        FusionCache,
-        disable_automatic_serialization,
-        enable_automatic_serialization,
-        serialize,
-    )
-    from ._enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
-    from ._fuse import fuse
-    from ._handles import Scalar, Tensor, Vector
-    from ._layout import compute_contiguity, compute_tensor_descriptor
-    from ._legacy import FusionDefinition, clone
-    from ._meshes import Communicator, DeviceMesh, DistributedTensor
-    from ._messages import logger
-    from ._profiles import FusionProfile, KernelProfile
-    from ._profiling import PythonProfiler
-    from ._report import report
-    from ._sched import SchedulerHyperParameters
-    from ._unavailable import MatmulParams
-    from .nvfuser_version import __version__, version
+from . import _C, nvfuser_version, pytorch_utils, utils
+from ._backend.fuse import fuse
+from ._backend.report import report
+from ._C import (
+    CompileParams,
+    DataType,
+    HeuristicParams,
+    LaunchParams,
+    ParallelType,
+    PointwiseParams,
+    ReductionParams,
+    stats,
+)
+from ._define import steps as _steps
+from ._frontend.caches import (
+    FusionCache,
+    disable_automatic_serialization,
+    enable_automatic_serialization,
+    serialize,
+)
+from ._frontend.fusion_definition import FusionDefinition, clone
+from ._frontend.handles import Scalar, Tensor, Vector
+from ._frontend.sched import SchedulerHyperParameters
+from ._messages import logger
+from ._runtime import nvrtc as _nvrtc
+from ._runtime import options as _options
+from ._runtime import profiling as _profiling
+from ._runtime.profiles import FusionProfile, KernelProfile
+from ._runtime.profiling import PythonProfiler
+from ._support.layout import compute_contiguity, compute_tensor_descriptor
+from ._support.meshes import Communicator, DeviceMesh, DistributedTensor
+from ._upstream.enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
+from ._upstream.unavailable import MatmulParams
+from .nvfuser_version import __version__, version
 
 __all__ = [
     "CacheOp",

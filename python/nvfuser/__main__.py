@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from . import _C
-from ._doctor import doctor
-from ._explain_script import Explainer
 from ._messages import counted
+from ._tools.doctor import doctor
+from ._tools.explain_script import Explainer
 
 
 def _path(text: str) -> Path:

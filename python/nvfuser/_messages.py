@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from ._locks import new_lock
+from ._support.locks import Lock
 
 logger = logging.getLogger("nvfuser")
 
@@ -25,7 +25,7 @@ class _Progress:
     """One line for all threads. It is erased whenever nothing compiles, so that other output never lands on it."""
 
     def __init__(self) -> None:
-        self._lock = new_lock()
+        self._lock = Lock()
         self._waiting: dict[int, tuple[int, int]] = {}
         self._finished = 0
         self._began = self._last_heard = -_PATIENCE

@@ -7,13 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
-from ._locks import new_lock
+from ._support.locks import Lock
 
 _CPU = -1
 _WORDS_PER_DRAW = 4  # torch's offset counts the words of a Philox block
 
 # Torch's own lock covers reading the offset and setting it, but not both together.
-_lock = new_lock()
+_lock = Lock()
 
 
 def _signed(seed: int) -> int:

@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from . import _dtypes
 from ._C import DataType
+from ._support import dtypes as _dtypes
 
 __all__ = [
     "DEVICE_PROPERTIES",

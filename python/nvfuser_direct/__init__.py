@@ -19,14 +19,14 @@ from nvfuser._C import (
     TensorView,
     Val,
 )
-from nvfuser._caches import LRUCache
-from nvfuser._enums import CommunicatorBackend
-from nvfuser._executor_cache import FusionExecutorCache
-from nvfuser._fusion import Fusion, FusionGuard
-from nvfuser._profiles import FusionProfile, KernelProfile
-from nvfuser._profiling import PythonProfiler, get_fusion_profile, reset_profiler
-from nvfuser._unavailable import MatmulParams
-from nvfuser._validation import get_val_tolerances, validate_with_auto_inferred_outputs
+from nvfuser._define.fusion import Fusion, FusionGuard
+from nvfuser._frontend.caches import LRUCache
+from nvfuser._frontend.executor_cache import FusionExecutorCache
+from nvfuser._reference.validation import get_val_tolerances, validate_with_auto_inferred_outputs
+from nvfuser._runtime.profiles import FusionProfile, KernelProfile
+from nvfuser._runtime.profiling import PythonProfiler, get_fusion_profile, reset_profiler
+from nvfuser._upstream.enums import CommunicatorBackend
+from nvfuser._upstream.unavailable import MatmulParams
 
 from . import (
     _equality,

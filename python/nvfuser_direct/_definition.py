@@ -10,15 +10,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from nvfuser import _C, _printing, _steps
+from nvfuser import _C
 from nvfuser._C import DataType, HeuristicParams, TensorView, Val
-from nvfuser._definition import Definition
-from nvfuser._devices import Device
-from nvfuser._executor_cache import FusionExecutorCache
-from nvfuser._fusion import Fusion, FusionGuard, active_fusion
+from nvfuser._define import printing, steps
+from nvfuser._define.fusion import Fusion, FusionGuard, active_fusion
+from nvfuser._define.record import unwrapped
+from nvfuser._frontend.definition import Definition
+from nvfuser._frontend.executor_cache import FusionExecutorCache
 from nvfuser._ops.inputs import declaration_of
-from nvfuser._record import unwrapped
-from nvfuser._validation import Expectation
+from nvfuser._reference.validation import Expectation
+from nvfuser._support.devices import Device
 
 from . import ops, schedule
 from ._kernel_executor import KernelExecutor, as_scheduled
@@ -145,7 +146,7 @@ class FusionDefinition(Definition):
 
     def __repr__(self) -> str:
         """A Python function that rebuilds this fusion exactly, with its sharding and its schedule by hand."""
-        return _printing.direct_source(self._function_name(), _steps.whole_record(self.fusion))
+        return printing.direct_source(self._function_name(), steps.whole_record(self.fusion))
 
     def _function_name(self) -> str:
         return "nvfuser_fusion"
@@ -183,4 +184,4 @@ def define_scalar(value: complex | DataType | None = None, dtype: DataType | Non
 
 def translate_fusion(fusion: Fusion) -> str:
     """A Python function that rebuilds `fusion` in a FusionDefinition, as `repr` of one gives it."""
-    return _printing.direct_source("nvfuser_fusion", _steps.whole_record(fusion))
+    return printing.direct_source("nvfuser_fusion", steps.whole_record(fusion))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from nvfuser._C import IterDomain, Val
-from nvfuser._comparisons import Comparison, is_data, truth_of
-from nvfuser._fusion import active_fusion
-from nvfuser._record import Named
+from nvfuser._define.comparisons import Comparison, is_data, truth_of
+from nvfuser._define.fusion import active_fusion
+from nvfuser._define.record import Named
 
 
 def _build(op: str, operands: tuple[Any, Any]) -> Named:

@@ -9,8 +9,8 @@ import torch
 
 from nvfuser import _C
 from nvfuser._C import CompileParams, LaunchParams, SchedulerType
-from nvfuser._executor_cache import FusionExecutorCache
-from nvfuser._fusion import Fusion
+from nvfuser._define.fusion import Fusion
+from nvfuser._frontend.executor_cache import FusionExecutorCache
 
 from . import schedule
 

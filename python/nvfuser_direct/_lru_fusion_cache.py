@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, cast
 
-from nvfuser._caches import DEFAULT_CAPACITY, LRUCache
+from nvfuser._frontend.caches import DEFAULT_CAPACITY, LRUCache
 
 from ._definition import FusionDefinition
 

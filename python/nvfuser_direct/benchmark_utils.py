@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nvfuser._profiling import profiler as _profiler
-from nvfuser._watching import watchers as _watchers
+from nvfuser._runtime.profiling import profiler as _profiler
+from nvfuser._runtime.watching import watchers as _watchers
 
 from .pytorch_utils import get_device_properties
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import typing as _typing
 
-from nvfuser import _C, _definition, _enums, _executor_cache, _fusion
-from nvfuser._meshes import Communicator, DeviceMesh, Sharding
+from nvfuser import _C
+from nvfuser._define import fusion as _fusion
+from nvfuser._frontend import definition as _definition
+from nvfuser._frontend import executor_cache as _executor_cache
+from nvfuser._support.meshes import Communicator, DeviceMesh, Sharding
+from nvfuser._upstream import enums as _enums
 
 if _typing.TYPE_CHECKING:
     from collections.abc import Sequence
@@ -35,7 +39,8 @@ def execute_with_dtensors(fd: _definition.Definition, in_dtensors: Sequence[_typ
         raise RuntimeError("execute_with_dtensors: a definition with a schedule() cannot run on shards")
     from nvfuser._distributed import dtensors  # which imports much of torch
 
-    return dtensors.execute(fd._runner_for_shards(), in_dtensors)
+    executor = fd._runner_for_shards()
+    return dtensors.execute(executor, executor._sharded, in_dtensors)
 
 
 def shard_tensor(tensor: torch.Tensor, tv: _C.TensorView) -> torch.Tensor:

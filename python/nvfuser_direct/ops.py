@@ -3,8 +3,10 @@
 import functools as _functools
 import typing as _typing
 
-from nvfuser import _fusion, _record, _spellings
+from nvfuser._define import fusion as _fusion
+from nvfuser._define import record as _record
 from nvfuser._ops import OPS as _OPS
+from nvfuser._upstream import spellings as _spellings
 
 
 def _recorded(name: str) -> _typing.Callable[..., _typing.Any]:

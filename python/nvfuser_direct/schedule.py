@@ -3,7 +3,7 @@
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
-from nvfuser import _C, _schedulers
+from nvfuser import _C
 from nvfuser._C import (
     bounded_transform_backward,
     inline_at,
@@ -12,6 +12,7 @@ from nvfuser._C import (
     transform_like,
     warp_specialize,
 )
+from nvfuser._runtime import schedulers as _schedulers
 
 __all__ = [
     "bounded_transform_backward",

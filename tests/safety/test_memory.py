@@ -11,7 +11,7 @@ from support import DEVICE, define, sample
 from test_updates import define_updates
 
 from nvfuser import FusionCache
-from nvfuser._caches import DEFAULT_CAPACITY
+from nvfuser._frontend.caches import DEFAULT_CAPACITY
 
 
 class _MallocInfo(ctypes.Structure):

@@ -14,7 +14,7 @@ from test_disk_cache import is_hit
 from test_saved_definitions import FORMAT_1
 
 import nvfuser
-from nvfuser import _serialization
+from nvfuser._define import serialization
 
 
 @pytest.fixture(autouse=True)
@@ -166,7 +166,7 @@ def test_a_stopped_process_that_holds_the_lock_stops_no_other(folder):
 
 def loads(path):
     try:
-        _serialization.rebuilt(_serialization.read(path), path)
+        serialization.rebuilt(serialization.read(path), path)
     except RuntimeError as error:
         assert str(error).startswith("cannot load fusions from")  # noqa: PT017
         return False
@@ -204,7 +204,7 @@ def test_nonsense_with_a_right_checksum_is_refused_or_loads(tmp_path, is_soak):
         places = list(places_in(fusions))
         for (parent, key), (other, other_key) in (chance.sample(places, 2) for _ in range(chance.randint(1, 2))):
             parent[key] = json.loads(json.dumps(chance.choice([chance.choice(ODD_VALUES), other[other_key]])))
-        saved = {"format": 1, "sha256": _serialization.checksum(fusions), "fusions": fusions}
+        saved = {"format": 1, "sha256": serialization.checksum(fusions), "fusions": fusions}
         (tmp_path / "saved").write_text(json.dumps(saved))
         outcomes.append(loads(tmp_path / "saved"))
     assert 0.02 < sum(outcomes) / len(outcomes) < 0.5

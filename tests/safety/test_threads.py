@@ -10,7 +10,7 @@ import torch
 from support import DEVICE, assert_equal, define, sample
 
 import nvfuser
-from nvfuser._bounded import remember
+from nvfuser._support.bounded import remember
 
 THREADS = 8
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,6 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
-from .._locks import reopened_after_forks
 from .compiled import CompiledGraph, compile_graph
 from .decompositions import decompositions
 from .intercepts import Intercepting
@@ -21,8 +21,11 @@ from .partition import partition
 from .precompile import Precompiler
 from .writes import FaithfulWrites
 
-# Tracing changes torch for the whole process, so we take turns with Dynamo and with each other.
-_tracing_lock = reopened_after_forks(compile_lock)
+# Tracing changes torch for the whole process, so traces take turns under Dynamo's lock. A fork takes its turn too, or
+# the child would be left with those changes, and with a lock that nothing opens.
+os.register_at_fork(
+    before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+)
 
 
 @contextmanager
@@ -39,7 +42,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
                 metadata.bw_donated_idxs = []
             # Saved tensors keep their addresses only if the forward graph is captured.
             captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
-            with _tracing_lock:  # a backward graph may come later, on autograd's thread
+            with compile_lock:  # a backward graph may come later, on autograd's thread
                 graphs.append(compile_graph(module, kind, precompiler, captures))
             return graphs[-1]
 
@@ -54,7 +57,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with _tracing_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), Intercepting():
+    with compile_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), Intercepting():
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),

@@ -11,7 +11,6 @@ import torch
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule, Node, map_arg
 
-from .._report import GraphReport, note_run, open_reports
 from .channels_last import keep_images_channels_last
 from .cuda_graphs import Capture
 from .listing import Listing, ListingWriter
@@ -19,6 +18,7 @@ from .padding import pad_products
 from .placement import place
 from .pooling import expand_max_pools
 from .precompile import Precompiler
+from .report import GraphReport, note_run, open_reports
 from .roles import Roles
 from .tensors import SYMBOLS, example
 from .tuples import split_tuples

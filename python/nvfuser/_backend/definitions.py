@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node
 
 from .._C import DataType
-from .._devices import is_cpu_scalar
-from .._dtypes import FROM_TORCH
-from .._legacy import FusionDefinition
+from .._frontend.fusion_definition import FusionDefinition
+from .._support.devices import is_cpu_scalar
+from .._support.dtypes import FROM_TORCH
 from .placement import Region
 from .rewriting import ENDS_KERNEL
 from .roles import Roles, is_update

@@ -19,9 +19,9 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from .. import _C
-from .._report import GraphReport, note_run, open_reports
 from .assumptions import cache_key, has_custom_ops, install_guards
 from .autograd import aot_settings
+from .report import GraphReport, note_run, open_reports
 from .returned_views import take_views_out
 from .shared_inputs import compile_merged
 from .tensors import runs_kernels

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from .._bounded import remember
+from .._support.bounded import remember
 from .autograd import aot_settings
 from .memory import addresses_storage
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _C
-from .._devices import is_cpu_scalar
+from .._support.devices import is_cpu_scalar
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

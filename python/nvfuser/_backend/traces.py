@@ -15,8 +15,8 @@ from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 
-from .._bounded import remember
 from .._messages import logger
+from .._support.bounded import remember
 from .arguments import CONSTANTS, flatten_arguments, require_dense
 from .autograd import aot_settings
 from .checks import Check

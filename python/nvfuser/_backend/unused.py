@@ -19,7 +19,7 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule
 
-from .._bounded import remember
+from .._support.bounded import remember
 from .autograd import aot_settings
 from .retracing import Retraced
 from .tensors import example

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._bounded import remember
-from .._meshes import Communicator, DeviceMesh
+from .._support.bounded import remember
+from .._support.meshes import Communicator, DeviceMesh
 
 _SIGNATURES_KEPT = 65536
 

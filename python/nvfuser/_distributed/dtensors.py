@@ -12,9 +12,9 @@ from torch.distributed import tensor as dt
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from .._executor_cache import FusionExecutorCache
-from .._meshes import DeviceMesh
-from .._record import flattened
+from .._runtime.executor_cache import LocalExecutorCache
+from .._support.meshes import DeviceMesh
+from .._support.values import flattened
 from .groups import require_ascending
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard
 from .plans import Result, Whole
@@ -114,13 +114,13 @@ def _local(given: Any, described: Any) -> Any:
     return _waited(given.to_local())
 
 
-def execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
-    return executor._guarded(inputs, lambda: _execute(executor, inputs))
+def execute(executor: LocalExecutorCache, runner: ShardedRunner, inputs: Sequence[Any]) -> list[dt.DTensor]:
+    return executor._guarded(inputs, lambda: _execute(runner, inputs))
 
 
 @torch.no_grad()
-def _execute(executor: FusionExecutorCache, inputs: Sequence[Any]) -> list[dt.DTensor]:
-    runner, given = executor._sharded, [_waited(each) for each in flattened(inputs)]
+def _execute(runner: ShardedRunner, inputs: Sequence[Any]) -> list[dt.DTensor]:
+    given = [_waited(each) for each in flattened(inputs)]
     first = next((each for each in given if isinstance(each, dt.DTensor)), None)
     if first is None:
         raise TypeError("execute_with_dtensors: no input is a DTensor; execute takes plain tensors")

@@ -11,10 +11,10 @@ import torch
 
 from .. import _C, _library
 from .._C import DataType, TensorView
-from .._dtypes import TO_TORCH
-from .._record import identity
-from .._reference import scalar_tensor
-from .._reference_ops import compute
+from .._reference.evaluator import scalar_tensor
+from .._reference.ops import compute
+from .._support.dtypes import TO_TORCH
+from .._support.values import identity
 from .layouts import Layout, Shape
 
 REDUCTIONS = ("sum", "prod", "max", "min")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch.distributed as dist
 
-from .._meshes import Communicator, DeviceMesh
+from .._support.meshes import Communicator, DeviceMesh
 
 _Place: TypeAlias = tuple[tuple[int, ...] | None, Callable[[int], Any]]
 

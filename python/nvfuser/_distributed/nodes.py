@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _C
 from .._C import DataType
-from .._dtypes import TO_TORCH
+from .._support.dtypes import TO_TORCH
 from .layouts import Shape, with_item
 
 _serial_numbers = itertools.count()

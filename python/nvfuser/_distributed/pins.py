@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .._C import IterDomain, ParallelType, TensorView, Val
-from .._fusion import Fusion
-from .._meshes import MESH_TYPES, DeviceMesh
+from .._define.fusion import Fusion
+from .._support.meshes import MESH_TYPES, DeviceMesh
 from .layouts import Layout, Shard
 
 

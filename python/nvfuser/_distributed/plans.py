@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from .. import _C, _random
-from .._dtypes import TO_TORCH
-from .._executor_cache import FusionExecutorCache
-from .._fusion import Fusion
+from .._define.fusion import Fusion
+from .._runtime.executor_cache import LocalExecutorCache
+from .._support.dtypes import TO_TORCH
 from . import graph, lowering, stages, strategies
 from .collectives import gather_numbers
 from .layouts import Grid, Layout, Shape
 from .rules import has_dropout
 
-Execute: TypeAlias = Callable[[FusionExecutorCache, list[Any], torch.device], list[Tensor]]
+Execute: TypeAlias = Callable[[LocalExecutorCache, list[Any], torch.device], list[Tensor]]
 
 
 class Whole(NamedTuple):

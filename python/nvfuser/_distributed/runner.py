@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._devices import Device, device_of_run
-from .._fusion import Fusion
-from .._meshes import DeviceMesh, Sharding
-from .._record import flattened, identity, literal
+from .._define.fusion import Fusion
+from .._define.record import literal
+from .._support.devices import Device, device_of_run
+from .._support.meshes import DeviceMesh, Sharding
+from .._support.values import flattened, identity
 from .agreement import require_agreement
 from .collectives import gather_numbers
 from .graph import cpu_scalars, deciding_scalars

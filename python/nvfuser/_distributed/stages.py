@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _C
-from .._executor_cache import FusionExecutorCache
-from .._fusion import Fusion, FusionGuard
+from .._define.fusion import Fusion, FusionGuard
+from .._runtime.executor_cache import LocalExecutorCache
 from .collectives import Collective
 from .lowering import Local
 from .nodes import Kind, Node
@@ -21,7 +21,7 @@ _GIVEN = (Kind.INPUT, Kind.NUMBER, Kind.COLLECTIVE)
 class Stage:
     """Its values are named by their slots in a list."""
 
-    runner: FusionExecutorCache | None = None
+    runner: LocalExecutorCache | None = None
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     collectives: list[tuple[Collective, int, bool, int]] = field(default_factory=list)
@@ -133,9 +133,7 @@ class _Cutter:
         options = _C.Options(self.options)
         # A product that one stage contracted and another did not would have two values.
         options.fma &= not any(node.is_product and node in self.repeated for node in computed)
-        return Stage(
-            FusionExecutorCache(fusion, _settings=options), [*map(self.slot, taken)], [*map(self.slot, stored)]
-        )
+        return Stage(LocalExecutorCache(fusion, _settings=options), [*map(self.slot, taken)], [*map(self.slot, stored)])
 
     def _declare(self, fusion: Fusion, node: Node) -> Any:
         is_cpu = node.kind == Kind.INPUT and node.detail in self.cpu_scalars

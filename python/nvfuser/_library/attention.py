@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _philox, _random
+from .. import _random
+from .._support import philox
 
 _Number = float | Tensor | None
 
@@ -98,7 +99,7 @@ class _Attention:
         if self.dropout_p in (0, 1):
             return 1 - self.dropout_p
         seed, offset = state.view(torch.int64)
-        is_kept = _philox.uniform(seed, offset, weights.shape, torch.float32) >= self.dropout_p
+        is_kept = philox.uniform(seed, offset, weights.shape, torch.float32) >= self.dropout_p
         return is_kept.to(weights.dtype) / (1 - self.dropout_p)
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from .. import _C
 from .._C import DataType, TensorView, Val
-from .._dtypes import TO_TORCH
+from .._support.dtypes import TO_TORCH
 from .signatures import Operand, converted
 
 _Value = TypeVar("_Value", bound=Val)

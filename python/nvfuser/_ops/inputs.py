@@ -9,9 +9,9 @@ import torch
 
 from .. import _C
 from .._C import DataType, TensorView, Val
-from .._devices import is_cpu_scalar
-from .._dtypes import FROM_TORCH
-from .._layout import compute_tensor_descriptor
+from .._support.devices import is_cpu_scalar
+from .._support.dtypes import FROM_TORCH
+from .._support.layout import compute_tensor_descriptor
 from .signatures import Sizes, checked, converted, op
 
 

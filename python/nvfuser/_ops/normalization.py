@@ -8,7 +8,7 @@ import torch
 
 from .. import _C
 from .._C import DataType, TensorView, Val
-from .._dtypes import TO_TORCH
+from .._support.dtypes import TO_TORCH
 from .arithmetic import reduction_arguments
 from .building import (
     apply,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._C import DataType, TensorView
-from .._dtypes import TO_TORCH
+from .._support.dtypes import TO_TORCH
 from .building import as_type, is_complex, is_integer, require, sizes_of, value_of, widened, wrapped_axis
 from .library import Result, library_call
 from .signatures import ScalarLike, op

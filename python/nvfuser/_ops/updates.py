@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
-
-from .._active import active_fusion
 from .._C import TensorView
-from .._record import identity
+from .._support.active import active_fusion
+from .._support.values import identity
 from .building import as_type
-
-if TYPE_CHECKING:
-    from .._fusion import Fusion
 
 
 def input_behind(tensor: TensorView) -> TensorView | None:
@@ -22,9 +17,9 @@ def input_behind(tensor: TensorView) -> TensorView | None:
 
 def latest(target: TensorView) -> TensorView:
     """What an earlier op writes to this input, or else the input. The values of `add_output` do not count."""
-    fusion = cast("Fusion", active_fusion("latest"))
+    fusion = active_fusion("latest")
     for value, written in fusion.updates():
-        if identity(written) == identity(target) and identity(value) not in fusion._refs:
+        if identity(written) == identity(target) and not fusion._is_named(value):
             return value
     return target
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from ..._devices import is_cpu_scalar
+from ..._support.devices import is_cpu_scalar
 from ..tensors import base_of, computed_in, example
 from ..terms import Operand, Term, ops
 from .table import Kind, name_of, require, translates

@@ -1,0 +1,83 @@
+"""What `==`, `!=` and truth mean for the values of a definition, whose elements are not known until it runs.
+
+Lists and dicts use `==` to find an item, and formulas use it to compare elements. So its result waits to see which is
+meant: asked for its truth, it says whether the two are one value, and used as an operand, it adds `eq`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Number
+from typing import Any, Literal
+
+from .record import Named, Ref
+
+_REMEDY = "Use ops.where and the logical ops in place of if, not, and, or, max, min and chained comparisons"
+
+
+def truth_of(value: Any) -> bool:
+    """Only a constant has one."""
+    constant = _constant(value)
+    if constant is None:
+        raise TypeError(
+            f"{value!r} is neither true nor false until the fusion runs. {_REMEDY}, and `is None` for an optional one"
+        )
+    return bool(constant)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, Comparison):
+        return None
+    value = value._value if isinstance(value, Named) else value
+    return value if isinstance(value, Number) else value.value() if hasattr(value, "is_symbolic") else None
+
+
+def is_data(other: object) -> bool:
+    """Whether it is a number, or an array of torch's or numpy's."""
+    return isinstance(other, Number) or hasattr(type(other), "__array__")
+
+
+class Comparison(Named):
+    """The result of `==` or `!=`. It adds nothing to the definition until an op takes it."""
+
+    def __init__(
+        self,
+        op: Literal["eq", "ne"],
+        operands: tuple[Any, Any],
+        are_same: bool | None,
+        build: Callable[[str, tuple[Any, Any]], Named],
+    ) -> None:
+        """`are_same` is None if the second operand is data, for which only its elements can be meant."""
+        self._op, self._operands, self._are_same, self._build = op, operands, are_same, build
+        self._built: Named | None = None
+        self._was_tested = False
+
+    def __bool__(self) -> bool:
+        constants = [*map(_constant, self._operands)]
+        if self._are_same is None and None not in constants:
+            return bool(constants[0] == constants[1]) == (self._op == "eq")
+        if self._are_same is None or self._built is not None:
+            raise TypeError(
+                f"{self!r} is neither true nor false until the fusion runs. {_REMEDY}, and `is` to find a value in a "
+                "list that holds numbers"
+            )
+        self._was_tested = True
+        return self._are_same == (self._op == "eq")
+
+    def __repr__(self) -> str:
+        return f"({self._operands[0]!r} {'==' if self._op == 'eq' else '!='} {self._operands[1]!r})"
+
+    @property
+    def _ref(self) -> Ref:  # type: ignore[override]
+        return self._result()._ref
+
+    @property
+    def _value(self) -> Any:
+        return self._result()._value
+
+    def _result(self) -> Named:
+        if self._was_tested:  # as by `and`, which has then dropped its other side
+            raise TypeError(f"{self!r} was tested for truth, so it cannot also compare elements. {_REMEDY}")
+        if self._built is None:
+            self._built = self._build(self._op, self._operands)
+        return self._built

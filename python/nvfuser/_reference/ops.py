@@ -1,0 +1,132 @@
+"""What each IR op computes, in torch. The IR has made every cast explicit, so no op here promotes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._support import philox
+from .elementwise import elementwise
+
+
+def _ints(scalars: Sequence[Tensor]) -> list[int]:
+    return [int(scalar) for scalar in scalars]
+
+
+def identity_of(op: str, dtype: torch.dtype) -> float:
+    if op in ("sum", "prod"):
+        return op == "prod"
+    if dtype == torch.bool:
+        return op == "min"
+    if dtype.is_floating_point:
+        return torch.inf if op == "min" else -torch.inf
+    return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
+
+
+def _extremum(op: str, axes: list[int], x: Tensor) -> Tensor:
+    if x.numel():
+        return (torch.amax if op == "max" else torch.amin)(x, axes)
+    return x.new_full([size for axis, size in enumerate(x.shape) if axis not in axes], identity_of(op, x.dtype))
+
+
+def _product(axes: list[int], x: Tensor) -> Tensor:
+    return functools.reduce(lambda partial, axis: partial.prod(axis, dtype=x.dtype), reversed(axes), x)
+
+
+def _broadcast(is_new: list[int], x: Tensor) -> Tensor:
+    return x[tuple(None if flag else slice(None) for flag in is_new)]
+
+
+def _expand(_: list[int], x: Tensor, *sizes: Tensor) -> Tensor:
+    return x[(None,) * (len(sizes) - x.ndim)].expand(_ints(sizes))
+
+
+def _slice(_: list[int], x: Tensor, *bounds: Tensor) -> Tensor:
+    numbers = _ints(bounds)
+    ranges = [numbers[axis :: x.ndim] for axis in range(x.ndim)]
+    # Torch's count of elements overflows with a huge step.
+    return x[
+        tuple(slice(start, end, min(step, size + 1)) for (start, end, step), size in zip(ranges, x.shape, strict=True))
+    ]
+
+
+def _pad(_: list[int], x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:
+    """Pads before it trims, so one side may trim into what the other added."""
+    numbers = _ints(widths)
+    for axis, before, after in zip(reversed(range(x.ndim)), numbers[::2], numbers[1::2], strict=False):
+        length = x.shape[axis] + before + after
+        sides = [fill.expand(*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :]) for width in (before, after)]
+        x = torch.cat([sides[0], x, sides[1]], axis).narrow(axis, max(-before, 0), length)
+    return x
+
+
+def _gather(attributes: list[int], x: Tensor, index: Tensor) -> Tensor:
+    return x.gather(attributes[0], index)
+
+
+def _scatter(attributes: list[int], x: Tensor, index: Tensor, source: Tensor) -> Tensor:
+    return x.contiguous().scatter(attributes[0], index, source if source.ndim else source.expand(index.shape))
+
+
+# Each takes the expression's attributes, then its operands.
+_STRUCTURAL: dict[str, Callable[..., Tensor]] = {
+    "sum": lambda axes, x: x.sum(axes, dtype=x.dtype),
+    "prod": _product,
+    "max": functools.partial(_extremum, "max"),
+    "min": functools.partial(_extremum, "min"),
+    "size": lambda attributes, x: torch.tensor(x.shape[attributes[0]], device=x.device),
+    "broadcast": _broadcast,
+    "broadcast_in_dim": _expand,
+    "expand": _expand,
+    "full": _expand,
+    "permute": lambda order, x: x.permute(order),
+    "squeeze": lambda axes, x: x.squeeze(axes),
+    "reshape": lambda _, x, *sizes: x.reshape(_ints(sizes)),
+    "slice": _slice,
+    "pad": _pad,
+    "cat": lambda attributes, *pieces: torch.cat(pieces, attributes[0]),
+    "gather": _gather,
+    "index_select": _gather,
+    "take_along_axis": _gather,
+    "select": lambda attributes, x, position: x.select(attributes[0], int(position)),
+    "scatter": _scatter,
+    "cumsum": lambda attributes, x: x.cumsum(attributes[0]).to(x.dtype),
+    "cumprod": lambda attributes, x: x.cumprod(attributes[0]).to(x.dtype),
+    "cummax": lambda attributes, x: x.cummax(attributes[0]).values,
+    "cummin": lambda attributes, x: x.cummin(attributes[0]).values,
+    "iota": lambda _, length: torch.arange(int(length), device=length.device),
+}
+
+_MOVING = {"cat", "gather", "index_select", "pad", "scatter", "take_along_axis", "where"}
+_SAME_WIDTH = {
+    torch.float8_e4m3fn: torch.uint8,
+    torch.float8_e5m2: torch.uint8,
+    torch.float8_e8m0fnu: torch.uint8,
+    torch.uint64: torch.int64,
+}
+_RANDOM = {"random_uniform": philox.uniform, "random_normal": philox.normal}
+
+
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.is_complex() and not dtype.is_complex and dtype != torch.bool:
+        x = x.real
+    if dtype == torch.float8_e4m3fn:  # older versions of torch overflow to NaN
+        x = x.float().clamp(-448, 448)
+    return x.to(dtype)
+
+
+def compute(name: str, attributes: list[int], operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The result, of this dtype, of one expression. Scalars are tensors of rank 0."""
+    if name == "cast":
+        return convert(operands[0], dtype)
+    if name in _RANDOM:
+        return _RANDOM[name](operands[0], operands[1], _ints(operands[2:]), dtype)
+    if name in _MOVING and dtype in _SAME_WIDTH:  # torch has few kernels for these
+        bits = _SAME_WIDTH[dtype]
+        return compute(name, attributes, [x.view(bits) if x.dtype == dtype else x for x in operands], bits).view(dtype)
+    if name in _STRUCTURAL:
+        return _STRUCTURAL[name](attributes, *operands)
+    return elementwise(name)(*operands)

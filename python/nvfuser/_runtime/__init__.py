@@ -1,0 +1,1 @@
+"""Running a fusion on one device: its executors, their options, and profiles."""

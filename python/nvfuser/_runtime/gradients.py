@@ -1,0 +1,99 @@
+"""`execute` computes no gradients. This makes sure that a backward pass which would need them raises an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _C
+from .._define.fusion import Fusion
+from .._support.dtypes import TO_TORCH
+from .._support.values import flattened, identity
+
+_Result = TypeVar("_Result", bound=Tensor)
+
+_REMEDY = "To train, use nvfuser.fuse or torch.compile; if no gradient is wanted, call execute under torch.no_grad()"
+
+
+class _Execute(torch.autograd.Function):
+    """Gives a tensor that `execute` has made or written a history that leads to its sources, and raises."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, is_written: bool, *sources: Tensor) -> Tensor:
+        if not is_written:
+            return tensor.detach()
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(f"this gradient passes through a fusion's execute, which has no backward pass. {_REMEDY}")
+
+
+def _is_differentiable(value: _C.Val) -> bool:
+    dtype = TO_TORCH[value.dtype()]
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _is_leaf_parameter(tensor: Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return base.is_leaf and base.requires_grad
+
+
+class GradientGuard:
+    """Knows which inputs each result of a fusion is a differentiable function of."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        inputs = fusion.inputs()
+        positions = {identity(each): position for position, each in enumerate(inputs)}
+        reach = {identity(each): frozenset([positions[identity(each)]]) for each in inputs if _is_differentiable(each)}
+        for expr in fusion.exprs():
+            sources = frozenset[int]().union(*(reach.get(identity(each), ()) for each in expr.inputs()))
+            reach.update({identity(each): sources for each in expr.outputs() if _is_differentiable(each)})
+        self._input_count = len(inputs)
+        self._outputs = [reach.get(identity(each), frozenset()) for each in fusion.outputs()]
+        # As in torch, what an op updates by itself, such as a running mean, is not differentiated.
+        self._writes = {
+            positions[identity(target)]: reach.get(identity(value), frozenset())
+            for value, target in fusion.updates()
+            if identity(value) in fusion._refs and _is_differentiable(target)
+        }
+
+    def run(self, inputs: Sequence[Any], call: Callable[[], list[_Result]]) -> list[_Result]:
+        arguments = flattened(inputs)
+        tensors = {position: each for position, each in enumerate(arguments) if isinstance(each, Tensor)}
+        for position, tensor in tensors.items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise RuntimeError(f"input {position} has a forward-mode tangent, which execute cannot carry")
+        needy = {position for position, each in tensors.items() if each.requires_grad and torch.is_grad_enabled()}
+        if not needy or len(arguments) != self._input_count:
+            with torch.no_grad():
+                return call()
+
+        # An optimiser may write a parameter, but a leaf cannot be given a history that leads to another.
+        written = {position: sources & needy for position, sources in self._writes.items() if position in tensors}
+        for position in [each for each in written if _is_leaf_parameter(tensors[each])]:
+            if others := written.pop(position) - {position}:
+                raise RuntimeError(
+                    f"input {position} is a leaf that requires grad, and is written from input {min(others)}, which "
+                    f"does too. {_REMEDY}"
+                )
+        with torch.no_grad():
+            outputs = call()
+
+        def with_history(tensor: Tensor, is_written: bool, sources: frozenset[int]) -> Any:
+            return _Execute.apply(tensor, is_written, *(tensors[each] for each in sources))  # type: ignore[no-untyped-call]
+
+        # Outputs come first, so that theirs leads to what the inputs were before the call.
+        replaced: dict[int, Any] = {id(each): each for each in tensors.values()}
+        for output, sources in zip(outputs, self._outputs, strict=True):
+            if id(output) not in replaced:
+                replaced[id(output)] = with_history(output, False, sources & needy) if sources & needy else output
+        for position, sources in written.items():
+            if sources or position in needy:
+                with_history(tensors[position], True, sources)
+        return [replaced[id(output)] for output in outputs]
