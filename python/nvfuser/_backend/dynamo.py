@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import functools
-import gc
 import hashlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._inductor import codecache
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from .. import _C
 from .assumptions import cache_key, has_custom_ops, install_guards
 from .autograd import aot_settings
+from .inductor_patch import without_inductors_backends
 from .report import GraphReport, note_run, open_reports
 from .returned_views import take_views_out
 from .shared_inputs import compile_merged
@@ -40,22 +37,6 @@ _USES_CUDA_GRAPHS = {
 def _own_digest() -> str:
     package = Path(__file__).parent.parent
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
-
-
-def _without_inductors_backends() -> AbstractContextManager[object]:
-    """Torch's cache key lists their custom passes, which we never run; loading them is a fifth of a warm start."""
-    return patch.object(codecache, "init_backend_registration", lambda: None, create=True)
-
-
-@contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Tracing makes so many objects that Python would search its whole heap for garbage again and again."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, old)
 
 
 def _has_work(module: GraphModule) -> bool:
@@ -100,8 +81,7 @@ class _Backend:
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
-            _without_inductors_backends(),
-            _without_full_collections(),
+            without_inductors_backends(),
             keeping_written_scalars(module.graph),
             aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
         ):
