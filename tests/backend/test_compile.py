@@ -94,7 +94,7 @@ def test_kernels_are_compiled_ahead_for_a_gpu_that_no_target_is_named_after(monk
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     (region,) = regions
     with counting() as counts, Precompiler() as precompiler:
-        start(precompiler, SimpleNamespace(device=torch.device("cuda", 0), source=region.source, inputs=region.inputs))
+        start(precompiler, SimpleNamespace(**vars(region) | {"device": torch.device("cuda", 0)}))
     assert counts["nvrtc_compiles"] == 1
 
 

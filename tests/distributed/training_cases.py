@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
-from nvfuser._backend.listing import Listing
+from nvfuser._backend.listing import FusionNumber, Listing
 
 from .placing import line, square
 from .ranks import on_ranks
@@ -149,7 +149,9 @@ def _steps(function, inputs):
     torch.compiler.reset()
     with mock.patch.object(Listing, "load", autospec=True, side_effect=Listing.load) as load:
         assert_like_eager(function, inputs)
-    return re.findall(r"(?:(?<== )|(?<=\.))(fusion|mm|all_reduce|wait)[_.(]", load.call_args.args[0].source)
+    functions = [step.function for step in load.call_args.args[0].steps]
+    names = ["fusion" if isinstance(each, FusionNumber) else getattr(each, "path", "") for each in functions]
+    return re.findall(r"\b(fusion|mm|all_reduce|wait)(?:\b|_)", " ".join(names))
 
 
 def _start(x):

@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from .channels_last import keep_images_channels_last
 from .cuda_graphs import Capture
-from .listing import Listing, ListingWriter
+from .listing import Listing
+from .listing_writer import ListingWriter
 from .padding import pad_products
 from .placement import place
 from .pooling import expand_max_pools

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._define.record import Call
 from .definitions import RegionWriter, build
 from .tensors import estimate, example
 
@@ -31,9 +32,9 @@ def _stand_in(signature: Any) -> Any:
     return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
 
-def _compile(source: str, signatures: tuple[Any, ...], device: torch.device) -> None:
+def _compile(calls: list[Call], signatures: tuple[Any, ...], device: torch.device) -> None:
     target = _C.target_of(device.index)
-    build(source)._executor.compile_for([_stand_in(each) for each in signatures], target)
+    build(calls)._executor.compile_for([_stand_in(each) for each in signatures], target)
 
 
 class Precompiler:
@@ -46,10 +47,10 @@ class Precompiler:
         """A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs."""
         if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
             return
-        work = region.source, tuple(_signature(example(node)) for node in region.inputs)
-        if work not in self._started:
-            self._started.add(work)
-            self._pool.submit(_compile, *work, region.device)
+        signatures = tuple(_signature(example(node)) for node in region.inputs)
+        if (region.key, signatures) not in self._started:
+            self._started.add((region.key, signatures))
+            self._pool.submit(_compile, region.calls, signatures, region.device)
 
     def __enter__(self) -> Precompiler:
         return self

@@ -18,8 +18,9 @@ class Term:
     op: str
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    result: int | None = None
-    """Which one, if the op returns several."""
+    result_count: int = 1
+    result: int = 0
+    """Which of the op's results this is."""
 
     def _apply(self, op: str, *others: Any) -> Term:
         return Term(op, (self, *others))

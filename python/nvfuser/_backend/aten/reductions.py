@@ -48,7 +48,7 @@ def _mean(result: Tensor, x: Operand, dim: Any = None, keepdim: bool = False, dt
     if all(user.target is not torch.ops.aten.var.correction for user in x.node.users):
         return ops.mean(_operand(result, x), _axes(x, dim), keepdim)
     # Beside a variance it is the mean that the variance is about, which is exact for a constant row.
-    return Term("var_mean", (_operand(result, x), _axes(x, dim), 0, keepdim), result=1)
+    return Term("var_mean", (_operand(result, x), _axes(x, dim), 0, keepdim), result_count=2, result=1)
 
 
 @once("var.correction")
