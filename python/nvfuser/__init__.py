@@ -4,8 +4,8 @@
 import torch as _torch  # noqa: F401
 
 from . import _C, nvfuser_version, pytorch_utils, utils
-from ._backend.fuse import fuse
-from ._backend.report import report
+from ._backend.common.report import report
+from ._backend.fuse.decorator import fuse
 from ._C import (
     CompileParams,
     DataType,

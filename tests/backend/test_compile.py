@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nvfuser
 from nvfuser import _C
-from nvfuser._backend.precompile import Precompiler
+from nvfuser._backend.lowering.precompile import Precompiler
 
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
 

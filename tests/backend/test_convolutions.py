@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
-from nvfuser._backend import channels_last
+from nvfuser._backend.passes import channels_last
 
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from nvfuser._backend.cuda_graphs import Capture
+from nvfuser._backend.lowering.cuda_graphs import Capture
 
 from .comparing import compiled
 

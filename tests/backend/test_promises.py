@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nvfuser
 from nvfuser import _C
-from nvfuser._backend.promises import faithful
+from nvfuser._backend.decompose.promises import faithful
 
 from . import op_table
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
-from nvfuser._backend.listing import FusionNumber, Listing
+from nvfuser._backend.lowering.listing import FusionNumber, Listing
 
 from .placing import line, square
 from .ranks import on_ranks

@@ -1,1 +1,1 @@
-"""The torch.compile backend and `fuse`. Its modules import much of torch's compiler, so they load at first use."""
+"""The torch.compile backend and `fuse`. Most modules import much of torch's compiler, and load at first use."""

@@ -15,9 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .dynamo_graphs import written_storages
-from .memory import addresses_storage, offsets, overlaps, overloads
-from .settings import settings
+from .common.dynamo_graphs import written_storages
+from .common.memory import addresses_storage, offsets, overlaps, overloads
+from .common.settings import settings
 
 _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _TORCHS_NAMESPACES |= {"c10d_functional", "_dtensor", "device_mesh", "fsdp", "inductor", "streams"}

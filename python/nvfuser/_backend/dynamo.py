@@ -15,15 +15,15 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from .. import _C
+from .aliasing.returned_views import take_views_out
+from .aliasing.shared_inputs import compile_merged
+from .aliasing.written_scalars import keeping_written_scalars
+from .aot.autograd import aot_settings
+from .aot.unused import noting_unused_results
 from .assumptions import cache_key, has_custom_ops, install_guards
-from .autograd import aot_settings
+from .common.report import GraphReport, note_run, open_reports
+from .common.tensors import runs_kernels
 from .inductor_patch import without_inductors_backends
-from .report import GraphReport, note_run, open_reports
-from .returned_views import take_views_out
-from .shared_inputs import compile_merged
-from .tensors import runs_kernels
-from .unused import noting_unused_results
-from .written_scalars import keeping_written_scalars
 
 _USES_CUDA_GRAPHS = {
     "default": False,

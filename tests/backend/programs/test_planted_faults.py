@@ -2,7 +2,8 @@
 
 import pytest
 
-from nvfuser._backend import definitions, traced_views
+from nvfuser._backend.aliasing import traced_views
+from nvfuser._backend.lowering import definitions
 
 from .check import check_program
 from .generator import FUSE, random_program

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from ..tensors import SYMBOLS, example, memory_order, objection
-from ..terms import Operand, Term
+from ..common.tensors import SYMBOLS, example, memory_order, objection
 from . import factories, indexing, movement, pointwise, reductions
 from .table import TABLE, Kind, Unsupported, name_of, require
+from .terms import Operand, Term
 
 __all__ = ["Kind", "Translation", "factories", "indexing", "movement", "pointwise", "reductions", "translate"]
 

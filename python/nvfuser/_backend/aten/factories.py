@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..terms import Operand, Term, ops
 from .pointwise import cheap, converted, widened
 from .table import Kind, require, translates
+from .terms import Operand, Term, ops
 
 
 @cheap("full")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensors import is_always
-from ..terms import Operand, Term, ops
+from ..common.tensors import is_always
 from .reductions import once
 from .table import require
+from .terms import Operand, Term, ops
 
 
 @once("embedding")

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tensors import base_of, is_always, transposed
-from ..terms import Operand, Term, ops
+from ..common.tensors import base_of, is_always, transposed
 from .pointwise import converted
 from .reductions import once
 from .table import Kind, require, translates
+from .terms import Operand, Term, ops
 
 view = functools.partial(translates, Kind.VIEW)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from ..._support.devices import is_cpu_scalar
-from ..tensors import base_of, computed_in, example
-from ..terms import Operand, Term, ops
+from ..common.tensors import base_of, computed_in, example
 from .table import Kind, name_of, require, translates
+from .terms import Operand, Term, ops
 
 cheap = functools.partial(translates, Kind.CHEAP)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..terms import Operand, Term, ops
 from .pointwise import converted
 from .table import Kind, require, translates
+from .terms import Operand, Term, ops
 
 once = functools.partial(translates, Kind.ONCE)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from ..terms import Term
+from .terms import Term
 
 Translator: TypeAlias = Callable[..., Term]
 """Takes the example of the result and then the op's arguments, with an Operand for each node."""

@@ -1,0 +1,1 @@
+"""Keeping views, overlapping inputs and writes in place true to eager, where AOTAutograd would not."""

@@ -1,0 +1,68 @@
+"""What AOTAutograd is given, for torch.compile and for `fuse` alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+
+from ..aliasing.writes import FaithfulWrites
+from ..decompose.decompositions import decompositions
+from ..decompose.intercepts import Intercepting
+from ..lowering.compiled import CompiledGraph, compile_graph
+from ..lowering.precompile import Precompiler
+from ..passes.partition import partition
+
+# Tracing changes torch for the whole process, so traces take turns under Dynamo's lock. A fork takes its turn too, or
+# the child would be left with those changes, and with a lock that nothing opens.
+os.register_at_fork(
+    before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
+)
+
+
+@contextmanager
+def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the arguments of `aot_function` or the like, which must trace within the block. `made` gains the graphs."""
+
+    graphs = [] if made is None else made
+
+    def compiler(kind: str) -> Any:
+        def compile_kind(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+            if kind == "forward":
+                # We overwrite no saved tensor, and torch refuses retain_graph while it thinks that we might.
+                metadata: Any = TracingContext.get().fw_metadata
+                metadata.bw_donated_idxs = []
+            # Saved tensors keep their addresses only if the forward graph is captured.
+            captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
+            with compile_lock:  # a backward graph may come later, on autograd's thread
+                graphs.append(compile_graph(module, kind, precompiler, captures))
+            return graphs[-1]
+
+        return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)
+
+    changed = torch._functorch.config.patch(
+        # So that the backward graph's kernels are built beside the forward graph's.
+        force_non_lazy_backward_lowering=True,
+        # A CUDA graph cannot restore the generator, even for checkpointed attention that drops nothing. See `draws`.
+        graphsafe_rng_functionalization=uses_cuda_graphs,
+        # As in eager, where `backward` is called outside the autocast block.
+        backward_pass_autocast="off",
+    )
+    context = TracingContext.try_get() or TracingContext(FakeTensorMode())
+    with compile_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), Intercepting():
+        yield {
+            "fw_compiler": compiler("forward"),
+            "bw_compiler": compiler("backward"),
+            "inference_compiler": compiler("inference"),
+            "decompositions": decompositions(),
+            "partition_fn": partition,
+            "keep_inference_input_mutations": True,
+        }

@@ -1,0 +1,1 @@
+"""What all stages share: questions about graphs and their tensors, torch's settings, and the user's report."""

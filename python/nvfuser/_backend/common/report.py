@@ -1,0 +1,62 @@
+"""Telling the user what the torch.compile backend and `fuse` made of their program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ..._messages import counted
+
+
+@dataclass(frozen=True, eq=False)
+class GraphReport:
+    """One traced graph. Ops have their ATen names, after decomposition, and views are not counted."""
+
+    kind: str
+    """One of inference, forward, backward, and untouched for a graph that torch runs as it is."""
+    fusions: int
+    fused: Mapping[str, int]
+    """How many times each op was fused."""
+    left: Mapping[tuple[str, str], int]
+    """How many times each op was left to torch, by op and reason."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.kind} graph: {counted(sum(self.fused.values()), 'op')} in {counted(self.fusions, 'fusion')}, "
+            f"{sum(self.left.values())} left to torch"
+        ]
+        if self.fused:
+            lines.append("  fused: " + ", ".join(f"{count} {op}" for op, count in sorted(self.fused.items())))
+        lines += (f"  left: {count} {op}, because {reason}" for (op, reason), count in sorted(self.left.items()))
+        return "\n".join(lines)
+
+
+@dataclass(eq=False)
+class Report:
+    graphs: list[GraphReport] = field(default_factory=list)
+    """Each graph that ran, once, in order."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.graphs)) or "no compiled graph ran"
+
+
+# Not by thread, because autograd runs a backward graph on a thread of its own.
+open_reports: list[Report] = []
+
+
+def note_run(graph: GraphReport) -> None:
+    for each in open_reports:
+        if graph not in each.graphs:
+            each.graphs.append(graph)
+
+
+@contextmanager
+def report() -> Iterator[Report]:
+    """Collect, for each compiled graph that runs in the block, which ops are fused and which are left to torch."""
+    collected = Report()
+    open_reports.append(collected)
+    try:
+        yield collected
+    finally:
+        open_reports.remove(collected)

@@ -1,0 +1,1 @@
+"""Breaking ops into those that `aten` translates, while the program is traced."""

@@ -1,0 +1,1 @@
+"""`fuse`: tracing a plain function, and knowing when its trace no longer holds."""

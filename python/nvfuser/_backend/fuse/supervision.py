@@ -1,0 +1,305 @@
+"""One run of a function under `fuse`, on stand-ins: what it depended on, and what a trace of it would lose."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import inspect
+import io
+import os
+import random
+import re
+import sys
+import time
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx._symbolic_trace import _orig_module_getattr
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from ..common.memory import addresses_storage
+from ..common.settings import GETTERS, MATMUL_PRECISION, precision, settings
+from .bytecode import Watcher
+from .checks import Check, is_constant
+from .floats import OpenFloat
+from .reads import UNKNOWN, Reads
+
+
+class Refusal(BaseException):
+    """What the function does that a trace would lose. Its `except Exception` must not hide that."""
+
+
+_GRAD, _DATA, _REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "data", "requires_grad"))
+_LOST_ON_ARGUMENTS = {
+    _GRAD.__get__: "reads .grad of an argument; pass that tensor instead",
+    _GRAD.__set__: "sets .grad of an argument; pass that tensor instead",
+    _DATA.__set__: "sets .data of an argument; pass that tensor instead",
+    Tensor.register_hook: "registers a hook on an argument; do that outside",
+    Tensor.retain_grad: "calls retain_grad on an argument; do that outside",
+}
+_CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time"
+_CHANGING_FUNCTIONS: dict[Any, str] = {
+    **{getattr(time, name + unit): "reads a clock; pass the time instead" for name in _CLOCKS for unit in ("", "_ns")},
+    os.urandom: "draws random bytes; pass them instead",
+    **{
+        getattr(module, name): f"calls {name}, which would act only while it is traced; do that outside"
+        for module in (torch.random, torch.cuda)
+        for name in ("seed", "seed_all", "initial_seed", "get_rng_state", "set_rng_state", "fork_rng")
+        if hasattr(module, name)
+    },
+}
+_SEEDERS = {
+    inspect.unwrap(each).__code__: each
+    for each in (torch.random.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all)
+}
+# A stand-in would answer these for itself, and the signature does not settle them.
+_ASKED_OF_THE_ORIGINAL = {"is_leaf", "retains_grad", "is_inference", "is_pinned", "is_shared", "_is_view", "_version"}
+_READS_ELEMENTS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "data_ptr"}
+_COPIES_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_IS_QUESTION = re.compile(r"_?(get|is|are|current)_.*|.*_enabled|device_count").fullmatch
+_IS_PRODUCT = re.compile(r"(.*mm|.*matmul_*|.*linear|conv.*d|convolution|einsum|tensordot|.*attention.*)").fullmatch
+
+_STORES = "stores a tensor outside itself; return it instead"
+NOT_AN_ARGUMENT = "uses a tensor that is not one of its arguments"
+
+
+def _name(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def _is_stand_in(value: Any) -> bool:
+    return issubclass(type(value), FunctionalTensor | FakeTensor | OpenFloat)
+
+
+def _holds_stand_in(value: Any) -> bool:
+    if issubclass(type(value), dict):
+        value = list(dict.values(value))
+    return any(map(_is_stand_in, tree_leaves(list(value) if issubclass(type(value), list | set) else value)))
+
+
+def _fingerprint(value: Any) -> Any:
+    if type(value).__name__ == "ndarray":
+        return value.tobytes()
+    return repr(value) if is_constant(value) else None
+
+
+def _is_some_gpu(value: Any) -> bool:
+    return type(value) in (str, torch.device) and str(value) == "cuda"
+
+
+class _TypeOfStandIn:
+    """What `type` gives for one, which no comparison with a class of tensors would get right."""
+
+
+class Supervision(TorchFunctionMode):
+    def __init__(
+        self, function: Callable[..., Any], originals: Sequence[Any], stand_ins: Sequence[Any], last: Supervision | None
+    ) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+        """Each torch call that made a tensor, with its constants."""
+        self.seeds: list[tuple[Callable[[int], Any], int]] = []
+        """The calls of `manual_seed`, which come before all of those."""
+        self.saw_offsets_used = False
+        self.saw_type_of_float = False
+        self.needs_all_settings = False
+        self._saw_hook = False
+        self._is_first = last is None
+        self._reads: Reads = Reads(last._reads.contents() if last else {})
+        self.watcher = Watcher(self._reads, self)
+        self._originals = originals
+        self._tensors = {
+            id(stand_in): (stand_in, originals[place])
+            for place, stand_in in enumerate(stand_ins)
+            if type(stand_in) is not OpenFloat and isinstance(stand_in, Tensor)
+        }
+        for place, original in enumerate(originals):
+            if isinstance(original, Tensor):
+                self._reads.root(original, f"argument {place}", f"arguments[{place}]")
+        self._questions: list[tuple[Any, list[Any]]] = []
+        self._precision = precision()
+        self._reads.root(function, getattr(function, "__name__", "function"), self._reads.hold(function))
+        self._reads.escape(function)
+        # FX puts a wrapper of its own in the place of a module's `__getattr__` while it traces.
+        self._reads.codes.update({id(code): [] for code in (*_SEEDERS, _orig_module_getattr.__code__)})
+
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        lent = []
+        for stand_in, original in self._tensors.values():
+            own = dict(vars(stand_in))
+            vars(stand_in).update({"_is_param": type(original) is Parameter, **vars(original), **own})
+            lent.append((vars(stand_in), own, dict(vars(stand_in))))
+        before = settings()
+        try:
+            with self, self.watcher.watching():
+                yield
+        finally:
+            stores = self._reads.undo_where(_holds_stand_in)  # they would break whatever met them later
+            sets = [name for now, _, then in lent for name in {*now, *then} if now.get(name) is not then.get(name)]
+            for now, own, _ in lent:
+                now.clear()
+                now.update(own)
+        if stores:
+            raise Refusal(_STORES)
+        if sets:
+            raise Refusal(f"sets the attribute {sets[0]} of an argument; do that outside")
+        if settings() != before:
+            raise Refusal("leaves a setting of torch changed; change it outside, or in a with block")
+
+    @property
+    def has_own_gradients(self) -> bool:
+        """Whether Python of the function's own may run while the backward graph is traced."""
+        classes = (each.value for each in self._reads.known.values() if issubclass(type(each.value), type))
+        return self._saw_hook or any(issubclass(each, torch.autograd.Function) for each in classes)
+
+    def note_results(self, results: list[Any]) -> None:
+        self.calls += [self.seeds, [_fingerprint(each) for each in results]]
+
+    def require_no_change(self) -> None:
+        if self._reads.undo_where(_holds_stand_in):
+            raise Refusal(_STORES)
+        if changed := self._reads.finish()(self._originals):
+            raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
+
+    def check(self, torch_calls: Collection[str]) -> Check:
+        """To be called outside the trace, where torch's settings are the caller's."""
+        reads = self._reads
+        if id(Parameter) in reads.known:
+            for _, original in self._tensors.values():
+                name = reads.name(original)
+                reads.require(f"type({name}) is {reads.hold(type(original))}", "the class of an argument")
+        # Asking for all would cost a small function a tenth of its time, and few settings reach fused ops or products.
+        few: list[Any] = [torch._C._get_deterministic_algorithms, *([MATMUL_PRECISION] if torch_calls else [])]
+        needs_all = self.needs_all_settings or not all(each.endswith("mm") for each in torch_calls)
+        for getter in GETTERS if needs_all else few:
+            reads.require(f"{reads.hold(getter)}() == {reads.hold(getter())}", "a setting of torch")
+        for function, arguments in self._questions:
+            with suppress(Exception):  # the function may have handled that
+                if is_constant(answer := function(*arguments)):
+                    call = f"{reads.hold(function)}({', '.join(map(reads.name, arguments))})"
+                    reads.read(call, answer, f"{function.__name__}()")
+        return reads.finish()
+
+    def original(self, value: Any) -> Any:
+        return self._tensors[id(value)][1] if id(value) in self._tensors else value
+
+    def on_use(self, values: list[Any]) -> None:
+        for value in values:
+            self.saw_type_of_float |= value is type
+            if reason := self._why_it_changes(value):
+                raise Refusal(reason)
+        if any(value is _TypeOfStandIn for value in values):
+            classes = [each for value in values for each in (value if type(value) is tuple else [value])]
+            if any(each is Tensor or each is Parameter for each in classes):
+                raise Refusal("compares the type of a tensor, which is another while it is traced; use isinstance")
+
+    def _why_it_changes(self, value: Any) -> str | None:
+        kind = type(value)
+        if kind in (types.FunctionType, types.BuiltinFunctionType) and value in _CHANGING_FUNCTIONS:
+            return _CHANGING_FUNCTIONS[value]
+        if value is open and not self._is_first:
+            return "opens a file each time it runs, which a trace would not repeat; do that outside"
+        known = self._reads.known.get(id(value))
+        if known is None:
+            return None
+        if kind in (types.MethodType, types.BuiltinMethodType):
+            kind = type(value.__self__)
+        numpy: Any = sys.modules.get("numpy.random")
+        if issubclass(kind, (random.Random, *((numpy.RandomState, numpy.Generator) if numpy else ()))):
+            return f"draws from {known.label}, which would give one value for good; pass the number, or use torch.rand"
+        if issubclass(kind, torch.Generator):
+            return "draws from a Generator, or seeds one; only draws from the device's default one can be traced"
+        if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
+            return f"uses the iterator {known.label}, which would advance only while it is traced; pass the value"
+        return None
+
+    def on_call(self, function: Any, arguments: list[Any]) -> Any:
+        if function is type and len(arguments) == 1 and arguments[0] is not UNKNOWN:
+            self.saw_type_of_float |= type(arguments[0]) is OpenFloat
+            return _TypeOfStandIn if _is_stand_in(arguments[0]) else type(arguments[0])
+        if type(function) is functools._lru_cache_wrapper and not self._is_first:
+            return self._reads.cached_result(function, arguments)
+        if type(function) in (types.FunctionType, types.BuiltinFunctionType):
+            is_torchs = str(function.__module__).partition(".")[0] == "torch"
+            can_be_repeated = all(is_constant(each) or id(each) in self._reads.known for each in arguments)
+            if is_torchs and can_be_repeated and _IS_QUESTION(function.__name__):
+                self._questions.append((function, arguments))
+        return UNKNOWN
+
+    def on_attribute(self, owner: Any, name: str) -> None:
+        if (owner is datetime.datetime or owner is datetime.date) and name in ("now", "utcnow", "today"):
+            raise Refusal("reads a clock; pass the time instead")
+        # Flags such as `cudnn.benchmark` are properties, which the check must evaluate.
+        if issubclass(type(owner), types.ModuleType) and owner.__name__.startswith("torch.backends."):
+            self._questions.append((getattr, [owner, name]))
+
+    def on_library(self, frame: types.FrameType) -> None:
+        module = frame.f_globals["__name__"]
+        if frame.f_code in _SEEDERS and (frame.f_back is None or frame.f_back.f_globals is not vars(torch.random)):
+            if self.calls:
+                raise Refusal("calls manual_seed after it has begun to compute; seed first, or outside")
+            self.seeds.append((_SEEDERS[frame.f_code], frame.f_locals["seed"]))
+        self.needs_all_settings |= module.startswith(("torch.backends", "torch.amp", "torch.nn.attention"))
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name(function)
+        first: Any = args[0] if args else None
+        if id(first) in self._tensors:
+            self._check_use_of_argument(function, first, [*args[1:], *kwargs.values()])
+            if name in _ASKED_OF_THE_ORIGINAL or name == "grad_fn":
+                return self._ask(self.original(first), name)
+        elif isinstance(first, Tensor) and id(first) in self._reads.known:
+            self._read_outside_tensor(first, name)
+        if kwargs.get("generator") is not None:
+            raise Refusal("draws from a Generator; only the device's default one can be traced")
+        if name == "backward" and any(each.requires_grad for each, _ in self._tensors.values()):
+            raise Refusal("calls backward, whose gradients would be lost; use torch.autograd.grad")
+        if _IS_PRODUCT(name) and precision() != self._precision:
+            raise Refusal(f"changes the precision of {name}, which is read as the trace runs; do that outside")
+        operands = tree_leaves((args, kwargs))
+        if name in _COPIES_ELEMENTS and any(
+            isinstance(each, Tensor) and id(each) in self._reads.known for each in operands[name == "new_tensor" :]
+        ):
+            raise Refusal(NOT_AN_ARGUMENT)
+        self.saw_offsets_used |= addresses_storage(function)
+        self.needs_all_settings |= name == "cuda" or "attention" in name or any(map(_is_some_gpu, operands))
+        self._saw_hook |= name == "register_hook"
+        result = function(*args, **kwargs)
+        if name == "__setitem__" or any(isinstance(each, Tensor) for each in tree_leaves(result)):
+            self.calls.append((name, *map(_fingerprint, operands)))
+        return result
+
+    def _check_use_of_argument(self, function: Any, argument: Tensor, others: list[Any]) -> None:
+        if function in _LOST_ON_ARGUMENTS:
+            raise Refusal(_LOST_ON_ARGUMENTS[function])
+        if function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__) and [*others, True][0] != argument.requires_grad:
+            raise Refusal("changes requires_grad of an argument; detach it first")
+
+    def _ask(self, original: Tensor, name: str) -> Any:
+        reads, answer = self._reads, getattr(original, name)
+        expression, label = f"{reads.name(original)}.{name}", f"{name} of an argument"
+        if name == "grad_fn":
+            reads.require(f"type({expression}) is {reads.hold(type(answer))}", label)
+            return answer
+        return (
+            reads.read(f"{expression}()", answer(), label)
+            if callable(answer)
+            else reads.read(expression, answer, label)
+        )
+
+    def _read_outside_tensor(self, tensor: Tensor, name: str) -> None:
+        if name in _READS_ELEMENTS:
+            raise Refusal(NOT_AN_ARGUMENT)
+        label = self._reads.known[id(tensor)].label
+        for part in "shape", "dtype", "device", "requires_grad":
+            self._reads.read(f"{self._reads.name(tensor)}.{part}", getattr(tensor, part), f"{label}.{part}")

@@ -1,0 +1,100 @@
+"""Compiling one graph of ATen ops."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.output_code import OutputCode
+from torch.fx import GraphModule, Node, map_arg
+
+from ..common.report import GraphReport, note_run, open_reports
+from ..common.tensors import SYMBOLS, example
+from ..passes.channels_last import keep_images_channels_last
+from ..passes.padding import pad_products
+from ..passes.pooling import expand_max_pools
+from ..passes.tuples import split_tuples
+from ..passes.views import shorten_chains_of_views
+from .cuda_graphs import Capture
+from .listing import Listing
+from .listing_writer import ListingWriter
+from .placement import place
+from .precompile import Precompiler
+from .roles import Roles
+
+
+class CompiledGraph(OutputCode):
+    """What AOTAutograd calls, and what it keeps in its cache."""
+
+    def __init__(self, listing: Listing, report: GraphReport, capture: Capture | None, arity: tuple[int, int]) -> None:
+        self._boxed_call = True  # not on the class, since torch's wrappers copy it from the instance
+        self.arity = arity
+        """How many inputs and outputs it has."""
+        self.listing = listing
+        self.report = report
+        self.capture = capture
+        self._run: Callable[[list[Any]], Any] | None = None
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        if open_reports:
+            note_run(self.report)
+        if self._run is None:
+            run = self.listing.load()
+            self._run = self.capture.wrap(run, inputs) if self.capture else run
+        return self._run(inputs)  # type: ignore[arg-type]
+
+    def prepare_for_serialization(self) -> None:
+        self._run = None
+
+    def post_compile(self, *_: Any) -> None:
+        """Nothing is left to do once it is unpickled."""
+
+
+def _op_name(node: Node) -> str:
+    target: Any = node.target
+    return str(target.overloadpacket if isinstance(target, torch._ops.OpOverload) else target.__name__)
+
+
+def _is_free(node: Node) -> bool:
+    """A view, or arithmetic on sizes."""
+    is_size = isinstance(example(node), SYMBOLS) and node.target is not torch.ops.aten._local_scalar_dense.default
+    return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
+def _report_on(kind: str, roles: Roles, fusions: int) -> GraphReport:
+    fused = Counter(_op_name(node) for node in roles.fused if not roles.is_view(node))
+    left = Counter((_op_name(node), reason) for node, reason in roles.left.items() if not _is_free(node))
+    return GraphReport(kind, fusions, dict(fused), dict(left))
+
+
+def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
+    """The partitioner gives no example for a checkpointed draw, and without one its users could not be fused."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") == "run_with_rng_state" and example(node) is None:
+            state, op, *args = map_arg(node.args, example)
+            with state.fake_mode:
+                node.meta["val"] = op(*args, **map_arg(node.kwargs, example))
+
+
+def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool) -> CompiledGraph:
+    # Torch keeps the backward graph for compiled autograd, so it must not change.
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    _describe_replayed_draws(graph)
+    if kind == "inference":  # the others have had this before they were split
+        keep_images_channels_last(graph)
+    split_tuples(graph)
+    pad_products(graph)
+    expand_max_pools(graph)
+    shorten_chains_of_views(graph)
+    roles = Roles(graph)
+    written = ListingWriter(module, roles, place(roles))
+    for region in written.regions:
+        precompiler.start(region)
+    capture = Capture.of(module, kind) if uses_cuda_graphs else None
+    outputs: Any = graph.output_node().args[0]
+    arity = len(graph.find_nodes(op="placeholder")), len(outputs)
+    return CompiledGraph(written.listing, _report_on(kind, roles, len(written.regions)), capture, arity)

@@ -1,0 +1,79 @@
+"""mode="reduce-overhead": replaying a compiled graph through torch's CUDA graph trees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ..common.tensors import example
+
+
+def _obstacle(module: GraphModule, device: torch.device) -> str | None:
+    """Torch's own test overlooks CPU tensors whenever Inductor would cut its graph around them, which we do not."""
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    for node in module.graph.nodes:
+        value = example(node)
+        # Attention's seeds are on the meta device while tracing.
+        if isinstance(value, torch.Tensor) and value.device != device and not value.is_meta:
+            return f"{node.name} is on {value.device}, and not on {device}"
+    unsafe = get_first_incompatible_cudagraph_node(module)
+    return f"{unsafe.target} cannot be captured" if unsafe else None
+
+
+@dataclass
+class Capture:
+    kind: str
+    device_index: int
+    static_inputs: list[int]
+    """Those whose addresses stay the same, such as parameters."""
+    written_inputs: tuple[int, ...]
+    placeholders: tuple[Any, ...]
+    stack_traces: list[str | None]
+    is_possible: bool
+
+    @staticmethod
+    def of(module: GraphModule, kind: str) -> Capture | None:
+        from torch._dynamo.backends import cudagraphs
+        from torch._inductor import cudagraph_utils, utils
+
+        tensors = (value for value in map(example, module.graph.nodes) if isinstance(value, torch.Tensor))
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        if device is None:
+            return None
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        static = list(range(utils.count_tangents(module)) if kind == "backward" else metadata.static_input_indices)
+        if obstacle := _obstacle(module, device):
+            cudagraph_utils.log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs, because {obstacle}")
+        written = tuple(sorted(cudagraphs.find_input_mutations(module.graph)))
+        placeholders = tuple(cudagraph_utils.get_placeholder_info(module.graph))
+        traces = cudagraphs.get_stack_traces(module)
+        return Capture(kind, device.index, static, written, placeholders, traces, is_possible=not obstacle)
+
+    def wrap(self, run: Callable[[list[Any]], Any], inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        from torch._inductor import cudagraph_trees
+
+        def run_as_it_is(inputs: list[Any]) -> Any:
+            # A captured forward graph's memory is reused only once its backward graph is known to have run.
+            manager = cudagraph_trees.get_manager(self.device_index, create_if_none_exists=False)
+            if manager is not None and self.kind == "backward":
+                manager.set_to_running_backward()
+            return run(inputs)
+
+        if not self.is_possible:
+            return run_as_it_is
+        return cudagraph_trees.cudagraphify_impl(
+            lambda inputs: list(run(inputs)),
+            list(inputs),
+            self.static_inputs,
+            device_index=self.device_index,
+            is_backward=self.kind == "backward",
+            is_inference=self.kind == "inference",
+            stack_traces=self.stack_traces,
+            placeholders=self.placeholders,
+            mutated_input_idxs=self.written_inputs,
+        )

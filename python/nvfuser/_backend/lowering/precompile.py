@@ -1,0 +1,60 @@
+"""Filling the disk cache with a graph's kernels on all cores, where its first run would compile them in turn."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ... import _C
+from ..._define.record import Call
+from ..common.tensors import estimate, example
+from .definitions import RegionWriter, build
+
+_MOST_THREADS = 16
+
+
+def _signature(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return estimate(value)
+    sizes, strides = (tuple(map(estimate, each)) for each in (value.shape, value.stride()))
+    return sizes, strides, estimate(value.storage_offset()), value.dtype
+
+
+def _stand_in(signature: Any) -> Any:
+    if not isinstance(signature, tuple):
+        return signature
+    sizes, strides, offset, dtype = signature
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+def _compile(calls: list[Call], signatures: tuple[Any, ...], device: torch.device) -> None:
+    target = _C.target_of(device.index)
+    build(calls)._executor.compile_for([_stand_in(each) for each in signatures], target)
+
+
+class Precompiler:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "nvfuser")
+        self._started: set[Hashable] = set()
+        self._is_open = True  # under `fuse`, torch asks for the backward graph only when it first runs
+
+    def start(self, region: RegionWriter) -> None:
+        """A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs."""
+        if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
+            return
+        signatures = tuple(_signature(example(node)) for node in region.inputs)
+        if (region.key, signatures) not in self._started:
+            self._started.add((region.key, signatures))
+            self._pool.submit(_compile, region.calls, signatures, region.device)
+
+    def __enter__(self) -> Precompiler:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._is_open = False
+        self._pool.shutdown(wait=kind is None, cancel_futures=kind is not None)

@@ -1,0 +1,1 @@
+"""Rewrites of a traced graph, and its split into forward and backward."""

@@ -1,0 +1,124 @@
+"""The part of a backward graph that depends only on gradients which are absent, and which eager would not run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..common.rewriting import insert_traced
+from ..common.tensors import example, laid_out_like
+
+aten = torch.ops.aten
+
+_SUMS = {aten.add.Tensor, aten.sub.Tensor}
+_PRODUCTS = {aten.mul.Tensor, aten.mul.Scalar}
+_QUOTIENTS = {aten.div.Tensor, aten.div.Scalar}
+_COPIES = {aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.neg.default, operator.getitem}
+_MAKE_ZEROS = {aten.zeros_like.default, aten.new_zeros.default}
+_READ_ONLY_SIZES = "sym_", "new_", "empty_like", "ones_like", "full_like"
+
+
+def _has_effect(node: Node) -> bool:
+    target: Any = node.target
+    is_mutable = isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+    return is_mutable or target is torch.ops.higher_order.with_effects
+
+
+def find_zeros(graph: Graph, is_absent: Mapping[int, bool]) -> set[Node]:
+    """`is_absent` has the place of each gradient among the inputs. The graph is linear in those."""
+    inputs = graph.find_nodes(op="placeholder")
+    zeros = {inputs[place] for place, flag in is_absent.items() if flag}
+    live = {inputs[place] for place, flag in is_absent.items() if not flag}
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if node.op != "call_function" or (name.startswith(_READ_ONLY_SIZES) and node.target not in _MAKE_ZEROS):
+            continue
+        operands = node.all_input_nodes
+        if live.intersection(operands):
+            live.add(node)
+        elif zeros.intersection(operands) and not _has_effect(node):
+            # A custom backward function may add something of its own.
+            is_offset = node.target in _SUMS and not all(each in zeros for each in node.args[:2])
+            (live if is_offset else zeros).add(node)
+    return zeros
+
+
+def _is_copy(node: Node) -> bool:
+    return node.target in _COPIES or getattr(node.target, "is_view", False)
+
+
+def _is_filled_with_zeros(node: Node) -> bool:
+    is_full = node.target is aten.full.default and bool(node.args[1] == 0)
+    return is_full or node.target is aten.zeros.default or node.target in _MAKE_ZEROS
+
+
+def _products_of_constant_zeros(graph: Graph) -> set[Node]:
+    """The gradient of `round` and the like is a constant, so nothing tells to which result these belong."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        factors = node.args[:2] if node.target in _PRODUCTS else node.args[:1]
+        is_linear = node.target in _PRODUCTS or node.target in _QUOTIENTS or _is_copy(node)
+        if _is_filled_with_zeros(node) or (is_linear and any(isinstance(x, Node) and x in found for x in factors)):
+            found.add(node)
+    return {node for node in found if not _is_exact(node)}
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether a value that should be zeros is so when the whole graph runs, whatever the saved values."""
+    while _is_copy(node):
+        node = node.all_input_nodes[0]
+    return node.op == "placeholder" or _is_filled_with_zeros(node)
+
+
+def can_spoil(graph: Graph, zeros: set[Node]) -> bool:
+    """Whether a NaN among them could reach a gradient that is wanted."""
+    used = (node for node in zeros if any(user not in zeros and user.op != "output" for user in node.users))
+    return not all(map(_is_exact, used)) or bool(_products_of_constant_zeros(graph) - zeros)
+
+
+def _is_like(node: Any, model: Node) -> bool:
+    ours, theirs = example(node), example(model)
+    return ours.dtype == theirs.dtype and str((ours.shape, ours.stride())) == str((theirs.shape, theirs.stride()))
+
+
+def _zeros_like(user: Node, node: Node, sizes: Mapping[str, Node]) -> Node:
+    """Zeros that do not keep `node` alive, unless its sizes can be had in no other way."""
+    value = example(node)
+    shape = [size if isinstance(size, int) else sizes.get(str(size)) for size in value.shape]
+    if any(size is None for size in shape):
+        return insert_traced(user, torch.zeros_like, node)  # type: ignore[no-any-return]
+    symbols = [size for size in shape if isinstance(size, Node)]
+
+    def make(*given: Any) -> Any:
+        rest = iter(given)
+        full: Any = [next(rest) if isinstance(size, Node) else size for size in shape]
+        return laid_out_like(value, torch.full(full, 0, dtype=value.dtype, device=value.device))
+
+    with value.fake_mode:
+        return insert_traced(user, make, *symbols)  # type: ignore[no-any-return]
+
+
+def without_zeros(module: GraphModule, is_absent: Mapping[int, bool], may_return_none: bool) -> GraphModule:
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    absent = find_zeros(graph, is_absent)
+    zeros = absent | _products_of_constant_zeros(graph)
+    sizes = {
+        str(example(each)): each for each in graph.find_nodes(op="placeholder") if type(example(each)) is torch.SymInt
+    }
+    for node in [each for each in graph.nodes if each not in zeros]:
+        for zero in [each for each in node.all_input_nodes if each in zeros]:
+            others = [each for each in node.all_input_nodes if each not in zeros]
+            if node.op == "output" and may_return_none and zero in absent:
+                node.replace_input_with(zero, None)
+            elif node.target is aten.add.Tensor and not node.kwargs and others and _is_like(others[0], node):
+                node.replace_all_uses_with(others[0])
+            elif zero.op != "placeholder":
+                node.replace_input_with(zero, _zeros_like(node, zero, sizes))
+    pruned = GraphModule(module, graph)
+    graph.eliminate_dead_code(lambda node: (node.is_impure() and node not in zeros) or node.op == "placeholder")
+    return pruned
