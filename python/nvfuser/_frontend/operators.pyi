@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn, Protocol, TypeAlias, overload
 
 from .._C import DataType
-from .handles import Scalar, Tensor, Vector
-from .fusion_definition import FusionDefinition
+from .handles import Owner, Scalar, Tensor, Vector
 
 _TensorView: TypeAlias = Tensor
 _Scalar: TypeAlias = Scalar
@@ -43,7 +42,7 @@ class _Elementwise3(Protocol):
     def __call__(self, a: _ScalarLike, b: _ScalarLike, c: _ScalarLike, /) -> _Scalar: ...
 
 class Operators:
-    def __init__(self, definition: FusionDefinition) -> None: ...
+    def __init__(self, definition: Owner) -> None: ...
     abs: _Elementwise1
     """Absolute value; real for a complex operand."""
     acos: _Elementwise1

@@ -1,0 +1,58 @@
+"""A compiled graph is a list of steps as data, which survives pickling and frees each value at its last use."""
+
+import operator
+import pickle
+import weakref
+
+import torch
+from support import DEVICE
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from nvfuser._backend.lowering.compiled import compile_graph
+from nvfuser._backend.lowering.precompile import Precompiler
+
+
+def listing_of(function, *inputs):
+    module = make_fx(function, tracing_mode="symbolic")(*inputs)
+    with Precompiler() as precompiler:
+        return pickle.loads(pickle.dumps(compile_graph(module, "inference", precompiler, False).listing))
+
+
+def test_values_reach_torch_in_lists_and_keywords():
+    def function(x, order):
+        found = torch.searchsorted(x, x.sin(), sorter=order)
+        return found, torch.ops.aten.index_put(x, [order[:1]], x[:1].cos()), None
+
+    x = torch.randn(5, device=DEVICE)
+    inputs = [x, x.argsort()]
+    expected = function(*inputs)
+    torch.testing.assert_close(tuple(listing_of(function, *inputs).load()(inputs)), expected)
+    assert inputs == []
+
+
+def test_only_equal_regions_share_a_definition():
+    def function(x):
+        for factor in 0.0, 0.0, -0.0:
+            x = (x * factor).sort()[0]
+        return (x,)
+
+    assert len(listing_of(function, torch.ones(5, device=DEVICE)).fusions) == 2
+
+
+def test_a_value_is_freed_at_its_last_use():
+    def function(x, _unused):
+        return (x.sort()[0].sort()[0],)
+
+    inputs = [torch.randn(5, device=DEVICE), torch.randn(5, device=DEVICE)]
+    listing = listing_of(function, *inputs)
+    references, alive = [weakref.ref(each) for each in inputs], []
+
+    def noting(*args):
+        alive.append([each() is not None for each in references])
+        return torch.sort(*args)
+
+    sorts = [step for step in listing.steps if step.function not in (tuple, operator.getitem)]
+    for step in sorts:
+        step.function = noting
+    listing.load()(inputs)
+    assert alive == [[True, False], [False, False]]
