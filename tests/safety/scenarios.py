@@ -113,6 +113,26 @@ def a_child_finds_the_locks_of_other_threads_open():
     is_done.set()
 
 
+def can_trace():
+    return torch._dynamo.convert_frame.compile_lock.acquire(timeout=5)
+
+
+def a_child_can_trace_though_another_thread_was_tracing():
+    from nvfuser._backend.aot.autograd import aot_settings
+
+    is_tracing = threading.Event()
+
+    def trace():
+        with aot_settings():
+            is_tracing.set()
+            threading.Event().wait(0.5)
+
+    threading.Thread(target=trace).start()
+    is_tracing.wait()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(can_trace)
+
+
 def run_one(device):
     return adding(2).execute([torch.ones(2, device=device)])[0].tolist()
 
@@ -169,6 +189,7 @@ ANYWHERE = [
     compiling_leaves_signal_handlers_alone,
     forked_workers_compile_while_a_thread_of_the_parent_does,
     a_child_finds_the_locks_of_other_threads_open,
+    a_child_can_trace_though_another_thread_was_tracing,
     spawned_workers_run_kernels,
     exit_while_daemon_threads_compile,
 ]
