@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from nvfuser import DataType
 from nvfuser._ops import OPS
-from nvfuser._ops.left_out import BLOCK_QUANTIZATION
+from nvfuser._upstream.left_out import BLOCK_QUANTIZATION
 
 both_ways = pytest.mark.parametrize("evaluate", [run, run_on_reference])
 

@@ -35,7 +35,7 @@ from ._runtime.profiling import PythonProfiler
 from ._support.layout import compute_contiguity, compute_tensor_descriptor
 from ._support.meshes import Communicator, DeviceMesh, DistributedTensor
 from ._upstream.enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
-from ._upstream.unavailable import MatmulParams
+from ._upstream.left_out import MatmulParams
 from .nvfuser_version import __version__, version
 
 __all__ = [

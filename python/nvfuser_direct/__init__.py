@@ -26,7 +26,7 @@ from nvfuser._reference.validation import get_val_tolerances, validate_with_auto
 from nvfuser._runtime.profiles import FusionProfile, KernelProfile
 from nvfuser._runtime.profiling import PythonProfiler, get_fusion_profile, reset_profiler
 from nvfuser._upstream.enums import CommunicatorBackend
-from nvfuser._upstream.unavailable import MatmulParams
+from nvfuser._upstream.left_out import MatmulParams
 
 from . import (
     _equality,

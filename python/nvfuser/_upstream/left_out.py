@@ -1,11 +1,11 @@
-"""Ops of upstream's that are not implemented, and say so."""
+"""Ops and classes of upstream's that are not implemented. They can be imported, and say so when they are used."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NoReturn
 
-from .signatures import OPS
+from .._ops.signatures import OPS
 
 BLOCK_QUANTIZATION = (
     "cutlass_nvfp4_grouped_mm",
@@ -25,3 +25,8 @@ def _left_out(name: str) -> Callable[..., NoReturn]:
 
 
 OPS.update({name: _left_out(name) for name in BLOCK_QUANTIZATION})
+
+
+class MatmulParams:
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError("MatmulParams: the matmul scheduler is left out; matrix products are library calls")
