@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nvfuser
 from nvfuser import _C
-from nvfuser._backend.precompile import Precompiler
+from nvfuser._backend.lowering.precompile import Precompiler
 
 from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
 
@@ -94,7 +94,7 @@ def test_kernels_are_compiled_ahead_for_a_gpu_that_no_target_is_named_after(monk
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     (region,) = regions
     with counting() as counts, Precompiler() as precompiler:
-        start(precompiler, SimpleNamespace(device=torch.device("cuda", 0), source=region.source, inputs=region.inputs))
+        start(precompiler, SimpleNamespace(**vars(region) | {"device": torch.device("cuda", 0)}))
     assert counts["nvrtc_compiles"] == 1
 
 
