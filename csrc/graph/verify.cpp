@@ -58,11 +58,19 @@ void verify_node(const Graph& graph, const Node& node) {
   }
 }
 
+/// A hand schedule adds the partial results of a grid reduction last, so there it is their operands that come first.
+bool precedes(const Graph& graph, NodeId operand, NodeId user) {
+  if (operand < 0 || operand >= graph.size()) return false;
+  const auto is_earlier = [&](NodeId each) { return each < user; };
+  return operand < user ||
+         (graph[operand].kind == NodeKind::Partial && std::ranges::all_of(graph[operand].operands, is_earlier));
+}
+
 }  // namespace
 
 void verify(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
-    NVF_ENSURE(std::ranges::all_of(graph[id].operands, [&](NodeId operand) { return 0 <= operand && operand < id; }));
+    NVF_ENSURE(std::ranges::all_of(graph[id].operands, [&](NodeId operand) { return precedes(graph, operand, id); }));
     verify_node(graph, graph[id]);
   }
   for (const Output& output : graph.outputs)
