@@ -205,6 +205,7 @@ AFTER_A_WRITE = {
     "a view stays one": (lambda x: x.tril_().t().reshape(-1).add_(1), lambda m: [m.t()]),
     "behind a reshape": (lambda x: (v := x.view(2, 3, 6).permute(2, 1, 0)).masked_fill_(v > 0, 1), lambda m: [m]),
     "by a custom op": (lambda x: (v := x.diagonal()[1::2], x.mul_(3), add_one_(v))[0], lambda m: [m[1:5]]),
+    "first by a custom op": (lambda x: (add_one_(x[1:2]), x * 2)[1], lambda m: [m[1:5]]),
     "reshaped in place": (lambda x: x.add_(1).t_().mul_(2), lambda m: [m[1:5, 1:]]),
     "tiles": (lambda x: x.unfold(0, 4, 4).mul_(2), lambda m: [m]),
 }
@@ -275,3 +276,23 @@ def test_a_row_that_item_names_is_read_and_written(needs_gradient):
             assert_same_effects(fast, function, cut, needs_gradient=needs_gradient)
         with pytest.raises((IndexError, RuntimeError), match=r"out of range|assertion"):
             fast(sample(6, 6), torch.tensor([6], device=DEVICE))
+
+
+@torch.library.custom_op("nvfuser_tests::double_both_", mutates_args=["a", "b"])
+def double_both_(a: torch.Tensor, b: torch.Tensor) -> None:
+    a.mul_(2)
+    b.mul_(2)
+
+
+@on_both_routes
+def test_a_custom_op_writes_two_views_rightly_or_is_refused(wrap):
+    def function(x):
+        double_both_(x[:2], x[1:3, ::2])
+        return x + 1
+
+    fast, ours, theirs = wrap(function), sample(6, 4), sample(6, 4)
+    ours.copy_(theirs)
+    assert torch.equal(fast(ours[:4]), function(theirs[:4]))
+    with pytest.raises(Exception, match="writes several views of an input"):
+        fast(ours[1:5])
+    assert torch.equal(ours, theirs)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
@@ -48,12 +49,21 @@ def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
 
 
 def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Torch finds a written view by its offset in the storage, which is another once the base has a new value."""
+    """Torch finds a written view by its offset in the storage, which is wrong unless its base starts that storage and
+    has its first value. So the op gets a copy of the view instead."""
     schema = next(op._schema for op in overloads(function) if op._schema.is_mutable)
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     targets = _traced_operands([given.get(each.name) for each in schema.arguments if each.is_write], {})
-    storages = list(map(storage_id, _traced_operands(args, kwargs)))
-    moved = [x for x in targets if _writes_so_far(x.elem) and steps_to(x) and storages.count(storage_id(x)) == 1]
+    storages = [storage_id(x) for x in {id(x): x for x in targets}.values()]
+    moved = [x for x in targets if steps_to(x) and storages.count(storage_id(x)) == 1]
+    # Views that are written together may overlap, and so must stay in their base.
+    for x in (x for x in targets if storages.count(storage_id(x)) > 1):
+        base = get_base(x)
+        if base is not None and (base.storage_offset() != 0 or (_writes_so_far(x.elem) and not _is_dense(base))):
+            raise RuntimeError(
+                f"nvfuser: cannot trace {schema.name}, which writes several views of an input that is itself part of "
+                "a larger tensor; clone the input first"
+            )
     copies = {id(x): x.clone() for x in moved}
     if copies:
         args, kwargs = tree_map(lambda each: copies.get(id(each), each), (args, kwargs))
