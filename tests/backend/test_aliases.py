@@ -296,3 +296,31 @@ def test_a_custom_op_writes_two_views_rightly_or_is_refused(wrap):
     with pytest.raises(Exception, match="writes several views of an input"):
         fast(ours[1:5])
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x, view: torch.add(x[:1], 2, out=view), lambda x, view: view.resize_(1).zero_()]
+)
+def test_a_write_that_enlarges_a_view_is_refused(write):
+    def function(x):
+        y = x * 2
+        write(x, y[:1][1::2])
+        return y
+
+    with pytest.raises(RuntimeError, match="resizes a view"):
+        nvfuser.fuse(function)(sample(2))
+
+
+def test_out_may_enlarge_a_tensor_that_is_no_view():
+    def function(x):
+        out = x.new_empty(0)
+        torch.add(x, 2, out=out)
+        return out * len(out)
+
+    x = sample(3)
+    try:
+        assert_equal(nvfuser.fuse(function)(x), 3 * (x + 2))
+    except RuntimeError as error:
+        if "not allowed in the functionalization pass" not in str(error):
+            raise
+        pytest.skip("this torch cannot trace a tensor that grows")

@@ -16,6 +16,7 @@ OUR_REFUSALS = [
     "inputs that share memory, of which one is written",
     "has a history of its own",
     "that changed its shape in place",
+    "resizes a view",
 ]
 
 

@@ -30,6 +30,8 @@ _COPYING_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _READING_STRIDES = {*_COPYING_IF_NEEDED, "view", "view_as", "as_strided", "stride", "is_contiguous"}
 # The functional forms of these are contiguous, whatever their operand.
 _CONTIGUOUS = ("cum", "tri", "masked_", "index_add", "index_copy", "index_fill", "index_reduce", "scatter")
+# Functionalization would stretch the base by the view's new elements.
+_RESIZES_VIEW = "nvfuser: cannot trace an `out=` or a `resize_` that resizes a view; give the view its final shape"
 
 _writes_so_far = torch._functionalize_mutation_counter
 
@@ -58,7 +60,7 @@ def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     moved = [x for x in targets if steps_to(x) and storages.count(storage_id(x)) == 1]
     # Views that are written together may overlap, and so must stay in their base.
     for x in (x for x in targets if storages.count(storage_id(x)) > 1):
-        base = get_base(x)
+        base = get_base(x)  # type: ignore[no-untyped-call]
         if base is not None and (base.storage_offset() != 0 or (_writes_so_far(x.elem) and not _is_dense(base))):
             raise RuntimeError(
                 f"nvfuser: cannot trace {schema.name}, which writes several views of an input that is itself part of "
@@ -84,6 +86,20 @@ def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> An
         return function(*args, **kwargs)
     copy = x.clone()
     return x.copy_(function(copy, *args[1:], **kwargs) if is_in_place else function(*args, **kwargs | {"out": copy}))
+
+
+def _resize_outs(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """If an op resizes its `out=`, functionalization goes on showing the old shape. A trial run finds the new one."""
+    outs = _traced_operands([kwargs["out"]], {})
+    trials: dict[int, Any] = {id(x): x.new_empty(x.shape) for x in outs}
+    function(*args, **kwargs | {"out": tree_map(lambda each: trials.get(id(each), each), kwargs["out"])})
+    for x in outs:
+        with disable_functional_mode():
+            shape = torch._from_functional_tensor(trials[id(x)].elem).shape
+        if shape != x.shape:
+            if not x.is_base_tensor():
+                raise RuntimeError(_RESIZES_VIEW)
+            x.resize_(shape)
 
 
 def _takes(x: Tensor, view: str) -> bool:
@@ -139,10 +155,15 @@ class FaithfulWrites(TorchFunctionMode):
             if name == "as_strided" and (*args[3:], kwargs.get("storage_offset"))[0] is not None:
                 self._require_true_offsets(args[0])
             args = self._with_true_strides(args[0]), *args[1:]
+        if operands and kwargs.get("out") is not None:
+            _resize_outs(function, args, kwargs)
         counts = [_writes_so_far(x.elem) for x in operands]
+        sizes = [x.numel() for x in operands[:1] if name.startswith("resize") and not x.is_base_tensor()]
         # Or torch would record the write when it copies it into an input, though it went through a detached alias.
         with torch.no_grad() if self._writes_behind_autograd(function, name, operands, kwargs) else nullcontext():
             result = _call(_tiles if function is Tensor.unfold else function, name, args, kwargs)
+        if sizes and operands[0].numel() > sizes[0]:
+            raise RuntimeError(_RESIZES_VIEW)
         if name == "clone" and operands and not _is_dense(operands[0]) and _is_replacing_an_input():
             self._bases[storage_id(result)], self._replaced[storage_id(result)] = result, operands[0]
         if name in _COPYING_IF_NEEDED and args and operands and storage_id(result) in self._replaced:
