@@ -56,3 +56,11 @@ def test_a_value_is_freed_at_its_last_use():
         step.function = noting
     listing.load()(inputs)
     assert alive == [[True, False], [False, False]]
+
+
+def test_a_graph_of_one_fusion_empties_its_inputs_too():
+    x, y = torch.randn(2, 5, device=DEVICE)
+    for function in (lambda x, y: (y - x,), lambda x, y: (y - x, x), lambda x, y: (y * 2, None)):
+        inputs = [x.clone(), y.clone()]
+        torch.testing.assert_close(tuple(listing_of(function, *inputs).load()(inputs)), function(x, y))
+        assert inputs == []

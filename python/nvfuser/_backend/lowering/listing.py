@@ -64,8 +64,24 @@ class Listing:
     outputs: list[int] = field(default_factory=list)
     fusions: list[list[Call]] = field(default_factory=list)
 
+    def _run_alone(self, execute: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
+        """A graph that is one fusion of its inputs needs no slots, which shortens a small function's warm call."""
+        (step,), results = self.steps, self.steps[0].results
+        if not isinstance(step.function, FusionNumber) or not isinstance(results, slice):
+            return None
+        if self.outputs != [*range(results.start, results.stop)] or len(self.slots) != len(self.outputs):
+            return None
+        operands = _getter(step.operands)
+
+        def run(inputs: list[Any]) -> Any:
+            given = operands(inputs)
+            inputs.clear()
+            return execute(given)
+
+        return run
+
     def load(self) -> Callable[[list[Any]], Sequence[Any]]:
-        """The function, which empties its list of inputs so as to free each at its last use."""
+        """The function. It empties its list of inputs, to free each at its last use and as CUDA graph trees require."""
         fusions = [build(calls).execute for calls in self.fusions]
 
         def function_of(step: Step) -> Any:
@@ -78,6 +94,9 @@ class Listing:
             for step in self.steps
         ]
         initial, outputs = [*map(_resolved, self.slots)], _getter(self.outputs)
+
+        if len(steps) == 1 and (alone := self._run_alone(steps[0][0])):
+            return alone
 
         # This is on the path of every warm call, so a step costs no Python frame of its own.
         def run(inputs: list[Any]) -> Sequence[Any]:
