@@ -299,6 +299,7 @@ def test_a_huge_step_of_a_slice():
     assert_like_eager(lambda x: x[:, :: 2**62].sin(), [leaf(5, 7)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="AOTAutograd checks the version of all that it saves")
 def test_a_view_that_a_function_keeps_unchecked_stays_so():
     class Product(torch.autograd.Function):
         @staticmethod
