@@ -324,3 +324,19 @@ def test_out_may_enlarge_a_tensor_that_is_no_view():
         if "not allowed in the functionalization pass" not in str(error):
             raise
         pytest.skip("this torch cannot trace a tensor that grows")
+
+
+@on_both_routes
+@pytest.mark.parametrize(
+    "view", [lambda x: x.expand(1, -1), lambda x: x.expand_as(x), lambda x: x.broadcast_to(1, 1, 3)]
+)
+def test_a_write_through_an_expand_that_repeats_nothing_forgets_the_old_values(view, wrap):
+    x = torch.tensor([torch.inf, 1e8, 1], device=DEVICE)
+    result = wrap(lambda x: view(x).fill_(0.1) * 2)(x)
+    assert_equal((x, result.flatten()), (torch.full_like(x, 0.1), torch.full_like(x, 0.2)))
+
+
+@on_both_routes
+def test_a_write_through_an_expand_that_repeats_is_refused(wrap):
+    with pytest.raises(Exception, match="a write through `expand`"):
+        wrap(lambda x: x.expand(2, 3)[0].fill_(0.1) * 2)(sample(3))

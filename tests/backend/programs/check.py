@@ -17,6 +17,7 @@ OUR_REFUSALS = [
     "has a history of its own",
     "that changed its shape in place",
     "resizes a view",
+    "a write through `expand`",
 ]
 
 

@@ -28,6 +28,7 @@ from .traced_views import steps_to, view_of
 
 _COPYING_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _READING_STRIDES = {*_COPYING_IF_NEEDED, "view", "view_as", "as_strided", "stride", "is_contiguous"}
+_EXPANDING = {"expand", "expand_as", "broadcast_to"}
 # The functional forms of these are contiguous, whatever their operand.
 _CONTIGUOUS = ("cum", "tri", "masked_", "index_add", "index_copy", "index_fill", "index_reduce", "scatter")
 # Functionalization would stretch the base by the view's new elements.
@@ -48,6 +49,14 @@ def _tiles(x: Tensor, dimension: int, size: int, step: int) -> Any:
     count = x.shape[dimension] // size
     tiles = torch.unflatten(x.narrow(dimension, 0, count * size), dimension, (count, size))
     return tiles.movedim(dimension % x.ndim + 1, -1)
+
+
+def _unless_repeating(x: Tensor, expanded: Tensor) -> Any:
+    """An `expand` that repeats nothing, as views that can be written."""
+    added = expanded.ndim - x.ndim
+    if not all(map(is_always, expanded.shape, (1,) * added + tuple(x.shape))):
+        return expanded
+    return x[(None,) * added] if added else torch.ops.aten.alias.default(x)
 
 
 def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -79,6 +88,8 @@ def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> An
     """Functionalization undoes a `view` on the new value, which it can only if that has the strides of the old."""
     if is_custom_write(function):
         return _call_custom(function, args, kwargs)
+    if name in _EXPANDING and args and isinstance(args[0], FunctionalTensor):
+        return _unless_repeating(args[0], function(*args, **kwargs))
     is_in_place = args and works_in_place(name) and name.startswith(_CONTIGUOUS)
     x = args[0] if is_in_place else kwargs.get("out")
     is_viewed = isinstance(x, FunctionalTensor) and any(_takes(x, kind) for kind in ("view", "_unsafe_view"))
@@ -198,6 +209,9 @@ class FaithfulWrites(TorchFunctionMode):
         if all(_takes(x, "unfold") for x in aliases):
             # Functionalization would put zeros between the windows, and sums where they overlap.
             raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")
+        if all(_takes(x, "expand") for x in aliases):
+            # Functionalization would add the change to the old value, which rounds and turns an infinity into NaN.
+            raise RuntimeError("nvfuser: cannot trace a write through `expand`; write to the tensor that was expanded")
         if any(x.requires_grad and storage_id(x) == storage_id(aliases[0]) for x in self._reshaped_views):
             # Autograd would renew the view's history by taking it again, as it was at first.
             raise RuntimeError(
