@@ -24,7 +24,7 @@ def programs():
 def test_the_cases_reach_every_kind_of_plan(programs):
     assert [name for name, case in CASES.items() if not re.search(case.words, str(programs[name]))] == []
 
-    describe = (CSRC / "plan/describe.cpp").read_text().partition("std::string describe(const Workload")[2]
+    describe = (CSRC / "plan/describe.cpp").read_text().partition("std::string describe(const Plan")[2]
     phrases = [phrase for literal in re.findall(r'"([^"]*)"', describe) for phrase in literal.split("{}")]
     plans = "\n".join(map(str, programs.values()))
     assert len(phrases) > 20
