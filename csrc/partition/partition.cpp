@@ -63,10 +63,10 @@ std::vector<bool> choose_anchors(const Graph& graph) {
     // If most of a cat must be stored anyway, all of it is: its small kernels compile far sooner than one large one.
     const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * fitted::kMostToJoin;
     while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > fitted::kMostToJoin)) {
-      const NodeId dearest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
-      if (is_cut_up && costs[dearest] <= fitted::kMostToRepeat && cost_of(node, costs) <= fitted::kMostToJoin) break;
-      is_anchor[dearest] = true;
-      load(dearest);
+      const NodeId costliest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
+      if (is_cut_up && costs[costliest] <= fitted::kMostToRepeat && cost_of(node, costs) <= fitted::kMostToJoin) break;
+      is_anchor[costliest] = true;
+      load(costliest);
     }
     costs[id] = cost_of(node, costs);
     for (size_t i = 0; i < node.operands.size(); ++i) {

@@ -87,12 +87,12 @@ def _unchanged(call: _Call) -> Node:
     make: Any
     if name in ELEMENTWISE:
         make = functools.partial(_C.ops.cast, dtype) if name == "cast" else functools.partial(apply, name)
-        return call.node(Kind.CHEAP if name in _EXACT else Kind.DEAR, make)
+        return call.node(Kind.CHEAP if name in _EXACT else Kind.EXPENSIVE, make)
     if name in REDUCTIONS:
         wanted = DataType.Null if name in ("max", "min") else dtype
         return call.node(Kind.EAGER, lambda x: getattr(_C.ops, name)(x, axes, False, wanted))
     if name in SCANS:
-        return call.node(Kind.DEAR, lambda x: _C.ops.scan(name, x, axes[0]))
+        return call.node(Kind.EXPENSIVE, lambda x: _C.ops.scan(name, x, axes[0]))
     kind, make = {
         "broadcast": (Kind.VIEW, lambda x: _C.ops.broadcast(x, [*map(bool, axes)])),
         "expand": (Kind.VIEW, lambda x: _C.ops.expand(x, literals(shape))),
@@ -101,7 +101,7 @@ def _unchanged(call: _Call) -> Node:
         "squeeze": (Kind.VIEW, lambda x: _C.ops.squeeze(x, axes, False)),
         "reshape": (Kind.VIEW, lambda x: _C.ops.reshape(x, literals(shape))),
         "full": (Kind.CHEAP, lambda value: _C.ops.full(literals(shape), value, dtype)),
-        "scatter": (Kind.DEAR, lambda x, index, source: _C.ops.scatter(x, axes[0], index, source)),
+        "scatter": (Kind.EXPENSIVE, lambda x, index, source: _C.ops.scatter(x, axes[0], index, source)),
     }[name]
     return call.node(kind, make)
 
@@ -121,7 +121,7 @@ def _random(call: _Call) -> Node:
         whole = draw(literals(result.shape), literal(0), literal(1), result.dtype, seed, offset)
         return nodes.add_slice(whole, spans)
 
-    return call.node(Kind.DEAR, make)
+    return call.node(Kind.EXPENSIVE, make)
 
 
 def _slice(call: _Call) -> Node:
@@ -177,7 +177,7 @@ def _gather(call: _Call) -> Node:
     (axis,), shape, dtype = call.op.attributes, call.shape(), call.op.results[0].dtype
     held, length = call.held(axis), call.op.operands[0].shape[axis]
     if len(held) == length:
-        return call.node(Kind.DEAR, lambda x, index: _C.ops.gather(x, axis, index))
+        return call.node(Kind.EXPENSIVE, lambda x, index: _C.ops.gather(x, axis, index))
     if not held:
         return call.node(Kind.CHEAP, lambda *_: _C.ops.full(literals(shape), literal(-0.0, dtype), dtype))
 
@@ -190,7 +190,7 @@ def _gather(call: _Call) -> Node:
         place: Any = apply("where", is_elsewhere, 0, apply("sub", index, start))
         return apply("where", is_elsewhere, literal(-0.0, dtype), _C.ops.gather(x, axis, place))
 
-    return call.node(Kind.DEAR, make, [*call.operands, *map(nodes.number, (held.start, held.stop, length))])
+    return call.node(Kind.EXPENSIVE, make, [*call.operands, *map(nodes.number, (held.start, held.stop, length))])
 
 
 def _library_call(call: _Call) -> list[Node]:

@@ -75,7 +75,7 @@ def _extremum(x: Node, op: str, dim: int) -> Node:
         value, flag = (_C.ops.select(pair, 0, half) for half in nodes.literals([0, 1]))
         return apply("where", apply("ne", flag, 0), nodes.literal(math.nan, value.dtype()), value)
 
-    pair = nodes.like(x, Kind.DEAR, flagged, shape=(2, *x.shape))
+    pair = nodes.like(x, Kind.EXPENSIVE, flagged, shape=(2, *x.shape))
     return nodes.like(_collective(pair, "all_reduce", dim, pair.shape, op=op), Kind.CHEAP, restored, shape=x.shape)
 
 
@@ -85,7 +85,7 @@ def _reduced(x: Node, op: str, dim: int, ranks: int) -> Node:
         return _extremum(x, op, dim) if is_extremum else _collective(x, "all_reduce", dim, x.shape, op=op)
     dtype = DataType.Null if op in ("max", "min") else x.dtype
     everyones = _collective(x, "all_gather", dim, (ranks, *x.shape))
-    return nodes.like(everyones, Kind.DEAR, lambda x: getattr(_C.ops, op)(x, [0], False, dtype), shape=x.shape)
+    return nodes.like(everyones, Kind.EXPENSIVE, lambda x: getattr(_C.ops, op)(x, [0], False, dtype), shape=x.shape)
 
 
 def as_partial(x: Node, op: str, dim: int, grid: Grid) -> Node:
@@ -101,7 +101,7 @@ def _moved_along(x: Node, shape: Shape, layout: Layout, dim: int, target: Shard 
         dtype, summed = x.dtype, (*layout[:dim], Partial("sum"), *layout[dim + 1 :])
         x = nodes.cast(x, DataType.Int if is_integer(dtype) else compute_type(dtype))
         x = _moved_along(x, shape, summed, dim, target, grid)
-        return nodes.cast(nodes.like(x, Kind.DEAR, lambda x: apply("div", x, ranks)), dtype)
+        return nodes.cast(nodes.like(x, Kind.EXPENSIVE, lambda x: apply("div", x, ranks)), dtype)
 
     def parts_of(shard: Shard) -> list[range]:
         return chunks(len(grid.span(shape, layout[:dim], shard.axis)), ranks, shard.unit)

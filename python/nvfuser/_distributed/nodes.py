@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()
     CHEAP = enum.auto()
     """It has the same bits wherever it is computed."""
-    DEAR = enum.auto()
+    EXPENSIVE = enum.auto()
     EAGER = enum.auto()
     """A reduction or a library call, which runs as soon as it can."""
     COLLECTIVE = enum.auto()
@@ -111,7 +111,7 @@ def copy(x: Node, memory_order: Sequence[int] | None = None) -> Node:
     """Dense, with its axes in this order; by default row-major."""
     order = list(range(len(x.shape)) if memory_order is None else memory_order)
     ranks = [len(order) - 1 - order.index(axis) for axis in range(len(order))]
-    return like(x, Kind.DEAR, lambda x: _C.ops.stride_order(x, ranks))
+    return like(x, Kind.EXPENSIVE, lambda x: _C.ops.stride_order(x, ranks))
 
 
 def filled(x: Node, value: float, shape: Shape) -> Node:

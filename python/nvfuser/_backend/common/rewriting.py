@@ -33,7 +33,7 @@ def forbid_recomputing(node: Node) -> None:
 
 
 def forbid_fusing_onward(node: Node) -> None:
-    """Its users read it from memory, because it is too dear to compute in each of their passes."""
+    """Its users read it from memory, because it is too expensive to compute in each of their passes."""
     base_of(node).meta[ENDS_KERNEL] = True
 
 
