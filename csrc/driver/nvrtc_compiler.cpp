@@ -1,20 +1,14 @@
 #include "driver/nvrtc_compiler.h"
 
-#include <link.h>
 #include <nvrtc.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
-#include <csignal>
-#include <map>
 #include <memory>
-#include <span>
 
 #include "driver/gpu.h"
-#include "support/environment.h"
+#include "driver/nvrtc_search.h"
+#include "driver/nvrtc_signals.h"
 #include "support/paths.h"
 #include "support/shared_library.h"
 #include "support/stats.h"
@@ -39,95 +33,6 @@ namespace fs = std::filesystem;
   X(nvrtcGetPTX)               \
   X(nvrtcGetErrorString)
 
-std::vector<std::string>& candidates() {
-  static std::vector<std::string> libraries;
-  return libraries;
-}
-
-/// The folder of a library, if this process has loaded it.
-std::optional<fs::path> folder_of_loaded(const char* name) {
-  const std::unique_ptr<void, int (*)(void*)> library(dlopen(name, RTLD_LAZY | RTLD_NOLOAD), dlclose);
-  const link_map* loaded = nullptr;
-  if (!library || dlinfo(library.get(), RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return std::nullopt;
-  return fs::path(loaded->l_name).parent_path();
-}
-
-/// A version of NVRTC, and where pip puts it.
-struct Release {
-  const char* library;
-  const char* package;
-};
-
-std::vector<std::string> places_to_try() {
-  std::array<Release, 2> releases = {
-      {{"libnvrtc.so.13", "nvidia/cu13/lib"}, {"libnvrtc.so.12", "nvidia/cuda_nvrtc/lib"}}};
-  // The driver is known to run torch's version of CUDA, so that one goes first.
-  if (folder_of_loaded("libcudart.so.12")) std::swap(releases[0], releases[1]);
-  std::vector<std::string> places = candidates();
-  for (const auto& [library, package] : releases) {
-    if (folder_of_loaded(library)) places.emplace_back(library);
-    for (const char* neighbour : {"libtorch_cpu.so", "libnvfuser_codegen.so"}) {
-      if (const std::optional<fs::path> folder = folder_of_loaded(neighbour))
-        places.insert(places.end(), {*folder / library, *folder / "../.." / package / library});
-    }
-    for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX"}) {
-      if (const fs::path root = environment_path(variable); !root.empty())
-        places.insert(places.end(), {root / "lib64" / library, root / "lib" / library});
-    }
-    places.emplace_back(library);
-    places.push_back(fs::path("/usr/local/cuda/lib64") / library);
-  }
-  return places;
-}
-
-int major_version_of(void* library) {
-  decltype(&nvrtcVersion) get_version = nullptr;
-  resolve(library, "NVRTC", "nvrtcVersion", get_version);
-  int major = 0;
-  int minor = 0;
-  get_version(&major, &minor);
-  return major;
-}
-
-void* open_library() {
-  // A driver runs the cubins of any release up to the last of its own major version.
-  const int driver_major = driver_version() / 1000;
-  std::vector<std::string> tried = places_to_try();
-  for (std::string& path : tried) {
-    void* library = dlopen(path.c_str(), RTLD_NOW);
-    if (!library) continue;
-    if (driver_major == 0 || major_version_of(library) <= driver_major) return library;
-    path += fmt::format(" (too new for the driver, which runs CUDA {})", driver_major);
-    dlclose(library);
-  }
-  fail("NVRTC was not found: install it with `pip install nvidia-cuda-nvrtc{}`, or set CUDA_HOME. Tried {}",
-       driver_major == 12 ? "-cu12" : "", fmt::join(tried, ", "));
-}
-
-/// In its first compile NVRTC takes over SIGINT and SIGTERM, with a handler that calls exit, and afterwards restores
-/// the process's handlers without their flags. No option stops that, so its calls of `signal` are sent elsewhere.
-void keep_from_signals(void* library) {
-  const link_map* loaded = nullptr;
-  if (dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) != 0) return;
-  std::map<int64_t, uintptr_t> table;
-  for (const Elf64_Dyn* entry = loaded->l_ld; entry->d_tag != DT_NULL; ++entry) table[entry->d_tag] = entry->d_un.d_val;
-  // NOLINTBEGIN(performance-no-int-to-ptr)
-  // Some loaders relocate the table, and some do not.
-  const auto address = [&](uintptr_t value) {
-    return reinterpret_cast<void*>(value < loaded->l_addr ? loaded->l_addr + value : value);
-  };
-  const auto* symbols = static_cast<const Elf64_Sym*>(address(table[DT_SYMTAB]));
-  const auto* names = static_cast<const char*>(address(table[DT_STRTAB]));
-  const auto* imports = static_cast<const Elf64_Rela*>(address(table[DT_JMPREL]));
-  for (const Elf64_Rela& import : std::span(imports, table[DT_PLTRELSZ] / sizeof(Elf64_Rela))) {
-    if (std::string_view(names + symbols[ELF64_R_SYM(import.r_info)].st_name) != "signal") continue;
-    const uintptr_t slot = loaded->l_addr + import.r_offset;
-    if (mprotect(reinterpret_cast<void*>(slot - slot % getpagesize()), 1, PROT_READ | PROT_WRITE) != 0) return;
-    *reinterpret_cast<sighandler_t (**)(int, sighandler_t)>(slot) = [](int, sighandler_t) { return SIG_DFL; };
-  }
-  // NOLINTEND(performance-no-int-to-ptr)
-}
-
 struct Nvrtc {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   NVF_NVRTC_FUNCTIONS(NVF_DECLARE)
@@ -140,7 +45,7 @@ struct Nvrtc {
   std::vector<int> architectures;
 
   Nvrtc() {
-    void* library = open_library();
+    void* library = open_nvrtc();
 #define NVF_RESOLVE(name) resolve(library, "NVRTC", #name, name);
     NVF_NVRTC_FUNCTIONS(NVF_RESOLVE)
 #undef NVF_RESOLVE
@@ -205,8 +110,6 @@ int64_t number_before(std::string_view log, std::string_view unit) {
 }
 
 }  // namespace
-
-void set_nvrtc_candidates(std::vector<std::string> libraries) { candidates() = std::move(libraries); }
 
 std::string nvrtc_toolchain(int architecture) {
   return fmt::format("NVRTC {}.{} {}{}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "),
