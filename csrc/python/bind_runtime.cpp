@@ -182,8 +182,6 @@ void bind_runtime(py::module_& module) {
       .def("partition", &stored_tensors)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
-  module.def("key_of_plain_arguments",
-             [](const py::tuple& arguments) { return TorchBridge::instance().key_of_plain_arguments(arguments); });
   module.def("autograd_is_watching",
              [](py::handle inputs) { return TorchBridge::instance().autograd_is_watching(inputs); });
   module.def("check_inputs", [](py::handle inputs) { TorchBridge::instance().read(inputs); });

@@ -42,6 +42,7 @@ namespace py = pybind11;
 template <class Node, class... Bases>
 using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>>;
 
+void bind_fuse(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_id_model(py::module_& module);
 void bind_ops(py::module_& module);

@@ -37,6 +37,7 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_schedule(module);
   nvfuser::python::bind_schedulers(module);
   nvfuser::python::bind_runtime(module);
+  nvfuser::python::bind_fuse(module);
   for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {
     if (!PyType_Check(member.ptr()) || PyExceptionClass_Check(member.ptr())) continue;
     settle_pickling(member);

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 
 #include "graph/overlap.h"
 #include "runtime/program.h"
@@ -76,18 +74,6 @@ py::object resolved(py::object tensor, const char* resolve) {
 
 py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
 
-/// The kind and the bits of None, a bool, an int or a float. The kind is negative, unlike a tensor's rank.
-std::optional<std::array<int64_t, 2>> words_of_constant(PyObject* object) {
-  if (object == Py_None) return {{-1, 0}};
-  if (PyBool_Check(object)) return {{-2, object == Py_True ? 1 : 0}};
-  if (PyFloat_CheckExact(object)) return {{-3, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object))}};
-  if (!PyLong_CheckExact(object)) return std::nullopt;
-  int overflow = 0;
-  const int64_t integer = PyLong_AsLongLongAndOverflow(object, &overflow);
-  if (overflow != 0) return std::nullopt;
-  return {{-4, integer}};
-}
-
 }  // namespace
 
 std::optional<PolymorphicValue> to_number(py::handle object) {
@@ -111,7 +97,6 @@ std::optional<PolymorphicValue> to_number(py::handle object) {
 TorchBridge::TorchBridge()
     : torch_(py::module_::import("torch")),
       tensor_type_(torch_.attr("Tensor")),
-      parameter_type_(torch_.attr("nn").attr("Parameter")),
       empty_strided_(torch_.attr("empty_strided")),
       quick_empty_strided_(
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
@@ -263,39 +248,6 @@ Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) 
                     .strides = storage.emplace_back(tensor.attr("stride")().cast<Shape>()),
                     .data = reinterpret_cast<void*>(offset)};  // NOLINT(performance-no-int-to-ptr): for its alignment
   });
-}
-
-py::object TorchBridge::key_of_plain_arguments(const py::tuple& arguments) const {
-  constexpr size_t kMostArguments = 16;  // telling tensors apart is quadratic
-  const std::span items(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size());
-  if (items.size() > kMostArguments) return py::none();
-  std::vector<int64_t> words;
-  words.reserve(12 * items.size());
-  for (PyObject* item : items) {
-    const py::handle type = py::type::handle_of(item);
-    if (!type.is(tensor_type_) && !type.is(parameter_type_)) {
-      const auto constant = words_of_constant(item);
-      if (!constant) return py::none();
-      words.insert(words.end(), constant->begin(), constant->end());
-      continue;
-    }
-    if (std::ranges::count(items, item) > 1) return py::none();
-    DLTensor view{};
-    if (exchange_->dltensor_from_py_object_no_sync(item, &view) != 0) {
-      PyErr_Clear();
-      return py::none();
-    }
-    if (view.dtype.code == kDLComplex) return py::none();
-    const bool requires_grad = py::getattr(item, requires_grad_).ptr() == Py_True;
-    // DLPack gives torch's integers of fewer bits the codes of bytes. Each dtype is one object, which never dies.
-    const int64_t dtype = view.dtype.bits == 8 ? reinterpret_cast<int64_t>(py::getattr(item, "dtype").ptr())
-                                               : std::bit_cast<uint32_t>(view.dtype);
-    words.insert(words.end(),
-                 {view.ndim, dtype, view.device.device_type, view.device.device_id, requires_grad ? 1 : 0});
-    words.insert(words.end(), view.shape, view.shape + view.ndim);
-    words.insert(words.end(), view.strides, view.strides + view.ndim);
-  }
-  return py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
 }
 
 int TorchBridge::device_without_tensors(std::optional<int> requested) const {

@@ -28,9 +28,8 @@ class TorchBridge final : public Host {
   bool autograd_is_watching(py::handle inputs) const;
   /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
   Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
-  /// Bytes that are equal for the same numbers, and tensors of equal sizes, strides, dtypes, devices and
-  /// `requires_grad`. None unless each is None, a real number, or a distinct, dense, real tensor, of no subclass.
-  py::object key_of_plain_arguments(const py::tuple& arguments) const;
+  /// How torch lends its tensors.
+  const DLPackExchangeAPI& exchange() const { return *exchange_; }
   /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
   int device_without_tensors(std::optional<int> requested) const;
 
@@ -61,7 +60,6 @@ class TorchBridge final : public Host {
 
   py::module_ torch_;
   py::object tensor_type_;
-  py::object parameter_type_;
   py::str requires_grad_{"requires_grad"};
   const DLPackExchangeAPI* exchange_ = nullptr;
   py::object empty_strided_;
