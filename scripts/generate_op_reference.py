@@ -55,7 +55,7 @@ _Axes: TypeAlias = Sequence[int] | int
 {protocols}
 {ops}"""
 
-LEGACY_VALUES = """\
+HANDLE_VALUES = """\
 from .._C import DataType
 from .handles import Owner, Scalar, Tensor, Vector
 
@@ -164,24 +164,24 @@ def _declaration(name: str) -> str:
     )
 
 
-def stub(is_legacy: bool) -> str:
+def stub(has_handles: bool) -> str:
     methods = textwrap.indent("".join(map(_declaration, sorted(OPS))), "    ")
-    if is_legacy:
+    if has_handles:
         ops = f"class Operators:\n    def __init__(self, definition: Owner) -> None: ...\n{methods}"
     else:  # a class too, because type checkers do not follow an attribute such as `fd.ops` into a module
         functions = "".join(f"{name} = _ops.{name}\n" for name in sorted(OPS))
         ops = f"class _Operators:\n{methods}\n_ops: _Operators\n{functions}"
     protocols = "\n".join(map(_protocol, OPERAND_NAMES))
     return STUB.format(
-        notice=NOTICE, values=LEGACY_VALUES if is_legacy else DIRECT_VALUES, protocols=protocols, ops=ops
+        notice=NOTICE, values=HANDLE_VALUES if has_handles else DIRECT_VALUES, protocols=protocols, ops=ops
     )
 
 
 def generated() -> dict[Path, str]:
     return {
         ROOT / "docs" / "ops.md": page(),
-        ROOT / "python" / "nvfuser" / "_frontend" / "operators.pyi": stub(is_legacy=True),
-        ROOT / "python" / "nvfuser_direct" / "ops.pyi": stub(is_legacy=False),
+        ROOT / "python" / "nvfuser" / "_frontend" / "operators.pyi": stub(has_handles=True),
+        ROOT / "python" / "nvfuser_direct" / "ops.pyi": stub(has_handles=False),
     }
 
 

@@ -167,7 +167,7 @@ def test_max_length():
         fd.add_output(-fd.define_tensor([-1]))
 
 
-def test_legacy_keywords():
+def test_keywords_that_only_upstreams_nvfuser_module_has():
     x, index = sample(4, 4), sample(4, 4, dtype=torch.int64).abs() % 4
     with FusionDefinition() as fd:
         t, i = fd.from_pytorch(x), fd.from_pytorch(index)
@@ -187,7 +187,7 @@ def test_labels_masked_with_a_float_zero_still_index():
 
 
 @both_modules
-def test_attention_takes_the_legacy_positions(module):
+def test_attention_takes_its_scalars_straight_after_the_value(module):
     q = sample(1, 2, 8, 16, dtype=torch.bfloat16)
     with module.FusionDefinition() as fd:
         t = fd.from_pytorch(q)

@@ -15,6 +15,6 @@ def test_generated_files_are_current():
 
 
 def test_both_modules_have_every_op_with_its_docstring():
-    legacy = FusionDefinition().ops
-    assert dir(legacy) == ops.__all__
-    assert [name for name in ops.__all__ if not (getattr(legacy, name).__doc__ and getattr(ops, name).__doc__)] == []
+    methods = FusionDefinition().ops
+    assert dir(methods) == ops.__all__
+    assert [name for name in ops.__all__ if not (getattr(methods, name).__doc__ and getattr(ops, name).__doc__)] == []

@@ -57,7 +57,7 @@ def scaling(module=nvfuser, factor=0.25):
     return fd
 
 
-def test_legacy_repr():
+def test_repr_with_handles():
     assert repr(scaling()) == (
         "\ndef nvfuser_fusion_id0(fd : FusionDefinition) -> None :\n"
         "    T0 = fd.define_tensor(shape=[-1], contiguity=[True], dtype=DataType.Float, is_cpu=False)\n"

@@ -108,10 +108,10 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
   }
 
   Dump dump(options.dump);
-  dump.add({"fusion_ir_original", "fusion_ir_math"}, [&] { return fusion.toString(); });
-  if (options.auto_schedule) dump.add({"fusion_ir"}, [&] { return made.fusion.graph.to_string(); });
+  dump.add(Dump::Stage::Fusion, [&] { return fusion.toString(); });
+  if (options.auto_schedule) dump.add(Dump::Stage::Graph, [&] { return made.fusion.graph.to_string(); });
   for (const Draft::Step& step : made.steps) {
-    if (!step.loop_ir.empty()) dump.add({"kernel_ir"}, [&] { return step.loop_ir; });
+    if (!step.loop_ir.empty()) dump.add(Dump::Stage::LoopIr, [&] { return step.loop_ir; });
   }
   Program program = assemble(std::move(made), !options.auto_schedule);
   check_shared_memory(fusion, program);

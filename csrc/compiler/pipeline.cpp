@@ -4,6 +4,7 @@
 
 #include "compiler/recycling.h"
 #include "compiler/write_back.h"
+#include "explain/dump.h"
 #include "explain/transfers.h"
 #include "graph/bind.h"
 #include "graph/outline_functions.h"
@@ -27,7 +28,7 @@ Ir checked(Ir ir) {
 }
 
 Draft::Step printed(kir::Kernel kernel, const Options& options) {
-  Draft::Step step{.loop_ir = options.dump.contains("kernel_ir") ? kir::print_cuda(kernel).text : ""};
+  Draft::Step step{.loop_ir = Dump(options.dump).name_for(Dump::Stage::LoopIr) ? kir::print_cuda(kernel).text : ""};
   kernel = checked(kir::share_divisions(optimize_loops(std::move(kernel))));
   step.kernel = {kir::print_cuda(checked(kir::place_barriers(std::move(kernel))), options.compile_params)};
   return step;

@@ -26,7 +26,9 @@ class Busy {
   }
   Busy(const Busy&) = delete;
   Busy& operator=(const Busy&) = delete;
-  ~Busy() { --busy_threads; }
+  ~Busy() {
+    if (--busy_threads == 0) busy_threads.notify_all();
+  }
 };
 
 /// What a caller shares with the threads that compile for it.
@@ -131,7 +133,7 @@ std::vector<Binary> binaries_for(const Compiler& compiler, std::vector<Source> s
 
 void pause_compiling() {
   entrance.lock();
-  while (busy_threads > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  while (const int count = busy_threads) busy_threads.wait(count);
 }
 
 void resume_compiling() { entrance.unlock(); }

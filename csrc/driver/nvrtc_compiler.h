@@ -1,14 +1,8 @@
 #pragma once
 
-#include <vector>
-
 #include "driver/compiling.h"
 
 namespace nvfuser {
-
-/// Libraries to try, by path or name, before those beside torch, beside this library and on the system.
-/// The first that the driver is new enough for is loaded, at first use.
-void set_nvrtc_candidates(std::vector<std::string> libraries);
 
 /// The version and options: all that decides a cubin besides its source.
 std::string nvrtc_toolchain(int architecture);

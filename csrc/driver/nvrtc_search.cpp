@@ -7,9 +7,9 @@
 #include <memory>
 
 #include "driver/gpu.h"
-#include "driver/nvrtc_compiler.h"
 #include "support/environment.h"
 #include "support/paths.h"
+#include "support/require.h"
 #include "support/shared_library.h"
 
 namespace nvfuser {
@@ -17,9 +17,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string>& candidates() {
-  static std::vector<std::string> libraries;
-  return libraries;
+std::vector<std::string>& package_folders() {
+  static std::vector<std::string> folders;
+  return folders;
 }
 
 /// The folder of a library, if this process has loaded it.
@@ -41,13 +41,20 @@ std::vector<std::string> places_to_try() {
       {{"libnvrtc.so.13", "nvidia/cu13/lib"}, {"libnvrtc.so.12", "nvidia/cuda_nvrtc/lib"}}};
   // The driver is known to run torch's version of CUDA, so that one goes first.
   if (folder_of_loaded("libcudart.so.12")) std::swap(releases[0], releases[1]);
-  std::vector<std::string> places = candidates();
+  std::vector<std::string> places;
+  // What came with torch or from pip goes before any release on the system.
   for (const auto& [library, package] : releases) {
     if (folder_of_loaded(library)) places.emplace_back(library);
     for (const char* neighbour : {"libtorch_cpu.so", "libnvfuser_codegen.so"}) {
       if (const std::optional<fs::path> folder = folder_of_loaded(neighbour))
         places.insert(places.end(), {*folder / library, *folder / "../.." / package / library});
     }
+    for (const std::string& folder : package_folders()) {
+      const fs::path path = fs::path(folder) / package / library;
+      if (std::error_code ignored; fs::exists(path, ignored)) places.push_back(path);
+    }
+  }
+  for (const auto& [library, package] : releases) {
     for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CONDA_PREFIX"}) {
       if (const fs::path root = environment_path(variable); !root.empty())
         places.insert(places.end(), {root / "lib64" / library, root / "lib" / library});
@@ -69,7 +76,7 @@ int major_version_of(void* library) {
 
 }  // namespace
 
-void set_nvrtc_candidates(std::vector<std::string> libraries) { candidates() = std::move(libraries); }
+void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
 
 void* open_nvrtc() {
   // A driver runs the cubins of any release up to the last of its own major version.

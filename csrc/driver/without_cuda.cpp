@@ -1,8 +1,9 @@
-// Takes the place of gpu.cpp and nvrtc_compiler.cpp in a build with USE_CUDA=0.
+// Takes the place of gpu.cpp and nvrtc_*.cpp in a build with USE_CUDA=0.
 
 #include "driver/capture.h"
 #include "driver/gpu.h"
 #include "driver/nvrtc_compiler.h"
+#include "driver/nvrtc_search.h"
 #include "support/require.h"
 
 namespace nvfuser {
@@ -21,7 +22,7 @@ Device& gpu(int index) { refuse(fmt::format("run on cuda:{}", index)); }
 bool is_capturing(void* /*stream*/) { refuse("use a CUDA stream"); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
-void set_nvrtc_candidates(std::vector<std::string> /*libraries*/) {}
+void set_package_folders(std::vector<std::string> /*folders*/) {}
 std::string nvrtc_toolchain(int /*architecture*/) { refuse("compile for a GPU"); }
 std::string nvrtc_version() { refuse("use NVRTC"); }
 std::filesystem::path nvrtc_folder() { refuse("use NVRTC"); }

@@ -16,6 +16,25 @@ namespace {
 namespace fs = std::filesystem;
 using kir::Parameter;
 
+constexpr std::pair<const char*, Dump::Stage> kNames[] = {
+    {"fusion_ir_original", Dump::Stage::Fusion},
+    {"fusion_ir_math", Dump::Stage::Fusion},
+    {"fusion_ir", Dump::Stage::Graph},
+    {"kernel_ir", Dump::Stage::LoopIr},
+    {"segmented_fusion", Dump::Stage::Explanation},
+    {"scheduler_params", Dump::Stage::Explanation},
+    {"launch_param", Dump::Stage::Explanation},
+    {"ptxas_verbose", Dump::Stage::Explanation},
+    {"segmenter_logging", Dump::Stage::Explanation},
+    {"perf_debug_verbose", Dump::Stage::Explanation},
+    {"cuda_kernel", Dump::Stage::Kernel},
+    {"cuda_full", Dump::Stage::FullSource},
+    {"ptx", Dump::Stage::Ptx},
+    {"sass", Dump::Stage::Sass},
+    {"kernel_args", Dump::Stage::Arguments},
+    {"cuda_to_file", Dump::Stage::SourceFile},
+};
+
 std::string ptx_of(const std::string& source, int architecture) {
   std::string ptx;
   compile_cubin(source, architecture, DebugInfo::None, &ptx);
@@ -97,26 +116,33 @@ std::string arguments_of(const Program::Kernel& kernel, const Program& program, 
 
 }  // namespace
 
-void Dump::add(std::initializer_list<const char*> names, const std::function<std::string()>& text) {
-  for (const char* name : names) {
-    if (!wanted_.contains(name)) continue;
-    text_ += fmt::format("==== {} ====\n{}\n", name, text());
-    return;
+std::vector<std::string_view> Dump::names() {
+  std::vector<std::string_view> all;
+  for (const auto& [name, stage] : kNames) all.emplace_back(name);
+  return all;
+}
+
+const char* Dump::name_for(Stage stage) const {
+  for (const auto& [name, named] : kNames) {
+    if (named == stage && wanted_.contains(name)) return name;
   }
+  return nullptr;
+}
+
+void Dump::add(Stage stage, const std::function<std::string()>& text) {
+  if (const char* name = name_for(stage)) text_ += fmt::format("==== {} ====\n{}\n", name, text());
 }
 
 void Dump::finish(Program& program, std::span<const Argument> arguments, const Target& target) {
-  add({"segmented_fusion", "scheduler_params", "launch_param", "ptxas_verbose", "segmenter_logging",
-       "perf_debug_verbose"},
-      [&] { return explain(program); });
+  add(Stage::Explanation, [&] { return explain(program); });
   for (const Program::Kernel& kernel : program.kernels) {
     const CompiledKernel& compiled = *kernel.compiled;
-    add({"cuda_kernel"}, [&] { return compiled.text; });
-    add({"cuda_full"}, [&] { return compiled.source; });
-    add({"ptx"}, [&] { return ptx_of(compiled.source, target.architecture); });
-    add({"sass"}, [&] { return sass_of(compiled.source, target.architecture); });
-    add({"kernel_args"}, [&] { return arguments_of(kernel, program, arguments); });
-    add({"cuda_to_file"}, [&] {
+    add(Stage::Kernel, [&] { return compiled.text; });
+    add(Stage::FullSource, [&] { return compiled.source; });
+    add(Stage::Ptx, [&] { return ptx_of(compiled.source, target.architecture); });
+    add(Stage::Sass, [&] { return sass_of(compiled.source, target.architecture); });
+    add(Stage::Arguments, [&] { return arguments_of(kernel, program, arguments); });
+    add(Stage::SourceFile, [&] {
       const std::string path =
           fmt::format("{}_{:016x}.cu", kernel.printed.name, std::hash<std::string>()(compiled.text));
       NVF_REQUIRE(write_file(path, compiled.source), "cuda_to_file: cannot write {} in the current folder", path);

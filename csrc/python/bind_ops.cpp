@@ -2,6 +2,7 @@
 #include "ops/building.h"
 #include "ops/library.h"
 #include "ops/op_table.h"
+#include "ops/updates.h"
 #include "python/bindings.h"
 
 namespace nvfuser::python {
@@ -48,12 +49,37 @@ void bind_with_optional_operands(py::module_& ops) {
   }
 }
 
+void bind_normalizations(py::module_& ops) {
+  using Tensor = std::optional<TensorView*>;
+  using Scalar = std::optional<Val*>;
+  using Sizes = std::vector<Val*>;
+  ops.def("mean", &mean).def("softmax", &softmax).def("log_softmax", &log_softmax);
+  ops.def("welford", [](TensorView* x, const std::vector<int64_t>& axes) {
+    const auto [avg, var_sum, n] = Welford(x, axes);
+    return std::tuple(avg, var_sum, n);
+  });
+  ops.def("layer_norm", [](TensorView* x, const Sizes& sizes, Tensor weight, Tensor bias, Scalar eps) {
+    return layer_norm(x, sizes, weight.value_or(nullptr), bias.value_or(nullptr), eps.value_or(nullptr)).output;
+  });
+  ops.def("rms_norm", [](TensorView* x, const Sizes& sizes, Tensor weight, Scalar eps) {
+    return rms_norm(x, sizes, weight.value_or(nullptr), eps.value_or(nullptr)).output;
+  });
+  ops.def("batch_norm", [](TensorView* x, Tensor weight, Tensor bias, Tensor running_mean, Tensor running_var,
+                           bool training, Val* momentum, Val* eps, bool channels_last) {
+    const ForwardNormResult result =
+        batch_norm(x, weight.value_or(nullptr), bias.value_or(nullptr), running_mean.value_or(nullptr),
+                   running_var.value_or(nullptr), training, momentum, eps, channels_last);
+    return std::tuple(result.output, result.mean, result.invstd);
+  });
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
   py::module_ ops = module.def_submodule("ops", "The op builders, which add to the active fusion.");
   bind_values(ops);
   bind_with_optional_operands(ops);
+  bind_normalizations(ops);
   ops.def("table", [] {
     py::list rows;
     for (const ElementwiseOp& op : elementwise_ops()) rows.append(py::make_tuple(op.name, op.arity, op.description));
@@ -85,6 +111,7 @@ void bind_ops(py::module_& module) {
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
   ops.def("scan", &scan).def("select", &select).def("scatter", &scatter);
+  ops.def("latest_value", &latest_value).def("update_input", &update_input);
   ops.def("full", &full).def("matmul", &matmul);
   using Result = std::tuple<std::vector<Val*>, DataType, int64_t>;
   ops.def("library", [](const std::string& name, const std::vector<Val*>& operands, const std::vector<Result>& given) {

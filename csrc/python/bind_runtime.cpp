@@ -3,8 +3,10 @@
 #include "driver/fixed_kernels.h"
 #include "driver/gpu.h"
 #include "driver/nvrtc_compiler.h"
+#include "driver/nvrtc_search.h"
 #include "emulator/emulator.h"
 #include "executor/executor.h"
+#include "explain/dump.h"
 #include "graph/bind.h"
 #include "plan/propose.h"
 #include "python/program.h"
@@ -187,7 +189,8 @@ void bind_runtime(py::module_& module) {
   module.def("check_inputs", [](py::handle inputs) { TorchBridge::instance().read(inputs); });
   module.def("kernel_text", &kernel_text);
   module.def("sizes_of_tensors", &sizes_of_tensors);
-  module.def("set_nvrtc_candidates", &set_nvrtc_candidates);
+  module.def("set_package_folders", &set_package_folders);
+  module.def("dump_names", &Dump::names);
   module.def("nvrtc_library", [] { return std::pair(nvrtc_version(), nvrtc_folder().lexically_normal().string()); });
   module.def("is_built_with_cuda", &is_built_with_cuda);
   module.def("driver_version", &driver_version);

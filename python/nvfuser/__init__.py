@@ -1,6 +1,9 @@
 """A fusion compiler for NVIDIA GPUs: describe tensor maths, and run it as generated CUDA kernels."""
 
-# First: conda's torch needs its own libstdc++, and _C would load the system's.
+import os as _os
+import sys as _sys
+
+# Torch comes first: conda's needs its own libstdc++, and _C would load the system's.
 import torch as _torch  # noqa: F401
 
 from . import _C, nvfuser_version, pytorch_utils, utils
@@ -27,13 +30,14 @@ from ._frontend.fusion_definition import FusionDefinition, clone
 from ._frontend.handles import Scalar, Tensor, Vector
 from ._frontend.sched import SchedulerHyperParameters
 from ._messages import logger
-from ._runtime import nvrtc as _nvrtc
-from ._runtime import options as _options
 from ._runtime import profiling as _profiling
 from ._runtime.profiles import FusionProfile, KernelProfile
 from ._runtime.profiling import PythonProfiler
 from ._support.layout import compute_contiguity, compute_tensor_descriptor
 from ._support.meshes import Communicator, DeviceMesh, DistributedTensor
+from ._upstream import native_names as _native_names
+from ._upstream import numbering as _numbering
+from ._upstream import options as _options
 from ._upstream.enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
 from ._upstream.left_out import MatmulParams
 from .nvfuser_version import __version__, version
@@ -80,9 +84,9 @@ __all__ = [
     "version",
 ]
 
-# Upstream implements most of these natively, and programs import them from there.
-vars(_C).update({name: globals()[name] for name in __all__})
+_C.set_package_folders([_os.fsencode(folder) for folder in _sys.path if isinstance(folder, str | _os.PathLike)])
+_native_names.install({name: globals()[name] for name in __all__})
+_numbering.install()
 _steps.install()
-_nvrtc.register_candidates()
 _options.warn_of_unknown_names()
 _profiling.watch_as_the_environment_asks()

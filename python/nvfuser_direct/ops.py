@@ -12,7 +12,7 @@ from nvfuser._upstream import spellings as _spellings
 def _recorded(name: str) -> _typing.Callable[..., _typing.Any]:
     @_functools.wraps(_OPS[name])
     def call(*args: object, **kwargs: object) -> _typing.Any:
-        args, kwargs = _spellings.respelled(name, args, kwargs, is_legacy=False)
+        args, kwargs = _spellings.respelled(name, args, kwargs, is_direct=True)
         return _record.unwrapped(_fusion.active_fusion(name)._apply(name, args, kwargs))
 
     return call

@@ -12,7 +12,6 @@
 #include <mutex>
 #include <utility>
 
-#include "driver/nvrtc_compiler.h"
 #include "harness.h"
 #include "support/require.h"
 #include "support/subprocess.h"
@@ -108,11 +107,12 @@ class MockDriver {
     define_events();
     define_compiler();
     const TemporaryFolder folder;
-    const CommandResult built = run_command({"cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o",
-                                             folder / "libcuda.so.1", folder.write("mock.c", source_)});
-    CHECK_THAT(built.succeeded, built.text);
-    CHECK(dlopen((folder / "libcuda.so.1").c_str(), RTLD_NOW));
-    set_nvrtc_candidates({"libcuda.so.1"});
+    for (const char* name : {"libcuda.so.1", "libnvrtc.so.13"}) {
+      const CommandResult built = run_command({"cc", "-shared", "-fPIC", fmt::format("-Wl,-soname,{}", name), "-o",
+                                               folder / name, folder.write("mock.c", source_)});
+      CHECK_THAT(built.succeeded, built.text);
+      CHECK(dlopen((folder / name).c_str(), RTLD_NOW));
+    }
   }
 
   void define_modules() {
@@ -166,7 +166,7 @@ class MockDriver {
     });
   }
 
-  /// The library stands in for NVRTC too, which the C++ tests do not need. All that it makes is one byte.
+  /// A second copy of the library stands in for NVRTC, which the C++ tests do not need. All that it makes is one byte.
   void define_compiler() {
     define("nvrtcVersion", [](int* major) { return gives(major, 1); });
     define("nvrtcGetNumSupportedArchs", [](int* count) { return gives(count, 1); });

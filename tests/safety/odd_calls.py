@@ -36,7 +36,7 @@ def direct_world(stack):
     return owners, [*nodes, x, y, total, foreign, other, fd.fusion, [x, y], [foreign], [x, None]]
 
 
-def legacy_world(stack):
+def handles_world(stack):
     with nvfuser.FusionDefinition() as done:
         foreign = done.define_tensor([-1, -1])
         done.add_output(done.ops.neg(foreign))
@@ -61,7 +61,7 @@ def main(first_seed, fusions):
     for seed in range(first_seed, first_seed + fusions):
         chance = random.Random(seed)
         with contextlib.ExitStack() as stack:
-            owners, values = (direct_world if seed % 3 else legacy_world)(stack)
+            owners, values = (direct_world if seed % 3 else handles_world)(stack)
             plain = plain_values()
             for _ in range(CALLS_FOR_EACH_FUSION):
                 name, function = chance.choice(public_callables(chance.choice(owners)))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, cast
 
@@ -17,14 +16,11 @@ from .._support.values import identity, leaves, mapped
 from .record import Call, Named, Ref, declaration, literal, unwrapped, without_steps
 from .structure import digest
 
-
-@functools.cache
-def _shape_parameters(op: str) -> list[tuple[int, str]]:
-    parameters = OPS[op].__annotations__.items()
-    return [(i, name) for i, (name, annotation) in enumerate(parameters) if annotation.startswith("Sizes")]
+#: For some ops, a function of a call's arguments that says how many indices to skip before numbering its results.
+SKIPPED_INDICES: dict[str, Callable[[Sequence[Any], dict[str, Any]], int]] = {}
 
 
-class Fusion(active.NamingFusion):
+class Fusion(_C.Fusion):
     """A graph of ops. `==` compares structure: declared inputs, the ops that results need, and constants."""
 
     def __init__(self, original: Fusion | None = None, /) -> None:
@@ -39,7 +35,7 @@ class Fusion(active.NamingFusion):
         self._next_index: int = original._next_index if original else 0
         self._has_run = False
         self._is_recorded: bool = original._is_recorded if original else True
-        #: By the name of a tensor.
+        #: Each tensor's mesh, by the tensor's name.
         self._meshes: dict[int, DeviceMesh] = dict(original._meshes) if original else {}
 
     def add_input(self, input: Val) -> None:
@@ -71,9 +67,6 @@ class Fusion(active.NamingFusion):
 
     def _digest(self) -> bytes:
         return digest(self, self._meshes if self._has_mesh() else None)
-
-    def _is_named(self, value: Val) -> bool:
-        return identity(value) in self._refs
 
     def _has_mesh(self) -> bool:
         return bool(self._meshes) or _C.is_sharded(self)
@@ -131,11 +124,8 @@ class Fusion(active.NamingFusion):
     def _apply(self, op: str, args: Sequence[Any], kwargs: dict[str, Any], as_vector: bool = False) -> Any:
         with active.Activation(self):
             result = OPS[op](*unwrapped(args), **{name: unwrapped(each) for name, each in kwargs.items()})
-        # Upstream's numbering: a list of sizes, and each int in it, uses up an index.
-        for position, name in _shape_parameters(op):
-            sizes = args[position] if position < len(args) else kwargs.get(name)
-            if isinstance(sizes, list | tuple):
-                self._next_index += 1 + sum(isinstance(size, int) for size in sizes)
+        if op in SKIPPED_INDICES:
+            self._next_index += SKIPPED_INDICES[op](args, kwargs)
         return self._append(op, args, kwargs, result, as_vector)
 
     def _replay(self, calls: Iterable[Call], known: dict[Ref, Named]) -> None:

@@ -77,8 +77,8 @@ def _function(name: str, statements: list[str]) -> str:
     return f"def {name}(fd : FusionDefinition) -> None :\n{body}"
 
 
-def legacy_source(name: str, calls: list[Call]) -> str:
-    """Steps, which must shard the fusion, become its `multidevice_schedule`."""
+def source_with_handles(name: str, calls: list[Call]) -> str:
+    """The calls as `nvfuser` spells them. Steps, which must shard the fusion, become its `multidevice_schedule`."""
     others = without_steps(calls)
     statements = [_statement(call, lambda ref: f"{ref.kind}{ref.index}") for call in others]
     if steps := [call for call in calls if call.is_step]:

@@ -12,7 +12,7 @@ from .. import _C
 from .._support.values import mapped
 from ..nvfuser_version import version
 from .fusion import Fusion
-from .printing import legacy_source, source_of
+from .printing import source_of, source_with_handles
 from .record import literal
 
 #: The failures that are ours or a compiler's, and not the caller's.
@@ -99,7 +99,7 @@ def script(module: str, function_name: str, function: str, inputs: Sequence[Any]
 def add_script(error: Exception, fusion: Fusion, inputs: Sequence[Any]) -> None:
     """Append to the error's message a script that should raise it again."""
     try:
-        text = script("nvfuser", "failing_fusion", legacy_source("failing_fusion", fusion._record()), inputs)
+        text = script("nvfuser", "failing_fusion", source_with_handles("failing_fusion", fusion._record()), inputs)
     except RuntimeError as obstacle:
         text = f"# There is none: {obstacle}"
     error.args = (f"{error}\n\nA script that repeats this call, without any schedule of yours:\n\n{text}",)

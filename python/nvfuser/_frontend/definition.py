@@ -14,11 +14,12 @@ from .._define import repro
 from .._define.fusion import Fusion
 from .._reference.validation import Expectation
 from .._runtime import profiling
-from .._runtime.options import switches
+from .._runtime.options import DEFINITION_DUMP
 from .._runtime.profiles import FusionProfile
 from .._runtime.watching import Watcher, watchers
 from .._support.devices import Device, device_index
 from .._support.locks import Lock
+from .._upstream.options import switches
 from .caches import FusionCache
 from .executor_cache import FusionExecutorCache
 
@@ -40,7 +41,7 @@ class Definition:
         self._is_defined = False
         self._is_dumped = False
         self._debug_output: str | None = None
-        # The latest call's, if it had one.
+        # The profile of the latest call, if it had one.
         self._profiles: list[FusionProfile] = []
 
     def __enter__(self: _Self) -> _Self:
@@ -148,7 +149,7 @@ class Definition:
         return self._only_runner
 
     def _runner_for_shards(self) -> FusionExecutorCache:
-        """The one that has the mesh and the shardings, if there are any."""
+        """The runner that has the mesh and the shardings, if there are any."""
         return self._ready()
 
     def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
@@ -179,7 +180,7 @@ class Definition:
         return profiling.profiler(self._profiles.append)
 
     def _dump_definition(self, file: TextIO | None = None) -> None:
-        if not self._is_dumped and "python_definition" in self._options.dump:
+        if not self._is_dumped and DEFINITION_DUMP in self._options.dump:
             print(repr(self), file=file)
             self._is_dumped = True
 

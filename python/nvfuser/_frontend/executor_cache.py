@@ -11,10 +11,10 @@ import torch
 from .. import _C
 from .._define.fusion import Fusion
 from .._runtime.executor_cache import LocalExecutorCache
-from .._runtime.options import switches
 from .._runtime.watching import Watcher
 from .._support.devices import Device
 from .._support.meshes import Sharding
+from .._upstream.options import switches
 
 if TYPE_CHECKING:
     from .._distributed.runner import ShardedRunner
@@ -66,7 +66,7 @@ class FusionExecutorCache(LocalExecutorCache):
         debug_output: TextIO | None = None,
         watcher: Watcher | None = None,
     ) -> list[torch.Tensor]:
-        if not self._has_mesh:
-            return super()._run_with_options(inputs, device, enable, disable, debug_output, watcher)
         on, off = switches(enable or (), disable or ())
+        if not self._has_mesh:
+            return super()._run_with_options(inputs, device, on, off, debug_output, watcher)
         return self._sharded.run_on_shards(inputs, device, lambda part, *call: part._run(*call, on, off, debug_output))

@@ -214,7 +214,7 @@ class FusionDefinition(Definition):
             self._runner_for_shards()._fusion if can_shard and hasattr(self, "multidevice_schedule") else self._fusion
         )
         calls = steps.whole_record(fusion) if fusion._has_mesh() else fusion._record()
-        return printing.legacy_source(self._function_name(), calls)
+        return printing.source_with_handles(self._function_name(), calls)
 
     def _function_name(self) -> str:
         return f"nvfuser_fusion_id{self.id()}"
@@ -268,7 +268,7 @@ class FusionDefinition(Definition):
             self._fusion = Fusion(fusion)
 
     def _apply(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = respelled(op, args, kwargs, is_legacy=True)
+        args, kwargs = respelled(op, args, kwargs, is_direct=False)
         return handles(self, self._require_open(op)._apply(op, args, kwargs, as_vector=op == "shape"))
 
 

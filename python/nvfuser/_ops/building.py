@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -60,17 +59,8 @@ def sizes_of(tensor: TensorView) -> list[Val]:
     return [_C.ops.size(tensor, axis) for axis in range(tensor.ndim)]
 
 
-def element_count(tensor: TensorView, axes: Sequence[int]) -> Val:
-    sizes = [_C.ops.size(tensor, axis) for axis in axes] if tensor.ndim else []
-    return functools.reduce(functools.partial(apply, "mul"), sizes) if sizes else value_of(1)
-
-
 def total(tensor: TensorView, axes: Sequence[int], keepdim: bool) -> TensorView:
     return _C.ops.sum(tensor, axes, keepdim, DataType.Null)
-
-
-def average(tensor: TensorView, axes: Sequence[int], keepdim: bool) -> TensorView:
-    return apply_to_tensor("div", total(tensor, axes, keepdim), element_count(tensor, axes))
 
 
 def require(condition: bool, message: str) -> None:
@@ -100,10 +90,3 @@ def wrapped_axis(op_name: str, axis: int, rank: int) -> int:
     limit = max(rank, 1)
     require(-limit <= axis < limit, f"{op_name}: axis {axis} is out of range for a tensor of rank {rank}")
     return axis % limit
-
-
-def wrapped_axes(op_name: str, axes: Sequence[int], rank: int) -> list[int]:
-    wrapped = [wrapped_axis(op_name, axis, rank) for axis in axes]
-    require(bool(wrapped) or rank == 0, f"{op_name}: expected at least one axis to reduce, but got none")
-    require(len(set(wrapped)) == len(wrapped), f"{op_name}: an axis is given twice in {list(axes)}")
-    return wrapped

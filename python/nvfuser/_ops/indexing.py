@@ -19,7 +19,6 @@ from .building import (
     widened,
 )
 from .signatures import Operand, ScalarLike, op
-from .updates import input_behind, latest, write_back
 
 
 @op
@@ -77,8 +76,8 @@ def embedding_fwd(
     """
     require(weight.ndim == 2, f"embedding_fwd: expected a weight of rank 2, but got rank {weight.ndim}")
     require(is_integer(input.dtype()), f"embedding_fwd: input must hold integers, but got {input.dtype().name}")
-    target = weight if max_norm is not None and input_behind(weight) is weight else None
-    weight = weight if target is None else latest(target)
+    target = weight if max_norm is not None and any(each is weight for each in weight._fusion().inputs()) else None
+    weight = weight if target is None else _C.ops.latest_value(target)
     sizes, (count, width) = sizes_of(input), sizes_of(weight)
     if input.ndim:
         table = _C.ops.expand(weight, [*sizes[:-1], count, width])
@@ -93,5 +92,6 @@ def embedding_fwd(
         unused = _C.ops.full([count], value_of(False), DataType.Bool)
         is_used = _C.ops.scatter(unused, 0, _C.ops.reshape(input, [value_of(-1)]), value_of(True))
         shortened = _within_norm(weight, max_norm, norm_type)
-        write_back(apply_to_tensor("where", _C.ops.broadcast(is_used, [False, True]), shortened, weight), target)
+        updated = apply_to_tensor("where", _C.ops.broadcast(is_used, [False, True]), shortened, weight)
+        _C.ops.update_input(updated, target)
     return _within_norm(rows, max_norm, norm_type)

@@ -14,7 +14,7 @@ from .._define.fusion import Fusion
 from .._reference import evaluator
 from .._support.devices import Device, device_index, target_for
 from .gradients import GradientGuard
-from .options import switched, switches, variant_of
+from .options import switched, variant_of
 from .watching import Call, Watcher, watched, watchers
 
 _Result = TypeVar("_Result")
@@ -145,7 +145,7 @@ class LocalExecutorCache:
         debug_output: TextIO | None = None,
         watcher: Watcher | None = None,
     ) -> list[torch.Tensor]:
-        on, off = switches(enable or (), disable or ())
+        on, off = frozenset(enable), frozenset(disable)
         options = switched(self._options, on, off) if on or off else self._options
         variant = variant_of(options)
         if variant not in self._variants:

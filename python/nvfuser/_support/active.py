@@ -7,25 +7,17 @@ import threading
 from .. import _C
 
 
-class NamingFusion(_C.Fusion):
-    """What ops need of a fusion beyond its IR."""
-
-    def _is_named(self, value: _C.Val) -> bool:
-        """Whether a call has returned `value` to the program."""
-        raise NotImplementedError
-
-
 class _State(threading.local):
-    fusion: NamingFusion | None = None
+    fusion: _C.Fusion | None = None
 
 
 _state = _State()
 
 
 class Activation:
-    """A class, since each op enters one and a generator costs three times as much."""
+    """Makes a fusion active in a `with` block. Each op enters one, and a generator would cost three times as much."""
 
-    def __init__(self, fusion: NamingFusion) -> None:
+    def __init__(self, fusion: _C.Fusion) -> None:
         self._fusion = fusion
 
     def __enter__(self) -> None:
@@ -37,7 +29,7 @@ class Activation:
         _C.set_active_fusion(self._previous)
 
 
-def active_fusion(action: str) -> NamingFusion:
+def active_fusion(action: str) -> _C.Fusion:
     if _state.fusion is None:
         raise RuntimeError(f"{action}: no fusion is active; call it in a FusionDefinition's or a FusionGuard's block")
     return _state.fusion

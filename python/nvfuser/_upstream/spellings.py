@@ -18,12 +18,12 @@ _ATTENTION_SCALARS = ("dropout_p", "is_causal", "scale")
 
 
 def _has_scalar(bias_and_mask: tuple[Any, ...]) -> bool:
-    """Thunder 0.2.6 uses the legacy positions with `nvfuser_direct`, where bias and mask now stand."""
+    """Thunder 0.2.6 uses the positions of `nvfuser` with `nvfuser_direct`, where bias and mask now stand."""
     return any(each is not None and not isinstance(each, TensorView) for each in unwrapped(bias_and_mask))
 
 
 def _require_increasing(broadcast_dims: object) -> None:
-    """Others would read as a transpose, which the op never makes."""
+    """Axes in another order would read as a transpose, which the op never makes."""
     if isinstance(broadcast_dims, list | tuple) and all(type(axis) is int and axis >= 0 for axis in broadcast_dims):
         require(
             list(broadcast_dims) == sorted(broadcast_dims),
@@ -32,13 +32,13 @@ def _require_increasing(broadcast_dims: object) -> None:
 
 
 def respelled(
-    op: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_legacy: bool
+    op: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_direct: bool
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if op == "broadcast_in_dim" and is_legacy:
+    if op == "broadcast_in_dim" and not is_direct:
         _require_increasing(args[2] if len(args) > 2 else kwargs.get("broadcast_dims"))
     if op in _RENAMED:
         renamed = [(_RENAMED[op].get(name, name), each) for name, each in kwargs.items()]
-    elif op == "sdpfa_fwd" and len(args) <= 6 and (is_legacy or _has_scalar(args[3:5])):
+    elif op == "sdpfa_fwd" and len(args) <= 6 and (not is_direct or _has_scalar(args[3:5])):
         args, renamed = args[:3], [*zip(_ATTENTION_SCALARS, args[3:], strict=False), *kwargs.items()]
     else:
         return args, kwargs
