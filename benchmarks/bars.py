@@ -1,4 +1,4 @@
-"""The bars that nvfuser is held to."""
+"""The figures that sum up a run, each with the limit that the benchmark's output holds it to."""
 
 from __future__ import annotations
 

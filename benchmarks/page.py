@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .chart import chart, headline
 from .results import Results
-from .tables import bars_table, kernel_table, summary_table
+from .tables import figures_table, kernel_table, summary_table
 
 END = "<!-- end of results -->"
 
@@ -26,8 +26,8 @@ def write_page(results: Results, page: Path) -> None:
     picture = page.with_suffix(".svg")
     blocks = [
         f"Measured on {results.setting}.",
-        bars_table(results),
         summary_table(results),
+        figures_table(results),
         f"![Each engine's GPU time over the copy's, for each case]({picture.name})",
         kernel_table(results),
     ]

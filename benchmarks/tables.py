@@ -23,6 +23,12 @@ def bars_table(results: Results) -> str:
     return table(["Bar", "Figure", "At most", "Verdict"], rows)
 
 
+def figures_table(results: Results) -> str:
+    """The figures that the bars judge, without their limits and verdicts."""
+    rows = ([bar.label, "a case failed" if bar.has_failures else _cell(bar.figure)] for bar in bars(results))
+    return table(["Measure of nvfuser", "Figure"], rows)
+
+
 def kernel_table(results: Results) -> str:
     times = {engine: results.figures(engine) for engine in ("copy", *PEERS, "backend", OURS) if engine in results.runs}
     to_copy, to_peer = results.ratios(OURS, "copy"), results.ratios(OURS, *PEERS)

@@ -37,7 +37,11 @@ def timed(action: Callable[[], _Result], *, waits: bool = False) -> tuple[float,
 
 
 def host_microseconds(functions: Sequence[Callable[..., Any]], inputs: Sequence[Tensor]) -> list[float]:
-    """For each function. They take turns, so that a host whose speed changes treats them alike."""
+    """The host's time for a warm call of each function.
+
+    On a shared machine even a plain Python loop halves its speed, for milliseconds or seconds at a time. The functions
+    alternate, so that such a spell treats them alike.
+    """
     calls = 50 if DEVICE == "cuda" else 1  # too few to fill the launch queue
     bursts = 201 if DEVICE == "cuda" else 21  # a core that was idle is slow for its first 10 ms or so
 
@@ -45,8 +49,8 @@ def host_microseconds(functions: Sequence[Callable[..., Any]], inputs: Sequence[
         for _ in range(calls):
             function(*inputs)
 
-    rounds = [[timed(partial(burst, function))[0] for function in functions] for _ in range(bursts)]
-    return [statistics.median(seconds) / calls * 1e6 for seconds in zip(*rounds, strict=True)]
+    samples = [[timed(partial(burst, function))[0] for function in functions] for _ in range(bursts)]
+    return [statistics.median(seconds) / calls * 1e6 for seconds in zip(*samples, strict=True)]
 
 
 def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], moved: int) -> tuple[float, list[Tensor]]:

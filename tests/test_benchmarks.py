@@ -141,6 +141,8 @@ def test_the_page_is_written_from_json_alone(tmp_path):
         assert benchmark("--report", tmp_path, "--page", page).returncode == 0
         texts.append(page.read_text())
     assert texts[0] == texts[1]
+    assert "| GPU time / fastest peer, worst case (b) | 1.25 |\n" in texts[0]
+    assert "FAIL" not in texts[0]
     assert all(
         part in texts[0] for part in ("NVIDIA H100, torch 2.11", "| b | 10.0 | 10.0 | 10.0 | 12.5 |", "## Method")
     )
