@@ -1,5 +1,6 @@
 """`execute_with_dtensors`: the results, their placements, and what is sent for them."""
 
+import contextlib
 import datetime
 import math
 from unittest import mock
@@ -14,7 +15,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn import functional
 
 from nvfuser import DataType, FusionDefinition
-from nvfuser._distributed import runner, strategies
+from nvfuser._distributed import agreement, runner, strategies
 from nvfuser_direct import execute_with_dtensors
 
 from .placing import R, assert_holds, check, line, part_of, placed, ranks, square, traffic, without_kernels
@@ -230,15 +231,75 @@ def a_rank_that_alone_has_new_inputs_sends_nothing():
     fd = define(lambda ops, x: ops.sum(ops.cos(x), [0]), [x])
     execute_with_dtensors(fd, [placed(x, 0)])
     if dist.get_rank() == 1:  # while the other waits in its all-reduce, which has as many bytes
-        store = dist.group.WORLD.get_group_store()
-        timeout = store.timeout
-        store.set_timeout(datetime.timedelta(seconds=0.1))
-        with traffic() as calls, pytest.raises(RuntimeError, match=r"ranks \[0\] did not bring new ones"):
+        with store_timeout(0.1), traffic() as calls, pytest.raises(RuntimeError, match=r"ranks \[0\] did not report"):
             execute_with_dtensors(fd, [placed(sample(8, 6), 0)])
-        store.set_timeout(timeout)
         assert not calls
     assert_holds(*execute_with_dtensors(fd, [placed(x, 0)]), x.cos().sum(0))
     assert_holds(*execute_with_dtensors(fd, [placed(x[:2], 0)]), x[:2].cos().sum(0))
+
+
+@contextlib.contextmanager
+def store_timeout(seconds):
+    store = dist.group.WORLD.get_group_store()
+    timeout = store.timeout
+    store.set_timeout(datetime.timedelta(seconds=seconds))
+    yield
+    store.set_timeout(timeout)
+
+
+@on_ranks(2, 4)
+@without_kernels()
+def signatures_that_were_each_agreed_before_are_still_compared():
+    # Each sends as many bytes, so that a collective would pair them.
+    wholes = [sample(rows, 6) for rows in (4, 8, 12)]
+    fd = define(lambda ops, x: ops.sum(ops.tanh(x), [0]), wholes[:1])
+    is_last = dist.get_rank() == ranks() - 1
+
+    def call(x):
+        assert_holds(*execute_with_dtensors(fd, [placed(x, 0)]), x.tanh().sum(0))
+
+    for x in [*wholes, wholes[2]]:
+        call(x)
+    if is_last:  # the others bring what was predicted, and wait in their all-reduce
+        with store_timeout(0.1), traffic() as calls, pytest.raises(RuntimeError, match="did not report the same"):
+            call(wholes[0])
+        assert not calls
+    call(wholes[2])
+    with traffic() as calls, pytest.raises(RuntimeError, match=r"disagree on input 0: .*\[4, 6\].* but .*\[8, 6\]"):
+        call(wholes[is_last])
+    assert not calls
+    call(wholes[1])
+
+
+@on_ranks(2)
+@without_kernels()
+def a_rank_that_has_run_ahead_is_not_taken_to_agree():
+    x, y = sample(4, 6), sample(8, 6)
+    fd = define(lambda ops, x: ops.erf(x), [x])
+    execute_with_dtensors(fd, [placed(x, 0)])
+    if dist.get_rank() == 0:  # it sends nothing, so the host goes on as it would past a collective on a GPU
+        execute_with_dtensors(fd, [placed(x, 0)])
+    with pytest.raises(RuntimeError, match="rank 0 has made 2 calls on this mesh, but rank 1 has made 1"):
+        execute_with_dtensors(fd, [placed(y, 0)])
+    for each in y, x, y:
+        assert_holds(*execute_with_dtensors(fd, [placed(each, 0)]), each.erf())
+
+
+@on_ranks(2)
+@without_kernels()
+def a_loop_over_several_signatures_stops_meeting():
+    queries, keys, other = (placed(sample(rows, 6), 0) for rows in (8, 2, 4))
+    norm, gate = (define(body, [sample(4, 6)]) for body in (lambda ops, x: ops.cosh(x), lambda ops, x: ops.sinh(x)))
+
+    def meetings_in_a_step():
+        with mock.patch.object(agreement, "_exchanged", wraps=agreement._exchanged) as exchanged:
+            for fd, x in [(norm, queries), (norm, keys), (norm, keys), (gate, other), (norm, other)] * 4:
+                execute_with_dtensors(fd, [x])
+        return exchanged.call_count
+
+    first, _, *later = (meetings_in_a_step() for _ in range(4))
+    assert first >= 4
+    assert later == [0, 0]
 
 
 @on_ranks(1, 2)

@@ -17,7 +17,7 @@ from .._support.meshes import DeviceMesh
 from .._support.values import flattened
 from .groups import require_ascending
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard
-from .plans import Result, Whole
+from .plans import Plan, Result, Whole
 from .runner import ShardedRunner
 
 _PARTIAL_OPS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "min": "min"}
@@ -129,13 +129,15 @@ def _execute(runner: ShardedRunner, inputs: Sequence[Any]) -> list[dt.DTensor]:
         raise RuntimeError(f"the fusion's tensors are on {runner.mesh}, but the DTensors are on {ranks}")
     signature = tuple(_described(runner, *each, mesh) for each in enumerate(given))
     coordinate = mesh.get_coordinate()
-    plan = runner.plan(ranks, Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim)), signature)
-    if coordinate is None:
-        results = plan.absent_outputs(device)
-    else:
+
+    def run(plan: Plan) -> list[Tensor]:
+        if coordinate is None:
+            return plan.absent_outputs(device)
         arguments = [*map(_local, given, signature)]
-        results = plan.run(arguments, device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
-    runner.latest = plan
+        return plan.run(arguments, device, mesh.get_group, lambda each, x, on: each.execute(x, device=on))
+
+    grid = Grid(tuple(mesh.shape), tuple(coordinate or [0] * mesh.ndim))
+    plan, results = runner.run_agreed(ranks, grid, signature, run)
     for position in runner.written:
         if isinstance(given[position], dt.DTensor):
             torch.autograd.graph.increment_version(given[position])

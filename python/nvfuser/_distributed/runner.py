@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -17,7 +17,7 @@ from .._define.record import literal
 from .._support.devices import Device, device_of_run
 from .._support.meshes import DeviceMesh, Sharding
 from .._support.values import flattened, identity
-from .agreement import require_agreement
+from .agreement import Claim, agreement_of
 from .collectives import gather_numbers
 from .graph import cpu_scalars, deciding_scalars
 from .groups import place_in, require_ascending
@@ -38,20 +38,22 @@ def _in_words(item: Any, is_deciding: bool) -> str:
     return f"the number {int(number) if is_whole else number}" if is_deciding else "a number"
 
 
-def _agreed_plan(
-    fusion: Fusion,
-    pins: Mapping[int, Layout],
-    options: _C.Options,
-    mesh: DeviceMesh,
-    grid: Grid,
-    signature: Sequence[Any],
-) -> Plan:
-    deciding = _deciding_positions(fusion)
-    inputs = [_in_words(each, position in deciding) for position, each in enumerate(signature)]
-    # Without its constants, which may differ between ranks, and so make two fusions equal on only some of them.
-    outline = repr([(expr.op_name(), expr.attributes()) for expr in fusion.exprs()])
-    require_agreement(mesh, outline, inputs)
-    return make_plan(fusion, pins, options, grid, signature)
+class _Prepared:
+    """What is kept for one signature. Its plan is made later, since the ranks must agree before any can refuse it."""
+
+    def __init__(
+        self, fusion: Fusion, pins: Mapping[int, Layout], options: _C.Options, grid: Grid, signature: Sequence[Any]
+    ) -> None:
+        deciding = _deciding_positions(fusion)
+        inputs = [_in_words(each, position in deciding) for position, each in enumerate(signature)]
+        # Without its constants, which may differ between ranks, and so make two fusions equal on only some of them.
+        outline = repr([(expr.op_name(), expr.attributes()) for expr in fusion.exprs()])
+        self.claim = Claim(outline, inputs)
+        self._make_plan = functools.partial(make_plan, fusion, pins, options, grid, signature)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return self._make_plan()
 
 
 def _deciding_positions(fusion: Fusion) -> set[int]:
@@ -63,7 +65,7 @@ class ShardedRunner:
     def __init__(self, fusion: Fusion, options: _C.Options) -> None:
         self.mesh, pins = read_pins(fusion)
         whole = without_mesh(fusion)
-        self.plan = functools.lru_cache(_PLANS_KEPT)(functools.partial(_agreed_plan, whole, pins, options))
+        self._prepared = functools.lru_cache(_PLANS_KEPT)(functools.partial(_Prepared, whole, pins, options))
         self.latest: Plan | None = None
         if self.mesh is not None:
             require_ascending(self.mesh)
@@ -98,10 +100,24 @@ class ShardedRunner:
             else self.number_key(position, each)
             for position, each in enumerate(arguments)
         )
-        plan = self.plan(self.mesh, grid, signature)
-        results = plan.absent_outputs(place) if coordinate is None else plan.run(arguments, place, groups, execute)
-        self.latest = plan
-        return results
+
+        def run(plan: Plan) -> list[Tensor]:
+            return plan.absent_outputs(place) if coordinate is None else plan.run(arguments, place, groups, execute)
+
+        return self.run_agreed(self.mesh, grid, signature, run)[1]
+
+    def run_agreed(
+        self, mesh: DeviceMesh, grid: Grid, signature: tuple[Any, ...], run: Callable[[Plan], list[Tensor]]
+    ) -> tuple[Plan, list[Tensor]]:
+        """Runs the plan for a signature, unless another rank of the mesh has another."""
+        prepared, agreement = self._prepared(grid, signature), agreement_of(mesh)
+        if agreement:
+            agreement.require(prepared.claim)
+        results = run(prepared.plan)
+        if agreement:
+            agreement.record(prepared.claim)
+        self.latest = prepared.plan
+        return prepared.plan, results
 
     def output_shardings(self) -> list[Sharding]:
         if self.mesh is None:
