@@ -43,7 +43,7 @@ class Case:
 
     @property
     def times_gpu(self) -> bool:
-        """A copy is no floor for a workload that needs many passes."""
+        """Whether its GPU time is measured. A copy is no floor for a workload that needs many passes."""
         return self.workload != "sinkhorn"
 
     def inputs(self) -> list[Tensor]:

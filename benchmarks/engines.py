@@ -47,7 +47,7 @@ measure_backend = partial(_measure_compiled, "nvfuser")
 
 
 def measure_fuse(case: Case) -> Row:
-    """Only host time, since its kernels are the backend's."""
+    """Measure only host time, since the kernels of `fuse` are the backend's."""
     from nvfuser import fuse  # not at the top, where it would clash with upstream's package
 
     if not case.times_host:

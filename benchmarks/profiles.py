@@ -23,7 +23,7 @@ _CALLS = 21
 
 
 def _microseconds(case: Case) -> tuple[float, float, float]:
-    """By the profile, by events around one call, and by events around calls in a row."""
+    """A call's time by the profile, by events around one call, and by events around calls in a row."""
     inputs = case.inputs()
     fd = define(nvfuser, case.formula, inputs).fd
 

@@ -46,7 +46,7 @@ def _run_worker(scratch: Path, patience: float, **request: Any) -> tuple[list[di
 
 
 def measure(engine: str, *, upstream: str, only: str, is_small: bool, patience: float) -> Run | None:
-    """None if the engine cannot start."""
+    """Run an engine's cases, or return None if it cannot start."""
     run, names = None, []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         while run is None or len(run.rows) < len(names):

@@ -19,7 +19,7 @@ LENGTH, WIDTH = 101, 64
 
 
 def define_mlp() -> FusionDefinition:
-    """It says nothing of ranks: the inputs' placements lead to an all-gather and a reduce-scatter."""
+    """The definition says nothing of ranks: the inputs' placements lead to an all-gather and a reduce-scatter."""
     with FusionDefinition() as fd:
         x, up, down = (fd.define_tensor([-1, -1]) for _ in range(3))
         hidden = fd.ops.gelu(fd.ops.linear(fd.ops.layer_norm(x, [WIDTH]), up))

@@ -60,7 +60,7 @@ def test_common_norms_keep_rows_in_registers_and_move_16_bytes_at_once(name, dty
     assert kernel.spill_bytes == 0
     assert "rows stay in registers" in str(program)
     accesses = re.findall(r"(load|store)_vector<(\d+)>", kernel._text)
-    assert {int(lanes) * dtype.itemsize for _, lanes in accesses} == {16}
+    assert {int(width) * dtype.itemsize for _, width in accesses} == {16}
     assert [kind for kind, _ in accesses].count("load") >= len(inputs)
     assert [kind for kind, _ in accesses].count("store") >= 1
 

@@ -133,7 +133,7 @@ def test_it_says_why_a_kernel_stands_alone(body, words):
     assert re.search(words, steps_of(compiled(body, meta(64, 64)))[1].splitlines()[-1])
 
 
-def test_it_says_why_an_update_and_column_totals_take_a_second_kernel():
+def test_it_says_why_an_update_and_partial_sums_take_a_second_kernel():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])
         fd.add_output(fd.ops.permute(x, [1, 0]), alias_input=x)
@@ -143,7 +143,7 @@ def test_it_says_why_an_update_and_column_totals_take_a_second_kernel():
     assert "combines the partial totals" in steps_of(both)[1]
 
 
-def test_a_schedule_with_totals_across_blocks_is_explained():
+def test_a_schedule_that_reduces_across_blocks_is_explained():
     with nvfuser_direct.FusionDefinition() as fd:
         total = fd.ops.sum(fd.ops.abs(fd.define_tensor([-1], contiguity=True)), [0])
         fd.add_output(total)

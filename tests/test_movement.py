@@ -133,16 +133,16 @@ def test_an_index_that_is_sliced_away_or_padded_over_is_not_checked(device):
     assert_equal(outputs, pad(x[index[:2]], [2, 2]))
 
 
-def test_windows_on_a_padded_tensor_share_the_loads_of_its_small_operands():
-    def windows(ops, x, scale):
+def test_slices_of_a_padded_tensor_share_the_loads_of_its_small_operands():
+    def slices(ops, x, scale):
         padded = ops.pad(ops.mul(x, ops.broadcast(scale, [True, False])), [0, 0, 1, 1])
         above, below = (ops.slice(padded, [start, 0], [start + 6, 5]) for start in (0, 2))
         return ops.sub(above, below)
 
     x, scale = sample(6, 5), sample(5)
     padded = pad(x * scale, [0, 0, 1, 1])
-    assert_close(run(windows, [x, scale]), padded[:6] - padded[2:])
-    (kernel,) = define(windows, [x, scale]).compile_for([x, scale]).kernels
+    assert_close(run(slices, [x, scale]), padded[:6] - padded[2:])
+    (kernel,) = define(slices, [x, scale]).compile_for([x, scale]).kernels
     assert sorted(kernel._text.count(f"in_{number}[") for number in (0, 1)) == [1, 2]
 
 

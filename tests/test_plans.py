@@ -97,7 +97,9 @@ def test_online_variance_survives_a_large_mean(axis):
     assert_close(outputs, [each.float() for each in torch.var_mean(x.double(), axis, correction=0)], rtol=2e-5, atol=0)
 
 
-@pytest.mark.parametrize("shared_bytes", [20 << 10, 40 << 10, 200 << 10], ids=["ring", "some parked", "all parked"])
+@pytest.mark.parametrize(
+    "shared_bytes", [20 << 10, 40 << 10, 200 << 10], ids=["pipelined", "partly persistent", "persistent"]
+)
 @pytest.mark.parametrize(("shape", "axis"), [((5, 20000), 1), ((3, 20003), 1), ((6000, 16), 0)], ids=str)
 def test_streamed_tiles_wait_in_shared_memory_for_later_passes(shape, axis, shared_bytes):
     def body(ops, x):
@@ -126,7 +128,7 @@ def test_a_later_pass_reads_back_what_an_earlier_one_wrote(shape, axis):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32], ids=str)
 @pytest.mark.parametrize("shape", [(3000, 16), (20000, 64), (900, 200)], ids=str)
-def test_many_totals_in_each_thread_are_regrouped(shape, dtype):
+def test_many_accumulators_in_each_thread_are_regrouped(shape, dtype):
     x = sample(*shape, dtype=dtype)
     fd = define(lambda ops, x: ops.sum(ops.cast(x, DataType.Float), [0]), [x], target=shrunken_target(sm_count=8))
     assert_equal(execute(fd, [x], kernels=1), x.sum(0).float())
@@ -192,7 +194,7 @@ def test_threads_keep_to_the_channels_whose_operands_they_hold(shape, small, dty
 
 
 @pytest.mark.parametrize("threads", [1024, 64], ids=["block", "cluster"])
-def test_steps_move_on_by_whole_runs_of_memory(threads):
+def test_unrolled_iterations_move_on_by_whole_runs_of_memory(threads):
     target = shrunken_target(sm_count=2, threads_per_block=threads)
     x = sample(90, 4, 3, 5, dtype=torch.int32).float()
     fd = define(lambda ops, x: ops.sub(x, ops.sum(x, [0, 2, 3], True)), [x], target=target)
@@ -237,7 +239,7 @@ def test_rows_are_prefetched_only_if_memory_would_be_idle(gigabytes_per_second, 
 
 
 @pytest.mark.parametrize("columns", [768, 2048])
-def test_crowded_column_totals_get_no_more_blocks_than_the_gpu_holds(columns):
+def test_partial_sums_under_register_pressure_get_no_more_blocks_than_the_gpu_holds(columns):
     def body(ops, *tensors):
         a, b, c, d = (ops.cast(each, DataType.Float) for each in tensors)
         result = a - ops.sum((a + b) * c, [1], True) * (b + d) * c

@@ -42,7 +42,7 @@ def good_kernels_then_a_bad_read(sanitized):
         from support import assert_close, run, sample
         from test_normalizations import PLANS
 
-        for name in ["rows_within_a_warp", "rows_resident_in_a_cluster", "columns_streamed_by_a_grid"]:
+        for name in ["rows_within_a_warp", "rows_persistent_in_a_cluster", "columns_streamed_by_a_grid"]:
             target, (rows, columns), axis, _ = PLANS[name]
             x = sample(rows, columns - 1)
             assert_close(run(lambda ops, x: softmax(ops, x, axis), [x], target=target), x.softmax(axis))

@@ -42,7 +42,7 @@ def bind(tensor, *types):
     return tensor
 
 
-def spread(reference, *types):
+def propagate(reference, *types):
     schedule.transform_like(reference)
     schedule.parallelize_like(bind(reference, *types))
 
@@ -114,7 +114,7 @@ def test_what_follows_a_reduction_across_blocks_runs_in_a_further_kernel():
         negated = fd.ops.neg(x)
         total = fd.ops.sum(negated, [0])
         y = output(fd, fd.ops.sub(negated, total))
-        spread(y.split(0, 64), "grid_x", "block_x")
+        propagate(y.split(0, 64), "grid_x", "block_x")
         schedule.inline_most()
 
     x = integers(1000)
@@ -124,7 +124,7 @@ def test_what_follows_a_reduction_across_blocks_runs_in_a_further_kernel():
 
 
 @pytest.mark.parametrize("memory", ["shared", "global"])
-def test_threads_meet_behind_a_barrier_on_each_trip(memory):
+def test_threads_meet_behind_a_barrier_in_each_iteration(memory):
     def body(fd, x):
         tile = x.cache_after(cached_uses=[output(fd, fd.ops.permute(x, [0, 2, 1])).definition()])
         tile.set_memory_type(MemoryType[memory])
@@ -142,7 +142,7 @@ def test_shared_memory_that_each_thread_keeps_to_itself_needs_no_barrier():
     def body(fd, x):
         y = output(fd, fd.ops.neg(x))
         x.cache_after().set_memory_type(MemoryType.shared)
-        spread(y, "serial", "block_x")
+        propagate(y, "serial", "block_x")
 
     x = integers(3, 70)
     outputs, text = run(body, [x])
@@ -155,7 +155,7 @@ def test_a_smaller_operand_is_inlined_in_merged_loops_and_loaded_in_vectors():
     def body(fd, x, bias):
         y = output(fd, fd.ops.add(x, fd.ops.broadcast(bias, [True, False])))
         loads = [x.cache_after(), bias.cache_after()]
-        spread(y.merge(0).split(0, 8).split(0, 32), "grid_x", "block_x")
+        propagate(y.merge(0).split(0, 8).split(0, 32), "grid_x", "block_x")
         for tensor in [*loads, y]:
             tensor.axis(-1).parallelize(ParallelType.vectorize)
         schedule.inline_most()
@@ -168,14 +168,14 @@ def test_a_smaller_operand_is_inlined_in_merged_loops_and_loaded_in_vectors():
 
 
 @pytest.mark.parametrize("reference", [0, -1], ids=["forward", "backward"])
-def test_merged_loops_spread_and_inline_through_a_reshape(reference):
+def test_merged_loops_propagate_and_inline_through_a_reshape(reference):
     def body(fd, x):
         y = output(fd, fd.ops.neg(fd.ops.reshape(fd.ops.abs(x), [40, -1, 3])))
         load = x.cache_after()
         model = [load, y][reference]
         while len(model.get_loop_domain()) > 1:
             model.merge(0)
-        spread(model.split(0, 2).split(0, 64), "grid_x", "block_x")
+        propagate(model.split(0, 2).split(0, 64), "grid_x", "block_x")
         for tensor in load, y:
             tensor.axis(-1).parallelize(ParallelType.vectorize)
         schedule.inline_most()
@@ -187,13 +187,13 @@ def test_merged_loops_spread_and_inline_through_a_reshape(reference):
     assert "load_vector<2" in text
 
 
-def test_the_loops_of_a_grouped_reduction_spread_through_the_reshapes_around_it():
+def test_the_loops_of_a_grouped_reduction_propagate_through_the_reshapes_around_it():
     def body(fd, x):
         groups = fd.ops.reshape(fd.ops.neg(x), [x.size(0), 4, -1])
         total = fd.ops.sum(groups, [2])
         centred = fd.ops.sub(groups, fd.ops.broadcast(total, [False, False, True]))
         output(fd, fd.ops.neg(fd.ops.reshape(centred, [x.size(0), x.size(1)])))
-        spread(total.merge(0).split(1, 32), "grid_x", "serial", "block_x")
+        propagate(total.merge(0).split(1, 32), "grid_x", "serial", "block_x")
         schedule.inline_most()
 
     x = integers(5, 400)

@@ -14,7 +14,7 @@ from ._tools.explain_script import Explainer
 
 
 def _path(text: str) -> Path:
-    """A shell leaves the `~` in `--draw=~/graphs`."""
+    """A path with `~` expanded, which a shell does not do in `--draw=~/graphs`."""
     return Path(os.path.expanduser(text))
 
 

@@ -63,8 +63,11 @@ def _require_cuda(cuda_home: str | None) -> None:
         raise RuntimeError("build_shared: there is no GPU to build for; set TORCH_CUDA_ARCH_LIST, as in '9.0'")
 
 
-def _stand_ins(sources: list[Path], folder: Path) -> list[str]:
-    """Objects are named after the stems of their sources, so `kernel.cc` and `kernel.cu` would collide."""
+def _uniquely_named(sources: list[Path], folder: Path) -> list[str]:
+    """A source with a unique name that includes each of these.
+
+    Objects are named after the stems of their sources, so `kernel.cc` and `kernel.cu` would collide.
+    """
     files = [folder / f"{number}_{source.name}" for number, source in enumerate(sources)]
     for file, source in zip(files, sources, strict=True):
         file.write_text(f'#include "{source}"\n')
@@ -83,7 +86,7 @@ def _build(name: str, sources: list[Path], mode: str, folder: Path) -> Path:
     describe: Any = cpp_extension.CUDAExtension if has_cuda else cpp_extension.CppExtension
     extension = describe(
         name,
-        _stand_ins(sources, folder),
+        _uniquely_named(sources, folder),
         include_dirs=include_paths(),
         library_dirs=library_paths(),
         libraries=["nvfuser_codegen", "dl"],

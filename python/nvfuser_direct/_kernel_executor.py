@@ -29,7 +29,7 @@ class KernelExecutor:
         self._options = _C.Options()
         self._runner: FusionExecutorCache | None = None
         self._constraints: LaunchParams | None = None
-        # For calls that bring CompileParams of their own.
+        # These serve calls that bring CompileParams of their own.
         self._variants: dict[str, FusionExecutorCache] = {}
 
     def compile(

@@ -37,7 +37,7 @@ def execute_with_dtensors(fd: _definition.Definition, in_dtensors: Sequence[_typ
         raise TypeError(f"execute_with_dtensors: expected a FusionDefinition, but got {type(fd).__name__}")
     if hasattr(fd, "schedule"):
         raise RuntimeError("execute_with_dtensors: a definition with a schedule() cannot run on shards")
-    from nvfuser._distributed import dtensors  # which imports much of torch
+    from nvfuser._distributed import dtensors  # late, since it imports much of torch
 
     executor = fd._runner_for_shards()
     return dtensors.execute(executor, executor._sharded, in_dtensors)

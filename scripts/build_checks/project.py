@@ -1,4 +1,4 @@
-"""Configuring and building a copy of the checkout, and stand-ins for what a machine may lack."""
+"""Configuring and building a copy of the checkout, and mocks for what a machine may lack."""
 
 import importlib.util
 import json

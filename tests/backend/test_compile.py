@@ -363,7 +363,7 @@ def test_the_loss_saves_only_its_narrow_logits():
 
 def test_a_norm_has_one_pass_for_all_its_gradients():
     inputs = [leaf(2000, 64), leaf(64), leaf(64)]
-    # One kernel forward, one backward, and one that adds up the blocks' totals.
+    # One kernel forward, one backward, and one that adds up the blocks' partial sums.
     assert_like_eager(lambda x, *rest: functional.layer_norm(x, [64], *rest), inputs, kernels=3, rtol=1e-3, atol=1e-3)
 
 

@@ -86,7 +86,7 @@ class ExactGraph:
         name = self.random.choice(["add", "sub", "mul", "bitwise_xor", "maximum"])
         return Value(getattr(self.ops, name)(a.view, b.view), getattr(torch, name)(a.expected, b.expected))
 
-    def spread(self, x, is_new):
+    def broadcast(self, x, is_new):
         sizes = iter(x.shape)
         shape = [1 if flag else next(sizes) for flag in is_new]
         return Value(self.ops.broadcast(x.view, is_new), x.expected.reshape(shape))
@@ -108,7 +108,7 @@ class ExactGraph:
                 x, self.operand([1 if flag else size for flag, size in zip(is_new, x.shape, strict=True)])
             )
         smaller = self.operand([size for flag, size in zip(is_new, x.shape, strict=True) if not flag])
-        return self.combine(x, self.spread(smaller, is_new))
+        return self.combine(x, self.broadcast(smaller, is_new))
 
     def reduce(self, x, axes=None):
         axes = axes or sorted({self.axis(x), self.random.choice([len(x.shape) - 1, self.axis(x)])})
@@ -118,7 +118,7 @@ class ExactGraph:
 
     def normalize(self, x):
         axis = self.axis(x)
-        return self.combine(x, self.spread(self.reduce(x, [axis]), [each == axis for each in range(len(x.shape))]))
+        return self.combine(x, self.broadcast(self.reduce(x, [axis]), [each == axis for each in range(len(x.shape))]))
 
     def permute(self, x):
         order = self.random.sample(range(len(x.shape)), len(x.shape))

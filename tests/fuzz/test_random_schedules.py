@@ -16,7 +16,7 @@ AXIS = r"T\d+_\w+\[.*\]: axis \d+ "
 REASONS = {
     "other threads": AXIS + "is bound to .* from other threads",
     "other blocks": AXIS + "is bound to .* from other blocks|no axis is bound to .* from another block",
-    "other trips": AXIS + "shares its loop with",
+    "other iterations": AXIS + "shares its loop with",
     "two bindings": AXIS + r"is (not the only one bound|\w+, but a tensor that is inlined)",
     "threads": r"needs \d+ threads in a block.*" + AXIS,
     "registers": AXIS + ".*each thread (would )?hold over",

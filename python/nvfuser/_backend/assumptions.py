@@ -29,7 +29,10 @@ def _calls(module: GraphModule) -> Iterator[Any]:
 
 
 def has_custom_ops(module: GraphModule) -> bool:
-    """Their gradients and result shapes are traced from code that no cache key covers."""
+    """Whether the graph calls an op that is not torch's.
+
+    The gradients and result shapes of those are traced from code that no cache key covers.
+    """
     return any(op.namespace not in _TORCHS_NAMESPACES for target in _calls(module) for op in overloads(target))
 
 

@@ -19,7 +19,7 @@ _REMEDY = "Use ops.where and the logical ops in place of if, not, and, or, max, 
 
 
 def truth_of(value: Any) -> bool:
-    """Only a constant has one."""
+    """The truth of a value, which only a constant has."""
     constant = _constant(value)
     if constant is None:
         raise TypeError(
@@ -41,7 +41,7 @@ def is_data(other: object) -> bool:
 
 
 def _computes_with_truth(frame: FrameType) -> bool:
-    """Whether it asks for a truth to find the value of an `and`, `or` or `not`, and not to branch or to search."""
+    """Whether this frame asks for a truth to compute an `and`, `or` or `not`, and not to branch or to search."""
     code = frame.f_code.co_code
     names = [dis.opname[code[at]] for at in range(0, len(code), 2)]
     before, (own, *after) = (
@@ -99,7 +99,7 @@ class Comparison(Named):
         return self._result()._value
 
     def _result(self) -> Named:
-        if self._was_tested:  # as by `and`, which has then dropped its other side
+        if self._was_tested:  # `and` or `or` tested it, and so has dropped its other operand
             raise TypeError(f"{self!r} was tested for truth, so it cannot also compare elements. {_REMEDY}")
         if self._built is None:
             self._built = self._build(self._op, self._operands)

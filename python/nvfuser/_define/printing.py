@@ -64,7 +64,10 @@ def _statement(call: Call, name_of: Callable[[Ref], str]) -> str:
 
 
 def _imports(calls: list[Call]) -> list[str]:
-    """The function brings the names that its steps need, so that any namespace with the other two can run it."""
+    """The imports that the steps need.
+
+    The printed function holds them, so its namespace needs only FusionDefinition and DataType.
+    """
     names = {"schedule" for call in calls if call.name.startswith("schedule.")}
     for item in leaves([[*call.args, *call.kwargs.values()] for call in calls if call.is_step], object):
         for each in item if isinstance(item, set) else [item]:

@@ -177,7 +177,7 @@ def rebuilt(fusions: list[Saved], path: Path) -> dict[int, Fusion]:
 
 
 def described(fusions: Mapping[int, Fusion]) -> tuple[list[Saved], dict[int, str]]:
-    """Those that can be saved, and why each other one cannot."""
+    """The records of the fusions that can be saved, and why each other fusion cannot be."""
     saved, obstacles = [], {}
     for fusion_id, fusion in fusions.items():
         try:
@@ -194,7 +194,10 @@ def write(fusions: list[Saved], path: Path) -> None:
 
 
 def replaceable(path: Path) -> list[Saved] | None:
-    """What writing there would replace; None if that is not fusions. A newer version's file is refused."""
+    """The fusions that writing to `path` would replace, or None if it holds something else.
+
+    A newer version's file is refused.
+    """
     try:
         return read(path) if path.is_file() else []
     except NewerFileError as error:

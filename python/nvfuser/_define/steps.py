@@ -34,7 +34,10 @@ UNRECORDED = "step.unrecorded"
 
 
 def _located(fusion: Fusion, node: Val | Expr, made: set[Ref]) -> Ref | Place:
-    """Searches through its uses for a tensor that a call returned. Names would change with the ops' compositions."""
+    """The way to `node` from a tensor that a call returned, found through the node's uses.
+
+    The node's own name would not do, since it changes whenever an op is built in another way.
+    """
     if isinstance(node, Expr):
         return _further(_located(fusion, node.output(0), made), ("definition", node.op_name()))
     waiting: deque[tuple[Val, tuple[Hop, ...]]] = deque([(node, ())])
@@ -121,7 +124,7 @@ def install() -> None:
 
 
 def whole_record(fusion: Fusion) -> list[Call]:
-    """The calls that made it, steps included."""
+    """The calls that made the fusion, with its steps."""
     calls = fusion._record(with_steps=True)
     for call in calls:
         if call.name == UNRECORDED:

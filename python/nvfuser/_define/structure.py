@@ -38,7 +38,7 @@ def digest(fusion: _C.Fusion, meshes: Mapping[int, DeviceMesh] | None) -> bytes:
         constant = value.value()
         if constant is None:
             return numbers.setdefault(identity(value), len(numbers))
-        # By bits, since NaNs of either sign print alike.
+        # Constants are compared by their bits, since NaNs of either sign print alike.
         bits = constant if isinstance(constant, int) else struct.pack("dd", constant.real, constant.imag)
         return value.dtype().value, bits
 

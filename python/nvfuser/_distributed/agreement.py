@@ -40,7 +40,10 @@ class Claim:
 
 
 def _exchanged(text: str, mesh: DeviceMesh, number: int) -> list[str]:
-    """That of each rank. The keys are deleted, since a later process group may have the same store."""
+    """Every rank's text, exchanged through the store.
+
+    The keys are deleted, since a later process group may have the same store.
+    """
     store, own = dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
     prefix = f"nvfuser/{hashlib.sha256(repr(mesh).encode()).hexdigest()[:16]}/{number}"
     keys = [f"{prefix}/{rank}" for rank in mesh._ranks]
@@ -66,7 +69,7 @@ def _exchanged(text: str, mesh: DeviceMesh, number: int) -> list[str]:
 
 
 def _require_equal(reports: Sequence[str], ranks: Sequence[int]) -> None:
-    """A report has the number of calls since the last meeting, and then a line for each input."""
+    """A report has the number of calls since the ranks last compared inputs, and then a line for each input."""
     (calls, *first), *others = (each.splitlines() for each in reports)
     for rank, (other_calls, *other) in zip(ranks[1:], others, strict=True):
         if calls != other_calls:

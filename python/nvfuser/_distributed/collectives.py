@@ -17,7 +17,7 @@ _REDUCE_OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
 
 
 def _bytes(x: Tensor) -> Tensor:
-    """Backends move only some dtypes."""
+    """A dense tensor as bytes, since backends move only some dtypes."""
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
@@ -37,7 +37,7 @@ class Collective:
     """all_reduce, which works in place, reduce_scatter, all_gather or all_to_all."""
     dim: int
     shape: Shape
-    """Of the result."""
+    """The shape of the result."""
     op: str = "sum"
     splits: tuple[Sequence[int], Sequence[int]] | None = None
     """For an uneven all_to_all, the elements that come from each rank and those that go to it."""
@@ -64,7 +64,7 @@ class Collective:
 
 
 def gather_numbers(numbers: Sequence[int], device: torch.device, group: Any) -> list[list[int]]:
-    """Those of each rank of the group. The host waits for them."""
+    """The numbers of each rank of the group. The host waits for them."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph cannot capture ranks that exchange sizes; declare the sizes of sharded axes")
     own = torch.tensor(numbers, dtype=torch.int64, device=device)

@@ -24,7 +24,7 @@ _PARTIAL_OPS = {"sum": "sum", "avg": "avg", "product": "prod", "max": "max", "mi
 
 
 def _layout(x: dt.DTensor) -> Layout | None:
-    """None unless its placements are plain ones."""
+    """A DTensor's layout, or None unless its placements are plain ones."""
     layout: list[Placement] = []
     for each in x.placements:
         if type(each) is dt.Shard:
@@ -41,7 +41,10 @@ def _layout(x: dt.DTensor) -> Layout | None:
 
 
 def _whole_strides(shape: Shape, local_shape: Shape, local_strides: Shape) -> Shape:
-    """In the shard's order, and with its gaps and repeats, since torch takes views of it by these."""
+    """The whole tensor's strides.
+
+    They have the shard's order, gaps and repeats, since torch takes views of the shard by them.
+    """
     strides, dense, local_dense = [0] * len(shape), 1, 1
     for axis in sorted(range(len(shape)), key=lambda axis: (local_strides[axis], local_shape[axis] > 1, -axis)):
         if local_shape[axis] == 1:
@@ -82,7 +85,7 @@ def _waited(x: Tensor) -> Tensor:
 
 
 def _described(runner: ShardedRunner, position: int, given: Any, mesh: Any) -> Any:
-    """Its part of the signature."""
+    """An argument's part of the signature."""
     if not isinstance(given, Tensor):
         return runner.number_key(position, given)
     if not isinstance(given, dt.DTensor):

@@ -29,7 +29,7 @@ class Value:
     shape: Shape
     is_tensor: bool = True
     number: Any = None
-    """Of a scalar, if the signature settles it."""
+    """A scalar's value, if the signature settles it."""
     is_literal: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Op:
     """Set for a "pin", which passes its operand on in the layout that the user asked for."""
 
     def arguments(self) -> list[Any]:
-        """Of a library call: its operands, with None for each that is left out."""
+        """A library call's operands, with None for each that is left out."""
         return _library.spread_arguments([*self.operands[:-1], self.operands[-1].number])
 
 

@@ -28,7 +28,7 @@ def _around(shape: Shape, axis: int) -> tuple[int, int]:
 
 
 def _swapped(x: Node, sizes: tuple[int, int, int]) -> Node:
-    """Seen with these sizes, its first two axes change places."""
+    """`x` reshaped to these sizes, with its first two axes swapped."""
     return nodes.permute(nodes.reshape(x, sizes), [1, 0, 2])
 
 

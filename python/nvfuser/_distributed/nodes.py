@@ -108,7 +108,7 @@ def padded(x: Node, axis: int, length: int) -> Node:
 
 
 def copy(x: Node, memory_order: Sequence[int] | None = None) -> Node:
-    """Dense, with its axes in this order; by default row-major."""
+    """A dense copy with its axes in this order; by default row-major."""
     order = list(range(len(x.shape)) if memory_order is None else memory_order)
     ranks = [len(order) - 1 - order.index(axis) for axis in range(len(order))]
     return like(x, Kind.EXPENSIVE, lambda x: _C.ops.stride_order(x, ranks))

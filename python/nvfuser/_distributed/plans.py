@@ -41,7 +41,7 @@ class Result(NamedTuple):
 class Plan:
     program: stages.Program
     local_shapes: list[tuple[int, Shape]]
-    """Of the arguments that are on the device, by position."""
+    """The position and local shape of each argument that is on the device."""
     outputs: list[Result]
     draws: int
     has_dropout: bool
@@ -110,8 +110,8 @@ def _generator_at(seed: int, offset: int, device: torch.device) -> Iterator[None
         generator.set_state(state)
 
 
-def _stand_in(declared: _C.Val | None, whole: Whole) -> Tensor:
-    """With the strides that were declared, since a shard may have any."""
+def _example_input(declared: _C.Val | None, whole: Whole) -> Tensor:
+    """A meta tensor like the whole argument, with the strides that were declared, since a shard may have any."""
     if not isinstance(declared, _C.TensorView) or declared.ndim != len(whole.shape):
         return torch.empty(whole.shape, dtype=whole.dtype, device="meta")
     sizes = [1 if axis.is_broadcast() else size for axis, size in zip(declared.dims(), whole.shape, strict=True)]
@@ -124,7 +124,8 @@ def make_plan(
     """`signature` has a Whole for each tensor, and a type and a number for each scalar."""
     declared = dict(enumerate(fusion.inputs()))
     given = [
-        _stand_in(declared.get(i), each) if isinstance(each, Whole) else each[1] for i, each in enumerate(signature)
+        _example_input(declared.get(i), each) if isinstance(each, Whole) else each[1]
+        for i, each in enumerate(signature)
     ]
     whole = graph.bind(fusion, given, pins)
     layouts = [each.layout if isinstance(each, Whole) else grid.replicated for each in signature]

@@ -38,7 +38,7 @@ class Program:
 
 
 def _reached(roots: Iterable[Node]) -> list[Node]:
-    """Operands first."""
+    """The nodes that `roots` depend on, and the roots, with operands before their users."""
     found, waiting = set(), list(roots)
     while waiting:
         if (node := waiting.pop()) not in found:

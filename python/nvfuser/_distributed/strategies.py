@@ -87,7 +87,7 @@ class Choice:
 
 
 def _settled(placement: Placement) -> Placement:
-    """As it is returned."""
+    """The placement in which a result is returned: a plain shard, or else replicated."""
     return Shard(placement.axis) if isinstance(placement, Shard) else None
 
 

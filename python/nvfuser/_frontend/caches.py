@@ -31,7 +31,7 @@ class _Entry:
 
 
 def _with_own_latest_call(shared: FusionExecutorCache) -> FusionExecutorCache:
-    """It shares plans and kernels, but its `get_output_shardings` describes no other definition's call."""
+    """A copy that shares plans and kernels, but whose `get_output_shardings` describes only its own calls."""
     own = copy.copy(shared)
     own._sharded = copy.copy(shared._sharded)
     return own

@@ -200,7 +200,7 @@ class FusionDefinition(Definition):
         """The plan of each kernel for these inputs, in words."""
         return self._runner_for(inputs, None, override_user_schedule, runs=False).get_scheduled_ir(inputs)
 
-    if not TYPE_CHECKING:  # to which it would allow any attribute
+    if not TYPE_CHECKING:  # a type checker that saw this would allow any attribute
 
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)

@@ -11,7 +11,7 @@ from .._define import serialization
 from .._define.fusion import Fusion
 from .._define.serialization import Saved
 from .._messages import logger
-from .._support.files import publish, turn_in
+from .._support.files import locked_folder, publish
 
 
 def _path() -> Path | None:
@@ -20,7 +20,7 @@ def _path() -> Path | None:
 
 
 def _is_anothers(path: Path) -> bool:
-    """As for kernels, only this user and root are trusted."""
+    """Whether another user owns the file. As with cached kernels, only this user and root are trusted."""
     return not {path.lstat().st_uid, path.stat().st_uid if path.exists() else 0} <= {os.geteuid(), 0}
 
 
@@ -43,12 +43,12 @@ class Workspace:
         return fusions
 
     def save(self, own: list[Saved], capacity: int) -> None:
-        """Keeps what other processes have saved meanwhile, under new ids where theirs are taken."""
+        """Save the fusions. What other processes have saved meanwhile is kept, under new ids where theirs are taken."""
         path = _path()
         if path is None:
             raise FileNotFoundError("serialize: there is no cache folder; set NVFUSER_CACHE_DIR or HOME")
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with turn_in(path.parent):
+        with locked_folder(path.parent):
             if os.path.lexists(path) and _is_anothers(path):
                 raise PermissionError(f"serialize: {path} belongs to another user; set NVFUSER_CACHE_DIR")
             present = serialization.replaceable(path)

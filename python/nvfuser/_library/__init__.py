@@ -36,7 +36,10 @@ _TAKE_DTYPE = ("grouped_mm", "linear", "matmul", "scaled_mm")
 
 
 def spread_arguments(operands: Sequence[Any]) -> list[Any]:
-    """The last operand has a bit set for each argument that is not None. Trailing ones take their defaults."""
+    """A library call's arguments, with None where one was absent.
+
+    The last operand has a bit set for each argument that is not None. Trailing ones take their defaults.
+    """
     given, present = iter(operands), operands[-1]
     return [next(given) if present >> position & 1 else None for position in range(present.bit_length())]
 

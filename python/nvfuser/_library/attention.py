@@ -17,7 +17,7 @@ _Number = float | Tensor | None
 
 
 def _for_flash(x: Tensor) -> Tensor:
-    """One batch axis, and rows that are dense and aligned."""
+    """`x` as flash attention takes it: with one batch axis, and rows that are dense and aligned."""
     x = x.flatten(0, -4)
     is_ready = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in x.stride()[:-1])
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
@@ -57,7 +57,10 @@ class _Attention:
         return _Attention(query, key, value, bias, dropout_p, bool(is_causal), scale)
 
     def suits_flash(self) -> bool:
-        """Forward and backward must agree on this, to drop the same weights, so it does not look at strides."""
+        """Whether flash attention can run this call.
+
+        Forward and backward must agree on that to drop the same weights, so strides play no part.
+        """
         query, key = self.query, self.key
         if not query.is_cuda or query.dtype not in (torch.float16, torch.bfloat16) or self.bias is not None:
             return False
@@ -76,7 +79,7 @@ class _Attention:
         )
 
     def operands(self) -> list[Tensor]:
-        """Widened, and with one head of key and value for each of the query's."""
+        """Query, key and value in float32 or float64, with one head of key and value for each of the query's."""
         dtype = torch.float64 if self.query.dtype == torch.float64 else torch.float32
         heads = self.query.shape[-3]
         return [
@@ -132,7 +135,7 @@ def forward(*arguments: Any) -> Sequence[Tensor]:
 
 
 def _gathered_like(gradient: Tensor, operand: Tensor) -> Tensor:
-    """Adds up over the heads and batches that shared the operand."""
+    """Add up the gradient over the heads and batches that shared the operand."""
     if gradient.shape[-3] != operand.shape[-3]:
         gradient = torch.unflatten(gradient, -3, (operand.shape[-3], -1)).sum(-3)
     return gradient.sum_to_size(operand.shape)

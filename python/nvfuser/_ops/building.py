@@ -78,7 +78,7 @@ def require_same_dtype(op_name: str, *tensors: TensorView | None) -> None:
 
 
 def require_same_size(op_name: str, what: str, a: Val, b: Val) -> None:
-    """Sizes that are not constants are checked at run time."""
+    """Refuse two constant sizes that differ. Sizes that are not constants are checked at run time."""
     sizes = a.value(), b.value()
     require(
         None in sizes or sizes[0] == sizes[1], f"{op_name}: {what} must be equal, but got {sizes[0]} and {sizes[1]}"

@@ -18,7 +18,10 @@ class Result(NamedTuple):
 
 
 def library_call(name: str, arguments: Sequence[Operand | None], *results: Result) -> list[TensorView]:
-    """The IR has no None, so a last operand holds one bit for each argument, set if it is there."""
+    """Add an op that torch runs.
+
+    The IR has no None, so a last operand holds one bit for each argument, set if it is there.
+    """
     present = [position for position, each in enumerate(arguments) if each is not None]
     operands = [value_of(each) for each in arguments if each is not None]
     described = [(list(sizes), dtype, -1 if like < 0 else present.index(like)) for sizes, dtype, like in results]

@@ -97,7 +97,10 @@ class LocalExecutorCache:
         return program
 
     def _scripted(self, action: Callable[..., _Result], inputs: Sequence[Any], *more: Any) -> _Result:
-        """Warm calls spell this out, to save a frame."""
+        """Run `action`, and add a repro script to an error that is our fault.
+
+        Warm calls inline this, to save a frame.
+        """
         try:
             return action(inputs, *more)
         except repro.OUR_FAULTS as error:
@@ -115,7 +118,7 @@ class LocalExecutorCache:
             print(self._program_for(inputs, None)._dump_text, end="")
 
     def _run_slowly(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
-        """What the core's `execute` leaves: calls that autograd is watching, and CPU tensors that are not emulated."""
+        """Run what the core declines: calls that autograd watches, and CPU tensors that are not emulated."""
         # The reference evaluator would pass over a schedule.
         if self._is_as_scheduled:
             return self._run(inputs, device, (), ())

@@ -20,7 +20,7 @@ _REMEDY = "To train, use nvfuser.fuse or torch.compile; if no gradient is wanted
 
 
 class _Execute(torch.autograd.Function):
-    """Gives a tensor that `execute` has made or written a history that leads to its sources, and raises."""
+    """Links a tensor that `execute` made or wrote to its sources in autograd's graph. The backward pass raises."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, is_written: bool, *sources: Tensor) -> Tensor:

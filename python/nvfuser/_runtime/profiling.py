@@ -22,7 +22,7 @@ def is_capturing() -> bool:
 
 
 def profiler(receive: Callable[[FusionProfile], object]) -> Watcher:
-    """It passes over calls that a CUDA graph captures, since nothing runs then."""
+    """A watcher that profiles each call. It skips calls that a CUDA graph captures, since nothing runs then."""
 
     def watch(call: Call, proceed: Proceed) -> list[torch.Tensor]:
         global _latest
@@ -44,7 +44,7 @@ class PythonProfiler:
     """
 
     def __init__(self, auto_scheduled: bool = True) -> None:
-        #: One for each call, in order.
+        #: The profile of each call, in order.
         self.profiles: list[FusionProfile] = []
         self._watcher = profiler(self.profiles.append)
 
@@ -60,7 +60,7 @@ class PythonProfiler:
 
     @property
     def profile(self) -> FusionProfile:
-        """That of the latest call."""
+        """The profile of the latest call."""
         if not self.profiles:
             raise ValueError("profile: no fusion has run in this PythonProfiler's `with` block")
         return self.profiles[-1]

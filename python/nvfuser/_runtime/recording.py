@@ -19,7 +19,7 @@ _TO_QUEUE_CALL = 1e-3
 
 
 class _HostClock:
-    """The emulator's kernels have finished when their launches return."""
+    """Times the emulator's kernels on the host, since they have finished when their launches return."""
 
     device, stream = CPU, 0
 
@@ -65,7 +65,7 @@ class Recorder:
         self._profile = FusionProfile(fusion_id=fusion_id)
         self._clock: _HostClock | _GpuClock = _HostClock()
         self._marks: list[Any] = []
-        # With nothing between them, to time the marks themselves.
+        # These marks have nothing between them, so they measure the cost of a mark.
         self._empty_marks: list[Any] = []
         self._peak_gbs = 0.0
         self._own_seconds = 0.0

@@ -14,7 +14,7 @@ from .._support.values import leaves
 
 
 def schedulers_for(fusion: _C.Fusion, inputs: Sequence[Any], options: _C.Options | None = None) -> _C.Schedulers:
-    """They plan for the inputs' GPU, or without one for an H100."""
+    """The built-in schedulers for these inputs. They plan for the inputs' GPU, or without one for an H100."""
     device = next((tensor.device.index for tensor in leaves(inputs, torch.Tensor) if tensor.is_cuda), CPU)
     return _C.Schedulers(fusion, inputs, options or _C.Options(), device)
 

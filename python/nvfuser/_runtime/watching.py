@@ -27,7 +27,7 @@ class Call:
     enabled: frozenset[str]
     disabled: frozenset[str]
     is_as_scheduled: bool
-    #: A watcher sets the first before it proceeds, and finds the second afterwards.
+    #: A watcher sets `wants_profile` before it proceeds, and finds `profile` afterwards.
     wants_profile: bool = False
     profile: FusionProfile | None = None
     #: What a watcher that does not proceed has compiled instead.
@@ -47,7 +47,7 @@ class Call:
 
 
 Proceed: TypeAlias = Callable[[], list[torch.Tensor]]
-#: It returns the call's outputs, usually by proceeding.
+#: A watcher returns the call's outputs, usually by proceeding.
 Watcher: TypeAlias = Callable[[Call, Proceed], list[torch.Tensor]]
 
 # Not by thread, because autograd runs a backward graph on a thread of its own.

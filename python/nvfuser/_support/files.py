@@ -18,7 +18,10 @@ _PATIENCE_SECONDS = 30
 
 
 def publish(content: bytes, path: Path) -> None:
-    """Written aside, so that another process never reads half of it. A new file is for this user alone."""
+    """Write a file under another name and rename it, so that no other process reads half of it.
+
+    A new file is for this user alone.
+    """
     if path.exists():
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
@@ -45,12 +48,12 @@ def publish(content: bytes, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def turn_in(folder: Path) -> Iterator[None]:
-    """Processes take turns, where the file system has locks. One that is stopped holds up no other for long."""
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, where the file system has locks. Waiting times out, in case the holder is stopped."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _took_turn(descriptor):
+        while not _took_lock(descriptor):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"another process has held the lock on {folder} for {_PATIENCE_SECONDS} s")
             time.sleep(0.01)
@@ -59,7 +62,7 @@ def turn_in(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _took_turn(descriptor: int) -> bool:
+def _took_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

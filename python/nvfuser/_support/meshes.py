@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .._C import ParallelType
 
-#: From the last dimension of a mesh to the first.
+#: The parallel type of each dimension of a mesh, from the last to the first.
 MESH_TYPES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
 
 
@@ -113,7 +113,10 @@ class DeviceMesh:
         return self._as_tensor().movedim(dim, -1).reshape(-1, self._shape[dim]).tolist()
 
     def _part_of(self, tensor: torch.Tensor, axes: Sequence[int | None], rank: int) -> torch.Tensor:
-        """`axes` are those that each dimension shards. A rank outside the mesh gets none of them."""
+        """A rank's shard of `tensor`.
+
+        `axes` has the axis that each dimension of the mesh shards. For a rank outside the mesh, those axes are empty.
+        """
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"shard_tensor: expected a torch tensor, but got {type(tensor).__name__}")
         coordinate = self._coordinate(operator.index(rank)) or self._shape

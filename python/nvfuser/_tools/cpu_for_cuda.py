@@ -95,7 +95,10 @@ def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-    """Under a mode Dynamo breaks some graphs, and so would make other fusions."""
+    """`torch.compile`, with a result that runs outside our mode.
+
+    Under a mode Dynamo breaks some graphs, and so would make other fusions.
+    """
     if model is None:
         return functools.partial(_compile, original, **options)
     compiled = original(model, **options)

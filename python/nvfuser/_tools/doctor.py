@@ -59,7 +59,7 @@ def _cache() -> str:
 
 
 def _sample(device: str) -> tuple[FusionDefinition, torch.Tensor]:
-    """A softmax, and a transpose in place: generated kernels and the fixed copy."""
+    """A softmax and a transpose in place, which between them use generated kernels and the fixed copy kernel."""
     x = torch.linspace(-4, 4, 96 * 96, device=device).sin().view(96, 96)
     with FusionDefinition() as fd:
         given = fd.from_pytorch(x)

@@ -29,11 +29,11 @@ def _described(given: Any) -> str:
 
 @dataclass
 class Explainer:
-    #: By default, the GPU of each call's inputs, or an H100.
+    #: What to plan for; by default the GPU of each call's inputs, or an H100.
     target: _C.Target | None
     shows_source: bool
     drawings: Path | None
-    #: Explanations so far.
+    #: How many explanations have been printed.
     count: int = 0
     _programs: dict[tuple[Any, ...], _C.Program] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)

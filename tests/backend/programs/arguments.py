@@ -10,7 +10,7 @@ from .program import Call
 FLOATS = [torch.float32] * 5 + [torch.bfloat16] * 2 + [torch.float16, torch.float64]
 DTYPES = [*FLOATS, *FLOATS, torch.int64, torch.int32, torch.bool]
 SHAPES = ["nm"] * 6 + ["mm", "mm", "mn", "m", "m", "knm", "knm", "n1", ""]
-LAYOUTS = ["whole"] * 4 + ["rows", "rows", "window", "window", "transposed", "stepped"]
+LAYOUTS = ["whole"] * 4 + ["rows", "rows", "strided", "strided", "transposed", "stepped"]
 CHANGES = ["values", "offsets", "offsets", "sizes", "sizes", "sizes", "sharing", "sharing", "layouts", "mode"]
 INDEX = "index"
 

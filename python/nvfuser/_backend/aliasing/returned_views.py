@@ -54,7 +54,10 @@ class _Chains:
                 self._makers.setdefault(id(value), node)
 
     def maker(self, node: Node) -> Node:
-        """An op that works in place, or has nothing to do, returns its operand."""
+        """The node that first made this node's tensor.
+
+        An op that works in place, or has nothing to do, returns its operand.
+        """
         return self._makers.get(id(example_value(node)), node)
 
     def viewed(self, node: Node) -> Node | None:
@@ -146,7 +149,7 @@ def _replace_with_alias(placeholder: Node) -> None:
 
 
 def _forks(graph: Graph, roots: list[Node]) -> set[Node]:
-    """Those that share memory with an input or another of them, but whose gradients take another way."""
+    """The roots that share memory with an input or another root, but whose gradients take another way."""
     inputs = {storage_id(x) for x in map(example_value, graph.find_nodes(op="placeholder")) if is_plain(x)}
     storages = Counter(storage_id(example_value(root)) for root in roots)
     forks = set()

@@ -1,6 +1,6 @@
 """Giving a graph one base in place of inputs that overlap, if it writes any, so that each sees the others' updates.
 
-AOTAutograd would do so too. But it overlooks windows of one matrix that overlap in a corner, misjudges the size of the
+AOTAutograd would do so too. But it overlooks slices of one matrix that overlap in a corner, misjudges the size of the
 base in inference mode, and confuses its notes on the results.
 """
 
@@ -81,7 +81,7 @@ def groups_to_merge(inputs: Sequence[Any], written: Collection[int]) -> list[lis
 
 @dataclass
 class Outcome:
-    """The stand-ins for the inputs and results, after the program has run with its inputs apart."""
+    """The example inputs and results, after the program has run with inputs that do not overlap."""
 
     inputs: Sequence[Any]
     written: Collection[int]
@@ -89,7 +89,10 @@ class Outcome:
     results: Sequence[Any]
 
     def has_gradients(self, inputs: Sequence[Any]) -> bool:
-        """A leaf that needs a gradient can be written only behind autograd's back."""
+        """Whether a result or a written input needs a gradient.
+
+        Leaves do not count, since one that needs a gradient can be written only behind autograd's back.
+        """
         written = (self.inputs[at] for at in self.written if not (inputs[at].requires_grad and inputs[at].is_leaf))
         return any(getattr(x, "requires_grad", False) for x in (*written, *self.results))
 

@@ -68,7 +68,7 @@ def _has_own_history(base: Tensor, x: Tensor) -> bool:
 
 
 def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
-    """None if it cannot be made again from `base`, as that is at the end."""
+    """`x` as a view of `base`, or None if it cannot be made again from what `base` is when the graph ends."""
     if x is base:
         return View(source)
     before, steps = steps_to(base), steps_to(x)

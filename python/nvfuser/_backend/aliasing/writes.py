@@ -60,8 +60,11 @@ def _unless_repeating(x: Tensor, expanded: Tensor) -> Any:
 
 
 def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Torch finds a written view by its offset in the storage, which is wrong unless its base starts that storage and
-    has its first value. So the op gets a copy of the view instead."""
+    """Call a custom op that writes, giving it copies of the views that it writes.
+
+    Torch finds a written view by its offset in the storage, which is wrong unless its base starts that storage and has
+    its first value.
+    """
     schema = next(op._schema for op in overloads(function) if op._schema.is_mutable)
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     targets = _traced_operands([given.get(each.name) for each in schema.arguments if each.is_write], {})
@@ -85,7 +88,10 @@ def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
-    """Functionalization undoes a `view` on the new value, which it can only if that has the strides of the old."""
+    """Call an op so that a view which it writes keeps its strides.
+
+    Functionalization undoes a `view` on the new value, which it can do only if that has the strides of the old.
+    """
     if is_custom_write(function):
         return _call_custom(function, args, kwargs)
     if name in _EXPANDING and args and isinstance(args[0], FunctionalTensor):
@@ -100,7 +106,10 @@ def _call(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> An
 
 
 def _resize_outs(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """If an op resizes its `out=`, functionalization goes on showing the old shape. A trial run finds the new one."""
+    """Give each `out=` the shape that the op will, which a trial run finds.
+
+    Functionalization would go on showing the old shape.
+    """
     outs = _traced_operands([kwargs["out"]], {})
     trials: dict[int, Any] = {id(x): x.new_empty(x.shape) for x in outs}
     function(*args, **kwargs | {"out": tree_map(lambda each: trials.get(id(each), each), kwargs["out"])})
@@ -205,7 +214,7 @@ class FaithfulWrites(TorchFunctionMode):
         return result if storage_id(copy) == storage_id(with_gaps) else laid_out_like(copy, result.clone())
 
     def _require_traceable(self, aliases: list[FunctionalTensor]) -> None:
-        """One of these operands has been written."""
+        """Refuse a write to one of these aliases if functionalization would get it wrong."""
         if all(_takes(x, "unfold") for x in aliases):
             # Functionalization would put zeros between the windows, and sums where they overlap.
             raise RuntimeError("nvfuser: cannot trace a write through `unfold` unless its size and step are equal")

@@ -19,7 +19,10 @@ from ..common.tensors import storage_id
 
 @contextmanager
 def keeping_written_scalars(graph: Graph) -> Iterator[None]:
-    """Within the block they count as constants already, which Dynamo never hears of."""
+    """Keep Dynamo from dropping writes to float scalars among the inputs.
+
+    Within the block they count as constants already, which Dynamo never hears of.
+    """
     inputs = filter(is_plain, map(example_value, graph.find_nodes(op="placeholder")))
     floats = [x for x in inputs if isinstance(x.item_memo, torch.SymFloat)]
     written = written_storages(graph) if floats else set()

@@ -123,7 +123,7 @@ def _slice_scatter(
 
 
 def _runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The same walk through memory, in the fewest axes."""
+    """The sizes and strides of the same walk through memory, in the fewest axes."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(sizes, strides, strict=True):
         if size != 1:
@@ -132,7 +132,10 @@ def _runs(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]
 
 
 def _require_same_elements(operand: Operand, size: list[Any], stride: list[Any], offset: Any) -> None:
-    """Such a call only reshapes, as where torch marks the result of a global pool as channels-last."""
+    """Require that these sizes and strides only reshape the operand.
+
+    They do where torch marks the result of a global pool as channels-last.
+    """
     # No guard holds an input to the offset, or the size of storage, that it had while tracing.
     require(base_of(operand.node).op != "placeholder", "it addresses the storage of an input")
     x = operand.example

@@ -31,7 +31,7 @@ def widened(dtype: torch.dtype, value: Any) -> Any:
 
 
 def converted(dtype: torch.dtype, value: Any) -> Term:
-    """With just the values that eager PyTorch would have after `.to(dtype)`."""
+    """`value` as a term that holds just what eager PyTorch would have after `.to(dtype)`."""
     if not isinstance(value, Operand):
         return ops.cast(widened(dtype, value), dtype).to(dtype)
     return value.exact() if value.is_tensor and value.example.dtype == dtype else value.exact().rounded_to(dtype)

@@ -40,7 +40,7 @@ class Term:
     __rmul__ = partialmethod(_apply_reflected, "mul")
 
     def to(self, dtype: torch.dtype) -> Term:
-        """In the type that `dtype` is computed in."""
+        """This term, cast to the type that `dtype` is computed in."""
         return Term("cast", (self, computed_in(dtype)))
 
     def rounded_to(self, dtype: torch.dtype) -> Term:
@@ -65,7 +65,7 @@ class Operand(Term):
         return self if self.is_tensor and computed_in(self.example.dtype) == computed_in(dtype) else super().to(dtype)
 
     def exact(self) -> Term:
-        """As eager PyTorch would have stored it, for an op that would magnify the difference."""
+        """The value as eager PyTorch would have stored it, for an op that would magnify the difference."""
         return self.rounded_to(self.example.dtype) if self.is_tensor else self
 
     def size(self, axis: int) -> Term | int:

@@ -31,7 +31,7 @@ def name_of_call(node: Node) -> str:
 
 
 def aten_ops(name: str) -> list[Any]:
-    """Those that have the name of a function or method."""
+    """The ATen overloads that have the name of a function or method."""
     packet = getattr(torch.ops.aten, name, None)
     is_op = isinstance(packet, torch._ops.OpOverloadPacket)
     return [getattr(packet, name) for name in packet.overloads()] if is_op else []  # type: ignore[union-attr]
@@ -61,7 +61,10 @@ def _targets(node: Node) -> list[Tensor]:
 
 
 def written_storages(graph: Graph) -> set[int]:
-    """The examples' versions would not do: making a fake tensor may count as a write, and a foreach op does not."""
+    """The storages that the graph writes.
+
+    The examples' versions would not do: making a fake tensor may count as a write, and a foreach op does not.
+    """
     return {storage_id(x) for node in graph.nodes for x in _targets(node)}
 
 
@@ -71,7 +74,10 @@ def reshaped_tensors(graph: Graph) -> list[Tensor]:
 
 
 def reshapes_of_written_inputs(graph: Graph) -> list[Node]:
-    """Calls such as `t_`. Dynamo cuts the graph there, unless the input is reached as the result of another op."""
+    """The calls, such as `t_`, that change the shape of a written input in place.
+
+    Dynamo cuts the graph there, unless the input is reached as the result of another op.
+    """
     inputs = {id(example_value(node)) for node in graph.find_nodes(op="placeholder")}
     reshapes = [node for node in graph.nodes if reshapes_in_place(name_of_call(node))]
     written = {storage_id(x) for node in graph.nodes if reshapes and node not in reshapes for x in _targets(node)}
@@ -80,7 +86,7 @@ def reshapes_of_written_inputs(graph: Graph) -> list[Node]:
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """Dynamo reads the inputs of its graph again once it is compiled."""
+    """A copy to edit, since Dynamo reads the inputs of its own graph again once that is compiled."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))

@@ -33,7 +33,7 @@ def offsets(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def span(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte in the storage, and the one after its last."""
+    """The offsets in its storage of a tensor's first byte, and of the one after its last."""
     start = int(tensor.storage_offset())
     last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
     return start * tensor.itemsize, (start + last + 1) * tensor.itemsize

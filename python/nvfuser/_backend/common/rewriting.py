@@ -28,12 +28,12 @@ def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -
 
 
 def forbid_recomputing(node: Node) -> None:
-    """The backward graph gets it from the forward graph, if that needs it."""
+    """Have the forward graph save this value, if the backward graph needs it."""
     base_of(node).meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def forbid_fusing_onward(node: Node) -> None:
-    """Its users read it from memory, because it is too expensive to compute in each of their passes."""
+    """Have this value's users read it from memory, because it is too expensive to compute in each of their passes."""
     base_of(node).meta[ENDS_KERNEL] = True
 
 

@@ -34,7 +34,7 @@ def _default_device() -> torch.device | None:
 
 
 def current_gpu() -> int:
-    """Which one "cuda" means. Asking must not start CUDA, and it is the first until then."""
+    """The GPU that "cuda" means. Asking must not start CUDA, and until that starts it is the first."""
     cuda: Any = torch.cuda
     return torch._C._cuda_getDevice() if cuda._initialized else 0
 
@@ -64,7 +64,10 @@ def settings() -> list[Any]:
 
 
 def users_settings() -> list[Any]:
-    """Without the order of attention's backends, which torch itself changes at its first attention on some GPUs."""
+    """The settings, except for the order of attention's backends.
+
+    Torch itself changes that at its first attention on some GPUs.
+    """
     return [getter() for getter in _SET_BY_USERS]
 
 

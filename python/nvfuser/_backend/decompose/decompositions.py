@@ -56,7 +56,7 @@ def _in_order_of(x: Tensor, make: Callable[[list[int]], Tensor]) -> Tensor:
 def _like(
     make: Callable[..., Tensor], x: Tensor, *args: Any, dtype: Any = None, device: Any = None, **_: Any
 ) -> Tensor:
-    """Only the sizes of `x` are used, so nothing waits for its elements."""
+    """An op such as `zeros_like`. Only the sizes of `x` are used, so nothing waits for its elements."""
     return _in_order_of(x, lambda sizes: make(sizes, *args, dtype=dtype or x.dtype, device=device or x.device))
 
 
@@ -139,7 +139,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Any:
-    """Torch's own takes another way on the CPU, through ops that do not fuse."""
+    """Torch's decomposition takes another way on the CPU, through ops that do not fuse."""
     grouped = x.to(computed_in(x.dtype)).reshape(batch, groups, channels // groups, area)
     variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
     scale = (variance + eps).rsqrt()
@@ -167,7 +167,10 @@ def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
 
 
 def _unless_empty(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """Many of torch's divide by a count or take a maximum of nothing, and an op on no elements has nothing to fuse."""
+    """Leave an op on no elements whole, since it has nothing to fuse.
+
+    Many of torch's decompositions would divide by a count of 0, or take a maximum of nothing.
+    """
     places = [place for place, each in enumerate(op._schema.arguments) if each.name in ("self", "input", "v")]
 
     def decompose(*args: Any, **kwargs: Any) -> Any:

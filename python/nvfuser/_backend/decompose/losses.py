@@ -16,7 +16,7 @@ _NONE, _MEAN = 0, 1
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    """Torch's own divides by a count in the dtype of `x`, which for float16 is infinite beyond 65,504 labels."""
+    """Torch's decomposition divides by a count in the dtype of `x`, which in float16 is infinite above 65,504."""
     axis, wide = min(x.ndim - 1, 1), computed_in(x.dtype)
     if target.ndim != x.ndim - 1 or is_always(x.numel(), 0):
         return NotImplemented
@@ -37,7 +37,10 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
 def _nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
 ) -> Any:
-    """Compares where torch's own scatters, so that no one-hot matrix is stored. `partition` looks for this form."""
+    """Compare where torch's decomposition scatters, so that no one-hot matrix is stored.
+
+    `partition` looks for this form.
+    """
     axis = min(x.ndim - 1, 1)
     if target.ndim != x.ndim - 1 or is_always(x.numel(), 0):
         return NotImplemented
@@ -51,7 +54,7 @@ def _nll_loss_backward(
 
 
 def _smooth_l1_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
-    """Torch's own takes the sign of the error, which is 0 for NaN."""
+    """Torch's decomposition takes the sign of the error, which is 0 for NaN."""
     if is_always(x.numel(), 0):
         return NotImplemented
     wide = computed_in(torch.result_type(x, target))

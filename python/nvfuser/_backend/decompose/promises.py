@@ -13,7 +13,10 @@ from ..common.tensors import estimate, laid_out_like, objection
 
 
 def _has_shape_of(promised: Any, result: Any) -> bool:
-    """It goes by the sizes of this trace, so it adds no guard. A gradient that nobody asked for may be None."""
+    """Whether a result has the promised shape.
+
+    It goes by the sizes of this trace, so it adds no guard. A gradient that nobody asked for may be None.
+    """
     if not isinstance(promised, Tensor) or not isinstance(result, Tensor):
         return True
     return list(map(estimate, promised.shape)) == list(map(estimate, result.shape))

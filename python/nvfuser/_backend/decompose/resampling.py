@@ -90,7 +90,10 @@ def keep_upsampling_gradient(function: Callable[..., Tensor], *args: Any, **kwar
 
 
 def _sum_of_tiles(x: Tensor, tile: Sequence[int]) -> Tensor:
-    """Along the last axes; a tile that is cut short is dropped. Adding views, unlike reducing, fuses with anything."""
+    """The sum of each tile of the last axes.
+
+    A tile that is cut short is dropped. Adding views, unlike reducing, fuses with anything.
+    """
     wide = x.to(computed_in(x.dtype))
     ends = [size // side * side for size, side in zip(x.shape[-len(tile) :], tile, strict=True)]
     taps: list[Any] = [(..., *map(slice, corner, ends, tile)) for corner in itertools.product(*map(range, tile))]

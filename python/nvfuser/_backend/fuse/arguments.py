@@ -24,7 +24,7 @@ def _without_numpy(leaf: Any) -> Any:
 
 
 def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
-    """None if one is of a kind that cannot be a leaf. Floats have their values looked at later."""
+    """The leaves' signature, or None if one is of a kind that cannot be a leaf. Floats' values come later."""
     parts: list[Any] = []
     for leaf in leaves:
         kind = type(leaf)

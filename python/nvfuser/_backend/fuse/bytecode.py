@@ -27,16 +27,16 @@ class Observer(Protocol):
     """What is told of the things that only torch can make sense of."""
 
     def original(self, value: Any) -> Any:
-        """The argument for which it stands in, or itself."""
+        """The argument that `value` is the example input for, or else `value`."""
 
     def on_use(self, values: list[Any]) -> None:
-        """They are operands of one instruction, or lie below those."""
+        """These values are operands of one instruction, or lie below those on the stack."""
 
     def on_call(self, function: Any, arguments: list[Any]) -> Any:
         """Returns the result if it is known, and the call reads nothing else. Otherwise, UNKNOWN."""
 
     def on_attribute(self, owner: Any, name: str) -> None:
-        """It is about to be read or written."""
+        """This attribute is about to be read or written."""
 
     def on_library(self, frame: types.FrameType) -> None:
         """The function calls Python code that is not watched."""
@@ -101,7 +101,7 @@ def _writes_to_console(frame: types.FrameType) -> bool:
 
 
 def _instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:
-    """By the offset of the first prefix, the only one that every Python reports."""
+    """Each instruction, by the offset of its first prefix, which is the only one that every Python reports."""
     found, start = {}, None
     for instruction in dis.get_instructions(code):
         start = instruction.offset if start is None else start

@@ -107,7 +107,7 @@ class Reads(CheckWriter):
         return self._at_rest.get(id(mapping), (mapping, mapping))[1]
 
     def contents(self) -> Contents:
-        """Those of the dicts that have been read, as they are now."""
+        """The contents of the dicts that have been read, as they are now."""
         return {key: (each, dict(dict.items(each))) for key, each in self._dicts.items()}
 
     def _note_entry(self, mapping: Any, name: str, key: Any, value: Any, label: str) -> Any:
@@ -196,7 +196,7 @@ class Reads(CheckWriter):
         return value
 
     def _open_objects(self) -> list[Any]:
-        """Those that escaped, and whose attributes are the program's."""
+        """The objects that escaped, and whose attributes are the program's."""
         return [each for each in self._escaped.values() if not _is(each, (*CONTAINERS, types.FunctionType, *_PARTS))]
 
     def attribute_of_any(self, name: str, is_written: bool = False) -> None:

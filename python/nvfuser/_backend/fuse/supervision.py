@@ -1,4 +1,4 @@
-"""One run of a function under `fuse`, on stand-ins: what it depended on, and what a trace of it would lose."""
+"""One run of a function under `fuse`, on example inputs: what it depended on, and what a trace of it would lose."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _SEEDERS = {
     inspect.unwrap(each).__code__: each
     for each in (torch.random.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all)
 }
-# A stand-in would answer these for itself, and the signature does not settle them.
+# An example input would answer these for itself, and the signature does not settle them.
 _ASKED_OF_THE_ORIGINAL = {"is_leaf", "retains_grad", "is_inference", "is_pinned", "is_shared", "_is_view", "_version"}
 _READS_ELEMENTS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "data_ptr"}
 _COPIES_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -76,14 +76,14 @@ def _name(function: Any) -> str:
     return str(function.__self__.__name__ if name == "__get__" else name)
 
 
-def _is_stand_in(value: Any) -> bool:
+def _is_example(value: Any) -> bool:
     return issubclass(type(value), FunctionalTensor | FakeTensor | OpenFloat)
 
 
-def _holds_stand_in(value: Any) -> bool:
+def _holds_example(value: Any) -> bool:
     if issubclass(type(value), dict):
         value = list(dict.values(value))
-    return any(map(_is_stand_in, tree_leaves(list(value) if issubclass(type(value), list | set) else value)))
+    return any(map(_is_example, tree_leaves(list(value) if issubclass(type(value), list | set) else value)))
 
 
 def _fingerprint(value: Any) -> Any:
@@ -96,13 +96,13 @@ def _is_some_gpu(value: Any) -> bool:
     return type(value) in (str, torch.device) and str(value) == "cuda"
 
 
-class _TypeOfStandIn:
-    """What `type` gives for one, which no comparison with a class of tensors would get right."""
+class _TypeOfExample:
+    """What `type` gives for an example input, which no comparison with a class of tensors would get right."""
 
 
 class Supervision(TorchFunctionMode):
     def __init__(
-        self, function: Callable[..., Any], originals: Sequence[Any], stand_ins: Sequence[Any], last: Supervision | None
+        self, function: Callable[..., Any], originals: Sequence[Any], examples: Sequence[Any], last: Supervision | None
     ) -> None:
         super().__init__()
         self.calls: list[Any] = []
@@ -118,9 +118,9 @@ class Supervision(TorchFunctionMode):
         self.watcher = Watcher(self._reads, self)
         self._originals = originals
         self._tensors = {
-            id(stand_in): (stand_in, originals[place])
-            for place, stand_in in enumerate(stand_ins)
-            if type(stand_in) is not OpenFloat and isinstance(stand_in, Tensor)
+            id(example): (example, originals[place])
+            for place, example in enumerate(examples)
+            if type(example) is not OpenFloat and isinstance(example, Tensor)
         }
         for place, original in enumerate(originals):
             if isinstance(original, Tensor):
@@ -135,16 +135,16 @@ class Supervision(TorchFunctionMode):
     @contextmanager
     def supervising(self) -> Iterator[None]:
         lent = []
-        for stand_in, original in self._tensors.values():
-            own = dict(vars(stand_in))
-            vars(stand_in).update({"_is_param": type(original) is Parameter, **vars(original), **own})
-            lent.append((vars(stand_in), own, dict(vars(stand_in))))
+        for example, original in self._tensors.values():
+            own = dict(vars(example))
+            vars(example).update({"_is_param": type(original) is Parameter, **vars(original), **own})
+            lent.append((vars(example), own, dict(vars(example))))
         before = users_settings()
         try:
             with self, self.watcher.watching():
                 yield
         finally:
-            stores = self._reads.undo_where(_holds_stand_in)  # they would break whatever met them later
+            stores = self._reads.undo_where(_holds_example)  # they would break whatever met them later
             sets = [name for now, _, then in lent for name in {*now, *then} if now.get(name) is not then.get(name)]
             for now, own, _ in lent:
                 now.clear()
@@ -166,7 +166,7 @@ class Supervision(TorchFunctionMode):
         self.calls += [self.seeds, [_fingerprint(each) for each in results]]
 
     def require_no_change(self) -> None:
-        if self._reads.undo_where(_holds_stand_in):
+        if self._reads.undo_where(_holds_example):
             raise Refusal(_STORES)
         if changed := self._reads.finish()(self._originals):
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
@@ -198,7 +198,7 @@ class Supervision(TorchFunctionMode):
             self.saw_type_of_float |= value is type
             if reason := self._why_it_changes(value):
                 raise Refusal(reason)
-        if any(value is _TypeOfStandIn for value in values):
+        if any(value is _TypeOfExample for value in values):
             classes = [each for value in values for each in (value if type(value) is tuple else [value])]
             if any(each is Tensor or each is Parameter for each in classes):
                 raise Refusal("compares the type of a tensor, which is another while it is traced; use isinstance")
@@ -226,7 +226,7 @@ class Supervision(TorchFunctionMode):
     def on_call(self, function: Any, arguments: list[Any]) -> Any:
         if function is type and len(arguments) == 1 and arguments[0] is not UNKNOWN:
             self.saw_type_of_float |= type(arguments[0]) is OpenFloat
-            return _TypeOfStandIn if _is_stand_in(arguments[0]) else type(arguments[0])
+            return _TypeOfExample if _is_example(arguments[0]) else type(arguments[0])
         if type(function) is functools._lru_cache_wrapper and not self._is_first:
             return self._reads.cached_result(function, arguments)
         if type(function) in (types.FunctionType, types.BuiltinFunctionType):

@@ -38,7 +38,7 @@ _VERSIONS_BEFORE_WARNING = 8
 
 
 def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
-    """Where each was first given; nothing if all are distinct."""
+    """The position at which each tensor was first given, or nothing if all are distinct."""
     identities = list(map(id, tensors))
     return tuple(map(identities.index, identities)) if len(set(identities)) < len(identities) else ()
 
@@ -227,7 +227,7 @@ class Variants:
         return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
 
     def _keys(self, values: Hashable, leaves: Sequence[Any]) -> Iterator[Hashable]:
-        """Those of a trace that serves any memory, of one that writes, and of one that addresses storage."""
+        """The keys of a trace that serves any memory, of one that writes, and of one that addresses storage."""
         tensors = [leaves[place] for place in self._tensors]
         first_uses = _first_uses(tensors)
         yield values, first_uses, None, None

@@ -59,7 +59,7 @@ def _op_name(node: Node) -> str:
 
 
 def _is_free(node: Node) -> bool:
-    """A view, or arithmetic on sizes."""
+    """Whether the node needs no kernel: it is a view, or arithmetic on sizes."""
     is_size = isinstance(example(node), SYMBOLS) and node.target is not torch.ops.aten._local_scalar_dense.default
     return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
 
@@ -84,7 +84,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     _describe_replayed_draws(graph)
-    if kind == "inference":  # the others have had this before they were split
+    if kind == "inference":  # a training graph has had this pass before it was split in two
         keep_images_channels_last(graph)
     split_tuples(graph)
     pad_products(graph)

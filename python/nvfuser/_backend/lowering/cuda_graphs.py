@@ -13,7 +13,10 @@ from ..common.tensors import example
 
 
 def _obstacle(module: GraphModule, device: torch.device) -> str | None:
-    """Torch's own test overlooks CPU tensors whenever Inductor would cut its graph around them, which we do not."""
+    """Why the graph cannot be captured, if it cannot.
+
+    Torch's own test overlooks CPU tensors whenever Inductor would cut its graph around them, which we do not.
+    """
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
     for node in module.graph.nodes:
@@ -30,7 +33,7 @@ class Capture:
     kind: str
     device_index: int
     static_inputs: list[int]
-    """Those whose addresses stay the same, such as parameters."""
+    """The inputs whose addresses stay the same, such as parameters."""
     written_inputs: tuple[int, ...]
     placeholders: tuple[Any, ...]
     stack_traces: list[str | None]

@@ -44,7 +44,7 @@ class Step:
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """It gives a sequence even of one slot or of none, which `itemgetter` does only for a slice."""
+    """Like `itemgetter`, but the result is a sequence even for one slot or none."""
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
@@ -81,7 +81,10 @@ class Listing:
         return run
 
     def load(self) -> Callable[[list[Any]], Sequence[Any]]:
-        """The function. It empties its list of inputs, to free each at its last use and as CUDA graph trees require."""
+        """The function that runs the steps.
+
+        It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
+        """
         fusions = [build(calls).execute for calls in self.fusions]
 
         def function_of(step: Step) -> Any:

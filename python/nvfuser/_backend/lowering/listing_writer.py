@@ -33,7 +33,7 @@ def _is_constant(argument: Any) -> bool:
 
 
 def _plain(constant: Any) -> Any:
-    """In a form that can be pickled, and without FX's immutable lists."""
+    """The constant in a form that can be pickled, and without FX's immutable lists."""
     if isinstance(constant, torch._ops.OpOverload):
         return TorchName(f"ops.{constant}")
     if isinstance(constant, torch._ops.HigherOrderOperator):
@@ -123,7 +123,10 @@ class ListingWriter:
         return [self._slot_of(each) for each in arguments]
 
     def _slot_of(self, argument: Any) -> int:
-        """A view is taken at its first use, and a container that holds values of the graph is built by a step."""
+        """The slot that holds an argument.
+
+        A view is taken at its first use, and a container that holds values of the graph is built by a step.
+        """
         if isinstance(argument, Node):
             if is_update(argument) and argument in self._roles.fused:
                 return self._slot_of(argument.args[0])

@@ -34,7 +34,7 @@ class _Group:
     weight: int
     """The bytes of the largest tensor that it touches."""
     home: int
-    """The slot in which the program touched that."""
+    """The slot in which the traced program touched that tensor."""
     latest: int
     earliest: int = 0
     before: set[_Group] = field(default_factory=set)
@@ -100,14 +100,14 @@ class _Placer:
         return {node: group.earliest for node, group in self.groups.items()}
 
     def _keep_overlap(self) -> None:
-        """What the program does while a collective runs, it still does then."""
+        """Keep work that the program does during a collective between that collective and its wait."""
         for wait, start in self.roles.in_flight.items():
             for node in self.roles.nodes[self.position[start] : self.position[wait]]:
                 if node in self.groups:
                     _narrow(self.groups[node], self.calls[start] + 1, self.calls[wait])
 
     def _shared_tensors(self) -> Iterator[tuple[int, Node, Node]]:
-        """Pairs that would save so many bytes by sharing a kernel."""
+        """Pairs of nodes, each preceded by the bytes that sharing a kernel would save."""
         last_reader: dict[Node, Node] = {}
         for node, group in self.groups.items():
             for source in self.roles.sources(node):
@@ -173,7 +173,10 @@ def _packed(parts: list[Region], sources: Callable[[Node], tuple[Node, ...]]) ->
 
 
 def _delay_waits(steps: list[Node | Region], roles: Roles) -> None:
-    """Eager waits at the first use, but a trace at once. No wait passes a write, a collective or another wait."""
+    """Move each collective's wait to the first use of its result, where eager waits.
+
+    A trace waits at once. No wait passes a write, a collective or another wait.
+    """
 
     def is_apart(node: Node, wait: Node) -> bool:
         is_plain = node in roles.fused or getattr(node.target, "namespace", None) == "aten"

@@ -24,7 +24,7 @@ def _signature(value: Any) -> Any:
     return sizes, strides, estimate(value.storage_offset()), value.dtype
 
 
-def _stand_in(signature: Any) -> Any:
+def _example_input(signature: Any) -> Any:
     if not isinstance(signature, tuple):
         return signature
     sizes, strides, offset, dtype = signature
@@ -34,7 +34,7 @@ def _stand_in(signature: Any) -> Any:
 
 def _compile(calls: list[Call], signatures: tuple[Any, ...], device: torch.device) -> None:
     target = _C.target_of(device.index)
-    build(calls)._executor.compile_for([_stand_in(each) for each in signatures], target)
+    build(calls)._executor.compile_for([_example_input(each) for each in signatures], target)
 
 
 class Precompiler:
@@ -44,7 +44,10 @@ class Precompiler:
         self._is_open = True  # under `fuse`, torch asks for the backward graph only when it first runs
 
     def start(self, region: RegionWriter) -> None:
-        """A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs."""
+        """Start compiling a region's kernels in the background.
+
+        A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs.
+        """
         if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
             return
         signatures = tuple(_signature(example(node)) for node in region.inputs)

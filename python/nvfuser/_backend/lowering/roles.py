@@ -21,7 +21,7 @@ def is_update(node: Node) -> bool:
 
 
 def _is_resize(node: Node) -> bool:
-    """It frees or allocates its operand's storage, though its schema does not say so."""
+    """Whether the call frees or allocates its operand's storage, though its schema does not say so."""
     return str(node.target).startswith("inductor.resize_storage_bytes_")
 
 
@@ -51,7 +51,7 @@ class Roles:
         """The fused nodes that torch needs as tensors. Of a view, it needs the base too."""
         self.writes = {node: written for node in self.nodes if (written := {*map(storage_of, _written_by(node))})}
         self.readers: dict[StorageWeakRef | None, list[Node]] = defaultdict(list)
-        """Of the storages that are written."""
+        """The nodes that read each storage that is written."""
         self.in_flight = {node: start for node in self.nodes if is_wait(node) and (start := started_by(node))}
         """For each wait, its collective."""
         self._written = set().union(*self.writes.values())
@@ -93,7 +93,10 @@ class Roles:
         return self.sources(operand) if operand in self.inlined else (operand,)
 
     def _needed_by_torch(self, operand: Node) -> tuple[Node, ...]:
-        """Torch takes a view for itself, but of a tensor that is stored, even if fusions would compute that again."""
+        """The nodes that must be stored for torch to read `operand`.
+
+        Torch takes a view for itself, but its base must be stored, even if fusions would compute that again.
+        """
         if not self.is_view(operand):
             return (operand,)
         return tuple(source for each in operand.all_input_nodes for source in self._needed_by_torch(each))

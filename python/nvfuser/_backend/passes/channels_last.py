@@ -21,7 +21,7 @@ from ..common.tensors import base_of, estimate, example, inverse, is_always, is_
 
 aten = torch.ops.aten
 
-#: How many of their arguments are images and then a filter.
+#: For each convolution, how many of its first arguments are images and then a filter.
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _REWRITTEN_LATER = {
@@ -50,7 +50,10 @@ def _runs_on_tensor_cores(node: Node) -> bool:
 
 
 def _operands_to_lay_out(convolution: Node) -> list[Node]:
-    """Its first arguments. Torch copies a stored filter for each call, where our copy would be saved beside it."""
+    """The operands of a convolution to make channels-last.
+
+    A stored filter is left out: torch copies it for each call, where our copy would be saved beside it.
+    """
     operands: Any = convolution.args[: _CONVOLUTIONS[convolution.target]]
     return list(operands if base_of(operands[-1]).op == "call_function" else operands[:-1])
 

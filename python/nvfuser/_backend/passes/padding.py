@@ -60,7 +60,7 @@ def _cut_product(m: Any, n: Any, a: Tensor, b: Tensor, bias: Tensor | None = Non
 
 
 def _sum_the_padded_copy(matrix: Node, padded: Node, extra_columns: int) -> None:
-    """For a bias's gradient, which would be the only reason to store the matrix as well."""
+    """Sum a bias's gradient from the padded copy, since nothing else needs the matrix to be stored as well."""
     for user in list(matrix.users):
         if user.target is aten.sum.dim_IntList and user.args[1:] == ([0], True) and not user.kwargs and padded < user:
             replace(user, insert_traced(user, lambda x: x.sum([0], True)[:, : -extra_columns or None].clone(), padded))

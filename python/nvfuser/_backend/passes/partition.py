@@ -95,7 +95,10 @@ def _save_before_overwriting(forward: GraphModule, result_count: int) -> None:
 
 
 def _save_random_states_among_tensors(forward: GraphModule, backward: GraphModule) -> None:
-    """Checkpointing saves them after objects such as a DeviceMesh, but torch reads all tensors back before those."""
+    """Move saved generator states ahead of objects such as a DeviceMesh.
+
+    Checkpointing saves them after those, but torch reads all tensors back first.
+    """
     inputs = backward.graph.find_nodes(op="placeholder")
     states = [node for node in inputs if node.name.startswith("rng_state_output")]
     earlier = inputs[: inputs.index(states[0])] if states else []

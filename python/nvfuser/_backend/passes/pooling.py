@@ -32,7 +32,7 @@ class _Axis:
 
     @property
     def cells(self) -> int:
-        """How many stretches of `stride` elements cover it."""
+        """How many stretches of `stride` elements cover the axis."""
         return -(-self.size // self.stride)
 
     @property

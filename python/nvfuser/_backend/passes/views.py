@@ -25,7 +25,7 @@ def axis_order(permutation: Node) -> list[int]:
 
 
 def _bypass(alias: Node) -> None:
-    """Its users take its operand, except that each result of the graph stays an object of its own."""
+    """Have an alias's users take its operand, except that each result of the graph stays an object of its own."""
     alias.replace_all_uses_with(alias.all_input_nodes[0], lambda user: user.op != "output")
 
 
