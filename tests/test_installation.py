@@ -68,14 +68,18 @@ def test_patch_nvfuser_has_nothing_to_do(capsys):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the real driver would be loaded")
-def test_nvrtc_must_be_one_that_the_driver_can_run(tmp_path):
+def test_nvrtc_is_sought_on_pythons_path_and_must_be_one_that_the_driver_can_run(tmp_path):
+    packaged = tmp_path / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
+    packaged.parent.mkdir(parents=True)
+    fake_library(packaged, "int nvrtcVersion(int* major, int* minor) { *major = 12; *minor = 0; return 0; }")
     driver = fake_library(tmp_path / "libcuda.so.1", "int cuDriverGetVersion(int* v) { *v = 11080; return 0; }")
     result = run_python(f"""
-        import ctypes, torch
+        import ctypes, sys, torch
+        sys.path.append("{tmp_path}")
         from nvfuser import _C
         ctypes.CDLL("{driver}")
         print(_C.driver_version())
         _C.nvrtc_library()
     """)
     assert result.stdout == "11080\n"
-    assert "(too new for the driver, which runs CUDA 11)" in result.stderr
+    assert f"{packaged} (too new for the driver, which runs CUDA 11)" in result.stderr
