@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from support import DEVICE
+
+from nvfuser import _C
 
 
 def pytest_addoption(parser):
@@ -21,3 +24,11 @@ def _nothing_traced():
     torch._dynamo.utils.counters.clear()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def on_reference(monkeypatch):
+    """With no GPU, graphs are fused as ever, but the reference evaluator runs the fusions, which is quicker."""
+    if DEVICE == "cpu":
+        monkeypatch.setenv("NVFUSER_ENABLE", "")
+        monkeypatch.setattr(_C, "is_emulating", lambda: True)

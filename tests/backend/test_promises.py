@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
-from nvfuser import _C
 from nvfuser._backend.decompose.promises import faithful
 
 from . import op_table
@@ -43,14 +42,6 @@ ODD_ON_THE_CPU = re.compile(r"logit\(|F\.(.?elu|hard|relu6|softshrink)")
 
 
 @pytest.fixture
-def _without_the_host_compiler(monkeypatch):
-    """With no GPU, graphs are fused as ever, but the reference evaluator runs the fusions."""
-    if DEVICE == "cpu":
-        monkeypatch.setenv("NVFUSER_ENABLE", "")
-        monkeypatch.setattr(_C, "is_emulating", lambda: True)
-
-
-@pytest.fixture
 def is_thorough(request):
     return request.config.getoption("all_samples", False)
 
@@ -67,7 +58,7 @@ def assert_no_faults(calls, **options):
     assert any(graph.fusions for graph in report.graphs)
 
 
-@pytest.mark.usefixtures("_without_the_host_compiler")
+@pytest.mark.usefixtures("on_reference")
 @groups_of([*op_table.ALONG_AN_AXIS, *op_table.NORMS, *op_table.LOSSES, *op_table.WHOLE])
 def test_small_ranks_unit_and_empty_axes_and_mixed_dtypes(expressions, is_thorough):
     calls = []
@@ -79,7 +70,7 @@ def test_small_ranks_unit_and_empty_axes_and_mixed_dtypes(expressions, is_thorou
     assert_no_faults(calls)
 
 
-@pytest.mark.usefixtures("_without_the_host_compiler")
+@pytest.mark.usefixtures("on_reference")
 @groups_of([*op_table.UNARY, *op_table.BINARY], 16)
 def test_elementwise_ops_promote_as_in_eager(expressions, is_thorough):
     forms = [((4,), int32, (), float64), ((3,), bfloat16, (3,), float32)]
@@ -90,7 +81,7 @@ def test_elementwise_ops_promote_as_in_eager(expressions, is_thorough):
     assert_no_faults(taken_by_eager(calls))
 
 
-@pytest.mark.usefixtures("_without_the_host_compiler")
+@pytest.mark.usefixtures("on_reference")
 @groups_of([*op_table.UNARY, *op_table.BINARY], 16)
 def test_nan_infinities_and_signed_zeros(expressions):
     values = torch.tensor(SPECIAL_VALUES, device=DEVICE, requires_grad=True)
@@ -167,7 +158,7 @@ def test_a_float16_loss_is_a_mean_of_more_labels_than_float16_counts():
     assert nvfuser.fuse(functional.nll_loss)(scores, torch.zeros(70_000, dtype=torch.int64, device=DEVICE)) == 0.5
 
 
-@pytest.mark.usefixtures("_without_the_host_compiler")
+@pytest.mark.usefixtures("on_reference")
 @pytest.mark.parametrize(
     "norm",
     [

@@ -1,9 +1,6 @@
 """The fuzzer's flags, and its summary. The flags exist when pytest is given this folder."""
 
-from collections import Counter
-
-import pytest
-import torch
+from random_testing import in_batches, keep_only, one_thread, reported  # noqa: F401
 
 BATCH = 50
 
@@ -31,31 +28,18 @@ def pytest_generate_tests(metafunc):
         seeds = range(first, first + (metafunc.config.getoption("fuzz_schedules") or 2 * BATCH))
         if (replay := metafunc.config.getoption("fuzz_replay_schedule")) is not None:
             seeds = [replay]
-        metafunc.parametrize("seeds", [seeds[start : start + 2 * BATCH] for start in range(0, len(seeds), 2 * BATCH)])
+        metafunc.parametrize("seeds", in_batches(seeds, 2 * BATCH))
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("fuzz_graphs") or config.getoption("fuzz_replay"):
-        items[:] = [item for item in items if "batch" in item.fixturenames]
+        keep_only(items, "batch")
     elif config.getoption("fuzz_schedules") or config.getoption("fuzz_replay_schedule") is not None:
-        items[:] = [item for item in items if "seeds" in item.fixturenames]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """The tensors are small, and the other cores have workers of their own."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+        keep_only(items, "seeds")
 
 
 def pytest_terminal_summary(terminalreporter):
-    reached, schedules = Counter(), Counter()
-    for outcome in ("passed", "failed"):
-        for report in terminalreporter.stats.get(outcome, []):
-            reached.update(dict(report.user_properties).get("fuzzed", {}))
-            schedules.update(dict(report.user_properties).get("schedules", {}))
+    reached, schedules = reported(terminalreporter, "fuzzed"), reported(terminalreporter, "schedules")
     if schedules:
         terminalreporter.section("schedule fuzzer")
         terminalreporter.line(", ".join(f"{count} {name}" for name, count in sorted(schedules.items())))

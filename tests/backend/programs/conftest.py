@@ -1,12 +1,6 @@
 """The tester's flags, and its summary. The flags exist when pytest is given this folder."""
 
-from collections import Counter
-
-import pytest
-import torch
-from support import DEVICE
-
-from nvfuser import _C
+from random_testing import in_batches, keep_only, one_thread, reported  # noqa: F401
 
 QUICK_SHARE = 20
 BATCH = 10
@@ -30,38 +24,16 @@ def pytest_generate_tests(metafunc):
         seeds = range(first, first + (metafunc.config.getoption("programs") or QUICK_SHARE))
         if replay := metafunc.config.getoption("programs_replay"):
             seeds = [int(seed) for seed in replay.split(",")]
-        batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
-        metafunc.parametrize("program_seeds", batches, ids=lambda batch: str(batch[0]))
+        metafunc.parametrize("program_seeds", in_batches(seeds, BATCH), ids=lambda batch: str(batch[0]))
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("programs") or config.getoption("programs_replay"):
-        items[:] = [item for item in items if "program_seeds" in item.fixturenames]
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """The tensors are small, and the other cores have workers of their own."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def on_reference(monkeypatch):
-    """The backend is told that CPU tensors have kernels, but `execute` is not."""
-    if DEVICE == "cpu":
-        monkeypatch.setenv("NVFUSER_ENABLE", "")
-        monkeypatch.setattr(_C, "is_emulating", lambda: True)
+        keep_only(items, "program_seeds")
 
 
 def pytest_terminal_summary(terminalreporter):
-    counts, failed = Counter(), []
-    for outcome in ("passed", "failed"):
-        for report in terminalreporter.stats.get(outcome, []):
-            counts.update(dict(report.user_properties).get("programs", {}))
-            failed += dict(report.user_properties).get("failed programs", [])
+    counts, failed = reported(terminalreporter, "programs"), reported(terminalreporter, "failed programs")
     if counts or failed:
         terminalreporter.section("random programs")
         for name, count in sorted(counts.items()):
