@@ -24,6 +24,7 @@ from .assumptions import cache_key, has_custom_ops, install_guards
 from .common.report import GraphReport, note_run, open_reports
 from .common.tensors import runs_kernels
 from .inductor_patch import without_inductors_backends
+from .rereading import reread_if_misread
 
 _USES_CUDA_GRAPHS = {
     "default": False,
@@ -70,6 +71,7 @@ class _Backend:
             raise ValueError(f"nvfuser: mode must be one of {', '.join(_USES_CUDA_GRAPHS)}, but got {mode!r}")
         if options:
             raise ValueError(f"nvfuser: the backend takes no options, but got {', '.join(map(repr, options))}")
+        reread_if_misread(module, inputs)
         if not _has_work(module):
             return _as_it_is(module)
         install_guards(module)

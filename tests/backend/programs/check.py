@@ -51,15 +51,6 @@ def _refusal(program, expectations, error):
     return None
 
 
-def _dynamo_errs(program, expectations, mismatch):
-    """Whether its graph, run as it is, has the very same fault. No backend can see that."""
-    try:
-        _compare(program, expectations, program.route, "eager")
-    except Exception as other:
-        return str(other) == str(mismatch)
-    return False
-
-
 def check_program(seed):
     """Return counts of what the program reached, or raise an AssertionError that shows it."""
     program = random_program(seed)
@@ -72,8 +63,6 @@ def check_program(seed):
         with nvfuser.report() as report:
             _compare(program, expectations, program.route, "nvfuser")
     except Mismatch as mismatch:
-        if program.route != FUSE and _dynamo_errs(program, expectations, mismatch):
-            return Counter(["wrong in the graph that Dynamo gives to any backend"])
         problem = f"Mismatch in {mismatch}"
     except Exception as error:
         cause = getattr(error, "inner_exception", error)

@@ -107,7 +107,8 @@ def _softshrink(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
-_SPELLINGS: dict[_Function, list[Any]] = {
+# The fake results of these may have the wrong shape or dtype.
+_MISDESCRIBED: dict[_Function, list[Any]] = {
     partial(_norm, 2): [torch.norm, Tensor.norm, aten.norm],
     partial(_norm, 2): [torch.linalg.norm, torch.linalg.vector_norm, aten.linalg_norm, aten.linalg_vector_norm],
     partial(_norm, 1): [torch.frobenius_norm],
@@ -120,13 +121,23 @@ _SPELLINGS: dict[_Function, list[Any]] = {
     ],
     partial(_loss_like_its_input, 1, "target"): [functional.soft_margin_loss],
     partial(_loss_like_its_input, 2, "weight"): [functional.binary_cross_entropy],
-    _mean_loss: [functional.mse_loss, functional.smooth_l1_loss],
     _huber_loss: [functional.huber_loss, aten.huber_loss],
+}
+# These cannot be traced as they are, or get other values or gradients.
+_MISTRACED: dict[_Function, list[Any]] = {
     _split: [torch.split, Tensor.split],
+    _mean_loss: [functional.mse_loss, functional.smooth_l1_loss],
     _softshrink: [functional.softshrink, aten.softshrink],
     keep_upsampling_gradient: [functional.interpolate],
 }
+_SPELLINGS = _MISDESCRIBED | _MISTRACED
 _INTERCEPTS = {function: intercept for intercept, functions in _SPELLINGS.items() for function in functions}
+
+
+def true_description(function: Any) -> _Function | None:
+    """If this function's fake results may be wrong, one with the same arguments whose fake results are right."""
+    intercept = _INTERCEPTS.get(getattr(function, "overloadpacket", function))
+    return partial(intercept, function) if intercept is not None and intercept in _MISDESCRIBED else None
 
 
 class Intercepting(TorchFunctionMode):
