@@ -1,8 +1,12 @@
 """A result that the loss does not use adds nothing to any gradient."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import DEVICE, assert_close, counting
+from torch._dynamo import compiled_autograd
+from torch.testing._internal.two_tensor import TwoTensor
 
 import nvfuser
 
@@ -11,16 +15,31 @@ from .comparing import compiled, leaf
 routes = pytest.mark.parametrize("wrap", [nvfuser.fuse, compiled], ids=["fuse", "compile"])
 
 
-def assert_same_gradients(fast, function, used, size=4):
+def plain(x):
+    return x
+
+
+def paired(x):
+    return TwoTensor(x, x * 2)
+
+
+def compiling_autograd():
+    return compiled_autograd._enable(lambda graph: compiled(graph, fullgraph=True))
+
+
+def assert_same_gradients(fast, function, used, size=4, kind=plain, around_backward=nullcontext):
     """Each input has a zero, where a square root's derivative is infinite."""
     gradients = []
-    for each in fast, function:
-        inputs = [torch.arange(size, dtype=torch.float32, device=DEVICE).requires_grad_() for _ in range(2)]
+    for each, around in (fast, around_backward), (function, nullcontext):
+        inputs = [kind(torch.arange(size, dtype=torch.float32, device=DEVICE)).requires_grad_() for _ in range(2)]
         results = each(*inputs)
-        sum(results[place].sum() for place in used).backward()
+        loss = sum(results[place].sum() for place in used)
+        with around():
+            loss.backward(kind(torch.ones((), device=DEVICE)))
         gradients.append([x.grad for x in inputs])
     assert [each is None for each in gradients[0]] == [each is None for each in gradients[1]]
-    assert_close(*([each for each in side if each is not None] for side in gradients))
+    parts = ([(x.a, x.b) if kind is paired else x for x in side if x is not None] for side in gradients)
+    assert_close(*parts)
 
 
 def with_views(x, y):
@@ -103,3 +122,53 @@ def test_a_graph_that_zeros_cannot_spoil_is_not_compiled_again():
     with counting() as counts:
         fused(x)[0].backward()
     assert counts["nvrtc_compiles"] == counts["emulator_compiles"] == counts["disk_cache_hits"] == 0
+
+
+def shared_and_own(x, y):
+    return x * 2, (x * y).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("kind", "around"),
+    [(plain, compiling_autograd), (paired, nullcontext), (paired, compiling_autograd)],
+    ids=["compiled_autograd", "subclass", "both"],
+)
+@pytest.mark.usefixtures("on_reference")
+class TestSubclassesAndCompiledAutograd:
+    @pytest.mark.parametrize("function", [shared_and_own, halves])
+    def test_gradients_are_eagers(self, function, kind, around):
+        fast = compiled(function)
+        for used in [0], [0, 1]:
+            assert_same_gradients(fast, function, used, 4, kind, around)
+
+    def test_changing_sizes_and_a_graph_from_disk(self, kind, around):
+        def function(x, y):
+            return x * 2, torch.cat([x, y]).sqrt()
+
+        for _ in range(2):
+            torch.compiler.reset()
+            fast = compiled(function, dynamic=True)
+            for size in 4, 6:
+                assert_same_gradients(fast, function, [0], size, kind, around)
+
+    def test_an_absent_gradient_passes_through_torch_and_is_added(self, kind, around):
+        def chain(first, second):
+            return lambda x, y: (second(x, first(y).sqrt() * x)[0] + x.sin(),)
+
+        parts = lambda y: y.sqrt(), shared_and_own
+        assert_same_gradients(chain(*map(compiled, parts)), chain(*parts), [0], 4, kind, around)
+
+
+def test_the_setting_of_compiled_autograd_keeps_an_optimiser_from_stepping_an_unused_weight():
+    used, unused = (torch.nn.Parameter(torch.ones(4, device=DEVICE)) for _ in range(2))
+
+    def step():
+        results = used * 2, unused.sqrt()
+        results[0].sum().backward()
+        return results
+
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(step)()
+    assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] == 1
+    torch.optim.SGD([used, unused], lr=0.25, weight_decay=1).step()
+    assert (used.tolist(), unused.tolist()) == ([0.25] * 4, [1] * 4)

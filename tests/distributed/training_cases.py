@@ -11,7 +11,7 @@ from support import DEVICE, assert_close, counting, sample
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -142,6 +142,15 @@ def checkpointed_dropout_after_a_sharded_layer():
     assert 0 < (y == 0).sum() < y.numel()
     expected = (2 * layer(x) * (y != 0)).sin()
     assert_close([y, *torch.autograd.grad(y.sum(), x)], [expected, *torch.autograd.grad(expected.sum(), x)])
+
+
+@on_ranks(1, 2)
+def an_unused_sharded_result_adds_nothing_to_any_gradient():
+    x, y = (distribute_tensor(torch.arange(4.0, device=DEVICE), line(), [Shard(0)]).requires_grad_() for _ in range(2))
+    used, _ = compiled(lambda x, y: (x * 2, (x * y).sqrt()))(x, y)
+    used.full_tensor().sum().backward()
+    assert x.grad.full_tensor().tolist() == [2] * 4
+    assert y.grad is None
 
 
 def _steps(function, inputs):

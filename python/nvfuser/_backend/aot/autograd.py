@@ -20,12 +20,19 @@ from ..decompose.intercepts import Intercepting
 from ..lowering.compiled import CompiledGraph, compile_graph
 from ..lowering.precompile import Precompiler
 from ..passes.partition import partition
+from .tangents import note_layouts
 
 # Tracing changes torch for the whole process, so traces take turns under Dynamo's lock. A fork takes its turn too, or
 # the child would be left with those changes, and with a lock that nothing opens.
 os.register_at_fork(
     before=compile_lock.acquire, after_in_parent=compile_lock.release, after_in_child=compile_lock.release
 )
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    forward, backward = partition(joint, inputs, **options)
+    note_layouts(backward)
+    return forward, backward
 
 
 @contextmanager
@@ -63,6 +70,6 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
             "bw_compiler": compiler("backward"),
             "inference_compiler": compiler("inference"),
             "decompositions": decompositions(),
-            "partition_fn": partition,
+            "partition_fn": _partition,
             "keep_inference_input_mutations": True,
         }

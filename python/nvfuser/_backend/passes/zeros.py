@@ -122,3 +122,15 @@ def without_zeros(module: GraphModule, is_absent: Mapping[int, bool], may_return
     pruned = GraphModule(module, graph)
     graph.eliminate_dead_code(lambda node: (node.is_impure() and node not in zeros) or node.op == "placeholder")
     return pruned
+
+
+def with_exact_zeros(backward: Graph, is_absent: Mapping[int, bool]) -> Graph:
+    """A copy in which no NaN gets out of that part. Unlike `without_zeros`, it needs no examples."""
+    graph = Graph()
+    graph.output(graph.graph_copy(backward, {}))
+    zeros = find_zeros(graph, is_absent) | _products_of_constant_zeros(graph)
+    for node in [each for each in graph.nodes if each not in zeros]:
+        for zero in [each for each in node.all_input_nodes if each in zeros and not _is_exact(each)]:
+            with graph.inserting_before(node):
+                node.replace_input_with(zero, graph.call_function(aten.zeros_like.default, (zero,)))
+    return graph
