@@ -444,23 +444,3 @@ def test_validating_outputs_after_the_run():
     nvfuser_direct.validate_with_auto_inferred_outputs(fd.fusion, fd.execute([x]), [x])
     with pytest.raises(RuntimeError, match="output 0 is wrong"):
         nvfuser_direct.validate_with_auto_inferred_outputs(fd.fusion, [x], [x])
-
-
-def test_segments_in_order_do_what_the_whole_does():
-    with FusionDefinition() as fd:
-        a, k, state = fd.define_tensor([-1, -1], True), fd.define_scalar(), fd.define_tensor([-1], True)
-        peak = fd.ops.segment_set(fd.ops.max(a * k, [1], keepdim=True))
-        total = fd.ops.sum(a - peak, [1]) / a.size(1)
-        fd.add_output(total)
-        fd.add_output(state + total, alias_input=state)
-    inputs = [sample(4, 8), 2.0, sample(4)]
-    state = inputs[2].clone()
-    values = dict(zip(fd.inputs(), [*inputs[:2], state], strict=True))
-    segments = fd.segment(inputs)
-    assert len(segments) >= 2
-    for segment in segments:
-        results = segment.execute([values[segment.original_indices[index]] for index in segment.inputs()])
-        values.update(zip([segment.original_indices[index] for index in segment.outputs()], results, strict=True))
-    assert_close([values[index] for index in fd.outputs()], fd.execute(inputs))
-    assert_close(state, inputs[2])
-    assert multiply_add(nvfuser, state).segment([state]) == []

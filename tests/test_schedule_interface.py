@@ -234,6 +234,23 @@ def test_compile_params_reach_the_kernel(capsys):
     assert "__maxnreg__(24) nvfuser_scheduled" in row_sum(x).fusion.print_kernel(params)
 
 
+def test_compile_params_of_a_run_hold_for_it_alone():
+    x = integers(7, 100)
+    executor = direct.KernelExecutor()
+    executor.compile(row_sum(x).fusion, [x])
+
+    def program_of(params):
+        assert_equal(executor.run([x], compile_params=params), -x.sum(1))
+        return executor._runner._last_program()
+
+    usual, wide = program_of(None), program_of(CompileParams(index_type=DataType.Int))
+    assert "using Index = int64;" in wide.kernels[0].source
+    assert "using Index = int64;" not in usual.kernels[0].source
+    assert program_of(None) is usual
+    assert program_of(CompileParams(index_type=DataType.Int)) is wide
+    assert program_of(CompileParams()) is usual
+
+
 @pytest.mark.parametrize("params", [{"index_type": DataType.Float}, {"maxrregcount": 256}, {"maxrregcount": 0}])
 def test_bad_compile_params_are_refused_by_name(params):
     x = integers(7, 100)

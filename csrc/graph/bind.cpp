@@ -38,10 +38,11 @@ auto update_returned_as(const Fusion& fusion, const Val* output) {
 
 class Binder {
  public:
-  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
+  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor,
+                   std::span<Val* const> also_deciding) && {
     const std::vector<Expr*> exprs = fusion.exprs();
     graph_.nodes.reserve(3 * exprs.size());
-    deciding_ = values_deciding_shapes(exprs);
+    deciding_ = values_deciding_shapes(exprs, also_deciding);
     for (int position = 0; const Val* input : fusion.inputs()) {
       nodes_[input] = bind_input(*input, arguments[position], position);
       ++position;
@@ -67,6 +68,9 @@ class Binder {
     if (!node_for_each_tensor) return bound;
     for (const auto& [val, id] : nodes_) {
       if (val->isA<TensorView>()) bound.tensors[val->as<TensorView>()] = id;
+      const bool is_size = val->definition() && val->definition()->kind() == OpKind::Size;
+      if (bound.graph[id].kind == NodeKind::Constant && (is_size || deciding_.contains(val)))
+        bound.numbers[val] = bound.graph[id].value;
     }
     return bound;
   }
@@ -339,10 +343,11 @@ class Binder {
 
 }  // namespace
 
-BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) {
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor,
+                           std::span<Val* const> also_deciding) {
   const bool has_generator = fusion.randomDraws() > 0 && arguments.size() == fusion.inputs().size() + 2;
   check_arguments(fusion, has_generator ? arguments.first(fusion.inputs().size()) : arguments);
-  return Binder().bind(fusion, arguments, node_for_each_tensor);
+  return Binder().bind(fusion, arguments, node_for_each_tensor, also_deciding);
 }
 
 }  // namespace nvfuser

@@ -10,13 +10,16 @@ struct BoundFusion {
   /// Filled by `node_for_each_tensor`.
   std::unordered_map<const TensorView*, NodeId> tensors;
   size_t argument_count;
+  /// Also filled by `node_for_each_tensor`: each size that is taken, and each scalar that decides a shape.
+  std::unordered_map<const Val*, PolymorphicValue> numbers;
 };
 
 /// Gives every extent a number, and checks everything that the definition declares or implies.
 /// Of the scalar arguments it reads only those that `decides_shapes` marks. If the fusion draws from the host's
 /// generator, a seed and an offset may follow the arguments; without them, they are taken to be scalars.
 /// With `node_for_each_tensor`, even a tensor that changes nothing has a node to itself, as a hand schedule needs.
-BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments,
-                           bool node_for_each_tensor = false);
+/// The scalars in `also_deciding` are computed as those that decide shapes are.
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor = false,
+                           std::span<Val* const> also_deciding = {});
 
 }  // namespace nvfuser

@@ -25,8 +25,8 @@ std::span<Val* const> size_operands(const Expr& expr) {
   }
 }
 
-std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs) {
-  std::unordered_set<const Val*> deciding;
+std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs, std::span<Val* const> also) {
+  std::unordered_set<const Val*> deciding(also.begin(), also.end());
   for (const Expr* expr : exprs | std::views::reverse) {
     const std::span<Val* const> operands = deciding.contains(expr->output(0)) && expr->kind() != OpKind::Size
                                                ? std::span<Val* const>(expr->inputs())
@@ -36,8 +36,8 @@ std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& 
   return deciding;
 }
 
-std::vector<bool> decides_shapes(const Fusion& fusion) {
-  const std::unordered_set<const Val*> deciding = values_deciding_shapes(fusion.exprs());
+std::vector<bool> decides_shapes(const Fusion& fusion, std::span<Val* const> also) {
+  const std::unordered_set<const Val*> deciding = values_deciding_shapes(fusion.exprs(), also);
   std::vector<bool> flags;
   for (const Val* input : fusion.inputs()) flags.push_back(deciding.contains(input));
   return flags;

@@ -12,10 +12,11 @@ namespace nvfuser {
 /// The inputs of an expression that are sizes or bounds. They follow its other inputs.
 std::span<Val* const> size_operands(const Expr& expr);
 
-/// The size operands of these sorted expressions, and all that they are computed from.
-std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs);
+/// The size operands of these sorted expressions, and all that they are computed from. The scalars in `also` count as
+/// size operands.
+std::unordered_set<const Val*> values_deciding_shapes(const std::vector<Expr*>& exprs, std::span<Val* const> also = {});
 
 /// For each input, whether it is a scalar that some size is computed from.
-std::vector<bool> decides_shapes(const Fusion& fusion);
+std::vector<bool> decides_shapes(const Fusion& fusion, std::span<Val* const> also = {});
 
 }  // namespace nvfuser

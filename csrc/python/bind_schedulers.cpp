@@ -3,7 +3,9 @@
 #include <pybind11/native_enum.h>
 
 #include "python/torch_bridge.h"
-#include "upstream/heuristics.h"
+#include "upstream/applied_schedule.h"
+#include "upstream/classification.h"
+#include "upstream/parameter_translation.h"
 
 namespace nvfuser::python {
 namespace {

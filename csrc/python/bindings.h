@@ -42,13 +42,26 @@ namespace py = pybind11;
 template <class Node, class... Bases>
 using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>>;
 
+void bind_analyses(py::module_& module);
+void bind_disk_cache(py::module_& module);
+void bind_driver(py::module_& module);
+void bind_errors(py::module_& module);
+void bind_executor(py::module_& module);
 void bind_fuse(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_id_model(py::module_& module);
 void bind_ops(py::module_& module);
-void bind_runtime(py::module_& module);
+void bind_options(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_schedulers(py::module_& module);
+
+/// Takes the result of a function of Python's C API, or throws its error.
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
 /// Nothing if it is not a bool, int, float or complex, or something that acts as one.
 std::optional<PolymorphicValue> to_number(py::handle object);

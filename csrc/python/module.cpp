@@ -36,7 +36,12 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_ops(module);
   nvfuser::python::bind_schedule(module);
   nvfuser::python::bind_schedulers(module);
-  nvfuser::python::bind_runtime(module);
+  nvfuser::python::bind_errors(module);
+  nvfuser::python::bind_options(module);
+  nvfuser::python::bind_executor(module);
+  nvfuser::python::bind_analyses(module);
+  nvfuser::python::bind_driver(module);
+  nvfuser::python::bind_disk_cache(module);
   nvfuser::python::bind_fuse(module);
   for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {
     if (!PyType_Check(member.ptr()) || PyExceptionClass_Check(member.ptr())) continue;

@@ -1,7 +1,7 @@
 #include "python/program.h"
 
 #include "explain/explain.h"
-#include "upstream/heuristics.h"
+#include "upstream/classification.h"
 
 namespace nvfuser::python {
 namespace {

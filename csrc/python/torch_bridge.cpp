@@ -1,20 +1,12 @@
 #include "python/torch_bridge.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "graph/overlap.h"
-#include "runtime/program.h"
 #include "support/require.h"
 
 namespace nvfuser::python {
 namespace {
-
-py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
 
 bool holds(py::handle predicate, py::handle tensor) {
   return checked(PyObject_CallOneArg(predicate.ptr(), tensor.ptr())).ptr() == Py_True;
@@ -25,8 +17,6 @@ bool is_list(py::handle object) { return PyList_Check(object.ptr()) || PyTuple_C
 std::span<PyObject*> items(py::handle list) {
   return {PySequence_Fast_ITEMS(list.ptr()), static_cast<size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
 }
-
-std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
 DataType from_dlpack(DLDataType type) {
   using enum DataType;
@@ -72,8 +62,6 @@ py::object resolved(py::object tensor, const char* resolve) {
   return tensor.attr(resolve)().attr("expand")(sizes);
 }
 
-py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
-
 }  // namespace
 
 std::optional<PolymorphicValue> to_number(py::handle object) {
@@ -97,17 +85,13 @@ std::optional<PolymorphicValue> to_number(py::handle object) {
 TorchBridge::TorchBridge()
     : torch_(py::module_::import("torch")),
       tensor_type_(torch_.attr("Tensor")),
-      empty_strided_(torch_.attr("empty_strided")),
-      quick_empty_strided_(
-          py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
       is_neg_(tensor_type_.attr("is_neg")),
       is_conj_(tensor_type_.attr("is_conj")),
       storage_(tensor_type_.attr("untyped_storage")),
       storage_offset_(tensor_type_.attr("storage_offset")),
       storage_bytes_(torch_.attr("UntypedStorage").attr("nbytes")),
       is_grad_enabled_(torch_.attr("is_grad_enabled")),
-      forward_ad_(py::module_::import("torch.autograd.forward_ad")),
-      increment_version_(torch_.attr("_C").attr("_increment_version")) {
+      forward_ad_(py::module_::import("torch.autograd.forward_ad")) {
   const py::object table = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
   NVF_REQUIRE(PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api"), "nvfuser needs torch 2.10 or later, but found {}",
               std::string(py::str(torch_.attr("__version__"))));
@@ -248,131 +232,6 @@ Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) 
                     .strides = storage.emplace_back(tensor.attr("stride")().cast<Shape>()),
                     .data = reinterpret_cast<void*>(offset)};  // NOLINT(performance-no-int-to-ptr): for its alignment
   });
-}
-
-int TorchBridge::device_without_tensors(std::optional<int> requested) const {
-  const py::object cuda = torch_.attr("cuda");
-  const bool has_gpu = cuda.attr("is_available")().cast<bool>();
-  const int device = requested.value_or(has_gpu ? 0 : Argument::kCpu);
-  NVF_REQUIRE(has_gpu || device == Argument::kCpu, "device is cuda:{}, but torch finds no GPU", device);
-  if (device != Argument::kCpu) cuda.attr("init")();
-  return device;
-}
-
-HostTensor TorchBridge::own(py::object tensor, void* data) { return {{tensor.release().ptr(), {this}}, data}; }
-
-py::handle TorchBridge::prepared(const TensorLayout& layout) const {
-  if (!layout.prepared) {
-    py::tuple call =
-        py::make_tuple(as_tuple(layout.sizes), as_tuple(layout.strides), dtypes_[static_cast<size_t>(layout.dtype)]);
-    layout.prepared = {call.release().ptr(), [](void* tuple) { Py_DECREF(static_cast<PyObject*>(tuple)); }};
-  }
-  return static_cast<PyObject*>(layout.prepared.get());
-}
-
-HostTensor TorchBridge::allocate(const TensorLayout& layout, int device) {
-  const auto call = py::reinterpret_borrow<py::tuple>(prepared(layout));
-  py::object tensor;
-  DLTensor view{};
-  const auto take = [&](py::object made) {
-    tensor = std::move(made);
-    if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) throw py::error_already_set();
-  };
-  if (device != Argument::kCpu && !quick_empty_strided_.is_none())
-    take(checked(PyObject_Call(quick_empty_strided_.ptr(), call.ptr(), nullptr)));
-  // Torch puts off a change of its current device until that has a context, so it may not be the driver's.
-  if (!tensor || view.device.device_id != device) {
-    const py::object where = device == Argument::kCpu ? py::str("cpu") : py::str(fmt::format("cuda:{}", device));
-    take(empty_strided_(call[0], call[1], py::arg("dtype") = call[2], py::arg("device") = where));
-  }
-  NVF_REQUIRE(view.data || product(layout.sizes) == 0, "torch allocated a {} with no data; is a dispatch mode active?",
-              type_name(tensor));
-  return own(std::move(tensor), static_cast<char*>(view.data) + view.byte_offset);
-}
-
-HostTensor TorchBridge::view(void* base, const TensorLayout& layout, int64_t offset) {
-  const py::object tensor = py::handle(static_cast<PyObject*>(base)).attr("detach")();
-  offset += tensor.attr("storage_offset")().cast<int64_t>();
-  return own(tensor.attr("as_strided")(as_tuple(layout.sizes), as_tuple(layout.strides), offset));
-}
-
-HostTensor TorchBridge::share(void* handle) {
-  return own(py::reinterpret_borrow<py::object>(static_cast<PyObject*>(handle)));
-}
-
-void TorchBridge::release(void* handle) { Py_DECREF(static_cast<PyObject*>(handle)); }
-
-void* TorchBridge::current_stream(int device) {
-  void* stream = nullptr;
-  if (device != Argument::kCpu && exchange_->current_work_stream(kDLCUDA, device, &stream) != 0)
-    throw py::error_already_set();
-  return stream;
-}
-
-// Through no Python function, in which a pending Ctrl-C would be raised first.
-void TorchBridge::mark_written(void* handle) {
-  increment_version_(py::make_tuple(py::handle(static_cast<PyObject*>(handle))));
-}
-
-std::vector<HostTensor> TorchBridge::call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
-                                                  const std::vector<TensorLayout>& results) {
-  if (!call_library_) call_library_ = py::module_::import("nvfuser._library").attr("call");
-  py::list given;
-  py::list layouts;
-  for (const LibraryOperand& operand : operands) {
-    given.append(operand.handle ? py::reinterpret_borrow<py::object>(static_cast<PyObject*>(operand.handle))
-                                : py::cast(operand.number));
-  }
-  for (const TensorLayout& layout : results) layouts.append(prepared(layout));
-  std::vector<HostTensor> tensors;
-  for (const py::handle returned : call_library_(name, given, layouts)) {
-    auto tensor = py::reinterpret_borrow<py::object>(returned);
-    const Argument made = read_tensor(tensor, tensors.size());
-    NVF_ENSURE(tensors.size() < results.size() && has_layout(made, results[tensors.size()]));
-    tensors.push_back(own(std::move(tensor), made.data));
-  }
-  NVF_ENSURE(tensors.size() == results.size());
-  return tensors;
-}
-
-GeneratorState TorchBridge::reserve_random_draws(int device, int64_t draws) {
-  if (!next_random_state_) next_random_state_ = py::module_::import("nvfuser._random").attr("next_state");
-  Arguments state = read(next_random_state_(device, draws));
-  const auto word = [&](size_t i) -> GeneratorWord {
-    const Argument& value = state.values[i];
-    if (value.is_tensor) return {.tensor = own(std::move(state.owners[i]), value.data)};
-    return {.number = std::get<int64_t>(value.scalar)};
-  };
-  return {word(0), word(1)};
-}
-
-void TorchBridge::while_unlocked(const std::function<void()>& work) {
-  PyThreadState* state = PyEval_SaveThread();
-  std::exception_ptr failure;
-  try {
-    work();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    // Python is exiting, and ends this daemon thread by unwinding it, which would free objects without the GIL.
-    while (true) pause();
-  }
-  if (failure) std::rethrow_exception(failure);
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-void TorchBridge::show_progress(size_t done, size_t total) {
-  py::module_::import("nvfuser._messages").attr("show_progress")(done, total);
-}
-
-void TorchBridge::log(LogLevel level, const std::string& message) {
-  const py::object logger = py::module_::import("nvfuser._messages").attr("logger");
-  // It may hold a path, which need not be UTF-8.
-  logger.attr(level == LogLevel::Warning ? "warning" : "info")("%s",
-                                                               checked(PyUnicode_DecodeFSDefault(message.c_str())));
 }
 
 }  // namespace nvfuser::python

@@ -4,7 +4,9 @@
 
 #include "driver/described_arguments.h"
 #include "support/require.h"
-#include "upstream/heuristics.h"
+#include "upstream/applied_schedule.h"
+#include "upstream/classification.h"
+#include "upstream/parameter_translation.h"
 
 namespace nvfuser {
 namespace {

@@ -4,12 +4,12 @@
 #include <iostream>
 
 #include "driver/described_arguments.h"
-#include "driver/gpu.h"
-#include "emulator/emulator.h"
-#include "executor/executor.h"
+#include "executor/devices.h"
+#include "executor/executor_cache.h"
 #include "executor/given_outputs.h"
 #include "support/require.h"
-#include "upstream/heuristics.h"
+#include "upstream/applied_schedule.h"
+#include "upstream/launch_check.h"
 
 namespace nvfuser {
 namespace {
@@ -24,7 +24,7 @@ Device& device_for(const Executor& executor, std::span<const Argument> inputs, c
                    std::optional<int> requested, TensorHost& host) {
   std::optional<int> index = executor.device_of(inputs, requested);
   if (!index) index = requested ? *requested : device_without_inputs(outputs, host);
-  return index == Argument::kCpu ? emulator::device() : gpu(*index);
+  return device_at(*index);
 }
 
 std::shared_ptr<const Program> prepare(Executor& executor, std::span<const Argument> inputs,
@@ -36,56 +36,32 @@ std::shared_ptr<const Program> prepare(Executor& executor, std::span<const Argum
   return program;
 }
 
+Options options_with(const CompileParams& compile_params) {
+  Options options = Options::from_environment();
+  options.compile_params = compile_params;
+  return options;
+}
+
 }  // namespace
 
-/// An Executor for each set of compile parameters that calls have brought.
-class HostExecutor::Variants {
- public:
-  Variants(const Fusion& fusion, bool auto_schedule, const CompileParams& usual)
-      : auto_schedule_(auto_schedule), last_(add(fusion, usual)) {}
+struct HostExecutor::Shared {
+  Shared(const Fusion& fusion, bool auto_schedule, const CompileParams& compile_params)
+      : executors(fusion, options_with(compile_params), auto_schedule ? nullptr : &options_as_scheduled) {}
 
-  Executor& select(const CompileParams& params) {
-    const std::scoped_lock lock(mutex_);
-    const auto found =
-        params == CompileParams() ? variants_.begin() : std::ranges::find(variants_, params, &Variant::params);
-    last_ = found == variants_.end() ? add(variants_.front().executor->fusion(), params) : found->executor.get();
-    return *last_;
-  }
-
-  std::shared_ptr<const Program> last_program() {
-    const std::scoped_lock lock(mutex_);
-    return last_->last_program();
-  }
-
- private:
-  struct Variant {
-    CompileParams params;
-    std::unique_ptr<Executor> executor;
-  };
-
-  Executor* add(const Fusion& fusion, const CompileParams& params) {
-    Options options = Options::from_environment();
-    options.compile_params = params;
-    if (!auto_schedule_) options = options_as_scheduled(fusion, options);
-    variants_.push_back({params, std::make_unique<Executor>(fusion, options)});
-    return variants_.back().executor.get();
-  }
-
-  bool auto_schedule_;
-  std::mutex mutex_;
-  std::vector<Variant> variants_;
-  Executor* last_;
+  ExecutorCache executors;
+  std::once_flag has_sources;
+  GradientSources sources;
 };
 
 HostExecutor::HostExecutor(const Fusion& fusion, bool auto_schedule, const LaunchParams& constraints,
                            const CompileParams& compile_params, TensorHost& host)
-    : variants_(std::make_shared<Variants>(fusion, auto_schedule, compile_params)),
+    : shared_(std::make_shared<Shared>(fusion, auto_schedule, compile_params)),
       constraints_(constraints),
       host_(&host) {}
 
 void HostExecutor::compile(const KernelArgumentHolder& inputs) const {
   const DescribedArguments described(inputs);
-  Executor& executor = variants_->select({});
+  Executor& executor = shared_->executors.select({});
   prepare(executor, described.values(), constraints_, device_for(executor, described.values(), {}, {}, *host_), *host_);
 }
 
@@ -96,7 +72,7 @@ std::vector<HostTensor> HostExecutor::run(const KernelArgumentHolder& inputs, co
   const std::span<const Argument> arguments = described.values();
   const LaunchParams none;
   const LaunchParams& launch = constraints == none ? constraints_ : constraints;
-  Executor& executor = variants_->select(compile_params);
+  Executor& executor = shared_->executors.select({.compile_params = compile_params});
   Device& place = device_for(executor, arguments, outputs, device, *host_);
   if (outputs.empty() && launch == none && executor.options().dump.empty())
     return executor.execute(arguments, place, *host_);
@@ -107,8 +83,14 @@ std::vector<HostTensor> HostExecutor::run(const KernelArgumentHolder& inputs, co
   return given.fill(executor.execute(arguments, place, given));
 }
 
+const GradientSources& HostExecutor::gradientSources() const {
+  std::call_once(shared_->has_sources,
+                 [&] { shared_->sources = gradient_sources(shared_->executors.usual().fusion()); });
+  return shared_->sources;
+}
+
 std::string HostExecutor::lastCode() const {
-  const std::shared_ptr<const Program> program = variants_->last_program();
+  const std::shared_ptr<const Program> program = shared_->executors.last_program();
   NVF_REQUIRE(program, "there is no kernel yet: compile or run the fusion with inputs first");
   std::string code;
   for (const Program::Kernel& kernel : program->kernels) code += (code.empty() ? "" : "\n") + kernel.compiled->text;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/kernel_arguments.h"
+#include "executor/gradient_sources.h"
 #include "ir/fusion.h"
 
 namespace nvfuser {
@@ -20,12 +21,13 @@ class HostExecutor {
   std::vector<HostTensor> run(const KernelArgumentHolder& inputs, const KernelArgumentHolder& outputs,
                               const LaunchParams& constraints, const CompileParams& compile_params,
                               std::optional<int> device) const;
+  const GradientSources& gradientSources() const;
   /// The CUDA of the kernels that were last compiled or run.
   std::string lastCode() const;
 
  private:
-  class Variants;
-  std::shared_ptr<Variants> variants_;
+  struct Shared;
+  std::shared_ptr<Shared> shared_;
   LaunchParams constraints_;
   TensorHost* host_;
 };

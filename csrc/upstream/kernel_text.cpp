@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "compiler/pipeline.h"
+#include "upstream/applied_schedule.h"
 #include "upstream/example_inputs.h"
-#include "upstream/heuristics.h"
 
 namespace nvfuser {
 

@@ -1,4 +1,4 @@
-// Fusion::segment: the planner's partition, told in the fusion's own nodes.
+#include "upstream/segmentation.h"
 
 #include <algorithm>
 
@@ -11,17 +11,19 @@ namespace {
 /// The values that one step makes available, each with the number of that step.
 class Cuts {
  public:
-  Cuts(const Fusion& fusion, const std::vector<std::vector<int64_t>>& stored_names) : ready_(fusion.inputs()) {
+  Cuts(const Fusion& fusion, const std::vector<std::vector<int64_t>>& stored_names,
+       const std::function<bool(const TensorView&)>& may_cut_at)
+      : ready_(fusion.inputs()) {
     // Taking a size is the host's work, and must not pull the measured tensor's math into a group.
     for (const Expr* expr : fusion.exprs()) {
       if (expr->kind() == OpKind::Size) ready_.push_back(expr->output(0));
     }
     std::unordered_map<int64_t, Val*> computed;
     for (TensorView* tensor : fusion.allTvs()) {
-      if (tensor->definition()) computed.emplace(tensor->name(), tensor);
+      if (tensor->definition() && may_cut_at(*tensor)) computed.emplace(tensor->name(), tensor);
     }
     for (const std::vector<int64_t>& names : stored_names) {
-      // A step that stores no value of the fusion, such as partial totals, joins the one that reads it.
+      // A step that stores no value of the fusion, such as partial sums, joins the one that reads it.
       const size_t step = steps_.size();
       for (const int64_t name : names) {
         if (const auto stored = computed.extract(name)) add(stored.mapped(), step);
@@ -65,8 +67,8 @@ class Cuts {
     step_of_.emplace(val, step);
   }
 
-  /// A result that no step stores under its own name is a view, a copy or a twin of what one does. It goes with the
-  /// last step that it reads, or else with the last of all.
+  /// A result that no step stores under its own name is a view, a copy or a duplicate of what one does. It goes with
+  /// the last step that it reads, or else with the last of all.
   void add_result(Val* result) {
     results_.insert(result);
     if (step_of_.contains(result)) return;
@@ -90,10 +92,18 @@ class Cuts {
 
 }  // namespace
 
+std::vector<SegmentedGroup> segment_groups(const Fusion& fusion, std::span<const Argument> arguments,
+                                           const Options& options,
+                                           const std::function<bool(const TensorView&)>& may_cut_at) {
+  check_arguments(fusion, arguments);
+  return Cuts(fusion, stored_by_step(fusion, arguments, options), may_cut_at).groups();
+}
+
 std::unique_ptr<SegmentedFusion> Fusion::segment(const KernelArgumentHolder& args) const {
   auto complete = std::make_shared<Fusion>(*this);
-  const Cuts cuts(*complete, stored_by_step(*this, DescribedArguments(args).values(), Options::from_environment()));
-  return std::make_unique<SegmentedFusion>(complete, cuts.groups());
+  const auto anywhere = [](const TensorView& /*tensor*/) { return true; };
+  return std::make_unique<SegmentedFusion>(
+      complete, segment_groups(*complete, DescribedArguments(args).values(), Options::from_environment(), anywhere));
 }
 
 }  // namespace nvfuser

@@ -29,8 +29,6 @@ class KernelExecutor:
         self._options = _C.Options()
         self._runner: FusionExecutorCache | None = None
         self._constraints: LaunchParams | None = None
-        # These serve calls that bring CompileParams of their own.
-        self._variants: dict[str, FusionExecutorCache] = {}
 
     def compile(
         self,
@@ -56,7 +54,7 @@ class KernelExecutor:
         constraints = LaunchParams() if launch_constraints is None else LaunchParams(launch_constraints)
         if len(args) > 0 or not fusion.inputs():
             runner._prepare(args, constraints)
-        self._runner, self._variants = runner, {}
+        self._runner = runner
         self._constraints = None if constraints == LaunchParams() else constraints
 
     def is_compiled(self) -> bool:
@@ -72,13 +70,8 @@ class KernelExecutor:
         runner = self._runner
         if runner is None:
             raise RuntimeError("KernelExecutor.run: call compile first")
-        if compile_params is not None and compile_params != CompileParams():
-            key = repr(compile_params)
-            if key not in self._variants:
-                self._variants[key] = as_scheduled(runner._fusion, self._options, compile_params)
-            runner = self._variants[key]
         if launch_constraints is None or launch_constraints == LaunchParams():
             launch_constraints = self._constraints
         if launch_constraints is not None:
-            runner._prepare(args, launch_constraints)
-        return runner.execute(args)
+            runner._prepare(args, launch_constraints, compile_params)
+        return runner.execute(args) if compile_params is None else runner._execute_with(args, compile_params)

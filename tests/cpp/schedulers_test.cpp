@@ -6,7 +6,7 @@
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "harness.h"
-#include "upstream/heuristics.h"
+#include "upstream/applied_schedule.h"
 
 namespace nvfuser::testing {
 namespace {

@@ -476,6 +476,18 @@ def attention_divides_batches_heads_and_queries():
     attend(8, 3, 2, False)
 
 
+@on_ranks(2)
+def attention_that_may_be_causal_keeps_its_queries_together():
+    q, k, v = (sample(1, 2, 6, 4) for _ in range(3))
+    # The core computes the first condition on the host, and leaves the second to a kernel.
+    for condition in lambda ops, x: ops.gt(x, 1.0), lambda ops, x: ops.isfinite(x):
+        check(
+            lambda ops, q, k, v, x, is_causal=condition: ops.sdpfa_fwd(q, k, v, is_causal=is_causal(ops, x))[0],
+            lambda q, k, v, _: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+            [(q, 2), (k, R), (v, R), 2.0],
+        )
+
+
 @everywhere
 def attention_drops_the_same_weights_on_every_rank_and_in_both_passes():
     q, k, grad = sample(2, 4, 6, 6), sample(2, 4, 6, 6), sample(2, 4, 6, 6)

@@ -1,4 +1,4 @@
-"""A fusion for one signature of whole tensors: every size is a number, and no op is there only for its size."""
+"""A fusion's ops on whole tensors, with the sizes that the core has bound. No op is there only for its size."""
 
 from __future__ import annotations
 
@@ -7,12 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from .. import _C, _library
 from .._C import DataType, TensorView
-from .._reference.evaluator import scalar_tensor
-from .._reference.ops import compute
 from .._support.dtypes import TO_TORCH
 from .._support.values import identity
 from .layouts import Layout, Shape
@@ -77,28 +73,24 @@ def _split_operands(expr: _C.Expr) -> tuple[list[_C.Val], list[_C.Val]]:
     return operands[:count], operands[count:]
 
 
-def _dropout_and_causality(expr: _C.Expr) -> list[_C.Val]:
-    *given, present = _split_operands(expr)[0]
-    return [each for each in _library.spread_arguments([*given, present.value()])[4:6] if each is not None]
+def _attention_settings(fusion: _C.Fusion) -> list[_C.Val]:
+    """The dropout and causality of each attention. They decide how it can be sharded, though no shape."""
+    settings = []
+    for expr in fusion.exprs():
+        if expr.op_name() in ATTENTION:
+            *given, present = _split_operands(expr)[0]
+            settings += _library.spread_arguments([*given, present.value()])[4:6]
+    return [each for each in settings if each is not None and not each.is_tensor()]
 
 
-def deciding_scalars(fusion: _C.Fusion) -> set[tuple[bool, int]]:
-    """The scalars whose values a plan depends on."""
-    deciding: set[tuple[bool, int]] = set()
-    for expr in reversed(fusion.exprs()):
-        read = expr.inputs() if identity(expr.output(0)) in deciding else _split_operands(expr)[1]
-        read += _dropout_and_causality(expr) if expr.op_name() in ATTENTION else []
-        deciding.update(identity(each) for each in read if not each.is_tensor())
-    return deciding
+def deciding_inputs(fusion: _C.Fusion) -> set[int]:
+    """The positions of the scalars whose values a plan depends on."""
+    flags = _C.decides_shapes(fusion, _attention_settings(fusion))
+    return {position for position, decides in enumerate(flags) if decides}
 
 
 def cpu_scalars(fusion: _C.Fusion) -> set[int]:
     return {i for i, val in enumerate(fusion.inputs()) if isinstance(val, TensorView) and val.is_cpu_scalar()}
-
-
-def _computed(op: Op) -> Any:
-    operands = [scalar_tensor(each.number, each.dtype, torch.device("cpu")) for each in op.operands]
-    return compute(op.name, op.attributes, operands, TO_TORCH[op.results[0].dtype]).item()
 
 
 def _before_rfactor(expr: _C.Expr) -> tuple[list[_C.Val], list[int]]:
@@ -119,16 +111,20 @@ def _needed(ops: list[Op], roots: Sequence[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -> Graph:
+def graph_for(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -> Graph:
     """`inputs` stand for the whole tensors, so every rank refuses the same ones. `pins` are by tensor name."""
-    shapes, deciding = _C.sizes_of_tensors(fusion, inputs), deciding_scalars(fusion)
+    binding = _C.bind(fusion, inputs, _attention_settings(fusion))
+    shapes, known = binding.sizes, binding.numbers
     values: dict[tuple[bool, int], Value] = {}
     ops: list[Op] = []
 
     def value_of(val: _C.Val) -> Value:
         if identity(val) not in values:
-            shape = tuple(shapes[val.name()]) if val.is_tensor() else ()
-            values[identity(val)] = Value(val.dtype(), shape, val.is_tensor(), val.value(), not val.is_symbolic())
+            values[identity(val)] = (
+                Value(val.dtype(), tuple(shapes[val.name()]))
+                if val.is_tensor()
+                else Value(val.dtype(), (), False, known.get(val.name(), val.value()), not val.is_symbolic())
+            )
         return values[identity(val)]
 
     def pin(val: _C.Val) -> None:
@@ -137,17 +133,12 @@ def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -
             ops.append(Op("pin", [loose], [value_of(val)], pinned=pins[val.name()]))
 
     declared = [value_of(val) for val in fusion.inputs()]
-    for val, given in zip(fusion.inputs(), inputs, strict=True):
-        if identity(val) in deciding:
-            value_of(val).number = given
+    for val in fusion.inputs():
         pin(val)
     for expr in fusion.exprs():
         name, result, attributes = expr.op_name(), expr.output(0), expr.attributes()
         operands, sizes = _split_operands(expr)
-        if isinstance(result, TensorView) and result.has_root():
-            continue
-        if name == "size":
-            value_of(result).number = value_of(operands[0]).shape[attributes[0]]
+        if name == "size" or (isinstance(result, TensorView) and result.has_root()):
             continue
         if name in REDUCTIONS:
             operands, attributes = _before_rfactor(expr)
@@ -155,20 +146,11 @@ def bind(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -
             raise RuntimeError(f"{name}: on shards, only its own reduction can read the result of rfactor")
         numbers = [value_of(each).number for each in sizes]
         ops.append(Op(name, [*map(value_of, operands)], [*map(value_of, expr.outputs())], attributes, numbers))
-        if identity(result) in deciding:
-            value_of(result).number = _computed(ops[-1])
         for each in expr.outputs():
             pin(each)
 
     positions = {identity(val): position for position, val in enumerate(fusion.inputs())}
     updates = [(value_of(val), positions[identity(target)]) for val, target in fusion.updates()]
-    written = {value: position for value, position in reversed(updates) if value.dtype == declared[position].dtype}
-    outputs = [Output(value_of(val), written_input=written.get(value_of(val))) for val in fusion.outputs()]
-    targets = {identity(target) for _, target in fusion.updates()}
-    for output, val in zip(outputs, fusion.outputs(), strict=True):
-        if identity(val) in targets:
-            output.written_input = positions[identity(val)]
-        if isinstance(val, TensorView) and val.has_allocation() and identity(val) not in positions:
-            output.memory_order = val.memory_order()
+    outputs = [*map(Output, map(value_of, fusion.outputs()), binding.memory_orders, binding.written_inputs)]
     roots = [output.value for output in outputs] + [value for value, _ in updates]
     return Graph(declared, _needed(ops, roots), outputs, updates, cpu_scalars(fusion), fusion.random_draws())

@@ -127,7 +127,7 @@ def make_plan(
         _example_input(declared.get(i), each) if isinstance(each, Whole) else each[1]
         for i, each in enumerate(signature)
     ]
-    whole = graph.bind(fusion, given, pins)
+    whole = graph.graph_for(fusion, given, pins)
     layouts = [each.layout if isinstance(each, Whole) else grid.replicated for each in signature]
     sharded = strategies.shard(whole, layouts, grid)
     local = lowering.lower(whole, layouts, sharded, grid)

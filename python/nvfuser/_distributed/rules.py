@@ -194,7 +194,8 @@ def _attention(op: Op) -> Rule:
     if has_dropout(op) or 0 in query.shape:
         return Rule()
     outer = query.shape[:-2]
-    rows = [*range(len(outer)), None if is_causal is not None and is_causal.number else "rows"]
+    may_be_causal = is_causal is not None and is_causal.number != 0  # None if only a kernel can compute it
+    rows = [*range(len(outer)), None if may_be_causal else "rows"]
 
     def of_keys(operand: Value) -> list[Hashable]:
         heads = len(outer) - 1 if operand.shape[-3] > 1 or outer[-1] == 1 else None  # several queries may share one

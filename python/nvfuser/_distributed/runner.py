@@ -19,7 +19,7 @@ from .._support.meshes import DeviceMesh, Sharding
 from .._support.values import flattened, identity
 from .agreement import Claim, agreement_of
 from .collectives import gather_numbers
-from .graph import cpu_scalars, deciding_scalars
+from .graph import cpu_scalars, deciding_inputs
 from .groups import place_in, require_ascending
 from .layouts import Grid, Layout, Shard, chunks
 from .pins import read_pins, without_mesh
@@ -44,7 +44,7 @@ class _Prepared:
     def __init__(
         self, fusion: Fusion, pins: Mapping[int, Layout], options: _C.Options, grid: Grid, signature: Sequence[Any]
     ) -> None:
-        deciding = _deciding_positions(fusion)
+        deciding = deciding_inputs(fusion)
         inputs = [_in_words(each, position in deciding) for position, each in enumerate(signature)]
         # Without its constants, which may differ between ranks, and so make two fusions equal on only some of them.
         outline = repr([(expr.op_name(), expr.attributes()) for expr in fusion.exprs()])
@@ -56,11 +56,6 @@ class _Prepared:
         return self._make_plan()
 
 
-def _deciding_positions(fusion: Fusion) -> set[int]:
-    deciding = deciding_scalars(fusion)
-    return {position for position, each in enumerate(fusion.inputs()) if identity(each) in deciding}
-
-
 class ShardedRunner:
     def __init__(self, fusion: Fusion, options: _C.Options) -> None:
         self.mesh, pins = read_pins(fusion)
@@ -69,7 +64,7 @@ class ShardedRunner:
         self.latest: Plan | None = None
         if self.mesh is not None:
             require_ascending(self.mesh)
-        self._deciding = _deciding_positions(whole)
+        self._deciding = deciding_inputs(whole)
         positions = {identity(each): position for position, each in enumerate(whole.inputs())}
         self.written = {positions[identity(target)] for _, target in whole.updates()}
         self._cpu_scalars = cpu_scalars(whole)

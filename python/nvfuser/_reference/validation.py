@@ -58,7 +58,7 @@ def _copied(given: Any) -> Any:
 
 def check_inputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> None:
     """The reference evaluator takes its inputs on trust, so let the core look at them first."""
-    _C.Executor(fusion, _C.Options()).partition(inputs)
+    _C.bind(fusion, inputs)
 
 
 def _terms_per_result(expr: _C.Expr, operand_sizes: list[int]) -> int:

@@ -14,7 +14,7 @@ from .._define.fusion import Fusion
 from .._reference import evaluator
 from .._support.devices import Device, device_index, target_for
 from .gradients import GradientGuard
-from .options import switched, variant_of
+from .options import changed_fields
 from .watching import Call, Watcher, watched, watchers
 
 _Result = TypeVar("_Result")
@@ -36,16 +36,14 @@ class LocalExecutorCache:
     ) -> None:
         self._fusion = Fusion(fusion)
         self._id = fusion_id
-        self._options = _C.Options(_settings) if _settings else _C.Options()
-        self._is_as_scheduled = not (auto_schedule and self._options.auto_schedule)
-        if self._is_as_scheduled:
-            self._options = _C.options_as_scheduled(fusion, self._options)
-        self._executor = _C.Executor(fusion, self._options)
+        options = _settings or _C.Options()
+        self._is_as_scheduled = not (auto_schedule and options.auto_schedule)
+        self._executors = _C.ExecutorCache(fusion, options, self._is_as_scheduled)
+        self._executor = self._executors.usual()
+        self._options = self._executor.options
         # Set while a call without options needs nothing but this executor.
-        self._plain: _C.Executor | None = None if self._options.dump else self._executor
-        self._latest = self._executor
+        self._plain: _C.Executor | None = None if self._executor.dumps else self._executor
         self._unrun_program: _C.Program | None = None
-        self._variants = {variant_of(self._options): self._executor}
 
     def execute(
         self,
@@ -89,7 +87,7 @@ class LocalExecutorCache:
         return _cuda_text(self._last_program(), intrinsic_code)
 
     def _last_program(self) -> _C.Program:
-        program = self._unrun_program or self._latest.last_program()
+        program = self._unrun_program or self._executors.last_program()
         if program is None:
             raise RuntimeError(
                 "this fusion has not run as a kernel yet: execute it on CUDA tensors, or read compile_for(inputs)"
@@ -111,11 +109,26 @@ class LocalExecutorCache:
         ready = self._executor.program_for(inputs, device_index(device))
         return ready or self._scripted(self._executor.compile_for, inputs, target_for(inputs))
 
-    def _prepare(self, inputs: Sequence[Any], constraints: _C.LaunchParams) -> None:
-        will_dump = self._options.dump and self._executor.program_for(inputs, None) is None
-        self._scripted(self._executor.prepare, inputs, None, constraints)
-        if will_dump:
-            print(self._program_for(inputs, None)._dump_text, end="")
+    def _prepare(
+        self, inputs: Sequence[Any], constraints: _C.LaunchParams, params: _C.CompileParams | None = None
+    ) -> None:
+        executor = self._select(params)
+        will_dump = executor.dumps and executor.program_for(inputs, None) is None
+        self._scripted(executor.prepare, inputs, None, constraints)
+        if will_dump and (program := executor.program_for(inputs, None)) is not None:
+            print(program._dump_text, end="")
+
+    def _select(self, params: _C.CompileParams | None, **fields: bool) -> _C.Executor:
+        executor = self._executors.select(params, **fields)
+        # A plain call does not select, so the first one after another executor has run must not be plain.
+        self._plain = executor if executor is self._executor and not executor.dumps else None
+        return executor
+
+    def _execute_with(self, inputs: Sequence[Any], params: _C.CompileParams) -> list[torch.Tensor]:
+        """As `execute`, with other compile parameters for this call."""
+        executor = self._select(params)
+        outputs = None if watchers or executor.dumps else self._scripted(executor.execute, inputs, None)
+        return self._guarded(inputs, lambda: self._run_on(executor, inputs)) if outputs is None else outputs
 
     def _run_slowly(self, inputs: Sequence[Any], device: Device) -> list[torch.Tensor]:
         """Run what the core declines: calls that autograd watches, and CPU tensors that are not emulated."""
@@ -149,15 +162,20 @@ class LocalExecutorCache:
         watcher: Watcher | None = None,
     ) -> list[torch.Tensor]:
         on, off = frozenset(enable), frozenset(disable)
-        options = switched(self._options, on, off) if on or off else self._options
-        variant = variant_of(options)
-        if variant not in self._variants:
-            self._variants[variant] = _C.Executor(self._fusion, options)
-        self._latest = executor = self._variants[variant]
-        self._plain = executor if executor is self._executor and not options.dump else None
+        executor = self._select(None, **changed_fields(on, off))
+        return self._run_on(executor, inputs, device_index(device), on, off, debug_output, watcher)
 
-        index = device_index(device)
-        will_dump = options.dump and executor.program_for(inputs, index) is None
+    def _run_on(
+        self,
+        executor: _C.Executor,
+        inputs: Sequence[Any],
+        index: int | None = None,
+        on: frozenset[str] = frozenset(),
+        off: frozenset[str] = frozenset(),
+        debug_output: TextIO | None = None,
+        watcher: Watcher | None = None,
+    ) -> list[torch.Tensor]:
+        will_dump = executor.dumps and executor.program_for(inputs, index) is None
         call = Call(self._fusion, self._id, executor, inputs, index, on, off, self._is_as_scheduled)
         outputs = self._scripted(lambda _: watched(call, watcher), inputs)
         self._unrun_program = call.unrun_program

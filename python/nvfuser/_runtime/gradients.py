@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +11,7 @@ from torch.autograd import forward_ad
 
 from .. import _C
 from .._define.fusion import Fusion
-from .._support.dtypes import TO_TORCH
-from .._support.values import flattened, identity
+from .._support.values import flattened
 
 _Result = TypeVar("_Result", bound=Tensor)
 
@@ -34,34 +33,38 @@ class _Execute(torch.autograd.Function):
         raise RuntimeError(f"this gradient passes through a fusion's execute, which has no backward pass. {_REMEDY}")
 
 
-def _is_differentiable(value: _C.Val) -> bool:
-    dtype = TO_TORCH[value.dtype()]
-    return dtype.is_floating_point or dtype.is_complex
-
-
 def _is_leaf_parameter(tensor: Tensor) -> bool:
     base = tensor if tensor._base is None else tensor._base
     return base.is_leaf and base.requires_grad
+
+
+def _require_writable(position: int, tensor: Tensor) -> None:
+    """Autograd would refuse these a new history, but only after they had been written."""
+    autograd: Any = torch._C._autograd
+    if tensor.is_inference():
+        raise RuntimeError(
+            f"input {position} was made in inference mode, so a write to it cannot be recorded. {_REMEDY}"
+        )
+    if tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT:
+        raise RuntimeError(
+            f"input {position} is written and needs a gradient, but is a view that autograd does not let change: one "
+            "of several, as from unbind or split, or one made without gradients or by an autograd.Function. Take it "
+            "by indexing, or call execute under torch.no_grad()"
+        )
+
+
+def _with_history(tensor: Tensor, is_written: bool, sources: Iterable[Tensor]) -> Any:
+    return _Execute.apply(tensor, is_written, *sources)  # type: ignore[no-untyped-call]
 
 
 class GradientGuard:
     """Knows which inputs each result of a fusion is a differentiable function of."""
 
     def __init__(self, fusion: Fusion) -> None:
-        inputs = fusion.inputs()
-        positions = {identity(each): position for position, each in enumerate(inputs)}
-        reach = {identity(each): frozenset([positions[identity(each)]]) for each in inputs if _is_differentiable(each)}
-        for expr in fusion.exprs():
-            sources = frozenset[int]().union(*(reach.get(identity(each), ()) for each in expr.inputs()))
-            reach.update({identity(each): sources for each in expr.outputs() if _is_differentiable(each)})
-        self._input_count = len(inputs)
-        self._outputs = [reach.get(identity(each), frozenset()) for each in fusion.outputs()]
-        # As in torch, what an op updates by itself, such as a running mean, is not differentiated.
-        self._writes = {
-            positions[identity(target)]: reach.get(identity(value), frozenset())
-            for value, target in fusion.updates()
-            if identity(value) in fusion._refs and _is_differentiable(target)
-        }
+        outputs, writes = _C.gradient_sources(fusion)
+        self._input_count = len(fusion.inputs())
+        self._outputs = [frozenset(sources) for sources in outputs]
+        self._writes = {position: frozenset(sources) for position, sources in writes}
 
     def run(self, inputs: Sequence[Any], call: Callable[[], list[_Result]]) -> list[_Result]:
         arguments = flattened(inputs)
@@ -82,11 +85,18 @@ class GradientGuard:
                     f"input {position} is a leaf that requires grad, and is written from input {min(others)}, which "
                     f"does too. {_REMEDY}"
                 )
+        written = {position: sources for position, sources in written.items() if sources or position in needy}
+        for position in written:
+            _require_writable(position, tensors[position])
+        # After a write to its base, autograd may refuse to tell a view's history. So an empty tensor takes that first.
+        before = dict(tensors)
+        for position in [each for each in needy if self._writes and tensors[each]._is_view()]:
+            before[position] = _with_history(torch.empty(0, device="cpu"), False, [tensors[position]])
         with torch.no_grad():
             outputs = call()
 
         def with_history(tensor: Tensor, is_written: bool, sources: frozenset[int]) -> Any:
-            return _Execute.apply(tensor, is_written, *(tensors[each] for each in sources))  # type: ignore[no-untyped-call]
+            return _with_history(tensor, is_written, [before[each] for each in sources])
 
         # Outputs come first, so that theirs leads to what the inputs were before the call.
         replaced: dict[int, Any] = {id(each): each for each in tensors.values()}
@@ -94,6 +104,5 @@ class GradientGuard:
             if id(output) not in replaced:
                 replaced[id(output)] = with_history(output, False, sources & needy) if sources & needy else output
         for position, sources in written.items():
-            if sources or position in needy:
-                with_history(tensors[position], True, sources)
+            with_history(tensors[position], True, sources)
         return [replaced[id(output)] for output in outputs]

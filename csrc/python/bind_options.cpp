@@ -1,0 +1,42 @@
+#include "compiler/options.h"
+#include "explain/dump.h"
+#include "python/bindings.h"
+#include "support/environment.h"
+
+namespace nvfuser::python {
+
+using namespace py::literals;
+
+void bind_options(py::module_& module) {
+  py::class_<Target>(module, "Target")
+      .def(py::init(&Target::named), "name"_a)
+      .def_readwrite("architecture", &Target::architecture)
+      .def_readwrite("sm_count", &Target::sm_count)
+      .def_readwrite("threads_per_sm", &Target::threads_per_sm)
+      .def_readwrite("threads_per_block", &Target::threads_per_block)
+      .def_readwrite("shared_bytes_per_block", &Target::shared_bytes_per_block)
+      .def_readwrite("cluster_size", &Target::cluster_size)
+      .def_readwrite("bytes_per_second", &Target::bytes_per_second);
+  py::class_<Choices>(module, "Choices").def("__repr__", &Choices::to_string);
+  py::class_<Constraints>(module, "Constraints")
+      .def(py::init())
+      .def_readwrite("unroll", &Constraints::unroll)
+      .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
+      .def("__bool__", [](const Constraints& self) { return self.unroll != 0 || self.fixed.index() != 0; });
+  py::class_<Options>(module, "Options")
+      .def(py::init(&Options::from_environment))
+      .def(py::init<const Options&>())
+      .def_readwrite("compile_params", &Options::compile_params)
+      .def_readwrite("auto_schedule", &Options::auto_schedule)
+      .def_readwrite("hardware_math", &Options::hardware_math)
+      .def_readwrite("fma", &Options::fma)
+      .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
+      .def_readwrite("kernel_debug", &Options::kernel_debug)
+      .def_readwrite("target", &Options::target)
+      .def_readwrite("dump", &Options::dump)
+      .def_readwrite("constraints", &Options::constraints);
+  module.def("dump_names", &Dump::names);
+  module.def("environment_lists", &environment_lists);
+}
+
+}  // namespace nvfuser::python

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "driver/host.h"
+#include "python/torch_bridge.h"
+
+namespace nvfuser::python {
+
+/// What the core asks of torch in a Python process. Use it only while holding the GIL.
+class TorchHost final : public Host {
+ public:
+  static TorchHost& instance();
+
+  /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
+  int device_without_tensors(std::optional<int> requested) const;
+
+  HostTensor allocate(const TensorLayout& layout, int device) override;
+  HostTensor view(void* base, const TensorLayout& layout, int64_t offset) override;
+  HostTensor share(void* handle) override;
+  void release(void* handle) override;
+  void* current_stream(int device) override;
+  void mark_written(void* handle) override;
+  std::vector<HostTensor> call_library(const std::string& name, const std::vector<LibraryOperand>& operands,
+                                       const std::vector<TensorLayout>& results) override;
+  GeneratorState reserve_random_draws(int device, int64_t draws) override;
+  void while_unlocked(const std::function<void()>& work) override;
+  void show_progress(size_t done, size_t total) override;
+  void log(LogLevel level, const std::string& message) override;
+
+ private:
+  TorchHost();
+
+  /// Its sizes, strides and dtype, as a tuple that the layout keeps.
+  py::handle prepared(const TensorLayout& layout) const;
+  HostTensor own(py::object tensor, void* data = nullptr);
+
+  const TorchBridge& reader_;
+  py::module_ torch_;
+  py::object empty_strided_;
+  /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.
+  py::object quick_empty_strided_;
+  py::object increment_version_;
+  /// From our own Python package, found at first use.
+  py::object call_library_;
+  py::object next_random_state_;
+};
+
+}  // namespace nvfuser::python

@@ -1,0 +1,101 @@
+#include "upstream/classification.h"
+
+#include <algorithm>
+
+#include "driver/gpu.h"
+#include "lower/lower.h"
+#include "support/require.h"
+#include "upstream/applied_schedule.h"
+#include "upstream/parameter_translation.h"
+
+namespace nvfuser {
+namespace {
+
+using enum SchedulerType;
+
+Target target_for(const Options& options, int device) {
+  if (options.target) return *options.target;
+  return device == Argument::kCpu ? Target::usual() : gpu(device).target();
+}
+
+bool resizes(const Expr* expr) {
+  return expr->kind() == OpKind::Slice || expr->kind() == OpKind::Pad || expr->kind() == OpKind::Cat;
+}
+
+}  // namespace
+
+SchedulerType scheduler_of(const KernelKind& kind) {
+  if (kind.family == Family::Transpose) return Transpose;
+  if (kind.family < Family::Transpose) return PointWise;
+  if (kind.is_scan) return None;
+  if (kind.family == Family::InnerOuterReduction) return InnerOuterPersistent;
+  if (kind.passes == 1) return Reduction;
+  return kind.family == Family::InnerReduction ? InnerPersistent : OuterPersistent;
+}
+
+Schedulers::Schedulers(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, int device)
+    : target_(target_for(options, device)), constraints_(options.constraints) {
+  check_arguments(fusion, arguments);
+  if (const TensorView* tensor = first_scheduled_by_hand(fusion)) {
+    made_ = tensor->toString() + " is scheduled by hand";
+    return;
+  }
+  partitioned_ = partition_fusion(fusion, arguments, options, target_, {.may_reorder = false});
+  classify(fusion);
+}
+
+void Schedulers::classify(const Fusion& fusion) {
+  const Graph& graph = partitioned_.graph;
+  const Partition& parts = partitioned_.parts;
+  const auto makes = [&](std::string_view what, std::vector<SchedulerType> types) {
+    made_ = fmt::format("the planner makes {} for these inputs", what);
+    compatible_ = std::move(types);
+  };
+  const auto calls =
+      std::ranges::count_if(parts.segments, [&](const Segment& each) { return each.is_library_call(graph); });
+  const auto kernels = std::ssize(parts.segments) - calls;
+  if (kernels + calls == 0) return makes("no kernel", {NoOp, ExprEval});
+  if (kernels == 0) return makes("only library calls", {ExprEval});
+  if (!has_one_main_kernel(partitioned_))
+    return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
+
+  const Workload& work = work_.emplace(workload_of(partitioned_, parts.segments[0]));
+  const std::map<SchedulerType, const char*> kernels_of = {
+      {PointWise, "a pointwise kernel"},
+      {Transpose, "a transposing kernel"},
+      {Reduction, "a reduction in one pass"},
+      {InnerPersistent, "a kernel of several passes along the innermost axis"},
+      {OuterPersistent, "a kernel of several passes along an outer axis"},
+      {InnerOuterPersistent, "a kernel that reduces along rows and down columns"}};
+  const SchedulerType type = scheduler_of(work.kind());
+  if (type == None) return makes("a scanning kernel", {});
+  makes(kernels_of.at(type), {type});
+  if (type == PointWise && std::ranges::any_of(fusion.exprs(), resizes)) compatible_.push_back(Resize);
+  if (type != InnerPersistent && type != OuterPersistent) return;
+  // A variance can take one pass too.
+  if (Workload paired = work; pair_reductions(graph, paired) && paired.passes().size() == 1)
+    compatible_.insert(compatible_.begin(), Reduction);
+}
+
+std::pair<bool, std::string> Schedulers::can_schedule(SchedulerType type) const {
+  if (std::ranges::count(compatible_, type) != 0) return {true, ""};
+  if (type == None) return {false, "`none` names no scheduler"};
+  if (type == Matmul) return {false, "the matmul scheduler is left out: matrix products are library calls"};
+  const bool lacks_resize = type == Resize && std::ranges::count(compatible_, PointWise) != 0;
+  return {false, lacks_resize ? "the fusion has no slice, pad or cat" : made_};
+}
+
+std::unique_ptr<HeuristicParams> Schedulers::propose(SchedulerType type) const {
+  const auto [can, reason] = can_schedule(type);
+  NVF_REQUIRE(can, "the {} scheduler cannot schedule this fusion: {}", type, reason);
+  auto params = std::make_unique<HeuristicParams>(type);
+  if (work_) {
+    const Plan plan = plan_kernel(partitioned_.graph, *work_, target_, constraints_);
+    params = params_of(type, partitioned_.graph, plan);
+    params->lparams = launch_params_of(kir::lower(partitioned_.graph, plan).launch);
+  }
+  params->proposed = params->clone();
+  return params;
+}
+
+}  // namespace nvfuser
