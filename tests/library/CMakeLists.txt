@@ -6,7 +6,7 @@ project(executors_test LANGUAGES CXX)
 find_package(Nvfuser ${EXPECTED_VERSION} EXACT REQUIRED)
 find_package(Threads REQUIRED)
 
-add_executable(executors_test executors_test.cpp ../cpp/harness.cpp)
+add_executable(executors_test executors_test.cpp gradients_test.cpp ../cpp/harness.cpp)
 target_compile_features(executors_test PRIVATE cxx_std_20)
 target_link_libraries(executors_test PRIVATE nvfuser_codegen nvfuser_torch Threads::Threads)
 

@@ -107,7 +107,8 @@ def test_python_extension(user):
 
 
 def test_executors(user):
-    tests = len(re.findall(r"^TEST\(", Path(__file__).with_name("executors_test.cpp").read_text(), re.MULTILINE))
+    sources = (Path(__file__).with_name(name).read_text() for name in ("executors_test.cpp", "gradients_test.cpp"))
+    tests = len(re.findall(r"^TEST\(", "".join(sources), re.MULTILINE))
     configure_tests(user)
     assert f"{tests} passed, 0 failed" in user.run(build(user, "executors_test"))
 

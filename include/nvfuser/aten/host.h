@@ -63,6 +63,8 @@ class AtenHost final : public TensorHost {
     const c10::InferenceMode mode(implOf(to)->is_inference() || c10::InferenceMode::is_enabled());
     const c10::NoGradGuard no_grad;
     tensorOf(to).copy_(tensorOf(from));
+    // The caller may have switched off the dispatch key through which `copy_` moves the version.
+    mark_written(to);
   }
 
   int default_device() override {

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "aten/arguments.h"
-#include "aten/results.h"
-#include "upstream/host_executor.h"
+#include "aten/gradients.h"
 
 namespace nvfuser {
 
@@ -24,7 +23,7 @@ class KernelExecutor {
   /// `outputs` is empty, or has a tensor for each result, which is then filled and returned.
   OutputTensors run(const KernelArgumentHolder& inputs, const KernelArgumentHolder& outputs = {},
                     const LaunchParams& constraints = {}, const CompileParams& compile_params = {}) const {
-    return OutputTensors(compiled("run").run(inputs, outputs, constraints, compile_params, std::nullopt));
+    return detail::runGuarded(compiled("run"), inputs, outputs, constraints, compile_params, std::nullopt);
   }
   // A template, so that `run(inputs, {})` is not ambiguous.
   template <class = void>

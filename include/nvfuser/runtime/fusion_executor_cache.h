@@ -22,7 +22,7 @@ class FusionExecutorCache {
   OutputTensors runFusionWithInputs(const KernelArgumentHolder& inputs,
                                     std::optional<DataType> forced_index_type = std::nullopt,
                                     std::optional<int> selected_device = std::nullopt) const {
-    return OutputTensors(executor().run(inputs, {}, {}, CompileParams{forced_index_type}, selected_device));
+    return detail::runGuarded(executor(), inputs, {}, {}, CompileParams{forced_index_type}, selected_device);
   }
 
   /// The first run copies it, so later changes are not seen.
