@@ -72,6 +72,38 @@ def test_an_optimiser_may_write_a_parameter_but_not_from_another():
     assert_equal(weight, expected)
 
 
+def made_under(mode, make):
+    with mode():
+        return make()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sample(2, 8).unbind()[0],
+        lambda: (sample(16).requires_grad_() * 2).chunk(2)[1][:],
+        lambda: made_under(torch.no_grad, lambda: sample(2, 8)[0]),
+        lambda: made_under(torch.inference_mode, lambda: sample(8)),
+    ],
+    ids=["unbind", "chunk", "no_grad", "inference"],
+)
+def test_a_write_that_autograd_cannot_record_is_refused_before_it_is_made(make):
+    target = make()
+    old = target.detach().clone()
+    with pytest.raises(RuntimeError, match=r"input 0 .*(does not let change|inference mode)"):
+        writer(lambda t, x: t + x, 2).execute([target, sample(8).requires_grad_()])
+    assert_equal(target.detach(), old)
+
+
+def test_a_source_may_be_one_of_several_views_of_what_is_written():
+    x = sample(2, 8).requires_grad_()
+    hidden = x * 2
+    writer(lambda t, other: t + other, 2).execute([hidden[0], hidden.unbind()[1]])
+    assert_close(hidden[0], 2 * x.sum(0))
+    with pytest.raises(RuntimeError, match=NO_BACKWARD):
+        hidden.sum().backward()
+
+
 def test_running_statistics_get_no_history():
     x, mean, variance = sample(4, 3).requires_grad_(), sample(3), sample(3).abs()
     run(lambda ops, x, m, v: ops.batch_norm(x, None, None, m, v, 0.1, 1e-5, True)[0], [x, mean, variance])
