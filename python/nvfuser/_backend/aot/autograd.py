@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -29,9 +30,21 @@ os.register_at_fork(
 )
 
 
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    """Our modes serve only the tracing, and would make each look at an example's sizes two calls of Python."""
+    modes = get_torch_function_mode_stack()
+    set_torch_function_mode_stack([])
+    try:
+        yield
+    finally:
+        set_torch_function_mode_stack(modes)
+
+
 def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    forward, backward = partition(joint, inputs, **options)
-    note_layouts(backward)
+    with _without_modes():
+        forward, backward = partition(joint, inputs, **options)
+        note_layouts(backward)
     return forward, backward
 
 
@@ -49,7 +62,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
                 metadata.bw_donated_idxs = []
             # Saved tensors keep their addresses only if the forward graph is captured.
             captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
-            with compile_lock:  # a backward graph may come later, on autograd's thread
+            with compile_lock, _without_modes():  # a backward graph may come later, on autograd's thread
                 graphs.append(compile_graph(module, kind, precompiler, captures))
             return graphs[-1]
 
@@ -58,7 +71,8 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
     changed = torch._functorch.config.patch(
         # So that the backward graph's kernels are built beside the forward graph's.
         force_non_lazy_backward_lowering=True,
-        # A CUDA graph cannot restore the generator, even for checkpointed attention that drops nothing. See `draws`.
+        # A CUDA graph cannot restore the generator, even for checkpointed attention that drops nothing.
+        # See `save_draws`.
         graphsafe_rng_functionalization=uses_cuda_graphs,
         # As in eager, where `backward` is called outside the autocast block.
         backward_pass_autocast="off",

@@ -1,4 +1,4 @@
-"""Making fewer views. In a fusion they are free, but each that torch makes costs the host microseconds."""
+"""Making fewer and plainer views. In a fusion they are free, but each that torch makes costs the host microseconds."""
 
 from __future__ import annotations
 
@@ -22,6 +22,15 @@ def axis_order(permutation: Node) -> list[int]:
     if permutation.target is aten.permute.default:
         return [axis % ndim for axis in given[0]]
     return transposed(ndim, *given)
+
+
+def respell_views(graph: Graph) -> None:
+    """The partitioner recomputes nothing through a view that it does not know."""
+    for node in graph.nodes:
+        if node.target is aten.detach.default:
+            node.target = aten.alias.default
+        elif node.target is aten.transpose.int:
+            node.target, node.args = aten.permute.default, (node.args[0], axis_order(node))
 
 
 def _bypass(alias: Node) -> None:

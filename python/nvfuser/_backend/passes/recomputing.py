@@ -1,4 +1,4 @@
-"""Which random draws of a joint graph the backward graph may repeat."""
+"""Marking the values of a joint graph that the backward graph must not compute again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ..common.rewriting import forbid_recomputing
 from ..common.tensors import example
+
+aten = torch.ops.aten
 
 _REPLAYED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -46,3 +49,18 @@ def save_draws(graph: Graph) -> None:
         if not (can_replay and node.meta.get("recompute") in _REPLAYED):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             _let_save(node)
+
+
+def save_what_is_matched(graph: Graph) -> None:
+    """The gradient of a maximum finds it by equality, which a value that is rounded another way would fail."""
+    for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for operand in node.all_input_nodes:
+            if example(operand).is_floating_point():
+                forbid_recomputing(operand)
+
+
+def save_copies_of_inputs(graph: Graph) -> None:
+    """AOTAutograd copies an input that it will update after the graph, by when the original has other values."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        if node.all_input_nodes[0].op == "placeholder" and not node.kwargs:
+            forbid_recomputing(node)
