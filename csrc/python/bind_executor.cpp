@@ -4,6 +4,7 @@
 #include "executor/executor_cache.h"
 #include "graph/bind.h"
 #include "plan/propose.h"
+#include "python/execute.h"
 #include "python/program.h"
 #include "python/torch_host.h"
 #include "support/environment.h"

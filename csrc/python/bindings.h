@@ -47,13 +47,15 @@ void bind_disk_cache(py::module_& module);
 void bind_driver(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_executor(py::module_& module);
-void bind_fuse(py::module_& module);
+void bind_guards(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_id_model(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_options(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_schedulers(py::module_& module);
+void bind_shortcuts(py::module_& module);
+void bind_steps(py::module_& module);
 
 /// Takes the result of a function of Python's C API, or throws its error.
 inline py::object checked(PyObject* result) {

@@ -42,7 +42,9 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_analyses(module);
   nvfuser::python::bind_driver(module);
   nvfuser::python::bind_disk_cache(module);
-  nvfuser::python::bind_fuse(module);
+  nvfuser::python::bind_steps(module);
+  nvfuser::python::bind_guards(module);
+  nvfuser::python::bind_shortcuts(module);
   for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {
     if (!PyType_Check(member.ptr()) || PyExceptionClass_Check(member.ptr())) continue;
     settle_pickling(member);

@@ -1,5 +1,6 @@
 """The `fuse` decorator."""
 
+import functools
 import math
 import sys
 import types
@@ -227,12 +228,39 @@ def test_gradients_keep_out_of_autocast_where_the_function_did(wrap):
     assert_close(*(torch.autograd.grad(each.sum(), a) for each in results))
 
 
-def takes_the_shortcut(call):
+def frames_of(call):
     frames = []
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
     call()
     sys.setprofile(None)
-    return "_signature" not in frames
+    return frames
+
+
+def takes_the_shortcut(call):
+    return "_signature" not in frames_of(call)
+
+
+def test_a_warm_call_stays_in_native_code():
+    fused, x, y = nvfuser.fuse(swiglu), sample(4, 8), sample(4, 8)
+    fused(x, y)
+    assert frames_of(functools.partial(fused, x, y)) == ["fused", "is_dynamo_compiling"]
+
+
+def test_a_warm_call_is_seen_by_a_report_and_refused_under_a_transform():
+    fused, x = nvfuser.fuse(torch.sin), sample(8)
+    fused(x)
+    with nvfuser.report() as report:
+        fused(x)
+    assert len(report.graphs) == 1
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.vmap(lambda y: y + fused(x))(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        fused(x)
+
+
+def test_arguments_that_are_too_many_for_a_key_have_none():
+    many, deep = (1,) * 17, tuple(torch.empty([1] * 20) for _ in range(16))
+    assert [nvfuser._C.shortcut_key(*each) for each in ((many, {}), (deep, {}), ((), {"a" * 4000: 1}))] == [None] * 3
 
 
 def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
@@ -321,5 +349,5 @@ def test_a_trace_made_in_inference_mode_serves_no_other(device):
 
 def test_dtypes_that_dlpack_confuses_have_their_own_keys():
     dtypes = torch.uint8, torch.uint4, torch.int8, torch.bool, torch.float16, torch.bfloat16
-    keys = {nvfuser._C.key_of_plain_arguments((torch.empty(2, dtype=each),)) for each in dtypes}
+    keys = {nvfuser._C.shortcut_key((torch.empty(2, dtype=each),), {}) for each in dtypes}
     assert len(keys) == len(dtypes)

@@ -1,14 +1,17 @@
 """A compiled graph is a list of steps as data, which survives pickling and frees each value at its last use."""
 
+import gc
 import operator
 import pickle
 import weakref
 
+import pytest
 import torch
 from support import DEVICE
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nvfuser._backend.lowering.compiled import compile_graph
+from nvfuser._backend.lowering.listing import Listing, Step
 from nvfuser._backend.lowering.precompile import Precompiler
 
 
@@ -64,3 +67,34 @@ def test_a_graph_of_one_fusion_empties_its_inputs_too():
         inputs = [x.clone(), y.clone()]
         torch.testing.assert_close(tuple(listing_of(function, *inputs).load()(inputs)), function(x, y))
         assert inputs == []
+
+
+def test_a_step_that_fails_frees_every_value():
+    steps = [Step(torch.neg, [0], 1), Step(torch.view_as_real, [1], 2)]
+    run, inputs = Listing([None, None], steps, [2]).load(), [torch.ones(2)]
+    reference = weakref.ref(inputs[0])
+    with pytest.raises(RuntimeError, match="complex"):
+        run(inputs)
+    assert reference() is None
+
+
+def test_a_fusion_that_fails_frees_its_inputs_at_once():
+    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load()
+    inputs = [torch.ones(2, 2, device=DEVICE)]
+    reference = weakref.ref(inputs[0])
+    gc.disable()
+    try:
+        with pytest.raises(RuntimeError, match="input 0"):
+            run(inputs)
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_wrong_number_of_inputs_or_results_is_refused():
+    run = Listing([None, None], [Step(list, [0], slice(1, 3))], [1, 2]).load()
+    assert run(["ab"]) == ("a", "b")
+    with pytest.raises(ValueError, match="a list of 2 values"):
+        run(["abc"])
+    with pytest.raises(TypeError, match="only 0 inputs"):
+        run([])

@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import operator
 import types
 import weakref
 from collections import defaultdict, deque
@@ -21,7 +22,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.fx import _symbolic_trace
 
-from .checks import CONTAINERS, MISSING, CheckWriter, is_constant
+from .guards import CONTAINERS, MISSING, GuardWriter, Read, is_constant
 
 UNKNOWN: Any = object()
 
@@ -78,7 +79,7 @@ def _cell_value(cell: types.CellType) -> Any:
         return MISSING
 
 
-class Reads(CheckWriter):
+class Reads(GuardWriter):
     def __init__(self, at_rest: Contents) -> None:
         """What a run puts in place only for a while is its own doing, so the check expects what is there `at_rest`."""
         super().__init__()
@@ -93,13 +94,22 @@ class Reads(CheckWriter):
     def _label(self, value: Any) -> str:
         return self.known[id(value)].label
 
-    def _entry(self, mapping: Any, name: str, key: Any, label: str) -> Any:
-        """`name` is the check's name for the dict."""
+    def note_attribute(self, owner: Any, name: str, label: str | None = None) -> Any:
+        """For one of a known object that no code of the program's computes."""
+        read = self.read("attribute", self.source(owner), name)
+        return self.note(read, getattr(owner, name, MISSING), label or f"{self._label(owner)}.{name}")
+
+    def _note_call(self, label: str, function: Any, *arguments: Any) -> Any:
+        read = self.read("call", *map(self.source, (function, *arguments)))
+        return self.note(read, function(*arguments), label)
+
+    def _entry(self, mapping: Any, source: Any, key: Any, label: str) -> Any:
+        """`source` is how guards reach the dict."""
         if not _is(mapping, dict):
-            return self._note_entry(mapping, name, key, mapping.get(key, MISSING), label)
+            return self._note_entry(mapping, source, key, mapping.get(key, MISSING), label)
         value = dict.get(mapping, key, MISSING)
         usual = dict.get(self._resting(mapping), key, MISSING)
-        noted = self._note_entry(mapping, name, key, usual, label)
+        noted = self._note_entry(mapping, source, key, usual, label)
         return noted if usual is value else value
 
     def _resting(self, mapping: Any) -> Any:
@@ -110,23 +120,20 @@ class Reads(CheckWriter):
         """The contents of the dicts that have been read, as they are now."""
         return {key: (each, dict(dict.items(each))) for key, each in self._dicts.items()}
 
-    def _note_entry(self, mapping: Any, name: str, key: Any, value: Any, label: str) -> Any:
+    def _note_entry(self, mapping: Any, source: Any, key: Any, value: Any, label: str) -> Any:
+        read = self.read("entry", source, key)
         if _is_wrapper_of_fx(value):
             # What `torch.fx.wrap` names is in a wrapper only while FX traces. A builtin is missing otherwise.
             own = vars(value)["__wrapped__"]
-            self.require(f"{name}.get({self.name(key)}, MISSING) in {self.hold((own, value, MISSING))}", label)
+            self.require(self.read("call", operator.contains, (own, value, MISSING), read), "is", True, label)
             return self.root(own, label).value
         if _is(mapping, dict):
             undo: Any = (mapping.pop, key, None) if value is MISSING else (mapping.__setitem__, key, value)
             self._slots.append((lambda: dict.get(mapping, key), functools.partial(*undo)))
-        if value is MISSING and type(mapping) in (dict, types.MappingProxyType):
-            self.require(f"{self.name(key)} not in {name}", label)
-            return value
-        getter = f"dict.get({name}, " if _is(mapping, dict) and type(mapping) is not dict else f"{name}.get("
-        return self.read(f"{getter}{self.name(key)}, MISSING)", value, label)
+        return self.note(read, value, label)
 
     def global_variable(self, namespace: dict[str, Any], name: str) -> Any:
-        return self._entry(namespace, self.hold(namespace), name, name)
+        return self._entry(namespace, namespace, name, name)
 
     def item(self, container: Any, key: Any) -> Any:
         kind, is_known = type(container), id(container) in self.known
@@ -135,11 +142,13 @@ class Reads(CheckWriter):
         if kind is dict:
             if not is_known:
                 return container.get(key, MISSING)
-            return self._entry(container, self.name(container), key, f"{self._label(container)}[{key!r}]")
+            return self._entry(container, self.source(container), key, f"{self._label(container)}[{key!r}]")
         if kind not in (list, tuple) or type(key) is not int or not -len(container) <= key < len(container):
             return UNKNOWN
         if is_known and id(container) not in self._escaped:  # otherwise all are noted, as they were before any write
-            self.read(f"{self.name(container)}[{key}]", container[key], f"{self._label(container)}[{key}]")
+            self.note(
+                self.read("item", self.source(container), key), container[key], f"{self._label(container)}[{key}]"
+            )
         return container[key]
 
     def _class_attribute(self, kind: type, name: str, label: str) -> Any:
@@ -148,7 +157,7 @@ class Reads(CheckWriter):
                 value = vars(each).get(name, MISSING)
             else:
                 namespace = self._namespaces.setdefault(id(each), vars(each))
-                value = self._entry(namespace, self.hold(namespace), name, label)
+                value = self._entry(namespace, namespace, name, label)
                 undo: Any = (delattr, each, name) if value is MISSING else (setattr, each, name, value)
                 self._slots.append((functools.partial(vars(each).get, name), functools.partial(*undo)))
             if value is not MISSING:
@@ -162,7 +171,7 @@ class Reads(CheckWriter):
         kind, is_known = type(owner), id(owner) in self.known
         label = f"{self._label(owner) if is_known else kind.__name__}.{name}"
         if _is(owner, types.ModuleType) and name in vars(owner):
-            self._entry(vars(owner), self.hold(vars(owner)), name, label)
+            self._entry(vars(owner), vars(owner), name, label)
             return vars(owner)[name]
         if is_known:
             self.root(kind, kind.__name__)
@@ -171,22 +180,22 @@ class Reads(CheckWriter):
         if name == "__class__":
             return kind
         if is_known and name == "__dict__" and not _is(owner, type) and _vars(owner) is not None:
-            return self.read(f"{self.name(owner)}.__dict__", vars(owner), label)
+            return self.note_attribute(owner, name)
         if is_known and _is(value, types.GetSetDescriptorType) and not _is(owner, (Tensor, type)):
             with contextlib.suppress(Exception):  # the function will meet that itself
-                if is_constant(field := getattr(owner, name)):
-                    self.read(f"getattr({self.name(owner)}, {name!r})", field, label)
+                if is_constant(getattr(owner, name)):
+                    self.note_attribute(owner, name)
         if _is(value, types.MemberDescriptorType):
             value, is_computed = getattr(owner, name, MISSING), False
             if is_known:
-                self.read(f"getattr({self.name(owner)}, {name!r}, MISSING)", value, label)
+                self.note_attribute(owner, name)
         elif _is(owner, type):
             if (own := self._class_attribute(owner, name, label)) is not MISSING:
                 value, is_computed = own, hasattr(type(own), "__get__")
         elif not hasattr(type(value), "__set__") and (namespace := _vars(owner)) is not None:
             # Nobody hides a method of one tensor, and a function calls many.
             if is_known and (name in namespace or not is_computed or not _is(owner, Tensor)):
-                self._entry(namespace, f"{self.name(owner)}.__dict__", name, label)
+                self._entry(namespace, self.read("attribute", self.source(owner), "__dict__"), name, label)
             if name in namespace:
                 value, is_computed = namespace[name], False
         if is_computed or value is MISSING or _is(_in_classes(kind, "__getattribute__"), types.FunctionType):
@@ -240,35 +249,52 @@ class Reads(CheckWriter):
         elif kind in _PARTS:
             if not _is(getattr(value, "__self__", None), types.ModuleType):
                 for part in _PARTS[kind]:
-                    self.escape(self.read(f"{self.name(value)}.{part}", getattr(value, part), f"{label}.{part}"))
+                    self.escape(self.note_attribute(value, part))
         elif kind.__name__ == "ndarray" or kind in (bytearray, array.array):
             self._read_bytes(value)
         elif kind is contextvars.ContextVar:
-            self.escape(self.read(f"{self.name(value)}.get(MISSING)", value.get(MISSING), label))
+            self.escape(self._note_call(label, contextvars.ContextVar.get, value, MISSING))
         elif kind is weakref.ref:
-            self.escape(self.read(f"{self.name(value)}()", value(), label))
+            self.escape(self._note_call(label, value))
         elif _is(value, functools._lru_cache_wrapper):
             self._reach_cached(value)
         self._reach_methods(value if _is(value, type) else kind)
 
     def _read_bytes(self, value: Any) -> None:
-        name = self.name(value)
+        label = self._label(value)
         if type(value).__name__ != "ndarray":
-            self.require(f"bytes({name}) == {self.hold(bytes(value))}", self._label(value))
+            self._note_call(label, bytes, value)
         else:
-            before = self.hold((value.shape, value.dtype, value.tobytes()))
-            self.require(f"({name}.shape, {name}.dtype, {name}.tobytes()) == {before}", self._label(value))
+            self._note_call(label, type(value).tobytes, value)
+            self.note_attribute(value, "shape", label)
+            self.require(self.read("attribute", self.source(value), "dtype"), "same", value.dtype, label)
+
+    def _require_keys(self, source: Any, keys: tuple[Any, ...], label: str) -> None:
+        if is_constant(keys):
+            self.require(source, "same_items", keys, label)
+            return
+        # A key that looks alike would not do, since it may find another value.
+        for place, read in enumerate(self._reads_of_items(source, len(keys), label)):
+            if is_constant(key := keys[place]):
+                self.require(read, "same", key, label)
+            else:
+                self.require_identity(read, key, label)
+
+    def _reads_of_items(self, source: Any, count: int, label: str) -> list[Read]:
+        items = self.read("call", tuple, source)
+        self.require(self.read("call", len, items), "same", count, label)
+        return [self.read("item", items, place) for place in range(count)]
 
     def _read_items(self, container: Any) -> None:
-        name, label = self.name(container), self._label(container)
+        source, label = self.source(container), self._label(container)
         base: Any = next(each for each in CONTAINERS if _is(container, each))
         if _is(container, (dict, types.MappingProxyType)):
             usual = self._resting(container) if type(container) is dict else container
             keys = tuple(usual) if type(usual).__module__ == "collections" else tuple(base.keys(usual))
-            self.require_items(name, keys, label)
+            self._require_keys(source, keys, label)
             for key in keys:
                 self.escape(key if is_constant(key) else self.root(key, label).value)
-            items, name = tuple(base.values(usual)), f"{self.hold(base)}.values({name})"
+            items, source = tuple(base.values(usual)), self.read("call", base.values, source)
             labels: Iterable[Any] = base.keys(usual)
         else:
             items = tuple(base.__iter__(container))
@@ -277,11 +303,10 @@ class Reads(CheckWriter):
             self._slots.append((lambda: container, functools.partial(_refill, container, base, base.copy(container))))
         if all(map(is_constant, items)):
             if items or base is not dict:
-                self.require_items(name, items, label)
+                self.require(source, "same_items", items, label)
             return
-        self.require(f"len(items{id(container)} := tuple({name})) == {len(items)}", label)
-        for place, (key, item) in enumerate(zip(labels, items, strict=True)):
-            self.read(f"items{id(container)}[{place}]", item, f"{label}[{key!r}]" if is_constant(key) else label)
+        for read, key, item in zip(self._reads_of_items(source, len(items), label), labels, items, strict=True):
+            self.note(read, item, f"{label}[{key!r}]" if is_constant(key) else label)
         for item in items:
             self.escape(item)
 
@@ -293,18 +318,20 @@ class Reads(CheckWriter):
         # It may be a decorator's wrapper, such as that of `no_grad`.
         for place, cell in enumerate(function.__closure__ or ()):
             if callable(value := _cell_value(cell)):
-                label = function.__code__.co_freevars[place]
-                self.escape(self.read(f"{self.name(function)}.__closure__[{place}].cell_contents", value, label))
+                self.escape(self._note_cell(function, place, value))
+
+    def _note_cell(self, function: types.FunctionType, place: int, value: Any) -> Any:
+        return self.note(self.read("cell", self.source(function), place), value, function.__code__.co_freevars[place])
 
     def _read_function(self, function: types.FunctionType) -> None:
-        name, label = self.name(function), function.__name__
-        self.require(f"{name}.__code__ is {self.hold(function.__code__)}", label)
+        label = function.__name__
+        self.require(self.read("attribute", self.source(function), "__code__"), "is", function.__code__, label)
         for part in "__defaults__", "__kwdefaults__":
-            if (defaults := getattr(function, part)) is not None:
-                self.escape(self.read(f"{name}.{part}", defaults, f"{label}.{part}"))
+            if getattr(function, part) is not None:
+                self.escape(self.note_attribute(function, part, f"{label}.{part}"))
         for place, cell in enumerate(function.__closure__ or ()):
             if (value := _cell_value(cell)) is not MISSING:
-                self.read(f"{name}.__closure__[{place}].cell_contents", value, function.__code__.co_freevars[place])
+                self._note_cell(function, place, value)
                 undo = functools.partial(setattr, cell, "cell_contents", value)
                 self._slots.append((functools.partial(_cell_value, cell), undo))
 
@@ -324,8 +351,8 @@ class Reads(CheckWriter):
 
     def _reach_cached(self, cached: Any) -> None:
         """What `functools.cache` returns may be an object that the program changes."""
-        label, name = self._label(cached), self.name(cached)
-        self.escape(self.read(f"{name}.__wrapped__", cached.__wrapped__, label))
+        label = self._label(cached)
+        self.escape(self.note_attribute(cached, "__wrapped__", label))
         self._slots.append((functools.partial(gc.get_referents, cached), cached.cache_clear))
         for held in gc.get_referents(cached):
             for value in held.values() if type(held) is dict else [held]:
@@ -339,8 +366,7 @@ class Reads(CheckWriter):
         for each in cached, *arguments:
             self.escape(each)
         with contextlib.suppress(Exception):  # the function will meet that itself
-            call = f"{self.name(cached)}({', '.join(map(self.name, arguments))})"
-            return self.read(call, cached(*arguments), f"{self._label(cached)}()")
+            return self._note_call(f"{self._label(cached)}()", cached, *arguments)
         return UNKNOWN
 
     def enter(self, code: types.CodeType) -> None:

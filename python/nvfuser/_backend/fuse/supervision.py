@@ -28,8 +28,8 @@ from torch.utils._pytree import tree_leaves
 from ..common.memory import addresses_storage
 from ..common.settings import GETTERS, MATMUL_PRECISION, precision, users_settings
 from .bytecode import Watcher
-from .checks import Check, is_constant
 from .floats import OpenFloat
+from .guards import Guard, check_of, is_constant
 from .reads import UNKNOWN, Reads
 
 
@@ -124,10 +124,10 @@ class Supervision(TorchFunctionMode):
         }
         for place, original in enumerate(originals):
             if isinstance(original, Tensor):
-                self._reads.root(original, f"argument {place}", f"arguments[{place}]")
+                self._reads.root(original, f"argument {place}", self._reads.read("argument", place))
         self._questions: list[tuple[Any, list[Any]]] = []
         self._precision = precision()
-        self._reads.root(function, getattr(function, "__name__", "function"), self._reads.hold(function))
+        self._reads.root(function, getattr(function, "__name__", "function"), function)
         self._reads.escape(function)
         # FX puts a wrapper of its own in the place of a module's `__getattr__` while it traces.
         self._reads.codes.update({id(code): [] for code in (*_SEEDERS, _orig_module_getattr.__code__)})
@@ -168,27 +168,26 @@ class Supervision(TorchFunctionMode):
     def require_no_change(self) -> None:
         if self._reads.undo_where(_holds_example):
             raise Refusal(_STORES)
-        if changed := self._reads.finish()(self._originals):
+        if changed := check_of(self._reads.guards)(self._originals):
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
 
-    def check(self, torch_calls: Collection[str]) -> Check:
+    def guards(self, torch_calls: Collection[str]) -> list[Guard]:
         """To be called outside the trace, where torch's settings are the caller's."""
         reads = self._reads
         if id(Parameter) in reads.known:
             for _, original in self._tensors.values():
-                name = reads.name(original)
-                reads.require(f"type({name}) is {reads.hold(type(original))}", "the class of an argument")
+                reads.require(reads.source(original), "type_is", type(original), "the class of an argument")
         # Asking for all would cost a small function a tenth of its time, and few settings reach fused ops or products.
         few: list[Any] = [torch._C._get_deterministic_algorithms, *([MATMUL_PRECISION] if torch_calls else [])]
         needs_all = self.needs_all_settings or not all(each.endswith("mm") for each in torch_calls)
         for getter in GETTERS if needs_all else few:
-            reads.require(f"{reads.hold(getter)}() == {reads.hold(getter())}", "a setting of torch")
+            reads.require(reads.read("call", getter), "same", getter(), "a setting of torch")
         for function, arguments in self._questions:
             with suppress(Exception):  # the function may have handled that
                 if is_constant(answer := function(*arguments)):
-                    call = f"{reads.hold(function)}({', '.join(map(reads.name, arguments))})"
-                    reads.read(call, answer, f"{function.__name__}()")
-        return reads.finish()
+                    call = reads.read("call", function, *map(reads.source, arguments))
+                    reads.note(call, answer, f"{function.__name__}()")
+        return reads.guards
 
     def original(self, value: Any) -> Any:
         return self._tensors[id(value)][1] if id(value) in self._tensors else value
@@ -287,19 +286,16 @@ class Supervision(TorchFunctionMode):
 
     def _ask(self, original: Tensor, name: str) -> Any:
         reads, answer = self._reads, getattr(original, name)
-        expression, label = f"{reads.name(original)}.{name}", f"{name} of an argument"
+        read, label = reads.read("attribute", reads.source(original), name), f"{name} of an argument"
         if name == "grad_fn":
-            reads.require(f"type({expression}) is {reads.hold(type(answer))}", label)
+            reads.require(read, "type_is", type(answer), label)
             return answer
-        return (
-            reads.read(f"{expression}()", answer(), label)
-            if callable(answer)
-            else reads.read(expression, answer, label)
-        )
+        if callable(answer):
+            return reads.note(reads.read("call", read), answer(), label)
+        return reads.note(read, answer, label)
 
     def _read_outside_tensor(self, tensor: Tensor, name: str) -> None:
         if name in _READS_ELEMENTS:
             raise Refusal(NOT_AN_ARGUMENT)
-        label = self._reads.known[id(tensor)].label
         for part in "shape", "dtype", "device", "requires_grad":
-            self._reads.read(f"{self._reads.name(tensor)}.{part}", getattr(tensor, part), f"{label}.{part}")
+            self._reads.note_attribute(tensor, part)

@@ -24,13 +24,13 @@ from ..common.memory import offsets, overlaps
 from ..common.tensors import runs_kernels
 from ..lowering.compiled import CompiledGraph
 from .arguments import CONSTANTS, flatten_arguments, require_dense
-from .checks import Check
 from .floats import NeedsValue, OpenFloat
+from .guards import check_of
+from .modes import guards_of_modes
 from .supervision import NOT_AN_ARGUMENT, Refusal, Supervision
+from .versions import Shortcut, Version
 
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
-#: A trace for each state of Python in which the function was called, the newest first.
-Versions: TypeAlias = list[tuple[Check, _Call]]
 
 _MOST_VARIANTS = 64
 _MOST_VERSIONS = 64
@@ -47,11 +47,11 @@ class _MustSeed(BaseException):
     """AOTAutograd undoes what tracing does to the generators before it runs the graph, so we seed and start over."""
 
 
-def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: _Call) -> _Call:
-    def seed_and_run(leaves: Sequence[Any]) -> Any:
+def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def seed_and_run(given: Any) -> Any:
         for seeder, seed in seeds:
             seeder(seed)
-        return run(leaves)
+        return run(given)
 
     return seed_and_run if seeds else run
 
@@ -62,7 +62,7 @@ class _Trace:
     def __init__(self, function: Any, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int]) -> None:
         self.writes = False
         self.uses_offsets = False
-        self.version: tuple[Check, _Call] | None = None
+        self.version: Version | None = None
         """Set once it is traced, unless what the function read is not known."""
         self._function = function
         self._call = call
@@ -162,31 +162,28 @@ class _Trace:
             if "convert all Tensors to FakeTensors" not in str(error):
                 raise
             raise RuntimeError(f"fuse: the function {NOT_AN_ARGUMENT}") from error
-        rebuild = self._rebuild
-        graph = graphs[0]
+        if self._runs[-1].watcher.saw_everything:
+            self.version = self._version(graphs[0], views, lambda given: wrapped(*given), tensors)
+        return self._rebuild(results)
+
+    def _version(self, graph: CompiledGraph, views: ViewsApart, wrapped: _Call, tensors: list[Tensor]) -> Version:
+        places, rebuild = self._places, self._rebuild
         records = graph.report.kind != "inference" or (
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         )
         # Torch's wrapper costs more than the launch, and has nothing to do if the graph's ends are the function's.
         has_other_ends = graph.arity != views.arity or (self.writes and views.leaves_views_of_arguments)
-        call = views.around(graph.__call__)  # quicker than through its type
-        call_wrapped = views.around(lambda given: wrapped(*given))
-        select = list if len(places) == len(self._leaves) else lambda leaves: [leaves[place] for place in places]
-
-        def run_wrapped(leaves: Sequence[Any]) -> Any:
-            return rebuild(call_wrapped(select(leaves)))
-
-        def run_bare(leaves: Sequence[Any]) -> Any:
-            return rebuild(call(select(leaves)))
-
-        last = self._runs[-1]
-        if last.watcher.saw_everything:
-            is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
-            self.version = (
-                last.check([op for op, _ in graph.report.left]),
-                _seeding(self._seeds, run_wrapped if is_wrapped else run_bare),
-            )
-        return rebuild(results)
+        is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
+        run, run_unreported = (
+            _seeding(self._seeds, views.around(wrapped if is_wrapped else each))
+            for each in (graph.__call__, graph.unreported)
+        )
+        guards = self._runs[-1].guards([op for op, _ in graph.report.left])
+        return Version(
+            check_of(guards),
+            lambda leaves: rebuild(run([leaves[place] for place in places])),
+            Shortcut(check_of(guards_of_modes() + guards), run_unreported, rebuild),
+        )
 
 
 class Variants:
@@ -198,7 +195,8 @@ class Variants:
         self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
         self._tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._first_values: Hashable = None
-        self._traces: dict[Hashable, Versions] = {}
+        self._traces: dict[Hashable, list[Version]] = {}
+        """The newest version comes first."""
         self._floats_can_be_open = True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
@@ -219,9 +217,9 @@ class Variants:
         run = self._find(values, leaves)
         return run(leaves) if run else self._trace_and_run(values, leaves)
 
-    def shortcut(self, leaves: Sequence[Any]) -> Versions | None:
-        """The traces for these floats and distinct tensors, wherever those lie. The list grows with later traces."""
-        return self._traces.get((self._float_values(leaves), (), None, None))
+    def shortcuts(self, leaves: Sequence[Any]) -> list[Shortcut]:
+        """Those of the traces for these floats and distinct tensors, wherever those lie."""
+        return [each.shortcut for each in self._traces.get((self._float_values(leaves), (), None, None), ())]
 
     def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
         return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
@@ -236,7 +234,7 @@ class Variants:
 
     def _find(self, values: Hashable, leaves: Sequence[Any]) -> _Call | None:
         for key in self._keys(values, leaves):
-            for changed, run in self._traces.get(key, ()):
+            for changed, run, _ in self._traces.get(key, ()):
                 if changed(leaves) is None:
                     return run
         return None
@@ -246,14 +244,14 @@ class Variants:
         trace = _Trace(self._function, self._call, leaves, open_floats)
         results = trace.trace_and_run()
         if trace.version is not None:
-            versions: Versions = remember(
+            versions: list[Version] = remember(
                 self._traces, keys[2 if trace.uses_offsets else trace.writes], [], _MOST_VARIANTS
             )
             if len(versions) == _VERSIONS_BEFORE_WARNING:
                 logger.warning(
                     "fuse: %s is traced again whenever %s changes, which is slow; pass that as an argument",
                     getattr(self._function, "__name__", "a function"),
-                    versions[0][0](leaves),
+                    versions[0].check(leaves),
                 )
             versions[:] = [trace.version, *versions[: _MOST_VERSIONS - 1]]
         return results

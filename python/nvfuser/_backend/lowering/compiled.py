@@ -46,6 +46,11 @@ class CompiledGraph(OutputCode):
             self._run = self.capture.wrap(run, inputs) if self.capture else run
         return self._run(inputs)  # type: ignore[arg-type]
 
+    @property
+    def unreported(self) -> Callable[[list[Any]], Any]:
+        """Once the graph has run, a quicker way to run it, which tells no open report."""
+        return self._run or self
+
     def prepare_for_serialization(self) -> None:
         self._run = None
 

@@ -1,16 +1,21 @@
-"""A compiled graph as a list of steps, which are torch calls and fusions, and running those steps."""
+"""A compiled graph as a list of steps, which are torch calls and fusions. `csrc/python/steps.cpp` runs them."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter, itemgetter
-from typing import Any
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any, NoReturn
 
 import torch
 
+from ..._C import load_launch, load_steps
+from ..._define import repro
 from ..._define.record import Call
+from ..._frontend.fusion_definition import FusionDefinition
+from ..._runtime.watching import watchers
+from ..._support.devices import Device, device_index
 from .definitions import build
 
 
@@ -43,11 +48,21 @@ class Step:
     """The slots that no later step reads."""
 
 
-def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """Like `itemgetter`, but the result is a sequence even for one slot or none."""
-    if len(slots) > 1:
-        return itemgetter(*slots)
-    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+def _launcher(definition: FusionDefinition, device: Device = None) -> Callable[[Sequence[Any]], Any]:
+    """The definition's `execute`, but a warm call that nothing watches runs no Python."""
+    runner, execute = definition._ready(), functools.partial(definition.execute, device=device)
+
+    def raise_with_script(error: BaseException, inputs: Sequence[Any]) -> NoReturn:
+        if isinstance(error, repro.OUR_FAULTS):
+            repro.add_script(error, runner._fusion, inputs)
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and the cycle would keep the inputs alive
+
+    if runner._options.dump:
+        return execute
+    return load_launch(runner._executor, device_index(device), watchers, execute, raise_with_script)
 
 
 def _resolved(value: Any) -> Any:
@@ -64,51 +79,17 @@ class Listing:
     outputs: list[int] = field(default_factory=list)
     fusions: list[list[Call]] = field(default_factory=list)
 
-    def _run_alone(self, execute: Any) -> Callable[[list[Any]], Sequence[Any]] | None:
-        """A graph that is one fusion of its inputs needs no slots, which shortens a small function's warm call."""
-        (step,), results = self.steps, self.steps[0].results
-        if not isinstance(step.function, FusionNumber) or not isinstance(results, slice):
-            return None
-        if self.outputs != [*range(results.start, results.stop)] or len(self.slots) != len(self.outputs):
-            return None
-        operands = _getter(step.operands)
-
-        def run(inputs: list[Any]) -> Any:
-            given = operands(inputs)
-            inputs.clear()
-            return execute(given)
-
-        return run
-
     def load(self) -> Callable[[list[Any]], Sequence[Any]]:
         """The function that runs the steps.
 
         It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
         """
-        fusions = [build(calls).execute for calls in self.fusions]
+        definitions = [build(calls) for calls in self.fusions]
 
-        def function_of(step: Step) -> Any:
-            given = step.function
-            function = fusions[given.number] if isinstance(given, FusionNumber) else _resolved(given)
-            return functools.partial(function, **step.keywords) if step.keywords else function
+        def callable_step(step: Step) -> Step:
+            if isinstance(step.function, FusionNumber):
+                launch = _launcher(definitions[step.function.number], **step.keywords)
+                return replace(step, function=launch, keywords={})
+            return replace(step, function=_resolved(step.function))
 
-        steps = [
-            (function_of(step), _getter(step.operands), step.takes_sequence, step.results, step.freed)
-            for step in self.steps
-        ]
-        initial, outputs = [*map(_resolved, self.slots)], _getter(self.outputs)
-
-        if len(steps) == 1 and (alone := self._run_alone(steps[0][0])):
-            return alone
-
-        # This is on the path of every warm call, so a step costs no Python frame of its own.
-        def run(inputs: list[Any]) -> Sequence[Any]:
-            slots = inputs + initial
-            inputs.clear()
-            for function, operands, takes_sequence, results, freed in steps:
-                slots[results] = function(operands(slots)) if takes_sequence else function(*operands(slots))
-                for slot in freed:
-                    slots[slot] = None
-            return outputs(slots)
-
-        return run
+        return load_steps(map(callable_step, self.steps), map(_resolved, self.slots), self.outputs)
