@@ -71,8 +71,18 @@ def test_gradients_are_eagers_whichever_results_are_used(function, wrap):
 
 
 @routes
-def test_an_unused_result_whose_gradient_is_constant_adds_no_nan(wrap):
-    assert_same_gradients(wrap(function := lambda x, _: (x * 2, (x * x).sqrt().round())), function, [0])
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, _: (x * 2, (x * x).sqrt().round()),
+        lambda x, y: (x * 2, (x.sqrt().relu()[None] @ y.outer(y)).floor()),
+        lambda x, y: (x * 2, x.sqrt().softmax(0).sign(), y.clone().zero_()),
+        lambda x, y: (x * 2 + y.round(), y.sqrt()),
+    ],
+)
+def test_gradients_that_are_constant_zeros_are_eagers(function, wrap):
+    assert_same_gradients(wrap(function), function, [0])
 
 
 @routes
@@ -143,7 +153,7 @@ class TestSubclassesAndCompiledAutograd:
 
     def test_changing_sizes_and_a_graph_from_disk(self, kind, around):
         def function(x, y):
-            return x * 2, torch.cat([x, y]).sqrt()
+            return x * 2, torch.cat([x, y]).sqrt(), (y * y).sqrt().round()
 
         for _ in range(2):
             torch.compiler.reset()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from ..decompose.intercepts import Intercepting
 from ..lowering.compiled import CompiledGraph, compile_graph
 from ..lowering.precompile import Precompiler
 from ..passes.partition import partition
+from .reach import Reach
 from .tangents import note_layouts
 
 # Tracing changes torch for the whole process, so traces take turns under Dynamo's lock. A fork takes its turn too, or
@@ -41,10 +44,11 @@ def _without_modes() -> Iterator[None]:
         set_torch_function_mode_stack(modes)
 
 
-def _partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+def _partition(reach: Reach, joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     with _without_modes():
         forward, backward = partition(joint, inputs, **options)
         note_layouts(backward)
+    backward.nvfuser_reach = replace(reach)  # type: ignore[assignment]
     return forward, backward
 
 
@@ -78,12 +82,14 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    with compile_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), Intercepting():
+    reach = Reach()
+    intercepting = Intercepting({torch.autograd.grad: reach.note})
+    with compile_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), intercepting:
         yield {
             "fw_compiler": compiler("forward"),
             "bw_compiler": compiler("backward"),
             "inference_compiler": compiler("inference"),
             "decompositions": decompositions(),
-            "partition_fn": _partition,
+            "partition_fn": partial(_partition, reach),
             "keep_inference_input_mutations": True,
         }

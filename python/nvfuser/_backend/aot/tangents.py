@@ -89,6 +89,8 @@ class Absence:
         kinds = subclasses.grad_input_metas if subclasses else ()
         gradients = [outputs[_parts_of_gradient(kind)] for kind in kinds] or [[each] for each in outputs]
         self._dropped = {place for place, each in enumerate(gradients) if not self.zeros.isdisjoint(each)}
+        reach: Any = module.nvfuser_reach
+        self._dropped |= reach.unreached(is_absent, [each.requires_grad for each in function.metadata.input_info])
 
     def put_in_zeros(self, inputs: list[Any]) -> None:
         for parts in self.absent_parts:

@@ -6,7 +6,7 @@ is wrong too, as is all that AOTAutograd notes before it asks for our decomposit
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -141,6 +141,11 @@ def true_description(function: Any) -> _Function | None:
 
 
 class Intercepting(TorchFunctionMode):
+    def __init__(self, others: Mapping[Any, _Function]) -> None:
+        """`others` has more intercepts, which would be slower in a mode of their own."""
+        super().__init__()
+        self._intercepts = {**_INTERCEPTS, **others}
+
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        intercept = _INTERCEPTS.get(getattr(function, "overloadpacket", function))
+        intercept = self._intercepts.get(getattr(function, "overloadpacket", function))
         return intercept(function, *args, **kwargs or {}) if intercept else function(*args, **kwargs or {})

@@ -13,6 +13,7 @@ from .pooling import expand_max_pools
 from .recomputing import save_copies_of_inputs, save_draws, save_what_is_matched
 from .saved_values import save_before_overwriting, save_random_states_among_tensors
 from .views import respell_views, save_bases_of_views
+from .zeros import keep_constant_gradients_in_backward
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
@@ -22,6 +23,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     save_what_is_matched(joint.graph)
     save_copies_of_inputs(joint.graph)
     save_draws(joint.graph)
+    keep_constant_gradients_in_backward(joint.graph)
     expand_max_pools(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     save_bases_of_views(forward, backward, options["num_fwd_outputs"])

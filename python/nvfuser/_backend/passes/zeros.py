@@ -15,8 +15,8 @@ from ..common.tensors import example, laid_out_like
 aten = torch.ops.aten
 
 _SUMS = {aten.add.Tensor, aten.sub.Tensor}
-_PRODUCTS = {aten.mul.Tensor, aten.mul.Scalar}
-_QUOTIENTS = {aten.div.Tensor, aten.div.Scalar}
+_PRODUCTS = {aten.mul.Tensor, aten.mul.Scalar, aten.mm.default, aten.bmm.default}
+_LINEAR_IN_FIRST = {aten.div.Tensor, aten.div.Scalar, aten.sum.default, aten.sum.dim_IntList, aten.mean.dim}
 _COPIES = {aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.neg.default, operator.getitem}
 _MAKE_ZEROS = {aten.zeros_like.default, aten.new_zeros.default}
 _READ_ONLY_SIZES = "sym_", "new_", "empty_like", "ones_like", "full_like"
@@ -52,19 +52,41 @@ def _is_copy(node: Node) -> bool:
 
 
 def _is_filled_with_zeros(node: Node) -> bool:
-    is_full = node.target is aten.full.default and bool(node.args[1] == 0)
-    return is_full or node.target is aten.zeros.default or node.target in _MAKE_ZEROS
+    if node.target is aten.full.default or node.target is aten.scalar_tensor.default:
+        return bool(node.args[-1] == 0)
+    return node.target is aten.zeros.default or node.target in _MAKE_ZEROS
+
+
+def _is_gradient(op: Any) -> bool:
+    """Whether it is an op such as `threshold_backward`, whose first operand is the only gradient that it takes."""
+    is_backward = getattr(op, "namespace", None) == "aten" and "_backward" in op.name()
+    return is_backward and op._schema.arguments[0].name in ("grad", "grad_out", "grad_output")
+
+
+def _gives_zeros(node: Node, zeros: set[Node]) -> bool:
+    """Whether it must, given these, as long as its other operands are finite."""
+    are_zeros = [isinstance(each, Node) and each in zeros for each in node.args]
+    if node.target in _PRODUCTS:
+        return any(are_zeros)
+    if node.target in _SUMS or node.target is aten.where.self:
+        return all(are_zeros[-2:])
+    return any(are_zeros[:1]) and (node.target in _LINEAR_IN_FIRST or _is_copy(node) or _is_gradient(node.target))
 
 
 def _products_of_constant_zeros(graph: Graph) -> set[Node]:
     """The gradient of `round` and the like is a constant, so nothing tells to which result these belong."""
     found: set[Node] = set()
     for node in graph.nodes:
-        factors = node.args[:2] if node.target in _PRODUCTS else node.args[:1]
-        is_linear = node.target in _PRODUCTS or node.target in _QUOTIENTS or _is_copy(node)
-        if _is_filled_with_zeros(node) or (is_linear and any(isinstance(x, Node) and x in found for x in factors)):
+        if _is_filled_with_zeros(node) or (not found.isdisjoint(node.all_input_nodes) and _gives_zeros(node, found)):
             found.add(node)
     return {node for node in found if not _is_exact(node)}
+
+
+def keep_constant_gradients_in_backward(joint: Graph) -> None:
+    """They need no tangent, so the partitioner might save them, and nothing would then show them to be zeros."""
+    for node in _products_of_constant_zeros(joint):
+        if node.meta.get("partitioner_tag") == "is_backward":
+            node.meta["partitioner_tag"] = "must_be_in_backward"
 
 
 def _is_exact(node: Node) -> bool:
