@@ -3,7 +3,7 @@
 #include "executor/gradient_sources.h"
 #include "graph/bind.h"
 #include "graph/size_operands.h"
-#include "python/torch_bridge.h"
+#include "python/torch_reader.h"
 #include "upstream/kernel_text.h"
 #include "upstream/segmentation.h"
 
@@ -25,7 +25,7 @@ struct Binding {
 /// Checks all that a run would.
 Binding bind(const Fusion& fusion, py::handle inputs, const std::vector<Val*>& also_deciding) {
   std::vector<Shape> storage;
-  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   check_arguments(fusion, arguments.values);
   const BoundFusion bound = bind_arguments(fusion, arguments.values, true, also_deciding);
   Binding binding;
@@ -43,7 +43,7 @@ Binding bind(const Fusion& fusion, py::handle inputs, const std::vector<Val*>& a
 std::vector<std::vector<Val*>> segment(const Fusion& fusion, py::handle inputs, const Options& options,
                                        const std::unordered_set<int64_t>& cuts) {
   std::vector<Shape> storage;
-  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   const auto may_cut_at = [&](const TensorView& tensor) { return cuts.contains(tensor.name()); };
   std::vector<std::vector<Val*>> outputs;
   for (const SegmentedGroup& group : segment_groups(fusion, arguments.values, options, may_cut_at))

@@ -26,7 +26,7 @@ bool is_emulating() { return environment_lists("NVFUSER_ENABLE", "emulate"); }
 /// Returns None, having checked the inputs, if they are for the reference evaluator.
 py::object run(Executor& executor, py::handle inputs, std::optional<int> requested, bool always_emulates,
                const Program::Observer& observer) {
-  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const Arguments arguments = TorchReader::instance().read(inputs);
   const int index = device_for(executor, arguments, requested);
   const bool is_on_cpu = index == Argument::kCpu;
   if (is_on_cpu && !always_emulates && !is_emulating()) {
@@ -43,27 +43,27 @@ py::object run(Executor& executor, py::handle inputs, std::optional<int> request
 }
 
 std::shared_ptr<Program> program_for(Executor& executor, py::handle inputs, std::optional<int> requested) {
-  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const Arguments arguments = TorchReader::instance().read(inputs);
   Device& device = device_at(device_for(executor, arguments, requested));
   return std::const_pointer_cast<Program>(executor.program_for(arguments.values, device, TorchHost::instance()));
 }
 
 /// Compiles without running, for the emulator if the inputs are on the CPU.
 void prepare(Executor& executor, py::handle inputs, std::optional<int> requested, const LaunchParams& constraints) {
-  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const Arguments arguments = TorchReader::instance().read(inputs);
   Device& device = device_at(device_for(executor, arguments, requested));
   check_launch(executor.fusion(), *executor.prepare(arguments.values, device, TorchHost::instance()), constraints);
 }
 
 py::bytes signature_of(const Executor& executor, py::handle inputs, std::optional<int> requested) {
-  const Arguments arguments = TorchBridge::instance().read(inputs);
+  const Arguments arguments = TorchReader::instance().read(inputs);
   const auto signature = executor.signature_of(arguments.values, device_for(executor, arguments, requested));
   return {reinterpret_cast<const char*>(signature.data()), signature.size() * sizeof(signature[0])};
 }
 
 Program compile_for(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
-  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   check_arguments(executor.fusion(), arguments.values);
   Device absent(0, target);
   return compile(executor.fusion(), arguments.values, executor.options(), absent, {}, TorchHost::instance());
@@ -72,7 +72,7 @@ Program compile_for(const Executor& executor, py::handle inputs, const Target& t
 /// The candidates for a fusion's first kernel.
 std::vector<Choices> first_candidates(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
-  const Arguments arguments = TorchBridge::instance().describe(inputs, storage);
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   const Partitioned fusion = partition_fusion(executor.fusion(), arguments.values, executor.options(), target, {});
   const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
   const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
@@ -102,7 +102,7 @@ void bind_executor_cache(py::module_& module) {
 }  // namespace
 
 py::object execute(Executor& executor, py::handle inputs, std::optional<int> requested) {
-  return TorchBridge::instance().autograd_is_watching(inputs) ? py::none()
+  return TorchReader::instance().autograd_is_watching(inputs) ? py::none()
                                                               : run(executor, inputs, requested, false, nullptr);
 }
 
@@ -125,8 +125,8 @@ void bind_executor(py::module_& module) {
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("autograd_is_watching",
-             [](py::handle inputs) { return TorchBridge::instance().autograd_is_watching(inputs); });
-  module.def("check_inputs", [](py::handle inputs) { TorchBridge::instance().read(inputs); });
+             [](py::handle inputs) { return TorchReader::instance().autograd_is_watching(inputs); });
+  module.def("check_inputs", [](py::handle inputs) { TorchReader::instance().read(inputs); });
   bind_executor_cache(module);
   module.def("is_emulating", &is_emulating);
 }

@@ -2,7 +2,7 @@
 
 #include <pybind11/native_enum.h>
 
-#include "python/torch_bridge.h"
+#include "python/torch_reader.h"
 #include "upstream/applied_schedule.h"
 #include "upstream/classification.h"
 #include "upstream/parameter_translation.h"
@@ -72,7 +72,7 @@ void bind_heuristic_params(py::module_& module) {
 
 Schedulers schedulers_for(const Fusion& fusion, py::handle inputs, const Options& options, int device) {
   std::vector<Shape> storage;
-  return {fusion, TorchBridge::instance().describe(inputs, storage).values, options, device};
+  return {fusion, TorchReader::instance().describe(inputs, storage).values, options, device};
 }
 
 }  // namespace
@@ -96,7 +96,6 @@ void bind_schedulers(py::module_& module) {
     return params ? params->clone() : nullptr;
   });
   module.def("is_scheduled", &is_scheduled);
-  module.def("options_as_scheduled", &options_as_scheduled);
 }
 
 }  // namespace nvfuser::python

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "python/native_function.h"
-#include "python/torch_bridge.h"
+#include "python/torch_reader.h"
 
 namespace nvfuser::python {
 namespace {
@@ -86,7 +86,7 @@ class PlainCall {
     tensors_[tensor_count_++] = tensor;
     const bool requires_grad = py::getattr(tensor, requires_grad_name).ptr() == Py_True;
     DLTensor view{};
-    if (TorchBridge::instance().exchange().dltensor_from_py_object_no_sync(tensor, &view) != 0) {
+    if (TorchReader::instance().exchange().dltensor_from_py_object_no_sync(tensor, &view) != 0) {
       PyErr_Clear();
       return false;
     }

@@ -13,7 +13,7 @@ py::tuple as_tuple(const Shape& numbers) { return {py::cast(numbers)}; }
 }  // namespace
 
 TorchHost::TorchHost()
-    : reader_(TorchBridge::instance()),
+    : reader_(TorchReader::instance()),
       torch_(py::module_::import("torch")),
       empty_strided_(torch_.attr("empty_strided")),
       quick_empty_strided_(

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "driver/host.h"
-#include "python/torch_bridge.h"
+#include "python/torch_reader.h"
 
 namespace nvfuser::python {
 
@@ -33,7 +33,7 @@ class TorchHost final : public Host {
   py::handle prepared(const TensorLayout& layout) const;
   HostTensor own(py::object tensor, void* data = nullptr);
 
-  const TorchBridge& reader_;
+  const TorchReader& reader_;
   py::module_ torch_;
   py::object empty_strided_;
   /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.

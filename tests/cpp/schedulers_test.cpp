@@ -7,6 +7,7 @@
 #include "fusion_fixture.h"
 #include "harness.h"
 #include "upstream/applied_schedule.h"
+#include "upstream/launch_check.h"
 
 namespace nvfuser::testing {
 namespace {

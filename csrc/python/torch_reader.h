@@ -19,9 +19,9 @@ struct Arguments {
 };
 
 /// Reads torch's tensors and Python's numbers as the arguments of a call. Use it only while holding the GIL.
-class TorchBridge {
+class TorchReader {
  public:
-  static TorchBridge& instance();
+  static TorchReader& instance();
 
   /// Flattens lists and tuples among the inputs by one level.
   Arguments read(py::handle inputs) const;
@@ -36,7 +36,7 @@ class TorchBridge {
   py::handle torch_dtype(DataType dtype) const { return dtypes_[static_cast<size_t>(dtype)]; }
 
  private:
-  TorchBridge();
+  TorchReader();
 
   Arguments read_each(py::handle inputs, const std::function<Argument(py::object&, size_t)>& read_tensor) const;
   /// Real zeros in place of a tensor that only stands for them, as some of autograd's gradients do.

@@ -1,4 +1,4 @@
-#include "python/torch_bridge.h"
+#include "python/torch_reader.h"
 
 #include <algorithm>
 
@@ -82,7 +82,7 @@ std::optional<PolymorphicValue> to_number(py::handle object) {
   return std::nullopt;
 }
 
-TorchBridge::TorchBridge()
+TorchReader::TorchReader()
     : torch_(py::module_::import("torch")),
       tensor_type_(torch_.attr("Tensor")),
       is_neg_(tensor_type_.attr("is_neg")),
@@ -103,14 +103,14 @@ TorchBridge::TorchBridge()
   for (const DataTypeInfo& info : dataTypes()) dtypes_.push_back(torch_.attr(info.torch_name));
 }
 
-TorchBridge& TorchBridge::instance() {
+TorchReader& TorchReader::instance() {
   // Never destroyed: by then the interpreter would be gone. The GIL guards it.
-  static TorchBridge* bridge = nullptr;
-  if (!bridge) bridge = new TorchBridge();
-  return *bridge;
+  static TorchReader* reader = nullptr;
+  if (!reader) reader = new TorchReader();
+  return *reader;
 }
 
-DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
+DataType TorchReader::dtype_of(py::handle tensor, size_t position) const {
   const py::object dtype = tensor.attr("dtype");
   const auto found = std::ranges::find_if(dtypes_, [&](const py::object& known) { return known.is(dtype); });
   NVF_REQUIRE(found != dtypes_.end(), "input {}: nvfuser has no data type for {}", position,
@@ -118,7 +118,7 @@ DataType TorchBridge::dtype_of(py::handle tensor, size_t position) const {
   return static_cast<DataType>(found - dtypes_.begin());
 }
 
-py::object TorchBridge::zeros_like(py::handle tensor, const Argument& layout) const {
+py::object TorchReader::zeros_like(py::handle tensor, const Argument& layout) const {
   const Footprint span(layout);
   const py::object flat =
       torch_.attr("zeros")((span.end - span.begin) / dataTypeSize(layout.dtype),
@@ -126,7 +126,7 @@ py::object TorchBridge::zeros_like(py::handle tensor, const Argument& layout) co
   return flat.attr("as_strided")(tensor.attr("shape"), tensor.attr("stride")());
 }
 
-Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
+Argument TorchReader::read_tensor(py::object& tensor, size_t position) const {
   DLTensor view{};
   if (exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     const py::error_already_set cause;
@@ -179,7 +179,7 @@ Argument TorchBridge::read_tensor(py::object& tensor, size_t position) const {
   return argument;
 }
 
-Arguments TorchBridge::read_each(py::handle inputs,
+Arguments TorchReader::read_each(py::handle inputs,
                                  const std::function<Argument(py::object&, size_t)>& read_tensor) const {
   if (!is_list(inputs)) throw py::type_error("inputs must be a list or a tuple, but got " + type_name(inputs));
   Arguments arguments;
@@ -206,11 +206,11 @@ Arguments TorchBridge::read_each(py::handle inputs,
   return arguments;
 }
 
-Arguments TorchBridge::read(py::handle inputs) const {
+Arguments TorchReader::read(py::handle inputs) const {
   return read_each(inputs, [this](py::object& tensor, size_t position) { return read_tensor(tensor, position); });
 }
 
-bool TorchBridge::autograd_is_watching(py::handle inputs) const {
+bool TorchReader::autograd_is_watching(py::handle inputs) const {
   if (py::getattr(forward_ad_, current_level_).cast<int>() >= 0) return true;
   if (!is_list(inputs) || checked(PyObject_CallNoArgs(is_grad_enabled_.ptr())).ptr() != Py_True) return false;
   const auto requires_grad = [&](PyObject* item) {
@@ -222,7 +222,7 @@ bool TorchBridge::autograd_is_watching(py::handle inputs) const {
   });
 }
 
-Arguments TorchBridge::describe(py::handle inputs, std::vector<Shape>& storage) const {
+Arguments TorchReader::describe(py::handle inputs, std::vector<Shape>& storage) const {
   return read_each(inputs, [&](py::object& tensor, size_t position) {
     const DataType dtype = dtype_of(tensor, position);
     const auto offset = tensor.attr("storage_offset")().cast<uintptr_t>() * dataTypeSize(dtype);
