@@ -351,3 +351,10 @@ def test_dtypes_that_dlpack_confuses_have_their_own_keys():
     dtypes = torch.uint8, torch.uint4, torch.int8, torch.bool, torch.float16, torch.bfloat16
     keys = {nvfuser._C.shortcut_key((torch.empty(2, dtype=each),), {}) for each in dtypes}
     assert len(keys) == len(dtypes)
+
+
+@pytest.mark.parametrize("write", [lambda x, out: torch.add(x, 1, out=out), lambda x, out: out.resize_(8).copy_(x)])
+def test_enlarging_an_argument_is_refused(write):
+    for out in torch.empty(0, device=DEVICE), sample(20)[3:5]:
+        with pytest.raises(RuntimeError, match="enlarges an argument"):
+            nvfuser.fuse(write)(sample(8), out)

@@ -7,20 +7,25 @@ that it does not know lets all of that copy escape, which at worst costs a needl
 from __future__ import annotations
 
 import dis
+import functools
 import importlib.util
-import operator
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Protocol
 
 from .guards import MISSING
-from .reads import UNKNOWN, Reads, is_library
+from .lookups import REFLECTIVE_METHODS, is_reflective
+from .opaque import is_library
+from .reads import UNKNOWN, Reads
 
 _IDLE = {"NOP", "RESUME", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
-_REFLECTION = getattr, hasattr, setattr, delattr, vars, operator.attrgetter, operator.methodcaller
-_REFLECTIVE_METHODS = {"__getattribute__", "__setattr__", "__reduce_ex__", "__getstate__", "format"}
+# These instructions and builtins may read every attribute of a `SimpleNamespace`.
+_SHOWING = {"COMPARE_OP", "CONTAINS_OP", "BINARY_OP", "BINARY_MODULO", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"}
+_SHOWERS = str, repr, ascii, format
 
 
 class Observer(Protocol):
@@ -41,6 +46,12 @@ class Observer(Protocol):
     def on_library(self, frame: types.FrameType) -> None:
         """The function calls Python code that is not watched."""
 
+    def on_enter(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
+        """The function calls other Python code, which is watched unless this returns a function.
+
+        That function is called when the caller goes on, with a list that holds the code's result.
+        """
+
 
 class Watcher:
     def __init__(self, reads: Reads, observer: Observer) -> None:
@@ -49,7 +60,7 @@ class Watcher:
         self.saw_everything = True
         """A debugger may take the tracer's place."""
         self._instructions: dict[types.CodeType, dict[int, dis.Instruction]] = {}
-        self._is_printing = False
+        self._is_paused = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -69,16 +80,19 @@ class Watcher:
 
     def _on_call(self, frame: types.FrameType, _event: str, _argument: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
-        if self._is_printing:
+        if self._is_paused:
             return None
         if _writes_to_console(frame):
-            self._is_printing = True
-            return self._until_printed
+            return self._pause([])
         if id(code) not in self.reads.codes and (caller is None or type(caller.f_trace) is not _FrameTracer):
             return None
         if is_library(frame.f_globals.get("__name__")):
             self.observer.on_library(frame)
             return None
+        if caller and type(caller.f_trace) is _FrameTracer and (then := self.observer.on_enter(frame)):
+            result: list[Any] = []
+            caller.f_trace.pending.append(functools.partial(then, result))
+            return self._pause(result)
         self.reads.enter(code)
         if code not in self._instructions:
             self._instructions[code] = _instructions_of(code)
@@ -86,9 +100,17 @@ class Watcher:
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return tracer
 
-    def _until_printed(self, _frame: types.FrameType, event: str, _argument: Any) -> Any:
-        self._is_printing = event != "return"
-        return self._until_printed
+    def _pause(self, result: list[Any]) -> Any:
+        """A tracer for a frame, until whose return nothing is watched."""
+
+        def until_returned(_frame: types.FrameType, event: str, argument: Any) -> Any:
+            if event == "return":
+                self._is_paused = False
+                result.append(argument)
+            return until_returned
+
+        self._is_paused = True
+        return until_returned
 
 
 def _writes_to_console(frame: types.FrameType) -> bool:
@@ -112,18 +134,27 @@ def _instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:
 
 class _FrameTracer:
     def __init__(self, reads: Reads, observer: Observer, instructions: dict[int, dis.Instruction]) -> None:
+        self.pending: list[Callable[[], None]] = []
+        """What to do once the present instruction is over."""
         self._reads = reads
         self._observer = observer
         self._instructions = instructions
         self._stack: list[Any] = []
         self._imported = ""
+        self._namespaces: list[Any] = []
+        """Each `SimpleNamespace` that was forgotten on this line, and so may still be an operand."""
+        self._line: int | None = None
         self._reflects = False
         """Whether a call in this frame may read an attribute that no instruction names."""
 
     def __call__(self, frame: types.FrameType, event: str, _argument: Any) -> _FrameTracer:
+        while self.pending:
+            self.pending.pop()()
         if event != "opcode":
             self._forget()
         elif (instruction := self._instructions.get(frame.f_lasti)) and instruction.opname not in _IDLE:
+            if frame.f_lineno != self._line:
+                self._line, self._namespaces = frame.f_lineno, []
             self._step(frame, instruction)
         return self
 
@@ -135,7 +166,26 @@ class _FrameTracer:
         self._observer.on_use(values)
         for value in values:
             self._reads.escape(self._observer.original(value))
-        self._reflects |= any(value is each for value in values for each in _REFLECTION)
+        self._namespaces += [value for value in values if type(value) is types.SimpleNamespace]
+        self._reflects |= self._reads.met_reflection or any(map(is_reflective, values))
+        self._reads.met_reflection = False
+        if any(value is attrgetter or type(value) is attrgetter for value in values):
+            for value in values:
+                self._reads.note_spelling(value)
+        if any(value is each for value in values for each in _SHOWERS):
+            self._show(values)
+
+    def _show(self, values: list[Any]) -> None:
+        for value in values:
+            if type(value) is types.SimpleNamespace:
+                self._reads.escape(self._reads.attribute(value, "__dict__"))
+
+    def _reflect(self) -> None:
+        """The call may run a generator that hands it more objects, so their attributes are read afterwards too."""
+        readers = [self._reads.spelt_attributes, *([self._reads.all_attributes] if self._reflects else [])]
+        for read in readers:
+            read()
+        self.pending += readers
 
     def _step(self, frame: types.FrameType, instruction: dis.Instruction) -> None:
         name, argument, stack = instruction.opname, instruction.argval, self._stack
@@ -163,8 +213,7 @@ class _FrameTracer:
             self._replace(
                 argument + 1, self._call(frame, *stack[-argument - 1 :]) if len(stack) > argument else UNKNOWN
             )
-            if self._reflects:
-                self._reads.all_attributes()
+            self._reflect()
         else:
             self._step_blindly(frame, name, argument)
 
@@ -186,9 +235,13 @@ class _FrameTracer:
         elif name == "LOAD_SUPER_ATTR":
             self._forget()
             reads.attribute_of_any(argument)
+        elif name in _SHOWING:
+            self._show(stack[-2:] + (self._namespaces if argument in ("==", "!=") else []))
         self._forget()
-        if name == "MATCH_CLASS" or (name.startswith("CALL") and self._reflects):
+        if name == "MATCH_CLASS":
             reads.all_attributes()
+        elif name.startswith("CALL"):
+            self._reflect()
 
     def _replace(self, count: int, result: Any) -> None:
         if result is UNKNOWN or result is MISSING:
@@ -201,7 +254,9 @@ class _FrameTracer:
         return frame.f_builtins.get(name, UNKNOWN) if value is MISSING else value
 
     def _attribute(self, owner: Any, name: str, is_written: bool = False) -> Any:
-        self._reflects |= name in _REFLECTIVE_METHODS
+        if name in REFLECTIVE_METHODS and (type(owner) is not str or re.search(r"{[^}]*[.[]", owner)):
+            self._reflects = True
+            self._reads.note_spelling(owner)
         if owner is UNKNOWN or type(owner) is _Getter:
             self._reads.attribute_of_any(name, is_written)
             return UNKNOWN
@@ -217,6 +272,9 @@ class _FrameTracer:
         if type(function) is _Getter and arguments:
             value = self._reads.item(function.mapping, arguments[0])
             return [*arguments, None][1] if value is MISSING else value
+        is_import = function is __import__ or function is importlib.import_module
+        if is_import and len(arguments) == 1 and type(name := arguments[0]) is str:
+            return sys.modules.get(name.partition(".")[0] if function is __import__ else name, UNKNOWN)
         if function is globals:
             self._reads.all_constants(frame.f_globals)
         names_attribute = len(arguments) > 1 and type(arguments[1]) is str

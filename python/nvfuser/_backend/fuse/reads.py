@@ -7,33 +7,39 @@ the function goes on to take from an object of unknown origin. No look-up here r
 
 from __future__ import annotations
 
-import array
 import contextlib
 import contextvars
 import functools
 import gc
 import operator
+import re
+import sys
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
-from torch.fx import _symbolic_trace
 
-from .guards import CONTAINERS, MISSING, GuardWriter, Read, is_constant
+from .caches import entries_of
+from .guards import CONTAINERS, MISSING, GuardWriter, Read, check_of, is_constant
+from .lookups import cell_value, in_classes, is_a, is_array, is_compiled_field, is_reflective, is_wrapper_of_fx, vars_of
+from .opaque import (
+    BUFFERS,
+    QUESTIONS,
+    VIEWS_OF_DICTS,
+    Refusal,
+    is_library,
+    owner_of_method,
+    why_not_asked,
+    why_not_used,
+)
 
 UNKNOWN: Any = object()
 
 #: By its id, a dict and a copy of it.
 Contents: TypeAlias = dict[int, tuple[dict[Any, Any], dict[Any, Any]]]
-
-# Their state is not the program's. That of torch is in `settings`, but for that of its modules and optimisers.
-_LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
-_LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
-_LIBRARIES |= {"loguru", "structlog", "rich", "tqdm"}
-_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim.", "torch.amp.grad_scaler"
 
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -47,42 +53,24 @@ _PARTS: dict[type, tuple[str, ...]] = {
 _IMMUTABLE_TYPE = 1 << 8
 
 
-def is_library(module: Any) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES and not module.startswith(_PROGRAMS_OWN)
-
-
-def _is(value: Any, kinds: Any) -> bool:
-    """`isinstance` would ask the object for its `__class__`."""
-    return issubclass(type(value), kinds)
-
-
-def _vars(value: Any) -> Mapping[str, Any] | None:
-    try:
-        return vars(value)  # type: ignore[no-any-return]
-    except TypeError:
-        return None
-
-
-def _in_classes(kind: type, name: str) -> Any:
-    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), MISSING)
-
-
-def _is_wrapper_of_fx(value: Any) -> bool:
-    is_of_fx = type(value) is types.FunctionType and value.__globals__ is vars(_symbolic_trace)
-    return is_of_fx and hasattr(value, "__wrapped__")
-
-
-def _cell_value(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
 class Reads(GuardWriter):
-    def __init__(self, at_rest: Contents) -> None:
+    def __init__(self, at_rest: Contents, is_first_run: bool) -> None:
         """What a run puts in place only for a while is its own doing, so the check expects what is there `at_rest`."""
         super().__init__()
+        self.met_reflection = False
+        """Set when a function like `getattr` escapes, for the frame that let it escape."""
+        self._is_first_run = is_first_run
+        self._is_in_bulk = False
+        self._bystanders: set[int] = set()
+        """The ids of the objects that escaped only in bulk."""
+        self._open_objects: list[Any] = []
+        """Those that escaped, and whose attributes are the program's."""
+        self._read_in_full = 0
+        """How many of those have had all their attributes read."""
+        self._spelt_names: dict[str, int] = {}
+        """For each name that compiled code may look up, how many of those objects have had it read."""
+        self._hits: dict[int, int] = {}
+        """By the id of each cache that escaped, the count of its hits that guards account for."""
         self._at_rest = at_rest
         self._dicts: dict[int, dict[Any, Any]] = {}
         self.codes: dict[int, list[Callable[[], None]]] = defaultdict(list)
@@ -90,6 +78,21 @@ class Reads(GuardWriter):
         self._escaped: dict[int, Any] = {}
         self._namespaces: dict[int, Mapping[str, Any]] = {}
         self._slots: list[tuple[Callable[[], Any], Callable[[], None]]] = []
+
+    def refuse(self, reason: str | None) -> None:
+        """The first run may do anything to fill a cache, since the guards come from a later one."""
+        if reason is not None and not self._is_first_run and not self._is_in_bulk:
+            raise Refusal(reason)
+
+    @contextlib.contextmanager
+    def _in_bulk(self, applies: bool) -> Iterator[None]:
+        """A module's namespace, as `exec` gets it, leads to every builtin. That refuses none until it is named."""
+        before = self._is_in_bulk
+        self._is_in_bulk |= applies
+        try:
+            yield
+        finally:
+            self._is_in_bulk = before
 
     def _label(self, value: Any) -> str:
         return self.known[id(value)].label
@@ -105,7 +108,7 @@ class Reads(GuardWriter):
 
     def _entry(self, mapping: Any, source: Any, key: Any, label: str) -> Any:
         """`source` is how guards reach the dict."""
-        if not _is(mapping, dict):
+        if not is_a(mapping, dict):
             return self._note_entry(mapping, source, key, mapping.get(key, MISSING), label)
         value = dict.get(mapping, key, MISSING)
         usual = dict.get(self._resting(mapping), key, MISSING)
@@ -122,12 +125,12 @@ class Reads(GuardWriter):
 
     def _note_entry(self, mapping: Any, source: Any, key: Any, value: Any, label: str) -> Any:
         read = self.read("entry", source, key)
-        if _is_wrapper_of_fx(value):
+        if is_wrapper_of_fx(value):
             # What `torch.fx.wrap` names is in a wrapper only while FX traces. A builtin is missing otherwise.
             own = vars(value)["__wrapped__"]
             self.require(self.read("call", operator.contains, (own, value, MISSING), read), "is", True, label)
             return self.root(own, label).value
-        if _is(mapping, dict):
+        if is_a(mapping, dict):
             undo: Any = (mapping.pop, key, None) if value is MISSING else (mapping.__setitem__, key, value)
             self._slots.append((lambda: dict.get(mapping, key), functools.partial(*undo)))
         return self.note(read, value, label)
@@ -166,11 +169,11 @@ class Reads(GuardWriter):
 
     def attribute(self, owner: Any, name: str) -> Any:
         """Its value, or UNKNOWN if code computes that."""
-        if _is(owner, types.ModuleType):
+        if is_a(owner, types.ModuleType):
             self.root(owner, owner.__name__)  # an import within the function may have given it
         kind, is_known = type(owner), id(owner) in self.known
         label = f"{self._label(owner) if is_known else kind.__name__}.{name}"
-        if _is(owner, types.ModuleType) and name in vars(owner):
+        if is_a(owner, types.ModuleType) and name in vars(owner):
             self._entry(vars(owner), vars(owner), name, label)
             return vars(owner)[name]
         if is_known:
@@ -179,58 +182,73 @@ class Reads(GuardWriter):
         is_computed = hasattr(type(value), "__get__")
         if name == "__class__":
             return kind
-        if is_known and name == "__dict__" and not _is(owner, type) and _vars(owner) is not None:
+        if is_known and name == "__dict__" and not is_a(owner, type) and vars_of(owner) is not None:
             return self.note_attribute(owner, name)
-        if is_known and _is(value, types.GetSetDescriptorType) and not _is(owner, (Tensor, type)):
+        is_field = is_compiled_field(value) and not is_a(value, types.MemberDescriptorType)
+        if is_known and is_field and not is_a(owner, (Tensor, type)):
             with contextlib.suppress(Exception):  # the function will meet that itself
                 if is_constant(getattr(owner, name)):
-                    self.note_attribute(owner, name)
-        if _is(value, types.MemberDescriptorType):
+                    return self.note_attribute(owner, name)
+        if is_a(value, types.MemberDescriptorType):
             value, is_computed = getattr(owner, name, MISSING), False
             if is_known:
                 self.note_attribute(owner, name)
-        elif _is(owner, type):
+        elif is_a(owner, type):
             if (own := self._class_attribute(owner, name, label)) is not MISSING:
                 value, is_computed = own, hasattr(type(own), "__get__")
-        elif not hasattr(type(value), "__set__") and (namespace := _vars(owner)) is not None:
+        elif not hasattr(type(value), "__set__") and (namespace := vars_of(owner)) is not None:
             # Nobody hides a method of one tensor, and a function calls many.
-            if is_known and (name in namespace or not is_computed or not _is(owner, Tensor)):
+            if is_known and (name in namespace or not is_computed or not is_a(owner, Tensor)):
                 self._entry(namespace, self.read("attribute", self.source(owner), "__dict__"), name, label)
             if name in namespace:
                 value, is_computed = namespace[name], False
-        if is_computed or value is MISSING or _is(_in_classes(kind, "__getattribute__"), types.FunctionType):
+        if is_computed or value is MISSING or is_a(in_classes(kind, "__getattribute__"), types.FunctionType):
+            if is_computed and (is_known or is_a(owner, type)):
+                self.refuse(why_not_asked(owner, name, label))
             self.escape(owner)
             self.escape(value)
             return UNKNOWN
         return value
 
-    def _open_objects(self) -> list[Any]:
-        """The objects that escaped, and whose attributes are the program's."""
-        return [each for each in self._escaped.values() if not _is(each, (*CONTAINERS, types.FunctionType, *_PARTS))]
-
-    def attribute_of_any(self, name: str, is_written: bool = False) -> None:
-        for owner in self._open_objects():
-            namespace = _vars(owner)
-            is_there = name in (namespace or ()) or _in_classes(type(owner), name) is not MISSING
-            is_there = is_there or (_is(owner, type) and _in_classes(owner, name) is not MISSING)
+    def attribute_of_any(self, name: str, is_written: bool = False, start: int = 0) -> None:
+        for owner in self._open_objects[start:]:
+            namespace = vars_of(owner)
+            is_there = name in (namespace or ()) or in_classes(type(owner), name) is not MISSING
+            is_there = is_there or (is_a(owner, type) and in_classes(owner, name) is not MISSING)
             if is_there or (is_written and namespace is not None):
-                self.escape(self.attribute(owner, name))
+                with self._in_bulk(id(owner) in self._bystanders):
+                    self.escape(self.attribute(owner, name))
 
     def all_attributes(self) -> None:
         """For `getattr` of a computed name, and the like."""
-        for owner in self._open_objects():
-            if _is(owner, types.ModuleType):
+        owners, self._read_in_full = self._open_objects[self._read_in_full :], len(self._open_objects)
+        for owner in owners:
+            if is_a(owner, types.ModuleType):
                 if not is_library(owner.__name__):
                     self.all_constants(vars(owner))
                 continue
-            kind = owner if _is(owner, type) else type(owner)
+            kind = owner if is_a(owner, type) else type(owner)
             classes = (each for each in kind.__mro__ if not is_library(each.__module__))
             for each in classes:
                 for name, value in list(vars(each).items()):
-                    if not name.startswith("__") and (is_constant(value) or _is(value, types.MemberDescriptorType)):
+                    if not name.startswith("__") and (is_constant(value) or is_a(value, types.MemberDescriptorType)):
                         self.escape(self.attribute(owner, name))
-            if kind is not owner and (not is_library(kind.__module__) or _is(owner, Tensor)):
+            if kind is not owner and (not is_library(kind.__module__) or is_a(owner, Tensor)):
                 self.escape(self.attribute(owner, "__dict__"))
+
+    def spelt_attributes(self) -> None:
+        """Reading one name may let the owner of the next escape."""
+        while behind := [(name, done) for name, done in self._spelt_names.items() if done < len(self._open_objects)]:
+            for name, done in behind:
+                self._spelt_names[name] = len(self._open_objects)
+                self.attribute_of_any(name, start=done)
+
+    def note_spelling(self, value: Any) -> None:
+        """An `attrgetter`, the string that makes one, or a format string may name a path of attributes."""
+        texts: Any = value.__reduce__()[1] if type(value) is operator.attrgetter else [value]
+        for text in texts:
+            for path in re.findall(r"^[\w.]+$|{[^}]*}", text) if type(text) is str else ():
+                self._spelt_names = dict.fromkeys(re.findall(r"\w+", path), 0) | self._spelt_names
 
     def all_constants(self, namespace: dict[str, Any]) -> None:
         for name, value in list(namespace.items()):
@@ -238,36 +256,70 @@ class Reads(GuardWriter):
                 self.global_variable(namespace, name)
 
     def escape(self, value: Any) -> None:
+        if not self._is_in_bulk:
+            self._bystanders.discard(id(value))
         if id(value) not in self.known or id(value) in self._escaped:
             return
-        self._escaped[id(value)] = value
         kind, label = type(value), self._label(value)
-        if _is(value, CONTAINERS):
-            self._read_items(value)
+        reason = why_not_used(value, label)
+        if self._is_in_bulk:
+            if reason is not None:
+                return
+            self._bystanders.add(id(value))
+        self.refuse(reason)
+        self._escaped[id(value)] = value
+        if not is_a(value, (*CONTAINERS, types.FunctionType, *_PARTS)):
+            self._open_objects.append(value)
+        if is_reflective(value):
+            self.met_reflection = True
+            self.note_spelling(getattr(value, "__self__", value))
+        if value is sys.modules:  # it grows with every import, which changes none of the modules that were in it
+            with self._in_bulk(True):
+                for name, module in list(value.items()):
+                    self.escape(self.root(module, name).value if is_a(module, types.ModuleType) else None)
+        elif is_a(value, CONTAINERS):
+            with self._in_bulk(kind is dict and "__spec__" in value):
+                self._read_items(value)
         elif kind is types.FunctionType:
             self._reach(value)
-        elif kind in _PARTS:
-            if not _is(getattr(value, "__self__", None), types.ModuleType):
-                for part in _PARTS[kind]:
+        elif any(value is each for each in QUESTIONS):
+            self._note_call(f"{label}()", value)
+        elif parts := next((_PARTS[each] for each in kind.__mro__ if each in _PARTS), None):
+            if not is_a(value, types.BuiltinFunctionType) or owner_of_method(value) is not None:
+                for part in parts:
                     self.escape(self.note_attribute(value, part))
-        elif kind.__name__ == "ndarray" or kind in (bytearray, array.array):
+        elif is_array(value) or is_a(value, BUFFERS):
             self._read_bytes(value)
+        elif is_a(value, VIEWS_OF_DICTS):
+            self.escape(self._note_call(label, list, value))
+        elif kind.__name__ == "Decimal" or (is_a(value, type) and value.__name__ == "Decimal"):
+            self._note_call("the context of decimal", _decimal_settings)
+        elif kind.__name__ == "ufunc":  # `frompyfunc` keeps a function in it
+            for each in gc.get_referents(value):
+                if is_a(each, types.FunctionType):
+                    self.escape(self.root(each, label).value)
         elif kind is contextvars.ContextVar:
             self.escape(self._note_call(label, contextvars.ContextVar.get, value, MISSING))
         elif kind is weakref.ref:
             self.escape(self._note_call(label, value))
-        elif _is(value, functools._lru_cache_wrapper):
+        elif is_a(value, functools._lru_cache_wrapper):
             self._reach_cached(value)
-        self._reach_methods(value if _is(value, type) else kind)
+        # NumPy's Python is not watched, and reads the attributes of its polynomials and masked arrays.
+        if str(kind.__module__).startswith("numpy") and not is_a(value, type) and vars_of(value):
+            self.escape(self.attribute(value, "__dict__"))
+        self._reach_methods(value if is_a(value, type) else kind)
 
     def _read_bytes(self, value: Any) -> None:
         label = self._label(value)
-        if type(value).__name__ != "ndarray":
+        if not is_array(value):
             self._note_call(label, bytes, value)
+            return
+        self.note_attribute(value, "shape", label)
+        self.require(self.read("attribute", self.source(value), "dtype"), "same", value.dtype, label)
+        if value.dtype.hasobject:
+            self.escape(self._note_call(label, type(value).tolist, value))
         else:
             self._note_call(label, type(value).tobytes, value)
-            self.note_attribute(value, "shape", label)
-            self.require(self.read("attribute", self.source(value), "dtype"), "same", value.dtype, label)
 
     def _require_keys(self, source: Any, keys: tuple[Any, ...], label: str) -> None:
         if is_constant(keys):
@@ -287,8 +339,8 @@ class Reads(GuardWriter):
 
     def _read_items(self, container: Any) -> None:
         source, label = self.source(container), self._label(container)
-        base: Any = next(each for each in CONTAINERS if _is(container, each))
-        if _is(container, (dict, types.MappingProxyType)):
+        base: Any = next(each for each in CONTAINERS if is_a(container, each))
+        if is_a(container, (dict, types.MappingProxyType)):
             usual = self._resting(container) if type(container) is dict else container
             keys = tuple(usual) if type(usual).__module__ == "collections" else tuple(base.keys(usual))
             self._require_keys(source, keys, label)
@@ -299,6 +351,8 @@ class Reads(GuardWriter):
         else:
             items = tuple(base.__iter__(container))
             labels = range(len(items))
+            if is_a(in_classes(type(container), "__iter__"), types.FunctionType):
+                source = self.read("call", tuple, self.read("call", base.__iter__, source))
         if base in (list, dict, set, deque):
             self._slots.append((lambda: container, functools.partial(_refill, container, base, base.copy(container))))
         if all(map(is_constant, items)):
@@ -317,7 +371,7 @@ class Reads(GuardWriter):
             return
         # It may be a decorator's wrapper, such as that of `no_grad`.
         for place, cell in enumerate(function.__closure__ or ()):
-            if callable(value := _cell_value(cell)):
+            if callable(value := cell_value(cell)):
                 self.escape(self._note_cell(function, place, value))
 
     def _note_cell(self, function: types.FunctionType, place: int, value: Any) -> Any:
@@ -330,10 +384,10 @@ class Reads(GuardWriter):
             if getattr(function, part) is not None:
                 self.escape(self.note_attribute(function, part, f"{label}.{part}"))
         for place, cell in enumerate(function.__closure__ or ()):
-            if (value := _cell_value(cell)) is not MISSING:
+            if (value := cell_value(cell)) is not MISSING:
                 self._note_cell(function, place, value)
                 undo = functools.partial(setattr, cell, "cell_contents", value)
-                self._slots.append((functools.partial(_cell_value, cell), undo))
+                self._slots.append((functools.partial(cell_value, cell), undo))
 
     def _reach_methods(self, kind: type) -> None:
         """Operators and `super()` call them with no instruction that names them."""
@@ -341,8 +395,8 @@ class Reads(GuardWriter):
             if each.__flags__ & _IMMUTABLE_TYPE or is_library(each.__module__):
                 continue
             for name, member in vars(each).items():
-                function = member.__func__ if _is(member, (staticmethod, classmethod)) else member
-                if _is(function := function.fget if _is(function, property) else function, types.FunctionType):
+                function = member.__func__ if is_a(member, (staticmethod, classmethod)) else member
+                if is_a(function := function.fget if is_a(function, property) else function, types.FunctionType):
                     self.codes[id(function.__code__)].append(functools.partial(self._read_method, each, name))
 
     def _read_method(self, kind: type, name: str) -> None:
@@ -352,12 +406,35 @@ class Reads(GuardWriter):
     def _reach_cached(self, cached: Any) -> None:
         """What `functools.cache` returns may be an object that the program changes."""
         label = self._label(cached)
-        self.escape(self.note_attribute(cached, "__wrapped__", label))
+        # A call that the cache answers runs nothing, and `_read_hit_entries` sees to it.
+        if cached.cache_info().maxsize == 0 or why_not_used(cached.__wrapped__, label) is None:
+            self.escape(self.note_attribute(cached, "__wrapped__", label))
         self._slots.append((functools.partial(gc.get_referents, cached), cached.cache_clear))
-        for held in gc.get_referents(cached):
-            for value in held.values() if type(held) is dict else [held]:
-                if not is_constant(value) and not callable(value) and not _is(value, CONTAINERS):
-                    self.escape(self.root(value, f"{label}()").value)
+        self._hits[id(cached)] = cached.cache_info().hits
+        for _, result in entries_of(cached)[1]:
+            if not is_constant(result):
+                self.root(result, f"{label}()")
+                if not callable(result) and not is_a(result, CONTAINERS):
+                    self.escape(result)
+
+    def _read_hit_entries(self, cached: Any) -> None:
+        """For calls whose arguments were not seen. Only a bounded cache shows which entries they found."""
+        info, label = cached.cache_info(), f"{self._label(cached)}()"
+        if (count := info.hits - self._hits[id(cached)]) > 0:
+            table, entries = entries_of(cached)
+            for key, result in entries if info.maxsize is None else entries[-count:]:
+                is_its_value = info.maxsize is None and is_constant(result)
+                self.require(self.read("entry", table, key), "same" if is_its_value else "is", table[key], label)
+                if is_a(result, CONTAINERS):
+                    self.escape(result)
+
+    def first_change(self, arguments: Sequence[Any]) -> str | None:
+        """The label of what is no longer as the run found it. It also completes the guards."""
+        for key in list(self._hits):
+            self._read_hit_entries(self._escaped[key])
+        changed = check_of(self.guards)(arguments)
+        self._hits = {key: self._escaped[key].cache_info().hits for key in self._hits}
+        return changed
 
     def cached_result(self, cached: Any, arguments: list[Any]) -> Any:
         """For a call that has been made before, so that it runs no code. The program may clear the cache."""
@@ -366,7 +443,9 @@ class Reads(GuardWriter):
         for each in cached, *arguments:
             self.escape(each)
         with contextlib.suppress(Exception):  # the function will meet that itself
-            return self._note_call(f"{self._label(cached)}()", cached, *arguments)
+            result = self._note_call(f"{self._label(cached)}()", cached, *arguments)
+            self._hits[id(cached)] += 2  # this call, and the function's own
+            return result
         return UNKNOWN
 
     def enter(self, code: types.CodeType) -> None:
@@ -384,6 +463,11 @@ class Reads(GuardWriter):
             with contextlib.suppress(AttributeError):
                 undo()
         return bool(spoilt)
+
+
+def _decimal_settings() -> tuple[int, str]:
+    context = sys.modules["decimal"].getcontext()
+    return context.prec, context.rounding
 
 
 def _refill(container: Any, base: Any, items: Any) -> None:

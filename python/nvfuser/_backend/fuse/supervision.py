@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 import inspect
-import io
-import os
+import logging
 import random
 import re
 import sys
-import time
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,13 +26,9 @@ from ..common.memory import addresses_storage
 from ..common.settings import GETTERS, MATMUL_PRECISION, precision, users_settings
 from .bytecode import Watcher
 from .floats import OpenFloat
-from .guards import Guard, check_of, is_constant
+from .guards import Guard, is_constant
+from .opaque import DRAWS_ENTROPY, READS_A_CLOCK, Refusal, why_it_varies, why_not_made, why_not_used
 from .reads import UNKNOWN, Reads
-
-
-class Refusal(BaseException):
-    """What the function does that a trace would lose. Its `except Exception` must not hide that."""
-
 
 _GRAD, _DATA, _REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "data", "requires_grad"))
 _LOST_ON_ARGUMENTS = {
@@ -44,17 +37,6 @@ _LOST_ON_ARGUMENTS = {
     _DATA.__set__: "sets .data of an argument; pass that tensor instead",
     Tensor.register_hook: "registers a hook on an argument; do that outside",
     Tensor.retain_grad: "calls retain_grad on an argument; do that outside",
-}
-_CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time"
-_CHANGING_FUNCTIONS: dict[Any, str] = {
-    **{getattr(time, name + unit): "reads a clock; pass the time instead" for name in _CLOCKS for unit in ("", "_ns")},
-    os.urandom: "draws random bytes; pass them instead",
-    **{
-        getattr(module, name): f"calls {name}, which would act only while it is traced; do that outside"
-        for module in (torch.random, torch.cuda)
-        for name in ("seed", "seed_all", "initial_seed", "get_rng_state", "set_rng_state", "fork_rng")
-        if hasattr(module, name)
-    },
 }
 _SEEDERS = {
     inspect.unwrap(each).__code__: each
@@ -67,7 +49,10 @@ _COPIES_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _IS_QUESTION = re.compile(r"_?(get|is|are|current)_.*|.*_enabled|device_count").fullmatch
 _IS_PRODUCT = re.compile(r"(.*mm|.*matmul_*|.*linear|conv.*d|convolution|einsum|tensordot|.*attention.*)").fullmatch
 
+_ASK_A_LOGGER = logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__
+
 _STORES = "stores a tensor outside itself; return it instead"
+_ENLARGES = "enlarges an argument by out= or resize_, and a trace cannot replace its memory; give it its final size"
 NOT_AN_ARGUMENT = "uses a tensor that is not one of its arguments"
 
 
@@ -96,6 +81,13 @@ def _is_some_gpu(value: Any) -> bool:
     return type(value) in (str, torch.device) and str(value) == "cuda"
 
 
+def _require_discarded(entropy: list[Any]) -> None:
+    """NumPy's `RandomState` draws entropy even if it has a seed, but then keeps no reference to it."""
+    entropy.append(object())
+    if sys.getrefcount(entropy[0]) > sys.getrefcount(entropy[1]):
+        raise Refusal(DRAWS_ENTROPY)
+
+
 class _TypeOfExample:
     """What `type` gives for an example input, which no comparison with a class of tensors would get right."""
 
@@ -113,8 +105,9 @@ class Supervision(TorchFunctionMode):
         self.saw_type_of_float = False
         self.needs_all_settings = False
         self._saw_hook = False
+        self._makes_random_state = False
         self._is_first = last is None
-        self._reads: Reads = Reads(last._reads.contents() if last else {})
+        self._reads: Reads = Reads(last._reads.contents() if last else {}, self._is_first)
         self.watcher = Watcher(self._reads, self)
         self._originals = originals
         self._tensors = {
@@ -168,7 +161,7 @@ class Supervision(TorchFunctionMode):
     def require_no_change(self) -> None:
         if self._reads.undo_where(_holds_example):
             raise Refusal(_STORES)
-        if changed := check_of(self._reads.guards)(self._originals):
+        if changed := self._reads.first_change(self._originals):
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
 
     def guards(self, torch_calls: Collection[str]) -> list[Guard]:
@@ -193,39 +186,34 @@ class Supervision(TorchFunctionMode):
         return self._tensors[id(value)][1] if id(value) in self._tensors else value
 
     def on_use(self, values: list[Any]) -> None:
-        for value in values:
+        reads = self._reads
+        for value, following in zip(values, [*values[1:], object], strict=False):
             self.saw_type_of_float |= value is type
-            if reason := self._why_it_changes(value):
+            known = reads.known.get(id(value))
+            if reason := why_it_varies(value, known.label if known else None):
                 raise Refusal(reason)
+            if known is None:  # `reads` judges the others when they escape
+                reads.refuse(why_not_used(value, None))
+            # A class that is only compared comes last, or before another.
+            if issubclass(type(value), type) and not issubclass(type(following), type):
+                self._on_construction(value, following)
         if any(value is _TypeOfExample for value in values):
             classes = [each for value in values for each in (value if type(value) is tuple else [value])]
             if any(each is Tensor or each is Parameter for each in classes):
                 raise Refusal("compares the type of a tensor, which is another while it is traced; use isinstance")
 
-    def _why_it_changes(self, value: Any) -> str | None:
-        kind = type(value)
-        if kind in (types.FunctionType, types.BuiltinFunctionType) and value in _CHANGING_FUNCTIONS:
-            return _CHANGING_FUNCTIONS[value]
-        if value is open and not self._is_first:
-            return "opens a file each time it runs, which a trace would not repeat; do that outside"
-        known = self._reads.known.get(id(value))
-        if known is None:
-            return None
-        if kind in (types.MethodType, types.BuiltinMethodType):
-            kind = type(value.__self__)
-        numpy: Any = sys.modules.get("numpy.random")
-        if issubclass(kind, (random.Random, *((numpy.RandomState, numpy.Generator) if numpy else ()))):
-            return f"draws from {known.label}, which would give one value for good; pass the number, or use torch.rand"
-        if issubclass(kind, torch.Generator):
-            return "draws from a Generator, or seeds one; only draws from the device's default one can be traced"
-        if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase) and not hasattr(kind, "write"):
-            return f"uses the iterator {known.label}, which would advance only while it is traced; pass the value"
-        return None
+    def _on_construction(self, kind: type, argument: Any) -> None:
+        self._reads.refuse(why_not_made(kind))
+        self._makes_random_state |= kind.__name__ == "RandomState"
+        if kind.__name__ == "datetime64" and type(argument) is str and argument in ("now", "today"):
+            raise Refusal(READS_A_CLOCK)
 
     def on_call(self, function: Any, arguments: list[Any]) -> Any:
         if function is type and len(arguments) == 1 and arguments[0] is not UNKNOWN:
             self.saw_type_of_float |= type(arguments[0]) is OpenFloat
             return _TypeOfExample if _is_example(arguments[0]) else type(arguments[0])
+        if issubclass(type(function), type):
+            self._reads.refuse(why_not_made(function))
         if type(function) is functools._lru_cache_wrapper and not self._is_first:
             return self._reads.cached_result(function, arguments)
         if type(function) in (types.FunctionType, types.BuiltinFunctionType):
@@ -236,8 +224,6 @@ class Supervision(TorchFunctionMode):
         return UNKNOWN
 
     def on_attribute(self, owner: Any, name: str) -> None:
-        if (owner is datetime.datetime or owner is datetime.date) and name in ("now", "utcnow", "today"):
-            raise Refusal("reads a clock; pass the time instead")
         # Flags such as `cudnn.benchmark` are properties, which the check must evaluate.
         if issubclass(type(owner), types.ModuleType) and owner.__name__.startswith("torch.backends."):
             self._questions.append((getattr, [owner, name]))
@@ -249,6 +235,18 @@ class Supervision(TorchFunctionMode):
                 raise Refusal("calls manual_seed after it has begun to compute; seed first, or outside")
             self.seeds.append((_SEEDERS[frame.f_code], frame.f_locals["seed"]))
         self.needs_all_settings |= module.startswith(("torch.backends", "torch.amp", "torch.nn.attention"))
+        if frame.f_code in _ASK_A_LOGGER:
+            logger = frame.f_locals["self"]
+            self._questions += [(logging.Logger.getEffectiveLevel, [logger]), (getattr, [logger, "disabled"])]
+            self._questions.append((getattr, [logger.manager, "disable"]))
+
+    def on_enter(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
+        if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self._reads.refuse(DRAWS_ENTROPY)
+        if frame.f_code is random.SystemRandom.getrandbits.__code__ and self._makes_random_state:
+            self._makes_random_state = False
+            return _require_discarded
+        return None
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name(function)
@@ -273,10 +271,23 @@ class Supervision(TorchFunctionMode):
         self.saw_offsets_used |= addresses_storage(function)
         self.needs_all_settings |= name == "cuda" or "attention" in name or any(map(_is_some_gpu, operands))
         self._saw_hook |= name == "register_hook"
-        result = function(*args, **kwargs)
+        with self._refusing_growth([first] if name.startswith("resize") else tree_leaves(kwargs.get("out"))):
+            result = function(*args, **kwargs)
         if name == "__setitem__" or any(isinstance(each, Tensor) for each in tree_leaves(result)):
             self.calls.append((name, *map(_fingerprint, operands)))
         return result
+
+    @contextmanager
+    def _refusing_growth(self, resized: list[Any]) -> Iterator[None]:
+        sizes = [(each, each.numel()) for each in resized if id(each) in self._tensors]
+        try:
+            yield
+        except RuntimeError as error:
+            if sizes and "not allowed in the functionalization pass" in str(error):  # older versions of torch say so
+                raise Refusal(_ENLARGES) from None
+            raise
+        if any(each.numel() > size for each, size in sizes):
+            raise Refusal(_ENLARGES)
 
     def _check_use_of_argument(self, function: Any, argument: Tensor, others: list[Any]) -> None:
         if function in _LOST_ON_ARGUMENTS:

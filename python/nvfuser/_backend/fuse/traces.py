@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from numbers import Number
 from typing import Any, TypeAlias
 
@@ -27,7 +27,8 @@ from .arguments import CONSTANTS, flatten_arguments, require_dense
 from .floats import NeedsValue, OpenFloat
 from .guards import check_of
 from .modes import guards_of_modes
-from .supervision import NOT_AN_ARGUMENT, Refusal, Supervision
+from .opaque import Refusal
+from .supervision import NOT_AN_ARGUMENT, Supervision
 from .versions import Shortcut, Version
 
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -41,6 +42,13 @@ def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
     """The position at which each tensor was first given, or nothing if all are distinct."""
     identities = list(map(id, tensors))
     return tuple(map(identities.index, identities)) if len(set(identities)) < len(identities) else ()
+
+
+@contextmanager
+def _compiled_functions_inlined() -> Iterator[None]:
+    """A function under `torch.compile` runs as plain PyTorch, so that its ops join the trace."""
+    with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+        yield
 
 
 class _MustSeed(BaseException):
@@ -134,10 +142,12 @@ class _Trace:
         return watched_no_more
 
     def trace_and_run(self) -> Any:
+        # Dynamo must not compile the watcher, and lets its stance change only outside its own frames.
+        attempt = torch.compiler.disable(self._trace_and_run)  # type: ignore[no-untyped-call]
         try:
-            return self._trace_and_run()
+            return attempt()
         except _MustSeed:
-            return _seeding(self._seeds, lambda _: self._trace_and_run())(())
+            return _seeding(self._seeds, lambda _: attempt())(())
         finally:
             self._leaves, self._runs = (), []  # torch's wrapper keeps this object alive
 
@@ -147,7 +157,7 @@ class _Trace:
         graphs: list[CompiledGraph] = []
         views = ViewsApart(self._on_tensors, tensors)
         try:
-            with aot_settings(made=graphs) as settings, self._backward_watch:
+            with aot_settings(made=graphs) as settings, self._backward_watch, _compiled_functions_inlined():
                 settings |= {name: self._then(settings[name]) for name in ("partition_fn", "inference_compiler")}
                 wrapped = noting_unused_results(aot_function(views.traced, **settings))
                 results = views.first_call(lambda given: wrapped(*given), tensors)
