@@ -70,10 +70,10 @@ def test_a_graph_of_one_fusion_empties_its_inputs_too():
 
 
 def test_a_step_that_fails_frees_every_value():
-    steps = [Step(torch.neg, [0], 1), Step(torch.view_as_real, [1], 2)]
+    steps = [Step(torch.neg, [0], 1), Step(torch.mm, [0, 1], 2)]
     run, inputs = Listing([None, None], steps, [2]).load(), [torch.ones(2)]
     reference = weakref.ref(inputs[0])
-    with pytest.raises(RuntimeError, match="complex"):
+    with pytest.raises(RuntimeError, match="matrix"):
         run(inputs)
     assert reference() is None
 

@@ -223,18 +223,22 @@ class Reads(GuardWriter):
         """For `getattr` of a computed name, and the like."""
         owners, self._read_in_full = self._open_objects[self._read_in_full :], len(self._open_objects)
         for owner in owners:
-            if is_a(owner, types.ModuleType):
-                if not is_library(owner.__name__):
-                    self.all_constants(vars(owner))
-                continue
-            kind = owner if is_a(owner, type) else type(owner)
-            classes = (each for each in kind.__mro__ if not is_library(each.__module__))
-            for each in classes:
-                for name, value in list(vars(each).items()):
-                    if not name.startswith("__") and (is_constant(value) or is_a(value, types.MemberDescriptorType)):
-                        self.escape(self.attribute(owner, name))
-            if kind is not owner and (not is_library(kind.__module__) or is_a(owner, Tensor)):
-                self.escape(self.attribute(owner, "__dict__"))
+            with self._in_bulk(id(owner) in self._bystanders):
+                self._read_all_attributes(owner)
+
+    def _read_all_attributes(self, owner: Any) -> None:
+        if is_a(owner, types.ModuleType):
+            if not is_library(owner.__name__):
+                self.all_constants(vars(owner))
+            return
+        kind = owner if is_a(owner, type) else type(owner)
+        classes = (each for each in kind.__mro__ if not is_library(each.__module__))
+        for each in classes:
+            for name, value in list(vars(each).items()):
+                if not name.startswith("__") and (is_constant(value) or is_a(value, types.MemberDescriptorType)):
+                    self.escape(self.attribute(owner, name))
+        if kind is not owner and (not is_library(kind.__module__) or is_a(owner, Tensor)):
+            self.escape(self.attribute(owner, "__dict__"))
 
     def spelt_attributes(self) -> None:
         """Reading one name may let the owner of the next escape."""
@@ -285,7 +289,8 @@ class Reads(GuardWriter):
         elif any(value is each for each in QUESTIONS):
             self._note_call(f"{label}()", value)
         elif parts := next((_PARTS[each] for each in kind.__mro__ if each in _PARTS), None):
-            if not is_a(value, types.BuiltinFunctionType) or owner_of_method(value) is not None:
+            is_builtin = is_a(value, types.BuiltinFunctionType)
+            if not is_builtin or is_a(value.__self__, type) or owner_of_method(value) is not None:
                 for part in parts:
                     self.escape(self.note_attribute(value, part))
         elif is_array(value) or is_a(value, BUFFERS):
