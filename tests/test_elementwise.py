@@ -22,7 +22,7 @@ from support import (
 
 from nvfuser import _C
 
-ARITIES = {name: arity for name, arity, _ in _C.ops.table()}
+ARITIES = {name: row.arity for name, row in _C.ops.elementwise_ops(False).items()}
 EVALUATORS = {"kernel": functools.partial(run, hardware_math=False), "reference": run_on_reference}
 
 

@@ -60,22 +60,24 @@ void Assembler::add_kernel(const Segment& segment, Program::Kernel made) {
 
 Program::Operand Assembler::library_operand(const Node& call, size_t position) {
   const Node& operand = graph_[call.operands[position]];
-  if (call.passes_by_value(position, operand) && operand.kind == NodeKind::Constant) return {.number = operand.value};
-  return through(slot_of(call.operands[position]), call.windows[position]);
+  if (call.passes_by_value(position, operand) && operand.kind == NodeKind::Constant) return {.number = operand.as<attributes::Constant>().value};
+  return through(slot_of(call.operands[position]), call.as<attributes::Library>().views[position]);
 }
 
 void Assembler::add_library_call(const Segment& segment) {
   const NodeId id = segment.anchors[0].node;
   const Node& node = graph_[id];
   program_.steps.push_back({.call = static_cast<int>(program_.calls.size()), .bytes = traffic_.enter(segment)});
-  Program::LibraryCall call{.name = node.library->name};
+  const LibraryOp& op = *node.as<attributes::Library>().op;
+  Program::LibraryCall call{.name = op.name};
   for (size_t i = 0; i < node.operands.size(); ++i) call.operands.push_back(library_operand(node, i));
-  for (const auto& [dtype, shape, strides] : node.library->results) call.results.push_back({dtype, shape, strides});
+  for (const auto& [dtype, shape, strides] : op.results) call.results.push_back({dtype, shape, strides});
   call.slots.resize(call.results.size(), -1);
   for (auto [at, end] = library_results_.equal_range(id); at != end; ++at) {
     const Node& result = graph_[at->second];
-    call.results[result.axes[0]].strides = result.strides;
-    call.slots[result.axes[0]] = slots_[at->second] = new_slot(call.results[result.axes[0]]);
+    const int64_t number = result.as<attributes::Result>().number;
+    call.results[number].strides = result.strides;
+    call.slots[number] = slots_[at->second] = new_slot(call.results[number]);
     slot_of(at->second);
   }
   program_.calls.push_back(std::move(call));

@@ -46,7 +46,7 @@ std::optional<Program::Kernel> fixed_write_back(const Graph& graph, const Segmen
   constexpr int64_t kVector = Node::kVectorBytes;
   const NodeId copy = segment.anchors[0].node;
   const Node& to = graph[copy];
-  if (!to.runs_last || to.elements() == 0 || target.threads_per_block < kThreads) return std::nullopt;
+  if (!to.runs_last() || to.elements() == 0 || target.threads_per_block < kThreads) return std::nullopt;
   const Node& from = graph[to.operands[0]];
   NVF_ENSURE(segment.anchors.size() == 1 && from.dtype == to.dtype && from.shape == to.shape);
   if (from.strides != dense_strides_like(to.shape, to.strides)) return std::nullopt;

@@ -25,10 +25,10 @@ class Drawing {
       const Node& node = graph_[id];
       const bool is_anchor = std::ranges::count(segment.anchors, id, &Anchor::node) != 0;
       if (!is_anchor && (is_number(id) || node.kind == NodeKind::Argument)) continue;
-      std::string label = node.kind == NodeKind::Constant ? toString(node.value) : op_name_of(node);
+      std::string label = node.kind == NodeKind::Constant ? toString(node.as<attributes::Constant>().value) : op_name_of(node);
       for (const NodeId operand : node.operands) {
         if (is_number(operand)) {
-          if (is_kernel) label += " " + toString(graph_[operand].value);
+          if (is_kernel) label += " " + toString(graph_[operand].as<attributes::Constant>().value);
         } else if (is_own(operand) && graph_[operand].kind != NodeKind::Argument) {
           add_edge(own_name(operand), own_name(id), operand, false);
         } else if (graph_[operand].elements() > 0) {

@@ -38,7 +38,7 @@ std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>&
   std::vector<int64_t> bytes(graph.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    const bool takes_all = node.kind >= NodeKind::Reduce;
+    const bool takes_all = node.is_always_anchor();
     const bool is_whole = takes_all || (is_stored[id] && node.kind != NodeKind::Input);
     const int64_t own = is_whole ? node.elements() : std::min(elements[id], distinct_elements(node));
     bytes[id] = own * dataTypeSize(node.dtype);
@@ -66,7 +66,7 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
       continue;
     double elements = std::min(positions_of(offset), iterations);
     if (is_call)
-      elements = static_cast<double>(is_write ? node.elements() : product(graph[first].windows[position].shape));
+      elements = static_cast<double>(is_write ? node.elements() : product(graph[first].as<attributes::Library>().views[position].shape));
     if (node.kind == NodeKind::Scatter && id == first) elements = static_cast<double>(product(domain_of(graph, id)));
     const auto is_same = [&](const Transfer& each) { return each.node == id && each.is_write == is_write; };
     auto same = std::ranges::find_if(transfers, is_same);

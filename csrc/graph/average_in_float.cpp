@@ -12,8 +12,7 @@ Graph average_in_float(Graph graph) {
     const Node& widened = graph[sum.operands[0]];
     if (widened.kind != NodeKind::Cast || graph[widened.operands[0]].dtype != DataType::Float) continue;
     node.kind = NodeKind::Reduce;
-    node.op = &op_named("mean");
-    node.axes = sum.axes;
+    node.attributes = attributes::Reduction{&kMean, sum.reduction().axes};
     node.operands = widened.operands;
   }
   return graph;

@@ -51,10 +51,10 @@ class Binder {
     const size_t count = declared + (fusion.randomDraws() > 0 ? 2 : 0);
     for (size_t i = declared; i < count; ++i) {
       const bool is_in_memory = i < arguments.size() && arguments[i].is_tensor;
-      generator_.push_back(graph_.add({.kind = is_in_memory ? NodeKind::Input : NodeKind::Argument,
-                                       .dtype = DataType::Int,
-                                       .argument = static_cast<int>(i),
-                                       .alignment = sizeof(int64_t)}));
+      Node word = argument_node(DataType::Int, static_cast<int>(i));
+      if (is_in_memory) word = {.kind = NodeKind::Input, .dtype = word.dtype, .argument = word.argument};
+      word.alignment = sizeof(int64_t);
+      generator_.push_back(graph_.add(std::move(word)));
     }
     for (const Expr* expr : exprs) {
       require_table_types(*expr);
@@ -110,12 +110,8 @@ class Binder {
     }
   }
 
-  NodeId constant(const PolymorphicValue& value, DataType dtype, bool is_dynamic, Shape shape = {}) {
-    return graph_.add({.kind = NodeKind::Constant,
-                       .dtype = dtype,
-                       .shape = std::move(shape),
-                       .value = value,
-                       .is_dynamic = is_dynamic});
+  NodeId constant(const PolymorphicValue& value, DataType dtype, bool is_dynamic) {
+    return graph_.add(constant_node(dtype, {}, value, is_dynamic));
   }
 
   NodeId cast(NodeId x, DataType dtype) {
@@ -137,15 +133,12 @@ class Binder {
   NodeId bind_input(const Val& input, const Argument& given, int position) {
     if (!given.is_tensor) check_range(position, given.scalar, input.dtype());
     if (deciding_.contains(&input)) return scalar(given.scalar, input.dtype(), true);
-    if (!given.is_tensor) {
-      return cast(graph_.add({.kind = NodeKind::Argument, .dtype = computeType(input.dtype()), .argument = position}),
-                  input.dtype());
-    }
-    return graph_.add({.kind = input.as<TensorView>()->isCpuScalar() ? NodeKind::Argument : NodeKind::Input,
+    if (!given.is_tensor) return cast(graph_.add(argument_node(computeType(input.dtype()), position)), input.dtype());
+    if (input.as<TensorView>()->isCpuScalar()) return graph_.add(argument_node(given.dtype, position, true));
+    return graph_.add({.kind = NodeKind::Input,
                        .dtype = given.dtype,
                        .shape = {given.sizes.begin(), given.sizes.end()},
                        .argument = position,
-                       .is_cpu_tensor = input.as<TensorView>()->isCpuScalar(),
                        .strides = {given.strides.begin(), given.strides.end()},
                        .alignment = given.alignment()});
   }
@@ -158,7 +151,7 @@ class Binder {
           known.kind == NodeKind::Constant,
           "{}: the size {} cannot be computed: it divides by zero, or uses an op or a type that only kernels have",
           expr.opName(), size->toString());
-      values.push_back(std::get<int64_t>(known.value));
+      values.push_back(std::get<int64_t>(known.as<attributes::Constant>().value));
     }
     return values;
   }
@@ -208,41 +201,37 @@ class Binder {
     for (const NodeId operand : operands) {
       const Node& known = graph_[operand];
       if (known.kind != NodeKind::Constant || !known.shape.empty() || known.dtype == DataType::UInt64) return {};
-      values.push_back(known.value);
-      is_dynamic |= known.is_dynamic;
+      values.push_back(known.as<attributes::Constant>().value);
+      is_dynamic |= known.as<attributes::Constant>().is_dynamic;
     }
     if (expr.opName() == "whole_size") {
       NVF_REQUIRE(as_whole(std::get<double>(values[0])), "a size must be a whole number, but got {}",
                   toString(values[0]));
       return operands[0];
     }
-    const auto compute = deciding_.contains(expr.output(0)) ? approximate_on_host : compute_on_host;
-    const std::optional<PolymorphicValue> result = compute(expr.opName(), values, expr.output(0)->dtype());
+    const std::optional<PolymorphicValue> result = compute_on_host(expr, values, deciding_.contains(expr.output(0)));
     return result ? std::optional(constant(*result, expr.output(0)->dtype(), is_dynamic)) : std::nullopt;
   }
 
   NodeId bind_pointwise(const Expr& expr) {
     std::vector<NodeId> operands = all_operands(expr);
     if (const std::optional<NodeId> folded = fold(expr, operands)) return *folded;
-    const Shape shape = broadcast_shape(expr, operands);
+    Shape shape = broadcast_shape(expr, operands);
     for (NodeId& operand : operands) {
       if (!graph_[operand].shape.empty()) operand = add_expand(graph_, expr.opName(), operand, shape);
     }
-    const bool is_cast = expr.kind() == OpKind::Cast;
-    return graph_.add({.kind = is_cast ? NodeKind::Cast : NodeKind::Elementwise,
-                       .dtype = expr.output(0)->dtype(),
-                       .shape = shape,
-                       .operands = operands,
-                       .op = is_cast ? nullptr : &op_named(expr.opName())});
+    const DataType dtype = expr.output(0)->dtype();
+    if (expr.kind() == OpKind::Cast) return graph_.add({NodeKind::Cast, dtype, std::move(shape), std::move(operands)});
+    return graph_.add(elementwise_node(op_named(expr.opName()), dtype, std::move(shape), std::move(operands)));
   }
 
   NodeId bind_reduction(const Expr& expr) {
     const auto& result = *expr.output(0)->as<TensorView>();
-    const ElementwiseOp& combiner = combiner_of(expr.opName());
+    const ReductionOp& op = reduction_named(expr.opName());
     NodeId x = node(expr.input(0));
     if (result.hasRoot())
-      x = add_factored_view(graph_, x, constant(identity_of(combiner, result.dtype()), result.dtype(), false), result);
-    return add_reduce(graph_, combiner, x, expr.attributes());
+      x = add_factored_view(graph_, x, constant(op.identity_in(result.dtype()), result.dtype(), false), result);
+    return add_reduce(graph_, op, x, expr.attributes());
   }
 
   NodeId bind_random(const Expr& expr) {
@@ -250,10 +239,8 @@ class Binder {
     NodeId offset = node(expr.input(1));
     if (const int64_t draw = expr.attribute(0); draw >= 0) {
       seed = generator_[0];
-      offset = graph_.add({.kind = NodeKind::Elementwise,
-                           .dtype = DataType::Int,
-                           .operands = {generator_[1], constant(draw, DataType::Int, true)},
-                           .op = &op_named("add")});
+      const NodeId number = constant(draw, DataType::Int, true);
+      offset = graph_.add(elementwise_node(op_named("add"), DataType::Int, {}, {generator_[1], number}));
     }
     return add_random(graph_, expr.opName(), expr.output(0)->dtype(), new_shape(expr), seed, offset);
   }
@@ -266,7 +253,7 @@ class Binder {
       operands.push_back(node(input));
     }
     const NodeId call =
-        graph_.add({.kind = NodeKind::Library, .dtype = DataType::Bool, .operands = operands, .library = op});
+        graph_.add({.kind = NodeKind::Library, .dtype = DataType::Bool, .operands = operands, .attributes = attributes::Library{op}});
     const Shape sizes = new_shape(expr);
     auto next_size = sizes.begin();
     for (int64_t i = 0; const Val* result : expr.outputs()) {
@@ -277,7 +264,7 @@ class Binder {
                                .dtype = result->dtype(),
                                .shape = shape,
                                .operands = {call},
-                               .axes = {i, expr.attribute(1 + i)}}));
+                               .attributes = attributes::Result{i, expr.attribute(1 + i)}}));
       ++i;
     }
     return node(expr.output(0));
@@ -292,7 +279,7 @@ class Binder {
       case OpKind::Reduce:
         return bind_reduction(expr);
       case OpKind::Scan:
-        return add_scan(graph_, combiner_of(expr.opName()), x, expr.attribute(0));
+        return add_scan(graph_, scan_named(expr.opName()), x, expr.attribute(0));
       case OpKind::Size:
         return constant(graph_[x].shape[expr.attribute(0)], DataType::Int, true);
       case OpKind::Broadcast:

@@ -7,22 +7,16 @@
 namespace nvfuser {
 namespace {
 
-NodeId add_scan_in_one_go(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
-  return graph.add({.kind = NodeKind::Scan,
-                    .dtype = graph[x].dtype,
-                    .shape = graph[x].shape,
-                    .operands = {x},
-                    .op = &combiner,
-                    .axes = {axis}});
+NodeId add_scan_in_one_go(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {
+  return graph.add({NodeKind::Scan, graph[x].dtype, graph[x].shape, {x}, attributes::Reduction{&op, {axis}}});
 }
 
 /// A sum starts from +0, so even that of one element has no -0.
-NodeId add_total_of_one(Graph& graph, const ElementwiseOp& combiner, NodeId x) {
+NodeId add_reduction_of_one(Graph& graph, const ReductionOp& op, NodeId x) {
   const DataType dtype = graph[x].dtype;
-  if (combiner.name != "add" || kindOf(dtype) < TypeKind::Floating) return graph.add_copy(x);
-  const NodeId zero = graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
-  return graph.add(
-      {.kind = NodeKind::Elementwise, .dtype = dtype, .shape = graph[x].shape, .operands = {x, zero}, .op = &combiner});
+  if (!op.has(Trait::Sums) || kindOf(dtype) < TypeKind::Floating) return graph.add_copy(x);
+  const NodeId zero = graph.add(constant_node(dtype, {}, op.identity_in(dtype)));
+  return graph.add(elementwise_node(op.combiner(), dtype, graph[x].shape, {x, zero}));
 }
 
 NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t before, int64_t after) {
@@ -31,10 +25,10 @@ NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t 
   return add_pad(graph, x, fill, widths);
 }
 
-NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+NodeId add_scan_in_stretches(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {
   const DataType dtype = graph[x].dtype;
   const NodeId identity =
-      graph.add({.kind = NodeKind::Constant, .dtype = dtype, .value = identity_of(combiner, dtype)});
+      graph.add(constant_node(dtype, {}, op.identity_in(dtype)));
   const int64_t excess = floor_mod(-graph[x].shape[axis], fitted::kScanStretch);
   const NodeId padded = add_pad_along(graph, x, identity, axis, 0, excess);
   const Shape whole = graph[padded].shape;
@@ -43,36 +37,35 @@ NodeId add_scan_in_stretches(Graph& graph, const ElementwiseOp& combiner, NodeId
   cut.insert(cut.begin() + axis + 1, fitted::kScanStretch);
   const NodeId stretches = add_reshape(graph, padded, cut);
 
-  const NodeId totals = add_reduce(graph, combiner, stretches, {axis + 1});
-  const NodeId before = add_pad_along(graph, add_scan(graph, combiner, totals, axis), identity, axis, 1, -1);
+  const NodeId totals = add_reduce(graph, op, stretches, {axis + 1});
+  const NodeId before = add_pad_along(graph, add_scan(graph, op, totals, axis), identity, axis, 1, -1);
   Shape is_new(cut.size());
   is_new[axis + 1] = 1;
   const std::vector operands = {add_expand(graph, "scan", add_broadcast(graph, before, is_new), cut),
-                                add_scan_in_one_go(graph, combiner, stretches, axis + 1)};
+                                add_scan_in_one_go(graph, op, stretches, axis + 1)};
   const NodeId joined =
-      graph.add({.kind = NodeKind::Elementwise, .dtype = dtype, .shape = cut, .operands = operands, .op = &combiner});
+      graph.add(elementwise_node(op.combiner(), dtype, cut, operands));
   return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
 }
 
 }  // namespace
 
-NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const Shape& axes) {
+NodeId add_reduce(Graph& graph, const ReductionOp& op, NodeId x, const Shape& axes) {
   const DataType dtype = graph[x].dtype;
   const Shape shape = without_axes(graph[x].shape, axes);
   if (graph[x].elements() == 0)
-    return graph.add(
-        {.kind = NodeKind::Constant, .dtype = dtype, .shape = shape, .value = identity_of(combiner, dtype)});
-  if (combiner.name == "add" && product(shape) == graph[x].elements()) x = add_total_of_one(graph, combiner, x);
+    return graph.add(constant_node(dtype, shape, op.identity_in(dtype)));
+  if (op.has(Trait::Sums) && product(shape) == graph[x].elements()) x = add_reduction_of_one(graph, op, x);
   return graph.add(
-      {.kind = NodeKind::Reduce, .dtype = dtype, .shape = shape, .operands = {x}, .op = &combiner, .axes = axes});
+      {NodeKind::Reduce, dtype, shape, {x}, attributes::Reduction{&op, axes}});
 }
 
-NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis) {
+NodeId add_scan(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {
   const int64_t length = graph[x].shape[axis];
-  if (length <= 1 || graph[x].elements() == 0) return add_total_of_one(graph, combiner, x);
+  if (length <= 1 || graph[x].elements() == 0) return add_reduction_of_one(graph, op, x);
   if (length >= fitted::kLongScan && graph[x].elements() / length < fitted::kFewScannedRows)
-    return add_scan_in_stretches(graph, combiner, x, axis);
-  return add_scan_in_one_go(graph, combiner, x, axis);
+    return add_scan_in_stretches(graph, op, x, axis);
+  return add_scan_in_one_go(graph, op, x, axis);
 }
 
 NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, NodeId index) {
@@ -85,7 +78,7 @@ NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, Nod
   NVF_REQUIRE(offered[axis] > 0 || product(shape) == 0, "{}: axis {} is empty, so every index is out of range", op,
               axis);
   return graph.add(
-      {.kind = NodeKind::Gather, .dtype = graph[x].dtype, .shape = shape, .operands = {x, index}, .axes = {axis}});
+      {NodeKind::Gather, graph[x].dtype, shape, {x, index}, attributes::Indexed{axis}});
 }
 
 NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {
@@ -101,17 +94,13 @@ NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId so
   NVF_REQUIRE(shape[axis] > 0, "scatter: axis {} is empty, so every index is out of range", axis);
   if (!graph[source].shape.empty()) source = add_view(graph, source, written, {coordinates_of(written)});
   const NodeId base = graph.add_copy(x, "segment_set");
-  graph.nodes[base].value = int64_t{base};  // so that it is never shared: the scatter takes over its memory
-  return graph.add({.kind = NodeKind::Scatter,
-                    .dtype = graph[x].dtype,
-                    .shape = shape,
-                    .operands = {base, index, source},
-                    .axes = {axis}});
+  graph.nodes[base].as<attributes::Elementwise>().is_scatter_base = true;
+  return graph.add({NodeKind::Scatter, graph[x].dtype, shape, {base, index, source}, attributes::Indexed{axis}});
 }
 
 NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, const Shape& shape, NodeId seed,
                   NodeId offset) {
-  if (product(shape) == 0) return graph.add({.kind = NodeKind::Constant, .dtype = dtype, .shape = shape});
+  if (product(shape) == 0) return graph.add(constant_node(dtype, shape));
   // As index expressions, the simplifier can see that neighbouring lanes share a counter, and so one call.
   const int64_t per_call = Node::kVectorBytes / dataTypeSize(dtype);
   const Index position = offset_of(coordinates_of(shape), row_major_strides(shape));
@@ -119,11 +108,7 @@ NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, c
   const NodeId counter = add_view(graph, positions, shape, {{position / per_call}});
   const NodeId word = add_view(graph, positions, shape, {{position % per_call}});
   const ElementwiseOp& op = op_named(fmt::format("{}_{}", distribution, typeInfo(dtype).cuda_name));
-  return graph.add({.kind = NodeKind::Elementwise,
-                    .dtype = dtype,
-                    .shape = shape,
-                    .operands = {seed, offset, counter, word},
-                    .op = &op});
+  return graph.add(elementwise_node(op, dtype, shape, {seed, offset, counter, word}));
 }
 
 }  // namespace nvfuser

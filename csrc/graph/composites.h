@@ -6,8 +6,8 @@
 
 namespace nvfuser {
 
-NodeId add_reduce(Graph& graph, const ElementwiseOp& combiner, NodeId x, const Shape& axes);
-NodeId add_scan(Graph& graph, const ElementwiseOp& combiner, NodeId x, int64_t axis);
+NodeId add_reduce(Graph& graph, const ReductionOp& op, NodeId x, const Shape& axes);
+NodeId add_scan(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis);
 NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, NodeId index);
 NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source);
 /// Each element depends on the seed, the offset and its row-major position alone.

@@ -8,18 +8,14 @@
 namespace nvfuser {
 namespace {
 
-bool is_op(const Node& node, std::string_view name) {
-  return node.kind == NodeKind::Elementwise && node.op->name == name;
-}
-
 /// The operands whose elements a node only moves, converts, negates or picks from.
 std::span<const NodeId> passed_on(const Node& node) {
-  constexpr std::array kPassing = {"abs", "maximum", "minimum", "neg", "relu", "segment_set", "set"};
   const std::span<const NodeId> operands = node.operands;
-  if (is_op(node, "where")) return operands.subspan(1);
+  if (node.has(Trait::Moves | Trait::Picks)) return value_operands(node);
   if (node.kind == NodeKind::Gather) return operands.first(1);
-  const bool passes = node.op ? std::ranges::count(kPassing, node.op->name) != 0
-                              : node.kind != NodeKind::Library && node.kind != NodeKind::Result;
+  const auto* reduction = node.if_is<attributes::Reduction>();
+  const bool passes = reduction ? reduction->op->has(Trait::Picks)
+                                : node.kind == NodeKind::Cast || node.kind == NodeKind::View || node.kind == NodeKind::Scatter;
   return passes ? operands : std::span<const NodeId>();
 }
 
@@ -35,12 +31,13 @@ std::vector<Lineage> lineages_of(const Graph& graph) {
   lineages.reserve(graph.size());
   for (const Node& node : graph.nodes) {
     const std::span<const NodeId> sources = passed_on(node);
-    Lineage own{.holds_product = is_op(node, "mul") && kindOf(node.dtype) == TypeKind::Floating};
+    Lineage own{.holds_product = node.computes("mul") && kindOf(node.dtype) == TypeKind::Floating};
     for (const NodeId source : sources) own.holds_product |= lineages[source].holds_product;
     if (!sources.empty()) {
       own.formula = lineages[sources[0]].formula;
     } else {
-      const auto* real = std::get_if<double>(&node.value);
+      const auto* constant = node.if_is<attributes::Constant>();
+      const auto* real = constant ? std::get_if<double>(&constant->value) : nullptr;
       size_t operands = 0;  // in any order
       for (const NodeId operand : node.operands) operands += lineages[operand].formula;
       const std::array<size_t, 4> parts = {std::hash<std::string_view>()(name_of(node)),
@@ -64,11 +61,11 @@ Graph contract_products(Graph graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (kindOf(node.dtype) != TypeKind::Floating) continue;
-    if (is_op(node, "mul")) ++rounded[lineages[id].formula];
-    if (!is_op(node, "add") && !is_op(node, "sub")) continue;
+    if (node.computes("mul")) ++rounded[lineages[id].formula];
+    if (!node.computes("add") && !node.computes("sub")) continue;
     for (const size_t side : {0, 1}) {
       const NodeId term = node.operands[side];
-      if (!is_op(graph[term], "mul") || uses[term] != 1 || graph[term].shape != node.shape) continue;
+      if (!graph[term].computes("mul") || uses[term] != 1 || graph[term].shape != node.shape) continue;
       // Two equal products cancel only if both are rounded.
       if (lineages[node.operands[1 - side]].holds_product) continue;
       --rounded[lineages[term].formula];
@@ -79,14 +76,15 @@ Graph contract_products(Graph graph) {
     Node& sum = graph.nodes[id];
     if (rounded[lineages[sum.operands[side]].formula] > 0) continue;
     const Node& term = graph[sum.operands[side]];
-    sum.op = &op_named(is_op(sum, "add") ? "fma" : side == 0 ? "fma_minus" : "minus_fma");
+    sum.as<attributes::Elementwise>().op = &op_named(sum.computes("add") ? "fma" : side == 0 ? "fma_minus" : "minus_fma");
     sum.operands = {term.operands[0], term.operands[1], sum.operands[1 - side]};
   }
   for (const Node& sum : graph.nodes) {
-    if (sum.kind != NodeKind::Reduce || sum.op->name != "add" || kindOf(sum.dtype) != TypeKind::Floating) continue;
+    if (!sum.reduces_by("sum") || kindOf(sum.dtype) != TypeKind::Floating) continue;
     Node& term = graph.nodes[sum.operands[0]];
     // Squares cannot cancel, so nothing magnifies what their rounding would have changed.
-    term.stays_unrounded = is_op(term, "mul") && term.operands[0] == term.operands[1] && uses[sum.operands[0]] == 1;
+    if (term.computes("mul") && term.operands[0] == term.operands[1] && uses[sum.operands[0]] == 1)
+      term.as<attributes::Elementwise>().stays_unrounded = true;
   }
   return graph;
 }

@@ -40,7 +40,7 @@ class Evaluator {
                      node.dtype,
                      id,
                      {read(node.operands[0], coordinates, {})}});
-        kept = without_axes(std::move(kept), node.axes);
+        kept = without_axes(std::move(kept), node.reduction().axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
@@ -135,7 +135,7 @@ class Evaluator {
         std::vector<ValueId> operands;
         operands.reserve(node.operands.size());
         for (const NodeId operand : node.operands) operands.push_back(read(operand, at, when));
-        if (node.op && node.op->result == Result::Moved) return operands[0];
+        if (node.op() && node.op()->result == Result::Moved) return operands[0];
         return add({FlowKind::Apply, node.dtype, id, std::move(operands)});
       }
       case NodeKind::View:
@@ -150,8 +150,8 @@ class Evaluator {
   /// The view's value where none of the pieces before `piece` is valid.
   ValueId view(NodeId id, size_t piece, const Substitution& at, const Condition& when) {
     const Node& node = graph_[id];
-    const IndexMap& map = node.maps[piece];
-    const bool is_last = piece + 1 == node.maps.size();
+    const IndexMap& map = node.maps()[piece];
+    const bool is_last = piece + 1 == node.maps().size();
     const Condition valid = map.valid.substitute(at);
     if (valid.is_false() && !is_last) return view(id, piece + 1, at, when);
     const ValueId value = read(node.operands[piece], substitute(map.coordinates, at), when & valid);
@@ -162,13 +162,14 @@ class Evaluator {
   /// The coordinates in a gather's or a scatter's tensor that its index names.
   Coordinates indexed(NodeId id, Coordinates at, const Condition& when) {
     const Node& node = graph_[id];
-    const int64_t extent = graph_[node.operands[0]].shape[node.axes[0]];
+    const int64_t axis = node.as<attributes::Indexed>().axis;
+    const int64_t extent = graph_[node.operands[0]].shape[axis];
     const ValueId asked = read(node.operands[1], at, when);
     const std::string name = fmt::format("index{}", flow_.size());
     const Index symbol = Index::symbol(name, {0, extent - 1});
     const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
     gathered_[name] = checked;
-    at[node.axes[0]] = symbol;
+    at[axis] = symbol;
     return at;
   }
 

@@ -35,6 +35,8 @@ struct Flow {
   std::vector<ValueId> gathered;
   /// Of a Load, before strides made `index` of them.
   std::vector<Index> coordinates;
+
+  bool combines() const { return kind == FlowKind::Reduce || kind == FlowKind::Scan || kind == FlowKind::Partial; }
 };
 
 /// A node that a kernel computes in its own right, not merely on behalf of a consumer.

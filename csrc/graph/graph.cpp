@@ -6,18 +6,49 @@
 
 namespace nvfuser {
 
+bool Node::is_always_anchor() const {
+  switch (kind) {
+    case NodeKind::Input:
+    case NodeKind::Argument:
+    case NodeKind::Constant:
+    case NodeKind::Position:
+    case NodeKind::Elementwise:
+    case NodeKind::Cast:
+    case NodeKind::View:
+    case NodeKind::Gather:
+      return false;
+    case NodeKind::Reduce:
+    case NodeKind::Partial:
+    case NodeKind::Scan:
+    case NodeKind::Scatter:
+    case NodeKind::Library:
+    case NodeKind::Result:
+      return true;
+  }
+  NVF_UNREACHABLE();
+}
+
+Node argument_node(DataType dtype, int position, bool is_cpu_tensor) {
+  return {.kind = NodeKind::Argument, .dtype = dtype, .attributes = attributes::Argument{is_cpu_tensor}, .argument = position};
+}
+
+Node constant_node(DataType dtype, Shape shape, const PolymorphicValue& value, bool is_dynamic) {
+  return {NodeKind::Constant, dtype, std::move(shape), {}, attributes::Constant{value, is_dynamic}};
+}
+
+Node elementwise_node(const ElementwiseOp& op, DataType dtype, Shape shape, std::vector<NodeId> operands) {
+  return {NodeKind::Elementwise, dtype, std::move(shape), std::move(operands), attributes::Elementwise{&op}};
+}
+
 NodeId Graph::add(Node node) {
   nodes.push_back(std::move(node));
   return size() - 1;
 }
 
 NodeId Graph::add_copy(NodeId id, std::string_view op) {
-  return add({.kind = NodeKind::Elementwise,
-              .dtype = nodes[id].dtype,
-              .shape = nodes[id].shape,
-              .operands = {id},
-              .op = &op_named(op),
-              .tensor_name = nodes[id].tensor_name});
+  Node copy = elementwise_node(op_named(op), nodes[id].dtype, nodes[id].shape, {id});
+  copy.tensor_name = nodes[id].tensor_name;
+  return add(std::move(copy));
 }
 
 std::vector<int> Graph::use_counts() const {
@@ -47,7 +78,7 @@ Graph transform_nodes(Graph old, const std::function<void(Graph&, NodeId, Node&)
 }
 
 std::string_view name_of(const Node& node) {
-  if (node.kind == NodeKind::Elementwise) return node.op->name;
+  if (node.op()) return node.op()->name;
   constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",
                                 "gather", "reduce",   "partial",  "scan",     "scatter", "library", "result"};
   return names[static_cast<size_t>(node.kind)];
@@ -57,17 +88,19 @@ std::string Graph::to_string() const {
   std::string text;
   for (NodeId id = 0; const Node& node : nodes) {
     std::vector<std::string> parts;
-    if (node.kind == NodeKind::Constant) parts.push_back(toString(node.value));
+    if (const auto* constant = node.if_is<attributes::Constant>()) parts.push_back(toString(constant->value));
     if (node.argument >= 0) parts.push_back(std::to_string(node.argument));
     for (const NodeId operand : node.operands) parts.push_back(fmt::format("%{}", operand));
-    for (size_t i = 0; i < node.maps.size(); ++i) {
+    for (size_t i = 0; i < node.maps().size(); ++i) {
       std::vector<std::string> coordinates;
-      for (const Index& coordinate : node.maps[i].coordinates) coordinates.push_back(coordinate.to_string());
+      for (const Index& coordinate : node.maps()[i].coordinates) coordinates.push_back(coordinate.to_string());
       parts[i] += fmt::format("[{}]", fmt::join(coordinates, ", "));
     }
-    if (node.op && node.kind != NodeKind::Elementwise) parts.emplace_back(node.op->name);
-    if (node.library) parts.push_back(node.library->name);
-    if (!node.axes.empty()) parts.push_back(fmt::format("{}", node.axes));
+    if (const auto* reduction = node.if_is<attributes::Reduction>())
+      parts.push_back(fmt::format("{}, {}", reduction->op->name, reduction->axes));
+    if (const auto* indexed = node.if_is<attributes::Indexed>()) parts.push_back(fmt::format("[{}]", indexed->axis));
+    if (const auto* library = node.if_is<attributes::Library>()) parts.push_back(library->op->name);
+    if (const auto* result = node.if_is<attributes::Result>()) parts.push_back(std::to_string(result->number));
     text += fmt::format("%{}: {}{} = {}({})\n", id++, node.dtype, node.shape, name_of(node), fmt::join(parts, ", "));
   }
   return text;

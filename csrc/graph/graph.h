@@ -2,30 +2,31 @@
 
 #include <functional>
 #include <optional>
+#include <variant>
 
 #include "index/index_map.h"
-#include "ops/op_table.h"
+#include "ops/reduction_table.h"
 
 namespace nvfuser {
 
 using NodeId = int32_t;
 
+/// Each kind's comment names its struct in `attributes`, if it has one.
 enum class NodeKind : uint8_t {
   Input,        // a tensor argument, in device memory
-  Argument,     // a scalar argument, or a CPU scalar tensor
-  Constant,     // `value` everywhere
+  Argument,     // Argument: a scalar argument, or a CPU scalar tensor
+  Constant,     // Constant: one value everywhere
   Position,     // each element's own coordinate; rank 1
-  Elementwise,  // `op` of operands that have the node's shape or rank 0
+  Elementwise,  // Elementwise: an op of operands that have the node's shape or rank 0
   Cast,
-  View,    // the operand whose map is valid; the last one where no other is
-  Gather,  // (source, index): the source, with its coordinate on `axes[0]` read from the index
-  // The rest cannot be computed on behalf of a consumer, one element at a time.
-  Reduce,   // the operand combined by `op` over `axes`
-  Partial,  // as Reduce, but with a first axis of blocks that each take some share of the elements
-  Scan,     // the operand's running combination by `op` along `axes[0]`
-  Scatter,  // (base, index, source): the base, overwritten in its own memory where the index says on `axes[0]`
-  Library,  // a call to the host
-  Result,   // result number `axes[0]` of a Library node; `axes[1]` is the operand that it is laid out like, or -1
+  View,     // View: the operand whose map is valid; the last one where no other is
+  Gather,   // Indexed: (source, index); the source, with its coordinate on the axis read from the index
+  Reduce,   // Reduction: the operand combined over the axes
+  Partial,  // Reduction: as Reduce, but with a first axis of blocks that each take some share of the elements
+  Scan,     // Reduction: the operand's running combination along the one axis
+  Scatter,  // Indexed: (base, index, source); the base, overwritten in its own memory where the index says
+  Library,  // Library: a call to the host
+  Result,   // Result: one of a Library node's results
 };
 
 /// Some of a stored tensor's elements.
@@ -35,6 +36,8 @@ struct StridedView {
   int64_t offset = 0;
   /// It is the tensor itself.
   bool is_whole = false;
+
+  friend bool operator==(const StridedView&, const StridedView&) = default;
 };
 
 struct LibraryOp {
@@ -49,47 +52,143 @@ struct LibraryOp {
   std::vector<Result> results;
 };
 
+/// What a node has besides its operands. Nodes of one kind, type and shape with equal attributes and operands are equal.
+namespace attributes {
+
+struct Argument {
+  bool is_cpu_tensor = false;
+
+  friend bool operator==(const Argument&, const Argument&) = default;
+};
+
+struct Constant {
+  PolymorphicValue value;
+  /// It follows from the sizes, so the kernel's text must not hold it.
+  bool is_dynamic = false;
+
+  friend bool operator==(const Constant& a, const Constant& b) {
+    return sameBits(a.value, b.value) && a.is_dynamic == b.is_dynamic;
+  }
+};
+
+struct Elementwise {
+  const ElementwiseOp* op;
+  /// It is a square whose one use is a sum over axes, which takes it by an fma.
+  bool stays_unrounded = false;
+  /// It is an in-place write that waits for every other segment.
+  bool runs_last = false;
+  /// It is a copy whose memory a scatter takes over, so it is never shared with an equal node.
+  bool is_scatter_base = false;
+
+  friend bool operator==(const Elementwise&, const Elementwise&) = default;
+};
+
+struct View {
+  /// There is one for each operand.
+  std::vector<IndexMap> maps;
+
+  friend bool operator==(const View&, const View&) = default;
+};
+
+struct Indexed {
+  int64_t axis;
+
+  friend bool operator==(const Indexed&, const Indexed&) = default;
+};
+
+struct Reduction {
+  const ReductionOp* op;
+  Shape axes;
+
+  friend bool operator==(const Reduction&, const Reduction&) = default;
+};
+
+struct Library {
+  std::shared_ptr<const LibraryOp> op;
+  /// How the call sees each operand.
+  std::vector<StridedView> views;
+
+  friend bool operator==(const Library&, const Library&) = default;
+};
+
+struct Result {
+  int64_t number;
+  /// The operand of the call that it is laid out like, or -1.
+  int64_t like;
+
+  friend bool operator==(const Result&, const Result&) = default;
+};
+
+}  // namespace attributes
+
 /// One value of a fusion whose extents all have numbers.
 struct Node {
   NodeKind kind;
   DataType dtype;
   Shape shape;
   std::vector<NodeId> operands;
-  const ElementwiseOp* op = nullptr;
-  std::vector<int64_t> axes;
-  std::vector<IndexMap> maps;
-  PolymorphicValue value;
-  /// A constant that follows from the sizes, which the kernel's text must not hold.
-  bool is_dynamic = false;
+  std::variant<std::monostate, attributes::Argument, attributes::Constant, attributes::Elementwise, attributes::View,
+               attributes::Indexed, attributes::Reduction, attributes::Library, attributes::Result>
+      attributes;
   /// The argument that it is; or, for a copy, that it is written over.
   int argument = -1;
-  bool is_cpu_tensor = false;
-  /// A square whose one use is a sum over axes, which takes it by an fma.
-  bool stays_unrounded = false;
-  /// An in-place write that waits for every other segment.
-  bool runs_last = false;
-  std::shared_ptr<const LibraryOp> library;
-  /// How a library call sees each operand.
-  std::vector<StridedView> windows;
-  /// Of the TensorView that it came from, if any.
+  /// The name of the TensorView that it came from, if any.
   int64_t tensor_name = -1;
 
   /// Where its elements are, or would be if it were stored.
   Shape strides;
-  /// In bytes, up to kVectorBytes.
+  /// It is in bytes, up to kVectorBytes.
   int64_t alignment = kVectorBytes;
+
+  /// The attributes, which must be of this type.
+  template <class T>
+  T& as() {
+    return std::get<T>(attributes);
+  }
+  template <class T>
+  const T& as() const {
+    return std::get<T>(attributes);
+  }
+  /// The attributes, or null if they are of another type.
+  template <class T>
+  const T* if_is() const {
+    return std::get_if<T>(&attributes);
+  }
+
+  /// It is null unless the node is Elementwise.
+  const ElementwiseOp* op() const { return kind == NodeKind::Elementwise ? as<attributes::Elementwise>().op : nullptr; }
+  /// Whether it is Elementwise, by an op with any of these traits.
+  bool has(Trait any) const { return op() && op()->has(any); }
+  /// Whether it is Elementwise by the op of this name, or by its variant in hardware.
+  bool computes(std::string_view name) const {
+    return op() && (op()->approximates ? op()->approximates : op())->name == name;
+  }
+  bool runs_last() const { return op() && as<attributes::Elementwise>().runs_last; }
+  bool stays_unrounded() const { return op() && as<attributes::Elementwise>().stays_unrounded; }
+  /// They are empty unless the node is a View.
+  std::span<const IndexMap> maps() const {
+    return kind == NodeKind::View ? as<attributes::View>().maps : std::span<const IndexMap>();
+  }
+  const attributes::Reduction& reduction() const { return as<attributes::Reduction>(); }
+  /// Whether it is a Reduce by the reduction of this name.
+  bool reduces_by(std::string_view name) const { return kind == NodeKind::Reduce && reduction().op->name == name; }
+  bool is_mean() const { return reduces_by(kMean.name); }
+  /// Whether it cannot be computed on behalf of a consumer, one element at a time.
+  bool is_always_anchor() const;
 
   int64_t elements() const { return product(shape); }
   int64_t bytes() const { return elements() * dataTypeSize(dtype); }
-  /// Whether it is a Reduce by `mean`. Partial means combine only with their counts, so no plain total holds one.
-  bool is_mean() const { return kind == NodeKind::Reduce && op->name == "mean"; }
   /// Whether this library call gets an operand from the host, so that no kernel has to store it.
   bool passes_by_value(size_t position, const Node& operand) const {
-    return library->is_scalar[position] && operand.operands.empty();
+    return as<attributes::Library>().op->is_scalar[position] && operand.operands.empty();
   }
 
   static constexpr int64_t kVectorBytes = 16;
 };
+
+Node argument_node(DataType dtype, int position, bool is_cpu_tensor = false);
+Node constant_node(DataType dtype, Shape shape, const PolymorphicValue& value = {}, bool is_dynamic = false);
+Node elementwise_node(const ElementwiseOp& op, DataType dtype, Shape shape, std::vector<NodeId> operands);
 
 /// The argument that an in-place output is written over.
 struct Destination {
@@ -131,6 +230,11 @@ struct Graph {
 
 /// Replaces each node by what `change` makes of it. That may first add nodes for it to use to the new graph.
 Graph transform_nodes(Graph old, const std::function<void(Graph& graph, NodeId old_id, Node& node)>& change);
+
+/// A node's operands, but for the condition of one that selects.
+inline std::span<const NodeId> value_operands(const Node& node) {
+  return std::span(node.operands).subspan(node.op() && node.op()->result == Result::Selected ? 1 : 0);
+}
 
 /// The node's op, or its kind, in a word.
 std::string_view name_of(const Node& node);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 
 #include "graph/rewrites.h"
 
@@ -32,10 +31,8 @@ std::vector<Origin> origins_of(const Graph& graph) {
 /// How closely a value is looked at before it is rounded to a narrow float.
 enum class Scrutiny : uint8_t { Narrow, Wide, Exact };
 
-/// An op that can turn an error in the last bit into a large one, as floor(6 / 3) would.
 bool is_discontinuous(const Node& node) {
-  constexpr std::array steps = {"ceil", "floor", "fmod", "frac", "nextafter", "remainder", "round", "sign", "trunc"};
-  return kindOf(node.dtype) < TypeKind::Floating || std::ranges::count(steps, name_of(node)) != 0;
+  return kindOf(node.dtype) < TypeKind::Floating || node.has(Trait::Discontinuous);
 }
 
 std::vector<Scrutiny> scrutiny_of(const Graph& graph) {
@@ -59,9 +56,8 @@ Graph use_hardware_math(Graph graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     Node& node = graph.nodes[id];
     if (node.kind != NodeKind::Elementwise || node.dtype != DataType::Float || !origins[id].is_narrow) continue;
-    // The hardware's tanh has 11 good bits, which only a narrow result hides.
-    if (scrutiny[id] > (node.op->name == "tanh" ? Scrutiny::Narrow : Scrutiny::Wide)) continue;
-    if (const ElementwiseOp* quicker = find_op("hardware_" + std::string(node.op->name))) node.op = quicker;
+    if (scrutiny[id] > (node.has(Trait::CoarseInHardware) ? Scrutiny::Narrow : Scrutiny::Wide)) continue;
+    if (const ElementwiseOp* quicker = node.op()->in_hardware) node.as<attributes::Elementwise>().op = quicker;
   }
   return graph;
 }

@@ -3,17 +3,13 @@
 #include <optional>
 #include <span>
 
-#include "ops/op_table.h"
+#include "ir/nodes.h"
 
 namespace nvfuser {
 
-/// The result of an elementwise op on numbers, for the ops that sizes are computed with, whose results
-/// the host and the device agree on exactly. Nothing for other ops, or for an integer division by zero.
-std::optional<PolymorphicValue> compute_on_host(std::string_view op, std::span<const PolymorphicValue> operands,
-                                                DataType result);
-
-/// As that, for any function of real numbers. The last bit may differ from a kernel's, so it is for sizes alone.
-std::optional<PolymorphicValue> approximate_on_host(std::string_view op, std::span<const PolymorphicValue> operands,
-                                                    DataType result);
+/// The result of an elementwise op or a cast on numbers, if the host and the device agree on it exactly. There is none
+/// for an op whose row has no such function, or for an integer division by zero. For a size, the last bit may differ.
+std::optional<PolymorphicValue> compute_on_host(const Expr& expr, std::span<const PolymorphicValue> operands,
+                                                bool is_for_size);
 
 }  // namespace nvfuser

@@ -26,15 +26,15 @@ Shape inherited_strides(const Graph& graph, const Node& node, const std::vector<
       return widest;
     }
     case NodeKind::View:
-      return strides_of(offset_of(node.maps[0].coordinates, inherited[node.operands[0]]), node.shape)
+      return strides_of(offset_of(node.maps()[0].coordinates, inherited[node.operands[0]]), node.shape)
           .value_or(row_major_strides(node.shape));
     case NodeKind::Reduce:
-      return without_axes(inherited[node.operands[0]], node.axes);
+      return without_axes(inherited[node.operands[0]], node.reduction().axes);
     case NodeKind::Scan:
     case NodeKind::Scatter:
       return inherited[node.operands[0]];
     case NodeKind::Result: {
-      const int64_t like = node.axes[1];
+      const int64_t like = node.as<attributes::Result>().like;
       const Shape& model = inherited[like < 0 ? node.operands[0] : graph[node.operands[0]].operands[like]];
       return model.size() == node.shape.size() ? model : row_major_strides(node.shape);
     }

@@ -1,32 +1,23 @@
 #include "graph/op_names.h"
 
 #include <algorithm>
-#include <array>
+#include <ranges>
 
 #include "support/require.h"
 
 namespace nvfuser {
 namespace {
 
-std::string reduction_by(std::string_view combiner) {
-  if (combiner == "mean") return "mean";
-  return std::string(combiner == "add" ? "sum" : combiner == "mul" ? "prod" : combiner.substr(0, 3));
-}
+struct Mention {
+  std::string name;
+  bool is_commonplace;
+};
 
-std::string elementwise_name(std::string_view name) {
-  for (const std::string_view variant : {kOutlined, std::string_view("hardware_")}) {
-    if (name.starts_with(variant)) name.remove_prefix(variant.size());
-  }
-  if (name == "sum_over_count") return "div";
-  if (name == "set" || name == "segment_set") return "copy";
-  if (name.starts_with("random_")) return name.starts_with("random_uniform") ? "uniform" : "normal";
-  return std::string(name == "fma_minus" || name == "minus_fma" ? "fma" : name);
-}
-
-/// Nearly every kernel has these.
-bool is_commonplace(const std::string& name) {
-  constexpr std::array kNames = {"add", "sub", "mul", "fma", "neg", "where", "eq", "ne", "lt", "le", "gt", "ge"};
-  return std::ranges::count(kNames, name) != 0;
+/// Whether it does more than load, move or convert elements. A cat and a pad count, since they choose.
+bool is_worth_naming(const Node& node) {
+  if (node.kind == NodeKind::Position) return true;
+  if (node.operands.empty() || node.kind == NodeKind::Cast || node.maps().size() == 1) return false;
+  return !node.op() || node.op()->result != Result::Moved;
 }
 
 }  // namespace
@@ -34,19 +25,19 @@ bool is_commonplace(const std::string& name) {
 std::string op_name_of(const Node& node) {
   switch (node.kind) {
     case NodeKind::Elementwise:
-      return elementwise_name(node.op->name);
+      return std::string(node.op()->shown_as);
     case NodeKind::Reduce:
     case NodeKind::Partial:
-      return reduction_by(node.op->name);
+      return std::string(node.reduction().op->name);
     case NodeKind::Scan:
-      return "cum" + reduction_by(node.op->name);
+      return std::string(node.reduction().op->scan_name);
     case NodeKind::Position:
       return "iota";
     case NodeKind::View:
       if (node.operands.size() == 1) return "view";
-      return node.maps.back().coordinates.empty() ? "pad" : "cat";
+      return node.maps().back().coordinates.empty() ? "pad" : "cat";
     case NodeKind::Library:
-      return node.library->name;
+      return node.as<attributes::Library>().op->name;
     default:
       return std::string(name_of(node));
   }
@@ -55,23 +46,23 @@ std::string op_name_of(const Node& node) {
 std::string kernel_name(std::string_view kind, const Graph& graph, std::vector<NodeId> nodes) {
   constexpr size_t kMostOps = 5;
   std::ranges::sort(nodes);
-  std::vector<std::string> ops;
+  std::vector<Mention> ops;
   // Arithmetic on integers is usually for indices, so it names a kernel only if nothing else does.
   for (const bool takes_all : {false, true}) {
     for (const NodeId id : nodes) {
       const Node& node = graph[id];
-      if (node.kind < NodeKind::Position || node.kind == NodeKind::Cast) continue;
-      std::string name = op_name_of(node);
-      const bool is_indexing = kindOf(node.dtype) <= TypeKind::Integer && (is_commonplace(name) || name == "iota");
-      if (name != "copy" && name != "view" && (takes_all || !is_indexing) && std::ranges::count(ops, name) == 0)
-        ops.push_back(std::move(name));
+      if (!is_worth_naming(node)) continue;
+      Mention op{op_name_of(node), node.has(Trait::Commonplace)};
+      const bool is_indexing = kindOf(node.dtype) <= TypeKind::Integer && (op.is_commonplace || node.kind == NodeKind::Position);
+      if ((takes_all || !is_indexing) && std::ranges::count(ops, op.name, &Mention::name) == 0) ops.push_back(std::move(op));
     }
     if (!ops.empty()) break;
   }
-  if (ops.size() > kMostOps && !std::ranges::all_of(ops, is_commonplace)) std::erase_if(ops, is_commonplace);
-  if (ops.empty()) ops.emplace_back("copy");
-  ops.resize(std::min(ops.size(), kMostOps));
-  return fmt::format("nvfuser_{}_{}", kind, fmt::join(ops, "_"));
+  if (ops.size() > kMostOps && !std::ranges::all_of(ops, &Mention::is_commonplace))
+    std::erase_if(ops, std::mem_fn(&Mention::is_commonplace));
+  std::string name = fmt::format("nvfuser_{}", kind);
+  for (const Mention& op : ops | std::views::take(kMostOps)) name.append(1, '_').append(op.name);
+  return ops.empty() ? name + "_copy" : name;
 }
 
 }  // namespace nvfuser

@@ -6,7 +6,7 @@
 
 namespace nvfuser {
 
-/// A node's op as a user would call it, such as "sum" for a Reduce by `add`.
+/// A node's op as a user would call it, such as "exp" for its variant in hardware.
 std::string op_name_of(const Node& node);
 
 /// `nvfuser_`, the kind, and the few ops among `nodes` that say most.

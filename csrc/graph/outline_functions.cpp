@@ -1,23 +1,21 @@
 #include "graph/outline_functions.h"
 
 #include <algorithm>
-#include <array>
 
 #include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
 
-/// Of a function's code: a few instructions, some tens, or hundreds.
+/// A function's code takes a few instructions, some tens, or hundreds.
 enum class Length : uint8_t { Short, Medium, Long };
 
 Length length_of(const Graph& graph, const Node& node) {
-  if (node.kind != NodeKind::Elementwise || node.op->name.starts_with(kOutlined)) return Length::Short;
+  if (!node.op() || !node.op()->outlined) return Length::Short;
   const DataType dtype = graph[node.operands[0]].dtype;
   if (kindOf(dtype) < TypeKind::Floating) return Length::Short;
-  constexpr std::array kLong = {"cos", "erfcinv", "fmod", "lgamma", "pow", "remainder", "sin", "tan"};
-  if (std::ranges::count(kLong, node.op->name) != 0) return Length::Long;
-  if (node.op->result != Result::Floating && node.op->name != "div" && node.op->name != "silu") return Length::Short;
+  if (node.has(Trait::LongCode)) return Length::Long;
+  if (node.op()->result != Result::Floating && !node.has(Trait::MediumCode)) return Length::Short;
   return kindOf(dtype) == TypeKind::Complex ? Length::Long : Length::Medium;
 }
 
@@ -42,9 +40,8 @@ void outline_functions(Graph& graph, std::span<const Anchor> anchors, const std:
       std::ranges::count(functions, Length::Long, &std::pair<NodeId, Length>::second) <= fitted::kMostLongFunctions)
     return;
   for (const auto& [id, length] : functions) {
-    const ElementwiseOp*& op = graph.nodes[id].op;
-    if ((takes_all || length == Length::Long) && !op->name.starts_with(kOutlined))
-      op = &op_named(std::string(kOutlined).append(op->name));
+    const ElementwiseOp*& op = graph.nodes[id].as<attributes::Elementwise>().op;
+    if ((takes_all || length == Length::Long) && op->outlined) op = op->outlined;
   }
 }
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <memory_resource>
 #include <unordered_map>
 
@@ -10,20 +9,20 @@ namespace nvfuser {
 namespace {
 
 size_t hash_of(const Node& node) {
-  size_t seed =
-      hash_range(hash_range(hash_range(static_cast<size_t>(node.kind), node.operands), node.shape), node.axes);
-  for (const IndexMap& map : node.maps) {
+  size_t seed = hash_range(hash_range(static_cast<size_t>(node.kind), node.operands), node.shape);
+  for (const IndexMap& map : node.maps()) {
     for (const Index& coordinate : map.coordinates) seed = hash_combine(seed, coordinate.hash());
   }
-  if (const auto* real = std::get_if<double>(&node.value)) seed = hash_combine(seed, std::bit_cast<size_t>(*real));
-  if (const auto* integer = std::get_if<int64_t>(&node.value)) seed = hash_combine(seed, *integer);
-  return hash_combine(hash_combine(seed, reinterpret_cast<size_t>(node.op)), node.argument);
+  if (const auto* constant = node.if_is<attributes::Constant>()) {
+    if (const auto* real = std::get_if<double>(&constant->value)) seed = hash_combine(seed, std::bit_cast<size_t>(*real));
+    if (const auto* integer = std::get_if<int64_t>(&constant->value)) seed = hash_combine(seed, *integer);
+  }
+  return hash_combine(hash_combine(seed, reinterpret_cast<size_t>(node.op())), node.argument);
 }
 
 bool is_same_value(const Node& a, const Node& b) {
-  return a.kind == b.kind && a.dtype == b.dtype && a.operands == b.operands && a.shape == b.shape && a.op == b.op &&
-         a.axes == b.axes && a.maps == b.maps && sameBits(a.value, b.value) && a.is_dynamic == b.is_dynamic &&
-         a.argument == b.argument && a.library == b.library;
+  return a.kind == b.kind && a.dtype == b.dtype && a.operands == b.operands && a.shape == b.shape &&
+         a.attributes == b.attributes && a.argument == b.argument;
 }
 
 bool is_exact_widening(DataType from, DataType to) {
@@ -52,7 +51,7 @@ class Simplifier {
 
  private:
   NodeId simplified(Node node) {
-    if (node.elements() == 0) return shared({.kind = NodeKind::Constant, .dtype = node.dtype, .shape = node.shape});
+    if (node.elements() == 0) return shared(constant_node(node.dtype, node.shape));
     if (node.operands.empty()) return shared(std::move(node));
     const NodeId first = node.operands[0];
     const Node& operand = graph_[first];
@@ -69,21 +68,22 @@ class Simplifier {
         }
         // The host can round a scalar argument once, in place of every thread.
         if (operand.kind == NodeKind::Argument && operand.dtype == DataType::Double && node.dtype == DataType::Float) {
-          return shared({.kind = NodeKind::Argument, .dtype = node.dtype, .argument = operand.argument});
+          return shared(argument_node(node.dtype, operand.argument));
         }
         break;
       case NodeKind::View:
-        if (node.maps[0].valid.is_true() && operand.shape == node.shape &&
-            node.maps[0].coordinates == coordinates_of(node.shape)) {
+        if (node.maps()[0].valid.is_true() && operand.shape == node.shape &&
+            node.maps()[0].coordinates == coordinates_of(node.shape)) {
           return first;
         }
         break;
       case NodeKind::Reduce:
-        if (operand.elements() == node.elements()) return add_squeeze(graph_, first, node.axes);
+        if (operand.elements() == node.elements()) return add_squeeze(graph_, first, node.reduction().axes);
         break;
       case NodeKind::Elementwise:
-        if (node.op->name == "set") return first;
-        if (node.op->name == "add" || node.op->name == "mul") std::ranges::sort(node.operands);
+        if (node.as<attributes::Elementwise>().is_scatter_base) return graph_.add(std::move(node));
+        if (node.op()->name == "set") return first;
+        if (node.has(Trait::Commutative)) std::ranges::sort(node.operands);
         break;
       default:
         break;
@@ -98,10 +98,8 @@ class Simplifier {
       const DataType from = graph_[node.operands[0]].dtype;
       return from == DataType::Half || from == DataType::BFloat16 ? from : DataType::Null;
     }
-    constexpr std::array<std::string_view, 6> kPicking = {"abs", "maximum", "minimum", "neg", "relu", "where"};
-    const bool picks = node.kind == NodeKind::Elementwise && std::ranges::count(kPicking, node.op->name) != 0;
-    if (!picks && node.kind != NodeKind::View) return DataType::Null;
-    const auto values = std::span(node.operands).subspan(picks && node.op->name == "where" ? 1 : 0);
+    if (!node.has(Trait::Picks) && node.kind != NodeKind::View) return DataType::Null;
+    const std::span<const NodeId> values = value_operands(node);
     const DataType first = narrow_types_[values[0]];
     return std::ranges::all_of(values, [&](NodeId id) { return narrow_types_[id] == first; }) ? first : DataType::Null;
   }

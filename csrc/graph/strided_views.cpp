@@ -16,8 +16,8 @@ struct Viewed {
 std::optional<Viewed> as_window(const Graph& graph, NodeId id) {
   std::vector<const IndexMap*> chain;
   NodeId base = id;
-  for (; graph[base].kind == NodeKind::View && graph[base].maps.size() == 1; base = graph[base].operands[0]) {
-    chain.push_back(graph[base].maps.data());
+  for (; graph[base].maps().size() == 1; base = graph[base].operands[0]) {
+    chain.push_back(graph[base].maps().data());
   }
   const Shape& shape = graph[id].shape;
   if (chain.empty()) return Viewed{base, {shape, graph[id].strides, 0, true}};
@@ -54,7 +54,9 @@ Graph return_views(Graph graph) {
     const std::optional<Viewed> viewed = may_be_window(output) ? as_window(graph, *output.node) : std::nullopt;
     if (!viewed) continue;
     const Node& base = graph[viewed->base];
-    if ((base.kind != NodeKind::Input && !base.is_cpu_tensor) || is_overwritten(graph, base.argument)) continue;
+    const auto* scalar = base.if_is<attributes::Argument>();
+    const bool is_tensor_argument = base.kind == NodeKind::Input || (scalar && scalar->is_cpu_tensor);
+    if (!is_tensor_argument || is_overwritten(graph, base.argument)) continue;
     output.window = viewed->window;
     output.argument = base.argument;
     output.node.reset();
@@ -68,7 +70,7 @@ Graph view_around_library_calls(Graph graph) {
     for (NodeId& operand : call.operands) {
       const Viewed viewed = as_window(graph, operand).value_or(Viewed{operand, {.is_whole = true}});
       operand = viewed.base;
-      call.windows.push_back(viewed.window);
+      call.as<attributes::Library>().views.push_back(viewed.window);
     }
   }
   for (Output& output : graph.outputs) {

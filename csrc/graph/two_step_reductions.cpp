@@ -43,9 +43,9 @@ Runs runs_of(const Node& reduction, const Node& operand) {
   std::iota(order.begin(), order.end(), 0);
   std::erase_if(order, [&](int64_t axis) { return operand.shape[axis] == 1; });
   std::ranges::stable_sort(order, {}, [&](int64_t axis) { return operand.strides[axis]; });
-  Runs runs{.starts_reduced = is_among(reduction.axes, order[0])};
+  Runs runs{.starts_reduced = is_among(reduction.reduction().axes, order[0])};
   for (bool is_in_first = true; const int64_t axis : order) {
-    const bool is_reduced = is_among(reduction.axes, axis);
+    const bool is_reduced = is_among(reduction.reduction().axes, axis);
     is_in_first &= is_reduced == runs.starts_reduced;
     if (is_in_first) runs.first_extent *= operand.shape[axis];
     if (is_in_first || !is_reduced) continue;
@@ -60,7 +60,7 @@ std::vector<bool> gaps_in(const Graph& graph) {
   std::vector<bool> has_gaps;
   for (const Node& node : graph.nodes) {
     bool own = node.kind == NodeKind::Input && node.strides != dense_strides_like(node.shape, node.strides);
-    for (const NodeId operand : node.kind < NodeKind::Reduce ? node.operands : std::vector<NodeId>()) {
+    for (const NodeId operand : node.is_always_anchor() ? std::span<const NodeId>() : node.operands) {
       const int64_t elements = graph[operand].elements();
       own |= elements > node.elements() || (elements == node.elements() && has_gaps[operand]);
     }
@@ -73,7 +73,7 @@ std::vector<bool> gaps_in(const Graph& graph) {
 std::vector<int64_t> spreads_of(const Graph& graph) {
   std::vector<int64_t> spreads(graph.size());
   for (NodeId id = graph.size(); id-- > 0;) {
-    if (graph[id].kind >= NodeKind::Reduce) continue;
+    if (graph[id].is_always_anchor()) continue;
     for (const NodeId operand : graph[id].operands)
       spreads[operand] = std::max({spreads[operand], spreads[id], graph[id].elements()});
   }
@@ -98,7 +98,7 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
   std::set<std::pair<Shape, Shape>> spread;
   for (NodeId id = 0; const Node& node : graph.nodes) {
     if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements())
-      spread.emplace(graph[node.operands[0]].shape, node.axes);
+      spread.emplace(graph[node.operands[0]].shape, node.reduction().axes);
     ++id;
   }
   std::map<NodeId, Steps> chosen;
@@ -115,7 +115,7 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
           (is_odd && runs.first_extent < fitted::kLongOddReducedRun && operand.elements() >= 4 * least_elements);
       if (is_slow)
         chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)))};
-    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].axes})) {
+    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].reduction().axes})) {
       const int64_t most = std::min(floor_pow2(runs.outer_extent / fitted::kLeastFirstStepRows),
                                     kLine / std::gcd(runs.first_extent, kLine));
       const int64_t fold = std::gcd(innermost, most);
@@ -133,16 +133,17 @@ class Splitter {
   void split(Node& reduction, Steps steps) {
     const Fold fold{steps.outer[0], steps.fold};
     const Shape unfolded = steps.outer;
+    auto& [op, reduced] = reduction.as<attributes::Reduction>();
     if (fold.rows > 1) {
-      for (Shape* axes : {&steps.outer, &reduction.axes}) {
+      for (Shape* axes : {&steps.outer, &reduced}) {
         for (int64_t& axis : *axes) axis += axis > fold.axis ? 1 : 0;
       }
-      reduction.axes.insert(std::ranges::upper_bound(reduction.axes, fold.axis), fold.axis + 1);
+      reduced.insert(std::ranges::upper_bound(reduced, fold.axis), fold.axis + 1);
     }
     std::ranges::sort(steps.outer);
     const std::optional<NodeId> squares = squares_about_own_means(reduction, unfolded, fold, steps.outer);
-    reduction.operands = {squares ? *squares : reduce(*reduction.op, folded(reduction.operands[0], fold), steps.outer)};
-    reduction.axes = renumbered(reduction.axes, steps.outer);
+    reduction.operands = {squares ? *squares : reduce(*op, folded(reduction.operands[0], fold), steps.outer)};
+    reduced = renumbered(reduced, steps.outer);
   }
 
  private:
@@ -169,20 +170,18 @@ class Splitter {
   std::optional<NodeId> squares_about_own_means(const Node& reduction, const Shape& unfolded, Fold fold,
                                                 const Shape& outer) {
     const Node square = graph_[reduction.operands[0]];
-    if (reduction.op->name != "add" || kindOf(reduction.dtype) != TypeKind::Floating) return std::nullopt;
+    if (!reduction.reduces_by("sum") || kindOf(reduction.dtype) != TypeKind::Floating) return std::nullopt;
     if (name_of(square) != "mul" || square.operands[0] != square.operands[1]) return std::nullopt;
     const Node distance = graph_[square.operands[0]];
     if (name_of(distance) != "sub" || graph_[distance.operands[0]].shape != square.shape) return std::nullopt;
     const NodeId x = folded(distance.operands[0], fold);
     const std::optional<NodeId> first = first_step_of_mean(distance.operands[1], unfolded);
-    if (!first || graph_[*first].operands[0] != x || graph_[*first].axes != outer) return std::nullopt;
+    if (!first || graph_[*first].operands[0] != x || graph_[*first].reduction().axes != outer) return std::nullopt;
 
     const Shape shape = graph_[*first].shape;
     const int64_t rows = square.elements() / product(shape);
-    const NodeId count = graph_.add({.kind = NodeKind::Constant,
-                                     .dtype = square.dtype,
-                                     .value = convertValue(static_cast<double>(rows), square.dtype),
-                                     .is_dynamic = true});
+    const NodeId count =
+        graph_.add(constant_node(square.dtype, {}, convertValue(static_cast<double>(rows), square.dtype), true));
     const NodeId own = graph_[*first].is_mean() ? *first : apply("div", *first, count);
     const std::vector<Index> in_column = without_axes(coordinates_of(graph_[x].shape), outer);
     std::vector<Index> at_first_row = coordinates_of(shape);
@@ -190,8 +189,8 @@ class Splitter {
     const Node whole = graph_[x];
     const NodeId near = apply("sub", x, laid_out(add_view(graph_, own, whole.shape, {in_column}), whole.strides));
     const NodeId near_square = apply("mul", near, near);
-    graph_.nodes[near_square].stays_unrounded = square.stays_unrounded;
-    const NodeId squares = reduce(*reduction.op, near_square, outer);
+    graph_.nodes[near_square].as<attributes::Elementwise>().stays_unrounded = square.stays_unrounded();
+    const NodeId squares = reduce(*reduction.reduction().op, near_square, outer);
     const NodeId mean = add_view(graph_, folded(distance.operands[1], fold), shape, {at_first_row});
     const NodeId gap = apply("sub", own, laid_out(mean, graph_[own].strides));
     return apply("add", squares, apply("mul", apply("mul", gap, gap), count));
@@ -201,19 +200,19 @@ class Splitter {
   std::optional<NodeId> first_step_of_mean(NodeId centre, const Shape& outer) const {
     if (graph_[centre].shape.empty()) return std::nullopt;
     std::vector<Index> coordinates = coordinates_of(graph_[centre].shape);
-    for (; graph_[centre].maps.size() == 1; centre = graph_[centre].operands[0])
-      coordinates = substitute(graph_[centre].maps[0].coordinates, at_coordinates(coordinates));
+    for (; graph_[centre].maps().size() == 1; centre = graph_[centre].operands[0])
+      coordinates = substitute(graph_[centre].maps()[0].coordinates, at_coordinates(coordinates));
     for (const int64_t axis : outer) {
       if (std::ranges::any_of(coordinates, [&](const Index& each) { return each.mentions(coordinate_name(axis)); }))
         return std::nullopt;
     }
     NodeId total = centre;
     if (!graph_[centre].is_mean()) {
-      const std::string_view op = name_of(graph_[centre]);
-      if (!op.ends_with("div") && op != "mul") return std::nullopt;
+      const auto scales = [&](std::string_view op) { return graph_[centre].computes(op); };
+      if (!scales("div") && !scales("truediv") && !scales("mul")) return std::nullopt;
       total = graph_[centre].operands[0];
-      while (graph_[total].maps.size() == 1) total = graph_[total].operands[0];
-      if (graph_[total].kind != NodeKind::Reduce || graph_[total].op->name != "add") return std::nullopt;
+      while (graph_[total].maps().size() == 1) total = graph_[total].operands[0];
+      if (!graph_[total].reduces_by("sum")) return std::nullopt;
     }
     const NodeId first = graph_[total].operands[0];
     return first_steps_.contains(first) ? std::optional(first) : std::nullopt;
@@ -230,17 +229,16 @@ class Splitter {
                        .dtype = graph_[first].dtype,
                        .shape = graph_[first].shape,
                        .operands = {first, second},
-                       .op = &op_named(op),
+                       .attributes = attributes::Elementwise{&op_named(op)},
                        .strides = dense_strides_like(graph_[first].shape, graph_[first].strides)});
   }
 
-  NodeId reduce(const ElementwiseOp& combiner, NodeId operand, const Shape& axes) {
+  NodeId reduce(const ReductionOp& op, NodeId operand, const Shape& axes) {
     const NodeId id = graph_.add({.kind = NodeKind::Reduce,
                                   .dtype = graph_[operand].dtype,
                                   .shape = without_axes(graph_[operand].shape, axes),
                                   .operands = {operand},
-                                  .op = &combiner,
-                                  .axes = axes});
+                                  .attributes = attributes::Reduction{&op, axes}});
     first_steps_.insert(id);
     return laid_out(id, without_axes(graph_[operand].strides, axes));
   }

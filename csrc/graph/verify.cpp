@@ -15,45 +15,60 @@ void verify_node(const Graph& graph, const Node& node) {
   };
   const auto fits_shape = [&](const Node& other) { return other.shape.empty() || other.shape == node.shape; };
   const auto has_same_type = [&](const Node& other) { return other.dtype == node.dtype; };
+  const auto is_axis_of = [](int64_t axis, const Node& other) { return 0 <= axis && axis < std::ssize(other.shape); };
+  const bool is_bare = node.if_is<std::monostate>() != nullptr;
+  const auto* elementwise = node.if_is<attributes::Elementwise>();
+  const auto* indexed = node.if_is<attributes::Indexed>();
+  const auto* reduction = node.if_is<attributes::Reduction>();
+  const auto* library = node.if_is<attributes::Library>();
+  const auto* result = node.if_is<attributes::Result>();
   switch (node.kind) {
     case NodeKind::Input:
+      NVF_ENSURE(is_bare && node.operands.empty() && node.argument >= 0);
+      break;
     case NodeKind::Argument:
-      NVF_ENSURE(node.operands.empty() && node.argument >= 0);
+      NVF_ENSURE(node.if_is<attributes::Argument>() && node.operands.empty() && node.argument >= 0);
       break;
     case NodeKind::Constant:
+      NVF_ENSURE(node.if_is<attributes::Constant>() && node.operands.empty());
+      break;
     case NodeKind::Position:
-      NVF_ENSURE(node.operands.empty());
+      NVF_ENSURE(is_bare && node.operands.empty());
       break;
     case NodeKind::Elementwise:
-      NVF_ENSURE(node.op && std::ssize(node.operands) == node.op->arity && all_operands(fits_shape));
+      NVF_ENSURE(elementwise && std::ssize(node.operands) == elementwise->op->arity && all_operands(fits_shape));
       break;
     case NodeKind::Cast:
-      NVF_ENSURE(node.operands.size() == 1 && all_operands(fits_shape));
+      NVF_ENSURE(is_bare && node.operands.size() == 1 && all_operands(fits_shape));
       break;
     case NodeKind::View:
-      NVF_ENSURE(!node.maps.empty() && node.maps.size() == node.operands.size() && all_operands(has_same_type));
-      for (size_t i = 0; i < node.maps.size(); ++i)
-        NVF_ENSURE(node.maps[i].coordinates.size() == operand(i).shape.size());
+      NVF_ENSURE(node.if_is<attributes::View>() && !node.operands.empty() && all_operands(has_same_type));
+      NVF_ENSURE(node.maps().size() == node.operands.size());
+      for (size_t i = 0; i < node.operands.size(); ++i)
+        NVF_ENSURE(node.maps()[i].coordinates.size() == operand(i).shape.size());
       break;
     case NodeKind::Gather:
-      NVF_ENSURE(has_same_type(operand(0)) && operand(1).shape == node.shape && node.axes.size() == 1);
+      NVF_ENSURE(indexed && is_axis_of(indexed->axis, operand(0)) && has_same_type(operand(0)) &&
+                 operand(1).shape == node.shape);
       break;
     case NodeKind::Reduce:
-      NVF_ENSURE(node.op && has_same_type(operand(0)) && without_axes(operand(0).shape, node.axes) == node.shape);
+      NVF_ENSURE(reduction && has_same_type(operand(0)) && without_axes(operand(0).shape, reduction->axes) == node.shape);
       break;
     case NodeKind::Partial:
-      NVF_ENSURE(node.op && node.op->name != "mean" && has_same_type(operand(0)) && !node.shape.empty());
+      NVF_ENSURE(reduction && reduction->op != &kMean && has_same_type(operand(0)) && !node.shape.empty());
       break;
     case NodeKind::Scan:
+      NVF_ENSURE(reduction && reduction->axes.size() == 1 && has_same_type(operand(0)) && operand(0).shape == node.shape);
+      break;
     case NodeKind::Scatter:
-      NVF_ENSURE(has_same_type(operand(0)) && operand(0).shape == node.shape && node.axes.size() == 1);
+      NVF_ENSURE(indexed && is_axis_of(indexed->axis, node) && has_same_type(operand(0)) && operand(0).shape == node.shape);
       break;
     case NodeKind::Library:
-      NVF_ENSURE(node.library && node.library->is_scalar.size() == node.operands.size());
+      NVF_ENSURE(library && library->op->is_scalar.size() == node.operands.size());
       break;
     case NodeKind::Result:
-      NVF_ENSURE(operand(0).kind == NodeKind::Library &&
-                 operand(0).library->results.at(node.axes.at(0)).shape == node.shape);
+      NVF_ENSURE(result && operand(0).kind == NodeKind::Library &&
+                 operand(0).as<attributes::Library>().op->results.at(result->number).shape == node.shape);
       break;
   }
 }

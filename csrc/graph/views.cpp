@@ -25,7 +25,7 @@ NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
                     .dtype = graph[x].dtype,
                     .shape = std::move(shape),
                     .operands = {x},
-                    .maps = {std::move(map)}});
+                    .attributes = attributes::View{{std::move(map)}}});
 }
 
 NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new) {
@@ -86,7 +86,7 @@ NodeId add_reshape(Graph& graph, NodeId x, Shape sizes) {
   }
   NVF_REQUIRE(product(sizes) == elements && std::ranges::none_of(sizes, [](int64_t size) { return size < 0; }),
               "reshape: sizes {} do not fit the {} elements of a tensor of sizes {}", asked, elements, graph[x].shape);
-  if (elements == 0) return graph.add({.kind = NodeKind::Constant, .dtype = graph[x].dtype, .shape = sizes});
+  if (elements == 0) return graph.add(constant_node(graph[x].dtype, sizes));
   return add_view(graph, x, sizes, reshape_map(graph[x].shape, sizes));
 }
 
@@ -128,7 +128,7 @@ NodeId add_filled_view(Graph& graph, NodeId x, NodeId fill, const Shape& shape, 
                     .dtype = graph[x].dtype,
                     .shape = shape,
                     .operands = {x, fill},
-                    .maps = {std::move(map), {}}});
+                    .attributes = attributes::View{{std::move(map), {}}}});
 }
 
 NodeId add_pad(Graph& graph, NodeId x, NodeId fill, std::span<const int64_t> widths) {
@@ -157,7 +157,7 @@ NodeId add_pad(Graph& graph, NodeId x, NodeId fill, std::span<const int64_t> wid
 }
 
 NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis) {
-  Node cat{.kind = NodeKind::View, .dtype = graph[pieces[0]].dtype, .shape = graph[pieces[0]].shape};
+  Node cat{.kind = NodeKind::View, .dtype = graph[pieces[0]].dtype, .shape = graph[pieces[0]].shape, .attributes = attributes::View()};
   cat.shape[axis] = 0;
   for (const NodeId piece : pieces) {
     Shape others = graph[piece].shape;
@@ -179,7 +179,7 @@ NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis) {
   }
   for (int64_t start = 0; const NodeId piece : cat.operands) {
     const int64_t end = start + graph[piece].shape[axis];
-    IndexMap& map = cat.maps.emplace_back(IndexMap{coordinates_of(cat.shape)});
+    IndexMap& map = cat.as<attributes::View>().maps.emplace_back(IndexMap{coordinates_of(cat.shape)});
     Index& along = map.coordinates[axis];
     map.valid = Condition::at_least(along, Number::dynamic(start)) & Condition::below(along, Number::dynamic(end));
     along += Number::dynamic(-start);

@@ -81,8 +81,8 @@ class Val : public Statement {
 enum class OpKind : uint8_t {
   Elementwise,  // (operands...), a row of the op table
   Cast,         // (x)
-  Reduce,       // (x) [axes...], by sum, prod, max or min
-  Scan,         // (x) [axis], by cumsum, cumprod, cummax or cummin
+  Reduce,       // (x) [axes...], a row of the table of reductions
+  Scan,         // (x) [axis], the scan of such a row
   Size,         // (x) [axis]
   Broadcast,    // (x) [whether each output axis is new...]
   Expand,       // (x, sizes...)
@@ -112,7 +112,7 @@ class Expr final : public Statement {
 
   OpKind kind() const { return kind_; }
   /// Whether it makes axes of axes.
-  bool isTransform() const { return kind_ >= OpKind::Split; }
+  bool isTransform() const { return kind_ == OpKind::Split || kind_ == OpKind::Merge || kind_ == OpKind::Swizzle; }
   const std::string& opName() const { return op_name_; }
   const std::vector<Val*>& inputs() const { return inputs_; }
   const std::vector<Val*>& outputs() const { return outputs_; }

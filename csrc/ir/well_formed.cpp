@@ -139,14 +139,12 @@ class FormChecker {
         expect_counts(1, 0, 0);
         return check_pointwise(result);
       case OpKind::Reduce:
-        expect_name({"sum", "prod", "max", "min"});
         expect_counts(1, 0, std::ssize(attributes_));
         expect_tensors(result_rank);
         return expect(
             std::ssize(result->as<TensorView>()->getMaybeRootDomain()) == rank && reduced_axes(result) == attributes_,
             "a result that has the operand's axes, and reduces those that are listed");
       case OpKind::Scan:
-        expect_name({"cumsum", "cumprod", "cummax", "cummin"});
         expect_along_axis(1, 0);
         return expect_tensors(rank);
       case OpKind::Size:

@@ -143,10 +143,10 @@ class Grouping {
 
 }  // namespace
 
-Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements) {
-  if (combiner.name == "mean") return declare_record(builder, "Average", kAverageFields, dtype, elements);
-  Accumulator total{builder.local("total", dtype, elements), combiner.cuda_for(kindOf(dtype)),
-                    constant(identity_of(combiner, dtype), dtype)};
+Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataType dtype, int64_t elements) {
+  if (&op == &kMean) return declare_record(builder, "Average", kAverageFields, dtype, elements);
+  Accumulator total{builder.local("total", dtype, elements), op.combiner().cuda_for(kindOf(dtype)),
+                    constant(op.identity_in(dtype), dtype)};
   builder.fill(total.buffer, total.identity);
   return total;
 }

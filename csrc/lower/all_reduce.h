@@ -13,8 +13,8 @@ struct Accumulator {
   Value identity;
 };
 
-/// Declares one, holding the combiner's identity.
-Accumulator declare_accumulator(Builder& builder, const ElementwiseOp& combiner, DataType dtype, int64_t elements);
+/// Declares one, holding the reduction's identity.
+Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataType dtype, int64_t elements);
 /// The same for a record of the device library, which has the members `empty` and `merged`.
 Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype, int64_t elements);
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);

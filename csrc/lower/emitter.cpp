@@ -10,8 +10,9 @@ namespace {
 Value leaf(const Node& node) {
   if (node.kind == NodeKind::Argument)
     return {.kind = Value::Kind::Argument, .dtype = node.dtype, .argument = node.argument};
-  Value value = constant(node.value, node.dtype);
-  value.is_dynamic = node.is_dynamic;
+  const auto& known = node.as<attributes::Constant>();
+  Value value = constant(known.value, node.dtype);
+  value.is_dynamic = known.is_dynamic;
   return value;
 }
 
@@ -47,7 +48,7 @@ Value Emitter::compute(ValueId id, std::vector<Value> operands) {
     case FlowKind::Position:
       return builder_.let("position", convert(index_value(index_of(id)), flow.dtype));
     case FlowKind::Apply:
-      return builder_.let(name_of(node), node.op ? apply(*node.op, flow.dtype, std::move(operands))
+      return builder_.let(name_of(node), node.op() ? apply(*node.op(), flow.dtype, std::move(operands))
                                                  : convert(std::move(operands[0]), flow.dtype));
     case FlowKind::Choose:
       operands.insert(operands.begin(), test(condition_of(id)));

@@ -62,7 +62,7 @@ class PlanLowering {
 
  private:
   Accumulator accumulator_for(ValueId id, Span span) {
-    return declare_accumulator(builder_, *graph_[flow_[id].node].op, flow_[id].dtype, tile_.elements(span));
+    return declare_accumulator(builder_, *graph_[flow_[id].node].reduction().op, flow_[id].dtype, tile_.elements(span));
   }
 
   Accumulator record_for(ValueId id, const char* record, int64_t fields) {

@@ -110,7 +110,7 @@ class ScheduleLowering {
     }
     if (stage.totals && stage.totals->depth == depth)
       buffers_of(stage).totals =
-          declare_accumulator(builder_, *stage.totals->combiner, node.dtype, stage.totals->elements);
+          declare_accumulator(builder_, *stage.totals->op, node.dtype, stage.totals->elements);
   }
 
   Value load(const Stage& stage, ValueId id, const Substitution& gathered) {

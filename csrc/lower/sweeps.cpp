@@ -127,7 +127,7 @@ void Sweeper::add_to(const Sinks::Total& total, Emitter& emitter, const Point& p
                                    {builder_.load(buffer, slot), emitter.value(total.value), index_value(position)})});
   }
   const Flow& term = flow_[total.value];
-  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded || fragments.contains(total.value))
+  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded() || fragments.contains(total.value))
     return accumulate(builder_, total.accumulator, slot, emitter.value(total.value));
   std::vector<Value> operands{emitter.value(term.operands[0]), emitter.value(term.operands[1]),
                               builder_.load(buffer, slot)};

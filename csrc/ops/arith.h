@@ -60,19 +60,20 @@ inline TensorView* threshold(TensorView* x, Val* bound, Val* value) {
   return threshold(static_cast<Val*>(x), bound, value)->as<TensorView>();
 }
 
-/// Bool and integers give Int. An explicit `dtype` casts the operand first.
-TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
-                DataType dtype = DataType::Null);
-TensorView* prod(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
-                 DataType dtype = DataType::Null);
-TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
-                DataType dtype = DataType::Null);
-TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
-                DataType dtype = DataType::Null);
-
-/// An inclusive cumsum, cumprod, cummax or cummin, which keeps the dtype.
+/// Applies a row of the table of reductions. For `sum` and `prod`, Bool and integers give Int, and an explicit `dtype`
+/// casts the operand first.
+TensorView* reduction(std::string_view name, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false,
+                      DataType dtype = DataType::Null);
+/// The inclusive scan of such a row, such as `cumsum`. It keeps the dtype.
 TensorView* scan(std::string_view name, TensorView* x, int64_t axis);
-inline TensorView* cumsum(TensorView* x, int64_t axis) { return scan("cumsum", x, axis); }
+
+#define NVF_REDUCTION(name, scan_name, ...) \
+  inline TensorView* name(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, DataType dtype = DataType::Null) { \
+    return reduction(#name, x, axes, keep_dim, dtype); \
+  } \
+  inline TensorView* scan_name(TensorView* x, int64_t axis) { return scan(#scan_name, x, axis); }
+#include "ops/reductions.def"
+#undef NVF_REDUCTION
 
 /// The mean that a variance is taken about, of a floating or complex tensor. Unlike a sum over a count, it is exact
 /// where the elements are all equal, however large they are.

@@ -4,8 +4,8 @@
 
 #include "ops/arith.h"
 #include "ops/building.h"
-#include "ops/op_table.h"
 #include "ops/promotion.h"
+#include "ops/reduction_table.h"
 
 namespace nvfuser {
 namespace {
@@ -62,15 +62,6 @@ DataType result_type(const ElementwiseOp& op, DataType operands) {
   return op.result == Result::KeptReal ? realType(operands) : operands;
 }
 
-std::string accepted_in_words(const ElementwiseOp& op) {
-  std::vector<std::string_view> words;
-  if (op.accepts(TypeKind::Boolean)) words.emplace_back("Bool");
-  if (op.accepts(TypeKind::Integer)) words.emplace_back("integer");
-  if (op.accepts(TypeKind::Floating)) words.emplace_back("floating");
-  if (op.accepts(TypeKind::Complex)) words.emplace_back("complex");
-  return fmt::format("{}", fmt::join(words, " or "));
-}
-
 }  // namespace
 
 Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
@@ -84,10 +75,9 @@ Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
 
   const DataType promoted = promoteOperands({operands.begin() + conditions, operands.end()});
   const DataType computed = operand_type(op, promoted);
-  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, accepted_in_words(op),
+  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, op.accepted_in_words(),
               promoted);
-  // The next Float is not the next Half.
-  NVF_REQUIRE(name != "nextafter" || !isNarrowFloat(promoted), "nextafter: expected Float or Double, but got {}",
+  NVF_REQUIRE(!op.has(Trait::RefusesNarrow) || !isNarrowFloat(promoted), "{}: expected Float or Double, but got {}", name,
               promoted);
 
   std::vector<Val*> cast = operands;
@@ -101,7 +91,8 @@ void require_table_types(const Expr& expr) {
   const std::string& name = expr.opName();
   const DataType dtype = expr.inputs().back()->dtype();
   if (expr.kind() == OpKind::Reduce || expr.kind() == OpKind::Scan) {
-    NVF_REQUIRE(!isNarrowFloat(dtype) && combiner_of(name).accepts(kindOf(dtype)),
+    const ReductionOp& op = expr.kind() == OpKind::Scan ? scan_named(name) : reduction_named(name);
+    NVF_REQUIRE(!isNarrowFloat(dtype) && op.combiner().accepts(kindOf(dtype)),
                 "{}: it is not computed in {}, but got {}", name, dtype, expr.toString());
   }
   if (expr.kind() != OpKind::Elementwise) return;
@@ -109,7 +100,7 @@ void require_table_types(const Expr& expr) {
   NVF_REQUIRE(std::ssize(expr.inputs()) == op.arity, "{}: expected {} operands, but got {}", name, op.arity,
               expr.toString());
   const DataType computed = operand_type(op, dtype);
-  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, accepted_in_words(op),
+  NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, op.accepted_in_words(),
               expr.toString());
   for (int i = 0; i < op.arity; ++i) {
     const DataType expected = i == 0 && op.result == Result::Selected ? DataType::Bool : computed;

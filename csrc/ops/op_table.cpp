@@ -1,41 +1,100 @@
 #include "ops/op_table.h"
 
 #include <deque>
-#include <limits>
 #include <unordered_map>
 
+#include "ops/host_functions.h"
 #include "support/require.h"
 
 namespace nvfuser {
 namespace {
 
+using enum Trait;
+using namespace host;
+
+#define HOST(...) []([[maybe_unused]] auto a, [[maybe_unused]] auto b) -> Answer { return __VA_ARGS__; }
+#define NVF_OP(op, operands, type_rule, kinds, for_floats, for_integers, text, ...) \
+  {.name = #op,                                                                     \
+   .arity = (operands),                                                             \
+   .result = Result::type_rule,                                                     \
+   .accepted_kinds = (kinds),                                                       \
+   .cuda = (for_floats),                                                            \
+   .integer_cuda = (for_integers),                                                  \
+   .description = (text),                                                           \
+   __VA_ARGS__},
+
 constexpr ElementwiseOp kUserOps[] = {
-#define NVF_OP(name, arity, result, ...) {#name, arity, Result::result, __VA_ARGS__},
 #include "ops/elementwise.def"
-#undef NVF_OP
 };
 
-constexpr ElementwiseOp kPassOps[] = {
-    // The division that ends a variance's mean, and the Reduce that `average_in_float` puts in its place.
-    {"sum_over_count", 2, Result::Promoted, "f", "{0} / {1}", "", "", "a / b"},
-    {"mean", 2, Result::Promoted, "f"},
-    // A floating scalar that serves as a size, and so must be whole.
-    {"whole_size", 1, Result::Promoted, "f", "{0}", "", "", "whole_size(a)"},
-    {"fma", 3, Result::Promoted, "f", "fma({0}, {1}, {2})"},
-    {"fma_minus", 3, Result::Promoted, "f", "fma({0}, {1}, -{2})"},
-    {"minus_fma", 3, Result::Promoted, "f", "fma(-{0}, {1}, {2})"},
-    {"random_uniform_float", 4, Result::Promoted, "i", "uniform_float(philox({0}, {1}, {2}), {3})"},
-    {"random_uniform_double", 4, Result::Promoted, "i", "uniform_double(philox({0}, {1}, {2}), {3})"},
-    {"random_normal_float", 4, Result::Promoted, "i", "normal_float(philox({0}, {1}, {2}), {3})"},
-    {"random_normal_double", 4, Result::Promoted, "i", "normal_double(philox({0}, {1}, {2}), {3})"},
-    {"hardware_div", 2, Result::Promoted, "f", "hardware_div({0}, {1})"},
-    {"hardware_truediv", 2, Result::Promoted, "f", "hardware_div({0}, {1})"},
-    {"hardware_exp", 1, Result::Promoted, "f", "hardware_exp({0})"},
-    {"hardware_reciprocal", 1, Result::Promoted, "f", "hardware_div(1.0f, {0})"},
-    {"hardware_sigmoid", 1, Result::Promoted, "f", "hardware_sigmoid({0})"},
-    {"hardware_silu", 1, Result::Promoted, "f", "{0} * hardware_sigmoid({0})"},
-    {"hardware_tanh", 1, Result::Promoted, "f", "hardware_tanh({0})"},
+// clang-format off
+constexpr ElementwiseOp kInternalOps[] = {
+NVF_OP(sum_over_count, 2, Promoted, "f", "{0} / {1}", "", "The division that ends a variance's mean.",
+       .shown_as = "div", .torch_formula = "a / b")
+NVF_OP(whole_size, 1, Promoted, "f", "{0}", "", "A floating scalar that serves as a size, and so must be whole.",
+       .traits = Exact, .torch_formula = "whole_size(a)")
+NVF_OP(fma, 3, Promoted, "f", "fma({0}, {1}, {2})", "", "a * b + c.", .traits = Commonplace)
+NVF_OP(fma_minus, 3, Promoted, "f", "fma({0}, {1}, -{2})", "", "a * b - c.", .traits = Commonplace, .shown_as = "fma")
+NVF_OP(minus_fma, 3, Promoted, "f", "fma(-{0}, {1}, {2})", "", "c - a * b.", .traits = Commonplace, .shown_as = "fma")
+// These take a seed, an offset, a counter and which word of the draw to use.
+NVF_OP(random_uniform_float, 4, Promoted, "i", "uniform_float(philox({0}, {1}, {2}), {3})", "", "",
+       .traits = Random, .shown_as = "uniform")
+NVF_OP(random_uniform_double, 4, Promoted, "i", "uniform_double(philox({0}, {1}, {2}), {3})", "", "",
+       .traits = Random, .shown_as = "uniform")
+NVF_OP(random_normal_float, 4, Promoted, "i", "normal_float(philox({0}, {1}, {2}), {3})", "", "",
+       .traits = Random, .shown_as = "normal")
+NVF_OP(random_normal_double, 4, Promoted, "i", "normal_double(philox({0}, {1}, {2}), {3})", "", "",
+       .traits = Random, .shown_as = "normal")
 };
+// clang-format on
+
+#undef NVF_OP
+#undef HOST
+
+/// The rows, with their variants.
+class Table {
+ public:
+  Table() {
+    rows.assign(std::begin(kUserOps), std::end(kUserOps));
+    rows.insert(rows.end(), std::begin(kInternalOps), std::end(kInternalOps));
+    for (ElementwiseOp& op : rows) {
+      if (op.shown_as.empty()) op.shown_as = op.name;
+      by_name[op.name] = &op;
+      op.outlined = &outlined(op);
+      if (!op.hardware_cuda.empty()) op.in_hardware = &in_hardware(op);
+    }
+  }
+
+  std::vector<ElementwiseOp> rows;
+  std::unordered_map<std::string_view, const ElementwiseOp*> by_name;
+
+ private:
+  ElementwiseOp& add_variant(std::string_view prefix, const ElementwiseOp& op) {
+    auto& [name, variant] = variants_.emplace_back(std::string(prefix).append(op.name), op);
+    variant.name = name;
+    return variant;
+  }
+
+  const ElementwiseOp& outlined(const ElementwiseOp& op) {
+    ElementwiseOp& variant = add_variant("outlined_", op);
+    variant.outlines = &op;
+    return variant;
+  }
+
+  const ElementwiseOp& in_hardware(const ElementwiseOp& op) {
+    ElementwiseOp& variant = add_variant("hardware_", {op.name, op.arity, Result::Promoted, "f", op.hardware_cuda});
+    variant.shown_as = op.shown_as;
+    variant.approximates = &op;
+    return variant;
+  }
+
+  std::deque<std::pair<std::string, ElementwiseOp>> variants_;
+};
+
+const Table& table() {
+  static const Table built;
+  return built;
+}
 
 /// Changes the innermost function of the first operand, if there is one.
 std::string with_call_out_of_line(std::string cuda) {
@@ -45,65 +104,37 @@ std::string with_call_out_of_line(std::string cuda) {
   return cuda.insert(end, ">").insert(start, "out_of_line<decltype(copy_of({0})), ");
 }
 
-PolymorphicValue extreme_of(DataType dtype, bool largest) {
-  if (kindOf(dtype) == TypeKind::Boolean) return largest;
-  if (kindOf(dtype) == TypeKind::Floating) return (largest ? 1 : -1) * std::numeric_limits<double>::infinity();
-  if (dtype == DataType::Byte || dtype == DataType::UInt64) return convertValue(int64_t{largest ? -1 : 0}, dtype);
-  const int64_t highest = std::numeric_limits<int64_t>::max() >> (64 - 8 * dataTypeSize(dtype));
-  return largest ? highest : -highest - 1;
-}
-
 }  // namespace
 
 bool ElementwiseOp::accepts(TypeKind kind) const {
   return accepted_kinds.find("bifc"[static_cast<size_t>(kind)]) != std::string_view::npos;
 }
 
+std::string ElementwiseOp::accepted_in_words() const {
+  std::vector<std::string_view> words;
+  if (accepts(TypeKind::Boolean)) words.emplace_back("Bool");
+  if (accepts(TypeKind::Integer)) words.emplace_back("integer");
+  if (accepts(TypeKind::Floating)) words.emplace_back("floating");
+  if (accepts(TypeKind::Complex)) words.emplace_back("complex");
+  return fmt::format("{}", fmt::join(words, " or "));
+}
+
 std::string ElementwiseOp::cuda_for(TypeKind kind) const {
-  if (name.starts_with(kOutlined)) return with_call_out_of_line(op_named(name.substr(kOutlined.size())).cuda_for(kind));
-  if (kind == TypeKind::Complex && result != Result::Moved && result != Result::Selected) {
+  if (outlines) return with_call_out_of_line(outlines->cuda_for(kind));
+  if (kind == TypeKind::Complex && !has(Moves)) {
     return fmt::format("complex_{}({})", name, std::string_view("{0}, {1}, {2}").substr(0, 5 * arity - 2));
   }
   return std::string(kind <= TypeKind::Integer && !integer_cuda.empty() ? integer_cuda : cuda);
 }
 
-std::span<const ElementwiseOp> elementwise_ops() { return kUserOps; }
+std::span<const ElementwiseOp> elementwise_ops() { return all_elementwise_ops().first(std::size(kUserOps)); }
 
-const ElementwiseOp* find_op(std::string_view name) {
-  static const auto by_name = [] {
-    std::unordered_map<std::string_view, const ElementwiseOp*> ops;
-    for (const ElementwiseOp& op : kUserOps) ops[op.name] = &op;
-    for (const ElementwiseOp& op : kPassOps) ops[op.name] = &op;
-    static std::deque<std::pair<std::string, ElementwiseOp>> twins;
-    for (const ElementwiseOp& op : kUserOps) {
-      auto& [twin_name, twin] = twins.emplace_back(std::string(kOutlined).append(op.name), op);
-      twin.name = twin_name;
-      ops[twin.name] = &twin;
-    }
-    return ops;
-  }();
-  const auto found = by_name.find(name);
-  return found == by_name.end() ? nullptr : found->second;
-}
+std::span<const ElementwiseOp> all_elementwise_ops() { return table().rows; }
 
 const ElementwiseOp& op_named(std::string_view name) {
-  const ElementwiseOp* op = find_op(name);
-  NVF_REQUIRE(op, "there is no elementwise op named '{}'", name);
-  return *op;
-}
-
-const ElementwiseOp& combiner_of(std::string_view reduction) {
-  if (reduction.starts_with("cum")) reduction.remove_prefix(3);
-  if (reduction == "sum") return op_named("add");
-  if (reduction == "prod") return op_named("mul");
-  NVF_ENSURE(reduction == "max" || reduction == "min");
-  return op_named(reduction == "max" ? "maximum" : "minimum");
-}
-
-PolymorphicValue identity_of(const ElementwiseOp& combiner, DataType dtype) {
-  if (combiner.name == "add") return convertValue(int64_t{0}, dtype);
-  if (combiner.name == "mul") return convertValue(int64_t{1}, dtype);
-  return extreme_of(dtype, combiner.name == "minimum");
+  const auto found = table().by_name.find(name);
+  NVF_REQUIRE(found != table().by_name.end(), "there is no elementwise op named '{}'", name);
+  return *found->second;
 }
 
 }  // namespace nvfuser

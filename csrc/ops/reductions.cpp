@@ -1,7 +1,7 @@
 #include "ops/alias.h"
 #include "ops/arith.h"
 #include "ops/building.h"
-#include "ops/op_table.h"
+#include "ops/reduction_table.h"
 
 namespace nvfuser {
 namespace {
@@ -24,31 +24,9 @@ TensorView* restore_axes(TensorView* reduced, const std::vector<int64_t>& axes) 
   return broadcast(reduced, is_new);
 }
 
-TensorView* reduce(std::string_view op, TensorView* x, const std::vector<int64_t>& given_axes, bool keep_dim,
-                   DataType dtype) {
-  const std::vector<int64_t> axes = reduced_axes(op, x, given_axes);
-  NVF_REQUIRE(combiner_of(op).accepts(kindOf(dtype)), "{}: complex numbers have no order, but got {}", op, dtype);
-  Domain domain = axes_like(x->dims());
-  for (const int64_t axis : axes)
-    domain[axis] = IrBuilder::create<IterDomain>(domain[axis]->extent(), IterType::Reduction);
-  TensorView* operand = cast_to(computeType(dtype), cast_to(dtype, x));
-  TensorView* result = cast_to(dtype, define(OpKind::Reduce, op, {operand}, domain, operand->dtype(), axes));
-  return keep_dim ? restore_axes(result, axes) : result;
-}
-
-TensorView* accumulate(std::string_view op, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim,
-                       DataType dtype) {
-  require_values(op, {x});
-  if (dtype == DataType::Null) dtype = kindOf(x->dtype()) < TypeKind::Floating ? DataType::Int : x->dtype();
-  return reduce(op, x, axes, keep_dim, dtype);
-}
-
-TensorView* extremum(std::string_view op, TensorView* x, const std::vector<int64_t>& axes, bool keep_dim,
-                     DataType dtype) {
-  require_values(op, {x});
-  NVF_REQUIRE(dtype == DataType::Null, "{}: dtype must be DataType.Null, but got {}; cast the operand instead", op,
-              dtype);
-  return reduce(op, x, axes, keep_dim, x->dtype());
+void require_accepted(std::string_view name, const ReductionOp& op, DataType dtype) {
+  NVF_REQUIRE(op.combiner().accepts(kindOf(dtype)), "{}: expected {} elements, but got {}", name,
+              op.combiner().accepted_in_words(), dtype);
 }
 
 Val* element_count(TensorView* x, const std::vector<int64_t>& axes) {
@@ -88,26 +66,27 @@ VarMeanResult moments(std::string_view op, TensorView* x, const std::vector<int6
 
 }  // namespace
 
-TensorView* sum(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
-  return accumulate("sum", x, axes, keep_dim, dtype);
-}
-
-TensorView* prod(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
-  return accumulate("prod", x, axes, keep_dim, dtype);
-}
-
-TensorView* max(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
-  return extremum("max", x, axes, keep_dim, dtype);
-}
-
-TensorView* min(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim, DataType dtype) {
-  return extremum("min", x, axes, keep_dim, dtype);
+TensorView* reduction(std::string_view name, TensorView* x, const std::vector<int64_t>& given_axes, bool keep_dim,
+                      DataType dtype) {
+  const ReductionOp& op = reduction_named(name);
+  require_values(name, {x});
+  const bool accumulates = op.has(Trait::Accumulates);
+  NVF_REQUIRE(accumulates || dtype == DataType::Null,
+              "{}: dtype must be DataType.Null, but got {}; cast the operand instead", name, dtype);
+  if (dtype == DataType::Null) dtype = accumulates && kindOf(x->dtype()) < TypeKind::Floating ? DataType::Int : x->dtype();
+  const std::vector<int64_t> axes = reduced_axes(name, x, given_axes);
+  require_accepted(name, op, dtype);
+  Domain domain = axes_like(x->dims());
+  for (const int64_t axis : axes)
+    domain[axis] = IrBuilder::create<IterDomain>(domain[axis]->extent(), IterType::Reduction);
+  TensorView* operand = cast_to(computeType(dtype), cast_to(dtype, x));
+  TensorView* result = cast_to(dtype, define(OpKind::Reduce, name, {operand}, domain, operand->dtype(), axes));
+  return keep_dim ? restore_axes(result, axes) : result;
 }
 
 TensorView* scan(std::string_view name, TensorView* x, int64_t axis) {
   const std::vector<int64_t> axes = reduced_axes(name, x, {axis});
-  NVF_REQUIRE(combiner_of(name).accepts(kindOf(x->dtype())), "{}: complex numbers have no order, but got {}", name,
-              x->dtype());
+  require_accepted(name, scan_named(name), x->dtype());
   if (axes.empty()) return set(x);
   TensorView* operand = cast_to(computeType(x->dtype()), x);
   Domain domain = axes_like(x->dims());

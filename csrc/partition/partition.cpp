@@ -36,7 +36,7 @@ int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
 }
 
 std::vector<bool> choose_anchors(const Graph& graph) {
-  const auto only_moves = [&](NodeId id) { return graph[id].maps.size() == 1; };
+  const auto only_moves = [&](NodeId id) { return graph[id].maps().size() == 1; };
   std::vector<int> uses = graph.use_counts();
   for (NodeId id = graph.size(); id-- > 0;) {
     if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
@@ -46,7 +46,7 @@ std::vector<bool> choose_anchors(const Graph& graph) {
     if (output.node) is_anchor[*output.node] = true;
   }
   for (const Node& user : graph.nodes) {
-    if (user.runs_last) is_anchor[user.operands[0]] = true;
+    if (user.runs_last()) is_anchor[user.operands[0]] = true;
     if (user.kind != NodeKind::Library) continue;
     for (size_t i = 0; const NodeId operand : user.operands) {
       if (!user.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
@@ -61,8 +61,8 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     // If most of a cat must be stored anyway, all of it is: its small kernels compile far sooner than one large one.
-    const bool is_cut_up = node.maps.size() > 2 && cost_of(node, costs) > 2 * fitted::kMostToJoin;
-    while (node.maps.size() > 2 && (is_cut_up || cost_of(node, costs) > fitted::kMostToJoin)) {
+    const bool is_cut_up = node.maps().size() > 2 && cost_of(node, costs) > 2 * fitted::kMostToJoin;
+    while (node.maps().size() > 2 && (is_cut_up || cost_of(node, costs) > fitted::kMostToJoin)) {
       const NodeId costliest = std::ranges::max(node.operands, {}, [&](NodeId piece) { return costs[piece]; });
       if (is_cut_up && costs[costliest] <= fitted::kMostToRepeat && cost_of(node, costs) <= fitted::kMostToJoin) break;
       is_anchor[costliest] = true;
@@ -70,11 +70,11 @@ std::vector<bool> choose_anchors(const Graph& graph) {
     }
     costs[id] = cost_of(node, costs);
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      const int64_t own = node.maps.empty() ? 1 : mentions_in(node.maps[i]);
+      const int64_t own = node.maps().empty() ? 1 : mentions_in(node.maps()[i]);
       mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
     }
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
-    if (node.kind >= NodeKind::Reduce || name_of(node) == "segment_set" || mentions[id] > fitted::kMostMentions ||
+    if (node.is_always_anchor() || node.has(Trait::EndsKernel) || mentions[id] > fitted::kMostMentions ||
         costs[id] > (is_shared ? fitted::kMostToRepeat : fitted::kMostToInline)) {
       is_anchor[id] = true;
     }
@@ -236,7 +236,7 @@ class Partitioner {
     NVF_ENSURE(std::ranges::all_of(groups_, [](const Group& group) { return group.producers.empty(); }));
     std::ranges::stable_partition(
         order, [&](NodeId id) { return !updates_one_element(id) || !groups_[id].consumers.empty(); });
-    std::ranges::stable_partition(order, [&](NodeId id) { return !graph_[id].runs_last; });
+    std::ranges::stable_partition(order, [&](NodeId id) { return !graph_[id].runs_last(); });
     return order;
   }
 

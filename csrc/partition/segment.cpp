@@ -216,7 +216,7 @@ class Overlay {
 std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const Segment& other) {
   if (node.kind == NodeKind::Library) return Obstacle::LibraryCall;
   if (node.kind == NodeKind::Scatter) return Obstacle::Scatter;
-  if (node.runs_last) return Obstacle::WriteBack;
+  if (node.runs_last()) return Obstacle::WriteBack;
   // A scan's kernel has a single pass, over columns in the scan's own order.
   if (node.kind == NodeKind::Scan && std::ranges::any_of(other.axes, &Axis::is_reduced))
     return Obstacle::ScanAndReduction;
@@ -243,13 +243,12 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
     return segment;
   }
   if (node.kind == NodeKind::Scatter) segment.accesses.push_back({node.operands[0], {}, false});
+  const auto* reduction = node.if_is<attributes::Reduction>();
   for (int64_t dim = 0; const int64_t extent : domain_of(graph, anchor)) {
     segment.anchors[0].coordinates.push_back(axis_symbol(segment.axes.size(), extent));
     // A Partial joins a kernel whose rows it sums down, so the axes that it keeps are that kernel's reduced ones.
-    const bool is_listed = std::ranges::count(node.axes, dim) != 0;
-    const bool is_reduced = node.kind == NodeKind::Partial
-                                ? !is_listed
-                                : is_listed && (node.kind == NodeKind::Reduce || node.kind == NodeKind::Scan);
+    const bool is_listed = reduction && std::ranges::count(reduction->axes, dim) != 0;
+    const bool is_reduced = is_listed != (node.kind == NodeKind::Partial);
     if (extent > 1) segment.axes.push_back({extent, is_reduced});
     ++dim;
   }

@@ -40,7 +40,7 @@ Graph with_partials(Graph old, const std::map<NodeId, int64_t>& blocks) {
     partial.shape.insert(partial.shape.begin(), found->second);
     partial.strides.insert(partial.strides.begin(), node.elements());
     node.operands = {graph.add(std::move(partial))};
-    node.axes = {0};
+    node.as<attributes::Reduction>().axes = {0};
   });
 }
 

@@ -97,8 +97,7 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
 /// Lanes share a draw of random numbers only if vectors are counted from the first element.
 bool needs_flat_order(const Graph& graph, const Workload& work) {
   return std::ranges::any_of(work.flow.values, [&](const Flow& value) {
-    const ElementwiseOp* op = graph[value.node].op;
-    return value.kind == FlowKind::CheckedIndex || (op && op->name.starts_with("random"));
+    return value.kind == FlowKind::CheckedIndex || graph[value.node].has(Trait::Random);
   });
 }
 
@@ -178,7 +177,7 @@ void split_after_axes(const Graph& graph, const Segment& segment, std::span<cons
 void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<size_t>& reduced_axes) {
   for (const auto& [node, coordinates] : segment.anchors) {
     if (graph[node].kind != NodeKind::Scan) continue;
-    const Index& along = coordinates[graph[node].axes[0]];
+    const Index& along = coordinates[graph[node].reduction().axes[0]];
     std::ranges::sort(reduced_axes, std::greater(),
                       [&](size_t axis) { return along.scale_of(coordinate_name(axis, Segment::kAxisPrefix)); });
   }

@@ -8,9 +8,8 @@ namespace {
 
 int64_t cost_of(const Graph& graph, const Flow& value) {
   if (value.kind != FlowKind::Apply || graph[value.node].kind == NodeKind::Cast) return 0;
-  const std::string_view name = name_of(graph[value.node]);
-  if (name.starts_with("random_")) return fitted::kExpensiveValue;
-  return graph[value.node].op->result == Result::Floating ? fitted::kMathFunctionCost : 1;
+  if (graph[value.node].has(Trait::Random)) return fitted::kExpensiveValue;
+  return graph[value.node].op()->result == Result::Floating ? fitted::kMathFunctionCost : 1;
 }
 
 /// `passes` starts with the one in question.

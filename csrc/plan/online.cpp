@@ -14,7 +14,7 @@ class PairFinder {
     const ValueId term = flow_[sum].operands[0];
     if (!is(term, FlowKind::Apply, "exp") || !is(flow_[term].operands[0], FlowKind::Apply, "sub")) return std::nullopt;
     const std::vector<ValueId>& sides = flow_[flow_[term].operands[0]].operands;
-    if (!is(sides[1], FlowKind::Reduce, "maximum") || flow_[sides[1]].operands[0] != sides[0]) return std::nullopt;
+    if (!is(sides[1], FlowKind::Reduce, "max") || flow_[sides[1]].operands[0] != sides[0]) return std::nullopt;
     return OnlinePair{sides[1], sum, term};
   }
 
@@ -32,20 +32,18 @@ class PairFinder {
 
  private:
   bool is(ValueId id, FlowKind kind, std::string_view op) const {
-    if (flow_[id].kind != kind || !graph_[flow_[id].node].op) return false;
-    const std::string_view name = graph_[flow_[id].node].op->name;
-    return name == op || (name.starts_with("hardware_") && name.substr(name.find('_') + 1) == op);
+    const Node& node = graph_[flow_[id].node];
+    return flow_[id].kind == kind && (kind == FlowKind::Reduce ? node.reduces_by(op) : node.computes(op));
   }
 
   bool is_float_sum(ValueId id) const {
-    return is(id, FlowKind::Reduce, "add") && kindOf(flow_[id].dtype) == TypeKind::Floating;
+    return is(id, FlowKind::Reduce, "sum") && kindOf(flow_[id].dtype) == TypeKind::Floating;
   }
 
   std::optional<double> constant(ValueId id) const {
-    const Node& node = graph_[flow_[id].node];
-    const auto* value = std::get_if<double>(&node.value);
-    return flow_[id].kind == FlowKind::Leaf && node.kind == NodeKind::Constant && value ? std::optional(*value)
-                                                                                        : std::nullopt;
+    const auto* known = graph_[flow_[id].node].if_is<attributes::Constant>();
+    const auto* value = known ? std::get_if<double>(&known->value) : nullptr;
+    return flow_[id].kind == FlowKind::Leaf && value ? std::optional(*value) : std::nullopt;
   }
 
   bool is_square(ValueId id) const {

@@ -44,7 +44,7 @@ bool is_safe(const Graph& graph, const Partition& parts, NodeId update, const De
 NodeId through_temporary(Graph& graph, NodeId update) {
   Node copy = graph[update];
   copy.operands = {update};
-  copy.runs_last = true;
+  copy.as<attributes::Elementwise>().runs_last = true;
   Node& temporary = graph.nodes[update];
   temporary.argument = -1;
   temporary.alignment = Node::kVectorBytes;
@@ -58,7 +58,7 @@ Partition partition_around_updates(Graph& graph, Partition parts) {
   for (;; parts = partition(graph)) {
     std::vector<NodeId*> unsafe;
     for (Output& output : graph.outputs) {
-      if (!output.node || !output.destination || graph[*output.node].runs_last) continue;
+      if (!output.node || !output.destination || graph[*output.node].runs_last()) continue;
       if (!is_safe(graph, parts, *output.node, *output.destination)) unsafe.push_back(&*output.node);
     }
     if (unsafe.empty()) return parts;

@@ -48,7 +48,7 @@ std::vector<std::vector<ValueId>> Workload::passes() const {
     targets[phase].push_back(value);
   };
   for (const Flow& value : flow.values) {
-    if (value.kind >= FlowKind::Reduce) add(value.operands[0]);
+    if (value.combines()) add(value.operands[0]);
   }
   for (const Write& write : flow.writes) {
     if (is_per_element(write)) add(write.value);

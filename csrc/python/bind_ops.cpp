@@ -1,7 +1,6 @@
 #include "ops/all_ops.h"
 #include "ops/building.h"
 #include "ops/library.h"
-#include "ops/op_table.h"
 #include "ops/updates.h"
 #include "python/bindings.h"
 
@@ -77,22 +76,17 @@ void bind_normalizations(py::module_& ops) {
 
 void bind_ops(py::module_& module) {
   py::module_ ops = module.def_submodule("ops", "The op builders, which add to the active fusion.");
+  bind_op_tables(ops);
   bind_values(ops);
   bind_with_optional_operands(ops);
   bind_normalizations(ops);
-  ops.def("table", [] {
-    py::list rows;
-    for (const ElementwiseOp& op : elementwise_ops()) rows.append(py::make_tuple(op.name, op.arity, op.description));
-    return rows;
-  });
-  ops.def("torch_formula", [](std::string_view name) { return op_named(name).torch_formula; });
   ops.def("elementwise", &elementwise);
   ops.def("cast", py::overload_cast<DataType, Val*>(&castOp));
   ops.def("addcmul", static_cast<Val* (*)(Val*, Val*, Val*, Val*)>(&addcmul));
   using Ternary = Val* (*)(Val*, Val*, Val*);
   ops.def("add_alpha", Ternary{&add_alpha}).def("sub_alpha", Ternary{&sub_alpha});
   ops.def("threshold", Ternary{&threshold});
-  ops.def("sum", &sum).def("prod", &prod).def("max", &max).def("min", &min).def("var", &variance);
+  ops.def("reduction", &reduction).def("var", &variance);
   ops.def("centre_of", &centre_of).def("as_sizes", &as_sizes);
   ops.def("var_mean", [](TensorView* x, const std::vector<int64_t>& axes, int64_t correction, bool keep_dim) {
     const auto [var, mean] = variance_mean(x, axes, correction, keep_dim);

@@ -74,7 +74,7 @@ void size_loops(Schedule& schedule, std::span<const Draft> drafts) {
 }
 
 Totals totals_of(const Schedule& schedule, const PlacedTensor& placed) {
-  Totals totals{&combiner_of(placed.tensor->definition()->opName()), placed.path.outside_reduction};
+  Totals totals{&reduction_named(placed.tensor->definition()->opName()), placed.path.outside_reduction};
   for (size_t depth = totals.depth; depth < placed.types.size(); ++depth) {
     const ParallelType type = placed.types[depth];
     if (placed.reduces(depth) && isParallelTypeThreadDim(type))

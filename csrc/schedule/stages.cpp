@@ -113,19 +113,18 @@ class ScheduleReader {
       partials[0] *= placed.extent(depth);
     }
     if (partials[0] > 1) {
-      const ElementwiseOp* combiner = &combiner_of(tensor.definition()->opName());
+      const ReductionOp* op = &reduction_named(tensor.definition()->opName());
       placed.partials = graph().add({.kind = NodeKind::Partial,
                                      .dtype = tensor.dtype(),
                                      .shape = partials,
                                      .operands = graph()[evaluated].operands,
-                                     .op = combiner,
+                                     .attributes = attributes::Reduction{op},
                                      .strides = row_major_strides(partials)});
       stored_.push_back(placed.partials);
       Node& total = graph().nodes[node];
       total.kind = NodeKind::Reduce;
       total.operands = {placed.partials};
-      total.op = combiner;
-      total.axes = {0};
+      total.attributes = attributes::Reduction{op, {0}};
     }
     placed_.emplace(&tensor, std::move(placed));
   }

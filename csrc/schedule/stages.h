@@ -35,7 +35,7 @@ struct Storage {
 };
 
 struct Totals {
-  const ElementwiseOp* combiner;
+  const ReductionOp* op;
   /// They start afresh inside this many loops, and have a slot for each position of `kept_loops`.
   size_t depth;
   std::vector<LoopId> kept_loops;

@@ -199,7 +199,6 @@ TEST(a_definition_that_does_not_fit_is_refused_and_the_old_one_stays) {
   CHECK_ERROR(redefine(total, Elementwise, "neg", {row}), "no reduction axis");
   CHECK_ERROR(redefine(column, Elementwise, "neg", {f.x}), "a broadcast axis only where operands have one");
   CHECK_ERROR(redefine(total, Reduce, "sum", {f.x}, {1}), "reduces those that are listed");
-  CHECK_ERROR(redefine(total, Reduce, "mean", {f.x}, {0}), "to be named sum or prod");
   CHECK_ERROR(redefine(f.y, Permute, "permute", {f.x}, {1, 1}), "distinct axes");
   CHECK_ERROR(redefine(f.y, Scan, "cumsum", {f.x}, {2}), "distinct axes");
   CHECK_ERROR(redefine(f.y, Broadcast, "broadcast", {row}, {1, 1}), "a 0 for each axis");

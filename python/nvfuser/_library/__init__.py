@@ -32,7 +32,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "sdpfa_fwd": attention.forward,
     "topk": _topk,
 }
-_TAKE_DTYPE = ("grouped_mm", "linear", "matmul", "scaled_mm")
+#: These sum products, and take the dtype of their result.
+PRODUCTS = ("grouped_mm", "linear", "matmul", "scaled_mm")
 
 
 def spread_arguments(operands: Sequence[Any]) -> list[Any]:
@@ -61,7 +62,7 @@ def _laid_out(name: str, result: Tensor, layout: Layout) -> Tensor:
 def call(name: str, operands: Sequence[Any], layouts: Sequence[Layout]) -> list[Tensor]:
     """Return fresh tensors with exactly these layouts. Strides of None accept any."""
     place = operands[0].device.type
-    options = {"dtype": layouts[0][2]} if name in _TAKE_DTYPE else {}
+    options = {"dtype": layouts[0][2]} if name in PRODUCTS else {}
     with torch.no_grad(), torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext():
         try:
             results = FUNCTIONS[name](*spread_arguments(operands), **options)

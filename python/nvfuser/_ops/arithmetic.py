@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from .. import _C
 from .._C import DataType, TensorView, Val
 from .._messages import counted
+from .._support.op_tables import ACCUMULATING, ELEMENTWISE, REDUCTIONS
 from .building import is_complex, value_of
 from .signatures import OPS, Axes, Operand, converted, op
 
@@ -26,7 +27,7 @@ def _elementwise(name: str, arity: int, description: str) -> Callable[..., Val]:
     return call
 
 
-OPS.update({row[0]: _elementwise(*row) for row in _C.ops.table()})
+OPS.update({name: _elementwise(name, row.arity, row.description) for name, row in ELEMENTWISE.items()})
 
 
 @op
@@ -53,7 +54,7 @@ def reduction_arguments(
     return [axes] if isinstance(axes, int) else axes, dtype
 
 
-def _reduction(name: str, description: str) -> Callable[..., TensorView]:
+def _reduction(name: str, noun: str) -> Callable[..., TensorView]:
     def reduce(
         arg: TensorView,
         dims: Axes | DataType | None = None,
@@ -63,18 +64,16 @@ def _reduction(name: str, description: str) -> Callable[..., TensorView]:
         dim: Axes | None = None,
     ) -> TensorView:
         axes, dtype = reduction_arguments(name, arg, dims, dim, dtype)
-        result: TensorView = getattr(_C.ops, name)(arg, axes, keepdim, dtype)
-        return result
+        return _C.ops.reduction(name, arg, axes, keepdim, dtype)
 
     reduce.__name__ = reduce.__qualname__ = name
-    reduce.__doc__ = f"{description} Without `dims` or `dim`, over all axes, and then `dtype` may come second."
+    typing = " Bool and integers give Int; `dtype` casts the operand first." if name in ACCUMULATING else ""
+    reduce.__doc__ = f"{noun} along axes.{typing} Without `dims` or `dim`, over all axes, and then `dtype` may come second."
     return op(reduce)
 
 
-_reduction("sum", "Add up along axes. Bool and integers give Int; `dtype` casts the operand first.")
-_reduction("prod", "Multiply along axes. Bool and integers give Int; `dtype` casts the operand first.")
-_reduction("max", "The largest value along axes; NaN if there is one.")
-_reduction("min", "The smallest value along axes; NaN if there is one.")
+for _row in REDUCTIONS.values():
+    _reduction(_row.name, _row.noun)
 
 
 @op

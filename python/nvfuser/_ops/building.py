@@ -60,7 +60,7 @@ def sizes_of(tensor: TensorView) -> list[Val]:
 
 
 def total(tensor: TensorView, axes: Sequence[int], keepdim: bool) -> TensorView:
-    return _C.ops.sum(tensor, axes, keepdim, DataType.Null)
+    return _C.ops.reduction("sum", tensor, axes, keepdim, DataType.Null)
 
 
 def require(condition: bool, message: str) -> None:

@@ -50,7 +50,7 @@ def _within_norm(rows: TensorView, max_norm: ScalarLike, norm_type: ScalarLike) 
     if order == 2:
         norm = apply("sqrt", total(apply_to_tensor("mul", x, x), [-1], True))
     elif order in (math.inf, -math.inf):
-        norm = (_C.ops.max if order == math.inf else _C.ops.min)(size, [-1], True, DataType.Null)
+        norm = _C.ops.reduction("max" if order == math.inf else "min", size, [-1], True, DataType.Null)
     elif order == 0:
         norm = total(as_type(apply_to_tensor("ne", x, 0), x.dtype()), [-1], True)
     else:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from .. import _C
 from .._C import TensorView
+from .._support.op_tables import SCANS
 from .building import apply_to_tensor, as_type, value_of, widened
 from .signatures import ScalarLike, op
 
@@ -22,7 +23,5 @@ def _scan(name: str, combiner: str, description: str) -> Callable[..., TensorVie
     return op(scan)
 
 
-_scan("cumsum", "add", "The sum")
-_scan("cumprod", "mul", "The product")
-_scan("cummax", "maximum", "The largest value")
-_scan("cummin", "minimum", "The smallest value")
+for _row in SCANS.values():
+    _scan(_row.scan_name, _row.combiner_name, _row.noun)

@@ -1,4 +1,4 @@
-"""The elementwise ops in torch: the last column of `csrc/ops/elementwise.def`, and the helpers that it names."""
+"""The elementwise ops in torch: the formulas of `csrc/ops/elementwise.def`, and the helpers that they name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _C
+from .._support.op_tables import ALL_ELEMENTWISE
 
 
 def is_exact(x: Tensor) -> bool:
@@ -62,6 +62,6 @@ def erfcinv(x: Tensor) -> Tensor:
 
 @functools.cache
 def elementwise(name: str) -> Callable[..., Tensor]:
-    formula = _C.ops.torch_formula(name)
+    formula = ALL_ELEMENTWISE[name].torch_formula
     function: Callable[..., Tensor] = eval(f"lambda a, b=None, c=None: {formula}") if formula else getattr(torch, name)
     return function

@@ -12,16 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._support.op_tables import MAKING_ERROR_RELATIVE, PASSING_ERROR
 from .._support.values import identity
-
-# These pass an operand's absolute error on, no larger.
-_PASSING = {
-    *("abs", "add", "cast", "cumsum", "erf", "max", "maximum", "min", "minimum", "neg", "relu", "sub", "sum", "where"),
-    *("broadcast", "cat", "expand", "gather", "pad", "permute", "reshape", "scatter", "select", "slice", "squeeze"),
-    *("broadcast_in_dim", "full", "index_select", "segment_set", "set", "silu", "sin", "take_along_axis", "tanh"),
-}
-# These make a relative error of it.
-_RELATIVE = {"exp", "exp2", "sigmoid"}
 
 
 def _is_inexact(x: Tensor) -> bool:
@@ -59,9 +51,9 @@ class ErrorScales:
             if _is_inexact(operand)
         ]
         name, inherited = expr.op_name(), 1.0
-        if name in _PASSING:
+        if name in PASSING_ERROR:
             inherited = max(scales, default=0)
-        elif name in _RELATIVE:
+        elif name in MAKING_ERROR_RELATIVE:
             inherited = 0
         elif name == "mul":
             inherited = math.prod(scales)

@@ -13,11 +13,10 @@ from torch import Tensor
 from .. import _C, _library, _random
 from .._support.devices import CPU
 from .._support.dtypes import NUMBER_TYPES, TO_TORCH
+from .._support.op_tables import RANDOM, VIEWS
 from .._support.values import flattened
 from .ops import compute, convert
 from .partials import with_logical_axes
-
-_VIEWS = {"broadcast", "broadcast_in_dim", "expand", "permute", "reshape", "select", "slice", "squeeze"}
 
 # Gives each expression's results, from its operands and the function that computes it.
 Observer = Callable[[_C.Expr, list[Tensor], Callable[[list[Tensor]], list[Tensor]]], list[Tensor]]
@@ -48,7 +47,7 @@ def _apply(expr: _C.Expr, operands: list[Tensor], random_state: Sequence[Tensor]
     name, attributes = expr.op_name(), expr.attributes()
     if name in _library.FUNCTIONS:
         return _call_library(expr, operands)
-    if name.startswith("random_") and attributes[0] >= 0:
+    if name in RANDOM and attributes[0] >= 0:
         operands = [random_state[0], random_state[1] + attributes[0], *operands[2:]]
     result = expr.output(0)
     if isinstance(result, _C.TensorView) and result.has_root():
@@ -57,7 +56,7 @@ def _apply(expr: _C.Expr, operands: list[Tensor], random_state: Sequence[Tensor]
 
 
 def _only_views_input(value: _C.Val) -> bool:
-    while (definition := value.definition()) is not None and definition.op_name() in _VIEWS:
+    while (definition := value.definition()) is not None and definition.op_name() in VIEWS:
         value = definition.inputs()[0]
     return definition is None and value.is_tensor()
 

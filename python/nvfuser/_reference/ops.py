@@ -9,31 +9,13 @@ import torch
 from torch import Tensor
 
 from .._support import philox
+from .._support.op_tables import MOVING, REDUCTIONS, SCANS, VIEWS
 from .elementwise import elementwise
+from .reductions import reduction, scan
 
 
 def _ints(scalars: Sequence[Tensor]) -> list[int]:
     return [int(scalar) for scalar in scalars]
-
-
-def identity_of(op: str, dtype: torch.dtype) -> float:
-    if op in ("sum", "prod"):
-        return op == "prod"
-    if dtype == torch.bool:
-        return op == "min"
-    if dtype.is_floating_point:
-        return torch.inf if op == "min" else -torch.inf
-    return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
-
-
-def _extremum(op: str, axes: list[int], x: Tensor) -> Tensor:
-    if x.numel():
-        return (torch.amax if op == "max" else torch.amin)(x, axes)
-    return x.new_full([size for axis, size in enumerate(x.shape) if axis not in axes], identity_of(op, x.dtype))
-
-
-def _product(axes: list[int], x: Tensor) -> Tensor:
-    return functools.reduce(lambda partial, axis: partial.prod(axis, dtype=x.dtype), reversed(axes), x)
 
 
 def _broadcast(is_new: list[int], x: Tensor) -> Tensor:
@@ -73,10 +55,8 @@ def _scatter(attributes: list[int], x: Tensor, index: Tensor, source: Tensor) ->
 
 # Each takes the expression's attributes, then its operands.
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
-    "sum": lambda axes, x: x.sum(axes, dtype=x.dtype),
-    "prod": _product,
-    "max": functools.partial(_extremum, "max"),
-    "min": functools.partial(_extremum, "min"),
+    **{name: functools.partial(reduction, name) for name in REDUCTIONS},
+    **{name: functools.partial(scan, name) for name in SCANS},
     "size": lambda attributes, x: torch.tensor(x.shape[attributes[0]], device=x.device),
     "broadcast": _broadcast,
     "broadcast_in_dim": _expand,
@@ -93,14 +73,9 @@ _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "take_along_axis": _gather,
     "select": lambda attributes, x, position: x.select(attributes[0], int(position)),
     "scatter": _scatter,
-    "cumsum": lambda attributes, x: x.cumsum(attributes[0]).to(x.dtype),
-    "cumprod": lambda attributes, x: x.cumprod(attributes[0]).to(x.dtype),
-    "cummax": lambda attributes, x: x.cummax(attributes[0]).values,
-    "cummin": lambda attributes, x: x.cummin(attributes[0]).values,
     "iota": lambda _, length: torch.arange(int(length), device=length.device),
 }
 
-_MOVING = {"cat", "gather", "index_select", "pad", "scatter", "take_along_axis", "where"}
 _SAME_WIDTH = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
@@ -124,7 +99,7 @@ def compute(name: str, attributes: list[int], operands: Sequence[Tensor], dtype:
         return convert(operands[0], dtype)
     if name in _RANDOM:
         return _RANDOM[name](operands[0], operands[1], _ints(operands[2:]), dtype)
-    if name in _MOVING and dtype in _SAME_WIDTH:  # torch has few kernels for these
+    if dtype in _SAME_WIDTH and name in MOVING - VIEWS:  # torch has few kernels for these
         bits = _SAME_WIDTH[dtype]
         return compute(name, attributes, [x.view(bits) if x.dtype == dtype else x for x in operands], bits).view(dtype)
     if name in _STRUCTURAL:

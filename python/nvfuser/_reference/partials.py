@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .ops import identity_of
+from .reductions import identities
 
 
 def _transformed(x: Tensor, step: _C.Expr, op: str) -> Tensor:
@@ -15,7 +15,7 @@ def _transformed(x: Tensor, step: _C.Expr, op: str) -> Tensor:
         return x.flatten(-2)
     factor, is_inner = step.attributes()
     other = -(-x.shape[-1] // factor)
-    padding = x.new_full((*x.shape[:-1], factor * other - x.shape[-1]), identity_of(op, x.dtype))
+    padding = identities(op, x, (*x.shape[:-1], factor * other - x.shape[-1]))
     return torch.unflatten(torch.cat([x, padding], -1), -1, (other, factor) if is_inner else (factor, other))
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import _C, _library
 from .._support.dtypes import TO_TORCH
+from .._support.op_tables import ALL_ELEMENTWISE, EXACT, INDEXED, REDUCTIONS, SCANS, SUMMING
 from .ops import convert
 
 # The relative error that one op may have, by the type that it is computed in.
@@ -23,10 +24,8 @@ _FLOAT_ERROR, _DOUBLE_ERROR = 2.0**-20, 2.0**-45
 # That of the GPU's approximate tanh, and of the operands of a product in TF32.
 _HARDWARE_ERROR = 2.0**-11
 _PRODUCTS = ("matmul", "linear")
-_ROUNDING = {row[0] for row in _C.ops.table()} | {"sum", "sum_over_count", "prod", "cumsum", "cumprod", *_PRODUCTS}
-_ROUNDING -= {"abs", "ceil", "floor", "imag", "maximum", "minimum", "real", "relu", "round", "sign", "trunc", "where"}
-_SUMS = ("sum", "cumsum", *_PRODUCTS)
-_INDEXING = ("gather", "index_select", "take_along_axis", "scatter")
+_ROUNDING = {*ALL_ELEMENTWISE, *REDUCTIONS, *SCANS, *_PRODUCTS} - EXACT
+_SUMS = {*SUMMING, *_PRODUCTS}
 
 _Apply = Callable[[list[Tensor]], list[Tensor]]
 
@@ -62,8 +61,8 @@ def _unrounded(expr: _C.Expr, operands: list[Tensor], apply: _Apply) -> tuple[Te
     result = compute(wide)
     if name in _SUMS:  # terms that cancel leave their errors
         return result, result.abs() + compute([each.abs().square().to(each.dtype) for each in wide]).abs().sqrt()
-    terms = wide[0].numel() / max(result.numel(), 1) if name == "prod" else 1
-    return result, result.abs() * math.sqrt(wide[0].shape[expr.attributes()[0]] if name == "cumprod" else terms)
+    terms = wide[0].numel() / max(result.numel(), 1) if name in REDUCTIONS else 1
+    return result, result.abs() * math.sqrt(wide[0].shape[expr.attributes()[0]] if name in SCANS else terms)
 
 
 def _looks_exact(result: Tensor, operands: list[Tensor]) -> Tensor:
@@ -86,7 +85,7 @@ class RandomRounding:
 
     def __call__(self, expr: _C.Expr, operands: list[Tensor], apply: _Apply) -> list[Tensor]:
         name = expr.op_name()
-        if name in _INDEXING:  # an index that was tipped out of range would cost the CUDA context
+        if name in INDEXED:  # an index that was tipped out of range would cost the CUDA context
             operands = [operands[0], operands[1].clamp(0, operands[0].shape[expr.attributes()[0]] - 1), *operands[2:]]
         results = apply(operands)
         if not expr.output(0).is_tensor() or name in ("topk", "random_uniform"):

@@ -12,6 +12,8 @@ from .. import _C
 from .._C import TensorView, Val
 from .._support.devices import Device, device_of_run
 from .._support.dtypes import TO_TORCH
+from .._library import PRODUCTS
+from .._support.op_tables import ACCUMULATING, REDUCTIONS
 from .._support.values import flattened, identity
 from . import evaluator
 from .error_scales import ErrorScales
@@ -20,7 +22,7 @@ from .rounding import RandomRounding
 # The error allowed in a short chain of ops, by the narrowest type along it.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _FLOAT8_TOLERANCE = 0.25
-_SUMMING_OPS = {"sum", "prod", "cumsum", "cumprod", "matmul", "linear", "grouped_mm", "scaled_mm"}
+_SUMMING_OPS = {*ACCUMULATING, *PRODUCTS}
 # An element outside its tolerance is right if one of so many random roundings moves it by 1 / _MARGIN of its error.
 _ROUNDINGS, _MARGIN = 32, 2
 
@@ -66,7 +68,7 @@ def _terms_per_result(expr: _C.Expr, operand_sizes: list[int]) -> int:
     if isinstance(result, TensorView) and result.has_root():  # at most, since it is the partial result of an rfactor
         axes = zip(operand_sizes, result.get_root_domain(), strict=True)
         return math.prod(size for size, axis in axes if axis.is_reduction())
-    if expr.op_name() in ("sum", "prod"):
+    if expr.op_name() in REDUCTIONS:
         return math.prod(operand_sizes[axis] for axis in expr.attributes())
     return max(operand_sizes, default=1)
 
