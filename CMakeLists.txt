@@ -62,8 +62,8 @@ find_package(Threads REQUIRED)
 add_library(nvfuser_codegen SHARED ${core_sources} "${generated}/device_library.inc" "${generated}/emulator_prelude.inc")
 target_link_libraries(nvfuser_codegen PRIVATE nvfuser_settings Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
-# The first spares a first call from looking up the core's own templates; csrc/compiler/recycling.cpp needs the second.
-target_link_options(nvfuser_codegen PRIVATE LINKER:-Bsymbolic-functions LINKER:--wrap=_Znwm,--wrap=_ZdlPvm)
+# This spares a first call from looking up the core's own templates.
+target_link_options(nvfuser_codegen PRIVATE LINKER:-Bsymbolic-functions)
 nvfuser_add_fixed_kernel(nvfuser_codegen strided_copy types hardware)
 set_source_files_properties(csrc/driver/fixed_kernels.cpp PROPERTIES
   COMPILE_DEFINITIONS "NVFUSER_ARCHITECTURES=\"${architectures}\"" SKIP_PRECOMPILE_HEADERS ON)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/recycling.h"
 #include "compiler/write_back.h"
 #include "explain/dump.h"
 #include "explain/transfers.h"
@@ -138,7 +137,6 @@ Draft::Step write_kernel(const Partitioned& fusion, const Segment& segment, cons
 }
 
 Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target) {
-  recycle_small_blocks();
   if (!options.auto_schedule) return draft_of(read_schedule(fusion, arguments, target), options, target);
   Constraints constraints = options.constraints;
   Draft made{partition_fusion(fusion, arguments, options, target, {.may_reorder = !constraints.is_edited()})};

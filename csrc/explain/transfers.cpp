@@ -10,12 +10,12 @@ namespace {
 
 /// At most how many values an offset takes. It is a double because ranges may multiply past 64 bits.
 double positions_of(const Index& offset) {
-  std::vector<std::string_view> seen;
+  std::vector<Symbol> seen;
   double count = 1;
-  offset.for_each_symbol([&](const Atom& symbol) {
-    if (std::ranges::count(seen, symbol.name) != 0) return;
-    seen.emplace_back(symbol.name);
-    count *= static_cast<double>(symbol.range.max - symbol.range.min) + 1;
+  offset.for_each_symbol([&](const Atom& atom) {
+    if (std::ranges::count(seen, atom.symbol) != 0) return;
+    seen.emplace_back(atom.symbol);
+    count *= static_cast<double>(atom.range.max - atom.range.min) + 1;
   });
   return count;
 }

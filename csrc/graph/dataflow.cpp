@@ -1,6 +1,7 @@
 #include "graph/dataflow.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
 #include "support/require.h"
@@ -60,8 +61,8 @@ class Evaluator {
 
  private:
   ValueId add(Flow value) {
-    const auto note = [&](const Atom& symbol) {
-      const auto found = gathered_.find(symbol.name);
+    const auto note = [&](const Atom& atom) {
+      const auto found = gathered_.find(atom.symbol);
       if (found != gathered_.end() && std::ranges::count(value.gathered, found->second) == 0) {
         value.gathered.push_back(found->second);
       }
@@ -114,7 +115,7 @@ class Evaluator {
   bool is_always_inside(const Request& request) const {
     const auto is_inside = [&](const Index& coordinate, int64_t extent) {
       const auto is_plain = [&](const Term& term) {
-        return term.atom->is_symbol() && !gathered_.contains(term.atom->name);
+        return term.atom->is_symbol() && !gathered_.contains(term.atom->symbol);
       };
       const Range range = coordinate.range();
       return std::ranges::all_of(coordinate.terms(), is_plain) && range.min >= 0 && range.max < extent;
@@ -165,7 +166,7 @@ class Evaluator {
     const int64_t axis = node.as<attributes::Indexed>().axis;
     const int64_t extent = graph_[node.operands[0]].shape[axis];
     const ValueId asked = read(node.operands[1], at, when);
-    const std::string name = fmt::format("index{}", flow_.size());
+    const Symbol name = fmt::format("index{}", flow_.size());
     const Index symbol = Index::symbol(name, {0, extent - 1});
     const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
     gathered_[name] = checked;
@@ -180,7 +181,7 @@ class Evaluator {
   std::unordered_map<Request, ValueId, RequestHash> memo_;
   /// By their requests less the conditions.
   std::unordered_map<Request, ValueId, RequestHash> guarded_loads_;
-  std::unordered_map<std::string, ValueId> gathered_;
+  std::map<Symbol, ValueId> gathered_;
 };
 
 }  // namespace

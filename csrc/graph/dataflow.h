@@ -10,7 +10,7 @@ namespace nvfuser {
 using ValueId = int32_t;
 
 /// Stands for the block's number in the offset of a Partial.
-constexpr const char* kBlockSymbol = "block";
+constexpr Symbol kBlockSymbol = "block";
 
 enum class FlowKind : uint8_t {
   Leaf,          // the node's constant or scalar argument

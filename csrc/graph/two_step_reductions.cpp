@@ -203,7 +203,7 @@ class Splitter {
     for (; graph_[centre].maps().size() == 1; centre = graph_[centre].operands[0])
       coordinates = substitute(graph_[centre].maps()[0].coordinates, at_coordinates(coordinates));
     for (const int64_t axis : outer) {
-      if (std::ranges::any_of(coordinates, [&](const Index& each) { return each.mentions(coordinate_name(axis)); }))
+      if (std::ranges::any_of(coordinates, [&](const Index& each) { return each.mentions(Symbol::coordinate(axis)); }))
         return std::nullopt;
     }
     NodeId total = centre;

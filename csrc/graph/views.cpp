@@ -33,7 +33,7 @@ NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new) {
   IndexMap map;
   for (const int64_t axis_is_new : is_new) {
     const int64_t size = axis_is_new ? 1 : graph[x].shape[map.coordinates.size()];
-    if (!axis_is_new) map.coordinates.push_back(Index::counter(coordinate_name(shape.size()), size));
+    if (!axis_is_new) map.coordinates.push_back(Index::counter(Symbol::coordinate(shape.size()), size));
     shape.push_back(size);
   }
   return add_view(graph, x, shape, map);
@@ -56,7 +56,7 @@ NodeId add_permute(Graph& graph, NodeId x, std::span<const int64_t> new2old) {
   Shape shape;
   IndexMap map{std::vector<Index>(new2old.size())};
   for (const int64_t old : new2old) {
-    map.coordinates[old] = Index::counter(coordinate_name(shape.size()), graph[x].shape[old]);
+    map.coordinates[old] = Index::counter(Symbol::coordinate(shape.size()), graph[x].shape[old]);
     shape.push_back(graph[x].shape[old]);
   }
   return add_view(graph, x, shape, map);
@@ -69,7 +69,7 @@ NodeId add_squeeze(Graph& graph, NodeId x, std::span<const int64_t> axes) {
     const bool is_dropped = std::ranges::count(axes, axis) != 0;
     NVF_REQUIRE(!is_dropped || size == 1, "squeeze: expected size 1 on axis {}, but got sizes {}", axis,
                 graph[x].shape);
-    map.coordinates.push_back(Index::counter(coordinate_name(shape.size()), size));
+    map.coordinates.push_back(Index::counter(Symbol::coordinate(shape.size()), size));
     if (!is_dropped) shape.push_back(size);
     ++axis;
   }
@@ -105,7 +105,7 @@ NodeId add_slice(Graph& graph, NodeId x, std::span<const int64_t> bounds, bool i
                 "slice: with manual_normalization the range must lie within 0 to {} on axis {}, but got {} to {}", size,
                 axis, bounds[axis], bounds[rank + axis]);
     shape.push_back(end == start ? 0 : 1 + (end - start - 1) / step);
-    map.coordinates.push_back(Index::counter(coordinate_name(axis), shape.back()) * Number::dynamic(step) +
+    map.coordinates.push_back(Index::counter(Symbol::coordinate(axis), shape.back()) * Number::dynamic(step) +
                               Number::dynamic(start));
   }
   return add_view(graph, x, shape, map);

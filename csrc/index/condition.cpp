@@ -28,7 +28,7 @@ Condition Condition::decided(const Bound& bound) {
 
 bool Condition::is_false() const { return std::ranges::count(bounds_, impossible()) != 0; }
 
-bool Condition::mentions(std::string_view symbol) const {
+bool Condition::mentions(Symbol symbol) const {
   return std::ranges::any_of(bounds_, [&](const Bound& bound) { return bound.index.mentions(symbol); });
 }
 

@@ -24,7 +24,7 @@ class Condition {
   const std::vector<Bound>& bounds() const { return bounds_; }
   bool is_true() const { return bounds_.empty(); }
   bool is_false() const;
-  bool mentions(std::string_view symbol) const;
+  bool mentions(Symbol symbol) const;
   void for_each_symbol(const std::function<void(const Atom&)>& visit) const;
   /// Drops the bounds that the replacements prove.
   Condition substitute(const Substitution& replacements) const;

@@ -10,23 +10,20 @@ Index::Index(Term term) {
   if (term.scale != 0) terms_.push_back(std::move(term));
 }
 
-Index Index::symbol(std::string name, Range range, int64_t multiple) {
-  const size_t hash = std::hash<std::string>()(name);
-  Atom atom{.name = std::move(name), .range = range, .multiple = multiple, .hash = hash};
+Index Index::symbol(Symbol name, Range range, int64_t multiple) {
+  Atom atom{.symbol = name, .range = range, .multiple = multiple, .hash = name.hash()};
   return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
 }
 
-Index Index::counter(std::string name, int64_t extent) {
-  return extent <= 1 ? Index() : symbol(std::move(name), {0, extent - 1});
-}
+Index Index::counter(Symbol name, int64_t extent) { return extent <= 1 ? Index() : symbol(name, {0, extent - 1}); }
 
 bool Index::is_affine() const {
   return std::ranges::all_of(terms_, [](const Term& term) { return term.atom->is_symbol(); });
 }
 
-const std::string& Index::name() const {
+Symbol Index::as_symbol() const {
   NVF_ENSURE(terms_.size() == 1 && terms_[0].atom->is_symbol());
-  return terms_[0].atom->name;
+  return terms_[0].atom->symbol;
 }
 
 Range Index::range() const {
@@ -46,16 +43,16 @@ int64_t Index::multiple() const {
   return common;
 }
 
-int64_t Index::scale_of(std::string_view symbol) const {
+int64_t Index::scale_of(Symbol symbol) const {
   for (const auto& [atom, scale] : terms_) {
-    if (atom->name == symbol) return scale.value;
+    if (atom->symbol == symbol) return scale.value;
   }
   return 0;
 }
 
-bool Index::mentions(std::string_view symbol) const {
+bool Index::mentions(Symbol symbol) const {
   return std::ranges::any_of(terms_, [&](const Term& term) {
-    return term.atom->is_symbol() ? term.atom->name == symbol
+    return term.atom->is_symbol() ? term.atom->symbol == symbol
                                   : term.atom->of.mentions(symbol) || term.atom->flipped.mentions(symbol);
   });
 }
@@ -91,7 +88,7 @@ Index Index::substitute(const Substitution& replacements) const {
       result.add_scaled(bitwise_xor(operand, atom.flipped.substitute(replacements), atom.range.max + 1), term.scale);
     } else if (!atom.is_symbol()) {
       result.add_scaled(digit(atom.of.substitute(replacements), atom.divisor, atom.modulus), term.scale);
-    } else if (auto found = std::ranges::find(replacements, atom.name, &Substitution::value_type::first);
+    } else if (auto found = std::ranges::find(replacements, atom.symbol, &Substitution::value_type::first);
                found != replacements.end()) {
       result.add_scaled(found->second, term.scale);
     } else {
@@ -111,7 +108,7 @@ size_t Index::hash() const {
 std::string Index::to_string() const {
   std::vector<std::string> parts;
   for (const auto& [atom, scale] : terms_) {
-    std::string text = atom->is_symbol() ? atom->name : fmt::format("({})", atom->of.to_string());
+    std::string text = atom->is_symbol() ? format_as(atom->symbol) : fmt::format("({})", atom->of.to_string());
     if (atom->is_xor()) text = fmt::format("({} ^ ({}))", text, atom->flipped.to_string());
     if (atom->divisor != 1) text += fmt::format(" / {}", atom->divisor.value);
     if (atom->modulus != 0) text += fmt::format(" % {}", atom->modulus.value);
@@ -155,8 +152,9 @@ bool operator==(const Index& a, const Index& b) {
 }
 
 bool operator==(const Atom& a, const Atom& b) {
-  return a.hash == b.hash && a.name == b.name && a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of &&
-         a.flipped == b.flipped;
+  if (a.hash != b.hash || a.symbol != b.symbol) return false;
+  return a.is_symbol() || (a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of &&
+         a.flipped == b.flipped);
 }
 
 Index bitwise_xor(const Index& a, const Index& b, int64_t extent) {

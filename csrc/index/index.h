@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "support/arithmetic.h"
+#include "index/symbol.h"
 
 namespace nvfuser {
 
@@ -46,8 +46,8 @@ struct Term {
 };
 
 class Index;
-/// Replacements for symbols, by name.
-using Substitution = std::vector<std::pair<std::string, Index>>;
+/// Replacements for symbols.
+using Substitution = std::vector<std::pair<Symbol, Index>>;
 
 /// An integer expression, always simplified: a constant plus scaled atoms.
 class Index {
@@ -58,24 +58,24 @@ class Index {
   explicit Index(Term term);
 
   /// A variable within `range` that is a multiple of `multiple`. Its name is its identity.
-  static Index symbol(std::string name, Range range, int64_t multiple = 1);
+  static Index symbol(Symbol name, Range range, int64_t multiple = 1);
   /// A variable that counts from 0 up to `extent`; just 0 if that is 1.
-  static Index counter(std::string name, int64_t extent);
+  static Index counter(Symbol name, int64_t extent);
 
   const std::vector<Term>& terms() const { return terms_; }
   Number constant() const { return constant_; }
   bool is_constant() const { return terms_.empty(); }
   /// Whether it holds no division or remainder.
   bool is_affine() const;
-  /// The name of the symbol that is all of this expression.
-  const std::string& name() const;
+  /// The symbol that is all of this expression.
+  Symbol as_symbol() const;
 
   Range range() const;
   /// The largest number known to divide it; 0 if it is 0.
   int64_t multiple() const;
   /// The scale of a symbol's own term, not counting its uses under division.
-  int64_t scale_of(std::string_view symbol) const;
-  bool mentions(std::string_view symbol) const;
+  int64_t scale_of(Symbol symbol) const;
+  bool mentions(Symbol symbol) const;
   void for_each_symbol(const std::function<void(const Atom&)>& visit) const;
   int64_t evaluate(const std::function<int64_t(const Atom&)>& value_of_symbol) const;
   /// Replaces all the symbols at once.
@@ -103,7 +103,7 @@ class Index {
 /// A symbol; or a digit of another expression, `(of / divisor) % modulus`, where a modulus of 0 means none; or, in a
 /// swizzled schedule alone, `of ^ flipped`.
 struct Atom {
-  std::string name;
+  Symbol symbol;
   Index of;
   Index flipped;
   Number divisor = 1;
@@ -112,8 +112,8 @@ struct Atom {
   int64_t multiple = 1;
   size_t hash = 0;
 
-  bool is_symbol() const { return !name.empty(); }
-  bool is_xor() const { return flipped != 0; }
+  bool is_symbol() const { return !symbol.is_empty(); }
+  bool is_xor() const { return !flipped.is_constant() || flipped.constant() != 0; }
   friend bool operator==(const Atom& a, const Atom& b);
 };
 

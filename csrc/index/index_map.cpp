@@ -4,13 +4,11 @@
 
 namespace nvfuser {
 
-std::string coordinate_name(size_t axis, char prefix) { return prefix + std::to_string(axis); }
-
 std::vector<Index> coordinates_of(const Shape& shape, char prefix) {
   std::vector<Index> coordinates;
   coordinates.reserve(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    coordinates.push_back(Index::counter(coordinate_name(axis, prefix), shape[axis]));
+    coordinates.push_back(Index::counter(Symbol::coordinate(axis, prefix), shape[axis]));
   }
   return coordinates;
 }
@@ -19,7 +17,7 @@ Substitution at_coordinates(std::span<const Index> coordinates, char prefix) {
   Substitution values;
   values.reserve(coordinates.size());
   for (size_t axis = 0; axis < coordinates.size(); ++axis) {
-    values.emplace_back(coordinate_name(axis, prefix), coordinates[axis]);
+    values.emplace_back(Symbol::coordinate(axis, prefix), coordinates[axis]);
   }
   return values;
 }
@@ -69,15 +67,15 @@ Shape dense_strides_like(const Shape& shape, const Shape& strides) {
 std::optional<Shape> strides_of(const Index& offset, const Shape& shape) {
   if (!offset.is_affine()) return std::nullopt;
   Shape strides;
-  for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(offset.scale_of(coordinate_name(axis)));
+  for (size_t axis = 0; axis < shape.size(); ++axis) strides.push_back(offset.scale_of(Symbol::coordinate(axis)));
   return strides;
 }
 
-bool is_contiguous(const Index& offset, const std::string& symbol, int64_t extent) {
+bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent) {
   return !(offset - Index::counter(symbol, extent)).mentions(symbol);
 }
 
-int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment) {
+int64_t vector_width(const Index& offset, Symbol lane, int64_t lanes, int64_t alignment) {
   const Index first = offset - Index::counter(lane, lanes);
   if (first.mentions(lane)) return 1;
   const int64_t common = std::gcd(std::gcd(lanes, alignment), first.multiple());

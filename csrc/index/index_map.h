@@ -17,7 +17,6 @@ struct IndexMap {
 
 /// One symbol for each axis of `shape`, named `prefix` and its position.
 std::vector<Index> coordinates_of(const Shape& shape, char prefix = 'd');
-std::string coordinate_name(size_t axis, char prefix = 'd');
 /// Gives the symbols of `coordinates_of` these values.
 Substitution at_coordinates(std::span<const Index> coordinates, char prefix = 'd');
 
@@ -41,10 +40,10 @@ Shape dense_strides_like(const Shape& shape, const Shape& strides);
 std::optional<Shape> strides_of(const Index& offset, const Shape& shape);
 
 /// Whether `offset` goes up by one as `symbol` counts up to `extent`.
-bool is_contiguous(const Index& offset, const std::string& symbol, int64_t extent);
+bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent);
 
 /// The most elements, a power of two up to `lanes`, that one aligned access can take from `offset` as
 /// the symbol `lane` counts up. `alignment` is that of the buffer, in elements.
-int64_t vector_width(const Index& offset, const std::string& lane, int64_t lanes, int64_t alignment);
+int64_t vector_width(const Index& offset, Symbol lane, int64_t lanes, int64_t alignment);
 
 }  // namespace nvfuser

@@ -45,7 +45,7 @@ class WarpWalker {
   }
 
   int64_t value_of(const Index& index, int64_t lane) {
-    return index.evaluate([&](const Atom& symbol) { return symbols_[symbol.name][lane]; });
+    return index.evaluate([&](const Atom& atom) { return symbols_[atom.symbol][lane]; });
   }
 
   Lanes where(Lanes lanes, const Condition& condition, bool holds) {
@@ -108,7 +108,7 @@ class WarpWalker {
 
   const Kernel& kernel_;
   int64_t first_thread_ = 0;
-  std::map<std::string, std::array<int64_t, kWarp>> symbols_;
+  std::map<Symbol, std::array<int64_t, kWarp>> symbols_;
   /// By their places in the kernel.
   std::map<const Index*, Access> accesses_;
 };

@@ -49,14 +49,14 @@ Value Builder::let(std::string_view stem, Value value) {
   return variable;
 }
 
-Index Builder::let_index(const std::string& name, const Index& value) {
+Index Builder::let_index(Symbol name, const Index& value) {
   if (value.is_constant()) return value;
-  add(Let{name, index_value(value)});
+  add(Let{format_as(name), index_value(value)});
   return Index::symbol(name, value.range(), value.multiple());
 }
 
-Index Builder::let_builtin(const std::string& name, const char* builtin, int64_t extent) {
-  add(Let{name, {.kind = Value::Kind::Variable, .text = builtin}});
+Index Builder::let_builtin(Symbol name, const char* builtin, int64_t extent) {
+  add(Let{format_as(name), {.kind = Value::Kind::Variable, .text = builtin}});
   // Never a constant, and never bounded more tightly than this: one more block must not change the text.
   return Index::symbol(name, {0, std::max<int64_t>(extent - 1, 1)});
 }
@@ -69,13 +69,13 @@ Block Builder::nested(const std::function<void()>& body) {
   return block;
 }
 
-void Builder::loop(const std::string& counter, Number extent, LoopKind kind,
+void Builder::loop(Symbol counter, Number extent, LoopKind kind,
                    const std::function<void(const Index&)>& body) {
   if (extent == 1) return body(0);
   add(Loop{counter, 0, extent, 1, kind, nested([&] { body(Index::counter(counter, extent.value)); })});
 }
 
-void Builder::strided_loop(const std::string& counter, const Index& start, Number end, Number step,
+void Builder::strided_loop(Symbol counter, const Index& start, Number end, Number step,
                            const std::function<void(const Index&)>& body) {
   const Index position = Index::symbol(counter, {0, end.value + step.value}, std::gcd(start.multiple(), step.value));
   add(Loop{counter, start, end, step, LoopKind::Serial, nested([&] { body(position); })});

@@ -27,13 +27,13 @@ class Builder {
 
   Value let(std::string_view stem, Value value);
   /// Gives `value` a symbol that keeps what is known about it. `name` must be free in this scope.
-  Index let_index(const std::string& name, const Index& value);
+  Index let_index(Symbol name, const Index& value);
   /// Names a thread or block index, such as `blockIdx.x`.
-  Index let_builtin(const std::string& name, const char* builtin, int64_t extent);
+  Index let_builtin(Symbol name, const char* builtin, int64_t extent);
 
   /// With an extent of 1 there is no loop, and the body's counter is 0.
-  void loop(const std::string& counter, Number extent, LoopKind kind, const std::function<void(const Index&)>& body);
-  void strided_loop(const std::string& counter, const Index& start, Number end, Number step,
+  void loop(Symbol counter, Number extent, LoopKind kind, const std::function<void(const Index&)>& body);
+  void strided_loop(Symbol counter, const Index& start, Number end, Number step,
                     const std::function<void(const Index&)>& body);
   /// All predication goes through here: the body runs where the condition holds.
   void guard(const Condition& condition, const std::function<void()>& body);

@@ -152,7 +152,7 @@ class Printer {
   // ---- expressions
 
   std::string atom(const Atom& given) {
-    std::string text = given.is_symbol() ? given.name : index(given.of);
+    std::string text = given.is_symbol() ? format_as(given.symbol) : index(given.of);
     if (given.is_xor()) return fmt::format("(({}) ^ ({}))", text, index(given.flipped));
     if (given.divisor != 1) text = fmt::format("divide({}, {})", text, divisor(given.divisor));
     return given.modulus == 0 ? text : fmt::format("modulo({}, {})", text, divisor(given.modulus));
@@ -175,7 +175,7 @@ class Printer {
   std::string condition(const Condition& given) {
     std::string text;
     for (const Bound& bound : given.bounds()) {
-      const std::string role = bound.index.is_constant() ? "" : bound.index.terms()[0].atom->name;
+      const std::string_view role = bound.index.is_constant() ? "" : bound.index.terms()[0].atom->symbol.name();
       const std::string left = index(bound.index);
       text.append(text.empty() ? "" : " && ").append(left).append(bound.is_upper ? " < " : " >= ");
       text.append(number(bound.limit, "extent", role));
@@ -274,10 +274,10 @@ class Printer {
     check_fits(loop.end.value + loop.step.value);
     const std::string start = index(loop.start);
     const std::string end = number(loop.end, "extent", "column");
-    const std::string step =
-        loop.step == 1 ? "++" + loop.counter : loop.counter + " += " + number(loop.step, "stride", loop.counter);
+    const std::string counter(loop.counter.name());
+    const std::string step = loop.step == 1 ? "++" + counter : counter + " += " + number(loop.step, "stride", counter);
     line(loop.kind == LoopKind::Serial ? "#pragma unroll 1" : "#pragma unroll");
-    line(fmt::format("for (Index {0} = {1}; {0} < {2}; {3}) {{", loop.counter, start, end, step));
+    line(fmt::format("for (Index {0} = {1}; {0} < {2}; {3}) {{", counter, start, end, step));
     print_nested(loop.body);
     line("}");
   }

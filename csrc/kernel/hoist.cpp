@@ -7,7 +7,7 @@ namespace {
 
 /// What a statement would lose by leaving a scope.
 struct Scope {
-  std::set<std::string> names;
+  std::set<std::string, std::less<>> names;
   std::set<BufferId> written;
   /// Leaving a branch makes it run when it did not.
   bool is_branch = false;
@@ -15,7 +15,7 @@ struct Scope {
 
 bool can_leave(const Value& whole, const Scope& scope) {
   bool is_free = true;
-  const auto check_symbol = [&](const Atom& symbol) { is_free &= !scope.names.contains(symbol.name); };
+  const auto check_symbol = [&](const Atom& atom) { is_free &= !scope.names.contains(atom.symbol.name()); };
   whole.walk([&](const Value& value) {
     if (value.kind == Value::Kind::Variable) is_free &= !scope.names.contains(value.text);
     if (scope.is_branch) is_free &= !value.has_effect && value.buffer < 0;
@@ -45,7 +45,7 @@ void lift_lets(Block& body, Scope scope, Block& outside) {
 
 void hoist_from_loop(Loop loop, Block& outside) {
   // A serial loop may not run at all, like a branch.
-  lift_lets(loop.body, {.names = {loop.counter}, .is_branch = loop.kind == LoopKind::Serial}, outside);
+  lift_lets(loop.body, {.names = {format_as(loop.counter)}, .is_branch = loop.kind == LoopKind::Serial}, outside);
   If* only = loop.body.size() == 1 ? loop.body[0].as<If>() : nullptr;
   Condition invariant;
   Condition varying;

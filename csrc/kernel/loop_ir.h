@@ -156,7 +156,7 @@ struct Return {};
 enum class LoopKind : uint8_t { Serial, Unrolled, Vector };
 
 struct Loop {
-  std::string counter;
+  Symbol counter;
   Index start;
   Number end;
   Number step;
@@ -188,7 +188,7 @@ struct Statement {
 /// Calls `visit(buffer, is_write)` for each use of a buffer in the statement and under it.
 void for_each_access(const Statement& statement, const std::function<void(BufferId, bool)>& visit);
 
-constexpr const char* kLaunchSymbol = "launch";
+constexpr Symbol kLaunchSymbol = "launch";
 
 struct LaunchShape {
   std::array<int64_t, 3> grid = {1, 1, 1};

@@ -9,7 +9,7 @@ namespace {
 
 /// What lies inside a loop.
 struct Contents {
-  std::set<std::string> names;
+  std::set<Symbol> names;
   std::vector<Index*> offsets;
 
   void note(Value& value) {
@@ -20,7 +20,7 @@ struct Contents {
   void note(Block& block) {
     for (Statement& statement : block) {
       std::visit(Overloaded{[&](Let& let) {
-                              names.insert(let.name);
+                              if (let.dtype == DataType::Null) names.insert(let.name);
                               note(let.value);
                             },
                             [&](Store& store) {
@@ -51,7 +51,7 @@ struct Contents {
     Index fixed;
     for (const Term& term : offset.terms()) {
       bool varies = false;
-      Index(term).for_each_symbol([&](const Atom& symbol) { varies |= names.contains(symbol.name); });
+      Index(term).for_each_symbol([&](const Atom& atom) { varies |= names.contains(atom.symbol); });
       if (!varies) fixed += Index(term);
     }
     return fixed;

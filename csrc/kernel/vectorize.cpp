@@ -22,7 +22,7 @@ std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop,
 }
 
 /// Whether a vector that has a lane within each bound is sure to have one within them all.
-bool is_one_interval(const Condition& condition, const std::string& lane) {
+bool is_one_interval(const Condition& condition, Symbol lane) {
   std::vector<Bound> ends = condition.bounds();
   std::erase_if(ends, [&](const Bound& bound) { return !bound.index.mentions(lane); });
   std::ranges::sort(ends, {}, &Bound::is_upper);

@@ -8,7 +8,7 @@ namespace nvfuser::kir {
 namespace {
 
 struct Scope {
-  std::set<std::string> names;
+  std::set<std::string, std::less<>> names;
   std::set<BufferId> locals;
   /// Some threads of a block may be elsewhere.
   bool is_divergent = false;
@@ -54,20 +54,20 @@ class Verifier {
  private:
   void check(const Loop& loop, Scope scope) {
     check(loop.start, scope);
-    scope.names.insert(loop.counter);
+    scope.names.emplace(loop.counter.name());
     check(loop.body, std::move(scope));
   }
 
   void check(const If& branch, Scope scope) {
     check(branch.condition, scope);
-    branch.condition.for_each_symbol([&](const Atom& symbol) { scope.is_divergent |= symbol.name != kLaunchSymbol; });
+    branch.condition.for_each_symbol([&](const Atom& atom) { scope.is_divergent |= atom.symbol != kLaunchSymbol; });
     check(branch.body, scope);
     check(branch.otherwise, std::move(scope));
   }
 
   template <class Expression>
   static void check(const Expression& expression, const Scope& scope) {
-    expression.for_each_symbol([&](const Atom& symbol) { NVF_ENSURE(scope.names.contains(symbol.name)); });
+    expression.for_each_symbol([&](const Atom& atom) { NVF_ENSURE(scope.names.contains(atom.symbol.name())); });
   }
 
   static void check(const Value& whole, const Scope& scope) {
@@ -94,7 +94,7 @@ class Verifier {
 
 void verify(const Kernel& kernel) {
   Scope scope;
-  if (kernel.launch.launches > 1) scope.names.insert(kLaunchSymbol);
+  if (kernel.launch.launches > 1) scope.names.emplace(kLaunchSymbol.name());
   Verifier(kernel).check(kernel.body, scope);
 }
 

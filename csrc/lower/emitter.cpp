@@ -31,10 +31,10 @@ Value Emitter::value(ValueId id) {
 const Substitution& Emitter::point_for(ValueId id) {
   for (const ValueId gathered : flow_[id].gathered) {
     const Index& symbol = flow_[gathered].index;
-    if (std::ranges::count(point_, symbol.name(), &Substitution::value_type::first) != 0) continue;
+    if (std::ranges::count(point_, symbol.as_symbol(), &Substitution::value_type::first) != 0) continue;
     const std::string name = builder_.fresh_name("index");
     builder_.add(Let{name, value(gathered)});
-    point_.emplace_back(symbol.name(), Index::symbol(name, symbol.range()));
+    point_.emplace_back(symbol.as_symbol(), Index::symbol(name, symbol.range()));
   }
   return point_;
 }

@@ -55,7 +55,7 @@ class ScheduleLowering {
   void in_loop(LoopId id, const std::function<void()>& body) {
     const ScheduledLoop& loop = schedule_.loops[id];
     if (loop.extent == 1 || (loop.type != Serial && loop.type != Unroll)) return body();
-    builder_.loop(loop.position.name(), loop.type == Unroll ? loop.extent.value : loop.extent,
+    builder_.loop(loop.position.as_symbol(), loop.type == Unroll ? loop.extent.value : loop.extent,
                   loop.type == Unroll ? LoopKind::Unrolled : LoopKind::Serial, [&](const Index&) { body(); });
   }
 
@@ -67,7 +67,7 @@ class ScheduleLowering {
   /// Each access in a vectorized loop gets a copy of that loop.
   void for_lanes(const ScheduledLoop* lanes, LoopKind kind, const Condition& where, const std::function<void()>& body) {
     if (!lanes) return builder_.guard(where, body);
-    builder_.loop(lanes->position.name(), lanes->extent.value, kind,
+    builder_.loop(lanes->position.as_symbol(), lanes->extent.value, kind,
                   [&](const Index&) { builder_.guard(where, body); });
   }
 

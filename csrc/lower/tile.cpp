@@ -7,7 +7,7 @@
 namespace nvfuser::kir {
 namespace {
 
-const char* const kLane = "lane";
+constexpr Symbol kLane = "lane";
 
 }  // namespace
 
@@ -201,15 +201,15 @@ std::pair<Index, Index> Tile::within_tile(const Point& point) const {
 }
 
 Index Tile::realigned(const Index& offset) const {
-  if (!plan_.peeled_for || offset.scale_of("head") != 1) return offset;
+  if (!plan_.peeled_for || offset.scale_of(head_.as_symbol()) != 1) return offset;
   const Index rest = offset - head_ - row_start_;
-  return rest.mentions("row") ? offset : rest + boundary_;
+  return rest.mentions(Workload::kRow) ? offset : rest + boundary_;
 }
 
 std::vector<bool> Tile::lane_variation() const {
-  const auto anywhere = [&](const char* name, int64_t extent, int64_t count) {
+  const auto anywhere = [&](Symbol name, int64_t extent, int64_t count) {
     const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
-    return std::pair(std::string(name), first + Index::counter(kLane, count));
+    return std::pair(name, first + Index::counter(kLane, count));
   };
   const Substitution symbols = {anywhere(Workload::kRow, work_.rows, plan_.rows.vector_width),
                                 anywhere(Workload::kColumn, work_.columns, plan_.columns.vector_width)};

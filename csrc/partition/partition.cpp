@@ -17,9 +17,9 @@ namespace {
 int64_t mentions_in(const IndexMap& map) {
   int64_t most = 1;
   if (std::ranges::all_of(map.coordinates, &Index::is_affine)) return most;
-  std::map<std::string_view, int64_t> counts;
+  std::map<Symbol, int64_t> counts;
   for (const Index& coordinate : map.coordinates) {
-    coordinate.for_each_symbol([&](const Atom& symbol) { most = std::max(most, ++counts[symbol.name]); });
+    coordinate.for_each_symbol([&](const Atom& atom) { most = std::max(most, ++counts[atom.symbol]); });
   }
   return most;
 }

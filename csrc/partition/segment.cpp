@@ -12,7 +12,7 @@ namespace {
 
 bool is_branch(const Flow& value) { return value.kind == FlowKind::Choose || value.kind == FlowKind::CheckedIndex; }
 
-std::string axis_name(size_t axis) { return coordinate_name(axis, Segment::kAxisPrefix); }
+Symbol axis_name(size_t axis) { return Symbol::coordinate(axis, Segment::kAxisPrefix); }
 
 Index axis_symbol(size_t axis, int64_t extent) { return Index::counter(axis_name(axis), extent); }
 
@@ -231,8 +231,7 @@ std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const 
 }  // namespace
 
 std::optional<size_t> Segment::axis_of(const Atom& atom) {
-  if (!atom.name.starts_with(kAxisPrefix)) return std::nullopt;
-  return std::stoul(atom.name.substr(1));
+  return atom.symbol.axis_in(kAxisPrefix);
 }
 
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {

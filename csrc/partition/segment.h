@@ -22,7 +22,7 @@ struct Access {
 struct Segment {
   static constexpr char kAxisPrefix = 'a';
 
-  /// Indices name them by `coordinate_name(position, kAxisPrefix)`.
+  /// Indices name them by `Symbol::coordinate(position, kAxisPrefix)`.
   std::vector<Axis> axes;
   /// Producers first.
   std::vector<Anchor> anchors;

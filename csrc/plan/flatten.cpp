@@ -25,9 +25,9 @@ std::vector<Walk> walks_of(const Segment& segment, const Dataflow& flow) {
     Walk walk{.load = load, .bytes = dataTypeSize(dtype), .fastest = segment.axes.size()};
     const int64_t origin = offset.evaluate([](const Atom&) { return 0; });
     for (size_t axis = 0; axis < segment.axes.size(); ++axis) {
-      const std::string name = coordinate_name(axis, Segment::kAxisPrefix);
+      const Symbol name = Symbol::coordinate(axis, Segment::kAxisPrefix);
       const int64_t stride =
-          std::abs(offset.evaluate([&](const Atom& symbol) { return symbol.name == name; }) - origin);
+          std::abs(offset.evaluate([&](const Atom& atom) { return atom.symbol == name; }) - origin);
       walk.strides.push_back(stride);
       if (stride == 0) continue;
       walk.bytes *= segment.axes[axis].extent;
@@ -179,7 +179,7 @@ void order_as_scanned(const Graph& graph, const Segment& segment, std::vector<si
     if (graph[node].kind != NodeKind::Scan) continue;
     const Index& along = coordinates[graph[node].reduction().axes[0]];
     std::ranges::sort(reduced_axes, std::greater(),
-                      [&](size_t axis) { return along.scale_of(coordinate_name(axis, Segment::kAxisPrefix)); });
+                      [&](size_t axis) { return along.scale_of(Symbol::coordinate(axis, Segment::kAxisPrefix)); });
   }
 }
 
@@ -221,10 +221,10 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   }
   const Sides sides = choose_sides(graph, segment, choices, constraints, work);
   Substitution flat;
-  const auto flatten_side = [&](const char* symbol, std::span<const size_t> axes) {
+  const auto flatten_side = [&](Symbol symbol, std::span<const size_t> axes) {
     const Shape extents = extents_of(segment, axes);
     for (size_t i = 0; Index& coordinate : unflatten(Index::counter(symbol, product(extents)), extents)) {
-      flat.emplace_back(coordinate_name(axes[i++], Segment::kAxisPrefix), std::move(coordinate));
+      flat.emplace_back(Symbol::coordinate(axes[i++], Segment::kAxisPrefix), std::move(coordinate));
     }
     return product(extents);
   };

@@ -9,7 +9,7 @@
 namespace nvfuser {
 namespace {
 
-Index by_lane(const Index& offset, const char* symbol, int64_t extent, int64_t lanes) {
+Index by_lane(const Index& offset, Symbol symbol, int64_t extent, int64_t lanes) {
   const Index first = Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes);
   return offset.substitute({{symbol, first + Index::counter("lane", lanes)}});
 }
@@ -50,7 +50,7 @@ int64_t Traffic::distinct_bytes() const {
   return bytes;
 }
 
-bool Traffic::suits_vectors(const char* symbol, int64_t extent, int64_t lanes, bool of_transposed) const {
+bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool of_transposed) const {
   int64_t balance = 0;
   for (const Stream& stream : streams_) {
     const Index offset = by_lane(*stream.offset, symbol, extent, lanes);
@@ -68,7 +68,7 @@ bool Traffic::suits_vectors(const char* symbol, int64_t extent, int64_t lanes, b
   return balance >= 0;
 }
 
-int64_t Traffic::best_lanes(const char* symbol, int64_t extent, bool of_transposed) const {
+int64_t Traffic::best_lanes(Symbol symbol, int64_t extent, bool of_transposed) const {
   // Narrower vectors of a row would gain too little to be worth another family of kernels.
   const int64_t least = work_.columns_are_inner ? std::max<int64_t>(Node::kVectorBytes / 2 / widest_, 2) : 2;
   for (int64_t lanes = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); lanes >= least; lanes /= 2) {
@@ -77,7 +77,7 @@ int64_t Traffic::best_lanes(const char* symbol, int64_t extent, bool of_transpos
   return 1;
 }
 
-int64_t Traffic::width_along(const char* symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
+int64_t Traffic::width_along(Symbol symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
 
 int64_t Traffic::transposed_width() const { return best_lanes(Workload::kRow, work_.rows, true); }
 
@@ -112,7 +112,7 @@ std::optional<Index> Traffic::misaligned_rows() const {
   const Index offset = by_lane(*main.offset, Workload::kColumn, work_.columns, lanes);
   bool is_gathered = false;
   main.offset->for_each_symbol(
-      [&](const Atom& symbol) { is_gathered |= symbol.name != Workload::kRow && symbol.name != Workload::kColumn; });
+      [&](const Atom& atom) { is_gathered |= atom.symbol != Workload::kRow && atom.symbol != Workload::kColumn; });
   const bool helps = !is_gathered && main.node->alignment == Node::kVectorBytes &&
                      is_contiguous(*main.offset, Workload::kColumn, work_.columns) &&
                      vector_width(offset, "lane", lanes, lanes) < lanes;

@@ -18,9 +18,9 @@ class Traffic {
   int64_t kept_bytes() const { return kept_bytes_; }
 
   /// The widest vector along a symbol that most of the bytes can be moved in.
-  int64_t width_along(const char* symbol, int64_t extent) const;
+  int64_t width_along(Symbol symbol, int64_t extent) const;
   /// Whether most of the bytes can be moved in vectors of this many lanes.
-  bool suits_vectors(const char* symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
+  bool suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
   /// The widest for the loads that are read down the rows.
   int64_t transposed_width() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
@@ -40,7 +40,7 @@ class Traffic {
     bool is_transposed;
   };
 
-  int64_t best_lanes(const char* symbol, int64_t extent, bool of_transposed) const;
+  int64_t best_lanes(Symbol symbol, int64_t extent, bool of_transposed) const;
 
   const Workload& work_;
   /// Writes first.

@@ -46,8 +46,8 @@ constexpr int64_t kAverageFields = 3;
 /// straddle the ends of a long innermost axis, which is then the columns. Where many small operands repeat along
 /// some outer axes, those are the columns.
 struct Workload {
-  static constexpr const char* kRow = "row";
-  static constexpr const char* kColumn = "column";
+  static constexpr Symbol kRow = "row";
+  static constexpr Symbol kColumn = "column";
 
   int64_t rows = 1;
   int64_t columns = 1;

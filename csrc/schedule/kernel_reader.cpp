@@ -68,7 +68,7 @@ void size_loops(Schedule& schedule, std::span<const Draft> drafts) {
       loop.type = placed.types[depth];
       loop.extent = placed.nest.extent(placed.nest.loops()[depth]);
       loop.position = isParallelTypeThread(loop.type) ? schedule.position(loop.type)
-                                                      : Index::counter(coordinate_name(id, 'i'), loop.extent.value);
+                                                      : Index::counter(fmt::format("i{}", id), loop.extent.value);
     }
   }
 }
@@ -139,7 +139,7 @@ void unroll_around_registers(Schedule& schedule) {
   const auto unroll = [&](const Stage& stage, const Index& offset, int64_t elements) {
     for (const LoopId id : stage.loops | std::views::reverse) {
       ScheduledLoop& loop = schedule.loops[id];
-      if (loop.type == Serial && loop.extent != 1 && offset.scale_of(loop.position.name()) != 0 &&
+      if (loop.type == Serial && loop.extent != 1 && offset.scale_of(loop.position.as_symbol()) != 0 &&
           std::max(elements, loop.extent.value) <= kMostRegisters && has_room(id))
         loop.type = Unroll;
     }

@@ -35,7 +35,7 @@ class VectorChecker {
   }
 
  private:
-  const std::string& lane() const { return loop_.position.name(); }
+  Symbol lane() const { return loop_.position.as_symbol(); }
   int64_t lanes() const { return loop_.extent.value; }
   std::string named() const { return placed_.named(depth_); }
 

@@ -27,7 +27,7 @@ struct Expression {
 };
 
 int64_t value_at(const Index& index, const Point& point) {
-  return index.evaluate([&](const Atom& symbol) { return point[symbol.name[0] - 'a']; });
+  return index.evaluate([&](const Atom& atom) { return point[atom.symbol.name()[0] - 'a']; });
 }
 
 bool holds_at(const Condition& condition, const Point& point) {
