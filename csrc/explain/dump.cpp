@@ -62,15 +62,22 @@ T read_as(const kir::ParameterBytes& given) {
   return value;
 }
 
-std::string fixed_value(std::string_view declaration, const kir::ParameterBytes& bytes) {
-  const auto is = [&](std::string_view type) { return declaration.starts_with(fmt::format("const {} ", type)); };
-  if (is("Divisor")) return std::to_string(read_as<uint32_t>(bytes));
-  if (is("float")) return fmt::format("{}", read_as<float>(bytes));
-  if (is("double")) return fmt::format("{}", read_as<double>(bytes));
-  if (is(typeInfo(DataType::ComplexFloat).cuda_name))
-    return toString(std::complex<double>(read_as<std::complex<float>>(bytes)));
-  if (is(typeInfo(DataType::ComplexDouble).cuda_name)) return toString(read_as<std::complex<double>>(bytes));
-  return std::to_string(read_as<int64_t>(bytes));
+std::string fixed_value(const Parameter& parameter) {
+  const kir::ParameterBytes& bytes = parameter.fixed;
+  switch (parameter.dtype) {
+    case DataType::Int32:
+      return std::to_string(read_as<int32_t>(bytes));
+    case DataType::Float:
+      return fmt::format("{}", read_as<float>(bytes));
+    case DataType::Double:
+      return fmt::format("{}", read_as<double>(bytes));
+    case DataType::ComplexFloat:
+      return toString(std::complex<double>(read_as<std::complex<float>>(bytes)));
+    case DataType::ComplexDouble:
+      return toString(read_as<std::complex<double>>(bytes));
+    default:
+      return std::to_string(read_as<int64_t>(bytes));
+  }
 }
 
 std::string tensor_in(Program::Slot slot, const Program& program, std::span<const Argument> arguments) {
@@ -85,17 +92,12 @@ std::string tensor_in(Program::Slot slot, const Program& program, std::span<cons
 
 /// Each parameter as the kernel declares it, one on a line, with what it is given.
 std::string arguments_of(const Program::Kernel& kernel, const Program& program, std::span<const Argument> arguments) {
-  const std::string& text = kernel.compiled->text;
-  std::istringstream declarations(text.substr(text.find("(\n") + 2));
   std::string listing = kernel.printed.name;
   for (const Parameter& parameter : kernel.printed.parameters) {
-    std::string declaration;
-    std::getline(declarations >> std::ws, declaration);
-    declaration.erase(declaration.find_last_of(",)"));
-    listing += fmt::format("\n  {} = ", declaration);
+    listing += fmt::format("\n  {} = ", parameter.declaration);
     switch (parameter.kind) {
       case Parameter::Kind::Fixed:
-        listing += fixed_value(declaration, parameter.fixed);
+        listing += fixed_value(parameter);
         break;
       case Parameter::Kind::Tensor:
         listing += tensor_in(static_cast<Program::Slot>(parameter.source), program, arguments);

@@ -72,7 +72,7 @@ Index irreducible_digit(const Index& x, Number divisor, Number modulus) {
 
 HighAndLow separate_low_part(const Index& x, int64_t step) {
   if (x.terms().size() < 2) return {x, 0};
-  std::vector<Term> by_step = x.terms();
+  std::vector<Term> by_step(x.terms().begin(), x.terms().end());
   std::ranges::stable_sort(by_step, std::less(), step_of);
   for (size_t count = by_step.size(); count-- > 1;) {
     int64_t grain = step;
@@ -152,7 +152,8 @@ void Index::rejoin_digits() {
       const Atom& above = *high.atom;
       if (above.divisor != below.divisor * below.modulus || above.of != below.of) continue;
       const Index joined = digit(below.of, below.divisor, below.modulus * above.modulus) * low.scale;
-      std::erase_if(terms_, [&, a = low.atom, b = high.atom](const Term& t) { return t.atom == a || t.atom == b; });
+      const auto is_joined = [a = low.atom, b = high.atom](const Term& t) { return t.atom == a || t.atom == b; };
+      terms_.erase(std::remove_if(terms_.begin(), terms_.end(), is_joined), terms_.end());
       *this += joined;
       return;
     }

@@ -80,7 +80,6 @@ int64_t Index::evaluate(const std::function<int64_t(const Atom&)>& value_of_symb
 
 Index Index::substitute(const Substitution& replacements) const {
   Index result = constant_;
-  result.terms_.reserve(terms_.size());
   for (const Term& term : terms_) {
     const Atom& atom = *term.atom;
     if (atom.is_xor()) {
@@ -137,11 +136,11 @@ void Index::add_scaled(const Index& part, Number scale) {
 }
 
 void Index::add_term(const Term& term) {
-  const auto same = std::ranges::find_if(terms_, [&](const Term& own) { return *own.atom == *term.atom; });
+  Term* const same = std::ranges::find_if(terms_, [&](const Term& own) { return *own.atom == *term.atom; });
   if (same == terms_.end()) {
     if (term.scale != 0) terms_.push_back(term);
   } else if (same->scale = same->scale + term.scale; same->scale == 0) {
-    terms_.erase(same);
+    terms_.erase(same, same + 1);
   }
 }
 

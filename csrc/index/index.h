@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "index/symbol.h"
+#include "support/small_vector.h"
 
 namespace nvfuser {
 
@@ -62,7 +63,7 @@ class Index {
   /// A variable that counts from 0 up to `extent`; just 0 if that is 1.
   static Index counter(Symbol name, int64_t extent);
 
-  const std::vector<Term>& terms() const { return terms_; }
+  std::span<const Term> terms() const { return {terms_.begin(), terms_.size()}; }
   Number constant() const { return constant_; }
   bool is_constant() const { return terms_.empty(); }
   /// Whether it holds no division or remainder.
@@ -96,7 +97,9 @@ class Index {
   void add_scaled(const Index& part, Number scale);
   void rejoin_digits();
 
-  std::vector<Term> terms_;  // in order of first appearance, so that text does not depend on sizes
+  /// They are in order of first appearance, so that text does not depend on sizes. Planning makes thousands of indices,
+  /// and most have no more than two terms.
+  SmallVector<Term, 2> terms_;
   Number constant_;
 };
 

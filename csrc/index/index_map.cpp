@@ -46,21 +46,23 @@ Shape dense_strides(const Shape& shape, std::span<const int64_t> order) {
 }
 
 Shape row_major_strides(const Shape& shape) {
-  Shape order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  return dense_strides(shape, order);
+  Shape strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * std::max<int64_t>(shape[axis], 1);
+  return strides;
 }
 
 Shape dense_strides_like(const Shape& shape, const Shape& strides) {
-  Shape order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
   const auto has_say = [&](int64_t axis) { return shape[axis] > 1 && strides[axis] != 0; };
-  Shape sorted;
-  std::ranges::copy_if(order, std::back_inserter(sorted), has_say);
-  std::ranges::stable_sort(sorted, std::greater(), [&](int64_t axis) { return strides[axis]; });
-  for (size_t next = 0; int64_t& axis : order) {
-    if (has_say(axis)) axis = sorted[next++];
+  SmallVector<int64_t, 8> sorted;
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    if (has_say(axis)) sorted.push_back(axis);
   }
+  const auto stride_of = [&](int64_t axis) { return strides[axis]; };
+  if (std::ranges::is_sorted(sorted, std::greater(), stride_of)) return row_major_strides(shape);
+  std::ranges::stable_sort(sorted, std::greater(), stride_of);
+  Shape order(shape.size());
+  for (size_t next = 0, axis = 0; axis < shape.size(); ++axis)
+    order[axis] = has_say(static_cast<int64_t>(axis)) ? sorted[next++] : static_cast<int64_t>(axis);
   return dense_strides(shape, order);
 }
 

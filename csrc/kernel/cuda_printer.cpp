@@ -91,7 +91,7 @@ class Printer {
     result_.launch = launch;
     result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void {} {}(\n    {}) {{\n",
                                has_wide_indices_ ? "int64" : "int", register_limit(launch, maxrregcount), kernel_.name,
-                               fmt::join(declarations_, ",\n    "));
+                               declarations_);
     result_.text.append(body_).append("}\n");
     return std::move(result_);
   }
@@ -100,8 +100,9 @@ class Printer {
   // ---- parameters
 
   void add_parameter(std::string declaration, Parameter parameter) {
-    declarations_.push_back(std::move(declaration));
-    result_.parameters.push_back(parameter);
+    declarations_.append(declarations_.empty() ? "" : ",\n    ").append(declaration);
+    parameter.declaration = std::move(declaration);
+    result_.parameters.push_back(std::move(parameter));
   }
 
   void place(const Buffer& buffer) {
@@ -116,7 +117,7 @@ class Printer {
       add_parameter(fmt::format("{}* {}", type, buffer.name), {Parameter::Kind::Workspace, result_.workspace_bytes});
       result_.workspace_bytes += bytes;
     } else if (buffer.space != Space::Local) {
-      line(fmt::format("{0}* const {1} = shared_memory<{0}>({2});", type, buffer.name, result_.shared_bytes));
+      format_line("{0}* const {1} = shared_memory<{0}>({2});", type, buffer.name, result_.shared_bytes);
       result_.shared_bytes += bytes;
     }
   }
@@ -128,7 +129,7 @@ class Printer {
     const auto [entry, is_new] = parameter_names_.try_emplace({stem, type, std::move(identity)});
     if (is_new) {
       entry->second = fmt::format("{}{}", stem, stem_counts_[stem]++);
-      add_parameter(fmt::format("const {} {}", type, entry->second), parameter);
+      add_parameter(fmt::format("const {} {}", type, entry->second), std::move(parameter));
     }
     return entry->second;
   }
@@ -139,14 +140,14 @@ class Printer {
     check_fits(given.value);
     if (!given.is_dynamic) return std::to_string(given.value);
     return shared_parameter(stem, "Index", std::to_string(given.value).append(1, ' ').append(role),
-                            {.kind = Parameter::Kind::Fixed, .fixed = bytes_of(given.value)});
+                            {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int, .fixed = bytes_of(given.value)});
   }
 
   std::string divisor(Number given) {
     check_fits(given.value);
     if (!given.is_dynamic || has_wide_indices_ || overflows_) return number(given, "divisor", "");
     return shared_parameter("divisor", "Divisor", std::to_string(given.value),
-                            {.kind = Parameter::Kind::Fixed, .fixed = divisor_bytes(given.value)});
+                            {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value)});
   }
 
   // ---- expressions
@@ -190,7 +191,7 @@ class Printer {
       case Value::Kind::Constant:
         if (!given.is_dynamic) return literal(given.constant, given.dtype);
         return shared_parameter("constant", type_name(given.dtype), toString(given.constant),
-                                {.kind = Parameter::Kind::Fixed, .fixed = encode(given.constant, given.dtype)});
+                                {.kind = Parameter::Kind::Fixed, .dtype = given.dtype, .fixed = encode(given.constant, given.dtype)});
       case Value::Kind::Argument:
         return shared_parameter("scalar", type_name(given.dtype), std::to_string(given.argument),
                                 {Parameter::Kind::Scalar, given.argument, given.dtype});
@@ -208,6 +209,7 @@ class Printer {
         return fmt::format("convert<{}>({})", type_name(given.dtype), value(given.operands[0]));
       case Value::Kind::Call: {
         fmt::dynamic_format_arg_store<fmt::format_context> operands;
+        operands.reserve(given.operands.size(), 0);
         for (const Value& operand : given.operands) operands.push_back(value(operand));
         return fmt::vformat(given.text, operands);
       }
@@ -218,6 +220,13 @@ class Printer {
   // ---- statements
 
   void line(std::string_view text) { body_.append(2 * depth_, ' ').append(text).push_back('\n'); }
+
+  template <class... Args>
+  void format_line(fmt::format_string<Args...> format, Args&&... args) {
+    fmt::memory_buffer text;
+    fmt::format_to(fmt::appender(text), format, std::forward<Args>(args)...);
+    line(std::string_view(text.data(), text.size()));
+  }
 
   void print_block(const Block& block) {
     for (const Statement& statement : block) std::visit([&](const auto& node) { print(node); }, statement.node);
@@ -231,25 +240,25 @@ class Printer {
 
   void print(const Declare& declare) {
     const Buffer& buffer = kernel_.buffers[declare.buffer];
-    line(fmt::format(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"),
-                     element_type(buffer), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : ""));
+    format_line(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"),
+                     element_type(buffer), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : "");
   }
 
   void print(const Let& let) {
-    line(fmt::format("const {} {} = {};", type_name(let.dtype), let.name, value(let.value)));
+    format_line("const {} {} = {};", type_name(let.dtype), let.name, value(let.value));
   }
 
   void print(const Store& store) {
     const std::string at = index(store.index);
-    line(fmt::format(fmt::runtime(kernel_.buffers[store.buffer].is_packed ? "{}.set({}, {});" : "{}[{}] = {};"),
-                     name(store.buffer), at, value(store.value)));
+    format_line(fmt::runtime(kernel_.buffers[store.buffer].is_packed ? "{}.set({}, {});" : "{}[{}] = {};"),
+                     name(store.buffer), at, value(store.value));
   }
 
   void print(const VectorCopy& copy) {
     const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
     constexpr std::array kinds = {"", ", Ragged", ", Shifted"};
-    line(fmt::format("{}_vector<{}{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width,
-                     kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index)));
+    format_line("{}_vector<{}{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width,
+                     kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index));
   }
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
@@ -257,17 +266,17 @@ class Printer {
   void print(Barrier /*barrier*/) { line("block_sync();"); }
   void print(ClusterArrive /*arrive*/) { line("cluster_announce_start();"); }
   void print(ClusterWait /*wait*/) { line("cluster_wait();"); }
-  void print(MbarrierInit init) { line(fmt::format("open_mailbox({});", name(init.buffer))); }
+  void print(MbarrierInit init) { format_line("open_mailbox({});", name(init.buffer)); }
   void print(CommitGroup commit) { line(name(commit.queue) + "->close_group();"); }
-  void print(WaitGroup wait) { line(fmt::format("{}->wait_for_all_but<{}>();", name(wait.queue), wait.pending)); }
+  void print(WaitGroup wait) { format_line("{}->wait_for_all_but<{}>();", name(wait.queue), wait.pending); }
   void print(WaitForPreviousKernel wait) {
-    line(fmt::format("wait_for_previous_kernel({});", wait.admits_next ? "" : "false"));
+    format_line("wait_for_previous_kernel({});", wait.admits_next ? "" : "false");
   }
   void print(Return /*end*/) { line("return;"); }
 
   void print(const AsyncCopy& copy) {
     const std::string to = value(copy.to);  // parameters are numbered in the order that they are met
-    line(fmt::format("{}->request<{}>({}, {});", name(copy.queue), copy.bytes, to, value(copy.from)));
+    format_line("{}->request<{}>({}, {});", name(copy.queue), copy.bytes, to, value(copy.from));
   }
 
   void print(const Loop& loop) {
@@ -277,13 +286,13 @@ class Printer {
     const std::string counter(loop.counter.name());
     const std::string step = loop.step == 1 ? "++" + counter : counter + " += " + number(loop.step, "stride", counter);
     line(loop.kind == LoopKind::Serial ? "#pragma unroll 1" : "#pragma unroll");
-    line(fmt::format("for (Index {0} = {1}; {0} < {2}; {3}) {{", counter, start, end, step));
+    format_line("for (Index {0} = {1}; {0} < {2}; {3}) {{", counter, start, end, step);
     print_nested(loop.body);
     line("}");
   }
 
   void print(const If& branch) {
-    line(fmt::format("if ({}) {{", condition(branch.condition)));
+    format_line("if ({}) {{", condition(branch.condition));
     print_nested(branch.body);
     if (!branch.otherwise.empty()) {
       line("} else {");
@@ -296,7 +305,7 @@ class Printer {
   bool has_wide_indices_;
   bool overflows_ = false;
   PrintedKernel result_;
-  std::vector<std::string> declarations_;
+  std::string declarations_;
   std::map<std::tuple<std::string_view, std::string_view, std::string>, std::string> parameter_names_;
   std::map<std::string_view, int> stem_counts_;
   std::string body_;

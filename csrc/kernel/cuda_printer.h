@@ -17,7 +17,7 @@ ParameterBytes encode(const PolymorphicValue& value, DataType dtype);
 
 struct Parameter {
   enum class Kind : uint8_t {
-    Fixed,      // `fixed`, on every call with this signature
+    Fixed,      // `fixed`, which starts with a `dtype`, on every call with this signature
     Tensor,     // the address of node `source`
     Scalar,     // the call's argument number `source`, as `dtype`
     Workspace,  // an address `source` bytes into the kernel's workspace
@@ -28,6 +28,8 @@ struct Parameter {
   int64_t source = 0;
   DataType dtype = DataType::Null;
   ParameterBytes fixed;
+  /// It is as the kernel's text has it.
+  std::string declaration;
 };
 
 struct PrintedKernel {

@@ -103,7 +103,7 @@ class Constrainer {
     const int64_t own = width;
     width = power_of_two(asked, own, Node::kVectorBytes / problem_.traffic.widest());
     if (width == 1) choices_.peels = false;
-    const char* symbol = has_vectors_along_columns() ? Workload::kColumn : Workload::kRow;
+    const Symbol symbol = has_vectors_along_columns() ? Workload::kColumn : Workload::kRow;
     const int64_t extent = has_vectors_along_columns() ? work_.columns : work_.rows;
     NVF_REQUIRE(width <= own || (width <= extent && problem_.traffic.suits_vectors(symbol, extent, width)),
                 "{}: vectors of {} elements would be misaligned or not contiguous in these tensors", asked.name, width);

@@ -23,7 +23,7 @@ Labels: TypeAlias = Sequence[Hashable]
 
 INNER = "inner"
 """The label of an axis that is summed over or picked from."""
-ELEMENTWISE = {row[0] for row in _C.ops.table()} | {"cast", "sum_over_count"}
+ELEMENTWISE = {*_C.ops.elementwise_ops(False)} | {"cast", "sum_over_count"}
 SCANS = ("cumsum", "cumprod", "cummax", "cummin")
 
 _EVERY_PARTIAL = ("sum", "avg", "prod", "max", "min")
