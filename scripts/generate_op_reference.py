@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvfuser import _C, DataType
+from nvfuser import DataType
 from nvfuser._ops import OPS
 from nvfuser._support.op_tables import ELEMENTWISE
 

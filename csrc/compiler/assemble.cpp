@@ -60,7 +60,8 @@ void Assembler::add_kernel(const Segment& segment, Program::Kernel made) {
 
 Program::Operand Assembler::library_operand(const Node& call, size_t position) {
   const Node& operand = graph_[call.operands[position]];
-  if (call.passes_by_value(position, operand) && operand.kind == NodeKind::Constant) return {.number = operand.as<attributes::Constant>().value};
+  if (call.passes_by_value(position, operand) && operand.kind == NodeKind::Constant)
+    return {.number = operand.as<attributes::Constant>().value};
   return through(slot_of(call.operands[position]), call.as<attributes::Library>().views[position]);
 }
 

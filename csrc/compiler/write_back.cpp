@@ -68,16 +68,25 @@ std::optional<Program::Kernel> fixed_write_back(const Graph& graph, const Segmen
   runs.resize(kMostAxes, {1, 0});
 
   const FixedKernel& kernel = strided_copy_kernel();
-  kir::PrintedKernel printed{.name = kernel.name,
-                             .text = std::string(kernel.text),
-                             .parameters = {{Kind::Tensor, to.operands[0]}, {Kind::Tensor, copy}},
-                             .launch = {.grid = {std::max<int64_t>(ceil_div(units, kThreads * kSteps), 1), 1, 1},
-                                        .threads = kThreads,
-                                        .uses_dependent_launch = target.has_dependent_launch()}};
-  for (const int64_t number : {unit, units, tail, runs[0].size, runs[1].size, runs[2].size, runs[0].stride_bytes,
-                               runs[1].stride_bytes, runs[2].stride_bytes, runs[3].stride_bytes}) {
-    printed.parameters.push_back({.kind = Kind::Fixed, .fixed = kir::encode(number, DataType::Int)});
-  }
+  kir::PrintedKernel printed{
+      .name = kernel.name,
+      .text = std::string(kernel.text),
+      .parameters = {{.kind = Kind::Tensor, .source = to.operands[0], .declaration = "const char* from"},
+                     {.kind = Kind::Tensor, .source = copy, .declaration = "char* to"}},
+      .launch = {.grid = {std::max<int64_t>(ceil_div(units, kThreads * kSteps), 1), 1, 1},
+                 .threads = kThreads,
+                 .uses_dependent_launch = target.has_dependent_launch()}};
+  const auto pass = [&](std::string_view name, int64_t number) {
+    printed.parameters.push_back({.kind = Kind::Fixed,
+                                  .dtype = DataType::Int,
+                                  .fixed = kir::encode(number, DataType::Int),
+                                  .declaration = fmt::format("const int64 {}", name)});
+  };
+  pass("unit_bytes", unit);
+  pass("units", units);
+  pass("tail", tail);
+  for (size_t axis = 0; axis + 1 < kMostAxes; ++axis) pass(fmt::format("size{}", axis), runs[axis].size);
+  for (size_t axis = 0; axis < kMostAxes; ++axis) pass(fmt::format("stride{}", axis), runs[axis].stride_bytes);
   return Program::Kernel{std::move(printed),
                          fmt::format("{} elements, written back {} bytes at a time", to.elements(), unit),
                          KernelKind{Family::Pointwise}};

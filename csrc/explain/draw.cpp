@@ -25,7 +25,8 @@ class Drawing {
       const Node& node = graph_[id];
       const bool is_anchor = std::ranges::count(segment.anchors, id, &Anchor::node) != 0;
       if (!is_anchor && (is_number(id) || node.kind == NodeKind::Argument)) continue;
-      std::string label = node.kind == NodeKind::Constant ? toString(node.as<attributes::Constant>().value) : op_name_of(node);
+      std::string label =
+          node.kind == NodeKind::Constant ? toString(node.as<attributes::Constant>().value) : op_name_of(node);
       for (const NodeId operand : node.operands) {
         if (is_number(operand)) {
           if (is_kernel) label += " " + toString(graph_[operand].as<attributes::Constant>().value);

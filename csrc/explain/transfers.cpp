@@ -66,7 +66,8 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
       continue;
     double elements = std::min(positions_of(offset), iterations);
     if (is_call)
-      elements = static_cast<double>(is_write ? node.elements() : product(graph[first].as<attributes::Library>().views[position].shape));
+      elements = static_cast<double>(is_write ? node.elements()
+                                              : product(graph[first].as<attributes::Library>().views[position].shape));
     if (node.kind == NodeKind::Scatter && id == first) elements = static_cast<double>(product(domain_of(graph, id)));
     const auto is_same = [&](const Transfer& each) { return each.node == id && each.is_write == is_write; };
     auto same = std::ranges::find_if(transfers, is_same);

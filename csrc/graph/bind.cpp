@@ -252,8 +252,10 @@ class Binder {
       op->is_scalar.push_back(!input->isA<TensorView>());
       operands.push_back(node(input));
     }
-    const NodeId call =
-        graph_.add({.kind = NodeKind::Library, .dtype = DataType::Bool, .operands = operands, .attributes = attributes::Library{op}});
+    const NodeId call = graph_.add({.kind = NodeKind::Library,
+                                    .dtype = DataType::Bool,
+                                    .operands = operands,
+                                    .attributes = attributes::Library{op}});
     const Shape sizes = new_shape(expr);
     auto next_size = sizes.begin();
     for (int64_t i = 0; const Val* result : expr.outputs()) {

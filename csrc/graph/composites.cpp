@@ -27,8 +27,7 @@ NodeId add_pad_along(Graph& graph, NodeId x, NodeId fill, int64_t axis, int64_t 
 
 NodeId add_scan_in_stretches(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {
   const DataType dtype = graph[x].dtype;
-  const NodeId identity =
-      graph.add(constant_node(dtype, {}, op.identity_in(dtype)));
+  const NodeId identity = graph.add(constant_node(dtype, {}, op.identity_in(dtype)));
   const int64_t excess = floor_mod(-graph[x].shape[axis], fitted::kScanStretch);
   const NodeId padded = add_pad_along(graph, x, identity, axis, 0, excess);
   const Shape whole = graph[padded].shape;
@@ -43,8 +42,7 @@ NodeId add_scan_in_stretches(Graph& graph, const ReductionOp& op, NodeId x, int6
   is_new[axis + 1] = 1;
   const std::vector operands = {add_expand(graph, "scan", add_broadcast(graph, before, is_new), cut),
                                 add_scan_in_one_go(graph, op, stretches, axis + 1)};
-  const NodeId joined =
-      graph.add(elementwise_node(op.combiner(), dtype, cut, operands));
+  const NodeId joined = graph.add(elementwise_node(op.combiner(), dtype, cut, operands));
   return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
 }
 
@@ -53,11 +51,9 @@ NodeId add_scan_in_stretches(Graph& graph, const ReductionOp& op, NodeId x, int6
 NodeId add_reduce(Graph& graph, const ReductionOp& op, NodeId x, const Shape& axes) {
   const DataType dtype = graph[x].dtype;
   const Shape shape = without_axes(graph[x].shape, axes);
-  if (graph[x].elements() == 0)
-    return graph.add(constant_node(dtype, shape, op.identity_in(dtype)));
+  if (graph[x].elements() == 0) return graph.add(constant_node(dtype, shape, op.identity_in(dtype)));
   if (op.has(Trait::Sums) && product(shape) == graph[x].elements()) x = add_reduction_of_one(graph, op, x);
-  return graph.add(
-      {NodeKind::Reduce, dtype, shape, {x}, attributes::Reduction{&op, axes}});
+  return graph.add({NodeKind::Reduce, dtype, shape, {x}, attributes::Reduction{&op, axes}});
 }
 
 NodeId add_scan(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {
@@ -77,8 +73,7 @@ NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, Nod
   }
   NVF_REQUIRE(offered[axis] > 0 || product(shape) == 0, "{}: axis {} is empty, so every index is out of range", op,
               axis);
-  return graph.add(
-      {NodeKind::Gather, graph[x].dtype, shape, {x, index}, attributes::Indexed{axis}});
+  return graph.add({NodeKind::Gather, graph[x].dtype, shape, {x, index}, attributes::Indexed{axis}});
 }
 
 NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {

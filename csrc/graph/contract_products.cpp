@@ -14,8 +14,9 @@ std::span<const NodeId> passed_on(const Node& node) {
   if (node.has(Trait::Moves | Trait::Picks)) return value_operands(node);
   if (node.kind == NodeKind::Gather) return operands.first(1);
   const auto* reduction = node.if_is<attributes::Reduction>();
-  const bool passes = reduction ? reduction->op->has(Trait::Picks)
-                                : node.kind == NodeKind::Cast || node.kind == NodeKind::View || node.kind == NodeKind::Scatter;
+  const bool passes =
+      reduction ? reduction->op->has(Trait::Picks)
+                : node.kind == NodeKind::Cast || node.kind == NodeKind::View || node.kind == NodeKind::Scatter;
   return passes ? operands : std::span<const NodeId>();
 }
 
@@ -76,7 +77,9 @@ Graph contract_products(Graph graph) {
     Node& sum = graph.nodes[id];
     if (rounded[lineages[sum.operands[side]].formula] > 0) continue;
     const Node& term = graph[sum.operands[side]];
-    sum.as<attributes::Elementwise>().op = &op_named(sum.computes("add") ? "fma" : side == 0 ? "fma_minus" : "minus_fma");
+    sum.as<attributes::Elementwise>().op = &op_named(sum.computes("add") ? "fma"
+                                                     : side == 0         ? "fma_minus"
+                                                                         : "minus_fma");
     sum.operands = {term.operands[0], term.operands[1], sum.operands[1 - side]};
   }
   for (const Node& sum : graph.nodes) {

@@ -29,7 +29,10 @@ bool Node::is_always_anchor() const {
 }
 
 Node argument_node(DataType dtype, int position, bool is_cpu_tensor) {
-  return {.kind = NodeKind::Argument, .dtype = dtype, .attributes = attributes::Argument{is_cpu_tensor}, .argument = position};
+  return {.kind = NodeKind::Argument,
+          .dtype = dtype,
+          .attributes = attributes::Argument{is_cpu_tensor},
+          .argument = position};
 }
 
 Node constant_node(DataType dtype, Shape shape, const PolymorphicValue& value, bool is_dynamic) {

@@ -52,7 +52,8 @@ struct LibraryOp {
   std::vector<Result> results;
 };
 
-/// What a node has besides its operands. Nodes of one kind, type and shape with equal attributes and operands are equal.
+/// What a node has besides its operands. Nodes of one kind, type and shape with equal attributes and operands are
+/// equal.
 namespace attributes {
 
 struct Argument {

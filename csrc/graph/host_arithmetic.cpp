@@ -27,7 +27,8 @@ Answer apply(const ElementwiseOp& op, std::span<const PolymorphicValue> operands
 Answer compute_on_host(const Expr& expr, std::span<const PolymorphicValue> operands, bool is_for_size) {
   const DataType result = expr.output(0)->dtype();
   if (isNarrowFloat(result) || result == DataType::UInt64) return std::nullopt;
-  const Answer answer = expr.kind() == OpKind::Cast ? operands[0] : apply(op_named(expr.opName()), operands, is_for_size);
+  const Answer answer =
+      expr.kind() == OpKind::Cast ? operands[0] : apply(op_named(expr.opName()), operands, is_for_size);
   return answer ? Answer(convertValue(*answer, result)) : std::nullopt;
 }
 

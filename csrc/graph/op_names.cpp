@@ -53,8 +53,10 @@ std::string kernel_name(std::string_view kind, const Graph& graph, std::vector<N
       const Node& node = graph[id];
       if (!is_worth_naming(node)) continue;
       Mention op{op_name_of(node), node.has(Trait::Commonplace)};
-      const bool is_indexing = kindOf(node.dtype) <= TypeKind::Integer && (op.is_commonplace || node.kind == NodeKind::Position);
-      if ((takes_all || !is_indexing) && std::ranges::count(ops, op.name, &Mention::name) == 0) ops.push_back(std::move(op));
+      const bool is_indexing =
+          kindOf(node.dtype) <= TypeKind::Integer && (op.is_commonplace || node.kind == NodeKind::Position);
+      if ((takes_all || !is_indexing) && std::ranges::count(ops, op.name, &Mention::name) == 0)
+        ops.push_back(std::move(op));
     }
     if (!ops.empty()) break;
   }

@@ -14,7 +14,8 @@ size_t hash_of(const Node& node) {
     for (const Index& coordinate : map.coordinates) seed = hash_combine(seed, coordinate.hash());
   }
   if (const auto* constant = node.if_is<attributes::Constant>()) {
-    if (const auto* real = std::get_if<double>(&constant->value)) seed = hash_combine(seed, std::bit_cast<size_t>(*real));
+    if (const auto* real = std::get_if<double>(&constant->value))
+      seed = hash_combine(seed, std::bit_cast<size_t>(*real));
     if (const auto* integer = std::get_if<int64_t>(&constant->value)) seed = hash_combine(seed, *integer);
   }
   return hash_combine(hash_combine(seed, reinterpret_cast<size_t>(node.op())), node.argument);

@@ -115,7 +115,8 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
           (is_odd && runs.first_extent < fitted::kLongOddReducedRun && operand.elements() >= 4 * least_elements);
       if (is_slow)
         chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)))};
-    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !spread.contains({operand.shape, graph[id].reduction().axes})) {
+    } else if (is_odd && !has_gaps[graph[id].operands[0]] &&
+               !spread.contains({operand.shape, graph[id].reduction().axes})) {
       const int64_t most = std::min(floor_pow2(runs.outer_extent / fitted::kLeastFirstStepRows),
                                     kLine / std::gcd(runs.first_extent, kLine));
       const int64_t fold = std::gcd(innermost, most);

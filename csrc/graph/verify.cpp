@@ -52,16 +52,19 @@ void verify_node(const Graph& graph, const Node& node) {
                  operand(1).shape == node.shape);
       break;
     case NodeKind::Reduce:
-      NVF_ENSURE(reduction && has_same_type(operand(0)) && without_axes(operand(0).shape, reduction->axes) == node.shape);
+      NVF_ENSURE(reduction && has_same_type(operand(0)) &&
+                 without_axes(operand(0).shape, reduction->axes) == node.shape);
       break;
     case NodeKind::Partial:
       NVF_ENSURE(reduction && reduction->op != &kMean && has_same_type(operand(0)) && !node.shape.empty());
       break;
     case NodeKind::Scan:
-      NVF_ENSURE(reduction && reduction->axes.size() == 1 && has_same_type(operand(0)) && operand(0).shape == node.shape);
+      NVF_ENSURE(reduction && reduction->axes.size() == 1 && has_same_type(operand(0)) &&
+                 operand(0).shape == node.shape);
       break;
     case NodeKind::Scatter:
-      NVF_ENSURE(indexed && is_axis_of(indexed->axis, node) && has_same_type(operand(0)) && operand(0).shape == node.shape);
+      NVF_ENSURE(indexed && is_axis_of(indexed->axis, node) && has_same_type(operand(0)) &&
+                 operand(0).shape == node.shape);
       break;
     case NodeKind::Library:
       NVF_ENSURE(library && library->op->is_scalar.size() == node.operands.size());

@@ -157,7 +157,10 @@ NodeId add_pad(Graph& graph, NodeId x, NodeId fill, std::span<const int64_t> wid
 }
 
 NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis) {
-  Node cat{.kind = NodeKind::View, .dtype = graph[pieces[0]].dtype, .shape = graph[pieces[0]].shape, .attributes = attributes::View()};
+  Node cat{.kind = NodeKind::View,
+           .dtype = graph[pieces[0]].dtype,
+           .shape = graph[pieces[0]].shape,
+           .attributes = attributes::View()};
   cat.shape[axis] = 0;
   for (const NodeId piece : pieces) {
     Shape others = graph[piece].shape;

@@ -152,8 +152,7 @@ bool operator==(const Index& a, const Index& b) {
 
 bool operator==(const Atom& a, const Atom& b) {
   if (a.hash != b.hash || a.symbol != b.symbol) return false;
-  return a.is_symbol() || (a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of &&
-         a.flipped == b.flipped);
+  return a.is_symbol() || (a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of && a.flipped == b.flipped);
 }
 
 Index bitwise_xor(const Index& a, const Index& b, int64_t extent) {

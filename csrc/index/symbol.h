@@ -34,7 +34,9 @@ class Symbol {
   }
   size_t hash() const { return hash_combine(words()[0], words()[1]); }
 
-  friend bool operator==(Symbol a, Symbol b) { return ((a.words()[0] ^ b.words()[0]) | (a.words()[1] ^ b.words()[1])) == 0; }
+  friend bool operator==(Symbol a, Symbol b) {
+    return ((a.words()[0] ^ b.words()[0]) | (a.words()[1] ^ b.words()[1])) == 0;
+  }
   friend bool operator<(Symbol a, Symbol b) { return a.words() < b.words(); }
   friend std::string format_as(Symbol symbol) { return std::string(symbol.name()); }
 

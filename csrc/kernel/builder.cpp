@@ -69,8 +69,7 @@ Block Builder::nested(const std::function<void()>& body) {
   return block;
 }
 
-void Builder::loop(Symbol counter, Number extent, LoopKind kind,
-                   const std::function<void(const Index&)>& body) {
+void Builder::loop(Symbol counter, Number extent, LoopKind kind, const std::function<void(const Index&)>& body) {
   if (extent == 1) return body(0);
   add(Loop{counter, 0, extent, 1, kind, nested([&] { body(Index::counter(counter, extent.value)); })});
 }

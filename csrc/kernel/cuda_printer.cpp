@@ -146,8 +146,9 @@ class Printer {
   std::string divisor(Number given) {
     check_fits(given.value);
     if (!given.is_dynamic || has_wide_indices_ || overflows_) return number(given, "divisor", "");
-    return shared_parameter("divisor", "Divisor", std::to_string(given.value),
-                            {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value)});
+    return shared_parameter(
+        "divisor", "Divisor", std::to_string(given.value),
+        {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value)});
   }
 
   // ---- expressions
@@ -190,8 +191,9 @@ class Printer {
     switch (given.kind) {
       case Value::Kind::Constant:
         if (!given.is_dynamic) return literal(given.constant, given.dtype);
-        return shared_parameter("constant", type_name(given.dtype), toString(given.constant),
-                                {.kind = Parameter::Kind::Fixed, .dtype = given.dtype, .fixed = encode(given.constant, given.dtype)});
+        return shared_parameter(
+            "constant", type_name(given.dtype), toString(given.constant),
+            {.kind = Parameter::Kind::Fixed, .dtype = given.dtype, .fixed = encode(given.constant, given.dtype)});
       case Value::Kind::Argument:
         return shared_parameter("scalar", type_name(given.dtype), std::to_string(given.argument),
                                 {Parameter::Kind::Scalar, given.argument, given.dtype});
@@ -240,25 +242,23 @@ class Printer {
 
   void print(const Declare& declare) {
     const Buffer& buffer = kernel_.buffers[declare.buffer];
-    format_line(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"),
-                     element_type(buffer), buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : "");
+    format_line(fmt::runtime(buffer.is_packed ? "Packed<{0}, {2}> {1}{3};" : "{0} {1}[{2}]{3};"), element_type(buffer),
+                buffer.name, buffer.elements, declare.is_zeroed ? " = {}" : "");
   }
 
-  void print(const Let& let) {
-    format_line("const {} {} = {};", type_name(let.dtype), let.name, value(let.value));
-  }
+  void print(const Let& let) { format_line("const {} {} = {};", type_name(let.dtype), let.name, value(let.value)); }
 
   void print(const Store& store) {
     const std::string at = index(store.index);
     format_line(fmt::runtime(kernel_.buffers[store.buffer].is_packed ? "{}.set({}, {});" : "{}[{}] = {};"),
-                     name(store.buffer), at, value(store.value));
+                name(store.buffer), at, value(store.value));
   }
 
   void print(const VectorCopy& copy) {
     const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
     constexpr std::array kinds = {"", ", Ragged", ", Shifted"};
     format_line("{}_vector<{}{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width,
-                     kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index));
+                kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index));
   }
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }

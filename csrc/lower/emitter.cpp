@@ -49,7 +49,7 @@ Value Emitter::compute(ValueId id, std::vector<Value> operands) {
       return builder_.let("position", convert(index_value(index_of(id)), flow.dtype));
     case FlowKind::Apply:
       return builder_.let(name_of(node), node.op() ? apply(*node.op(), flow.dtype, std::move(operands))
-                                                 : convert(std::move(operands[0]), flow.dtype));
+                                                   : convert(std::move(operands[0]), flow.dtype));
     case FlowKind::Choose:
       operands.insert(operands.begin(), test(condition_of(id)));
       return builder_.let("piece", apply(op_named("where"), flow.dtype, std::move(operands)));

@@ -109,8 +109,7 @@ class ScheduleLowering {
       buffers_of(stage).storages.push_back(id);
     }
     if (stage.totals && stage.totals->depth == depth)
-      buffers_of(stage).totals =
-          declare_accumulator(builder_, *stage.totals->op, node.dtype, stage.totals->elements);
+      buffers_of(stage).totals = declare_accumulator(builder_, *stage.totals->op, node.dtype, stage.totals->elements);
   }
 
   Value load(const Stage& stage, ValueId id, const Substitution& gathered) {

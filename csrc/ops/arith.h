@@ -67,10 +67,11 @@ TensorView* reduction(std::string_view name, TensorView* x, const std::vector<in
 /// The inclusive scan of such a row, such as `cumsum`. It keeps the dtype.
 TensorView* scan(std::string_view name, TensorView* x, int64_t axis);
 
-#define NVF_REDUCTION(name, scan_name, ...) \
-  inline TensorView* name(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, DataType dtype = DataType::Null) { \
-    return reduction(#name, x, axes, keep_dim, dtype); \
-  } \
+#define NVF_REDUCTION(name, scan_name, ...)                                                       \
+  inline TensorView* name(TensorView* x, const std::vector<int64_t>& axes, bool keep_dim = false, \
+                          DataType dtype = DataType::Null) {                                      \
+    return reduction(#name, x, axes, keep_dim, dtype);                                            \
+  }                                                                                               \
   inline TensorView* scan_name(TensorView* x, int64_t axis) { return scan(#scan_name, x, axis); }
 #include "ops/reductions.def"
 #undef NVF_REDUCTION

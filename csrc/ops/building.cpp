@@ -37,7 +37,8 @@ TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, D
                    std::vector<int64_t> attributes) {
   NVF_REQUIRE(axes.size() <= kMaxRank, "{}: tensors have at most {} axes, but the result would have {}", op, kMaxRank,
               axes.size());
-  NVF_ENSURE(kind == OpKind::Elementwise || kind == OpKind::Reduce || kind == OpKind::Scan || is_structural_op(kind, op));
+  NVF_ENSURE(kind == OpKind::Elementwise || kind == OpKind::Reduce || kind == OpKind::Scan ||
+             is_structural_op(kind, op));
   auto* result = IrBuilder::create<TensorView>(std::move(axes), dtype);
   IrBuilder::create<Expr>(kind, std::string(op), std::move(inputs), std::vector<Val*>{result}, std::move(attributes));
   return result;

@@ -77,8 +77,8 @@ Val* elementwise(std::string_view name, const std::vector<Val*>& operands) {
   const DataType computed = operand_type(op, promoted);
   NVF_REQUIRE(op.accepts(kindOf(computed)), "{}: expected {} operands, but got {}", name, op.accepted_in_words(),
               promoted);
-  NVF_REQUIRE(!op.has(Trait::RefusesNarrow) || !isNarrowFloat(promoted), "{}: expected Float or Double, but got {}", name,
-              promoted);
+  NVF_REQUIRE(!op.has(Trait::RefusesNarrow) || !isNarrowFloat(promoted), "{}: expected Float or Double, but got {}",
+              name, promoted);
 
   std::vector<Val*> cast = operands;
   for (int i = conditions; i < op.arity; ++i) cast[i] = maybeCastOp(computed, cast[i]);

@@ -73,7 +73,8 @@ TensorView* reduction(std::string_view name, TensorView* x, const std::vector<in
   const bool accumulates = op.has(Trait::Accumulates);
   NVF_REQUIRE(accumulates || dtype == DataType::Null,
               "{}: dtype must be DataType.Null, but got {}; cast the operand instead", name, dtype);
-  if (dtype == DataType::Null) dtype = accumulates && kindOf(x->dtype()) < TypeKind::Floating ? DataType::Int : x->dtype();
+  if (dtype == DataType::Null)
+    dtype = accumulates && kindOf(x->dtype()) < TypeKind::Floating ? DataType::Int : x->dtype();
   const std::vector<int64_t> axes = reduced_axes(name, x, given_axes);
   require_accepted(name, op, dtype);
   Domain domain = axes_like(x->dims());

@@ -35,7 +35,8 @@ constexpr StructuralOp kStructuralOps[] = {
 }  // namespace
 
 bool is_structural_op(OpKind kind, std::string_view name) {
-  return std::ranges::any_of(kStructuralOps, [&](const StructuralOp& op) { return op.kind == kind && op.name == name; });
+  return std::ranges::any_of(kStructuralOps,
+                             [&](const StructuralOp& op) { return op.kind == kind && op.name == name; });
 }
 
 std::vector<std::string_view> names_with(Trait any) {

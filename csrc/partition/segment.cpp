@@ -230,9 +230,7 @@ std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const 
 
 }  // namespace
 
-std::optional<size_t> Segment::axis_of(const Atom& atom) {
-  return atom.symbol.axis_in(kAxisPrefix);
-}
+std::optional<size_t> Segment::axis_of(const Atom& atom) { return atom.symbol.axis_in(kAxisPrefix); }
 
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {
   const Node& node = graph[anchor];

@@ -26,8 +26,7 @@ std::vector<Walk> walks_of(const Segment& segment, const Dataflow& flow) {
     const int64_t origin = offset.evaluate([](const Atom&) { return 0; });
     for (size_t axis = 0; axis < segment.axes.size(); ++axis) {
       const Symbol name = Symbol::coordinate(axis, Segment::kAxisPrefix);
-      const int64_t stride =
-          std::abs(offset.evaluate([&](const Atom& atom) { return atom.symbol == name; }) - origin);
+      const int64_t stride = std::abs(offset.evaluate([&](const Atom& atom) { return atom.symbol == name; }) - origin);
       walk.strides.push_back(stride);
       if (stride == 0) continue;
       walk.bytes *= segment.axes[axis].extent;

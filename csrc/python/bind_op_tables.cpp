@@ -41,7 +41,8 @@ void bind_op_tables(py::module_& ops) {
       .def_readonly("torch_scan", &ReductionOp::torch_scan)
       .def_readonly("collective", &ReductionOp::collective)
       .def("identity_in", &ReductionOp::identity_in);
-  ops.def("elementwise_ops", [](bool with_internal) { return by_name(with_internal ? all_elementwise_ops() : elementwise_ops()); });
+  ops.def("elementwise_ops",
+          [](bool with_internal) { return by_name(with_internal ? all_elementwise_ops() : elementwise_ops()); });
   ops.def("reduction_ops", [] { return by_name(reduction_ops()); });
   ops.def("names_with", &names_with);
 }

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._support.op_tables import REDUCTIONS
 from .layouts import Shape
-
-_REDUCE_OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -52,7 +51,7 @@ class Collective:
         if self.splits is None and not math.prod(self.shape):
             return result, None
         options = {"group": group, "async_op": True}
-        reduction = getattr(dist.ReduceOp, _REDUCE_OPS[self.op])
+        reduction = getattr(dist.ReduceOp, REDUCTIONS[self.op].collective)
         if self.name == "all_reduce":
             return result, dist.all_reduce(_reals(result), reduction, **options)
         if self.name == "reduce_scatter":

@@ -10,12 +10,11 @@ from typing import Any
 from .. import _C, _library
 from .._C import DataType, TensorView
 from .._support.dtypes import TO_TORCH
+from .._support.op_tables import INDEXED, REDUCTIONS
 from .._support.values import identity
 from .layouts import Layout, Shape
 
-REDUCTIONS = ("sum", "prod", "max", "min")
-GATHERS = ("gather", "index_select", "take_along_axis")
-RANDOM = ("random_uniform", "random_normal")
+GATHERS = INDEXED - {"scatter"}
 ATTENTION = ("sdpfa_fwd", "sdpfa_bwd")
 
 

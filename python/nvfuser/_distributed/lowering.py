@@ -12,11 +12,12 @@ from typing import Any
 from .. import _C, _library
 from .._C import DataType
 from .._ops.building import apply, compute_type
+from .._support.op_tables import ACCUMULATING, PICKING, RANDOM, REDUCTIONS, SCANS
 from . import moves, nodes
-from .graph import ATTENTION, GATHERS, RANDOM, REDUCTIONS, Graph, Op, Value
+from .graph import ATTENTION, GATHERS, Graph, Op, Value
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap
 from .nodes import Kind, Node, literal, literals
-from .rules import ELEMENTWISE, SCANS
+from .rules import ELEMENTWISE
 from .strategies import Choice, Sharded
 
 _EXACT = {"cast", "set", "add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "where"}
@@ -32,7 +33,7 @@ def _is_partial(layout: Layout) -> bool:
 
 def _accumulated_in(dtype: DataType, layout: Layout) -> DataType:
     """The parts of a narrow sum or product stay in Float until the ranks have combined them."""
-    accumulates = any(isinstance(each, Partial) and each.op not in ("max", "min") for each in layout)
+    accumulates = any(isinstance(each, Partial) and each.op not in PICKING for each in layout)
     return compute_type(dtype) if accumulates else dtype
 
 
@@ -89,8 +90,8 @@ def _unchanged(call: _Call) -> Node:
         make = functools.partial(_C.ops.cast, dtype) if name == "cast" else functools.partial(apply, name)
         return call.node(Kind.CHEAP if name in _EXACT else Kind.EXPENSIVE, make)
     if name in REDUCTIONS:
-        wanted = DataType.Null if name in ("max", "min") else dtype
-        return call.node(Kind.EAGER, lambda x: getattr(_C.ops, name)(x, axes, False, wanted))
+        wanted = dtype if name in ACCUMULATING else DataType.Null
+        return call.node(Kind.EAGER, lambda x: _C.ops.reduction(name, x, axes, False, wanted))
     if name in SCANS:
         return call.node(Kind.EXPENSIVE, lambda x: _C.ops.scan(name, x, axes[0]))
     kind, make = {

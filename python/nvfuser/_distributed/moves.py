@@ -9,6 +9,7 @@ from typing import Any
 from .. import _C
 from .._C import DataType
 from .._ops.building import apply, as_type, compute_type, is_floating, is_integer
+from .._support.op_tables import ACCUMULATING, PICKING
 from . import nodes
 from .collectives import Collective
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap, with_item
@@ -81,16 +82,16 @@ def _extremum(x: Node, op: str, dim: int) -> Node:
 
 def _reduced(x: Node, op: str, dim: int, ranks: int) -> Node:
     if x.dtype in (_SUMMED if op == "sum" else _WIDE):
-        is_extremum = op in ("max", "min") and is_floating(x.dtype)
+        is_extremum = op in PICKING and is_floating(x.dtype)
         return _extremum(x, op, dim) if is_extremum else _collective(x, "all_reduce", dim, x.shape, op=op)
-    dtype = DataType.Null if op in ("max", "min") else x.dtype
+    dtype = x.dtype if op in ACCUMULATING else DataType.Null
     everyones = _collective(x, "all_gather", dim, (ranks, *x.shape))
-    return nodes.like(everyones, Kind.EXPENSIVE, lambda x: getattr(_C.ops, op)(x, [0], False, dtype), shape=x.shape)
+    return nodes.like(everyones, Kind.EXPENSIVE, lambda x: _C.ops.reduction(op, x, [0], False, dtype), shape=x.shape)
 
 
 def as_partial(x: Node, op: str, dim: int, grid: Grid) -> Node:
     """The first rank keeps a replicated tensor, and the others the identity."""
-    is_kept = op not in ("sum", "prod") or grid.coordinate[dim] == 0
+    is_kept = op not in ACCUMULATING or grid.coordinate[dim] == 0
     return x if is_kept else nodes.filled(x, 1 if op == "prod" else -0.0, x.shape)
 
 

@@ -14,6 +14,7 @@ from .. import _C, _random
 from .._define.fusion import Fusion
 from .._runtime.executor_cache import LocalExecutorCache
 from .._support.dtypes import TO_TORCH
+from .._support.op_tables import RANDOM
 from . import graph, lowering, stages, strategies
 from .collectives import gather_numbers
 from .layouts import Grid, Layout, Shape
@@ -134,7 +135,7 @@ def make_plan(
     drawing = [
         choice
         for choice in sharded.choices
-        if has_dropout(choice.op) or (choice.op.name in graph.RANDOM and choice.op.attributes[0] >= 0)
+        if has_dropout(choice.op) or (choice.op.name in RANDOM and choice.op.attributes[0] >= 0)
     ]
     shared = {dim for choice in drawing for dim, each in enumerate(choice.strategies) if each is None}
     return Plan(

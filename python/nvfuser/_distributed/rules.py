@@ -13,20 +13,19 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from .. import _C
 from .._C import DataType
 from .._ops.building import is_integer
-from .graph import ATTENTION, GATHERS, RANDOM, REDUCTIONS, Op, Value
+from .._support.op_tables import ALL_ELEMENTWISE, RANDOM, REDUCTIONS, SCANS
+from .graph import ATTENTION, GATHERS, Op, Value
 from .layouts import Shape
 
 Labels: TypeAlias = Sequence[Hashable]
 
 INNER = "inner"
 """The label of an axis that is summed over or picked from."""
-ELEMENTWISE = {*_C.ops.elementwise_ops(False)} | {"cast", "sum_over_count"}
-SCANS = ("cumsum", "cumprod", "cummax", "cummin")
+ELEMENTWISE = {*ALL_ELEMENTWISE, "cast"}
 
-_EVERY_PARTIAL = ("sum", "avg", "prod", "max", "min")
+_EVERY_PARTIAL = ("avg", *REDUCTIONS)
 _LINEAR = ("sum", "avg")
 # Parts that cancel give +0 whatever their signs, so only integers are negated before they are summed.
 _PASSED_BY_FLOATS = {"add": _LINEAR, "sum": _LINEAR}
@@ -82,6 +81,8 @@ def _pointwise(op: Op) -> Rule:
 def _reduction(op: Op) -> Rule:
     axes = _axes(op.operands[0])
     kept = [axis for axis in axes if axis not in op.attributes]
+    if not REDUCTIONS[op.name].collective:
+        axes = [axis if axis in kept else None for axis in axes]
     return _rule([axes], [kept], op.name, _passed_by(op))
 
 

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from .. import _library
-from .graph import REDUCTIONS, Graph, Op, Value
+from .._support.op_tables import REDUCTIONS
+from .graph import Graph, Op, Value
 from .layouts import Grid, Layout, Partial, Placement, Shard, chunks
 from .rules import rule_for
 

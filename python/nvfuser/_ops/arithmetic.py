@@ -68,7 +68,9 @@ def _reduction(name: str, noun: str) -> Callable[..., TensorView]:
 
     reduce.__name__ = reduce.__qualname__ = name
     typing = " Bool and integers give Int; `dtype` casts the operand first." if name in ACCUMULATING else ""
-    reduce.__doc__ = f"{noun} along axes.{typing} Without `dims` or `dim`, over all axes, and then `dtype` may come second."
+    reduce.__doc__ = (
+        f"{noun} along axes.{typing} Without `dims` or `dim`, over all axes, and then `dtype` may come second."
+    )
     return op(reduce)
 
 

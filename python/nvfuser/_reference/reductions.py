@@ -19,7 +19,8 @@ def along_each(reduce: Callable[..., Tensor], x: Tensor, axes: Sequence[int]) ->
 
 @functools.cache
 def _function(parameters: str, formula: str) -> Callable[..., Tensor]:
-    function: Callable[..., Tensor] = eval(f"lambda {parameters}: {formula}", {"torch": torch, "along_each": along_each})
+    helpers = {"torch": torch, "along_each": along_each}
+    function: Callable[..., Tensor] = eval(f"lambda {parameters}: {formula}", helpers)
     return function
 
 

@@ -10,9 +10,9 @@ import torch
 
 from .. import _C
 from .._C import TensorView, Val
+from .._library import PRODUCTS
 from .._support.devices import Device, device_of_run
 from .._support.dtypes import TO_TORCH
-from .._library import PRODUCTS
 from .._support.op_tables import ACCUMULATING, REDUCTIONS
 from .._support.values import flattened, identity
 from . import evaluator
