@@ -43,7 +43,7 @@ TEST(binding_gives_the_graph_that_the_manual_shows) {
   TensorView* x = f.input({4096, 1000});
   f.fusion.addOutput(sub(x, max(x, {1}, true)));
   CHECK_EQ(bind_arguments(f.fusion, f.arguments).graph.to_string(), R"(%0: Float[4096, 1000] = input(0)
-%1: Float[4096] = reduce(%0, maximum, [1])
+%1: Float[4096] = reduce(%0, max, [1])
 %2: Float[4096, 1] = view(%1[d0])
 %3: Float[4096, 1000] = view(%2[d0, 0])
 %4: Float[4096, 1000] = sub(%0, %3)
