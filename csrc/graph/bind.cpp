@@ -70,7 +70,7 @@ class Binder {
       if (val->isA<TensorView>()) bound.tensors[val->as<TensorView>()] = id;
       const bool is_size = val->definition() && val->definition()->kind() == OpKind::Size;
       if (bound.graph[id].kind == NodeKind::Constant && (is_size || deciding_.contains(val)))
-        bound.numbers[val] = bound.graph[id].value;
+        bound.numbers[val] = bound.graph[id].as<attributes::Constant>().value;
     }
     return bound;
   }
