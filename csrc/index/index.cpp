@@ -11,8 +11,12 @@ Index::Index(Term term) {
 }
 
 Index Index::symbol(Symbol name, Range range, int64_t multiple) {
-  Atom atom{.symbol = name, .range = range, .multiple = multiple, .hash = name.hash()};
-  return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
+  auto atom = std::make_shared<Atom>();
+  atom->symbol = name;
+  atom->range = range;
+  atom->multiple = multiple;
+  atom->hash = name.hash();
+  return Index(Term{std::move(atom), 1});
 }
 
 Index Index::counter(Symbol name, int64_t extent) { return extent <= 1 ? Index() : symbol(name, {0, extent - 1}); }

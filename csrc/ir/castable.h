@@ -1,5 +1,8 @@
 #pragma once
 
+#include <type_traits>
+#include <typeinfo>
+
 #include "support/exceptions.h"
 
 namespace nvfuser {
@@ -10,7 +13,13 @@ class Castable {
  public:
   template <class T>
   bool isA() const {
-    return dynamic_cast<const T*>(self()) != nullptr;
+    // The first test is several times quicker, and planning makes many.
+    if constexpr (std::is_final_v<T>) {
+      const Base& object = *self();
+      return typeid(object) == typeid(T);
+    } else {
+      return dynamic_cast<const T*>(self()) != nullptr;
+    }
   }
   template <class T>
   const T* as() const {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <set>
 
 #include "kernel/passes.h"
@@ -27,6 +28,7 @@ bool can_leave(const Value& whole, const Scope& scope) {
 }
 
 void lift_lets(Block& body, Scope scope, Block& outside) {
+  if (std::ranges::none_of(body, [](const Statement& statement) { return statement.as<Let>() != nullptr; })) return;
   for (const Statement& statement : body) {
     for_each_access(statement, [&](BufferId buffer, bool is_write) {
       if (is_write) scope.written.insert(buffer);

@@ -119,9 +119,9 @@ class _Operators:
     cosh: _Elementwise1
     """Hyperbolic cosine."""
     def cummax(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-        """The largest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+        """The largest value, or NaN if any is, up to and including each element of an axis, starting from `init`. Keeps the dtype."""
     def cummin(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
-        """The smallest value up to and including each element of an axis, starting from `init`. Keeps the dtype."""
+        """The smallest value, or NaN if any is, up to and including each element of an axis, starting from `init`. Keeps the dtype."""
     def cumprod(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
         """The product up to and including each element of an axis, starting from `init`. Keeps the dtype."""
     def cumsum(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
@@ -231,13 +231,13 @@ class _Operators:
     def matmul(self, arg1: _TensorView, arg2: _TensorView) -> _TensorView:
         """As `torch.matmul`, for operands of one dtype, which is kept."""
     def max(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-        """The largest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+        """The largest value, or NaN if any is, along axes. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     maximum: _Elementwise2
     """The larger operand; NaN if either is."""
     def mean(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
         """The average along axes, by default all. Bool and integers give Float; `dtype` casts the operand first."""
     def min(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-        """The smallest value along axes; NaN if there is one. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+        """The smallest value, or NaN if any is, along axes. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     minimum: _Elementwise2
     """The smaller operand; NaN if either is."""
     mod: _Elementwise2
@@ -265,7 +265,7 @@ class _Operators:
     def preprocess_grouped_matmul_input_sf(self, *args: object, **kwargs: object) -> NoReturn:
         """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
     def prod(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-        """Multiply along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+        """The product along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     def rand_like(self, arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
         """`uniform` on [0, 1), with the shape and dtype of `arg`."""
     def randn_like(self, arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
@@ -340,7 +340,7 @@ class _Operators:
     def sub_alpha(self, a: _Operand, b: _Operand, s: _Operand) -> _Val:
         """a - b * s."""
     def sum(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
-        """Add up along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
+        """The sum along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     def take_along_axis(self, arg: _TensorView, index: _TensorView, dim: int) -> _TensorView:
         """As `torch.take_along_dim`: the other axes match or broadcast. A Float or Double index is cast to Int."""
     tan: _Elementwise1
