@@ -19,7 +19,7 @@ class Assembler {
 
  private:
   Program::Slot new_slot(TensorLayout layout);
-  /// For use by the latest step.
+  /// The slot is for use by the latest step.
   Program::Slot slot_of(NodeId id);
   std::set<Program::Slot> seen_by_host() const;
   int64_t bytes_in_pool(Program::Slot slot) const;
@@ -32,7 +32,7 @@ class Assembler {
   Program program_;
   std::map<NodeId, Program::Slot> slots_;
   std::map<Program::Slot, size_t> last_uses_;
-  /// For arguments that are written in place.
+  /// These are the first kernels to write each argument that is updated in place.
   std::map<Program::Slot, std::optional<int>> first_writers_;
   std::multimap<NodeId, NodeId> library_results_;
 };

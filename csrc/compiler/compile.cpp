@@ -34,7 +34,7 @@ void load_kernels(Draft& made, Device& device, Host& host, DebugInfo debug) {
   }
 }
 
-/// The registers that a planned kernel needs, if it has spilled and could have more. Otherwise 0.
+/// Returns the registers that a planned kernel needs, if it has spilled and could have more, and otherwise 0.
 int64_t registers_wanted(const Draft::Step& step, int64_t most_registers) {
   if (!step.kernel || !step.constraints) return 0;
   const Binary& binary = step.kernel->compiled->binary;

@@ -12,18 +12,19 @@
 namespace nvfuser {
 
 struct Options {
-  /// Otherwise the fusion's own loop domains are lowered.
+  /// If it is false, the fusion's own loop domains are lowered. Reductions across blocks and copies add kernels to
+  /// those.
   bool auto_schedule = true;
   bool hardware_math = true;
   bool fma = true;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
-  /// Plans for this in place of the device.
+  /// If it is set, kernels are planned for this GPU in place of the device.
   std::optional<Target> target;
-  /// What they fix holds for the first kernel alone.
+  /// The choices that these fix hold for the first kernel alone.
   Constraints constraints;
   CompileParams compile_params;
-  /// Names as in NVFUSER_DUMP, whose stages go into Program::dump_text.
+  /// These are names as in NVFUSER_DUMP. Their stages go into Program::dump_text.
   std::set<std::string> dump;
 
   DebugInfo debug_info() const {

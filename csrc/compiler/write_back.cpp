@@ -9,7 +9,7 @@
 namespace nvfuser {
 namespace {
 
-// As in device/strided_copy.cu.
+// These must match device/strided_copy.cu.
 constexpr int64_t kThreads = 128;
 constexpr int64_t kSteps = 2;
 constexpr size_t kMostAxes = 4;

@@ -1,5 +1,6 @@
 //: Unsigned
-// Wide enough for T, and not promoted back to a signed type. Signed overflow would be undefined; torch wraps.
+// This type is wide enough for T, and is not promoted back to a signed one. Signed overflow would be undefined, and
+// torch wraps.
 template <class T>
 struct UnsignedFor {
   using Type = decltype(T() + 0U);
@@ -146,14 +147,14 @@ inline T shift_right_logical(T a, T bits) {
 }
 
 //: interpolate
-// From the nearer end, so that both ends are exact.
+// It interpolates from the nearer end, so that both ends are exact.
 template <class T>
 inline T interpolate(T start, T end, T weight) {
   return fabs(weight) < T(0.5) ? fma(weight, end - start, start) : fma(weight - 1, end - start, end);
 }
 
 //: out_of_line
-// One copy of a function for all its calls.
+// All calls of a function share this one copy of it.
 template <class T>
 T copy_of(T x);
 template <class T, T (*Function)(T)>

@@ -1,6 +1,7 @@
 //: Average
-// The total of a mean. A rounded sum over a count can miss the value of equal elements by a few ulp, which a norm
-// would magnify. So this also notes which bits are set and which are clear in any element, to see that they are equal.
+// This is the accumulator of a mean. A rounded sum over a count can miss the value of equal elements by a few ulp,
+// which a norm would magnify. So this also notes which bits are set and which are clear in any element, to see that
+// they are equal.
 struct Average {
   // It keeps the sum from overflowing.
   static constexpr float kScale = 0x1p-20f;

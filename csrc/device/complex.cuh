@@ -99,7 +99,7 @@ inline Complex<T> complex_sub(Complex<T> a, Complex<T> b) {
 }
 
 //: complex_mul
-// Without fma, so that it commutes bit for bit, as a reduction's combiner must.
+// It uses no fma, so that it commutes bit for bit, as a reduction's combiner must.
 template <class T>
 inline Complex<T> complex_mul(Complex<T> a, Complex<T> b) {
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
@@ -154,7 +154,7 @@ inline Complex<T> complex_sign(Complex<T> z) {
 }
 
 //: complex_lerp
-// From the nearer end, so that both ends are exact.
+// It interpolates from the nearer end, so that both ends are exact.
 template <class T>
 inline Complex<T> complex_lerp(Complex<T> start, Complex<T> end, Complex<T> weight) {
   const Complex<T> span = complex_sub(end, start);

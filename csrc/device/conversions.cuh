@@ -1,5 +1,5 @@
 //: convert
-// As torch casts. A class type says how it converts in `to` and `from`.
+// It casts as torch does. A class type says how it converts in `to` and `from`.
 template <class To, class From>
 inline To convert(From x) {
   if constexpr (is_same<To, From>) {

@@ -1,4 +1,5 @@
-// Comes first when nvcc compiles a fixed kernel. Unlike NVRTC, nvcc cannot be told that every function is device code.
+// This file comes first when nvcc compiles a fixed kernel. Unlike NVRTC, nvcc cannot be told that every function is
+// device code.
 #define inline __device__ inline
 
 // NVRTC has this built in.

@@ -1,5 +1,5 @@
 //: __global__
-#ifdef __CUDA_ARCH__  // on the host, the emulator supplies twins of these
+#ifdef __CUDA_ARCH__  // the emulator has host implementations of these
 
 //: shared_base
 inline char* shared_base() {
@@ -35,7 +35,7 @@ inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) { retur
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 //: wait_for_previous_kernel
-// It may also let the next kernel be launched, to wait here in its turn.
+// Under programmatic dependent launch, this waits for the kernel before. It may also let the next one be launched.
 inline void wait_for_previous_kernel(bool admits_next = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -97,7 +97,7 @@ struct CopyQueue {
 };
 
 //: open_counter
-// A counter is an mbarrier, whose phase flips each time that the bytes expected have arrived.
+// The phase of an mbarrier flips each time that the expected bytes have arrived.
 inline void open_counter(void* counter) {
   asm volatile(
       "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter))
@@ -111,7 +111,7 @@ inline void expect_bytes(void* counter, int bytes) {
 }
 
 //: send_word
-// To the same place and counter in the shared memory of another block of the cluster.
+// Stores to distributed shared memory: the same place in another block of the cluster, whose mbarrier it signals.
 inline void send_word(unsigned word, void* place, void* counter, int rank) {
   const auto remote = [rank](const void* own) {
     unsigned address;

@@ -8,7 +8,7 @@ inline int64 divide(int64 x, int divisor) { return divide(x, int64(divisor)); }
 inline int64 modulo(int64 x, int divisor) { return modulo(x, int64(divisor)); }
 
 //: Divisor
-// Worked out on the host; exact for dividends below 2^31.
+// The host works these out. They are exact for dividends below 2^31.
 struct Divisor {
   unsigned value;
   unsigned multiplier;

@@ -5,7 +5,7 @@ inline T* shared_memory(int byte_offset) {
 }
 
 //: stage_of
-// The first tiles have places of their own, and the rest go round a ring.
+// The persistent tiles have places of their own, and the rest cycle through the pipeline stages.
 template <int Parked, int Ring, class Position>
 inline int stage_of(Position position) {
   return position < Parked ? int(position) : Parked + int(unsigned(position - Parked) % Ring);
@@ -39,7 +39,7 @@ struct Packed {
 };
 
 //: Ragged
-// An aligned vector, of which only some lanes belong to the tensor.
+// An aligned vector, of which only some elements belong to the tensor.
 struct Ragged {
   template <int N>
   static void load(const void* address, unsigned* words) {

@@ -3,7 +3,7 @@
 struct RandomWords {
   unsigned at[4];
 
-  // By selection, because an index unknown at compile time would move the words to local memory.
+  // It selects the word, because an index unknown at compile time would move the words to local memory.
   unsigned operator[](int i) const { return i < 2 ? (i == 0 ? at[0] : at[1]) : (i == 2 ? at[2] : at[3]); }
 };
 
@@ -20,7 +20,7 @@ inline RandomWords philox(uint64 seed, uint64 offset, uint64 position) {
 }
 
 //: uniform_float normal_float
-// In (0, 1].
+// The result is in (0, 1].
 inline float positive_float(unsigned word) { return fma(float(word), 0x1p-32f, 0x1p-33f); }
 
 //: uniform_float
@@ -30,7 +30,7 @@ inline float uniform_float(RandomWords words, int which) {
 }
 
 //: uniform_double normal_double
-// In (0, 1), from the top 52 bits of a pair of words.
+// The result is in (0, 1), and comes from the top 52 bits of a pair of words.
 inline double uniform_double(RandomWords words, int which) {
   const uint64 bits = uint64(words[2 * which + 1]) << 32 | words[2 * which];
   return (double(bits >> 12) + 0.5) * 0x1p-52;

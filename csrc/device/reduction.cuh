@@ -70,8 +70,8 @@ inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
 }
 
 //: Mailbox
-// Two counters of arriving bytes, then a half for each, which rounds use in turn. A peer cannot get two rounds
-// ahead, since it needs this block's totals to finish the one between.
+// This buffer in distributed shared memory has two mbarriers, then a half for each, which iterations use in turn. A
+// peer cannot get two iterations ahead, since it needs this block's results to finish the one between.
 template <class Team, int Parts, class T, int N>
 struct Mailbox {
   static constexpr int kWords = (sizeof(T) + 3) / 4;
@@ -87,7 +87,7 @@ struct Mailbox {
 };
 
 //: cluster_publish
-// Each block pushes its totals to every peer, so that nothing remote is read and blocks may exit freely.
+// Each block pushes its accumulators to every peer, so that nothing remote is read and blocks may exit freely.
 template <class Team, int Parts, class T, int N>
 inline void cluster_publish(const T (&totals)[N], int* start, int round) {
   const Mailbox<Team, Parts, T, N> box{start, round};
@@ -108,7 +108,7 @@ template <class Team, int Parts, class T, int N, class Combine>
 inline void cluster_collect(T (&totals)[N], int* start, int round, Combine combine) {
   const Mailbox<Team, Parts, T, N> box{start, round};
   wait_for_bytes(box.counter(), round >> 1 & 1);
-  // The members in each warp share out the parts, if they divide evenly.
+  // The members in each warp share out the blocks, if they divide evenly.
   constexpr int kSharers = (Parts & Parts - 1) != 0 || Parts > Team::kInWarp || Parts < 4 ? 1 : Parts;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
@@ -131,7 +131,7 @@ inline void open_mailbox(int* start) {
 }
 
 //: grid_slot
-// Ordered so that neighbouring threads collect neighbouring totals.
+// The slots are ordered so that neighbouring threads collect neighbouring partial results.
 template <class Team, int N>
 inline unsigned grid_slot(unsigned part, unsigned parts, int i) {
   const unsigned total = (blockIdx.x * N + i) * Team::kCount;
@@ -148,10 +148,10 @@ inline void grid_publish(const T (&totals)[N], T* partials, unsigned parts) {
 }
 
 //: grid_collect
-// Adds this member's share of the blocks' totals, which an earlier launch has left, to its own.
+// Adds this member's share of the blocks' partial results, which an earlier launch has left, to its own.
 template <class Team, class T, int N, class Combine>
 inline void grid_collect(T (&totals)[N], const T* partials, unsigned parts, Combine combine) {
-  // Several loads at a time, since each is a trip to L2.
+  // It makes several loads at a time, since each has the latency of L2.
   constexpr int kBatch = N == 1 && Team::kSize <= 32 ? 6 : 1;
 #pragma unroll 1
   for (unsigned first = Team::member(); first < parts; first += kBatch * Team::kSize) {

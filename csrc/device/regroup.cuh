@@ -1,17 +1,17 @@
 //: Regrouping
-// A team whose members each hold N totals becomes N smaller teams of neighbouring threads, which hold one. Each
-// total is then combined by a few threads, instead of by all of them over again.
+// A reduction group whose members each hold N accumulators becomes N smaller groups of neighbouring threads, which hold
+// one. Each accumulator is then combined by a few threads, instead of by all of them over again.
 template <class Team, int N>
 struct Regrouping {
   static constexpr int kFold = N < Team::kInWarp ? N : Team::kInWarp;
   static constexpr int kLeft = N / kFold;
   static constexpr int kSize = Team::kSize / N;
-  // The extra one spreads the teams over the banks.
+  // The extra one spreads the groups over the banks.
   static constexpr int kPitch = Team::kSize / kFold + 1;
 };
 
 //: regroup_publish
-// Within a warp, partners first swap halves of their totals, so that fewer go through shared memory.
+// Within a warp, partners first swap halves of their accumulators, so that fewer go through shared memory.
 template <class Team, class T, int N, class Combine>
 inline void regroup_publish(T (&totals)[N], T* partials, Combine combine) {
   using New = Regrouping<Team, N>;

@@ -1,6 +1,6 @@
 //: scan_publish
-// A thread holds, for each step, Lanes neighbouring columns of each of Rows rows. This scans each step within
-// a warp, and offers the warp's total.
+// A thread holds, for each unrolled iteration, Width neighbouring columns of each of Rows rows. This scans each
+// iteration's columns within a warp, and publishes the warp's total.
 template <class Team, int Rows, int Lanes, class T, int N, class Combine>
 inline void scan_publish(T (&values)[N], T* partials, Combine combine) {
 #pragma unroll
@@ -31,7 +31,7 @@ inline void scan_publish(T (&values)[N], T* partials, Combine combine) {
 }
 
 //: scan_collect
-// Adds what came before: earlier tiles in `carried`, then earlier steps and warps.
+// Adds what came before: earlier tiles in `carried`, then earlier iterations and warps.
 template <class Team, int Rows, int Lanes, class T, int N, class Combine>
 inline void scan_collect(T (&values)[N], const T* partials, Combine combine, T (&carried)[Rows]) {
 #pragma unroll

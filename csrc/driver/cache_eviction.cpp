@@ -59,7 +59,7 @@ bool is_entry(std::string_view name) {
   return name.find_first_not_of("0123456789abcdef") == 16 && std::ranges::count(kExtensions, name.substr(16)) != 0;
 }
 
-/// As mkstemp names them.
+/// Recognises the names that mkstemp gives.
 bool is_partial(std::string_view name) {
   constexpr std::string_view kPrefix = "partial-";
   return name.starts_with(kPrefix) && name.size() == kPrefix.size() + 6 &&

@@ -1,6 +1,6 @@
 #pragma once
 
-// Getting binaries for sources, in a process that may be interrupted, fork or exit meanwhile.
+// This gets binaries for sources, in a process that may be interrupted, fork or exit meanwhile.
 
 #include "driver/disk_cache.h"
 #include "driver/host.h"
@@ -38,7 +38,8 @@ struct Compiler {
   std::function<Binary(const Source&, const IsAbandoned&)> compile;
 };
 
-/// Each from disk, or else compiled on other threads. If the host throws while it waits, they are abandoned.
+/// Each binary comes from disk, or else is compiled on other threads. If the host throws while it waits, they are
+/// abandoned.
 std::vector<Binary> binaries_for(const Compiler& compiler, std::vector<Source> sources, Host& host);
 
 /// Waits for the kernels in hand and holds back the rest, so that a fork inherits no lock of a compiler's or the

@@ -12,7 +12,7 @@ struct Stream {
   void* handle = nullptr;
   /// What is launched goes into a graph, which may run it at any later time.
   bool is_capturing = false;
-  /// In a green context, the SMs that it has and the largest cluster that they take. Otherwise both are 0.
+  /// In a green context, these are its SMs and the largest cluster that they take. Otherwise both are 0.
   int16_t sm_count = 0;
   int16_t cluster_size = 0;
 };
@@ -21,7 +21,7 @@ using Launcher =
     std::function<void(const kir::LaunchShape& shape, int64_t shared_bytes, void** parameters, Stream stream)>;
 
 struct CompiledKernel {
-  /// The kernel alone, and with the device functions that it uses.
+  /// These hold the kernel alone, and the kernel with the device functions that it uses.
   std::string text;
   std::string source;
   Binary binary;
@@ -43,7 +43,8 @@ class Device {
   /// The stream that the host is working on. The device must be active.
   virtual Stream current_stream(Host& /*host*/) const { return {}; }
 
-  /// Each from memory, else embedded, else from disk, else compiled; the last in parallel and with the host unlocked.
+  /// Each kernel is taken from memory, from the embedded ones or from disk, or else compiled. Compiling runs in
+  /// parallel, with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
                                                                  Host& host, DebugInfo debug = DebugInfo::None);
 
@@ -60,7 +61,7 @@ class Device {
   virtual Compiler compiler(DebugInfo debug) const;
   /// By default, kernels cannot be launched.
   virtual Launcher load(const std::string& name, const Binary& binary) const;
-  /// Null if the device cannot run what nvcc built. Otherwise it fills `binary`.
+  /// Returns null if the device cannot run what nvcc built. Otherwise it fills `binary`.
   virtual Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const;
 
  private:
@@ -70,7 +71,7 @@ class Device {
 
   int index_;
   Target target_;
-  /// By their text, after a mark if they have debug information.
+  /// The key is a kernel's text, after a mark if it has debug information.
   LruCache<std::string, CompiledKernel> kernels_{kKernelsKept};
 };
 

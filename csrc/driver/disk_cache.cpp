@@ -19,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Precedes the key and the image. The checksum covers everything after itself.
+/// This precedes the key and the image. The checksum covers everything after itself.
 struct Header {
   uint64_t checksum;
   uint64_t key_bytes;

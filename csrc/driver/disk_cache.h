@@ -14,15 +14,15 @@ namespace nvfuser {
 struct Binary {
   std::string image;
   int64_t registers = 0;
-  /// For each thread, the bytes that it keeps in local memory for want of registers.
+  /// This is how many bytes each thread keeps in local memory for want of registers.
   int64_t spill_bytes = 0;
-  /// Empty unless this process compiled it.
+  /// It is empty unless this process compiled it.
   Period compiling;
-  /// Set if it has to be loaded from a file that a debugger can find.
+  /// It is set if the binary has to be loaded from a file that a debugger can find.
   std::filesystem::path file;
 };
 
-/// NVFUSER_CACHE_DIR, else `nvfuser` in the user's cache folder. Empty if the user has none.
+/// Returns NVFUSER_CACHE_DIR, or else `nvfuser` in the user's cache folder. The path is empty if the user has none.
 std::filesystem::path cache_directory();
 
 /// NVFUSER_CACHE_BYTES, or its default.

@@ -9,7 +9,7 @@ namespace nvfuser {
 struct FixedKernel {
   const char* name;
   std::string_view text;
-  /// Empty if the build had no nvcc.
+  /// It is empty if the build had no nvcc.
   std::string_view fatbin;
 };
 
@@ -17,7 +17,7 @@ const FixedKernel& strided_copy_kernel();
 
 /// What nvcc made of the kernel with this text, or nothing.
 std::string_view embedded_fatbin(std::string_view text);
-/// Such as "sm_80 sm_90 compute_90", or nothing.
+/// Returns a list such as "sm_80 sm_90 compute_90", which may be empty.
 std::string_view embedded_architectures();
 
 }  // namespace nvfuser

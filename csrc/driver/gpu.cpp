@@ -48,7 +48,7 @@ struct Driver {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   NVF_DRIVER_FUNCTIONS(NVF_DECLARE)
 #undef NVF_DECLARE
-  /// Null in a driver that is older than green contexts.
+  /// It is null in a driver that is older than green contexts.
   decltype(&::cuStreamGetGreenCtx) green_context_of = nullptr;
   decltype(&::cuGreenCtxGetDevResource) resource_of = nullptr;
 
@@ -112,14 +112,14 @@ Target described(CUdevice device) {
                               attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8};
 }
 
-/// Null if it has the whole GPU. The default stream is that of the current context.
+/// Returns null if the stream has the whole GPU. The default stream is that of the current context.
 CUgreenCtx green_context_of(CUstream stream) {
   CUgreenCtx context = nullptr;
   if (driver().green_context_of) driver().check(driver().green_context_of(stream, &context), "querying a stream");
   return context;
 }
 
-/// The SMs of a green context, and how many of them are sure to be in one cluster's reach.
+/// The SMs of a green context, and how many of them are sure to be able to form one cluster.
 std::pair<int64_t, int64_t> sms_of(CUgreenCtx context) {
   CUdevResource resource{};
   driver().check(driver().resource_of(context, &resource, CU_DEV_RESOURCE_TYPE_SM), "querying a green context");
@@ -245,7 +245,7 @@ class Module {
   CUmodule module_;
   Unloader& unloader_;
   std::atomic<bool> stays_ = false;
-  /// At first no stream's handle; null is the default stream's.
+  /// It starts as a value that no stream has, since null is the default stream's handle.
   std::atomic<void*> last_stream_ = this;
   std::mutex mutex_;
   std::vector<CUstream> streams_;
@@ -365,7 +365,8 @@ bool is_capturing(void* stream) {
 }
 
 Device& gpu(int index) {
-  // Never destroyed, since kernels that refer to them may be. Torch numbers its devices with a signed byte.
+  // They are never destroyed, since kernels that refer to them may outlive them. Torch numbers its devices with a
+  // signed byte.
   static constinit std::array<std::atomic<Gpu*>, 128> gpus{};
   static constinit std::mutex mutex;
   NVF_REQUIRE(!has_lost_cuda, "{}", kAfterFork);

@@ -17,7 +17,7 @@ GeneratorState Host::reserve_random_draws(int /*device*/, int64_t /*draws*/) {
 }
 
 void Host::log(LogLevel level, const std::string& message) {
-  // Not fmt::print, which throws if stderr is a file on a full disk.
+  // It avoids fmt::print, which throws if stderr is a file on a full disk.
   if (level == LogLevel::Warning) static_cast<void>(std::fputs(("nvfuser: " + message + '\n').c_str(), stderr));
 }
 

@@ -75,7 +75,7 @@ class Host {
   /// Runs slow work that touches no tensor, letting the host's other threads go on. It throws if the host was
   /// interrupted meanwhile.
   virtual void while_unlocked(const std::function<void()>& work) { work(); }
-  /// Called every 50 ms or so while this thread waits for the compiler. The last call has `done == total`.
+  /// It is called every 50 ms or so while this thread waits for the compiler. The last call has `done == total`.
   virtual void show_progress(size_t /*done*/, size_t /*total*/) {}
   /// By default, warnings go to stderr and the rest nowhere.
   virtual void log(LogLevel level, const std::string& message);

@@ -19,7 +19,7 @@ struct TensorDescription {
   const int64_t* strides;
   void* data;
   int device;
-  /// Set if the tensor cannot be read where it is. The rest then describes this copy.
+  /// It is set if the tensor cannot be read where it is. The other fields then describe this copy.
   HostTensor copy;
 };
 
@@ -29,7 +29,7 @@ class TensorHost : public Host {
   /// Refuses a tensor that kernels cannot read.
   virtual TensorDescription describe(void* handle) = 0;
   virtual void copy(void* from, void* to) = 0;
-  /// For a call without tensors.
+  /// Returns the device of a call without tensors.
   virtual int default_device() = 0;
 };
 
@@ -91,7 +91,7 @@ class KernelArgument {
   std::shared_ptr<HostTensor> tensor_;
 };
 
-/// Made from braces, or from any container of tensors and numbers.
+/// It is made from braces, or from any container of tensors and numbers.
 class KernelArgumentHolder {
   template <class Range>
   using IfArguments =

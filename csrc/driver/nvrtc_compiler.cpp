@@ -37,7 +37,7 @@ struct Nvrtc {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   NVF_NVRTC_FUNCTIONS(NVF_DECLARE)
 #undef NVF_DECLARE
-  /// Null in older releases.
+  /// It is null in older releases of NVRTC.
   nvrtcResult (*set_flow_callback)(nvrtcProgram, int (*)(void*, void*), void*) = nullptr;
   int major = 0;
   int minor = 0;

@@ -1,4 +1,4 @@
-// Takes the place of gpu.cpp and nvrtc_*.cpp in a build with USE_CUDA=0.
+// This file takes the place of gpu.cpp and nvrtc_*.cpp in a build with USE_CUDA=0.
 
 #include "driver/capture.h"
 #include "driver/gpu.h"

@@ -29,10 +29,10 @@ class Fiber {
 #else
   ucontext_t context_{};
 #endif
-  // For AddressSanitizer.
+  // AddressSanitizer needs these.
   const void* stack_ = nullptr;
   size_t stack_bytes_ = 0;
-  // For ThreadSanitizer.
+  // ThreadSanitizer needs this.
   void* history_ = nullptr;
   std::unique_ptr<void, void (*)(void*)> own_history_{nullptr, nullptr};
 };

@@ -1,5 +1,5 @@
-// Host twins of device/hardware.cuh, and of what NVRTC has built in. With abi.h it precedes every emulated
-// kernel. It includes nothing, because parsing one system header would take longer than the kernel.
+// These are host implementations of device/hardware.cuh, and of what NVRTC has built in. With abi.h it precedes every
+// emulated kernel. It includes nothing, because parsing one system header would take longer than the kernel.
 
 #define __global__
 #define __launch_bounds__(...)

@@ -45,7 +45,7 @@ struct Thread {
   Fiber fiber;
   char* stack = nullptr;
   bool is_done = false;
-  /// Two, so that a lane can offer its next word while others still read its last.
+  /// There are two, so that a lane can offer its next word while others still read its last.
   std::array<unsigned, 2> offered{};
   uint64_t cluster_round = 0;
 };
@@ -115,7 +115,7 @@ class Gang {
     view.shared = shared_[current_ / block_threads_].data();
     if (!thread.stack) {
       thread.stack = stacks.take();
-      // Staggered, or the tops of all the stacks would compete for the same cache sets.
+      // The stacks are staggered, or their tops would all compete for the same cache sets.
       thread.fiber.prepare(thread.stack, kStackBytes - 64 * (current_ % 512), thread_main);
     }
     home_.switch_to(thread.fiber);
@@ -138,7 +138,7 @@ class Gang {
     finish_thread();
   }
 
-  /// Returns the round to wait for.
+  /// Returns the phase to wait for.
   uint64_t arrive(Barrier& barrier) {
     const uint64_t round = barrier.round;
     if (++barrier.arrived == barrier.expected) {

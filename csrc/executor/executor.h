@@ -23,7 +23,7 @@ class Executor {
   std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.
   std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, Device& device, Host& host);
-  /// What the latest call ran; null before the first.
+  /// Returns what the latest call ran, or null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 
   /// All that a launch plan depends on, but for the share of the GPU that its stream has.

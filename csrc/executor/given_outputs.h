@@ -36,7 +36,7 @@ class GivenOutputs final : public Host {
  private:
   TensorHost& host_;
   DescribedArguments outputs_;
-  /// For each of the program's layouts that an output has, that output.
+  /// Maps each of the program's layouts that an output has to that output.
   std::map<const TensorLayout*, const Argument*> offered_;
 };
 

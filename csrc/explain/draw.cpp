@@ -74,7 +74,7 @@ class Drawing {
     return found == stored_.end() ? terminal("input", node.argument) : found->second;
   }
 
-  /// Those that go through memory are bold.
+  /// The edges that go through memory are bold.
   void add_edge(const std::string& from, const std::string& to, NodeId value, bool is_stored) {
     edges_ += fmt::format("  {} -> {} [label=\" {}{}\"{}];\n", from, to, graph_[value].dtype, graph_[value].shape,
                           is_stored ? ", style=bold" : "");

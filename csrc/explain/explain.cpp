@@ -11,7 +11,7 @@
 namespace nvfuser {
 namespace {
 
-/// To three digits, in the largest of `units` that it has one of. Each is 1000 of the one before.
+/// Prints three digits, in the largest of `units` that the value has one of. Each unit is 1000 of the one before.
 std::string scaled(double amount, std::initializer_list<const char*> units) {
   const auto* unit = units.begin();
   for (; amount >= 999.5 && unit + 1 != units.end(); ++unit) amount /= 1000;

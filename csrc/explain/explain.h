@@ -1,6 +1,6 @@
 #pragma once
 
-// A program, for people.
+// These describe a program for people.
 
 #include "partition/segment.h"
 #include "runtime/program.h"
@@ -10,7 +10,7 @@ namespace nvfuser {
 /// What a program was made from. A launch plan that is cached does without it.
 struct Origins {
   Graph graph;
-  /// One for each kernel or library call, in order. That of a kernel which is scheduled by hand has no axes.
+  /// There is one for each kernel or library call, in order. That of a kernel which is scheduled by hand has no axes.
   std::vector<Segment> segments;
   bool is_by_hand = false;
 

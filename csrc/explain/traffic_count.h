@@ -20,7 +20,7 @@ class TrafficCount {
   int64_t output_bytes() const { return output_bytes_; }
 
  private:
-  /// As many of `bytes` as earlier steps have left of a tensor.
+  /// Returns as many of `bytes` as earlier steps have left uncounted of a tensor.
   int64_t not_yet_counted(NodeId tensor, int64_t bytes, bool is_write);
 
   const Graph& graph_;

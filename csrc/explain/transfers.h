@@ -16,8 +16,8 @@ struct Transfer {
 /// gathered from, or where its strides repeat elements.
 std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>& is_stored);
 
-/// One for each tensor that is read, and for each that is written, counting an element once however often it is
-/// touched. Indices that come from data are taken to be distinct, and so are overlapping slices.
+/// There is one for each tensor that is read, and for each that is written, counting an element once however often it
+/// is touched. Indices that come from data are taken to be distinct, and so are overlapping slices.
 std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored,
                                    std::span<const int64_t> in_reach);
 

@@ -18,14 +18,14 @@ struct Argument {
   std::span<const int64_t> strides;
   void* data = nullptr;
   int device = kCpu;
-  /// False if `data` gives only the alignment, as when planning without running.
+  /// It is false if `data` gives only the alignment, as when planning without running.
   bool has_address = false;
-  /// It stands in for the caller's tensor, so writing to it would be lost.
+  /// It is a copy of the caller's tensor, so writing to it would be lost.
   bool is_copy = false;
   /// The host's own name for the tensor.
   void* handle = nullptr;
 
-  /// Of `data`, in bytes, up to a vector.
+  /// Returns the alignment of `data` in bytes, up to that of a vector.
   int64_t alignment() const;
 };
 

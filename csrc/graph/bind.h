@@ -7,10 +7,10 @@ namespace nvfuser {
 
 struct BoundFusion {
   Graph graph;
-  /// Filled by `node_for_each_tensor`.
+  /// `node_for_each_tensor` fills this.
   std::unordered_map<const TensorView*, NodeId> tensors;
   size_t argument_count;
-  /// Also filled by `node_for_each_tensor`: each size that is taken, and each scalar that decides a shape.
+  /// `node_for_each_tensor` also fills this, with each size that is taken and each scalar that decides a shape.
   std::unordered_map<const Val*, PolymorphicValue> numbers;
 };
 

@@ -96,7 +96,7 @@ NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId so
 NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, const Shape& shape, NodeId seed,
                   NodeId offset) {
   if (product(shape) == 0) return graph.add(constant_node(dtype, shape));
-  // As index expressions, the simplifier can see that neighbouring lanes share a counter, and so one call.
+  // As index expressions, the simplifier can see that neighbouring elements share a Philox counter, and so one call.
   const int64_t per_call = Node::kVectorBytes / dataTypeSize(dtype);
   const Index position = offset_of(coordinates_of(shape), row_major_strides(shape));
   const NodeId positions = graph.add({.kind = NodeKind::Position, .dtype = DataType::Int, .shape = {product(shape)}});

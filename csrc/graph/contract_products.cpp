@@ -23,7 +23,7 @@ std::span<const NodeId> passed_on(const Node& node) {
 struct Lineage {
   /// Some of its elements may be rounded products.
   bool holds_product = false;
-  /// Equal for nodes that do the same arithmetic on the same inputs, wherever they take their elements from.
+  /// It is equal for nodes that do the same arithmetic on the same inputs, wherever they take their elements from.
   size_t formula = 0;
 };
 

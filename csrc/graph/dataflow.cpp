@@ -179,7 +179,7 @@ class Evaluator {
   Dataflow flow_;
   std::unordered_map<NodeId, ValueId> own_;
   std::unordered_map<Request, ValueId, RequestHash> memo_;
-  /// By their requests less the conditions.
+  /// The key is a load's request without its condition.
   std::unordered_map<Request, ValueId, RequestHash> guarded_loads_;
   std::map<Symbol, ValueId> gathered_;
 };

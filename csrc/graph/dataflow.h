@@ -9,7 +9,7 @@ namespace nvfuser {
 
 using ValueId = int32_t;
 
-/// Stands for the block's number in the offset of a Partial.
+/// It stands for the block's number in the offset of a Partial.
 constexpr Symbol kBlockSymbol = "block";
 
 enum class FlowKind : uint8_t {
@@ -33,7 +33,7 @@ struct Flow {
   Condition when;
   /// The CheckedIndex values whose symbols `index` and `when` mention.
   std::vector<ValueId> gathered;
-  /// Of a Load, before strides made `index` of them.
+  /// A Load keeps the coordinates that its strides turned into `index`.
   std::vector<Index> coordinates;
 
   bool combines() const { return kind == FlowKind::Reduce || kind == FlowKind::Scan || kind == FlowKind::Partial; }
@@ -42,7 +42,7 @@ struct Flow {
 /// A node that a kernel computes in its own right, not merely on behalf of a consumer.
 struct Anchor {
   NodeId node;
-  /// For a reduction, the coordinates of its operand; for a scatter, of its index.
+  /// A reduction has the coordinates of its operand here, and a scatter those of its index.
   std::vector<Index> coordinates;
 };
 
@@ -50,14 +50,14 @@ struct Write {
   NodeId node;
   ValueId value;
   Index offset;
-  /// For a scatter, the Position value that stands in for `offset`; otherwise -1.
+  /// For a scatter, this is the Position value that takes the place of `offset`. Otherwise it is -1.
   ValueId address = -1;
 };
 
 /// Operands precede their users.
 struct Dataflow {
   std::vector<Flow> values;
-  /// One for each anchor.
+  /// There is one for each anchor.
   std::vector<Write> writes;
 
   const Flow& operator[](ValueId id) const { return values[id]; }

@@ -201,12 +201,12 @@ struct Destination {
 };
 
 struct Output {
-  /// Absent for a window on an argument.
+  /// It is absent for a strided view of an argument.
   std::optional<NodeId> node;
   Shape shape;
   std::optional<StridedView> window;
   int argument = -1;
-  /// Set for an in-place output, which is not returned.
+  /// It is set for an in-place output, which is not returned.
   std::optional<Destination> destination;
   /// The order in memory that the user asked for, outermost first.
   std::optional<std::vector<int64_t>> memory_order;

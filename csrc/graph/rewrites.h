@@ -1,13 +1,13 @@
 #pragma once
 
-// Graph -> Graph. Those that remove nodes renumber the rest.
+// Each of these maps a Graph to a Graph. Those that remove nodes renumber the rest.
 
 #include "graph/graph.h"
 
 namespace nvfuser {
 
-/// Turns outputs that only view an input into windows. It runs before `simplify`, which would make
-/// views of ops that users expect a fresh tensor from.
+/// Turns outputs that only view an input into strided views. It runs before `simplify`, which would make views of ops
+/// that users expect a fresh tensor from.
 Graph return_views(Graph graph);
 
 /// A variance's mean is defined by a sum in Double. This makes it a Reduce by `mean`, which kernels compute in Float,

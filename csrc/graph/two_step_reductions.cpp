@@ -224,7 +224,7 @@ class Splitter {
     return id;
   }
 
-  /// Shaped and laid out like `first`.
+  /// The result is shaped and laid out like `first`.
   NodeId apply(std::string_view op, NodeId first, NodeId second) {
     return graph_.add({.kind = NodeKind::Elementwise,
                        .dtype = graph_[first].dtype,

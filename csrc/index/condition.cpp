@@ -10,7 +10,7 @@ Bound impossible() { return {0, 0, true}; }
 }  // namespace
 
 Condition Condition::always_tested(const Bound& bound) {
-  // The lanes of an aligned vector all pass or all fail, so the test need not mention them.
+  // The elements of an aligned vector all pass or all fail, so the test need not mention them.
   const Index high = separate_low_part(bound.index, std::abs(bound.limit.value)).high;
   Condition condition;
   condition.bounds_.push_back({high, bound.limit, bound.is_upper});

@@ -18,7 +18,7 @@ class Condition {
  public:
   static Condition below(const Index& index, Number limit) { return decided({index, limit, true}); }
   static Condition at_least(const Index& index, Number limit) { return decided({index, limit, false}); }
-  /// Kept even where these sizes prove it, so that the kernel's text also serves sizes that do not.
+  /// The bound is kept even where these sizes prove it, so that the kernel's text also serves sizes that do not.
   static Condition always_tested(const Bound& bound);
 
   const std::vector<Bound>& bounds() const { return bounds_; }

@@ -125,7 +125,7 @@ Index digit(Index x, Number divisor, Number modulus);
 inline Index operator/(const Index& x, Number divisor) { return digit(x, divisor, 0); }
 inline Index operator%(const Index& x, Number modulus) { return digit(x, 1, modulus); }
 
-/// For operands from 0 up to `extent`, which is a power of two.
+/// The operands must lie from 0 up to `extent`, which is a power of two.
 Index bitwise_xor(const Index& a, const Index& b, int64_t extent);
 
 /// `x == high + low`, where for some factor g of the step, g divides `high` and `0 <= low < g`.

@@ -42,8 +42,8 @@ std::optional<Shape> strides_of(const Index& offset, const Shape& shape);
 /// Whether `offset` goes up by one as `symbol` counts up to `extent`.
 bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent);
 
-/// The most elements, a power of two up to `lanes`, that one aligned access can take from `offset` as
-/// the symbol `lane` counts up. `alignment` is that of the buffer, in elements.
+/// The most elements, a power of two up to `width`, that one aligned access can take from `offset` as the symbol
+/// `element` counts up. `alignment` is that of the buffer, in elements.
 int64_t vector_width(const Index& offset, Symbol lane, int64_t lanes, int64_t alignment);
 
 }  // namespace nvfuser

@@ -54,7 +54,7 @@ struct Opened : Adaptor {
 /// Maps the nodes of a fusion to those of its copy.
 class IrCloner {
  public:
-  /// Null for null, and for a node that had been removed.
+  /// Returns null for null, and for a node that had been removed.
   template <class T, class = std::enable_if_t<std::is_base_of_v<Statement, T>>>
   T* clone(const T* node) const {
     return static_cast<T*>(copyOf(node));

@@ -46,9 +46,10 @@ class IrContainer {
   /// Maps each node to itself.
   IrCloner identityCloner() const;
   void swapNodes(IrContainer& other) noexcept;
-  /// A tensor that has `val` as an axis or an extent, or that has axes which are made of it. Null if there is none.
+  /// A tensor that has `val` as an axis or an extent, or that has axes which are made of it. It returns null if there
+  /// is none.
   const TensorView* tensorBuiltOn(const Val* val) const;
-  /// With its definition and its uses.
+  /// Removes a value with its definition and its uses.
   void removeWithExprs(Val* val);
 
   template <class T>

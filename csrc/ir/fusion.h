@@ -59,7 +59,7 @@ class Fusion : public IrContainer, public ManagedData {
   void removeOutput(Val* output);
   void replaceOutput(Val* output, Val* replacement);
   const std::vector<Val*>& inputs() const { return state_.inputs; }
-  /// Hidden ones included.
+  /// The hidden outputs are included.
   const std::vector<Val*>& outputs() const { return state_.outputs; }
 
   /// Removes its definition and its uses too. Refuses an input, an output, and an axis or extent of a tensor.
@@ -129,9 +129,9 @@ class Fusion : public IrContainer, public ManagedData {
   void printMath(bool from_outputs_only = true) const;
   void printTransforms() const;
 
-  // ---- members that need the compiler, which are defined in runtime/
+  // ---- members that need the compiler, which are defined in upstream/
 
-  /// For made-up arguments: the kernel of the fusion's own schedule if it has one, or else those that are planned.
+  /// Prints, for example inputs, the kernel of the fusion's own schedule if it has one, or else those that are planned.
   void printKernel(const CompileParams& compile_params = {}) const;
   std::unique_ptr<SegmentedFusion> segment(const KernelArgumentHolder& args) const;
   /// For each tensor in shared memory that has bank conflicts, the conflict ways of its reads and of its writes.

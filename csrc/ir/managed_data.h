@@ -50,7 +50,7 @@ class ManagedData {
   T& getManaged(const Name& name) {
     return const_cast<T&>(std::as_const(*this).template getManaged<T>(name));
   }
-  /// Nothing, where getManaged would refuse.
+  /// Returns nothing where getManaged would refuse.
   template <class T>
   std::optional<T> getManagedSafe(const Name& name) const {
     const T* data = std::any_cast<T>(find(name));

@@ -49,10 +49,10 @@ class Val : public Statement {
 
   DataType dtype() const { return dtype_; }
   std::optional<DataType> getDataType() const { return dtype_; }
-  /// Neither a tensor nor an axis.
+  /// A scalar is neither a tensor nor an axis.
   bool isScalar() const;
   bool isConst() const { return value_.has_value(); }
-  /// Set for literals alone.
+  /// It is set for literals alone.
   const std::optional<PolymorphicValue>& value() const { return value_; }
   std::optional<int64_t> constantInt() const;
   Expr* definition() const { return definition_; }

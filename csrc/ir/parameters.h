@@ -39,15 +39,15 @@ class LaunchParams {
   std::string toString() const;
 
  private:
-  /// In the order of ParallelType.
+  /// They are in the order of ParallelType.
   std::array<int64_t, 6> sizes_{};
 };
 
 struct CompileParams {
-  /// Int32 or Int. Without it, the narrowest that is enough.
+  /// It is Int32 or Int. Without it, kernels use the narrowest type that is enough.
   std::optional<DataType> index_type;
   int64_t maxrregcount = 255;
-  /// Accepted, and without effect.
+  /// It is accepted, and has no effect.
   bool enable_magic_zero = true;
   bool enable_ptxas_verbose = false;
 

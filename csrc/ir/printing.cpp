@@ -1,4 +1,4 @@
-// A fusion as text.
+// This prints a fusion as text.
 
 #include <iostream>
 

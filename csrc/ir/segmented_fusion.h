@@ -14,7 +14,7 @@ class SegmentedGroup {
   /// Inputs of the fusion, and outputs of earlier groups.
   const std::vector<Val*>& inputs() const { return inputs_; }
   const std::vector<Val*>& outputs() const { return outputs_; }
-  /// Producers first. A cheap expression may be in several groups, each of which computes it.
+  /// Producers come first. A cheap expression may be in several groups, each of which computes it.
   const std::vector<Expr*>& exprs() const { return exprs_; }
 
  private:
@@ -36,7 +36,7 @@ class SegmentedFusion {
 
   /// The copy, which owns the nodes of the groups.
   Fusion* completeFusion() const { return fusion_.get(); }
-  /// In an order in which they can run.
+  /// They are in an order in which they can run.
   const std::vector<SegmentedGroup*>& groups() const { return groups_; }
   bool isSegmented() const { return groups_.size() > 1; }
   std::string toString() const;

@@ -51,8 +51,8 @@ class TensorView final : public Val {
   bool hasAllocation() const { return !allocation_.empty(); }
   const Domain& getMaybeAllocationDomain() const { return hasAllocation() ? allocation_ : logical_; }
   const Contiguity& getContiguity() const { return contiguity_; }
-  /// For a tensor in global memory, a permutation of the logical domain. For one in shared memory, also any loop
-  /// domain that it has had.
+  /// For a tensor in global memory, `allocation` is a permutation of the logical domain. For one in shared memory, it
+  /// may also be any loop domain that the tensor has had.
   void setAllocationDomain(Domain allocation, Contiguity contiguity);
   void setAllocationDomain(const Domain& allocation, bool contiguity);
 
@@ -61,7 +61,7 @@ class TensorView final : public Val {
   int64_t rank() const;
   /// Positions in dims(), in memory order, outermost first. A transformed allocation domain leaves them in order.
   std::vector<int64_t> memoryOrder() const;
-  /// One entry for each of memoryOrder().
+  /// There is one entry for each of memoryOrder().
   Contiguity memoryContiguity() const;
 
   /// A rank-0 input that lives on the host and is passed to kernels by value.

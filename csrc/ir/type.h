@@ -27,14 +27,14 @@ enum class DataType : uint8_t {
   ComplexFloat,
   ComplexDouble,
   Null,
-  // Known by name alone: no op or input accepts them.
+  // These are known by name alone: no op or input accepts them.
   Float4_e2m1fn,
   Float4_e2m1fn_x2,
   /// The type of sizes.
   Index = Int,
 };
 
-/// In promotion order.
+/// The kinds are in promotion order.
 enum class TypeKind : uint8_t { Boolean, Integer, Floating, Complex };
 
 struct DataTypeInfo {
@@ -74,7 +74,7 @@ enum class IterType : uint8_t {
   Iteration,
   Reduction,
   Broadcast,
-  /// Sized at run time, and a broadcast axis if that size is 1.
+  /// It is sized at run time, and is a broadcast axis if that size is 1.
   Symbolic,
 };
 
@@ -88,7 +88,7 @@ enum class ParallelType : uint8_t {
   BIDx,
   BIDy,
   BIDz,
-  /// The same as Serial: tests leave every loop that they do not depend on.
+  /// It is the same as Serial: tests leave every loop that they do not depend on.
   Unswitch,
   // `parallelize` refuses Mma, Bulk and Stream. The DIDs are a device mesh's, and only Python runs them.
   Mma,
@@ -117,7 +117,7 @@ enum class MemoryType : uint8_t { Local, Shared, Global, Tensor, Symmetric };
 /// How a cache is filled. CpAsync is accepted and copies as Set does; the others are refused.
 enum class LoadStoreOpType : uint8_t { Set, LdMatrix, CpAsync, CpAsyncBulkTensorTile };
 
-/// Accepted, and without effect.
+/// These are accepted, and have no effect.
 enum class CacheOp : uint8_t { Unspecified, AllLevels, Streaming, Global };
 
 enum class SwizzleType : uint8_t { NoSwizzle, XOR, CyclicShift };

@@ -227,7 +227,7 @@ void require_no_cycle(const Expr& expr) {
     }
   };
   require_not_read_by(expr);
-  // Spares the usual, new result a walk of the graph.
+  // This spares the usual, new result a walk of the graph.
   if (std::ranges::all_of(expr.outputs(), [](const Val* result) { return result->uses().empty(); })) return;
   for (const Expr* earlier : exprsBetween(expr.outputs(), expr.inputs())) require_not_read_by(*earlier);
 }

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kBanks = 32;
 constexpr int64_t kBankBytes = 4;
-/// A nest of loops is followed for about this many trips.
+/// A nest of loops is followed for about this many iterations.
 constexpr int64_t kTrips = 256;
 
 class WarpWalker {
@@ -31,7 +31,7 @@ class WarpWalker {
   }
 
  private:
-  /// Those that are active.
+  /// These are the active lanes of a warp.
   using Lanes = std::vector<int64_t>;
 
   struct Access {
@@ -109,7 +109,7 @@ class WarpWalker {
   const Kernel& kernel_;
   int64_t first_thread_ = 0;
   std::map<Symbol, std::array<int64_t, kWarp>> symbols_;
-  /// By their places in the kernel.
+  /// The key is the place of an access in the kernel.
   std::map<const Index*, Access> accesses_;
 };
 

@@ -13,8 +13,8 @@ struct ConflictWays {
   std::set<int64_t> writes;
 };
 
-/// Works out the addresses of each warp of the first block on the first trips of each loop, for the shared memory that
-/// holds a node. An index that is read from a tensor counts as 0.
+/// Works out the addresses of each warp of the first block on the first iterations of each loop, for the shared memory
+/// that holds a node. An index that is read from a tensor counts as 0.
 std::map<NodeId, ConflictWays> find_bank_conflicts(const Kernel& kernel);
 
 }  // namespace nvfuser::kir

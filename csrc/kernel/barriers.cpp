@@ -17,13 +17,14 @@ class BarrierPlacer {
       if (statement.as<Barrier>()) {
         pending_.clear();
       } else if (If* branch = statement.as<If>(); branch && chooses_launch(*branch)) {
-        // A whole launch takes it, and ends in it if it meets there, so what follows needs nothing of it.
+        // A whole launch takes the branch, and returns in it if its threads exchange data there, so what follows needs
+        // nothing of it.
         const auto before = pending_;
         branch->body = rewrite(std::move(branch->body));
         pending_ = before;
       } else if (Loop* loop = statement.as<Loop>(); loop && exchanges_within(statement)) {
         const auto if_skipped = pending_;
-        // The second time round finds what one trip needs of the trip before.
+        // The second rewrite finds what one iteration needs of the one before.
         loop->body = rewrite(rewrite(std::move(loop->body)));
         for (const auto& [buffer, is_write] : if_skipped) pending_[buffer] |= is_write;
       } else {
@@ -39,7 +40,7 @@ class BarrierPlacer {
 
   bool is_shared_by_block(BufferId id) const { return buffers_[id].reach() == Space::Block; }
 
-  /// Otherwise the trips of a loop need nothing of each other, and one barrier ahead of it serves them all.
+  /// Otherwise the iterations of a loop need nothing of each other, and one barrier ahead of it serves them all.
   bool exchanges_within(const Statement& loop) const {
     std::map<BufferId, bool> first_uses;
     bool exchanges = false;

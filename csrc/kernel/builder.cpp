@@ -57,7 +57,7 @@ Index Builder::let_index(Symbol name, const Index& value) {
 
 Index Builder::let_builtin(Symbol name, const char* builtin, int64_t extent) {
   add(Let{format_as(name), {.kind = Value::Kind::Variable, .text = builtin}});
-  // Never a constant, and never bounded more tightly than this: one more block must not change the text.
+  // It is never a constant, and never bounded more tightly than this: one more block must not change the text.
   return Index::symbol(name, {0, std::max<int64_t>(extent - 1, 1)});
 }
 
@@ -98,7 +98,7 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.name = std::move(name);
   kernel_.launch = launch;
   kernel_.body = std::move(open_.front());
-  // A whole grid that is launched early lands wherever there is room first, which loads the SMs unevenly.
+  // Under programmatic dependent launch, a whole grid lands wherever there is room first, which loads the SMs unevenly.
   const bool admits_next = launch.launches - (launch.ends_in_one_part ? 1 : 0) == 1;
   if (launch.uses_dependent_launch) kernel_.body.insert(kernel_.body.begin(), {WaitForPreviousKernel{admits_next}});
   return std::move(kernel_);

@@ -12,14 +12,14 @@ class Builder {
   explicit Builder(const Graph& graph) : graph_(graph), open_(1) {}
 
   void add(decltype(Statement::node) statement) { open_.back().push_back({std::move(statement)}); }
-  /// `stem`, with the next number for that stem.
+  /// Returns `stem`, with the next number for that stem.
   std::string fresh_name(std::string_view stem);
 
   /// The kernel's one parameter for this node.
   BufferId tensor(NodeId node, bool is_output);
   /// Declares a local buffer here.
   BufferId local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed = false);
-  /// A buffer in which threads meet.
+  /// Adds a buffer that threads share.
   BufferId scratch(std::string_view stem, DataType dtype, int64_t elements, Space space);
   Buffer& buffer(BufferId id) { return kernel_.buffers[id]; }
   Value load(BufferId buffer, Index index) const;

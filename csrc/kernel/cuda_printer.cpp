@@ -79,7 +79,7 @@ class Printer {
  public:
   Printer(const Kernel& kernel, bool has_wide_indices) : kernel_(kernel), has_wide_indices_(has_wide_indices) {}
 
-  /// Nothing if an index does not fit in 32 bits, and must.
+  /// Returns nothing if an index does not fit in 32 bits, and must.
   std::optional<PrintedKernel> print(int64_t maxrregcount) && {
     for (const Buffer& buffer : kernel_.buffers) place(buffer);
     if (kernel_.launch.launches > 1)
@@ -109,8 +109,8 @@ class Printer {
     const char* type = element_type(buffer);
     const int64_t bytes = round_up(buffer.elements * buffer.fields * dataTypeSize(buffer.dtype), Node::kVectorBytes);
     if (buffer.space == Space::Tensor) {
-      // Not __restrict__, which would let loads rise above the wait for the previous kernel, or above an in-place
-      // store.
+      // Pointers are not __restrict__, which would let loads rise above the wait for the previous kernel, or above an
+      // in-place store.
       add_parameter(fmt::format("{}{}* {}", buffer.is_output ? "" : "const ", type, buffer.name),
                     {Parameter::Kind::Tensor, buffer.node});
     } else if (buffer.space == Space::Grid) {

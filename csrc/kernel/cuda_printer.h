@@ -12,7 +12,7 @@ struct alignas(16) ParameterBytes {
   std::array<std::byte, 16> bytes{};
 };
 
-/// As a kernel takes a scalar of this type, which is not a narrow float.
+/// Encodes a scalar as a kernel takes it. The type is not a narrow float.
 ParameterBytes encode(const PolymorphicValue& value, DataType dtype);
 
 struct Parameter {

@@ -10,7 +10,7 @@
 namespace nvfuser::kir {
 
 /// Where a buffer lives. Staged is shared memory in which each thread keeps to its own part. From Block on, threads
-/// meet in it, across that reach; in Grid, one launch reads what an earlier one wrote.
+/// share the buffer, and the space is their synchronisation scope; in Grid, one launch reads what an earlier one wrote.
 enum class Space : uint8_t { Local, Tensor, Staged, Block, Cluster, Grid };
 
 using BufferId = int32_t;
@@ -24,14 +24,14 @@ struct Buffer {
   NodeId node = -1;
   int64_t alignment = Node::kVectorBytes;
   bool is_output = false;
-  /// Narrow elements that stay together in 32-bit registers.
+  /// Its narrow elements stay together in 32-bit registers.
   bool is_packed = false;
-  /// Set if each element is this class of the device library, holding `fields` values of `dtype`.
+  /// It is set if each element is this class of the device library, holding `fields` values of `dtype`.
   std::string record;
   int64_t fields = 1;
-  /// Trips round a loop use its two halves in turn, so a write need not wait for the last trip's reads.
+  /// A loop's iterations use its two halves in turn, so a write need not wait for the last iteration's reads.
   bool is_alternating = false;
-  /// A tensor in which the threads of a block meet.
+  /// It is a tensor through which the threads of a block exchange elements.
   bool is_read_by_block = false;
 
   Space reach() const { return is_read_by_block ? Space::Block : space; }
@@ -193,7 +193,7 @@ constexpr Symbol kLaunchSymbol = "launch";
 struct LaunchShape {
   std::array<int64_t, 3> grid = {1, 1, 1};
   int64_t threads = 1;
-  /// Blocks in a cluster, along the grid's y.
+  /// A cluster has this many blocks, along the grid's y.
   int64_t cluster = 1;
   /// How many times the kernel is launched, with the same arguments but for kLaunchSymbol, which counts from 0.
   int64_t launches = 1;

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kWordBytes = 4;
 
-/// The test that every lane passes, or that some lane does. Nothing if those that pass may not be neighbours.
+/// Returns the test that every element passes, or that some element does, or nothing if those that pass may not be
+/// neighbours.
 std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop, bool all) {
   Condition whole;
   for (const Bound& bound : condition.bounds()) {
@@ -21,7 +22,7 @@ std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop,
   return whole;
 }
 
-/// Whether a vector that has a lane within each bound is sure to have one within them all.
+/// Whether a vector that has an element within each bound is sure to have one within them all.
 bool is_one_interval(const Condition& condition, Symbol lane) {
   std::vector<Bound> ends = condition.bounds();
   std::erase_if(ends, [&](const Bound& bound) { return !bound.index.mentions(lane); });
@@ -54,7 +55,7 @@ class Vectorizer {
   }
 
  private:
-  /// The store as a copy of one lane, if it is one between memory and registers.
+  /// The store as a copy of one element, if it is one between memory and registers.
   std::optional<VectorCopy> as_copy(const Store& store) const {
     const bool is_store = buffers_[store.buffer].space != Space::Local;
     const Value* source = &store.value;

@@ -100,7 +100,7 @@ class Grouping {
       single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
   }
 
-  /// Moves what has been accumulated into `totals`.
+  /// Moves what has been accumulated into `accumulators`.
   void enter() {
     if (!given_group_.regroups) return;
     std::vector<BufferId> buffers;
@@ -115,7 +115,7 @@ class Grouping {
     }
   }
 
-  /// Gives `totals` back to every member of the given group.
+  /// Gives `accumulators` back to every member of the given group.
   void leave() {
     if (!given_group_.regroups) return;
     std::vector<BufferId> buffers;
@@ -199,7 +199,7 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
     run(builder, "grid_collect", geometry(grouping.group),
         {builder.whole(total.buffer, true), builder.whole(places[i++], false), parts, combining(total)});
   }
-  // Members share out the blocks' totals, which leaves one more block reduction to do.
+  // Members share out the blocks' partial results, which leaves one more block reduction to do.
   reduce_in_block(builder, grouping.group, grouping.totals);
   grouping.leave();
 }

@@ -15,7 +15,7 @@ struct Accumulator {
 
 /// Declares one, holding the reduction's identity.
 Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataType dtype, int64_t elements);
-/// The same for a record of the device library, which has the members `empty` and `merged`.
+/// Does the same for a record of the device library, which has the members `empty` and `merged`.
 Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype, int64_t elements);
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);
 
@@ -24,15 +24,15 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
 void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
                 const Index& iteration = {});
 
-/// The same for a group that is split over a grid of this many blocks. The launch in which `is_own_launch` holds runs
-/// `accumulate`, leaves each block's results in memory and ends. Later launches run `meanwhile`, and then combine
+/// Does the same for a group that is split over a grid of this many blocks. The launch in which `is_own_launch` holds
+/// runs `accumulate`, leaves each block's results in memory and ends. Later launches run `meanwhile`, and then combine
 /// those.
 void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
                             int64_t blocks, const Condition& is_own_launch, const std::function<void()>& accumulate,
                             const std::function<void()>& meanwhile);
 
-/// Scans a tile in place. `values` holds, for each step, `lanes` neighbouring columns of each row that `carried`
-/// has an accumulator for; those start the scan, and take in the tile. The group is within one block.
+/// Scans a tile in place. `values` holds, for each unrolled iteration, `width` neighbouring columns of each row that
+/// `carried` has an accumulator for; those start the scan, and take in the tile. The group is within one block.
 void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
                const Accumulator& carried);
 

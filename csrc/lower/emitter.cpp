@@ -21,7 +21,7 @@ Value leaf(const Node& node) {
 Value Emitter::value(ValueId id) {
   if (const auto found = emitted_.find(id); found != emitted_.end()) return found->second;
   if (std::optional<Value> kept = lookup_(*this, id)) return emitted_.emplace(id, std::move(*kept)).first->second;
-  // Not in `compute`, whose large frame would then be on the stack once for each op of a chain.
+  // This is not in `compute`, whose large frame would then be on the stack once for each op of a chain.
   std::vector<Value> operands;
   operands.reserve(flow_[id].operands.size());
   for (const ValueId operand : flow_[id].operands) operands.push_back(value(operand));

@@ -1,6 +1,7 @@
 #pragma once
 
-// The two ways into the loop IR. Both give scalar code, which kernel/passes.h vectorises and gives its barriers.
+// These are the two ways into the loop IR. Both give scalar code, which kernel/passes.h vectorises and gives its
+// barriers. Lowering itself only calls the device library's exchanges, of which a cluster's waits on an mbarrier.
 
 #include "kernel/loop_ir.h"
 #include "plan/plan.h"

@@ -1,5 +1,5 @@
-// A planned kernel makes a pass over its rows for each round of reductions, and a last one if it writes elements
-// that depend on them. Then it writes what there is one of for each row.
+// A planned kernel makes a pass over its rows for each phase of reductions, and a last one if it writes elements that
+// depend on them. Then it writes what there is one of for each row.
 
 #include <algorithm>
 
@@ -14,12 +14,12 @@ namespace {
 /// The work of one pass.
 struct Pass {
   Sinks sinks;
-  /// For each of `sinks.accumulated` that is a reduction of the row, which come first.
+  /// There is one for each of `sinks.accumulated` that is a reduction of the row. Those come first.
   std::vector<ValueId> reductions;
   std::vector<std::pair<const OnlinePair*, Accumulator>> pairs;
-  /// Each with the ShiftedSums among `sinks.accumulated` that finds it.
+  /// Each comes with the ShiftedSums among `sinks.accumulated` that finds it.
   std::vector<std::pair<const Moments*, BufferId>> moments;
-  /// A scan's totals over earlier tiles.
+  /// A scan carries this accumulator over from earlier tiles.
   std::optional<Accumulator> carried;
 };
 
@@ -220,7 +220,7 @@ class PlanLowering {
       for (size_t i = 0; i < moments.size(); ++i) assign(moments[i].buffer, "{0}.moments()", {pass.moments[i].second});
     };
     if (plan_.split == Split::Grid && !totals.empty()) {
-      // The next pass's first tiles are on their way while its launch combines the totals.
+      // The next pass's first tiles are on their way while its launch combines the partial results.
       const auto start_next = [&] {
         if (remaining.size() > 1 && stager_)
           builder_.guard(remaining.size() > 2 ? tile_.is_launch(phase + 1) : Condition(),

@@ -45,7 +45,7 @@ class ScheduleLowering {
   using Stages = std::span<const Stage>;
 
   struct Buffers {
-    /// One for each storage.
+    /// There is one for each storage.
     std::vector<BufferId> storages;
     Accumulator totals;
   };

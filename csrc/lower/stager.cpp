@@ -70,7 +70,8 @@ void Stager::start(const Iteration& trip) {
 void Stager::take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper) {
   const int64_t ahead = plan_.stages - 1;
   const bool starts_empty = is_first_pass || plan_.split == Split::Grid;
-  // A later pass starts on the tiles that the one before left in the ring, and never lacks the parked ones.
+  // A later pass starts on the tiles that the one before left in the pipeline stages, and never lacks the persistent
+  // ones.
   const Condition is_missing = starts_empty ? Condition()
                                : trip.is_backwards
                                    ? from(trip.number, 1) & from(trip.position, plan_.persistent_tiles + ahead)

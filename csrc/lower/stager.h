@@ -10,9 +10,9 @@ class Stager {
  public:
   Stager(Builder& builder, Tile& tile);
 
-  /// Ahead of a pass that finds nothing in shared memory: asks for its first tiles.
+  /// Asks for the first tiles of a pass that finds nothing in shared memory.
   void start(const Iteration& trip);
-  /// At the top of a trip: asks for a later tile, waits for this one, and gives its operands to the sweeper.
+  /// At the top of an iteration, it asks for a later tile, waits for this one, and gives its operands to the sweeper.
   void take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper);
 
  private:

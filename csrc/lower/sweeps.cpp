@@ -164,7 +164,7 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
                      [&] { compute_lane(sinks, staged, point); });
     });
   };
-  // Lanes outside the tensor may compute on anything, as long as nothing comes of it.
+  // Elements outside the tensor may compute on anything, as long as nothing comes of it.
   if (may_be_partial && (checks_indices || sinks.values().size() > in_order.size())) {
     builder_.branch(tile_.is_wholly_inside(span, vector), [&] { compute(false); }, [&] { compute(true); });
   } else {

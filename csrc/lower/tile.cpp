@@ -60,7 +60,7 @@ void Tile::enter_rows(const Index& origin) {
   if (!plan_.peeled_for) return;
   const int64_t lanes = plan_.columns.vector_width;
   row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
-  // Not an index expression, which would be simplified differently for each remainder of the row's length.
+  // It is not an index expression, which would be simplified differently for each remainder of the row's length.
   builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
   head_ = Index::symbol("head", {0, lanes - 1});
   builder_.add(Let{"boundary", index_value(row_start_ + head_)});
@@ -116,7 +116,7 @@ void Tile::for_each_vector(Span span, const Visit& body) {
     if (!spans || tiling.unroll == 1) return inner(Index(), first);
     builder_.loop(fmt::format("{}_step", name), tiling.unroll, LoopKind::Unrolled, [&](const Index& step) {
       const Index position = first + step * tiling.stride();
-      // A name would hide from the simplifier that the steps are whole runs.
+      // A name would hide from the simplifier that the iterations advance by whole runs.
       inner(step, tiling.idle ? position : builder_.let_index(name, position));
     });
   };

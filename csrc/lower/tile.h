@@ -20,7 +20,7 @@ constexpr Span kPerElement{true, true, true};
 struct Point {
   Index row_step;
   Index column_step;
-  /// Of the vector's first lane.
+  /// These are the coordinates of the vector's first element.
   Index row;
   Index column;
   Index lane;
@@ -28,10 +28,10 @@ struct Point {
   bool is_edge = false;
 };
 
-/// One time round a loop over tiles.
+/// One iteration of a loop over tiles.
 struct Iteration {
   Index number;
-  /// Of the tile among the block's own, which differs from `number` when going backwards.
+  /// This is the tile's position among the block's own, which differs from `number` when going backwards.
   Index position;
   /// The rows or columns from one of the block's tiles to its next.
   Number stride;
@@ -50,18 +50,18 @@ class Tile {
   void for_each_row_tile(const std::function<void()>& body);
   /// Runs `body` for each stretch of the current rows' columns that this block takes.
   void for_each_column_tile(bool backwards, const std::function<void()>& body);
-  /// Runs `body` for only the first trip of that loop.
+  /// Runs `body` for only the first iteration of that loop.
   void at_first_column_tile(bool backwards, const std::function<void()>& body);
   void for_each_vector(Span span, const Visit& body);
   void for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body);
-  /// Deals the whole tile out afresh, with neighbouring threads and `lanes` lanes going down the rows. `body` gets
-  /// the number of the vector, and its first row and its column within the tile.
+  /// Deals the whole tile out afresh, with neighbouring threads and vectors of `width` elements going down the rows.
+  /// `body` gets the number of the vector, and its first row and its column within the tile.
   void for_each_vector_down_rows(int64_t lanes,
                                  const std::function<void(const Index&, const Index&, const Index&)>& body);
 
   int64_t lanes(Span span) const;
   int64_t elements(Span span) const;
-  /// Those of them that are in vectors, which come first.
+  /// Counts those of the elements that are in vectors, which come first.
   int64_t vector_elements(Span span) const;
   /// The place of a point in a local buffer of this span.
   Index slot(Span span, const Point& point) const;
@@ -71,11 +71,11 @@ class Tile {
   std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
   /// The same offset, written so that its alignment shows if peeling gave it one.
   Index realigned(const Index& offset) const;
-  /// For each value of the workload, whether the lanes of a vector differ in it.
+  /// For each value of the workload, whether the elements of a vector differ in it.
   std::vector<bool> lane_variation() const;
 
   bool has_partial_vectors() const;
-  /// For a vector, whether any of it is.
+  /// For a vector, it tests whether any element is inside.
   Condition is_inside(Span span, Point point) const;
   Condition is_wholly_inside(Span span, Point vector) const;
 
@@ -87,7 +87,7 @@ class Tile {
   int64_t blocks() const { return row_blocks_ * plan_.blocks_per_row; }
   /// Whether this launch of the kernel makes that pass, given that it makes no earlier one.
   Condition is_launch(int pass) const { return Condition::always_tested({launch_, pass + 1}); }
-  /// Of the innermost loop over tiles.
+  /// Returns the iteration of the innermost loop over tiles.
   const Iteration& iteration() const { return iteration_; }
   const Index& thread() const { return thread_; }
   const Index& part() const { return part_; }
@@ -120,7 +120,7 @@ class Tile {
   Index column_origin_;
   Index first_row_;
   Index first_column_;
-  /// When peeled: where the row starts in memory, the first vector boundary in it, and the distance between.
+  /// For a peeled row, these are where it starts in memory, its first vector boundary, and the distance between.
   Index row_start_;
   Index boundary_;
   Index head_;

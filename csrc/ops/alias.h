@@ -9,7 +9,7 @@ namespace nvfuser {
 Val* size(TensorView* x, int64_t axis);
 std::vector<Val*> shape(TensorView* x);
 
-/// One flag for each output axis; true inserts an axis of size 1.
+/// It takes one flag for each output axis, and true inserts an axis of size 1.
 TensorView* broadcast(TensorView* x, const std::vector<bool>& is_broadcast_dim);
 /// A size of -1 keeps an axis. Extra sizes add axes in front.
 TensorView* expand(TensorView* x, const std::vector<Val*>& sizes);
@@ -18,7 +18,7 @@ TensorView* expand_as(TensorView* x, TensorView* other);
 TensorView* broadcast_in_dim(TensorView* x, const std::vector<Val*>& sizes, const std::vector<int64_t>& broadcast_dims);
 TensorView* permute(TensorView* x, const std::vector<int64_t>& new2old);
 TensorView* transpose(TensorView* x, int64_t a, int64_t b);
-/// Of a tensor of rank 2 or less.
+/// The tensor must have rank 2 or less.
 TensorView* transpose(TensorView* x);
 TensorView* unsqueeze(TensorView* x, int64_t axis);
 TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeeze_expanded = false);
@@ -29,7 +29,7 @@ TensorView* reshape(TensorView* x, const std::vector<int64_t>& old_sizes, const 
 /// Makes one axis of those from `first` to `last`.
 TensorView* flatten(TensorView* x, int64_t first = 0, int64_t last = -1);
 
-/// Null stands for 0, the size of the axis, and 1.
+/// A null field stands for 0, the size of the axis, and 1.
 struct Slice {
   Val* start = nullptr;
   Val* stop = nullptr;
@@ -38,7 +38,7 @@ struct Slice {
 
 /// Negative bounds count from the end and all are clamped to the axis, unless `manual_normalization`.
 TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_normalization = false);
-/// With steps of 1.
+/// This form has steps of 1.
 TensorView* slice(TensorView* x, const std::vector<int64_t>& starts, const std::vector<int64_t>& stops);
 /// Widths are (before, after) pairs, last axis first; negative ones trim. The default `value` is 0.
 TensorView* pad(TensorView* x, const std::vector<Val*>& pad_widths, Val* value = nullptr);

@@ -12,7 +12,7 @@ namespace nvfuser {
 /// Applies a row of the op table, with promotion and broadcasting. Scalars alone give a scalar.
 Val* elementwise(std::string_view name, const std::vector<Val*>& operands);
 
-/// TensorView* if any of the operands is one, else Val*.
+/// It is TensorView* if any of the operands is one, and otherwise Val*.
 template <class... Operands>
 using ResultOf = std::conditional_t<(std::is_same_v<Operands, TensorView> || ...), TensorView, Val>*;
 
@@ -28,7 +28,7 @@ Val* castOp(DataType dtype, Val* value);
 inline TensorView* castOp(DataType dtype, TensorView* value) {
   return castOp(dtype, static_cast<Val*>(value))->as<TensorView>();
 }
-/// `value` itself if it has that type already.
+/// Returns `value` itself if it has that type already.
 Val* maybeCastOp(DataType dtype, Val* value);
 
 /// a + b * c * s.
@@ -36,7 +36,7 @@ Val* addcmul(Val* a, Val* b, Val* c, Val* s);
 /// a + b * s, and a - b * s.
 Val* add_alpha(Val* a, Val* b, Val* s);
 Val* sub_alpha(Val* a, Val* b, Val* s);
-/// In the dtype of `x`. Either bound may be null; NaN propagates.
+/// The result has the dtype of `x`. Either bound may be null, and NaN propagates.
 Val* clamp(Val* x, Val* low, Val* high);
 /// `value` where x <= bound, and elsewhere `x`, in its dtype.
 Val* threshold(Val* x, Val* bound, Val* value);

@@ -7,7 +7,7 @@ namespace nvfuser {
 TensorView* full(const std::vector<Val*>& sizes, Val* fill_value, DataType dtype);
 TensorView* zeros(const std::vector<Val*>& sizes, DataType dtype);
 TensorView* ones(const std::vector<Val*>& sizes, DataType dtype);
-/// With the sizes and the dtype of `x`.
+/// The result has the sizes and the dtype of `x`.
 TensorView* full_like(TensorView* x, Val* fill_value);
 TensorView* zeros_like(TensorView* x);
 TensorView* ones_like(TensorView* x);

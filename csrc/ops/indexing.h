@@ -4,15 +4,15 @@
 
 namespace nvfuser {
 
-/// As torch.gather: the result has the shape of `index`.
+/// It follows torch.gather: the result has the shape of `index`.
 TensorView* gather(TensorView* x, int64_t axis, TensorView* index);
-/// As torch.take_along_dim: the other axes broadcast, and negative indices count from the end.
+/// It follows torch.take_along_dim: the other axes broadcast, and negative indices count from the end.
 TensorView* takeAlongAxis(TensorView* x, TensorView* index, int64_t axis);
-/// As torch.index_select, with an index of rank 0 or 1.
+/// It follows torch.index_select, with an index of rank 0 or 1.
 TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index);
-/// As torch.select, with a scalar position.
+/// It follows torch.select, with a scalar position.
 TensorView* select(TensorView* x, int64_t axis, Val* position);
-/// As torch.scatter, out of place. `src` is a tensor or a scalar.
+/// It follows torch.scatter, out of place. `src` is a tensor or a scalar.
 TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src);
 
 }  // namespace nvfuser

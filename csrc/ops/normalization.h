@@ -50,7 +50,7 @@ struct ForwardRMSNormResult {
 /// The statistics keep the rank of `x`. `weight` and `bias` may be null, and a null `eps` is 1e-5.
 ForwardNormResult layer_norm(TensorView* x, const NormalizedShape& norm_shape, TensorView* weight = nullptr,
                              TensorView* bias = nullptr, Val* eps = nullptr);
-/// Like layer_norm, but a null `eps` is the machine epsilon of the type that the norm is computed in.
+/// It is like layer_norm, but a null `eps` is the machine epsilon of the type that the norm is computed in.
 ForwardRMSNormResult rms_norm(TensorView* x, const NormalizedShape& norm_shape, TensorView* weight = nullptr,
                               Val* eps = nullptr);
 

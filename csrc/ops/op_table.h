@@ -69,7 +69,7 @@ struct ElementwiseOp {
 
 /// The ops that users call.
 std::span<const ElementwiseOp> elementwise_ops();
-/// Those and the ones that only builders and passes introduce, such as `fma`.
+/// Returns those, and the ones that only builders and passes introduce, such as `fma`.
 std::span<const ElementwiseOp> all_elementwise_ops();
 const ElementwiseOp& op_named(std::string_view name);
 

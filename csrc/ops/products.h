@@ -6,9 +6,9 @@
 
 namespace nvfuser {
 
-/// As torch.matmul.
+/// It follows torch.matmul.
 TensorView* matmul(TensorView* a, TensorView* b);
-/// As torch.nn.functional.linear.
+/// It follows torch.nn.functional.linear.
 TensorView* linear(TensorView* x, TensorView* weight, TensorView* bias = nullptr);
 
 }  // namespace nvfuser

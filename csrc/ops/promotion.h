@@ -4,7 +4,7 @@
 
 namespace nvfuser {
 
-/// As torch.promote_types.
+/// It follows torch.promote_types.
 DataType promoteType(DataType a, DataType b);
 
 /// The common type of operands. Tensors of rank above 0 outrank those of rank 0, which outrank

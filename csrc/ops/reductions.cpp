@@ -45,7 +45,7 @@ TensorView* corrected_mean(TensorView* x, const std::vector<int64_t>& axes, Val*
   return div(where(isfinite(estimate), add(estimate, correction), estimate), half);
 }
 
-// Two passes, because a sum of raw squares cancels badly.
+// It makes two passes, because a sum of raw squares cancels badly.
 VarMeanResult moments(std::string_view op, TensorView* x, const std::vector<int64_t>& given_axes, int64_t correction,
                       bool keep_dim) {
   const std::vector<int64_t> axes = reduced_axes(op, x, given_axes);

@@ -15,9 +15,9 @@ class TensorViewBuilder {
   TensorViewBuilder& shape(std::vector<int64_t> sizes) { return with(shape_, std::move(sizes)); }
   TensorViewBuilder& dtype(DataType dtype) { return with(dtype_, dtype); }
   TensorViewBuilder& contiguity(bool everywhere) { return with(contiguity_, everywhere); }
-  /// In memory order, outermost first. No flag on an axis whose size is not 1 declares it expanded.
+  /// The flags are in memory order, outermost first. No flag on an axis whose size is not 1 declares it expanded.
   TensorViewBuilder& contiguity(Contiguity flags) { return with(contiguity_, std::move(flags)); }
-  // A template, so that braces are not ambiguous.
+  // It is a template, so that braces are not ambiguous.
   template <class = void>
   TensorViewBuilder& contiguity(const std::vector<bool>& flags) {
     return contiguity(Contiguity(flags.begin(), flags.end()));

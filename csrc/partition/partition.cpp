@@ -107,7 +107,7 @@ class Partitioner {
   }
 
  private:
-  /// Numbered by its last anchor.
+  /// A group is numbered by its last anchor.
   struct Group {
     Segment segment;
     NodeId merged_into = -1;
@@ -117,7 +117,7 @@ class Partitioner {
 
   bool is_computed(NodeId id) const { return is_anchor_[id] && graph_[id].elements() > 0; }
 
-  /// Such as a step counter, of which an optimiser has one for each parameter.
+  /// One example is a step counter, of which an optimiser has one for each parameter.
   bool updates_one_element(NodeId id) const { return graph_[id].argument >= 0 && groups_[id].segment.axes.empty(); }
 
   NodeId group_of(NodeId anchor) {
@@ -218,7 +218,7 @@ class Partitioner {
     return is_stored;
   }
 
-  /// As near to the order of definition as dependencies allow, which keeps intermediates short-lived.
+  /// The order is as near to that of definition as dependencies allow, which keeps intermediates short-lived.
   std::vector<NodeId> running_order() {
     std::priority_queue<NodeId, std::vector<NodeId>, std::greater<>> ready;
     for (NodeId id = 0; id < graph_.size(); ++id) {

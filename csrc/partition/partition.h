@@ -5,7 +5,7 @@
 namespace nvfuser {
 
 struct Partition {
-  /// In an order in which they can run.
+  /// They are in an order in which they can run.
   std::vector<Segment> segments;
   std::vector<bool> is_anchor;
   /// Outputs, and the anchors that another segment reads.

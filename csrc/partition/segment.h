@@ -24,7 +24,7 @@ struct Segment {
 
   /// Indices name them by `Symbol::coordinate(position, kAxisPrefix)`.
   std::vector<Axis> axes;
-  /// Producers first.
+  /// Producers come first.
   std::vector<Anchor> anchors;
   std::vector<Access> accesses;
   /// How many scalar operations it holds, at most.
@@ -32,7 +32,7 @@ struct Segment {
 
   /// The axis that an atom stands for, if it does.
   static std::optional<size_t> axis_of(const Atom& atom);
-  /// Then it is no kernel: its one anchor is the call, and its accesses have no offsets.
+  /// A library call is no kernel: its one anchor is the call, and its accesses have no offsets.
   bool is_library_call(const Graph& graph) const { return graph[anchors[0].node].kind == NodeKind::Library; }
 };
 

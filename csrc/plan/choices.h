@@ -13,7 +13,7 @@ struct Tiling {
   int64_t threads = 1;
   /// A thread has this many vectors in flight.
   int64_t unroll = 1;
-  /// These threads get no work, so that each unrolled step moves on by whole runs of memory and need not divide.
+  /// These threads get no work, so that each unrolled iteration moves on by whole runs of memory and need not divide.
   int64_t idle = 0;
 
   int64_t stride() const { return vector_width * (threads - idle); }
@@ -22,7 +22,7 @@ struct Tiling {
 };
 
 /// Which blocks share a row. Those of a grid never wait for each other, since other streams or a green context may keep
-/// some off the GPU: the kernel is launched again after each round of reductions.
+/// some off the GPU: the kernel is launched again after each phase of reductions.
 enum class Split : uint8_t { Block, Cluster, Grid };
 
 /// For pointwise work in rows: whether the grid's x counts all the tiles, or leaves the rows or the columns to its y.
@@ -36,7 +36,7 @@ struct Choices {
   bool peels = false;
   Split split = Split::Block;
   int64_t blocks_per_row = 1;
-  /// Each block's part of a row is one tile, which stays in registers between passes. Otherwise blocks loop over
+  /// Each block's share of a row is one tile, which stays in registers between passes. Otherwise blocks loop over
   /// tiles, and each pass reads its operands again.
   bool is_persistent = true;
   /// This many blocks must fit on an SM together, which caps their registers. 0 leaves that to the compiler.

@@ -12,7 +12,7 @@ constexpr int64_t kWholeVectors = 8;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
 struct Walk {
-  /// -1 for a write.
+  /// It is -1 for a write.
   ValueId load;
   Shape strides;
   int64_t bytes;
@@ -93,7 +93,7 @@ void split_for_transpose(const Segment& segment, std::span<const Walk> walks, Si
   }
 }
 
-/// Lanes share a draw of random numbers only if vectors are counted from the first element.
+/// A vector's elements share a draw of random numbers only if vectors are counted from the first element.
 bool needs_flat_order(const Graph& graph, const Workload& work) {
   return std::ranges::any_of(work.flow.values, [&](const Flow& value) {
     return value.kind == FlowKind::CheckedIndex || graph[value.node].has(Trait::Random);
@@ -101,7 +101,7 @@ bool needs_flat_order(const Graph& graph, const Workload& work) {
 }
 
 /// For a segment with no reduction: makes columns of the innermost axis, if vectors would straddle its ends and some
-/// access breaks off there. Every lane would otherwise have to find its own row.
+/// access breaks off there. Every element would otherwise have to find its own row.
 void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<const Walk> walks, Sides& sides,
                           Workload& work) {
   if (sides.rows.size() < 2) return;
@@ -117,8 +117,8 @@ void split_at_ragged_ends(const Graph& graph, const Segment& segment, std::span<
   work.columns_are_inner = true;
 }
 
-/// For a segment with no reduction: makes columns of the axes along which its small operands repeat, if there are
-/// many and they differ between lanes, as a channel's statistics do. A thread then works on them once for many vectors.
+/// For a segment with no reduction: makes columns of the axes along which its small operands repeat, if there are many
+/// and they differ between elements, as a channel's statistics do. A thread then works on them once for many vectors.
 void split_where_operands_repeat(const Segment& segment, std::span<const Walk> walks, Sides& sides) {
   const Walk& write = walks[0];
   std::vector<Walk> small;

@@ -9,7 +9,7 @@ namespace nvfuser {
 
 /// A kernel's choices and all that follows from them, so that lowering decides nothing.
 struct Plan : Choices {
-  /// Its reductions are paired, and its results read back, as the choices say.
+  /// Its reductions are made online, and its results read back, as the choices say.
   Workload work;
   /// If rows are peeled, their vectors align with this offset.
   std::optional<Index> peeled_for;

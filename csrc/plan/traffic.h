@@ -19,9 +19,9 @@ class Traffic {
 
   /// The widest vector along a symbol that most of the bytes can be moved in.
   int64_t width_along(Symbol symbol, int64_t extent) const;
-  /// Whether most of the bytes can be moved in vectors of this many lanes.
+  /// Whether most of the bytes can be moved in vectors of this width.
   bool suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
-  /// The widest for the loads that are read down the rows.
+  /// Returns the widest vector for the loads that are read down the rows.
   int64_t transposed_width() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
   std::optional<Index> misaligned_rows() const;
@@ -43,7 +43,7 @@ class Traffic {
   int64_t best_lanes(Symbol symbol, int64_t extent, bool of_transposed) const;
 
   const Workload& work_;
-  /// Writes first.
+  /// Writes come first.
   std::vector<Stream> streams_;
   int64_t widest_ = 1;
   int64_t read_bytes_ = 0;

@@ -16,8 +16,8 @@ struct Variation {
   int phase = 0;
 };
 
-/// A maximum and a sum of exp(x - maximum), which one pass can make. Each thread makes both about a maximum of its
-/// own, and those results are merged.
+/// An online softmax: a maximum and a sum of exp(x - maximum), which one pass can make. Each thread makes both about a
+/// maximum of its own, and those results are merged.
 struct OnlinePair {
   static constexpr int64_t kFields = 2;
 
@@ -32,7 +32,7 @@ struct Moments {
   static constexpr int64_t kFields = 3;
 
   ValueId of;
-  /// Absent where the definition divides a sum by the length of the row. That sum stays a plain total.
+  /// It is absent where the definition divides a sum by the length of the row. That sum keeps a plain accumulator.
   std::optional<ValueId> mean;
   ValueId squares;
 };
@@ -65,7 +65,7 @@ struct Workload {
   std::vector<Moments> moments;
   /// Values that one pass writes, each with the Load by which later passes read it back.
   std::map<ValueId, ValueId> read_back;
-  /// With Partial values, how many blocks must share out the rows; otherwise 0.
+  /// With Partial values, this many blocks must share out the rows. Otherwise it is 0.
   int64_t row_blocks = 0;
 
   bool is_per_element(const Write& write) const {
@@ -78,7 +78,7 @@ struct Workload {
   bool is_shared_by_rows(ValueId load) const {
     return variations[load].by_column && !variations[load].by_row && rows > 1;
   }
-  /// Whether a reduction is part of an online pair or of some moments, and so has no plain total.
+  /// Whether a reduction is part of an online softmax or of Welford's algorithm, and so has no plain accumulator.
   bool is_online(ValueId reduction) const;
   bool has_online_reductions() const { return !pairs.empty() || !moments.empty(); }
 
@@ -102,10 +102,11 @@ std::vector<Variation> variations_of(const Dataflow& flow);
 /// What each pass of a persistent kernel should leave in registers, beyond its loads. Later ones recompute the rest.
 std::vector<std::vector<ValueId>> values_to_keep(const Graph& graph, const Workload& work);
 
-/// For streamed rows: lets later passes read what an earlier one wrote, where that is less than it was made from.
+/// Lets later passes over a streamed row read what an earlier one wrote, where that is less than it was made from.
 void read_back_results(const Graph& graph, Workload& work);
 
-/// Pairs the reductions that can be, which saves a pass for some more arithmetic. Returns whether there were any.
+/// Joins chained reductions by online softmax or Welford's algorithm, which saves a pass for some more arithmetic.
+/// Returns whether there were any.
 bool pair_reductions(const Graph& graph, Workload& work);
 
 }  // namespace nvfuser

@@ -14,7 +14,7 @@ namespace {
 
 using namespace py::literals;
 
-/// Python's hooks, not pthread_atfork: that would hold a lock that loading a library may need.
+/// It uses Python's hooks, because pthread_atfork would hold a lock that loading a library may need.
 void prepare_for_fork_and_exit() {
   const py::cpp_function resume(&resume_compiling);
   py::module_::import("os").attr("register_at_fork")(

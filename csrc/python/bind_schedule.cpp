@@ -1,4 +1,4 @@
-// Scheduling by hand.
+// These are the bindings for scheduling by hand.
 
 #include <pybind11/native_enum.h>
 
@@ -17,7 +17,7 @@ namespace {
 using namespace py::literals;
 using Tensors = std::vector<TensorView*>;
 
-/// In the order of ParallelType.
+/// They are in the order of ParallelType.
 constexpr std::array kParallelTypes = {"serial", "unroll", "vectorize", "block_x",  "block_y", "block_z",
                                        "grid_x", "grid_y", "grid_z",    "unswitch", "mma",     "tma",
                                        "mesh_x", "mesh_y", "mesh_z",    "stream"};

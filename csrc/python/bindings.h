@@ -66,7 +66,7 @@ inline py::object checked(PyObject* result) {
 
 inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
-/// Nothing if it is not a bool, int, float or complex, or something that acts as one.
+/// Returns nothing unless the object is a bool, int, float or complex, or acts as one.
 std::optional<PolymorphicValue> to_number(py::handle object);
 
 }  // namespace nvfuser::python

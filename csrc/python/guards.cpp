@@ -117,7 +117,7 @@ class Check {
 
  private:
   struct Operand {
-    /// Null for the value of a read.
+    /// It is null for the value of a read.
     PyObject* constant = nullptr;
     size_t read = 0;
 
@@ -129,7 +129,7 @@ class Check {
     Operand first;
     Operand second;
     PyObject* label;
-    /// Those of a call, whose function is `first`.
+    /// These are the arguments of a call, whose function is `first`.
     std::vector<Operand> arguments;
   };
 
@@ -137,7 +137,7 @@ class Check {
     const py::type& read_type;
     Owners& owners;
     std::unordered_map<PyObject*, size_t> reads;
-    /// So that no address in `reads` is reused.
+    /// They are kept so that no address in `reads` is reused.
     py::list records;
   };
 

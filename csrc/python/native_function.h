@@ -19,14 +19,14 @@ class Owners {
     objects_.append(object);
     return object.ptr();
   }
-  /// A tuple, since the garbage collector can follow it, and never empties it while the function lives.
+  /// It is a tuple, since the garbage collector can follow it, and never empties it while the function lives.
   py::tuple frozen() const { return {objects_}; }
 
  private:
   py::list objects_;
 };
 
-/// Those of a list or a tuple.
+/// Returns the items of a list or a tuple.
 inline std::span<PyObject*> items_of(PyObject* sequence) {
   return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
 }

@@ -31,7 +31,7 @@ class PlainCall {
     return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_), word_count_ * sizeof(int64_t));
   }
 
-  /// All of them, or only the tensors.
+  /// Lists all the arguments, or only the tensors.
   PyObject* list(bool only_tensors) const {
     const std::span given = only_tensors ? std::span(tensors_, tensor_count_) : std::span(arguments_, argument_count_);
     PyObject* list = PyList_New(std::ssize(given));
@@ -113,7 +113,7 @@ struct TakeShortcut {
   static constexpr const char* kName = "take_shortcut";
   static constexpr int kArity = 2;
 
-  /// By key, a tuple of `nvfuser._backend.fuse.versions.Shortcut`.
+  /// It maps each key to a tuple of `nvfuser._backend.fuse.versions.Shortcut`.
   PyObject* shortcuts;
 
   PyObject* operator()(PyObject* const* arguments) const {

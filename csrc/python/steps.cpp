@@ -82,7 +82,7 @@ class Steps {
       return result;
     }
 
-    /// False, with an error set, if it fails.
+    /// Returns false, with an error set, if it fails.
     bool run(PyObject** slots) const {
       PyObject* result = call(slots);
       if (!result) return false;

@@ -86,7 +86,7 @@ void* TorchHost::current_stream(int device) {
   return stream;
 }
 
-// Through no Python function, in which a pending Ctrl-C would be raised first.
+// The call goes through no Python function, in which a pending Ctrl-C would be raised first.
 void TorchHost::mark_written(void* handle) {
   increment_version_(py::make_tuple(py::handle(static_cast<PyObject*>(handle))));
 }

@@ -10,7 +10,7 @@ class TorchHost final : public Host {
  public:
   static TorchHost& instance();
 
-  /// Starts CUDA in torch if need be. Without a request: GPU 0, or the CPU if there is none.
+  /// Starts CUDA in torch if need be. Without a request it returns GPU 0, or the CPU if there is none.
   int device_without_tensors(std::optional<int> requested) const;
 
   HostTensor allocate(const TensorLayout& layout, int device) override;
@@ -39,7 +39,7 @@ class TorchHost final : public Host {
   /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.
   py::object quick_empty_strided_;
   py::object increment_version_;
-  /// From our own Python package, found at first use.
+  /// These come from our own Python package, and are found at first use.
   py::object call_library_;
   py::object next_random_state_;
 };

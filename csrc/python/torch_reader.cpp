@@ -104,7 +104,7 @@ TorchReader::TorchReader()
 }
 
 TorchReader& TorchReader::instance() {
-  // Never destroyed: by then the interpreter would be gone. The GIL guards it.
+  // It is never destroyed: by then the interpreter would be gone. The GIL guards it.
   static TorchReader* reader = nullptr;
   if (!reader) reader = new TorchReader();
   return *reader;

@@ -29,7 +29,7 @@ class TorchReader {
   Argument read_tensor(py::object& tensor, size_t position) const;
   /// Whether an input requires grad while gradients are recorded, or any input could have a forward-mode tangent.
   bool autograd_is_watching(py::handle inputs) const;
-  /// For planning alone: tensors may be anywhere, meta included, and their data is not read.
+  /// It serves planning alone: tensors may be anywhere, meta included, and their data is not read.
   Arguments describe(py::handle inputs, std::vector<Shape>& storage) const;
   /// How torch lends its tensors.
   const DLPackExchangeAPI& exchange() const { return *exchange_; }

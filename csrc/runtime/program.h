@@ -21,7 +21,7 @@ struct Program {
     kir::PrintedKernel printed;
     /// The plan, in words.
     std::string description;
-    /// Absent if it is scheduled by hand.
+    /// It is absent if the kernel is scheduled by hand.
     std::optional<KernelKind> kind;
     int64_t bytes_read_again = 0;
     std::shared_ptr<const CompiledKernel> compiled;
@@ -40,13 +40,13 @@ struct Program {
     std::string name;
     std::vector<Operand> operands;
     std::vector<TensorLayout> results;
-    /// -1 for a result that nothing uses.
+    /// A result that nothing uses has the slot -1.
     std::vector<Slot> slots;
   };
 
   struct Bytes {
     int64_t read = 0;
-    /// By later passes over streamed rows.
+    /// Later passes over streamed rows read this much again.
     int64_t read_again = 0;
     int64_t written = 0;
     /// What no partition could avoid: the first reading of an input, the writing of an output, and the like for what
@@ -57,7 +57,7 @@ struct Program {
   /// Tensors that only kernels see may share one allocation, which lasts until the call ends.
   struct Pool {
     Slot slot = -1;
-    /// Each with its offset in bytes.
+    /// Each comes with its offset in bytes.
     std::vector<std::pair<Slot, int64_t>> members;
   };
 
@@ -73,13 +73,13 @@ struct Program {
     bool runs_something() const { return kernel >= 0 || call >= 0; }
   };
 
-  /// Called just before each kernel or library call of a run, and just after.
+  /// It is called just before each kernel or library call of a run, and just after.
   using Observer = std::function<void(const Program& program, const Step& step, bool is_done)>;
 
   /// An argument that it updates in place.
   struct Update {
     Slot slot;
-    /// The first to write it, if any does.
+    /// This is the first kernel to write the argument, if any does.
     std::optional<int> kernel;
   };
 

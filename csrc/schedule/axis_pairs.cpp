@@ -49,7 +49,7 @@ void keep_ends(const Expr& reshape, const Domain& from, std::vector<int64_t>& so
   }
 }
 
-/// For each of the result's axes, the operand's.
+/// Returns the operand's axis for each of the result's.
 std::vector<int64_t> source_axes(const Expr& expr, const TensorView& operand, int64_t rank) {
   const Domain from = operand.dims();
   const std::vector<int64_t>& attributes = expr.attributes();

@@ -42,7 +42,7 @@ class Inliner {
     }
   }
 
-  /// Sharing an unrolled loop would undo its point, which is that the loads of all its trips go first.
+  /// Sharing an unrolled loop would undo its point, which is that the loads of all its iterations go first.
   bool stops_inlining(const IterDomain* id) const {
     return id->getParallelType() == ParallelType::Vectorize ||
            (best_effort_ && id->getParallelType() == ParallelType::Unroll);

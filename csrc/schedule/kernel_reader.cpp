@@ -114,7 +114,7 @@ Stage read_stage(const Schedule& schedule, const Graph& graph, Draft& draft, con
   }
   if (!is_reduction(*placed.tensor)) return stage;
   stage.totals = totals_of(schedule, placed);
-  // It may share a loop in which it has no extent, and must not count its operand again on each trip.
+  // It may share a loop in which it has no extent, and must not count its operand again in each iteration.
   for (size_t depth = placed.path.outside_reduction; depth < positions.size(); ++depth) {
     if (placed.extent(depth) == 1 && !isParallelTypeThread(placed.types[depth]))
       stage.computes &= Condition::below(schedule.loops[stage.loops[depth]].position, 1);

@@ -16,16 +16,16 @@ struct PlacedTensor {
   NodeId evaluated;
   LoopPath path;
   Nest nest;
-  /// For each loop of its path, with what any tensor in that loop asked for.
+  /// There is one for each loop of its path, with what any tensor in that loop asked for.
   std::vector<ParallelType> types;
-  /// For a reduction across blocks, the tensor of their totals.
+  /// For a reduction across blocks, this is the tensor of their partial results.
   NodeId partials = -1;
 
   int64_t extent(size_t depth) const { return nest.extent(nest.loops()[depth]).value; }
   /// Its own axis for that loop, or the next.
   int64_t axis_at(size_t depth) const { return std::ranges::lower_bound(path.depths, depth) - path.depths.begin(); }
   bool reduces(size_t depth) const { return extent(depth) > 1 && tensor->axis(axis_at(depth))->isReduction(); }
-  /// "tensor: axis N", to start a refusal with.
+  /// Returns "tensor: axis N", to start a refusal with.
   std::string named(size_t depth) const;
 };
 
@@ -35,7 +35,7 @@ struct Draft {
   /// Whether this kernel writes it to global memory.
   bool is_stored;
   Nest::Point point;
-  /// With every reduced loop at 0.
+  /// This is the point with every reduced loop at 0.
   Nest::Point result_point;
 };
 

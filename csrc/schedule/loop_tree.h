@@ -13,7 +13,7 @@ using LoopId = int32_t;
 struct LoopPath {
   /// The loops around a tensor, outermost first. An inlined one may be inside loops for which it has no axis.
   std::vector<LoopId> loops;
-  /// For each of its loop axes, where that is in `loops`.
+  /// This gives the position in `loops` of each of its loop axes.
   std::vector<size_t> depths;
   /// How many of its axes are inlined, and how many loops that puts around its storage.
   int64_t inlined_axes = 0;
@@ -27,7 +27,7 @@ struct LoopTree {
   std::vector<TensorView*> order;
   std::unordered_map<const TensorView*, LoopPath> paths;
   LoopId loop_count = 0;
-  /// Unless it is empty, why the loops cannot be shared so, and the rest means nothing.
+  /// Unless it is empty, it says why the loops cannot be shared so, and the other fields mean nothing.
   std::string problem;
 };
 

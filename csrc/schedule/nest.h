@@ -35,12 +35,12 @@ class Nest {
   const std::vector<Axis>& loops() const { return loops_; }
   Number extent(Axis axis) const { return axis == kUnit ? 1 : extents_[axis]; }
 
-  /// From a position for each loop.
+  /// Finds the point from a position for each loop.
   Point backward(std::span<const Index> positions) const;
   /// The value of each axis at an element, spelt as far as can be as `reader` spells it at `point`.
   std::vector<Index> forward(std::span<const Index> coordinates, const Nest& reader, const Point& point) const;
   std::vector<Index> root_coordinates(const Point& point) const;
-  /// Without the reduced ones.
+  /// The reduced axes are left out.
   std::vector<Index> coordinates(const Point& point) const;
 
   /// The axes that tell apart the elements of the loops `is_kept`, outermost in memory first. They are those of the

@@ -97,7 +97,7 @@ class Replay {
     for (size_t i = 0; IterDomain* made : apply(step, inputs)) twins_[outputs[i++]] = made;
   }
 
-  /// Nothing if this tensor cannot have the transform.
+  /// Returns nothing if this tensor cannot have the transform.
   Domain transformed(const Expr& step, const Domain& inputs) const {
     for (const Expr* own : existing_) {
       if (are_alike(*own, step) && as_axes(own->inputs()) == inputs) return as_axes(own->outputs());

@@ -44,7 +44,7 @@ class MaxLogicalDomainInfoSpanningTree {
 
 namespace scheduler_utils {
 
-/// The two classes above in one call. No tensors means all of them.
+/// Applies the two classes above in one call. No tensors means all of them.
 void transformAllLike(TensorView* reference, const std::vector<TensorView*>& selected_tvs = {}, int64_t pos = -1);
 
 /// Binds each loop that stands for one of the first `pos` of `reference` as that one is bound. No tensors, or no

@@ -15,15 +15,15 @@ class ReshapeSide {
   /// How many axes lie before a run of them, and how many after.
   using Run = std::pair<size_t, size_t>;
 
-  /// The operand's side and the result's. Nothing unless `consumer` is a reshape that changes some axes.
+  /// The operand's side and the result's. There are none unless `consumer` is a reshape that changes some axes.
   static std::optional<std::pair<ReshapeSide, ReshapeSide>> of(const TensorView& producer, const TensorView& consumer);
 
   Run changed() const { return changed_; }
   Domain axes(Run run) const;
   /// The axes that `steps` make by merging, in order, a run that includes all the changed ones.
   std::map<Run, IterDomain*> flattenings(const std::vector<Expr*>& steps) const;
-  /// Cuts an axis that stands for all the changed ones into one for each, by calls of `split`. Nothing if that gives
-  /// nothing, or if several of their extents are unknown.
+  /// Cuts an axis that stands for all the changed ones into one for each, by calls of `split`. It returns nothing if
+  /// that gives nothing, or if several of their extents are unknown.
   Domain cut(IterDomain* flat, const std::function<Domain(const Expr& like, IterDomain* axis)>& split) const;
 
  private:

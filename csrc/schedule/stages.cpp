@@ -83,7 +83,7 @@ class ScheduleReader {
     return types;
   }
 
-  /// The consumer that makes the most trips through the loops that they share.
+  /// The consumer that makes the most iterations of the loops that they share.
   std::optional<Nest::Host> host_of(const TensorView& tensor, size_t scope) const {
     const PlacedTensor* best = nullptr;
     double most = 0;

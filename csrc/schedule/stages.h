@@ -54,11 +54,12 @@ struct Stage {
   };
 
   NodeId node;
-  /// Outermost first. Stages that are inlined in each other start with the same ones.
+  /// The outermost comes first. Stages that are inlined in each other start with the same ones.
   std::vector<LoopId> loops;
   /// How many of those are around its storage.
   size_t scope;
-  /// One value, over the positions of the loops: the element, or for a reduction its operand. Empty if there is none.
+  /// One value, over the positions of the loops: the element, or for a reduction its operand. It is empty if there is
+  /// none.
   Dataflow flow;
   /// Where that value exists, and where the result does.
   Condition computes;
@@ -72,13 +73,13 @@ struct Stage {
 
 /// One kernel.
 struct Schedule {
-  /// Producers first, and those in one loop together.
+  /// Producers come first, and the stages in one loop are together.
   std::vector<Stage> stages;
   std::vector<ScheduledLoop> loops;
   /// The extent of each thread and block index in use.
   std::map<ParallelType, int64_t> launch;
   bool uses_dependent_launch = false;
-  /// Names each axis that is reduced across threads.
+  /// It names each axis that is reduced across threads.
   std::vector<std::string> exchangers;
 
   /// The vectorized one of these loops, or null.

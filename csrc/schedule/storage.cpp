@@ -59,7 +59,7 @@ class Placer {
   struct Read {
     size_t stage;
     ValueId value;
-    /// Of each axis of the nest.
+    /// There is a value for each axis of the nest.
     std::vector<Index> values;
   };
 
@@ -117,7 +117,7 @@ class Placer {
     }
   }
 
-  /// An element is there for a reader in the block that made it, and on the trip that did of any loop they share.
+  /// An element is there for a reader in the block that made it, and in the same iteration of any loop they share.
   void check(const Read& read) {
     const std::vector<LoopId>& theirs = schedule_.stages[read.stage].loops;
     const size_t common = std::ranges::mismatch(stage_.loops, theirs).in1 - stage_.loops.begin();
@@ -193,7 +193,7 @@ class Placer {
   const PlacedTensor& placed_;
   Stage& stage_;
   std::vector<Read> reads_;
-  /// Unless it is empty, how some thread reads another's element.
+  /// Unless it is empty, it says how some thread reads another's element.
   std::string crossing_;
 };
 

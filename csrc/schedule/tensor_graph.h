@@ -10,7 +10,7 @@ class TensorGraph {
   /// It holds `extra` too. A fusion that has no results yet needs every tensor.
   explicit TensorGraph(const Fusion& fusion, TensorView* extra = nullptr);
 
-  /// Producers first.
+  /// Producers come first.
   const std::vector<TensorView*>& tensors() const { return tensors_; }
   const std::vector<TensorView*>& producers(const TensorView* tensor) const { return edges_.at(tensor).producers; }
   const std::vector<TensorView*>& consumers(const TensorView* tensor) const { return edges_.at(tensor).consumers; }

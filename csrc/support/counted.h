@@ -6,7 +6,7 @@
 
 namespace nvfuser {
 
-/// "1 row" or "2 rows".
+/// Returns "1 row" or "2 rows".
 std::string counted(std::integral auto count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : noun.ends_with('s') ? "es" : "s");
 }

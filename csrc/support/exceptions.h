@@ -37,5 +37,5 @@ template <class Thrown, class... Parts>
 /// For users: NVF_CHECK(condition, parts...) throws Error, with the parts streamed into its message.
 /// They are evaluated only then.
 #define NVF_CHECK(...) NVF_DETAIL_CHECK(::nvfuser::Error, __VA_ARGS__, "")
-/// The same for the user's own invariants: it throws InternalError.
+/// It does the same for the user's own invariants, and throws InternalError.
 #define NVF_ERROR(...) NVF_DETAIL_CHECK(::nvfuser::InternalError, __VA_ARGS__, "")

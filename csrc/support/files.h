@@ -6,7 +6,7 @@
 
 namespace nvfuser {
 
-/// Empty if it cannot be read.
+/// The result is empty if the file cannot be read.
 inline std::string read_file(const std::filesystem::path& path) {
   std::ostringstream contents;
   contents << std::ifstream(path, std::ios::binary).rdbuf();

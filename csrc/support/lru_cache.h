@@ -24,7 +24,7 @@ class LruCache {
     return found->second->value;
   }
 
-  /// As find, but it does not count as a use.
+  /// It works as find does, but does not count as a use.
   Pointer peek(const Key& key) {
     const std::scoped_lock lock(mutex_);
     const auto found = places_.find(key);

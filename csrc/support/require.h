@@ -17,7 +17,7 @@ template <class... Args>
 
 }  // namespace nvfuser
 
-/// Refuses bad input. A macro, so that the message costs nothing while the condition holds.
+/// Refuses bad input. It is a macro, so that the message costs nothing while the condition holds.
 #define NVF_REQUIRE(condition, ...) ((condition) ? void() : ::nvfuser::fail(__VA_ARGS__))
 
 /// States an invariant of our own.

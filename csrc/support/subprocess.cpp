@@ -19,7 +19,7 @@ TemporaryFolder::TemporaryFolder() {
 }
 
 TemporaryFolder::~TemporaryFolder() {
-  // Not remove_all: in a program that links torch 2.11, that name binds to a copy in libtorch that crashes.
+  // It avoids remove_all: in a program that links torch 2.11, that name binds to a copy in libtorch that crashes.
   std::error_code ended;
   std::error_code ignored;
   for (fs::directory_iterator file(path_, ended); !ended && file != fs::end(file); file.increment(ended))

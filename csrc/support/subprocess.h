@@ -22,7 +22,7 @@ class TemporaryFolder {
 };
 
 struct CommandResult {
-  /// Set if it could not be started.
+  /// It is set if the command could not be started.
   std::error_code error;
   bool succeeded = false;
   /// Its standard output and error.

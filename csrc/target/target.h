@@ -11,14 +11,14 @@ constexpr int64_t kMostGridY = 65535;
 
 /// A GPU, as far as planning needs to know it.
 struct Target {
-  /// 90 for sm_90.
+  /// It is 90 for sm_90.
   int architecture = 0;
   int64_t sm_count = 0;
   int64_t threads_per_sm = 0;
   int64_t threads_per_block = 1024;
   int64_t registers_per_sm = 65536;
   int64_t shared_bytes_per_block = 0;
-  /// 1 where there are no clusters.
+  /// It is 1 where there are no clusters.
   int64_t cluster_size = 1;
   /// The peak bandwidth of its memory.
   int64_t bytes_per_second = 0;

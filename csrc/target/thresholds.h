@@ -47,7 +47,7 @@ constexpr int64_t kMostMentions = 128;  // uses of one coordinate
 constexpr int64_t kSiblingsTried = 4;  // kernels
 /// A larger kernel takes longer to compile than a launch saves.
 constexpr int64_t kMostOperations = 1024;  // operations
-/// More would crowd the kernel's parameter space.
+/// More would overfill the kernel's parameter space.
 constexpr int64_t kMostTensors = 48;  // tensors
 /// A piece of a cat or the check of an index counts as this much, since NVRTC is slow over branches.
 constexpr int64_t kBranchSize = 8;  // operations

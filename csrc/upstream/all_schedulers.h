@@ -16,7 +16,7 @@ enum class SchedulerType : uint8_t {
   None,
   NoOp,
   PointWise,
-  /// Left out: it is compatible with no fusion.
+  /// It is left out, and so is compatible with no fusion.
   Matmul,
   Reduction,
   InnerPersistent,
@@ -27,7 +27,7 @@ enum class SchedulerType : uint8_t {
   Resize,
 };
 
-/// As Python spells it.
+/// Returns the name as Python spells it.
 const char* format_as(SchedulerType type);
 
 /// A field that is changed is honoured, or else refused by name. One that is left alone stays the planner's to choose.
@@ -44,7 +44,7 @@ class HeuristicParams : public Castable<HeuristicParams> {
   /// `bdimx` counts the threads that are neighbours in memory, and `bdimy` the others.
   LaunchParams lparams;
   CompileParams cparams;
-  /// These parameters as the planner gave them; null if it did not.
+  /// These are the parameters as the planner gave them, or null if it did not.
   std::shared_ptr<const HeuristicParams> proposed;
 };
 
@@ -92,7 +92,7 @@ class ReductionParams final : public HeuristicParams {
 /// These plan for the GPU that the inputs are on, or without one for an H100.
 class SchedulerEntry {
  public:
-  /// If it cannot, the second says why.
+  /// If the scheduler cannot take the fusion, the string says why.
   static std::pair<bool, std::string> canSchedule(const Fusion* fusion, SchedulerType type,
                                                   const KernelArgumentHolder& inputs);
   static std::vector<SchedulerType> findCompatibleSchedulers(const Fusion* fusion, const KernelArgumentHolder& inputs);
@@ -100,7 +100,7 @@ class SchedulerEntry {
                                                             const KernelArgumentHolder& inputs);
   /// From now on a KernelExecutor runs `fusion`, and any copy of it, by these parameters as they are now.
   static void schedule(Fusion* fusion, const HeuristicParams* params);
-  /// The last two in one call.
+  /// Does what the last two do, in one call.
   static std::unique_ptr<HeuristicParams> scheduleWith(Fusion* fusion, SchedulerType type,
                                                        const KernelArgumentHolder& inputs);
 };

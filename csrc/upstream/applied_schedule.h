@@ -10,7 +10,7 @@ namespace nvfuser {
 
 /// Records a copy of `params` in the fusion, in place of any earlier ones.
 void apply_scheduler(Fusion& fusion, const HeuristicParams& params);
-/// Null unless a scheduler was applied.
+/// Returns null unless a scheduler was applied.
 std::shared_ptr<const HeuristicParams> applied_scheduler(const Fusion& fusion);
 
 /// How a KernelExecutor runs `fusion`: by the planner, with the edits to its parameters, if a scheduler was applied,

@@ -17,7 +17,7 @@ class Schedulers {
   Schedulers(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, int device);
 
   const std::vector<SchedulerType>& compatible() const { return compatible_; }
-  /// If it cannot, the second says why.
+  /// If the scheduler cannot take the fusion, the string says why.
   std::pair<bool, std::string> can_schedule(SchedulerType type) const;
   /// Refuses a type that is not compatible.
   std::unique_ptr<HeuristicParams> propose(SchedulerType type) const;

@@ -12,10 +12,10 @@ namespace nvfuser {
 namespace {
 
 struct Guess {
-  /// Of the last unknown axis of each tensor, and of its other unknown axes.
+  /// These size the last unknown axis of each tensor, and its other unknown axes.
   int64_t inner;
   int64_t outer;
-  /// Of integers that decide shapes.
+  /// Integers that decide shapes get this value.
   int64_t scalar;
 };
 

@@ -83,7 +83,7 @@ class Cuts {
     add(result, last.value_or(std::max<size_t>(steps_.size(), 1) - 1));
   }
 
-  /// Before the first step.
+  /// These values are ready before the first step.
   std::vector<Val*> ready_;
   std::vector<std::vector<Val*>> steps_;
   std::unordered_map<const Val*, size_t> step_of_;

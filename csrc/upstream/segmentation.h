@@ -10,7 +10,8 @@
 
 namespace nvfuser {
 
-/// A group for each kernel or library call. One that stores no tensor which `may_cut_at` allows joins its reader.
+/// Returns a group for each kernel or library call. One that stores no tensor which `may_cut_at` allows joins its
+/// reader.
 std::vector<SegmentedGroup> segment_groups(const Fusion& fusion, std::span<const Argument> arguments,
                                            const Options& options,
                                            const std::function<bool(const TensorView&)>& may_cut_at);

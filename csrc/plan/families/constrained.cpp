@@ -141,7 +141,7 @@ class Constrainer {
     choices_.folds_grid_y |= pointwise_grid(work_, choices_)[1] > kMostGridY;
   }
 
-  /// Makes one tile of each block's part of a row, by whichever means are not fixed.
+  /// Makes one tile of each block's share of a row, by whichever means are not fixed.
   void cover_row(const ReductionConstraints& fixed, int64_t most_threads) {
     Tiling& columns = choices_.columns;
     const int64_t unroll = fixed.unroll.value.value_or(fitted::kComfortableUnroll);

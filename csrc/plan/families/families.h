@@ -20,7 +20,8 @@ struct Problem {
   int64_t block(int64_t wanted) const { return std::min(wanted, most_threads); }
   /// A small block, or a medium one if its threads would move too little.
   int64_t small_block(int64_t elements_per_thread) const;
-  /// Enough to keep `bytes` in flight, unless that leaves the GPU short of threads. All or nothing makes fewer kernels.
+  /// Returns an unroll factor that keeps `bytes` in flight, unless that leaves the GPU short of threads. All or nothing
+  /// makes fewer kernels.
   int64_t unroll_for(int64_t width, int64_t bytes, bool is_all_or_nothing = false) const;
   /// The most vectors of each operand that a thread can keep between passes.
   int64_t persistent_unroll(int64_t width) const;

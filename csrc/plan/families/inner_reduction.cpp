@@ -21,11 +21,11 @@ int64_t threads_along(const Problem& problem, int64_t width, int64_t vectors, in
   // Scattered loads find their lines in the cache, where scattered stores would each go to L2.
   if (width == 1 && !has_spare_threads && !problem.work.writes_elements() && vectors <= 4 * fitted::kMostScalarUnroll)
     return ceil_pow2(ceil_div(vectors, fitted::kMostScalarUnroll));
-  // A few vectors over a power of two are worth one more step, not twice the threads.
+  // A few vectors over a power of two are worth one more unrolled iteration, not twice the threads.
   const int64_t most_of_them = unroll > 1 && vectors > fitted::kMediumBlock ? vectors - vectors / 8 : vectors;
   // Elements one at a time are bound by instructions, so there fewer shuffles matter more than whole cache lines.
   int64_t least = width == 1 ? fitted::kLeastScalarThreads : problem.threads_in_line(width);
-  // With this many, one step takes both ends of a peeled row.
+  // With this many, one iteration takes both ends of a peeled row.
   if (is_peeled && vectors > 2 * width) least = std::max(least, 2 * width);
   const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, unroll), std::min(vectors, least)));
   // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
@@ -55,7 +55,7 @@ std::optional<Holders> holders_of_row(const Problem& problem, int64_t width, int
   // Single elements are too little work to repay a cluster's exchange.
   const int64_t alone = width == 1 && has_registers(problem.most_threads) ? problem.most_threads : large;
   if (!rows_are_few && needed <= alone) return Holders{std::max(ceil_pow2(needed), medium), 1};
-  // Twice the elements cost less than larger blocks or a trip through shared memory, unless they spill.
+  // Twice the elements cost less than larger blocks or passing through shared memory, unless they spill.
   const int64_t in_cluster = medium * problem.target.cluster_size;
   const bool may_crowd =
       !rows_are_few && problem.target.cluster_size > 1 && width > 1 && !problem.constraints.least_registers;

@@ -14,7 +14,7 @@ int64_t most_unroll_across(const Problem& problem, int64_t width) {
 Choices tile_across(const Problem& problem, int64_t width, int64_t line) {
   const int64_t vectors = ceil_div(problem.work.rows, width);
   const int64_t unroll = std::min(problem.unroll_for(width, fitted::kBytesInFlight), problem.work.columns);
-  // With few rows many blocks share each, and larger blocks leave fewer partial totals.
+  // With few rows many blocks share each, and larger blocks leave fewer partial results.
   const bool can_be_large =
       fitted::kLargeBlock * problem.constraints.least_registers <= problem.target.registers_per_sm;
   const int64_t size = problem.block(vectors <= 2 * kWarp && can_be_large ? fitted::kLargeBlock : fitted::kMediumBlock);
@@ -51,11 +51,11 @@ std::optional<Choices> persistent_across(const Problem& problem, int64_t width, 
 Choices propose_outer_reduction(const Problem& problem) {
   const int64_t width = problem.traffic.width_along(Workload::kRow, problem.work.rows);
   const bool keeps = problem.traffic.kept_bytes() > 0;
-  // Each lane has totals of its own, and an online pair's take six registers.
+  // Each element of a vector has accumulators of its own, and those of an online softmax take six registers.
   const int64_t persistent_width = problem.work.has_online_reductions() ? std::min<int64_t>(width, 4) : width;
   const int64_t line = problem.threads_in_line(persistent_width);
   if (const auto choices = persistent_across(problem, persistent_width, line)) return *choices;
-  // Half lines cost less than a second trip to memory.
+  // Half lines cost less than a second read of memory.
   if (const auto choices = keeps ? persistent_across(problem, persistent_width, line / 2) : std::nullopt)
     return *choices;
   return problem.streamed(

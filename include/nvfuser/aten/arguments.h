@@ -27,7 +27,7 @@ struct ArgumentConversion<c10::Scalar> {
   }
 };
 
-// A template, so that only those who use IValue pay for its header.
+// It is a template, so that only those who use IValue pay for its header.
 template <class T>
 struct ArgumentConversion<T, std::enable_if_t<std::is_same_v<T, c10::IValue>>> {
   static KernelArgument from(const T& value) {

@@ -26,7 +26,7 @@ namespace nvfuser::detail {
 class AtenHost final : public TensorHost {
  public:
   static AtenHost& instance() {
-    // Never destroyed, since static tensors may outlive it.
+    // It is never destroyed, since static tensors may outlive it.
     static auto* host = new AtenHost();
     return *host;
   }
@@ -86,7 +86,7 @@ class AtenHost final : public TensorHost {
 
   void* current_stream(int device) override {
     if (device == kCpu) return nullptr;
-    // One of torch's stable C functions. It is looked up, because a CPU build has none to link against.
+    // This is one of torch's stable C functions. It is looked up, because a CPU build has none to link against.
     static const auto lookup = [] {
       void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
       void* function = dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
@@ -168,7 +168,7 @@ class AtenHost final : public TensorHost {
     return device == kCpu ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device));
   }
 
-  /// Null for a tensor that only stands for one with data, such as a fake one.
+  /// Returns null for a tensor that only stands for one with data, such as a fake one.
   static void* dataOf(const at::Tensor& tensor) {
     try {
       return tensor.has_storage() && !tensor._is_zerotensor() && tensor.storage().data() ? tensor.data_ptr() : nullptr;

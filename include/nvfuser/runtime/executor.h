@@ -25,7 +25,7 @@ class KernelExecutor {
                     const LaunchParams& constraints = {}, const CompileParams& compile_params = {}) const {
     return detail::runGuarded(compiled("run"), inputs, outputs, constraints, compile_params, std::nullopt);
   }
-  // A template, so that `run(inputs, {})` is not ambiguous.
+  // It is a template, so that `run(inputs, {})` is not ambiguous.
   template <class = void>
   OutputTensors run(const KernelArgumentHolder& inputs, const LaunchParams& constraints,
                     const CompileParams& compile_params = {}) const {
