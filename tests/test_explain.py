@@ -140,7 +140,7 @@ def test_it_says_why_an_update_and_partial_sums_take_a_second_kernel():
     assert "only after every read of it" in steps_of(fd.compile_for([meta(64, 64)]))[1]
     assert "written over input 0" in fd.compile_for([meta(64, 64)]).to_dot()
     both = compiled(lambda ops, x: (ops.sum(x, [0]), ops.softmax(x, 1)), meta(8192, 1024))
-    assert "combines the partial totals" in steps_of(both)[1]
+    assert "combines the partial sums" in steps_of(both)[1]
 
 
 def test_a_schedule_that_reduces_across_blocks_is_explained():

@@ -218,7 +218,7 @@ def test_column_sums_join_the_kernel_that_reduces_rows(rows, columns):
     grad, x = (sample(rows, columns, dtype=torch.int32).double() for _ in range(2))
     along = (grad * x).sum(1, True)
     outputs = planned(
-        "partial column totals", body, [grad, x], kernels=2, target=shrunken_target(**SMALL | {"sm_count": 4})
+        "partial sums of the columns", body, [grad, x], kernels=2, target=shrunken_target(**SMALL | {"sm_count": 4})
     )
     assert_equal(outputs, [grad - along, (grad * along).sum(0), x.amax(0)])
 
@@ -250,7 +250,7 @@ def test_partial_sums_under_register_pressure_get_no_more_blocks_than_the_gpu_ho
     blocks, threads, registers = map(
         int, re.search(r"grid (\d+) .* (\d+) threads in a block, .* (\d+) registers", plan).groups()
     )
-    assert "partial column totals" in plan
+    assert "partial sums of the columns" in plan
     assert blocks <= 132 * (65536 // (threads * registers))
 
 

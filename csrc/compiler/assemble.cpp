@@ -5,9 +5,9 @@
 namespace nvfuser {
 namespace {
 
-Program::Operand through(Program::Slot slot, const StridedView& window) {
-  if (window.is_whole) return {slot};
-  return {slot, TensorLayout{DataType::Null, window.shape, window.strides}, window.offset};
+Program::Operand through(Program::Slot slot, const StridedView& view) {
+  if (view.is_whole) return {slot};
+  return {slot, TensorLayout{DataType::Null, view.shape, view.strides}, view.offset};
 }
 
 }  // namespace
@@ -162,7 +162,7 @@ Program Assembler::finish() && {
       continue;
     }
     const Program::Slot slot = output.node ? slot_of(*output.node) : output.argument;
-    program_.results.push_back(through(slot, output.window.value_or(StridedView{.is_whole = true})));
+    program_.results.push_back(through(slot, output.view.value_or(StridedView{.is_whole = true})));
   }
   for (const auto& [slot, step] : last_uses_) {
     if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);

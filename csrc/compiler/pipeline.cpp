@@ -71,7 +71,8 @@ Draft draft_of(ScheduledFusion scheduled, const Options& options, const Target& 
     Draft::Step written = printed(checked(kir::lower(graph, schedule)), options);
     written.kernel->description = "scheduled by hand";
     NVF_REQUIRE(written.kernel->printed.shared_bytes <= target.shared_bytes_per_block,
-                "{}: with the totals that threads exchange along it, the schedule needs {} bytes of shared memory in a "
+                "{}: with the partial results that threads exchange along it, the schedule needs {} bytes of shared "
+                "memory in a "
                 "block, but the GPU has {}",
                 fmt::join(schedule.exchangers, "; "), written.kernel->printed.shared_bytes,
                 target.shared_bytes_per_block);

@@ -11,7 +11,7 @@ namespace {
 
 // These must match device/strided_copy.cu.
 constexpr int64_t kThreads = 128;
-constexpr int64_t kSteps = 2;
+constexpr int64_t kUnroll = 2;
 constexpr size_t kMostAxes = 4;
 
 struct Run {
@@ -73,7 +73,7 @@ std::optional<Program::Kernel> fixed_write_back(const Graph& graph, const Segmen
       .text = std::string(kernel.text),
       .parameters = {{.kind = Kind::Tensor, .source = to.operands[0], .declaration = "const char* from"},
                      {.kind = Kind::Tensor, .source = copy, .declaration = "char* to"}},
-      .launch = {.grid = {std::max<int64_t>(ceil_div(units, kThreads * kSteps), 1), 1, 1},
+      .launch = {.grid = {std::max<int64_t>(ceil_div(units, kThreads * kUnroll), 1), 1, 1},
                  .threads = kThreads,
                  .uses_dependent_launch = target.has_dependent_launch()}};
   const auto pass = [&](std::string_view name, int64_t number) {

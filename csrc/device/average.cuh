@@ -43,7 +43,7 @@ inline Average butterfly(Average own, Combine) {
   return among_lanes<Stride, Count, Count == 32>(own);
 }
 
-template <class Team, int Count, class Combine>
+template <class Group, int Count, class Combine>
 inline Average among_sharers(Average own, Combine) {
-  return among_lanes<Team::kStride, Count, Team::kInWarp == 32>(own);
+  return among_lanes<Group::kStride, Count, Group::kInWarp == 32>(own);
 }

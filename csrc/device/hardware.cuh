@@ -74,7 +74,7 @@ inline void cluster_announce_start() { asm volatile("barrier.cluster.arrive.rela
 //: cluster_wait
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: open_counter expect_bytes send_word wait_for_bytes CopyQueue
+//: init_mbarrier expect_bytes send_word wait_for_bytes CopyQueue
 inline unsigned shared_address(const void* address) { return unsigned(__cvta_generic_to_shared(address)); }
 
 //: CopyQueue
@@ -96,39 +96,39 @@ struct CopyQueue {
   }
 };
 
-//: open_counter
+//: init_mbarrier
 // The phase of an mbarrier flips each time that the expected bytes have arrived.
-inline void open_counter(void* counter) {
+inline void init_mbarrier(void* mbarrier) {
   asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(counter))
+      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mbarrier))
       : "memory");
 }
 
 //: expect_bytes
-inline void expect_bytes(void* counter, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
+inline void expect_bytes(void* mbarrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(bytes)
                : "memory");
 }
 
 //: send_word
 // Stores to distributed shared memory: the same place in another block of the cluster, whose mbarrier it signals.
-inline void send_word(unsigned word, void* place, void* counter, int rank) {
+inline void send_word(unsigned word, void* place, void* mbarrier, int rank) {
   const auto remote = [rank](const void* own) {
     unsigned address;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
     return address;
   };
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(remote(place)),
-               "r"(word), "r"(remote(counter))
+               "r"(word), "r"(remote(mbarrier))
                : "memory");
 }
 
 //: wait_for_bytes
-inline void wait_for_bytes(void* counter, int phase) {
+inline void wait_for_bytes(void* mbarrier, int phase) {
   for (unsigned has_flipped = 0; !has_flipped;) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(has_flipped)
-                 : "r"(shared_address(counter)), "r"(phase)
+                 : "r"(shared_address(mbarrier)), "r"(phase)
                  : "memory");
   }
 }

@@ -19,9 +19,9 @@ inline int modulo(int x, Divisor by) { return int(x - divide(x, by) * by.value);
 
 //: edge_column
 // The elements of a row that no aligned vector holds: `head` of them at its start, and the rest at its end.
-template <int Lanes, class Position>
+template <int Width, class Position>
 inline Position edge_column(int number, int head, Position length) {
-  return number < head ? number : number + ((length - head) & -Lanes);
+  return number < head ? number : number + ((length - head) & -Width);
 }
 
 //: checked_index

@@ -6,9 +6,10 @@ inline T* shared_memory(int byte_offset) {
 
 //: stage_of
 // The persistent tiles have places of their own, and the rest cycle through the pipeline stages.
-template <int Parked, int Ring, class Position>
+template <int PersistentTiles, int Stages, class Position>
 inline int stage_of(Position position) {
-  return position < Parked ? int(position) : Parked + int(unsigned(position - Parked) % Ring);
+  return position < PersistentTiles ? int(position)
+                                    : PersistentTiles + int(unsigned(position - PersistentTiles) % Stages);
 }
 
 //: Packed

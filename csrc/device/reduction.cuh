@@ -1,7 +1,7 @@
-//: Team
+//: ReductionGroup
 // The threads of a block that share a reduction: Size of them, Stride apart.
 template <int Stride, int Size, int BlockThreads>
-struct Team {
+struct ReductionGroup {
   static constexpr int kStride = Stride;
   static constexpr int kSize = Size;
   static constexpr int kCount = BlockThreads / Size;
@@ -33,139 +33,141 @@ inline T butterfly(T own, Combine combine) {
 }
 
 //: warp_reduce
-template <class Team, class T, int N, class Combine>
-inline void warp_reduce(T (&totals)[N], Combine combine) {
+template <class Group, class T, int N, class Combine>
+inline void warp_reduce(T (&accumulators)[N], Combine combine) {
 #pragma unroll
-  for (T& total : totals) total = butterfly<Team::kStride, Team::kInWarp>(total, combine);
+  for (T& own : accumulators) own = butterfly<Group::kStride, Group::kInWarp>(own, combine);
 }
 
 //: block_publish
-template <class Team, class T, int N>
-inline void block_publish(const T (&totals)[N], T* partials) {
-  if (Team::member() % Team::kInWarp != 0) return;
-  const int warp = Team::member() / Team::kInWarp;
+template <class Group, class T, int N>
+inline void block_publish(const T (&accumulators)[N], T* partials) {
+  if (Group::member() % Group::kInWarp != 0) return;
+  const int warp = Group::member() / Group::kInWarp;
 #pragma unroll
-  for (int i = 0; i < N; ++i) partials[(i * Team::kWarps + warp) * Team::kCount + Team::number()] = totals[i];
+  for (int i = 0; i < N; ++i) partials[(i * Group::kWarps + warp) * Group::kCount + Group::number()] = accumulators[i];
 }
 
 //: block_collect
 // Combines what Count members have each collected. The other members in the warp hold copies of those.
-template <class Team, int Count, class T, class Combine>
+template <class Group, int Count, class T, class Combine>
 inline T among_sharers(T own, Combine combine) {
-  return butterfly<Team::kStride, Count>(own, combine);
+  return butterfly<Group::kStride, Count>(own, combine);
 }
 
 // The members in each warp share out the partials.
-template <class Team, class T, int N, class Combine>
-inline void block_collect(T (&totals)[N], const T* partials, Combine combine) {
-  constexpr int kSharers = Team::kWarps <= 4 ? 1 : Team::kWarps < Team::kInWarp ? Team::kWarps : Team::kInWarp;
+template <class Group, class T, int N, class Combine>
+inline void block_collect(T (&accumulators)[N], const T* partials, Combine combine) {
+  constexpr int kSharers = Group::kWarps <= 4 ? 1 : Group::kWarps < Group::kInWarp ? Group::kWarps : Group::kInWarp;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const T* own = &partials[(i * Team::kWarps + Team::member() % kSharers) * Team::kCount + Team::number()];
-    T total = own[0];
+    const T* own = &partials[(i * Group::kWarps + Group::member() % kSharers) * Group::kCount + Group::number()];
+    T combined = own[0];
 #pragma unroll
-    for (int warp = kSharers; warp < Team::kWarps; warp += kSharers) total = combine(total, own[warp * Team::kCount]);
-    totals[i] = among_sharers<Team, kSharers>(total, combine);
+    for (int warp = kSharers; warp < Group::kWarps; warp += kSharers)
+      combined = combine(combined, own[warp * Group::kCount]);
+    accumulators[i] = among_sharers<Group, kSharers>(combined, combine);
   }
 }
 
-//: Mailbox
+//: DsmemBuffer
 // This buffer in distributed shared memory has two mbarriers, then a half for each, which iterations use in turn. A
 // peer cannot get two iterations ahead, since it needs this block's results to finish the one between.
-template <class Team, int Parts, class T, int N>
-struct Mailbox {
+template <class Group, int Blocks, class T, int N>
+struct DsmemBuffer {
   static constexpr int kWords = (sizeof(T) + 3) / 4;
-  static constexpr int kHalf = N * Parts * Team::kCount * kWords;
+  static constexpr int kHalf = N * Blocks * Group::kCount * kWords;
 
   int* start;
-  int round;
+  int iteration;
 
-  void* counter() const { return start + 2 * (round & 1); }
-  int* slot(int i, int part) const {
-    return start + 4 + (round & 1) * kHalf + ((i * Parts + part) * Team::kCount + Team::number()) * kWords;
+  void* mbarrier() const { return start + 2 * (iteration & 1); }
+  int* slot(int i, int block) const {
+    return start + 4 + (iteration & 1) * kHalf + ((i * Blocks + block) * Group::kCount + Group::number()) * kWords;
   }
 };
 
 //: cluster_publish
 // Each block pushes its accumulators to every peer, so that nothing remote is read and blocks may exit freely.
-template <class Team, int Parts, class T, int N>
-inline void cluster_publish(const T (&totals)[N], int* start, int round) {
-  const Mailbox<Team, Parts, T, N> box{start, round};
-  if (threadIdx.x == 0) expect_bytes(box.counter(), 4 * box.kHalf);
-  for (int peer = Team::member(); peer < Parts; peer += Team::kSize) {
+template <class Group, int Blocks, class T, int N>
+inline void cluster_publish(const T (&accumulators)[N], int* start, int iteration) {
+  const DsmemBuffer<Group, Blocks, T, N> buffer{start, iteration};
+  if (threadIdx.x == 0) expect_bytes(buffer.mbarrier(), 4 * buffer.kHalf);
+  for (int peer = Group::member(); peer < Blocks; peer += Group::kSize) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      unsigned words[decltype(box)::kWords] = {};
-      memcpy(words, &totals[i], sizeof(T));
+      unsigned words[decltype(buffer)::kWords] = {};
+      memcpy(words, &accumulators[i], sizeof(T));
 #pragma unroll
-      for (int w = 0; w < box.kWords; ++w) send_word(words[w], box.slot(i, blockIdx.y) + w, box.counter(), peer);
+      for (int w = 0; w < buffer.kWords; ++w)
+        send_word(words[w], buffer.slot(i, blockIdx.y) + w, buffer.mbarrier(), peer);
     }
   }
 }
 
 //: cluster_collect
-template <class Team, int Parts, class T, int N, class Combine>
-inline void cluster_collect(T (&totals)[N], int* start, int round, Combine combine) {
-  const Mailbox<Team, Parts, T, N> box{start, round};
-  wait_for_bytes(box.counter(), round >> 1 & 1);
+template <class Group, int Blocks, class T, int N, class Combine>
+inline void cluster_collect(T (&accumulators)[N], int* start, int iteration, Combine combine) {
+  const DsmemBuffer<Group, Blocks, T, N> buffer{start, iteration};
+  wait_for_bytes(buffer.mbarrier(), iteration >> 1 & 1);
   // The members in each warp share out the blocks, if they divide evenly.
-  constexpr int kSharers = (Parts & Parts - 1) != 0 || Parts > Team::kInWarp || Parts < 4 ? 1 : Parts;
+  constexpr int kSharers = (Blocks & Blocks - 1) != 0 || Blocks > Group::kInWarp || Blocks < 4 ? 1 : Blocks;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
 #pragma unroll
-    for (int part = 0; part < Parts; part += kSharers) {
-      unsigned words[decltype(box)::kWords];
+    for (int block = 0; block < Blocks; block += kSharers) {
+      unsigned words[decltype(buffer)::kWords];
 #pragma unroll
-      for (int w = 0; w < box.kWords; ++w) words[w] = box.slot(i, part + Team::member() % kSharers)[w];
+      for (int w = 0; w < buffer.kWords; ++w) words[w] = buffer.slot(i, block + Group::member() % kSharers)[w];
       T theirs;
       memcpy(&theirs, words, sizeof theirs);
-      totals[i] = part == 0 ? theirs : combine(totals[i], theirs);
+      accumulators[i] = block == 0 ? theirs : combine(accumulators[i], theirs);
     }
-    totals[i] = butterfly<Team::kStride, kSharers>(totals[i], combine);
+    accumulators[i] = butterfly<Group::kStride, kSharers>(accumulators[i], combine);
   }
 }
 
-//: open_mailbox
-inline void open_mailbox(int* start) {
-  if (threadIdx.x < 2) open_counter(start + 2 * threadIdx.x);
+//: init_mbarriers
+inline void init_mbarriers(int* start) {
+  if (threadIdx.x < 2) init_mbarrier(start + 2 * threadIdx.x);
 }
 
 //: grid_slot
 // The slots are ordered so that neighbouring threads collect neighbouring partial results.
-template <class Team, int N>
-inline unsigned grid_slot(unsigned part, unsigned parts, int i) {
-  const unsigned total = (blockIdx.x * N + i) * Team::kCount;
-  return Team::kStride == 1 ? (total + Team::number()) * parts + part
-                            : total * parts + part * Team::kCount + Team::number();
+template <class Group, int N>
+inline unsigned grid_slot(unsigned block, unsigned blocks, int i) {
+  const unsigned first = (blockIdx.x * N + i) * Group::kCount;
+  return Group::kStride == 1 ? (first + Group::number()) * blocks + block
+                             : first * blocks + block * Group::kCount + Group::number();
 }
 
 //: grid_publish
-template <class Team, class T, int N>
-inline void grid_publish(const T (&totals)[N], T* partials, unsigned parts) {
-  if (Team::member() != 0) return;
+template <class Group, class T, int N>
+inline void grid_publish(const T (&accumulators)[N], T* partials, unsigned blocks) {
+  if (Group::member() != 0) return;
 #pragma unroll
-  for (int i = 0; i < N; ++i) partials[grid_slot<Team, N>(blockIdx.y, parts, i)] = totals[i];
+  for (int i = 0; i < N; ++i) partials[grid_slot<Group, N>(blockIdx.y, blocks, i)] = accumulators[i];
 }
 
 //: grid_collect
 // Adds this member's share of the blocks' partial results, which an earlier launch has left, to its own.
-template <class Team, class T, int N, class Combine>
-inline void grid_collect(T (&totals)[N], const T* partials, unsigned parts, Combine combine) {
+template <class Group, class T, int N, class Combine>
+inline void grid_collect(T (&accumulators)[N], const T* partials, unsigned blocks, Combine combine) {
   // It makes several loads at a time, since each has the latency of L2.
-  constexpr int kBatch = N == 1 && Team::kSize <= 32 ? 6 : 1;
+  constexpr int kBatch = N == 1 && Group::kSize <= 32 ? 6 : 1;
 #pragma unroll 1
-  for (unsigned first = Team::member(); first < parts; first += kBatch * Team::kSize) {
+  for (unsigned first = Group::member(); first < blocks; first += kBatch * Group::kSize) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       T theirs[kBatch];
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
-        const unsigned part = first + k * Team::kSize;
-        theirs[k] = partials[grid_slot<Team, N>(part < parts ? part : first, parts, i)];
+        const unsigned block = first + k * Group::kSize;
+        theirs[k] = partials[grid_slot<Group, N>(block < blocks ? block : first, blocks, i)];
       }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
-        if (first + k * Team::kSize < parts) totals[i] = combine(totals[i], theirs[k]);
+        if (first + k * Group::kSize < blocks) accumulators[i] = combine(accumulators[i], theirs[k]);
       }
     }
   }

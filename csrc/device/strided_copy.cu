@@ -2,7 +2,7 @@
 // which the sizes count; strides are in bytes. A dense target may end with a `tail` of bytes that fill no unit.
 
 constexpr unsigned kCopyThreads = 128;
-constexpr unsigned kCopySteps = 2;
+constexpr unsigned kCopyUnroll = 2;
 
 struct alignas(16) SixteenBytes {
   unsigned words[4];
@@ -25,15 +25,15 @@ inline int64 offset_of(unsigned unit, const CopyTarget& target) {
 
 template <class Unit>
 inline void copy_units(const char* from, const CopyTarget& target, unsigned units) {
-  const unsigned first = blockIdx.x * kCopyThreads * kCopySteps + threadIdx.x;
-  Unit held[kCopySteps];
+  const unsigned first = blockIdx.x * kCopyThreads * kCopyUnroll + threadIdx.x;
+  Unit held[kCopyUnroll];
 #pragma unroll
-  for (unsigned step = 0; step < kCopySteps; ++step) {
+  for (unsigned step = 0; step < kCopyUnroll; ++step) {
     const unsigned unit = first + step * kCopyThreads;
     if (unit < units) held[step] = reinterpret_cast<const Unit*>(from)[unit];
   }
 #pragma unroll
-  for (unsigned step = 0; step < kCopySteps; ++step) {
+  for (unsigned step = 0; step < kCopyUnroll; ++step) {
     const unsigned unit = first + step * kCopyThreads;
     if (unit < units) *reinterpret_cast<Unit*>(target.data + offset_of(unit, target)) = held[step];
   }

@@ -66,9 +66,9 @@ struct Batch {
 
   void work() {
     try {
-      for (size_t turn = next++; turn < missing.size() && !is_abandoned; turn = next++) {
+      for (size_t taken = next++; taken < missing.size() && !is_abandoned; taken = next++) {
         const Busy busy;
-        const size_t i = missing[turn];
+        const size_t i = missing[taken];
         const double start = Period::now();
         binaries[i] = compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
         binaries[i].compiling = {start, Period::now()};

@@ -38,7 +38,7 @@ std::vector<std::string> compiler_command(DebugInfo debug) {
 
 Binary compile(std::vector<std::string> command, const Source& source, bool keeps_files) {
   const TemporaryFolder folder;
-  const std::string text = fmt::format("{}\n{}\nTWIN_ENTRY({})\n", kPrelude, source.text, source.name);
+  const std::string text = fmt::format("{}\n{}\nHOST_ENTRY({})\n", kPrelude, source.text, source.name);
   const fs::path file = keeps_files ? keep_for_debugging(text, ".cpp") : folder.write("kernel.cpp", text);
   command.insert(command.end(), {file, "-o", folder / "kernel.so"});
   ++stats().emulator_compiles;

@@ -47,13 +47,13 @@ struct Thread {
   bool is_done = false;
   /// There are two, so that a lane can offer its next word while others still read its last.
   std::array<unsigned, 2> offered{};
-  uint64_t cluster_round = 0;
+  uint64_t cluster_phase = 0;
 };
 
 struct Barrier {
   size_t expected = 0;
   size_t arrived = 0;
-  uint64_t round = 0;
+  uint64_t phase = 0;
   std::vector<size_t> waiting;
 };
 
@@ -88,7 +88,7 @@ class Gang {
   /// Blocks are numbered with y fastest, so a cluster's are neighbours.
   void run(int64_t first_block) {
     first_block_ = first_block;
-    rounds_before_start_ = everyone_.round;
+    phases_before_start_ = everyone_.phase;
     for (std::vector<char>& memory : shared_) std::ranges::fill(memory, kPoison);
     ready_.resize(threads_.size());
     std::iota(ready_.begin(), ready_.end(), 0);
@@ -140,18 +140,18 @@ class Gang {
 
   /// Returns the phase to wait for.
   uint64_t arrive(Barrier& barrier) {
-    const uint64_t round = barrier.round;
+    const uint64_t phase = barrier.phase;
     if (++barrier.arrived == barrier.expected) {
       barrier.arrived = 0;
-      ++barrier.round;
+      ++barrier.phase;
       ready_.insert(ready_.end(), barrier.waiting.begin(), barrier.waiting.end());
       barrier.waiting.clear();
     }
-    return round;
+    return phase;
   }
 
-  void wait(Barrier& barrier, uint64_t round) {
-    (barrier.round == round ? barrier.waiting : ready_).push_back(current_);
+  void wait(Barrier& barrier, uint64_t phase) {
+    (barrier.phase == phase ? barrier.waiting : ready_).push_back(current_);
     threads_[current_].fiber.switch_to(home_);
   }
 
@@ -160,10 +160,10 @@ class Gang {
   unsigned shuffle(unsigned word, int lane_mask) {
     if (block_threads_ % kWarp != 0) fail_launch("it shuffles in a block that is not made of whole warps");
     Barrier& warp = warps_[current_ / kWarp];
-    const size_t turn = warp.round % 2;
-    threads_[current_].offered[turn] = word;
+    const size_t parity = warp.phase % 2;
+    threads_[current_].offered[parity] = word;
     sync(warp);
-    return threads_[current_ ^ lane_mask].offered[turn];
+    return threads_[current_ ^ lane_mask].offered[parity];
   }
 
   Barrier& cluster() {
@@ -172,7 +172,7 @@ class Gang {
   }
 
   char* peer_shared(int rank) {
-    if (cluster().round == rounds_before_start_)
+    if (cluster().phase == phases_before_start_)
       fail_launch("it touches the shared memory of a block that may not have started");
     return shared_.at(rank).data();
   }
@@ -188,7 +188,7 @@ class Gang {
   std::vector<Barrier> blocks_;
   Barrier everyone_;
   Barrier sleepers_{1};
-  uint64_t rounds_before_start_ = 0;
+  uint64_t phases_before_start_ = 0;
   int64_t first_block_ = 0;
   std::vector<size_t> ready_;
   size_t current_ = 0;
@@ -203,10 +203,10 @@ class Gang {
 EmulatedThread Gang::view{
     .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
     .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
-    .cluster_arrive = [] { running->threads_[running->current_].cluster_round = running->arrive(running->cluster()); },
-    .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_round); },
+    .cluster_arrive = [] { running->threads_[running->current_].cluster_phase = running->arrive(running->cluster()); },
+    .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_phase); },
     .peer_shared = [](int rank) { return running->peer_shared(rank); },
-    .sleep = [] { running->wait(running->sleepers_, running->sleepers_.round); },
+    .sleep = [] { running->wait(running->sleepers_, running->sleepers_.phase); },
     .wake_sleepers = [] { running->arrive(running->sleepers_); },
     .fail = [](const char* message) { running->fail_launch(message); },
 };

@@ -16,7 +16,7 @@ NodeId holder_of(const Graph& graph, NodeId id) {
 }  // namespace
 
 TrafficCount::TrafficCount(const Graph& graph, const std::vector<bool>& is_stored)
-    : graph_(graph), is_stored_(is_stored), in_reach_(bytes_in_reach(graph, is_stored)) {
+    : graph_(graph), is_stored_(is_stored), reachable_(reachable_bytes(graph, is_stored)) {
   for (const Output& output : graph.outputs) {
     if (output.node) outputs_.insert(holder_of(graph, *output.node));
   }
@@ -28,14 +28,14 @@ TrafficCount::TrafficCount(const Graph& graph, const std::vector<bool>& is_store
 
 int64_t TrafficCount::not_yet_counted(NodeId tensor, int64_t bytes, bool is_write) {
   int64_t& counted = counted_[{tensor, is_write}];
-  bytes = std::min(bytes, in_reach_[tensor] - counted);
+  bytes = std::min(bytes, reachable_[tensor] - counted);
   counted += bytes;
   return bytes;
 }
 
 Program::Bytes TrafficCount::enter(const Segment& segment) {
   Program::Bytes moved;
-  for (const auto& [node, bytes, is_write] : transfers_of(graph_, segment, is_stored_, in_reach_)) {
+  for (const auto& [node, bytes, is_write] : transfers_of(graph_, segment, is_stored_, reachable_)) {
     (is_write ? moved.written : moved.read) += bytes;
     const NodeId tensor = holder_of(graph_, node);
     const NodeKind kind = graph_[tensor].kind;

@@ -25,7 +25,7 @@ class TrafficCount {
 
   const Graph& graph_;
   const std::vector<bool>& is_stored_;
-  std::vector<int64_t> in_reach_;
+  std::vector<int64_t> reachable_;
   std::set<NodeId> outputs_;
   std::set<NodeId> library_operands_;
   std::map<std::pair<NodeId, bool>, int64_t> counted_;

@@ -33,7 +33,7 @@ int64_t distinct_elements(const Node& node) {
 
 }  // namespace
 
-std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>& is_stored) {
+std::vector<int64_t> reachable_bytes(const Graph& graph, const std::vector<bool>& is_stored) {
   std::vector<int64_t> elements(graph.size());
   std::vector<int64_t> bytes(graph.size());
   for (NodeId id = graph.size(); id-- > 0;) {
@@ -51,7 +51,7 @@ std::vector<int64_t> bytes_in_reach(const Graph& graph, const std::vector<bool>&
 }
 
 std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, const std::vector<bool>& is_stored,
-                                   std::span<const int64_t> in_reach) {
+                                   std::span<const int64_t> reachable) {
   const NodeId first = segment.anchors[0].node;
   const bool is_call = segment.is_library_call(graph);
   double iterations = segment.axes.empty() ? std::numeric_limits<double>::infinity() : 1;
@@ -73,7 +73,7 @@ std::vector<Transfer> transfers_of(const Graph& graph, const Segment& segment, c
     auto same = std::ranges::find_if(transfers, is_same);
     if (same == transfers.end()) same = transfers.insert(same, {id, 0, is_write});
     const double bytes = static_cast<double>(same->bytes) + elements * static_cast<double>(dataTypeSize(node.dtype));
-    same->bytes = std::llround(std::min(bytes, static_cast<double>(in_reach[id])));
+    same->bytes = std::llround(std::min(bytes, static_cast<double>(reachable[id])));
   }
   return transfers;
 }

@@ -90,7 +90,7 @@ class Binder {
       Output output{.shape = graph_[id].shape, .identity = identities.emplace(value, identities.size()).first->second};
       const auto update = update_returned_as(fusion, value);
       if (update != fusion.updates().end()) {
-        output.window = {.is_whole = true};
+        output.view = {.is_whole = true};
         output.argument = destinations[update - fusion.updates().begin()].argument;
       } else {
         const auto* tensor = dynamic_cast<const TensorView*>(value);

@@ -204,7 +204,7 @@ struct Output {
   /// It is absent for a strided view of an argument.
   std::optional<NodeId> node;
   Shape shape;
-  std::optional<StridedView> window;
+  std::optional<StridedView> view;
   int argument = -1;
   /// It is set for an in-place output, which is not returned.
   std::optional<Destination> destination;

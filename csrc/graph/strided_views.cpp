@@ -9,11 +9,11 @@ namespace {
 
 struct Viewed {
   NodeId base;
-  StridedView window;
+  StridedView view;
 };
 
 /// The first node under `id` that is not a view, if strides and an offset can do the work of those views.
-std::optional<Viewed> as_window(const Graph& graph, NodeId id) {
+std::optional<Viewed> as_strided_view(const Graph& graph, NodeId id) {
   std::vector<const IndexMap*> chain;
   NodeId base = id;
   for (; graph[base].maps().size() == 1; base = graph[base].operands[0]) {
@@ -45,19 +45,20 @@ bool is_overwritten(const Graph& graph, int argument) {
   });
 }
 
-bool may_be_window(const Output& output) { return output.node && !output.memory_order && !output.destination; }
+bool may_be_strided_view(const Output& output) { return output.node && !output.memory_order && !output.destination; }
 
 }  // namespace
 
 Graph return_views(Graph graph) {
   for (Output& output : graph.outputs) {
-    const std::optional<Viewed> viewed = may_be_window(output) ? as_window(graph, *output.node) : std::nullopt;
+    const std::optional<Viewed> viewed =
+        may_be_strided_view(output) ? as_strided_view(graph, *output.node) : std::nullopt;
     if (!viewed) continue;
     const Node& base = graph[viewed->base];
     const auto* scalar = base.if_is<attributes::Argument>();
     const bool is_tensor_argument = base.kind == NodeKind::Input || (scalar && scalar->is_cpu_tensor);
     if (!is_tensor_argument || is_overwritten(graph, base.argument)) continue;
-    output.window = viewed->window;
+    output.view = viewed->view;
     output.argument = base.argument;
     output.node.reset();
   }
@@ -68,24 +69,25 @@ Graph view_around_library_calls(Graph graph) {
   for (Node& call : graph.nodes) {
     if (call.kind != NodeKind::Library) continue;
     for (NodeId& operand : call.operands) {
-      const Viewed viewed = as_window(graph, operand).value_or(Viewed{operand, {.is_whole = true}});
+      const Viewed viewed = as_strided_view(graph, operand).value_or(Viewed{operand, {.is_whole = true}});
       operand = viewed.base;
-      call.as<attributes::Library>().views.push_back(viewed.window);
+      call.as<attributes::Library>().views.push_back(viewed.view);
     }
   }
   for (Output& output : graph.outputs) {
-    const std::optional<Viewed> viewed = may_be_window(output) ? as_window(graph, *output.node) : std::nullopt;
+    const std::optional<Viewed> viewed =
+        may_be_strided_view(output) ? as_strided_view(graph, *output.node) : std::nullopt;
     if (!viewed || graph[viewed->base].kind != NodeKind::Result) continue;
     // Distinct outputs never share memory, and none repeats or skips its elements.
-    const StridedView& window = viewed->window;
+    const StridedView& view = viewed->view;
     const bool is_dense =
-        product(window.shape) == graph[viewed->base].elements() && std::ranges::count(window.strides, 0) == 0;
+        product(view.shape) == graph[viewed->base].elements() && std::ranges::count(view.strides, 0) == 0;
     const auto clashes = [&](const Output& other) {
       return other.node == viewed->base || (&other != &output && other.node == output.node);
     };
     if (!is_dense || std::ranges::any_of(graph.outputs, clashes)) continue;
     output.node = viewed->base;
-    output.window = window;
+    output.view = view;
   }
   return remove_dead_nodes(std::move(graph));
 }

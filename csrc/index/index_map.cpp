@@ -77,10 +77,10 @@ bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent) {
   return !(offset - Index::counter(symbol, extent)).mentions(symbol);
 }
 
-int64_t vector_width(const Index& offset, Symbol lane, int64_t lanes, int64_t alignment) {
-  const Index first = offset - Index::counter(lane, lanes);
-  if (first.mentions(lane)) return 1;
-  const int64_t common = std::gcd(std::gcd(lanes, alignment), first.multiple());
+int64_t vector_width(const Index& offset, Symbol element, int64_t width, int64_t alignment) {
+  const Index first = offset - Index::counter(element, width);
+  if (first.mentions(element)) return 1;
+  const int64_t common = std::gcd(std::gcd(width, alignment), first.multiple());
   return common & -common;
 }
 

@@ -44,6 +44,6 @@ bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent);
 
 /// The most elements, a power of two up to `width`, that one aligned access can take from `offset` as the symbol
 /// `element` counts up. `alignment` is that of the buffer, in elements.
-int64_t vector_width(const Index& offset, Symbol lane, int64_t lanes, int64_t alignment);
+int64_t vector_width(const Index& offset, Symbol element, int64_t width, int64_t alignment);
 
 }  // namespace nvfuser

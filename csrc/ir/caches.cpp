@@ -30,16 +30,17 @@ void redefine(const Expr& expr, Val* from, Val* to) {
 }  // namespace
 
 void TensorView::shapeLike(const TensorView& model, bool with_loops) {
-  std::unordered_map<const Val*, IterDomain*> twins;
-  const auto twins_of = [&](const auto& ids) {
+  std::unordered_map<const Val*, IterDomain*> counterparts;
+  const auto counterparts_of = [&](const auto& ids) {
     Domain found;
     for (const Val* id : ids) {
-      if (twins.contains(id)) found.push_back(twins.at(id));
+      if (counterparts.contains(id)) found.push_back(counterparts.at(id));
     }
     return found;
   };
-  for (const IterDomain* id : model.dims()) twins[id] = fusion()->create<IterDomain>(id->extent(), id->getIterType());
-  logical_ = loop_ = twins_of(model.logical_);
+  for (const IterDomain* id : model.dims())
+    counterparts[id] = fusion()->create<IterDomain>(id->extent(), id->getIterType());
+  logical_ = loop_ = counterparts_of(model.logical_);
   root_.clear();
   Domain in_memory;
   for (const int64_t axis : model.memoryOrder()) in_memory.push_back(logical_[axis]);
@@ -47,15 +48,15 @@ void TensorView::shapeLike(const TensorView& model, bool with_loops) {
   if (!model.hasAllocation()) allocation_.clear();
   if (!with_loops) return;
   for (const Expr* step : transformsBetween(model.logical_, model.loop_)) {
-    if (!twins.contains(step->input(0))) continue;
-    for (size_t i = 0; IterDomain* made : repeatTransform(*step, twins_of(step->inputs()))) {
-      twins[step->output(i++)] = made;
+    if (!counterparts.contains(step->input(0))) continue;
+    for (size_t i = 0; IterDomain* made : repeatTransform(*step, counterparts_of(step->inputs()))) {
+      counterparts[step->output(i++)] = made;
     }
   }
   for (const IterDomain* id : model.loop_) {
-    if (twins.contains(id)) twins.at(id)->parallelize(id->getParallelType());
+    if (counterparts.contains(id)) counterparts.at(id)->parallelize(id->getParallelType());
   }
-  loop_ = twins_of(model.loop_);
+  loop_ = counterparts_of(model.loop_);
 }
 
 TensorView* TensorView::defineCopy(bool with_loops) {

@@ -174,27 +174,27 @@ TensorView* TensorView::rFactor(const std::vector<int64_t>& axes) {
               factored.size());
 
   // The producer takes over the transforms of the reduced axes, as its root-to-logical transforms.
-  std::unordered_map<const Val*, IterDomain*> twins;
-  const auto twin = [&](const Val* val) {
+  std::unordered_map<const Val*, IterDomain*> counterparts;
+  const auto counterpart = [&](const Val* val) {
     const auto* id = val->as<IterDomain>();
     const bool left_for_consumer = id->isReduction() && !factored.contains(id) && std::ranges::count(loop_, id) != 0;
-    IterDomain*& found = twins[id];
+    IterDomain*& found = counterparts[id];
     if (!found) found = copy_axis(id, left_for_consumer ? IterType::Iteration : id->getIterType());
     return found;
   };
-  const auto twins_of = [&](const auto& ids) {
+  const auto counterparts_of = [&](const auto& ids) {
     Domain copies;
-    for (const Val* id : ids) copies.push_back(twin(id));
+    for (const Val* id : ids) copies.push_back(counterpart(id));
     return copies;
   };
   for (const Expr* transform : transformsBetween(logical_, loop_)) {
-    const Domain in = twins_of(transform->inputs());
-    const Domain out = twins_of(transform->outputs());
+    const Domain in = counterparts_of(transform->inputs());
+    const Domain out = counterparts_of(transform->outputs());
     fusion()->create<Expr>(transform->kind(), transform->opName(), std::vector<Val*>(in.begin(), in.end()),
                            std::vector<Val*>(out.begin(), out.end()), transform->attributes());
   }
 
-  Domain partial_logical = twins_of(dims());
+  Domain partial_logical = counterparts_of(dims());
   Domain own_logical = dims();
   Domain own_loop;
   std::vector<int64_t> partial_axes;
@@ -210,10 +210,10 @@ TensorView* TensorView::rFactor(const std::vector<int64_t>& axes) {
       own_axes.push_back(std::ssize(own_logical));
       own_loop.push_back(own_logical.emplace_back(copy_axis(id, IterType::Reduction)));
     }
-    partial_logical.push_back(twin(id));
+    partial_logical.push_back(counterpart(id));
   }
-  auto* partial = fusion()->create<TensorView>(partial_logical, dtype(), twins_of(logical_));
-  partial->loop_ = twins_of(loop_);
+  auto* partial = fusion()->create<TensorView>(partial_logical, dtype(), counterparts_of(logical_));
+  partial->loop_ = counterparts_of(loop_);
   fusion()->create<Expr>(OpKind::Reduce, reduction->opName(), reduction->inputs(), std::vector<Val*>{partial},
                          partial_axes);
 

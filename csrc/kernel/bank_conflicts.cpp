@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kBanks = 32;
 constexpr int64_t kBankBytes = 4;
 /// A nest of loops is followed for about this many iterations.
-constexpr int64_t kTrips = 256;
+constexpr int64_t kIterations = 256;
 
 class WarpWalker {
  public:
@@ -21,7 +21,7 @@ class WarpWalker {
     for (first_thread_ = 0; first_thread_ < kernel_.launch.threads; first_thread_ += kWarp) {
       Lanes lanes(std::min(kWarp, kernel_.launch.threads - first_thread_));
       std::iota(lanes.begin(), lanes.end(), 0);
-      walk(kernel_.body, lanes, kTrips);
+      walk(kernel_.body, lanes, kIterations);
     }
     std::map<NodeId, ConflictWays> found;
     for (const auto& [place, access] : accesses_) {
@@ -80,7 +80,7 @@ class WarpWalker {
       walk(value.operands[i], chooses ? where(lanes, value.operands[0].condition, i == 1) : lanes);
   }
 
-  void walk(const Block& block, const Lanes& lanes, int64_t trips) {
+  void walk(const Block& block, const Lanes& lanes, int64_t iterations) {
     for (const Statement& statement : block) {
       if (const Let* let = statement.as<Let>()) {
         walk(let->value, lanes);
@@ -94,13 +94,13 @@ class WarpWalker {
       } else if (const VectorCopy* copy = statement.as<VectorCopy>()) {
         note(copy->tensor, copy->tensor_index, copy->width, copy->is_store, lanes);
       } else if (const If* branch = statement.as<If>()) {
-        walk(branch->body, where(lanes, branch->condition, true), trips);
-        walk(branch->otherwise, where(lanes, branch->condition, false), trips);
+        walk(branch->body, where(lanes, branch->condition, true), iterations);
+        walk(branch->otherwise, where(lanes, branch->condition, false), iterations);
       } else if (const Loop* loop = statement.as<Loop>()) {
-        const int64_t taken = std::min({loop->end.value, kBanks, std::max<int64_t>(trips, 2)});
-        for (int64_t trip = 0; trip < taken; ++trip) {
-          symbols_[loop->counter].fill(trip);
-          walk(loop->body, lanes, trips / taken);
+        const int64_t taken = std::min({loop->end.value, kBanks, std::max<int64_t>(iterations, 2)});
+        for (int64_t iteration = 0; iteration < taken; ++iteration) {
+          symbols_[loop->counter].fill(iteration);
+          walk(loop->body, lanes, iterations / taken);
         }
       }
     }

@@ -38,7 +38,7 @@ class BarrierPlacer {
  private:
   static bool chooses_launch(const If& branch) { return branch.condition.mentions(kLaunchSymbol); }
 
-  bool is_shared_by_block(BufferId id) const { return buffers_[id].reach() == Space::Block; }
+  bool is_shared_by_block(BufferId id) const { return buffers_[id].sync_scope() == Space::Block; }
 
   /// Otherwise the iterations of a loop need nothing of each other, and one barrier ahead of it serves them all.
   bool exchanges_within(const Statement& loop) const {

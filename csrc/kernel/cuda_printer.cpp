@@ -266,7 +266,7 @@ class Printer {
   void print(Barrier /*barrier*/) { line("block_sync();"); }
   void print(ClusterArrive /*arrive*/) { line("cluster_announce_start();"); }
   void print(ClusterWait /*wait*/) { line("cluster_wait();"); }
-  void print(MbarrierInit init) { format_line("open_mailbox({});", name(init.buffer)); }
+  void print(MbarrierInit init) { format_line("init_mbarriers({});", name(init.buffer)); }
   void print(CommitGroup commit) { line(name(commit.queue) + "->close_group();"); }
   void print(WaitGroup wait) { format_line("{}->wait_for_all_but<{}>();", name(wait.queue), wait.pending); }
   void print(WaitForPreviousKernel wait) {

@@ -34,7 +34,7 @@ struct Buffer {
   /// It is a tensor through which the threads of a block exchange elements.
   bool is_read_by_block = false;
 
-  Space reach() const { return is_read_by_block ? Space::Block : space; }
+  Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
 };
 
 struct Value {
@@ -198,7 +198,7 @@ struct LaunchShape {
   /// How many times the kernel is launched, with the same arguments but for kLaunchSymbol, which counts from 0.
   int64_t launches = 1;
   /// The last launch only finishes reductions, so its grid's y is 1.
-  bool ends_in_one_part = false;
+  bool ends_unsplit = false;
   /// It may start before the kernel ahead of it in the stream has finished.
   bool uses_dependent_launch = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.

@@ -9,7 +9,7 @@ constexpr int64_t kWordBytes = 4;
 
 /// Returns the test that every element passes, or that some element does, or nothing if those that pass may not be
 /// neighbours.
-std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop, bool all) {
+std::optional<Condition> for_elements(const Condition& condition, const Loop& loop, bool all) {
   Condition whole;
   for (const Bound& bound : condition.bounds()) {
     const int64_t slope = bound.index.scale_of(loop.counter);
@@ -23,12 +23,13 @@ std::optional<Condition> for_lanes(const Condition& condition, const Loop& loop,
 }
 
 /// Whether a vector that has an element within each bound is sure to have one within them all.
-bool is_one_interval(const Condition& condition, Symbol lane) {
+bool is_one_interval(const Condition& condition, Symbol element) {
   std::vector<Bound> ends = condition.bounds();
-  std::erase_if(ends, [&](const Bound& bound) { return !bound.index.mentions(lane); });
+  std::erase_if(ends, [&](const Bound& bound) { return !bound.index.mentions(element); });
   std::ranges::sort(ends, {}, &Bound::is_upper);
-  return ends.size() == 1 || (ends.size() == 2 && ends[0].index == ends[1].index && ends[0].index.scale_of(lane) == 1 &&
-                              ends[0].is_upper != ends[1].is_upper && ends[0].limit.value < ends[1].limit.value);
+  return ends.size() == 1 ||
+         (ends.size() == 2 && ends[0].index == ends[1].index && ends[0].index.scale_of(element) == 1 &&
+          ends[0].is_upper != ends[1].is_upper && ends[0].limit.value < ends[1].limit.value);
 }
 
 class Vectorizer {
@@ -77,34 +78,34 @@ class Vectorizer {
     }
     const Store* store = body->size() == 1 ? body->front().as<Store>() : nullptr;
     std::optional<VectorCopy> copy = store ? as_copy(*store) : std::nullopt;
-    const std::optional<Condition> all_pass = for_lanes(guard, loop, true);
+    const std::optional<Condition> all_pass = for_elements(guard, loop, true);
     if (!copy || !all_pass) return false;
 
-    const int64_t lanes = loop.end.value;
+    const int64_t width = loop.end.value;
     const int64_t bytes = dataTypeSize(buffers_[copy->tensor].dtype);
-    const int64_t widest = vector_width(copy->local_index, loop.counter, lanes, Node::kVectorBytes / bytes);
+    const int64_t widest = vector_width(copy->local_index, loop.counter, width, Node::kVectorBytes / bytes);
     copy->width = std::min(
-        widest, vector_width(copy->tensor_index, loop.counter, lanes, buffers_[copy->tensor].alignment / bytes));
-    if (!copy->is_store && 2 * copy->width < widest && is_contiguous(copy->tensor_index, loop.counter, lanes)) {
+        widest, vector_width(copy->tensor_index, loop.counter, width, buffers_[copy->tensor].alignment / bytes));
+    if (!copy->is_store && 2 * copy->width < widest && is_contiguous(copy->tensor_index, loop.counter, width)) {
       copy->width = widest;
       copy->kind = VectorCopy::Kind::Shifted;
-    } else if (!copy->is_store && copy->width == lanes && is_one_interval(guard, loop.counter)) {
+    } else if (!copy->is_store && copy->width == width && is_one_interval(guard, loop.counter)) {
       copy->kind = VectorCopy::Kind::Ragged;
     }
     if (copy->width == 1 || copy->width * bytes < kWordBytes) return false;
     if (!copy->is_store && bytes < kWordBytes) buffers_[copy->local].is_packed = true;
 
     Block copies;
-    for (int64_t lane = 0; lane < lanes; lane += copy->width) {
+    for (int64_t element = 0; element < width; element += copy->width) {
       VectorCopy piece = *copy;
-      piece.tensor_index = copy->tensor_index.substitute({{loop.counter, lane}});
-      piece.local_index = copy->local_index.substitute({{loop.counter, lane}});
+      piece.tensor_index = copy->tensor_index.substitute({{loop.counter, element}});
+      piece.local_index = copy->local_index.substitute({{loop.counter, element}});
       copies.push_back({std::move(piece)});
     }
     if (guard.is_true()) {
       std::ranges::move(copies, std::back_inserter(result));
     } else if (copy->kind == VectorCopy::Kind::Ragged) {
-      result.push_back({If{for_lanes(guard, loop, false).value_or(*all_pass), std::move(copies)}});
+      result.push_back({If{for_elements(guard, loop, false).value_or(*all_pass), std::move(copies)}});
     } else {
       result.push_back({If{*all_pass, std::move(copies), {{std::move(loop)}}}});
     }

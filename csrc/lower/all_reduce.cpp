@@ -13,7 +13,7 @@ Value combining(const Accumulator& accumulator) {
 }
 
 std::string geometry(const ReductionGroup& group) {
-  return fmt::format("Team<{}, {}, {}>", group.stride, group.size, group.block_threads);
+  return fmt::format("ReductionGroup<{}, {}, {}>", group.stride, group.size, group.block_threads);
 }
 
 void run(Builder& builder, std::string_view function, const std::string& template_arguments,
@@ -64,7 +64,7 @@ void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::spa
   for (const Accumulator& accumulator : accumulators) {
     const Buffer& own = builder.buffer(accumulator.buffer);
     const int64_t words = group.cluster_exchange_words(own.fields * dataTypeSize(own.dtype));
-    buffers.push_back(builder.scratch("mailbox", DataType::Int32, words, Space::Cluster));
+    buffers.push_back(builder.scratch("dsmem", DataType::Int32, words, Space::Cluster));
     run(builder, "cluster_publish", arguments,
         {builder.whole(accumulator.buffer, false), builder.whole(buffers.back(), true), index_value(iteration)});
   }
@@ -91,12 +91,12 @@ class Grouping {
  public:
   Grouping(Builder& builder, const ReductionGroup& given_group, std::span<const Accumulator> given)
       : group(given_group.combining()),
-        totals(given.begin(), given.end()),
+        accumulators(given.begin(), given.end()),
         builder_(builder),
         given_group_(given_group),
         given_(given) {
     if (!given_group.regroups) return;
-    for (Accumulator& single : totals)
+    for (Accumulator& single : accumulators)
       single.buffer = typed_like(builder, builder.local("single", builder.buffer(single.buffer).dtype, 1), single);
   }
 
@@ -109,7 +109,7 @@ class Grouping {
       run(builder_, "regroup_publish", geometry(given_group_),
           {builder_.whole(accumulator.buffer, true), builder_.whole(buffers.back(), true), combining(accumulator)});
     }
-    for (size_t i = 0; const Accumulator& single : totals) {
+    for (size_t i = 0; const Accumulator& single : accumulators) {
       run(builder_, "regroup_collect", with_count(),
           {builder_.whole(single.buffer, true), builder_.whole(buffers[i++], false), combining(single)});
     }
@@ -119,7 +119,7 @@ class Grouping {
   void leave() {
     if (!given_group_.regroups) return;
     std::vector<BufferId> buffers;
-    for (const Accumulator& single : totals) {
+    for (const Accumulator& single : accumulators) {
       buffers.push_back(exchange_buffer(builder_, single, group.results(), Space::Block));
       run(builder_, "ungroup_publish", with_count(),
           {builder_.whole(single.buffer, false), builder_.whole(buffers.back(), true)});
@@ -131,7 +131,7 @@ class Grouping {
   }
 
   ReductionGroup group;
-  std::vector<Accumulator> totals;
+  std::vector<Accumulator> accumulators;
 
  private:
   std::string with_count() const { return fmt::format("{}, {}", geometry(given_group_), given_group_.accumulators); }
@@ -145,10 +145,10 @@ class Grouping {
 
 Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataType dtype, int64_t elements) {
   if (&op == &kMean) return declare_record(builder, "Average", kAverageFields, dtype, elements);
-  Accumulator total{builder.local("total", dtype, elements), op.combiner().cuda_for(kindOf(dtype)),
-                    constant(op.identity_in(dtype), dtype)};
-  builder.fill(total.buffer, total.identity);
-  return total;
+  Accumulator accumulator{builder.local("acc", dtype, elements), op.combiner().cuda_for(kindOf(dtype)),
+                          constant(op.identity_in(dtype), dtype)};
+  builder.fill(accumulator.buffer, accumulator.identity);
+  return accumulator;
 }
 
 Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype,
@@ -171,8 +171,8 @@ void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const A
   if (accumulators.empty()) return;
   Grouping grouping(builder, group, accumulators);
   grouping.enter();
-  reduce_in_block(builder, grouping.group, grouping.totals, iteration);
-  if (group.split == Split::Cluster) exchange_in_cluster(builder, grouping.group, grouping.totals, iteration);
+  reduce_in_block(builder, grouping.group, grouping.accumulators, iteration);
+  if (group.split == Split::Cluster) exchange_in_cluster(builder, grouping.group, grouping.accumulators, iteration);
   grouping.leave();
 }
 
@@ -180,37 +180,38 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
                             int64_t blocks, const Condition& is_own_launch, const std::function<void()>& accumulate,
                             const std::function<void()>& meanwhile) {
   Grouping grouping(builder, group, accumulators);
-  const Value parts = index_value(Number::dynamic(group.blocks_per_row));
+  const Value blocks_per_row = index_value(Number::dynamic(group.blocks_per_row));
   std::vector<BufferId> places;
   builder.guard(is_own_launch, [&] {
     accumulate();
     grouping.enter();
-    reduce_in_block(builder, grouping.group, grouping.totals);
-    for (const Accumulator& total : grouping.totals) {
-      places.push_back(exchange_buffer(builder, total, blocks * grouping.group.results(), Space::Grid));
+    reduce_in_block(builder, grouping.group, grouping.accumulators);
+    for (const Accumulator& accumulator : grouping.accumulators) {
+      places.push_back(exchange_buffer(builder, accumulator, blocks * grouping.group.results(), Space::Grid));
       run(builder, "grid_publish", geometry(grouping.group),
-          {builder.whole(total.buffer, false), builder.whole(places.back(), true), parts});
+          {builder.whole(accumulator.buffer, false), builder.whole(places.back(), true), blocks_per_row});
     }
     builder.add(Return{});
   });
   meanwhile();
-  for (size_t i = 0; const Accumulator& total : grouping.totals) {
-    builder.fill(total.buffer, total.identity);
+  for (size_t i = 0; const Accumulator& accumulator : grouping.accumulators) {
+    builder.fill(accumulator.buffer, accumulator.identity);
     run(builder, "grid_collect", geometry(grouping.group),
-        {builder.whole(total.buffer, true), builder.whole(places[i++], false), parts, combining(total)});
+        {builder.whole(accumulator.buffer, true), builder.whole(places[i++], false), blocks_per_row,
+         combining(accumulator)});
   }
   // Members share out the blocks' partial results, which leaves one more block reduction to do.
-  reduce_in_block(builder, grouping.group, grouping.totals);
+  reduce_in_block(builder, grouping.group, grouping.accumulators);
   grouping.leave();
 }
 
-void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
+void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t width,
                const Accumulator& carried) {
   const Buffer own = builder.buffer(values);
-  const int64_t elements = own.elements / lanes * group.warps() * group.block_threads / group.size;
+  const int64_t elements = own.elements / width * group.warps() * group.block_threads / group.size;
   const BufferId place = builder.scratch("partials", own.dtype, elements, Space::Block);
   const std::string arguments =
-      fmt::format("{}, {}, {}", geometry(group), builder.buffer(carried.buffer).elements, lanes);
+      fmt::format("{}, {}, {}", geometry(group), builder.buffer(carried.buffer).elements, width);
   const Value combiner = combining(carried);
   run(builder, "scan_publish", arguments, {builder.whole(values, true), builder.whole(place, true), combiner});
   run(builder, "scan_collect", arguments,

@@ -33,7 +33,7 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
 
 /// Scans a tile in place. `values` holds, for each unrolled iteration, `width` neighbouring columns of each row that
 /// `carried` has an accumulator for; those start the scan, and take in the tile. The group is within one block.
-void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t lanes,
+void scan_tile(Builder& builder, const ReductionGroup& group, BufferId values, int64_t width,
                const Accumulator& carried);
 
 }  // namespace nvfuser::kir

@@ -16,7 +16,7 @@ struct Pass {
   Sinks sinks;
   /// There is one for each of `sinks.accumulated` that is a reduction of the row. Those come first.
   std::vector<ValueId> reductions;
-  std::vector<std::pair<const OnlinePair*, Accumulator>> pairs;
+  std::vector<std::pair<const OnlineSoftmax*, Accumulator>> softmaxes;
   /// Each comes with the ShiftedSums among `sinks.accumulated` that finds it.
   std::vector<std::pair<const Moments*, BufferId>> moments;
   /// A scan carries this accumulator over from earlier tiles.
@@ -37,7 +37,7 @@ class PlanLowering {
   Kernel lower() && {
     const std::vector<std::vector<ValueId>> passes = work_.passes();
     for (ValueId id = 0; id < flow_.size(); ++id) {
-      if (flow_[id].kind == FlowKind::Partial) column_totals_.emplace(id, accumulator_for(id, kPerColumn));
+      if (flow_[id].kind == FlowKind::Partial) partial_sums_.emplace(id, accumulator_for(id, kPerColumn));
     }
     if (plan_.stages > 0) stager_.emplace(builder_, tile_);
     tile_.for_each_row_tile([&] {
@@ -48,7 +48,7 @@ class PlanLowering {
       }
       write_row_values();
     });
-    write_column_totals();
+    write_partial_sums();
     const char* kind = work_.is_pointwise   ? "pointwise"
                        : work_.scan         ? "scan"
                        : passes.size() == 1 ? "reduction"
@@ -103,9 +103,9 @@ class PlanLowering {
 
   Pass begin_pass(int phase, bool is_last) {
     Pass pass;
-    for (const OnlinePair& pair : work_.pairs) {
-      if (work_.variations[pair.maximum].phase == phase + 1)
-        pass.pairs.emplace_back(&pair, record_for(pair.maximum, "ExponentialSum", OnlinePair::kFields));
+    for (const OnlineSoftmax& softmax : work_.softmaxes) {
+      if (work_.variations[softmax.maximum].phase == phase + 1)
+        pass.softmaxes.emplace_back(&softmax, record_for(softmax.maximum, "ExponentialSum", OnlineSoftmax::kFields));
     }
     for (ValueId id = 0; id < flow_.size(); ++id) {
       if (flow_[id].kind != FlowKind::Reduce || work_.variations[id].phase != phase + 1 || work_.is_online(id))
@@ -118,9 +118,9 @@ class PlanLowering {
       pass.sinks.accumulated.push_back({moments.of, record_for(moments.of, "ShiftedSums", 7), kPerRow, true});
       pass.moments.emplace_back(&moments, pass.sinks.accumulated.back().accumulator.buffer);
     }
-    for (const auto& [id, total] : column_totals_) {
+    for (const auto& [id, partial_sum] : partial_sums_) {
       if (work_.variations[id].phase == phase)
-        pass.sinks.accumulated.push_back({flow_[id].operands[0], total, kPerColumn});
+        pass.sinks.accumulated.push_back({flow_[id].operands[0], partial_sum, kPerColumn});
     }
     for (const Write& write : flow_.writes) {
       // An input is overwritten only once no pass will read it again.
@@ -139,14 +139,14 @@ class PlanLowering {
   }
 
   /// Makes both reductions over the thread's own elements, the sum about their own maximum, and merges the result.
-  void fold_into(const Accumulator& state, const OnlinePair& pair) {
-    const DataType dtype = flow_[pair.maximum].dtype;
-    const Accumulator maximum = accumulator_for(pair.maximum, kPerRow);
-    sweeper_.sweep({.accumulated = {{flow_[pair.maximum].operands[0], maximum}}}, kPerElement);
-    const Accumulator sum = accumulator_for(pair.sum, kPerRow);
-    sweeper_.fragments[pair.maximum] = per_row("centre", dtype, "finite_peak({0})", {maximum.buffer});
-    sweeper_.sweep({.accumulated = {{pair.term, sum}}}, kPerElement);
-    sweeper_.fragments.erase(pair.maximum);
+  void fold_into(const Accumulator& state, const OnlineSoftmax& softmax) {
+    const DataType dtype = flow_[softmax.maximum].dtype;
+    const Accumulator maximum = accumulator_for(softmax.maximum, kPerRow);
+    sweeper_.sweep({.accumulated = {{flow_[softmax.maximum].operands[0], maximum}}}, kPerElement);
+    const Accumulator sum = accumulator_for(softmax.sum, kPerRow);
+    sweeper_.fragments[softmax.maximum] = per_row("centre", dtype, "finite_peak({0})", {maximum.buffer});
+    sweeper_.sweep({.accumulated = {{softmax.term, sum}}}, kPerElement);
+    sweeper_.fragments.erase(softmax.maximum);
     for_each_row_slot([&](const Index& slot) {
       accumulate(builder_, state, slot, call("{{{0}, {1}}}", dtype, at_slot({maximum.buffer, sum.buffer}, slot)));
     });
@@ -163,7 +163,7 @@ class PlanLowering {
 
   void sweep_tile(const Pass& pass) {
     if (work_.scan && pass.carried) scan(*work_.scan, *pass.carried);
-    for (const auto& [pair, state] : pass.pairs) fold_into(state, *pair);
+    for (const auto& [softmax, state] : pass.softmaxes) fold_into(state, *softmax);
     // Each tile of a long row is summed apart, which loses less to rounding.
     Sinks sinks = pass.sinks;
     const size_t apart = plan_.is_persistent ? 0 : pass.reductions.size();
@@ -209,28 +209,30 @@ class PlanLowering {
                                                   kPerElement});
       }
     }
-    std::vector<Accumulator> totals;
-    for (size_t i = 0; i < pass.reductions.size(); ++i) totals.push_back(pass.sinks.accumulated[i].accumulator);
-    for (const auto& entry : pass.pairs) totals.push_back(entry.second);
-    for (const auto& entry : pass.moments) totals.push_back(record_for(entry.first->of, "Moments", Moments::kFields));
-    const std::span<const Accumulator> moments = std::span(totals).last(pass.moments.size());
+    std::vector<Accumulator> accumulators;
+    for (size_t i = 0; i < pass.reductions.size(); ++i) accumulators.push_back(pass.sinks.accumulated[i].accumulator);
+    for (const auto& entry : pass.softmaxes) accumulators.push_back(entry.second);
+    for (const auto& entry : pass.moments)
+      accumulators.push_back(record_for(entry.first->of, "Moments", Moments::kFields));
+    const std::span<const Accumulator> moments = std::span(accumulators).last(pass.moments.size());
 
     const auto sweep = [&] {
       sweep_row(pass, phase, remaining[0]);
       for (size_t i = 0; i < moments.size(); ++i) assign(moments[i].buffer, "{0}.moments()", {pass.moments[i].second});
     };
-    if (plan_.split == Split::Grid && !totals.empty()) {
+    if (plan_.split == Split::Grid && !accumulators.empty()) {
       // The next pass's first tiles are on their way while its launch combines the partial results.
       const auto start_next = [&] {
         if (remaining.size() > 1 && stager_)
           builder_.guard(remaining.size() > 2 ? tile_.is_launch(phase + 1) : Condition(),
                          [&] { start_staging(phase + 1); });
       };
-      reduce_across_launches(builder_, row_group(work_, plan_), totals, tile_.blocks(), tile_.is_launch(phase), sweep,
-                             start_next);
+      reduce_across_launches(builder_, row_group(work_, plan_), accumulators, tile_.blocks(), tile_.is_launch(phase),
+                             sweep, start_next);
     } else {
       sweep();
-      all_reduce(builder_, row_group(work_, plan_), totals, work_.row_blocks ? tile_.iteration().number : Index());
+      all_reduce(builder_, row_group(work_, plan_), accumulators,
+                 work_.row_blocks ? tile_.iteration().number : Index());
     }
     hold_results(pass, moments);
   }
@@ -239,15 +241,15 @@ class PlanLowering {
   void hold_results(const Pass& pass, std::span<const Accumulator> moments) {
     sweeper_.fragments.insert(pass.sinks.kept.begin(), pass.sinks.kept.end());
     for (size_t i = 0; const ValueId id : pass.reductions) {
-      const BufferId total = pass.sinks.accumulated[i++].accumulator.buffer;
-      sweeper_.fragments[id] = graph_[flow_[id].node].is_mean() ? mean_from(total) : Fragment{total, kPerRow};
+      const BufferId buffer = pass.sinks.accumulated[i++].accumulator.buffer;
+      sweeper_.fragments[id] = graph_[flow_[id].node].is_mean() ? mean_from(buffer) : Fragment{buffer, kPerRow};
     }
     const auto hold = [&](std::optional<ValueId> id, const char* member, const Accumulator& state) {
-      if (id) sweeper_.fragments[*id] = per_row("total", flow_[*id].dtype, member, {state.buffer});
+      if (id) sweeper_.fragments[*id] = per_row("acc", flow_[*id].dtype, member, {state.buffer});
     };
-    for (const auto& [pair, state] : pass.pairs) {
-      hold(pair->maximum, "{0}.peak", state);
-      hold(pair->sum, "{0}.total()", state);
+    for (const auto& [softmax, state] : pass.softmaxes) {
+      hold(softmax->maximum, "{0}.peak", state);
+      hold(softmax->sum, "{0}.total()", state);
     }
     for (size_t i = 0; i < moments.size(); ++i) {
       hold(pass.moments[i].first->mean, "{0}.mean", moments[i]);
@@ -275,17 +277,17 @@ class PlanLowering {
     if (!sinks.written.empty()) builder_.guard(tile_.leads_row(), [&] { sweeper_.sweep(sinks, kPerRow); });
   }
 
-  void write_column_totals() {
-    if (column_totals_.empty()) return;
+  void write_partial_sums() {
+    if (partial_sums_.empty()) return;
     sweeper_.fragments.clear();
     Sinks sinks;
-    std::vector<Accumulator> totals;
-    for (const auto& [id, total] : column_totals_) {
-      totals.push_back(total);
-      sweeper_.fragments[id] = {total.buffer, kPerColumn};
+    std::vector<Accumulator> accumulators;
+    for (const auto& [id, partial_sum] : partial_sums_) {
+      accumulators.push_back(partial_sum);
+      sweeper_.fragments[id] = {partial_sum.buffer, kPerColumn};
       sinks.written.push_back(&*std::ranges::find(flow_.writes, id, &Write::value));
     }
-    all_reduce(builder_, column_group(work_, plan_), totals);
+    all_reduce(builder_, column_group(work_, plan_), accumulators);
     builder_.guard(tile_.leads_column(), [&] { sweeper_.sweep(sinks, kPerColumn); });
   }
 
@@ -297,7 +299,7 @@ class PlanLowering {
   Tile tile_;
   Sweeper sweeper_;
   std::optional<Stager> stager_;
-  std::map<ValueId, Accumulator> column_totals_;
+  std::map<ValueId, Accumulator> partial_sums_;
 };
 
 }  // namespace

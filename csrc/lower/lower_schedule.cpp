@@ -33,7 +33,7 @@ class ScheduleLowering {
     std::vector<NodeId> nodes;
     for (const Stage& stage : schedule_.stages) {
       nodes.push_back(stage.node);
-      if (stage.totals) nodes.push_back(graph_[stage.node].operands[0]);  // it may be a copy of its reduction
+      if (stage.accumulators) nodes.push_back(graph_[stage.node].operands[0]);  // it may be a copy of its reduction
       for (const Flow& value : stage.flow.values) {
         if (value.kind != FlowKind::Load) nodes.push_back(value.node);
       }
@@ -47,7 +47,7 @@ class ScheduleLowering {
   struct Buffers {
     /// There is one for each storage.
     std::vector<BufferId> storages;
-    Accumulator totals;
+    Accumulator accumulator;
   };
 
   Buffers& buffers_of(const Stage& stage) { return buffers_[&stage - schedule_.stages.data()]; }
@@ -65,9 +65,10 @@ class ScheduleLowering {
   }
 
   /// Each access in a vectorized loop gets a copy of that loop.
-  void for_lanes(const ScheduledLoop* lanes, LoopKind kind, const Condition& where, const std::function<void()>& body) {
-    if (!lanes) return builder_.guard(where, body);
-    builder_.loop(lanes->position.as_symbol(), lanes->extent.value, kind,
+  void for_elements(const ScheduledLoop* vector_loop, LoopKind kind, const Condition& where,
+                    const std::function<void()>& body) {
+    if (!vector_loop) return builder_.guard(where, body);
+    builder_.loop(vector_loop->position.as_symbol(), vector_loop->extent.value, kind,
                   [&](const Index&) { builder_.guard(where, body); });
   }
 
@@ -86,7 +87,7 @@ class ScheduleLowering {
         in_loop(group[0].loops[depth], [&] { write_stages(group, depth + 1); });
       }
       for (const Stage& stage : group) {
-        if (stage.totals && stage.totals->depth == depth) finish_totals(stage);
+        if (stage.accumulators && stage.accumulators->depth == depth) finish_reduction(stage);
       }
       stages = stages.subspan(group.size());
     }
@@ -100,16 +101,17 @@ class ScheduleLowering {
       if (storage.place == Place::Registers) {
         id = builder_.local(name, node.dtype, storage.elements, dataTypeSize(node.dtype) < 4);
       } else if (storage.place == Place::Shared) {
-        id = builder_.scratch(name, node.dtype, storage.elements, storage.threads_meet ? Space::Block : Space::Staged);
+        id = builder_.scratch(name, node.dtype, storage.elements, storage.is_exchanged ? Space::Block : Space::Staged);
         builder_.buffer(id).node = stage.node;
       } else {
         id = builder_.tensor(storage.node, true);
-        builder_.buffer(id).is_read_by_block = storage.threads_meet;
+        builder_.buffer(id).is_read_by_block = storage.is_exchanged;
       }
       buffers_of(stage).storages.push_back(id);
     }
-    if (stage.totals && stage.totals->depth == depth)
-      buffers_of(stage).totals = declare_accumulator(builder_, *stage.totals->op, node.dtype, stage.totals->elements);
+    if (stage.accumulators && stage.accumulators->depth == depth)
+      buffers_of(stage).accumulator =
+          declare_accumulator(builder_, *stage.accumulators->op, node.dtype, stage.accumulators->elements);
   }
 
   Value load(const Stage& stage, ValueId id, const Substitution& gathered) {
@@ -120,26 +122,26 @@ class ScheduleLowering {
   }
 
   void load_vector(const Stage& stage, ValueId id, BufferId registers, const Index& slot) {
-    for_lanes(schedule_.lanes_of(stage.loops), LoopKind::Vector, stage.computes & stage.flow[id].when,
-              [&] { builder_.add(Store{registers, slot, load(stage, id, {})}); });
+    for_elements(schedule_.vector_loop_of(stage.loops), LoopKind::Vector, stage.computes & stage.flow[id].when,
+                 [&] { builder_.add(Store{registers, slot, load(stage, id, {})}); });
   }
 
   void compute(const Stage& stage) {
     if (stage.flow.writes.empty()) return;
-    const ScheduledLoop* lanes = schedule_.lanes_of(stage.loops);
-    if (!stage.totals && stage.flow.size() == 1 && !stage.vector_loads.empty() &&
+    const ScheduledLoop* vector_loop = schedule_.vector_loop_of(stage.loops);
+    if (!stage.accumulators && stage.flow.size() == 1 && !stage.vector_loads.empty() &&
         stage.storages.back().place == Place::Registers)
       return load_vector(stage, 0, buffers_of(stage).storages[0], stage.storages[0].offset);
     std::map<ValueId, BufferId> vectors;
     for (const ValueId id : stage.vector_loads) {
       const DataType dtype = stage.flow[id].dtype;
-      vectors[id] = builder_.local("vector", dtype, lanes->extent.value, dataTypeSize(dtype) < 4);
-      load_vector(stage, id, vectors[id], lanes->position);
+      vectors[id] = builder_.local("vector", dtype, vector_loop->extent.value, dataTypeSize(dtype) < 4);
+      load_vector(stage, id, vectors[id], vector_loop->position);
     }
     const auto lookup = [&](Emitter& emitter, ValueId id) -> std::optional<Value> {
       const Flow& value = stage.flow[id];
       if (value.kind != FlowKind::Load) return std::nullopt;
-      Value loaded = vectors.contains(id) ? builder_.load(vectors.at(id), lanes->position)
+      Value loaded = vectors.contains(id) ? builder_.load(vectors.at(id), vector_loop->position)
                                           : load(stage, id, emitter.point_for(id));
       if (!value.when.is_true()) {
         const Value zero = convert(constant(false, DataType::Bool), value.dtype);
@@ -150,35 +152,36 @@ class ScheduleLowering {
     const auto value = [&] {
       return Emitter(builder_, graph_, stage.flow, {}, lookup).value(stage.flow.writes[0].value);
     };
-    if (!stage.totals) return store(stage, lanes, value);
-    for_lanes(lanes, LoopKind::Unrolled, stage.computes,
-              [&] { accumulate(builder_, buffers_of(stage).totals, stage.totals->slot, value()); });
+    if (!stage.accumulators) return store(stage, vector_loop, value);
+    for_elements(vector_loop, LoopKind::Unrolled, stage.computes,
+                 [&] { accumulate(builder_, buffers_of(stage).accumulator, stage.accumulators->slot, value()); });
   }
 
-  void finish_totals(const Stage& stage) {
-    const Accumulator& totals = buffers_of(stage).totals;
-    for (const ReductionGroup& group : stage.totals->groups) all_reduce(builder_, group, {&totals, 1});
-    in_loops(stage.totals->kept_loops, [&] {
-      store(stage, schedule_.lanes_of(stage.totals->kept_loops),
-            [&] { return builder_.load(totals.buffer, stage.totals->slot); });
+  void finish_reduction(const Stage& stage) {
+    const Accumulator& accumulator = buffers_of(stage).accumulator;
+    for (const ReductionGroup& group : stage.accumulators->groups) all_reduce(builder_, group, {&accumulator, 1});
+    in_loops(stage.accumulators->kept_loops, [&] {
+      store(stage, schedule_.vector_loop_of(stage.accumulators->kept_loops),
+            [&] { return builder_.load(accumulator.buffer, stage.accumulators->slot); });
     });
   }
 
-  void store(const Stage& stage, const ScheduledLoop* lanes, const std::function<Value()>& result) {
+  void store(const Stage& stage, const ScheduledLoop* vector_loop, const std::function<Value()>& result) {
     const std::vector<BufferId>& buffers = buffers_of(stage).storages;
     // The first storage is the one that the most threads write.
     const Storage& first = stage.storages[0];
     const Condition is_needed = stage.has_result & first.is_writer;
-    if (buffers.size() == 1 && (!lanes || first.place == Place::Registers)) {
-      return for_lanes(lanes, LoopKind::Unrolled, is_needed,
-                       [&] { builder_.add(Store{buffers[0], first.offset, result()}); });
+    if (buffers.size() == 1 && (!vector_loop || first.place == Place::Registers)) {
+      return for_elements(vector_loop, LoopKind::Unrolled, is_needed,
+                          [&] { builder_.add(Store{buffers[0], first.offset, result()}); });
     }
-    const Index lane = lanes ? lanes->position : Index();
-    const BufferId results = builder_.local("result", graph_[stage.node].dtype, lanes ? lanes->extent.value : 1);
-    for_lanes(lanes, LoopKind::Unrolled, is_needed, [&] { builder_.add(Store{results, lane, result()}); });
+    const Index element = vector_loop ? vector_loop->position : Index();
+    const BufferId results =
+        builder_.local("result", graph_[stage.node].dtype, vector_loop ? vector_loop->extent.value : 1);
+    for_elements(vector_loop, LoopKind::Unrolled, is_needed, [&] { builder_.add(Store{results, element, result()}); });
     for (size_t i = 0; const Storage& storage : stage.storages) {
-      const Store copy{buffers[i++], storage.offset, builder_.load(results, lane)};
-      for_lanes(lanes, LoopKind::Vector, stage.has_result & storage.is_writer, [&] { builder_.add(copy); });
+      const Store copy{buffers[i++], storage.offset, builder_.load(results, element)};
+      for_elements(vector_loop, LoopKind::Vector, stage.has_result & storage.is_writer, [&] { builder_.add(copy); });
     }
   }
 

@@ -33,20 +33,20 @@ Index Stager::stage_of(const Index& position) {
 // Neighbouring threads have neighbouring vectors, which keeps them out of each other's banks.
 Index Stager::place(const Index& stage, const Point& point) const {
   Point vector = point;
-  vector.lane = 0;
+  vector.element = 0;
   return (stage * tile_.vector_elements(kPerElement) + tile_.slot(kPerElement, vector)) * tile_.plan().threads() +
-         tile_.thread() * tile_.lanes(kPerElement) + point.lane;
+         tile_.thread() * tile_.width(kPerElement) + point.element;
 }
 
-void Stager::request(const Iteration& trip, const Index& ahead) {
-  const Index stage = stage_of(trip.position + ahead);
+void Stager::request(const Iteration& iteration, const Index& ahead) {
+  const Index stage = stage_of(iteration.position + ahead);
   for (const auto& [id, stages] : stages_) {
     const Flow& value = work_.flow[id];
     tile_.for_each_vector(kPerElement, [&, to = stages](Point vector) {
       if (vector.is_edge) return;
-      vector.column += ahead * trip.stride;
+      vector.column += ahead * iteration.stride;
       builder_.guard(tile_.is_inside(kPerElement, vector), [&] {
-        builder_.add(AsyncCopy{queue_, tile_.lanes(kPerElement) * dataTypeSize(value.dtype),
+        builder_.add(AsyncCopy{queue_, tile_.width(kPerElement) * dataTypeSize(value.dtype),
                                builder_.whole(to, true, place(stage, vector)),
                                builder_.whole(builder_.tensor(value.node, false), false,
                                               value.index.substitute(tile_.symbols_at(vector)))});
@@ -55,38 +55,38 @@ void Stager::request(const Iteration& trip, const Index& ahead) {
   }
 }
 
-void Stager::request_ahead(const Iteration& trip, const Index& distance) {
-  if (!trip.is_backwards) return request(trip, distance);
-  builder_.guard(from(trip.position - distance, 0), [&] { request(trip, distance * -1); });
+void Stager::request_ahead(const Iteration& iteration, const Index& distance) {
+  if (!iteration.is_backwards) return request(iteration, distance);
+  builder_.guard(from(iteration.position - distance, 0), [&] { request(iteration, distance * -1); });
 }
 
-void Stager::start(const Iteration& trip) {
+void Stager::start(const Iteration& iteration) {
   builder_.loop("ahead", plan_.stages - 1, LoopKind::Serial, [&](const Index& distance) {
-    request_ahead(trip, distance);
+    request_ahead(iteration, distance);
     builder_.add(CommitGroup{queue_});
   });
 }
 
-void Stager::take(const Iteration& trip, bool is_first_pass, Sweeper& sweeper) {
+void Stager::take(const Iteration& iteration, bool is_first_pass, Sweeper& sweeper) {
   const int64_t ahead = plan_.stages - 1;
   const bool starts_empty = is_first_pass || plan_.split == Split::Grid;
   // A later pass starts on the tiles that the one before left in the pipeline stages, and never lacks the persistent
   // ones.
-  const Condition is_missing = starts_empty ? Condition()
-                               : trip.is_backwards
-                                   ? from(trip.number, 1) & from(trip.position, plan_.persistent_tiles + ahead)
-                                   : from(trip.position, plan_.persistent_tiles + 1);
-  builder_.guard(is_missing, [&] { request_ahead(trip, ahead); });
+  const Condition is_missing =
+      starts_empty             ? Condition()
+      : iteration.is_backwards ? from(iteration.number, 1) & from(iteration.position, plan_.persistent_tiles + ahead)
+                               : from(iteration.position, plan_.persistent_tiles + 1);
+  builder_.guard(is_missing, [&] { request_ahead(iteration, ahead); });
   builder_.add(CommitGroup{queue_});
   builder_.add(WaitGroup{queue_, ahead});
 
-  const Index stage = stage_of(trip.position);
+  const Index stage = stage_of(iteration.position);
   for (const auto& [id, stages] : stages_) {
     const BufferId buffer = builder_.local("loaded", work_.flow[id].dtype, tile_.elements(kPerElement),
                                            tile_.plan().peeled_for.has_value());
     tile_.for_each_vector(kPerElement, [&, load = id, source = stages](const Point& vector) {
       if (vector.is_edge) return sweeper.load_into(buffer, load, vector);
-      tile_.for_each_lane(kPerElement, vector, LoopKind::Vector, [&](const Point& point) {
+      tile_.for_each_element(kPerElement, vector, LoopKind::Vector, [&](const Point& point) {
         builder_.add(Store{buffer, tile_.slot(kPerElement, point), builder_.load(source, place(stage, point))});
       });
     });

@@ -8,14 +8,14 @@ std::vector<ValueId> Sinks::values() const {
   std::vector<ValueId> all;
   all.reserve(kept.size() + accumulated.size() + written.size());
   for (const auto& entry : kept) all.push_back(entry.first);
-  for (const Total& total : accumulated) all.push_back(total.value);
+  for (const Accumulation& sink : accumulated) all.push_back(sink.value);
   for (const Write* write : written) all.insert(all.end(), {write->value, write->address});
   std::erase(all, -1);
   return all;
 }
 
 Span Sweeper::span_of(ValueId id) const {
-  return {work_.variations[id].by_row, work_.variations[id].by_column, varies_by_lane_[id]};
+  return {work_.variations[id].by_row, work_.variations[id].by_column, varies_by_element_[id]};
 }
 
 Emitter Sweeper::emitter_at(const Point& point, Substitution symbols) {
@@ -46,8 +46,8 @@ void Sweeper::load(ValueId id, const Point* only_vector) {
 void Sweeper::load_into(BufferId buffer, ValueId id, const Point& vector) {
   const Span span = span_of(id);
   // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
-  const Span guarded{span.rows || work_.rows == 1, span.columns, span.lanes};
-  tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
+  const Span guarded{span.rows || work_.rows == 1, span.columns, span.elements};
+  tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
     builder_.guard(tile_.is_inside(guarded, point),
                    [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
   });
@@ -62,41 +62,42 @@ void Sweeper::load_in_place_of(ValueId id, ValueId source) {
 void Sweeper::load_transposed(std::span<const ValueId> ids) {
   const LaunchShape launch = tile_.launch();
   const Plan& plan = tile_.plan();
-  const int64_t lanes = plan.transposed_width;
+  const int64_t width = plan.transposed_width;
   const auto [first_row, first_column] = tile_.origin();
   std::vector<BufferId> loaded;
   for (const ValueId id : ids) {
-    const int64_t steps = ceil_div(tile_reach(plan) * plan.rows.tile(), launch.threads * lanes);
-    const BufferId buffer = loaded.emplace_back(builder_.local("loaded", flow_[id].dtype, steps * lanes, true));
+    const int64_t steps = ceil_div(columns_spanned(plan) * plan.rows.tile(), launch.threads * width);
+    const BufferId buffer = loaded.emplace_back(builder_.local("loaded", flow_[id].dtype, steps * width, true));
     tile_.for_each_vector_down_rows(
-        lanes, [&, row = first_row, column = first_column](const Index& step, const Index& down, const Index& across) {
+        width, [&, row = first_row, column = first_column](const Index& step, const Index& down, const Index& across) {
           const Index first = builder_.let_index(builder_.fresh_name("row"), row + down);
           const Index own_column = builder_.let_index(builder_.fresh_name("column"), column + across);
-          builder_.loop("lane", lanes, LoopKind::Vector, [&](const Index& lane) {
-            const Condition is_inside = Condition::always_tested({first + lane, Number::dynamic(work_.rows)}) &
+          builder_.loop("element", width, LoopKind::Vector, [&](const Index& element) {
+            const Condition is_inside = Condition::always_tested({first + element, Number::dynamic(work_.rows)}) &
                                         Condition::always_tested({own_column, Number::dynamic(work_.columns)});
-            const Substitution symbols{{Workload::kRow, first + lane}, {Workload::kColumn, own_column}};
-            builder_.guard(is_inside, [&] { copy_in(id, emitter_at({}, symbols), buffer, step * lanes + lane); });
+            const Substitution symbols{{Workload::kRow, first + element}, {Workload::kColumn, own_column}};
+            builder_.guard(is_inside, [&] { copy_in(id, emitter_at({}, symbols), buffer, step * width + element); });
           });
         });
   }
   const auto pitch = [&](ValueId id) { return transposed_pitch(plan, flow_[id].dtype); };
   std::vector<BufferId> shared;
   for (size_t i = 0; i < ids.size(); ++i) {
-    shared.push_back(builder_.scratch("tile", flow_[ids[i]].dtype, tile_reach(plan) * pitch(ids[i]), Space::Block));
-    tile_.for_each_vector_down_rows(lanes, [&](const Index& step, const Index& down, const Index& across) {
-      builder_.loop("lane", lanes, LoopKind::Unrolled, [&](const Index& lane) {
-        builder_.add(
-            Store{shared[i], across * pitch(ids[i]) + down + lane, builder_.load(loaded[i], step * lanes + lane)});
+    shared.push_back(
+        builder_.scratch("tile", flow_[ids[i]].dtype, columns_spanned(plan) * pitch(ids[i]), Space::Block));
+    tile_.for_each_vector_down_rows(width, [&](const Index& step, const Index& down, const Index& across) {
+      builder_.loop("element", width, LoopKind::Unrolled, [&](const Index& element) {
+        builder_.add(Store{shared[i], across * pitch(ids[i]) + down + element,
+                           builder_.load(loaded[i], step * width + element)});
       });
     });
   }
   for (size_t i = 0; i < ids.size(); ++i) {
     const BufferId buffer =
-        builder_.local("turned", flow_[ids[i]].dtype, tile_.elements(kPerElement), plan.peeled_for.has_value());
+        builder_.local("transposed", flow_[ids[i]].dtype, tile_.elements(kPerElement), plan.peeled_for.has_value());
     tile_.for_each_vector(kPerElement, [&](const Point& vector) {
       if (vector.is_edge) return load_into(buffer, ids[i], vector);
-      tile_.for_each_lane(kPerElement, vector, LoopKind::Unrolled, [&](const Point& point) {
+      tile_.for_each_element(kPerElement, vector, LoopKind::Unrolled, [&](const Point& point) {
         const auto [down, across] = tile_.within_tile(point);
         builder_.add(
             Store{buffer, tile_.slot(kPerElement, point), builder_.load(shared[i], across * pitch(ids[i]) + down)});
@@ -114,31 +115,31 @@ ValueId Sweeper::staged_value(const Write& write) const {
   return narrows && !fragments.contains(write.value) ? value.operands[0] : write.value;
 }
 
-void Sweeper::add_to(const Sinks::Total& total, Emitter& emitter, const Point& point) {
-  const BufferId buffer = total.accumulator.buffer;
+void Sweeper::add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Point& point) {
+  const BufferId buffer = sink.accumulator.buffer;
   const DataType dtype = builder_.buffer(buffer).dtype;
-  const Index slot = tile_.slot(total.span, point);
-  if (total.is_shifted) {
+  const Index slot = tile_.slot(sink.span, point);
+  if (sink.is_shifted) {
     // A thread that has any element has this one, unless it has only the ends of a peeled row.
     const Index position =
-        point.is_edge ? Index() : point.column_step + (tile_.plan().columns.vector_width > 1 ? point.lane : 0);
+        point.is_edge ? Index() : point.column_step + (tile_.plan().columns.vector_width > 1 ? point.element : 0);
     return builder_.add(Store{buffer, slot,
                               call("{0}.with({1}, {2} == 0)", dtype,
-                                   {builder_.load(buffer, slot), emitter.value(total.value), index_value(position)})});
+                                   {builder_.load(buffer, slot), emitter.value(sink.value), index_value(position)})});
   }
-  const Flow& term = flow_[total.value];
-  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded() || fragments.contains(total.value))
-    return accumulate(builder_, total.accumulator, slot, emitter.value(total.value));
+  const Flow& term = flow_[sink.value];
+  if (term.kind != FlowKind::Apply || !graph_[term.node].stays_unrounded() || fragments.contains(sink.value))
+    return accumulate(builder_, sink.accumulator, slot, emitter.value(sink.value));
   std::vector<Value> operands{emitter.value(term.operands[0]), emitter.value(term.operands[1]),
                               builder_.load(buffer, slot)};
   builder_.add(Store{buffer, slot, apply(op_named("fma"), dtype, std::move(operands))});
 }
 
-void Sweeper::compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
+void Sweeper::compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
   Emitter emitter = emitter_at(point, tile_.symbols_at(point));
   for (size_t i = 0; const Write* write : sinks.written) {
     if (write->address < 0) {
-      builder_.add(Store{staged[i++], point.lane, emitter.value(staged_value(*write))});
+      builder_.add(Store{staged[i++], point.element, emitter.value(staged_value(*write))});
     } else {
       builder_.add(
           Store{builder_.tensor(write->node, true), emitter.index_of(write->address), emitter.value(write->value)});
@@ -146,22 +147,22 @@ void Sweeper::compute_lane(const Sinks& sinks, std::span<const BufferId> staged,
   }
   for (const auto& [id, fragment] : sinks.kept)
     builder_.add(Store{fragment.buffer, tile_.slot(fragment.span, point), emitter.value(id)});
-  for (const Sinks::Total& total : sinks.accumulated) add_to(total, emitter, point);
+  for (const Sinks::Accumulation& sink : sinks.accumulated) add_to(sink, emitter, point);
 }
 
 void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices) {
   std::vector<const Write*> in_order = sinks.written;
   std::erase_if(in_order, [](const Write* write) { return write->address >= 0; });
-  const bool may_be_partial = tile_.has_partial_vectors() && tile_.lanes(span) > 1;
+  const bool may_be_partial = tile_.has_partial_vectors() && tile_.width(span) > 1;
   std::vector<BufferId> staged;
   staged.reserve(in_order.size());
   for (const Write* write : in_order) {
-    staged.push_back(builder_.local("result", flow_[staged_value(*write)].dtype, tile_.lanes(span), may_be_partial));
+    staged.push_back(builder_.local("result", flow_[staged_value(*write)].dtype, tile_.width(span), may_be_partial));
   }
-  const auto compute = [&](bool tests_each_lane) {
-    tile_.for_each_lane(span, vector, LoopKind::Unrolled, [&](const Point& point) {
-      builder_.guard(tests_each_lane ? tile_.is_inside(span, point) : Condition(),
-                     [&] { compute_lane(sinks, staged, point); });
+  const auto compute = [&](bool tests_each_element) {
+    tile_.for_each_element(span, vector, LoopKind::Unrolled, [&](const Point& point) {
+      builder_.guard(tests_each_element ? tile_.is_inside(span, point) : Condition(),
+                     [&] { compute_element(sinks, staged, point); });
     });
   };
   // Elements outside the tensor may compute on anything, as long as nothing comes of it.
@@ -172,10 +173,10 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
   }
   for (size_t i = 0; const Write* write : in_order) {
     const BufferId tensor = builder_.tensor(write->node, true);
-    tile_.for_each_lane(span, vector, LoopKind::Vector, [&](const Point& point) {
+    tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
       builder_.guard(may_be_partial ? tile_.is_inside(span, point) : Condition(), [&] {
         builder_.add(Store{tensor, tile_.realigned(write->offset.substitute(tile_.symbols_at(point))),
-                           convert(builder_.load(staged[i], point.lane), graph_[write->node].dtype)});
+                           convert(builder_.load(staged[i], point.element), graph_[write->node].dtype)});
       });
     });
     ++i;

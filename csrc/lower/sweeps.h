@@ -13,7 +13,7 @@ struct Fragment {
 
 /// What a sweep does with the values that it computes.
 struct Sinks {
-  struct Total {
+  struct Accumulation {
     ValueId value;
     Accumulator accumulator;
     Span span = kPerRow;
@@ -22,7 +22,7 @@ struct Sinks {
   };
 
   std::vector<std::pair<ValueId, Fragment>> kept;
-  std::vector<Total> accumulated;
+  std::vector<Accumulation> accumulated;
   std::vector<const Write*> written;
 
   std::vector<ValueId> values() const;
@@ -38,7 +38,7 @@ class Sweeper {
         work_(work),
         flow_(work.flow),
         tile_(tile),
-        varies_by_lane_(tile.lane_variation()) {}
+        varies_by_element_(tile.element_variation()) {}
 
   void sweep(const Sinks& sinks, Span span);
   /// Computes, once for each row, what sweeps towards `targets` would otherwise repeat for each element.
@@ -60,8 +60,8 @@ class Sweeper {
   void load(ValueId id, const Point* only_vector = nullptr);
   void load_transposed(std::span<const ValueId> ids);
   ValueId staged_value(const Write& write) const;
-  void add_to(const Sinks::Total& total, Emitter& emitter, const Point& point);
-  void compute_lane(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
+  void add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Point& point);
+  void compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
   void compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices);
 
   Builder& builder_;
@@ -69,7 +69,7 @@ class Sweeper {
   const Workload& work_;
   const Dataflow& flow_;
   Tile& tile_;
-  std::vector<bool> varies_by_lane_;
+  std::vector<bool> varies_by_element_;
 };
 
 }  // namespace nvfuser::kir

@@ -7,7 +7,7 @@
 namespace nvfuser::kir {
 namespace {
 
-constexpr Symbol kLane = "lane";
+constexpr Symbol kElement = "element";
 
 }  // namespace
 
@@ -21,7 +21,7 @@ Tile::Tile(Builder& builder, const Plan& plan)
       column_thread_(digit(thread_, row_group(work_, plan).stride, plan.columns.threads)) {
   if (!is_flat()) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
-    if (plan.blocks_per_row > 1) part_ = builder.let_builtin("part", "blockIdx.y", plan.blocks_per_row);
+    if (plan.blocks_per_row > 1) column_block_ = builder.let_builtin("column_block", "blockIdx.y", plan.blocks_per_row);
     if (plan.split == Split::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches() - 1});
   } else if (plan.grid_order != GridOrder::Flat) {
     const std::array<int64_t, 3> grid = pointwise_grid(work_, plan);
@@ -29,17 +29,17 @@ Tile::Tile(Builder& builder, const Plan& plan)
     Index y = builder.let_builtin("tile_y", "blockIdx.y", grid[1]);
     if (plan.folds_grid_y) y += builder.let_builtin("tile_z", "blockIdx.z", grid[2]) * Number::dynamic(grid[1]);
     block_ = plan.grid_order == GridOrder::RowsInX ? x : y;
-    part_ = plan.grid_order == GridOrder::RowsInX ? y : x;
+    column_block_ = plan.grid_order == GridOrder::RowsInX ? y : x;
   } else {
     // Blocks that run together should be neighbours in what they write.
     const Index tile = builder.let_builtin("tile", "blockIdx.x", row_blocks_ * plan.blocks_per_row);
     block_ = builder.let_index(kBlockSymbol, tile / Number::dynamic(plan.blocks_per_row));
-    part_ = builder.let_index("part", tile % Number::dynamic(plan.blocks_per_row));
+    column_block_ = builder.let_index("column_block", tile % Number::dynamic(plan.blocks_per_row));
   }
-  if (plan.is_persistent) enter_columns(part_ * plan.columns.tile());
+  if (plan.is_persistent) enter_columns(column_block_ * plan.columns.tile());
 }
 
-Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(part_, 1); }
+Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(column_block_, 1); }
 
 LaunchShape Tile::launch() const {
   return {
@@ -47,7 +47,7 @@ LaunchShape Tile::launch() const {
       .threads = plan_.threads(),
       .cluster = plan_.split == Split::Cluster ? plan_.blocks_per_row : 1,
       .launches = plan_.launches(),
-      .ends_in_one_part = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
+      .ends_unsplit = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
       .uses_dependent_launch = plan_.uses_dependent_launch,
       .blocks_per_sm = plan_.blocks_per_sm,
       .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
@@ -58,13 +58,13 @@ void Tile::enter_rows(const Index& origin) {
   first_row_ =
       builder_.let_index(plan_.rows.unroll == 1 ? "row" : "first_row", origin + row_thread_ * plan_.rows.vector_width);
   if (!plan_.peeled_for) return;
-  const int64_t lanes = plan_.columns.vector_width;
+  const int64_t width = plan_.columns.vector_width;
   row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
   // It is not an index expression, which would be simplified differently for each remainder of the row's length.
-  builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", lanes - 1), DataType::Null, {index_value(row_start_)})});
-  head_ = Index::symbol("head", {0, lanes - 1});
+  builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", width - 1), DataType::Null, {index_value(row_start_)})});
+  head_ = Index::symbol("head", {0, width - 1});
   builder_.add(Let{"boundary", index_value(row_start_ + head_)});
-  boundary_ = Index::symbol("boundary", (row_start_ + head_).range(), lanes);
+  boundary_ = Index::symbol("boundary", (row_start_ + head_).range(), width);
 }
 
 void Tile::enter_columns(const Index& origin) {
@@ -79,11 +79,12 @@ void Tile::for_each_row_tile(const std::function<void()>& body) {
     return body();
   }
   const Number stride = Number::dynamic(row_blocks_) * plan_.rows.tile();
-  builder_.strided_loop("round", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1, [&](const Index& round) {
-    iteration_ = {round, round, stride};
-    enter_rows(round * stride + block_ * plan_.rows.tile());
-    body();
-  });
+  builder_.strided_loop("row_iteration", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1,
+                        [&](const Index& row_iteration) {
+                          iteration_ = {row_iteration, row_iteration, stride};
+                          enter_rows(row_iteration * stride + block_ * plan_.rows.tile());
+                          body();
+                        });
 }
 
 void Tile::for_each_column_tile(bool backwards, const std::function<void()>& body) {
@@ -99,14 +100,14 @@ void Tile::for_column_tiles(Number count, bool backwards, const std::function<vo
   const int64_t tile = plan_.columns.tile();
   const Number stride =
       (plan_.split == Split::Grid ? Number::dynamic(plan_.blocks_per_row) : plan_.blocks_per_row) * tile;
-  const int64_t trips = plan_.column_iterations();
-  builder_.strided_loop("trip", 0, count, 1, [&](const Index& trip) {
-    iteration_ = {trip, trip, stride, backwards};
+  const int64_t iterations = plan_.column_iterations();
+  builder_.strided_loop("iteration", 0, count, 1, [&](const Index& iteration) {
+    iteration_ = {iteration, iteration, stride, backwards};
     if (backwards) {
-      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(trips)) - trip - 1)});
-      iteration_.position = Index::symbol("mirrored", trip.range());
+      builder_.add(Let{"mirrored", index_value(Index(Number::dynamic(iterations)) - iteration - 1)});
+      iteration_.position = Index::symbol("mirrored", iteration.range());
     }
-    enter_columns(iteration_.position * stride + part_ * tile);
+    enter_columns(iteration_.position * stride + column_block_ * tile);
     body();
   });
 }
@@ -145,49 +146,50 @@ void Tile::for_each_edge(const Visit& body) {
   });
 }
 
-void Tile::for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body) {
-  builder_.loop(kLane, vector.is_edge ? 1 : lanes(span), kind, [&](const Index& lane) {
-    vector.lane = lane;
+void Tile::for_each_element(Span span, Point vector, LoopKind kind, const Visit& body) {
+  builder_.loop(kElement, vector.is_edge ? 1 : width(span), kind, [&](const Index& element) {
+    vector.element = element;
     body(vector);
   });
 }
 
-void Tile::for_each_vector_down_rows(int64_t lanes,
+void Tile::for_each_vector_down_rows(int64_t width,
                                      const std::function<void(const Index&, const Index&, const Index&)>& body) {
-  const int64_t down = plan_.rows.tile() / lanes;
+  const int64_t down = plan_.rows.tile() / width;
   const int64_t across = plan_.threads() / down;
   NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
-  builder_.loop("step", ceil_div(tile_reach(plan_), across), LoopKind::Unrolled, [&](const Index& step) {
+  builder_.loop("step", ceil_div(columns_spanned(plan_), across), LoopKind::Unrolled, [&](const Index& step) {
     const Index column = thread_ / down + step * across;
-    builder_.guard(Condition::below(column, tile_reach(plan_)), [&] { body(step, thread_ % down * lanes, column); });
+    builder_.guard(Condition::below(column, columns_spanned(plan_)),
+                   [&] { body(step, thread_ % down * width, column); });
   });
 }
 
-int64_t Tile::lanes(Span span) const {
-  return span.lanes ? plan_.rows.vector_width * (span.columns ? plan_.columns.vector_width : 1) : 1;
+int64_t Tile::width(Span span) const {
+  return span.elements ? plan_.rows.vector_width * (span.columns ? plan_.columns.vector_width : 1) : 1;
 }
 
 int64_t Tile::elements(Span span) const {
-  return vector_elements(span) + (span.columns ? round_up(edge_steps(), lanes(span)) : 0);
+  return vector_elements(span) + (span.columns ? round_up(edge_steps(), width(span)) : 0);
 }
 
 int64_t Tile::vector_elements(Span span) const {
-  return (span.rows ? plan_.rows.unroll : 1) * (span.columns ? plan_.columns.unroll : 1) * lanes(span);
+  return (span.rows ? plan_.rows.unroll : 1) * (span.columns ? plan_.columns.unroll : 1) * width(span);
 }
 
 Index Tile::slot(Span span, const Point& point) const {
   if (point.is_edge && span.columns) return point.column_step + vector_elements(span);
   Index vector = span.rows ? point.row_step : 0;
   if (span.columns) vector = vector * plan_.columns.unroll + point.column_step;
-  return vector * lanes(span) + (lanes(span) > 1 ? point.lane : 0);
+  return vector * width(span) + (width(span) > 1 ? point.element : 0);
 }
 
 Index Tile::row_at(const Point& point) const {
-  return plan_.rows.vector_width > 1 ? point.row + point.lane : point.row;
+  return plan_.rows.vector_width > 1 ? point.row + point.element : point.row;
 }
 
 Index Tile::column_at(const Point& point) const {
-  return plan_.columns.vector_width > 1 && !point.is_edge ? point.column + point.lane + head_ : point.column;
+  return plan_.columns.vector_width > 1 && !point.is_edge ? point.column + point.element + head_ : point.column;
 }
 
 Substitution Tile::symbols_at(const Point& point) const {
@@ -197,7 +199,7 @@ Substitution Tile::symbols_at(const Point& point) const {
 std::pair<Index, Index> Tile::within_tile(const Point& point) const {
   const Index column_vector = column_thread_ + point.column_step * plan_.columns.threads;
   return {row_thread_ + point.row_step * plan_.rows.threads,
-          column_vector * plan_.columns.vector_width + point.lane + head_};
+          column_vector * plan_.columns.vector_width + point.element + head_};
 }
 
 Index Tile::realigned(const Index& offset) const {
@@ -206,10 +208,10 @@ Index Tile::realigned(const Index& offset) const {
   return rest.mentions(Workload::kRow) ? offset : rest + boundary_;
 }
 
-std::vector<bool> Tile::lane_variation() const {
+std::vector<bool> Tile::element_variation() const {
   const auto anywhere = [&](Symbol name, int64_t extent, int64_t count) {
     const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
-    return std::pair(name, first + Index::counter(kLane, count));
+    return std::pair(name, first + Index::counter(kElement, count));
   };
   const Substitution symbols = {anywhere(Workload::kRow, work_.rows, plan_.rows.vector_width),
                                 anywhere(Workload::kColumn, work_.columns, plan_.columns.vector_width)};
@@ -220,8 +222,8 @@ std::vector<bool> Tile::lane_variation() const {
     const bool is_peeled = plan_.peeled_for && work_.variations[id].by_column;
     varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.vector_width > 1
                                                     : value.kind == FlowKind::Scan || is_peeled ||
-                                                          value.index.substitute(symbols).mentions(kLane) ||
-                                                          value.when.substitute(symbols).mentions(kLane) ||
+                                                          value.index.substitute(symbols).mentions(kElement) ||
+                                                          value.when.substitute(symbols).mentions(kElement) ||
                                                           std::ranges::any_of(value.operands, inherits) ||
                                                           std::ranges::any_of(value.gathered, inherits));
     ++id;
@@ -241,12 +243,12 @@ Condition Tile::is_inside(Span span, Point point) const {
   if (plan_.columns.idle) inside &= Condition::below(column_thread_, plan_.columns.threads - plan_.columns.idle);
   if (point.is_edge && !column_origin_.is_constant()) inside &= Condition::always_tested({column_origin_, 1});
   // The vectors of a peeled row are whole or absent.
-  if (plan_.peeled_for) point.lane = plan_.columns.vector_width - 1;
+  if (plan_.peeled_for) point.element = plan_.columns.vector_width - 1;
   return inside & Condition::always_tested({column_at(point), Number::dynamic(work_.columns)});
 }
 
 Condition Tile::is_wholly_inside(Span span, Point vector) const {
-  vector.lane = lanes(span) - 1;
+  vector.element = width(span) - 1;
   return is_inside(span, vector);
 }
 

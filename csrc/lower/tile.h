@@ -9,11 +9,11 @@ namespace nvfuser::kir {
 struct Span {
   bool rows = false;
   bool columns = false;
-  bool lanes = false;
+  bool elements = false;
 };
 
-constexpr Span kPerRow{.rows = true, .lanes = true};
-constexpr Span kPerColumn{.columns = true, .lanes = true};
+constexpr Span kPerRow{.rows = true, .elements = true};
+constexpr Span kPerColumn{.columns = true, .elements = true};
 constexpr Span kPerElement{true, true, true};
 
 /// One element of a thread's share.
@@ -23,7 +23,7 @@ struct Point {
   /// These are the coordinates of the vector's first element.
   Index row;
   Index column;
-  Index lane;
+  Index element;
   /// It is a single element from the ends of a peeled row, and `column_step` counts those.
   bool is_edge = false;
 };
@@ -53,13 +53,13 @@ class Tile {
   /// Runs `body` for only the first iteration of that loop.
   void at_first_column_tile(bool backwards, const std::function<void()>& body);
   void for_each_vector(Span span, const Visit& body);
-  void for_each_lane(Span span, Point vector, LoopKind kind, const Visit& body);
+  void for_each_element(Span span, Point vector, LoopKind kind, const Visit& body);
   /// Deals the whole tile out afresh, with neighbouring threads and vectors of `width` elements going down the rows.
   /// `body` gets the number of the vector, and its first row and its column within the tile.
-  void for_each_vector_down_rows(int64_t lanes,
+  void for_each_vector_down_rows(int64_t width,
                                  const std::function<void(const Index&, const Index&, const Index&)>& body);
 
-  int64_t lanes(Span span) const;
+  int64_t width(Span span) const;
   int64_t elements(Span span) const;
   /// Counts those of the elements that are in vectors, which come first.
   int64_t vector_elements(Span span) const;
@@ -72,7 +72,7 @@ class Tile {
   /// The same offset, written so that its alignment shows if peeling gave it one.
   Index realigned(const Index& offset) const;
   /// For each value of the workload, whether the elements of a vector differ in it.
-  std::vector<bool> lane_variation() const;
+  std::vector<bool> element_variation() const;
 
   bool has_partial_vectors() const;
   /// For a vector, it tests whether any element is inside.
@@ -90,7 +90,7 @@ class Tile {
   /// Returns the iteration of the innermost loop over tiles.
   const Iteration& iteration() const { return iteration_; }
   const Index& thread() const { return thread_; }
-  const Index& part() const { return part_; }
+  const Index& column_block() const { return column_block_; }
   const Plan& plan() const { return plan_; }
 
  private:
@@ -112,7 +112,7 @@ class Tile {
   Iteration iteration_;
   Index thread_;
   Index block_;
-  Index part_;
+  Index column_block_;
   Index launch_;
   Index row_thread_;
   Index column_thread_;

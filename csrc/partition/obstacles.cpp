@@ -34,7 +34,7 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
     case Obstacle::ScanAndReduction:
       return "a scan shares no kernel with a reduction or another scan";
     case Obstacle::UnlikePartials:
-      return "they keep column totals in different numbers of blocks";
+      return "they keep partial sums in different numbers of blocks";
     case Obstacle::TooManyOps:
       return "together they have so many ops that compiling would cost more than a launch";
     case Obstacle::TooManyTensors:
@@ -47,7 +47,7 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
   }
   const std::optional<NodeId> passed = shared_tensor(first, second, true);
   if (passed && graph[*passed].kind == NodeKind::Partial)
-    return "it combines the partial totals of all that one's blocks";
+    return "it combines the partial sums of all that one's blocks";
   if (obstacle == Obstacle::OthersResults && passed) {
     return fmt::format("it reads elements of that one's {}{} that other threads compute", graph[*passed].dtype,
                        graph[*passed].shape);

@@ -30,7 +30,7 @@ std::string describe(const Plan& plan) {
   if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (work.has_online_reductions()) text += "; chained reductions are paired online";
-  if (work.row_blocks) text += fmt::format("; {} blocks keep partial column totals", work.row_blocks);
+  if (work.row_blocks) text += fmt::format("; {} blocks keep partial sums of the columns", work.row_blocks);
   if (plan.prefetches) text += ", and prefetch their next rows";
   return text;
 }

@@ -126,17 +126,17 @@ void split_where_operands_repeat(const Segment& segment, std::span<const Walk> w
                        [&](const Walk& walk) { return fitted::kSmallShare * walk.bytes <= write.bytes; });
   Sides split;
   int64_t run = 1;
-  int64_t by_lane = 0;
+  int64_t by_element = 0;
   for (const size_t axis : sides.rows | std::views::reverse) {
     const auto varying = std::ranges::count_if(small, [&](const Walk& walk) { return walk.strides[axis] != 0; });
     const bool is_straddled = split.columns.empty() && run * segment.axes[axis].extent % kWholeVectors != 0;
     std::vector<size_t>& side = varying || is_straddled ? split.rows : split.columns;
     side.insert(side.begin(), axis);
     if (!split.columns.empty()) continue;
-    by_lane = std::max(by_lane, varying);
+    by_element = std::max(by_element, varying);
     run *= segment.axes[axis].extent;
   }
-  if (by_lane >= fitted::kManyRepeated && run % kWholeVectors == 0 && run >= fitted::kShortestRepeated &&
+  if (by_element >= fitted::kManyRepeated && run % kWholeVectors == 0 && run >= fitted::kShortestRepeated &&
       product(extents_of(segment, split.columns)) >= fitted::kShortestRepeated && write.fastest == split.rows.back())
     sides = std::move(split);
 }

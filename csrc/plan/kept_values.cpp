@@ -50,8 +50,10 @@ std::vector<std::vector<ValueId>> values_to_keep(const Graph& graph, const Workl
     return is_held[id] || (work.variations[id].by_row && !work.variations[id].by_column);
   };
   for (int phase = 0; phase + 1 < std::ssize(passes); ++phase) {
-    const auto is_due = [&](const OnlinePair& pair) { return work.variations[pair.maximum].phase == phase + 1; };
-    if (std::ranges::none_of(work.pairs, is_due))
+    const auto is_due = [&](const OnlineSoftmax& softmax) {
+      return work.variations[softmax.maximum].phase == phase + 1;
+    };
+    if (std::ranges::none_of(work.softmaxes, is_due))
       kept[phase] =
           worth_keeping(graph, work, std::span(passes).subspan(phase), [&](ValueId id) { return is_held[id]; });
     // A pass also leaves its loads in registers, but for those that it makes one vector at a time.

@@ -5,17 +5,17 @@
 namespace nvfuser {
 namespace {
 
-class PairFinder {
+class OnlineFinder {
  public:
-  PairFinder(const Graph& graph, const Workload& work) : graph_(graph), work_(work), flow_(work.flow) {}
+  OnlineFinder(const Graph& graph, const Workload& work) : graph_(graph), work_(work), flow_(work.flow) {}
 
-  std::optional<OnlinePair> softmax_ending_in(ValueId sum) const {
+  std::optional<OnlineSoftmax> softmax_ending_in(ValueId sum) const {
     if (!is_float_sum(sum)) return std::nullopt;
     const ValueId term = flow_[sum].operands[0];
     if (!is(term, FlowKind::Apply, "exp") || !is(flow_[term].operands[0], FlowKind::Apply, "sub")) return std::nullopt;
     const std::vector<ValueId>& sides = flow_[flow_[term].operands[0]].operands;
     if (!is(sides[1], FlowKind::Reduce, "max") || flow_[sides[1]].operands[0] != sides[0]) return std::nullopt;
-    return OnlinePair{sides[1], sum, term};
+    return OnlineSoftmax{sides[1], sum, term};
   }
 
   std::optional<Moments> moments_ending_in(ValueId squares) const {
@@ -72,24 +72,24 @@ class PairFinder {
 
 }  // namespace
 
-bool pair_reductions(const Graph& graph, Workload& work) {
-  const PairFinder finder(graph, work);
-  bool has_paired = false;
+bool join_online_reductions(const Graph& graph, Workload& work) {
+  const OnlineFinder finder(graph, work);
+  bool has_joined = false;
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     if (work.is_online(id)) continue;
-    if (const auto pair = finder.softmax_ending_in(id); pair && !work.is_online(pair->maximum)) {
-      work.pairs.push_back(*pair);
-      work.flow.values[id].operands = work.flow[pair->maximum].operands;
-      has_paired = true;
+    if (const auto softmax = finder.softmax_ending_in(id); softmax && !work.is_online(softmax->maximum)) {
+      work.softmaxes.push_back(*softmax);
+      work.flow.values[id].operands = work.flow[softmax->maximum].operands;
+      has_joined = true;
     } else if (std::optional<Moments> found = finder.moments_ending_in(id)) {
       if (found->mean && work.is_online(*found->mean)) found->mean.reset();
       work.moments.push_back(*found);
       work.flow.values[id].operands = {found->of};
-      has_paired = true;
+      has_joined = true;
     }
   }
   work.variations = variations_of(work.flow);
-  return has_paired;
+  return has_joined;
 }
 
 }  // namespace nvfuser

@@ -9,7 +9,7 @@
 namespace nvfuser {
 
 Plan make_plan(const Graph& graph, Workload work, const Choices& choices) {
-  if (choices.is_online) pair_reductions(graph, work);
+  if (choices.is_online) join_online_reductions(graph, work);
   Plan plan{choices, std::move(work)};
   if (plan.peels) plan.peeled_for = Traffic(graph, plan.work).misaligned_rows();
   if (plan.reads_back) read_back_results(graph, plan.work);
@@ -63,11 +63,12 @@ int64_t exchanged_bytes(const Graph& graph, const Workload& work, const Choices&
     if (value.kind == FlowKind::Reduce && !work.is_online(id))
       bytes += rows.shared_bytes((graph[value.node].is_mean() ? kAverageFields : 1) * size_of(id));
   }
-  for (const OnlinePair& pair : work.pairs) bytes += rows.shared_bytes(OnlinePair::kFields * size_of(pair.sum));
+  for (const OnlineSoftmax& softmax : work.softmaxes)
+    bytes += rows.shared_bytes(OnlineSoftmax::kFields * size_of(softmax.sum));
   for (const Moments& moments : work.moments) bytes += rows.shared_bytes(Moments::kFields * size_of(moments.of));
   if (work.scan) bytes += buffer_bytes(choices.columns.unroll * rows.warps() * rows.results(), size_of(*work.scan));
   for (const ValueId id : work.transposed)
-    bytes += buffer_bytes(tile_reach(choices) * transposed_pitch(choices, work.flow[id].dtype), size_of(id));
+    bytes += buffer_bytes(columns_spanned(choices) * transposed_pitch(choices, work.flow[id].dtype), size_of(id));
   return bytes;
 }
 

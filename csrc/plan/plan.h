@@ -41,7 +41,7 @@ std::array<int64_t, 3> pointwise_grid(const Workload& work, const Choices& choic
 /// The shared memory that reductions, scans and transposes take, which is all but that of the pipeline stages.
 int64_t exchanged_bytes(const Graph& graph, const Workload& work, const Choices& choices);
 /// How many columns from its origin the vectors of a tile may lie in.
-inline int64_t tile_reach(const Choices& choices) {
+inline int64_t columns_spanned(const Choices& choices) {
   return choices.columns.tile() + (choices.peels ? choices.columns.vector_width - 1 : 0);
 }
 /// An odd number of words from one column of a transposed tile to the next spreads both directions over the banks.

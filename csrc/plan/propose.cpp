@@ -82,7 +82,7 @@ Choices propose(const Graph& graph, const Workload& work, const Target& target, 
   Problem problem{work, target, constraints, {graph, work}, target.threads_per_block};
   const Choices choices = tiled(problem);
   if (has_expensive_passes(work, choices)) {
-    if (Workload paired = work; pair_reductions(graph, paired)) {
+    if (Workload paired = work; join_online_reductions(graph, paired)) {
       Problem online{paired, target, constraints, {graph, paired}, target.threads_per_block};
       return completed(graph, online, tiled(online));
     }

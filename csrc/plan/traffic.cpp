@@ -9,9 +9,9 @@
 namespace nvfuser {
 namespace {
 
-Index by_lane(const Index& offset, Symbol symbol, int64_t extent, int64_t lanes) {
-  const Index first = Index::symbol(symbol, {0, round_up(extent, lanes) - lanes}, lanes);
-  return offset.substitute({{symbol, first + Index::counter("lane", lanes)}});
+Index by_element(const Index& offset, Symbol symbol, int64_t extent, int64_t width) {
+  const Index first = Index::symbol(symbol, {0, round_up(extent, width) - width}, width);
+  return offset.substitute({{symbol, first + Index::counter("element", width)}});
 }
 
 }  // namespace
@@ -50,16 +50,16 @@ int64_t Traffic::distinct_bytes() const {
   return bytes;
 }
 
-bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool of_transposed) const {
+bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool of_transposed) const {
   int64_t balance = 0;
   for (const Stream& stream : streams_) {
-    const Index offset = by_lane(*stream.offset, symbol, extent, lanes);
-    if (stream.is_transposed != of_transposed || !offset.mentions("lane")) continue;
+    const Index offset = by_element(*stream.offset, symbol, extent, width);
+    if (stream.is_transposed != of_transposed || !offset.mentions("element")) continue;
     const int64_t bytes = dataTypeSize(stream.node->dtype);
     // A load that is only misaligned can still be a vector, at twice the cost.
-    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "lane", lanes) &&
-                           extent >= fitted::kLongVectorRun * lanes;
-    if (vector_width(offset, "lane", lanes, stream.node->alignment / bytes) == lanes) {
+    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "element", width) &&
+                           extent >= fitted::kLongVectorRun * width;
+    if (vector_width(offset, "element", width, stream.node->alignment / bytes) == width) {
       balance += bytes;
     } else if (!can_shift) {
       balance -= stream.is_write ? 2 * bytes : bytes;
@@ -68,30 +68,30 @@ bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool o
   return balance >= 0;
 }
 
-int64_t Traffic::best_lanes(Symbol symbol, int64_t extent, bool of_transposed) const {
+int64_t Traffic::best_width(Symbol symbol, int64_t extent, bool of_transposed) const {
   // Narrower vectors of a row would gain too little to be worth another family of kernels.
   const int64_t least = work_.columns_are_inner ? std::max<int64_t>(Node::kVectorBytes / 2 / widest_, 2) : 2;
-  for (int64_t lanes = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); lanes >= least; lanes /= 2) {
-    if (suits_vectors(symbol, extent, lanes, of_transposed)) return lanes;
+  for (int64_t width = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); width >= least; width /= 2) {
+    if (suits_vectors(symbol, extent, width, of_transposed)) return width;
   }
   return 1;
 }
 
-int64_t Traffic::width_along(Symbol symbol, int64_t extent) const { return best_lanes(symbol, extent, false); }
+int64_t Traffic::width_along(Symbol symbol, int64_t extent) const { return best_width(symbol, extent, false); }
 
-int64_t Traffic::transposed_width() const { return best_lanes(Workload::kRow, work_.rows, true); }
+int64_t Traffic::transposed_width() const { return best_width(Workload::kRow, work_.rows, true); }
 
-bool Traffic::is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_lanes,
+bool Traffic::is_aligned_stream(ValueId load, int64_t row_width, int64_t column_width,
                                 const std::optional<Index>& peeled_for) const {
   const Index& offset = work_.flow[load].index;
   const auto stream = std::ranges::find(streams_, &offset, &Stream::offset);
   if (stream == streams_.end()) return false;
-  const int64_t lanes = row_lanes * column_lanes;
+  const int64_t width = row_width * column_width;
   const int64_t alignment = stream->node->alignment / dataTypeSize(stream->node->dtype);
-  if (peeled_for) return offset == *peeled_for && alignment >= lanes;
-  const Index across_lanes = row_lanes > 1 ? by_lane(offset, Workload::kRow, work_.rows, lanes)
-                                           : by_lane(offset, Workload::kColumn, work_.columns, lanes);
-  return alignment > 0 && vector_width(across_lanes, "lane", lanes, alignment) == lanes;
+  if (peeled_for) return offset == *peeled_for && alignment >= width;
+  const Index across_vector = row_width > 1 ? by_element(offset, Workload::kRow, work_.rows, width)
+                                            : by_element(offset, Workload::kColumn, work_.columns, width);
+  return alignment > 0 && vector_width(across_vector, "element", width, alignment) == width;
 }
 
 std::optional<int64_t> Traffic::run_in_row() const {
@@ -104,18 +104,18 @@ std::optional<int64_t> Traffic::run_in_row() const {
 }
 
 std::optional<Index> Traffic::misaligned_rows() const {
-  const int64_t lanes = Node::kVectorBytes / widest_;
+  const int64_t width = Node::kVectorBytes / widest_;
   // Narrow elements are so slow one at a time that rows of them are peeled sooner.
-  if (streams_.empty() || work_.columns < (widest_ > 2 ? fitted::kLongVectorRun : fitted::kLongVectorRun / 4) * lanes)
+  if (streams_.empty() || work_.columns < (widest_ > 2 ? fitted::kLongVectorRun : fitted::kLongVectorRun / 4) * width)
     return std::nullopt;
   const Stream& main = streams_.front();
-  const Index offset = by_lane(*main.offset, Workload::kColumn, work_.columns, lanes);
+  const Index offset = by_element(*main.offset, Workload::kColumn, work_.columns, width);
   bool is_gathered = false;
   main.offset->for_each_symbol(
       [&](const Atom& atom) { is_gathered |= atom.symbol != Workload::kRow && atom.symbol != Workload::kColumn; });
   const bool helps = !is_gathered && main.node->alignment == Node::kVectorBytes &&
                      is_contiguous(*main.offset, Workload::kColumn, work_.columns) &&
-                     vector_width(offset, "lane", lanes, lanes) < lanes;
+                     vector_width(offset, "element", width, width) < width;
   return helps ? std::optional(*main.offset) : std::nullopt;
 }
 

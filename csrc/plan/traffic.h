@@ -20,7 +20,7 @@ class Traffic {
   /// The widest vector along a symbol that most of the bytes can be moved in.
   int64_t width_along(Symbol symbol, int64_t extent) const;
   /// Whether most of the bytes can be moved in vectors of this width.
-  bool suits_vectors(Symbol symbol, int64_t extent, int64_t lanes, bool of_transposed = false) const;
+  bool suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool of_transposed = false) const;
   /// Returns the widest vector for the loads that are read down the rows.
   int64_t transposed_width() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
@@ -28,7 +28,7 @@ class Traffic {
   /// How many of a row's elements lie together in the main stream, if that is not all of them.
   std::optional<int64_t> run_in_row() const;
   /// Whether a load is of a large tensor, and each thread's vectors of it are aligned.
-  bool is_aligned_stream(ValueId load, int64_t row_lanes, int64_t column_lanes,
+  bool is_aligned_stream(ValueId load, int64_t row_width, int64_t column_width,
                          const std::optional<Index>& peeled_for) const;
 
  private:
@@ -40,7 +40,7 @@ class Traffic {
     bool is_transposed;
   };
 
-  int64_t best_lanes(Symbol symbol, int64_t extent, bool of_transposed) const;
+  int64_t best_width(Symbol symbol, int64_t extent, bool of_transposed) const;
 
   const Workload& work_;
   /// Writes come first.

@@ -35,9 +35,11 @@ bool Workload::writes_elements() const {
 }
 
 bool Workload::is_online(ValueId reduction) const {
-  const auto in_pair = [&](const OnlinePair& pair) { return pair.maximum == reduction || pair.sum == reduction; };
+  const auto in_softmax = [&](const OnlineSoftmax& softmax) {
+    return softmax.maximum == reduction || softmax.sum == reduction;
+  };
   const auto in_moments = [&](const Moments& each) { return each.mean == reduction || each.squares == reduction; };
-  return std::ranges::any_of(pairs, in_pair) || std::ranges::any_of(moments, in_moments);
+  return std::ranges::any_of(softmaxes, in_softmax) || std::ranges::any_of(moments, in_moments);
 }
 
 std::vector<std::vector<ValueId>> Workload::passes() const {

@@ -18,7 +18,7 @@ struct Variation {
 
 /// An online softmax: a maximum and a sum of exp(x - maximum), which one pass can make. Each thread makes both about a
 /// maximum of its own, and those results are merged.
-struct OnlinePair {
+struct OnlineSoftmax {
   static constexpr int64_t kFields = 2;
 
   ValueId maximum;
@@ -61,7 +61,7 @@ struct Workload {
   /// A workload with a scan has no reduction.
   std::optional<ValueId> scan;
   std::vector<ValueId> transposed;
-  std::vector<OnlinePair> pairs;
+  std::vector<OnlineSoftmax> softmaxes;
   std::vector<Moments> moments;
   /// Values that one pass writes, each with the Load by which later passes read it back.
   std::map<ValueId, ValueId> read_back;
@@ -80,7 +80,7 @@ struct Workload {
   }
   /// Whether a reduction is part of an online softmax or of Welford's algorithm, and so has no plain accumulator.
   bool is_online(ValueId reduction) const;
-  bool has_online_reductions() const { return !pairs.empty() || !moments.empty(); }
+  bool has_online_reductions() const { return !softmaxes.empty() || !moments.empty(); }
 
   /// The values that each pass over the columns needs to finish: operands of reductions, and writes.
   std::vector<std::vector<ValueId>> passes() const;
@@ -107,6 +107,6 @@ void read_back_results(const Graph& graph, Workload& work);
 
 /// Joins chained reductions by online softmax or Welford's algorithm, which saves a pass for some more arithmetic.
 /// Returns whether there were any.
-bool pair_reductions(const Graph& graph, Workload& work);
+bool join_online_reductions(const Graph& graph, Workload& work);
 
 }  // namespace nvfuser

@@ -52,7 +52,7 @@ void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, 
     ++i;
   }
   for (kir::LaunchShape shape = kernel.printed.launch; number < shape.launches; ++number) {
-    if (shape.ends_in_one_part && number + 1 == shape.launches) shape.grid[1] = 1;
+    if (shape.ends_unsplit && number + 1 == shape.launches) shape.grid[1] = 1;
     kernel.compiled->launch(shape, kernel.printed.shared_bytes, const_cast<void**>(addresses.data()), stream);
     stats().kernel_launches.fetch_add(1, std::memory_order_relaxed);
   }

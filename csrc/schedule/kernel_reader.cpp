@@ -13,7 +13,7 @@ namespace {
 using enum ParallelType;
 
 constexpr int64_t kMostUnrolled = 256;
-constexpr int64_t kMostTotals = 1024;
+constexpr int64_t kMostAccumulators = 1024;
 
 void check_loop(const PlacedTensor& placed, size_t depth) {
   const ParallelType type = placed.types[depth];
@@ -73,25 +73,26 @@ void size_loops(Schedule& schedule, std::span<const Draft> drafts) {
   }
 }
 
-Totals totals_of(const Schedule& schedule, const PlacedTensor& placed) {
-  Totals totals{&reduction_named(placed.tensor->definition()->opName()), placed.path.outside_reduction};
-  for (size_t depth = totals.depth; depth < placed.types.size(); ++depth) {
+Accumulators accumulators_of(const Schedule& schedule, const PlacedTensor& placed) {
+  Accumulators accumulators{&reduction_named(placed.tensor->definition()->opName()), placed.path.outside_reduction};
+  for (size_t depth = accumulators.depth; depth < placed.types.size(); ++depth) {
     const ParallelType type = placed.types[depth];
     if (placed.reduces(depth) && isParallelTypeThreadDim(type))
-      totals.groups.push_back({schedule.thread_stride(type), schedule.extent(type), schedule.threads()});
+      accumulators.groups.push_back({schedule.thread_stride(type), schedule.extent(type), schedule.threads()});
     if (placed.reduces(depth) || isParallelTypeThread(type) || placed.extent(depth) == 1) continue;
-    totals.kept_loops.push_back(placed.path.loops[depth]);
-    totals.slot = totals.slot * placed.extent(depth) + schedule.loops[placed.path.loops[depth]].position;
-    totals.elements *= placed.extent(depth);
-    NVF_REQUIRE(totals.elements <= kMostTotals,
-                "{} is inside a reduced loop, so each thread would hold over {} totals; parallelize or reorder it",
-                placed.named(depth), kMostTotals);
+    accumulators.kept_loops.push_back(placed.path.loops[depth]);
+    accumulators.slot = accumulators.slot * placed.extent(depth) + schedule.loops[placed.path.loops[depth]].position;
+    accumulators.elements *= placed.extent(depth);
+    NVF_REQUIRE(
+        accumulators.elements <= kMostAccumulators,
+        "{} is inside a reduced loop, so each thread would hold over {} accumulators; parallelize or reorder it",
+        placed.named(depth), kMostAccumulators);
   }
-  for (ReductionGroup& group : totals.groups) {
-    group.accumulators = totals.elements;
+  for (ReductionGroup& group : accumulators.groups) {
+    group.accumulators = accumulators.elements;
     group.regroups = group.gains_by_regrouping();
   }
-  return totals;
+  return accumulators;
 }
 
 Stage read_stage(const Schedule& schedule, const Graph& graph, Draft& draft, const std::vector<bool>& is_loaded) {
@@ -113,7 +114,7 @@ Stage read_stage(const Schedule& schedule, const Graph& graph, Draft& draft, con
     stage.flow = evaluate(graph, {&anchor, 1}, is_loaded);
   }
   if (!is_reduction(*placed.tensor)) return stage;
-  stage.totals = totals_of(schedule, placed);
+  stage.accumulators = accumulators_of(schedule, placed);
   // It may share a loop in which it has no extent, and must not count its operand again in each iteration.
   for (size_t depth = placed.path.outside_reduction; depth < positions.size(); ++depth) {
     if (placed.extent(depth) == 1 && !isParallelTypeThread(placed.types[depth]))
@@ -145,7 +146,7 @@ void unroll_around_registers(Schedule& schedule) {
     }
   };
   for (const Stage& stage : schedule.stages) {
-    if (stage.totals) unroll(stage, stage.totals->slot, stage.totals->elements);
+    if (stage.accumulators) unroll(stage, stage.accumulators->slot, stage.accumulators->elements);
     for (const Storage& storage : stage.storages) {
       if (storage.place == Storage::Place::Registers) unroll(stage, storage.offset, storage.elements);
     }

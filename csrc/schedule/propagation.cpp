@@ -21,7 +21,7 @@ class Replay {
         leaves_(to.getLogicalDomain()) {
     const AxisPairs pairs = is_forward_ ? pair_logical_axes(from, to) : pair_logical_axes(to, from);
     for (const auto& [producer, consumer] : pairs.same)
-      twins_[is_forward_ ? producer : consumer] = is_forward_ ? consumer : producer;
+      counterparts_[is_forward_ ? producer : consumer] = is_forward_ ? consumer : producer;
     unshared_ = pairs.unshared;
   }
 
@@ -35,7 +35,8 @@ class Replay {
     for (const Expr* step : steps) repeat(*step);
     Domain loop;
     for (const IterDomain* id : model) {
-      if (twins_.contains(id) && std::erase(leaves_, twins_.at(id)) != 0) loop.push_back(twins_.at(id));
+      if (counterparts_.contains(id) && std::erase(leaves_, counterparts_.at(id)) != 0)
+        loop.push_back(counterparts_.at(id));
     }
     const int64_t followed = std::ssize(loop);
     for (const Expr* step : existing_) advance(as_axes(step->inputs()), as_axes(step->outputs()));
@@ -76,25 +77,25 @@ class Replay {
     IterDomain* flat = nullptr;
     for (IterDomain* id : own.axes(run)) flat = flat ? apply(Expr(OpKind::Merge, "merge", {}, {}), {flat, id})[0] : id;
     if (!flats.empty()) {
-      twins_[flats.at(run)] = flat;
+      counterparts_[flats.at(run)] = flat;
       return;
     }
     const auto split = [&](const Expr& like, IterDomain* id) { return apply(like, {id}); };
-    for (size_t i = 0; IterDomain* piece : model.cut(flat, split)) twins_[changed[i++]] = piece;
+    for (size_t i = 0; IterDomain* piece : model.cut(flat, split)) counterparts_[changed[i++]] = piece;
   }
 
   void repeat(const Expr& step) {
     Domain inputs;
     for (const IterDomain* id : as_axes(step.inputs())) {
       if (unshared_.contains(id)) continue;
-      if (!twins_.contains(id)) return;
-      inputs.push_back(twins_.at(id));
+      if (!counterparts_.contains(id)) return;
+      inputs.push_back(counterparts_.at(id));
     }
     const Domain outputs = as_axes(step.outputs());
     if (inputs.empty()) unshared_.insert(outputs.begin(), outputs.end());
-    if (inputs.size() == 1 && step.kind() == OpKind::Merge) twins_[outputs[0]] = inputs[0];
+    if (inputs.size() == 1 && step.kind() == OpKind::Merge) counterparts_[outputs[0]] = inputs[0];
     if (inputs.size() < step.inputs().size()) return;
-    for (size_t i = 0; IterDomain* made : apply(step, inputs)) twins_[outputs[i++]] = made;
+    for (size_t i = 0; IterDomain* made : apply(step, inputs)) counterparts_[outputs[i++]] = made;
   }
 
   /// Returns nothing if this tensor cannot have the transform.
@@ -112,7 +113,7 @@ class Replay {
   bool is_forward_;
   std::vector<Expr*> existing_;
   Domain leaves_;
-  std::unordered_map<const IterDomain*, IterDomain*> twins_;
+  std::unordered_map<const IterDomain*, IterDomain*> counterparts_;
   std::unordered_set<const IterDomain*> unshared_;
 };
 

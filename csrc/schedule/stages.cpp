@@ -90,9 +90,10 @@ class ScheduleReader {
     for (Tensor consumer : scope > 0 ? tensors_.consumers(&tensor) : std::vector<TensorView*>()) {
       // A reshape repeats nothing, and its loops come of other axes.
       if (consumer->definition()->kind() == OpKind::Reshape) continue;
-      double trips = 1;
-      for (size_t depth = 0; depth < scope; ++depth) trips *= static_cast<double>(placed_.at(consumer).extent(depth));
-      if (trips > most) std::tie(best, most) = std::pair(&placed_.at(consumer), trips);
+      double iterations = 1;
+      for (size_t depth = 0; depth < scope; ++depth)
+        iterations *= static_cast<double>(placed_.at(consumer).extent(depth));
+      if (iterations > most) std::tie(best, most) = std::pair(&placed_.at(consumer), iterations);
     }
     return best ? std::optional<Nest::Host>({*best->tensor, best->nest}) : std::nullopt;
   }

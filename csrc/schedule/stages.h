@@ -31,10 +31,10 @@ struct Storage {
   /// Where several threads have one element, only the first writes it.
   Condition is_writer;
   /// Some thread reads what another wrote.
-  bool threads_meet = false;
+  bool is_exchanged = false;
 };
 
-struct Totals {
+struct Accumulators {
   const ReductionOp* op;
   /// They start afresh inside this many loops, and have a slot for each position of `kept_loops`.
   size_t depth;
@@ -64,7 +64,7 @@ struct Stage {
   /// Where that value exists, and where the result does.
   Condition computes;
   Condition has_result;
-  std::optional<Totals> totals;
+  std::optional<Accumulators> accumulators;
   std::vector<Storage> storages;
   std::map<ValueId, Read> reads;
   /// The loads that its vectorized loop makes first, a vector at a time.
@@ -83,7 +83,7 @@ struct Schedule {
   std::vector<std::string> exchangers;
 
   /// The vectorized one of these loops, or null.
-  const ScheduledLoop* lanes_of(std::span<const LoopId> ids) const {
+  const ScheduledLoop* vector_loop_of(std::span<const LoopId> ids) const {
     for (const LoopId id : ids) {
       if (loops[id].type == ParallelType::Vectorize) return &loops[id];
     }

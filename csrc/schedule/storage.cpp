@@ -46,7 +46,7 @@ class Placer {
                     "{}: no axis is bound to {}, so {} would read it from another block", placed_.tensor->toString(),
                     type, drafts_[reads_[0].stage].placed.tensor->toString());
       }
-      global.threads_meet = !crossing_.empty() || !global.is_writer.is_true();
+      global.is_exchanged = !crossing_.empty() || !global.is_writer.is_true();
       for (const Read& read : reads_) {
         Stage& reader = schedule_.stages[read.stage];
         reader.reads[read.value] = {number_, reader.flow[read.value].index};
@@ -133,7 +133,8 @@ class Placer {
         crossing_ = fmt::format("{} is bound to {}, but {} would read it from other threads", placed_.named(depth),
                                 type, reader);
       } else if (depth < common) {
-        fail("{} shares its loop with {}, which would read the elements of other trips", placed_.named(depth), reader);
+        fail("{} shares its loop with {}, which would read the elements of other iterations", placed_.named(depth),
+             reader);
       }
     }
   }
@@ -181,7 +182,7 @@ class Placer {
            placed_.named(*depth), bytes_left);
     }
     const Condition is_writer = is_first(false);
-    hold({.place = Place::Shared, .is_writer = is_writer, .threads_meet = !crossing_.empty() || !is_writer.is_true()},
+    hold({.place = Place::Shared, .is_writer = is_writer, .is_exchanged = !crossing_.empty() || !is_writer.is_true()},
          is_kept, tensor.hasAllocation() ? tensor.getMaybeAllocationDomain() : Domain());
     bytes_left -= round_up(stage_.storages[0].elements * size, Node::kVectorBytes);
   }

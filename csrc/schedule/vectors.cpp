@@ -19,11 +19,11 @@ class VectorChecker {
         depth_(depth) {}
 
   void check() && {
-    NVF_REQUIRE(lanes() == floor_pow2(lanes()), "{} is vectorized, so its extent must be a power of two, but it is {}",
-                named(), lanes());
+    NVF_REQUIRE(width() == floor_pow2(width()), "{} is vectorized, so its extent must be a power of two, but it is {}",
+                named(), width());
     bool stores = false;
     for (const Storage& storage : stage_.storages) {
-      if (storage.place == Storage::Place::Registers || !storage.offset.mentions(lane())) continue;
+      if (storage.place == Storage::Place::Registers || !storage.offset.mentions(element())) continue;
       require_vector(storage.offset, placed_.node, "its own elements");
       stores = true;
     }
@@ -35,23 +35,23 @@ class VectorChecker {
   }
 
  private:
-  Symbol lane() const { return loop_.position.as_symbol(); }
-  int64_t lanes() const { return loop_.extent.value; }
+  Symbol element() const { return loop_.position.as_symbol(); }
+  int64_t width() const { return loop_.extent.value; }
   std::string named() const { return placed_.named(depth_); }
 
   bool is_aligned(const Index& offset, const Node& node) const {
     const int64_t size = dataTypeSize(node.dtype);
-    const int64_t width = std::min(lanes(), Node::kVectorBytes / size);
-    return vector_width(offset, lane(), lanes(), std::max<int64_t>(node.alignment / size, 1)) == width;
+    const int64_t widest = std::min(width(), Node::kVectorBytes / size);
+    return vector_width(offset, element(), width(), std::max<int64_t>(node.alignment / size, 1)) == widest;
   }
 
   void require_vector(const Index& offset, NodeId node, std::string_view what) const {
-    NVF_REQUIRE(is_contiguous(offset, lane(), lanes()),
+    NVF_REQUIRE(is_contiguous(offset, element(), width()),
                 "{} is vectorized by {}, but for these sizes and strides {} along it are not neighbours in memory",
-                named(), lanes(), what);
+                named(), width(), what);
     NVF_REQUIRE(is_aligned(offset, graph_[node]),
                 "{} is vectorized by {}, but for these sizes, strides and addresses {} make a misaligned vector",
-                named(), lanes(), what);
+                named(), width(), what);
   }
 
   /// Returns false for a load from memory that cannot be a vector.
@@ -63,12 +63,12 @@ class VectorChecker {
     const Storage::Place place =
         is_held ? schedule_.stages[read->second.stage].storages[0].place : Storage::Place::Global;
     const Index& offset = is_held ? read->second.offset : load.index;
-    if (place == Storage::Place::Registers || !offset.mentions(lane())) return true;
-    if (!load.gathered.empty()) return is_contiguous(offset, lane(), lanes());
-    if (stage_.flow.size() == 1 && !stage_.totals && stage_.storages.back().place == Storage::Place::Registers)
+    if (place == Storage::Place::Registers || !offset.mentions(element())) return true;
+    if (!load.gathered.empty()) return is_contiguous(offset, element(), width());
+    if (stage_.flow.size() == 1 && !stage_.accumulators && stage_.storages.back().place == Storage::Place::Registers)
       require_vector(offset, load.node, "the elements that it copies");
     // A misaligned vector is cut out of two aligned ones, which only global memory is sure to have room for.
-    if (!is_contiguous(offset, lane(), lanes()) || (is_held && !is_aligned(offset, graph_[load.node]))) return false;
+    if (!is_contiguous(offset, element(), width()) || (is_held && !is_aligned(offset, graph_[load.node]))) return false;
     stage_.vector_loads.push_back(id);
     return true;
   }
@@ -94,7 +94,7 @@ void check_vectors(Schedule& schedule, const Graph& graph, std::span<const Draft
                   placed.named(depth), owner->second->toString());
       const auto is_trivial = [&](LoopId id) { return schedule.loops[id].extent == 1; };
       NVF_REQUIRE(std::ranges::all_of(std::span(stage.loops).subspan(depth + 1), is_trivial) &&
-                      (!stage.totals || stage.totals->depth <= depth),
+                      (!stage.accumulators || stage.accumulators->depth <= depth),
                   "{} is vectorized, so it must be the innermost", placed.named(depth));
       VectorChecker(schedule, graph, placed, stage, depth).check();
     }

@@ -73,7 +73,7 @@ void Schedulers::classify(const Fusion& fusion) {
   if (type == PointWise && std::ranges::any_of(fusion.exprs(), resizes)) compatible_.push_back(Resize);
   if (type != InnerPersistent && type != OuterPersistent) return;
   // A variance can take one pass too.
-  if (Workload paired = work; pair_reductions(graph, paired) && paired.passes().size() == 1)
+  if (Workload online = work; join_online_reductions(graph, online) && online.passes().size() == 1)
     compatible_.insert(compatible_.begin(), Reduction);
 }
 

@@ -117,7 +117,7 @@ TEST(barriers_stay_outside_branches) {
   CHECK_EQ(after(place_barriers, {write(kShared), read}), "store sync if(thread){read}");
 }
 
-TEST(barriers_protect_one_trip_of_a_loop_from_the_last) {
+TEST(barriers_protect_one_iteration_of_a_loop_from_the_last) {
   const Block body{write(kShared), let("read", load(kShared, 0))};
   CHECK_EQ(after(place_barriers, {lanes(LoopKind::Serial, body)}), "for{sync store sync read}");
 }

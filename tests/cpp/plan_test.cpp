@@ -84,7 +84,7 @@ TEST(pointwise_work_is_one_run_of_whole_vectors) {
   CHECK_EQ(plan.rows.vector_width, 4);
 }
 
-TEST(memory_order_decides_which_axis_gets_the_lanes) {
+TEST(memory_order_decides_which_axis_gets_the_vectors) {
   const Plan along = planned(row_sums, {4096, 4096}).plan;
   CHECK(along.rows.vector_width == 1 && along.columns.vector_width == 4);
   const Plan across = planned(column_sums, {4096, 4096}).plan;
@@ -97,8 +97,8 @@ TEST(a_row_stays_in_a_block_then_a_cluster_then_is_streamed) {
   CHECK(plan.is_persistent && plan.split == Split::Block);
   const Plan longer = planned(row_softmax, {4096, 65536}).plan;
   CHECK(longer.is_persistent && longer.split == Split::Cluster);
-  const Plan parked = planned(row_softmax, {4096, 147456}).plan;
-  CHECK(!parked.is_persistent && parked.split == Split::Cluster);
+  const Plan in_shared = planned(row_softmax, {4096, 147456}).plan;
+  CHECK(!in_shared.is_persistent && in_shared.split == Split::Cluster);
   CHECK(!planned(row_softmax, {4096, 1 << 24}).plan.is_persistent);
 }
 

@@ -25,7 +25,7 @@ PLAN_KINDS = {
     "peeled": r"are peeled",
     "transposed": r"are transposed",
     "online": r"paired online",
-    "partial sums": r"partial column totals",
+    "partial sums": r"partial sums of the columns",
     "across rows": r"rows by \d+ threads? x \d+ steps? x (?!1 )\d+ lanes",
     "vectorised": r"x (?!1 )\d+ lanes",
     "unrolled": r"x (?!1 )\d+ steps",

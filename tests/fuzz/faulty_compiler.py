@@ -7,7 +7,7 @@ import sys
 FAULTS = {
     "dropped_tail_element": (r"(column[^&)\n]* < extent\d+)", r"\1 - 1"),
     "missing_barrier": (r"block_sync\(\);", ""),
-    "wrong_identity": (r"(total_\d+\[\w+\] = )\(?-infinity\)?;", r"\g<1>0;"),
+    "wrong_identity": (r"(acc_\d+\[\w+\] = )\(?-infinity\)?;", r"\g<1>0;"),
 }
 
 if __name__ == "__main__":

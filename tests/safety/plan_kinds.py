@@ -139,7 +139,7 @@ CASES = {
     "columns_streamed_by_a_grid": Case(STREAMED + GRID, norms(0), [(1000, 40)], small_gpu(9)),
     "regrouped": Case("16 rows of 3000", lambda ops, x: softmax(ops, x, 0), [halves(3000, 16)], {"sm_count": 8}),
     "two_steps": Case("3 kernels", lambda ops, x: standardize(ops, x, [0, 2, 3]), [(80, 16, 7, 7)], small_gpu(2, 8)),
-    "column_totals": Case("partial column totals", rows_and_columns, [(150, 72)] * 2, small_gpu(4)),
+    "column_totals": Case("partial sums of the columns", rows_and_columns, [(150, 72)] * 2, small_gpu(4)),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),
 }
 

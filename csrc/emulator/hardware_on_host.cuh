@@ -13,23 +13,23 @@ static const EmulatedThread* emulated;
 
 // ---- maths
 
-#define TWIN_UNARY(name)                   \
+#define HOST_UNARY(name)                   \
   extern "C" double name(double) noexcept; \
   inline float name(float x) { return __builtin_##name##f(x); }
-#define TWIN_BINARY(name)                          \
+#define HOST_BINARY(name)                          \
   extern "C" double name(double, double) noexcept; \
   inline float name(float a, float b) { return __builtin_##name##f(a, b); }
 
 // All of C's functions from reals to a real, so that a new op may call any.
 // clang-format off
-TWIN_UNARY(acos) TWIN_UNARY(acosh) TWIN_UNARY(asin) TWIN_UNARY(asinh) TWIN_UNARY(atan) TWIN_UNARY(atanh)
-TWIN_UNARY(cbrt) TWIN_UNARY(ceil) TWIN_UNARY(cos) TWIN_UNARY(cosh) TWIN_UNARY(erf) TWIN_UNARY(erfc) TWIN_UNARY(exp)
-TWIN_UNARY(exp2) TWIN_UNARY(expm1) TWIN_UNARY(fabs) TWIN_UNARY(floor) TWIN_UNARY(lgamma) TWIN_UNARY(log)
-TWIN_UNARY(log10) TWIN_UNARY(log1p) TWIN_UNARY(log2) TWIN_UNARY(logb) TWIN_UNARY(nearbyint) TWIN_UNARY(rint)
-TWIN_UNARY(round) TWIN_UNARY(sin) TWIN_UNARY(sinh) TWIN_UNARY(sqrt) TWIN_UNARY(tan) TWIN_UNARY(tanh) TWIN_UNARY(tgamma)
-TWIN_UNARY(trunc)
-TWIN_BINARY(atan2) TWIN_BINARY(copysign) TWIN_BINARY(fdim) TWIN_BINARY(fmax) TWIN_BINARY(fmin) TWIN_BINARY(fmod)
-TWIN_BINARY(hypot) TWIN_BINARY(nextafter) TWIN_BINARY(pow) TWIN_BINARY(remainder)
+HOST_UNARY(acos) HOST_UNARY(acosh) HOST_UNARY(asin) HOST_UNARY(asinh) HOST_UNARY(atan) HOST_UNARY(atanh)
+HOST_UNARY(cbrt) HOST_UNARY(ceil) HOST_UNARY(cos) HOST_UNARY(cosh) HOST_UNARY(erf) HOST_UNARY(erfc) HOST_UNARY(exp)
+HOST_UNARY(exp2) HOST_UNARY(expm1) HOST_UNARY(fabs) HOST_UNARY(floor) HOST_UNARY(lgamma) HOST_UNARY(log)
+HOST_UNARY(log10) HOST_UNARY(log1p) HOST_UNARY(log2) HOST_UNARY(logb) HOST_UNARY(nearbyint) HOST_UNARY(rint)
+HOST_UNARY(round) HOST_UNARY(sin) HOST_UNARY(sinh) HOST_UNARY(sqrt) HOST_UNARY(tan) HOST_UNARY(tanh) HOST_UNARY(tgamma)
+HOST_UNARY(trunc)
+HOST_BINARY(atan2) HOST_BINARY(copysign) HOST_BINARY(fdim) HOST_BINARY(fmax) HOST_BINARY(fmin) HOST_BINARY(fmod)
+HOST_BINARY(hypot) HOST_BINARY(nextafter) HOST_BINARY(pow) HOST_BINARY(remainder)
 extern "C" double fma(double, double, double) noexcept;
 // clang-format on
 
@@ -59,9 +59,9 @@ inline double erfinv(double y) {
 inline float erfcinv(float y) { return float(erfcinv(double(y))); }
 inline float erfinv(float y) { return float(erfinv(double(y))); }
 
-inline float twin_flushed(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
-inline float hardware_exp2(float x) { return twin_flushed(exp2(x)); }
-inline float hardware_reciprocal_of_normal(float x) { return twin_flushed(1 / twin_flushed(x)); }
+inline float host_flushed(float x) { return fabs(x) < 0x1p-126f ? copysign(0.0f, x) : x; }
+inline float hardware_exp2(float x) { return host_flushed(exp2(x)); }
+inline float hardware_reciprocal_of_normal(float x) { return host_flushed(1 / host_flushed(x)); }
 inline float hardware_div(float a, float b) { return a / b; }
 inline float hardware_tanh(float x) { return tanh(x); }
 inline unsigned multiply_high(unsigned a, unsigned b) { return unsigned(1ULL * a * b >> 32); }
@@ -77,7 +77,7 @@ inline float half_to_float(unsigned short bits) {
   return bits >> 15 ? -size : size;
 }
 
-inline unsigned twin_half(float x) {
+inline unsigned host_half(float x) {
   const unsigned sign = __builtin_signbit(x) ? 0x8000 : 0;
   const float size = fabs(x);
   if (!(size < 65520)) return size != size ? 0x7fff : sign | 0x7c00;
@@ -85,37 +85,37 @@ inline unsigned twin_half(float x) {
   return sign | (((exponent + 14) << 10) + unsigned(rint(__builtin_ldexpf(size, 10 - exponent))));
 }
 
-inline unsigned twin_bfloat(float x) {
+inline unsigned host_bfloat(float x) {
   const unsigned bits = __builtin_bit_cast(unsigned, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline unsigned floats_to_halves(float low, float high) { return twin_half(high) << 16 | twin_half(low); }
-inline unsigned floats_to_bfloats(float low, float high) { return twin_bfloat(high) << 16 | twin_bfloat(low); }
+inline unsigned floats_to_halves(float low, float high) { return host_half(high) << 16 | host_half(low); }
+inline unsigned floats_to_bfloats(float low, float high) { return host_bfloat(high) << 16 | host_bfloat(low); }
 
 // ---- memory and synchronisation
 
 inline void fail_assertion(const char* message) { emulated->fail(message); }
 
-inline void twin_check_aligned(const void* address, unsigned long bytes) {
+inline void host_check_aligned(const void* address, unsigned long bytes) {
   if (reinterpret_cast<unsigned long>(address) % bytes != 0) emulated->fail("a vector access is misaligned");
 }
 
 template <int N>
 inline void load_words(const void* address, unsigned* words) {
-  twin_check_aligned(address, 4 * N);
+  host_check_aligned(address, 4 * N);
   memcpy(words, address, 4 * N);
 }
 
 template <int N>
 inline void store_words(void* address, const unsigned* words) {
-  twin_check_aligned(address, 4 * N);
+  host_check_aligned(address, 4 * N);
   memcpy(address, words, 4 * N);
 }
 
 template <int N>
 __attribute__((no_sanitize_address, noinline)) void load_words_past_ends(const void* address, unsigned* words) {
-  twin_check_aligned(address, 4 * N);
+  host_check_aligned(address, 4 * N);
   for (int i = 0; i < N; ++i) words[i] = static_cast<const volatile unsigned*>(address)[i];
 }
 
@@ -141,7 +141,7 @@ class CopyQueue {
 
   template <int Bytes>
   void request(void* to, const void* from) {
-    twin_check_aligned(to, Bytes);
+    host_check_aligned(to, Bytes);
     copies_ = static_cast<Copy*>(__builtin_realloc(copies_, (count_ + 1) * sizeof(Copy)));
     Copy& copy = copies_[count_++] = {to, Bytes, closed_groups_};
     load_words_past_ends<Bytes / 4>(from, copy.words);
@@ -174,7 +174,7 @@ class CopyQueue {
   int closed_groups_ = 0;
 };
 
-struct TwinCounter {
+struct HostMbarrier {
   int missing_bytes;
   short is_expecting;
   short phase;
@@ -188,38 +188,38 @@ struct TwinCounter {
   }
 };
 
-inline void open_counter(void* counter) { *static_cast<TwinCounter*>(counter) = {}; }
+inline void init_mbarrier(void* mbarrier) { *static_cast<HostMbarrier*>(mbarrier) = {}; }
 
-inline void expect_bytes(void* counter, int bytes) {
-  static_cast<TwinCounter*>(counter)->is_expecting = true;
-  static_cast<TwinCounter*>(counter)->add(bytes);
+inline void expect_bytes(void* mbarrier, int bytes) {
+  static_cast<HostMbarrier*>(mbarrier)->is_expecting = true;
+  static_cast<HostMbarrier*>(mbarrier)->add(bytes);
 }
 
-inline void send_word(unsigned word, void* place, void* counter, int rank) {
+inline void send_word(unsigned word, void* place, void* mbarrier, int rank) {
   const auto remote = [rank](void* own) {
     return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base());
   };
   memcpy(remote(place), &word, sizeof word);
-  reinterpret_cast<TwinCounter*>(remote(counter))->add(-4);
+  reinterpret_cast<HostMbarrier*>(remote(mbarrier))->add(-4);
 }
 
-inline void wait_for_bytes(void* counter, int phase) {
-  while (static_cast<TwinCounter*>(counter)->phase == phase) emulated->sleep();
+inline void wait_for_bytes(void* mbarrier, int phase) {
+  while (static_cast<HostMbarrier*>(mbarrier)->phase == phase) emulated->sleep();
 }
 
 // ---- launching
 
 template <int... Positions, class... Parameters>
-inline void twin_launch(void (*kernel)(Parameters...), void** parameters) {
+inline void host_launch(void (*kernel)(Parameters...), void** parameters) {
   if constexpr (sizeof...(Positions) == sizeof...(Parameters)) {
     kernel(*static_cast<Parameters*>(parameters[Positions])...);
   } else {
-    twin_launch<Positions..., sizeof...(Positions)>(kernel, parameters);
+    host_launch<Positions..., sizeof...(Positions)>(kernel, parameters);
   }
 }
 
-#define TWIN_ENTRY(kernel)                                                           \
+#define HOST_ENTRY(kernel)                                                           \
   extern "C" void emulated_kernel(const EmulatedThread* thread, void** parameters) { \
     emulated = thread;                                                               \
-    twin_launch<>(kernel, parameters);                                               \
+    host_launch<>(kernel, parameters);                                               \
   }
