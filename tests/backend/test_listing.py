@@ -98,3 +98,10 @@ def test_a_wrong_number_of_inputs_or_results_is_refused():
         run(["abc"])
     with pytest.raises(TypeError, match="only 0 inputs"):
         run([])
+
+
+def test_a_fault_of_ours_gets_a_script(monkeypatch):
+    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load()
+    monkeypatch.setattr("nvfuser._define.repro.OUR_FAULTS", RuntimeError)
+    with pytest.raises(RuntimeError, match="A script that repeats this call"):
+        run([torch.ones(2, 2, device=DEVICE)])
