@@ -31,6 +31,7 @@ import weakref
 
 import numpy as np
 import pytest
+import sympy
 import torch
 from support import assert_close, sample
 from torch import nn
@@ -106,6 +107,31 @@ def test_a_cache_is_followed_whatever_its_arguments(cache):
         assert_close([fused(x), fused(x)], [x * 2 * config.scale] * 2)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "getattr(module, 'config' + end).scale",
+        "getattr(module, f'table{end}')[0]",
+        "getattr(module, 'read' + end)()",
+        "vars(module)['config' + end].scale",
+        "globals()['config_a'].scale",
+        "globals()['config' + end].scale",
+        "globals().get('read' + end)()",
+        "getattr(Holder, 'config' + end).scale",
+        "getattr(Holder(), 'table' + end)[0]",
+    ],
+)
+def test_an_object_that_a_computed_name_reaches_is_followed(expression):
+    module, config, table = types.ModuleType("program"), Config(), [2.0]
+    holder = type("Holder", (), {"config_a": config, "table_a": table})
+    vars(module).update(module=module, Holder=holder, end="_a", config_a=config, table_a=table, time=time.time)
+
+    def change(value):
+        config.scale, table[0], module.read_a = value, value, lambda: value
+
+    assert_follows(eval(f"lambda x: x * {expression}", vars(module)), change)
+
+
 def test_settings_of_the_process_are_followed(monkeypatch, tmp_path):
     def enter(value):
         (folder := tmp_path / str(value)).mkdir(exist_ok=True)
@@ -146,6 +172,8 @@ CONFIG, LIBC = Config(), ctypes.CDLL(None)
         (lambda: time.localtime().tm_sec, "calls time.localtime, which may read state"),
         (functools.partial(time.strftime, "%S"), "calls time.strftime"),
         (lambda: importlib.import_module("time").gmtime(), "calls time.gmtime"),
+        (lambda end="time": getattr(time, "local" + end)(), "looks up a computed name in time"),
+        (lambda end="random": vars(random)[f"{end}"](), "looks up a computed name in random"),
         (lambda: os.path.exists("flag"), "calls posix.stat"),
         (lambda: len(pickle.dumps(CONFIG)), "calls pickle.dumps"),
         (lambda: decimal.getcontext().prec, "calls decimal.getcontext"),
@@ -191,6 +219,8 @@ def with_lock():
         with_lock,
         lambda: dataclasses.make_dataclass("Local", ["a"])(2).a,
         lambda: len(platform.system()),
+        lambda end="rt": getattr(math, "sq" + end)(2) + hasattr(os, "stat") + getattr(operator, f"{end[:0]}abs")(2),
+        lambda: float(sympy.sqrt(7)),
         functools.cache(lambda: len(os.listdir(os.path.dirname(__file__)))),
         functools.cache(os.getloadavg).__call__,
     ],

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import importlib.util
+import itertools
 import re
 import sys
 import types
@@ -18,7 +19,7 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from .guards import MISSING
-from .lookups import REFLECTIVE_METHODS, is_reflective
+from .lookups import REFLECTIVE_METHODS, is_a, is_reflective
 from .opaque import is_library
 from .reads import UNKNOWN, Reads
 
@@ -162,10 +163,14 @@ class _FrameTracer:
         return self._stack.pop() if self._stack else UNKNOWN
 
     def _forget(self) -> None:
-        values, self._stack = [each.mapping if type(each) is _Getter else each for each in self._stack], []
+        values: list[Any] = [each.mapping if type(each) is _Getter else each for each in self._stack]
+        self._stack = []
         self._observer.on_use(values)
         for value in values:
             self._reads.escape(self._observer.original(value))
+        for function, owner in itertools.pairwise(values):
+            if (function is getattr or function is vars) and is_a(owner, types.ModuleType):
+                self._reads.any_variable(owner)
         self._namespaces += [value for value in values if type(value) is types.SimpleNamespace]
         self._reflects |= self._reads.met_reflection or any(map(is_reflective, values))
         self._reads.met_reflection = False
@@ -276,7 +281,7 @@ class _FrameTracer:
         if is_import and len(arguments) == 1 and type(name := arguments[0]) is str:
             return sys.modules.get(name.partition(".")[0] if function is __import__ else name, UNKNOWN)
         if function is globals:
-            self._reads.all_constants(frame.f_globals)
+            return self._reads.root(frame.f_globals, "globals()", frame.f_globals).value
         names_attribute = len(arguments) > 1 and type(arguments[1]) is str
         if names_attribute and any(function is each for each in (getattr, hasattr, setattr, delattr)):
             value = self._attribute(arguments[0], arguments[1], is_written=True)

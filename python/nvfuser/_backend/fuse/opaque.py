@@ -13,6 +13,7 @@ import contextvars
 import datetime
 import functools
 import gc
+import importlib.machinery
 import io
 import os
 import random
@@ -36,7 +37,7 @@ class Refusal(BaseException):
 # Their state is not the program's. That of torch is in `settings`, but for that of its modules and optimisers.
 _LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
 _LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
-_LIBRARIES |= {"loguru", "structlog", "rich", "tqdm"}
+_LIBRARIES |= {"loguru", "structlog", "rich", "tqdm", "sympy"}
 _PROGRAMS_OWN = "torch.nn.modules.", "torch.optim.", "torch.amp.grad_scaler"
 
 # Compiled modules of the standard library, without their leading underscores. The objects of the first never change.
@@ -87,6 +88,12 @@ _READ_STATE |= {("torch", name) for name in ("mem_get_info", "memory_stats")}
 
 def is_library(module: Any) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES and not module.startswith(_PROGRAMS_OWN)
+
+
+def is_programs_module(module: types.ModuleType) -> bool:
+    """Whether it is neither an extension nor a part of the standard library."""
+    is_extension = str(vars(module).get("__file__")).endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+    return not is_extension and module.__name__.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _is_builtin(value: Any) -> bool:
@@ -233,6 +240,16 @@ def why_not_asked(owner: Any, name: str, label: str) -> str | None:
         return None
     return why_it_varies(owner, label) or _unseen(
         f"uses {label}" if label.endswith(name) else f"uses {label}.{name}", kind
+    )
+
+
+def why_not_searched(module: types.ModuleType) -> str | None:
+    """For a module from which a computed name may take any function."""
+    if not any(why_not_used(each, name) for name, each in list(vars(module).items()) if _is_function(each)):
+        return None
+    return (
+        f"looks up a computed name in {module.__name__}, some of whose functions read state that no guard can see; "
+        "compute the name outside and pass it"
     )
 
 

@@ -31,8 +31,10 @@ from .opaque import (
     VIEWS_OF_DICTS,
     Refusal,
     is_library,
+    is_programs_module,
     owner_of_method,
     why_not_asked,
+    why_not_searched,
     why_not_used,
 )
 
@@ -229,7 +231,7 @@ class Reads(GuardWriter):
     def _read_all_attributes(self, owner: Any) -> None:
         if is_a(owner, types.ModuleType):
             if not is_library(owner.__name__):
-                self.all_constants(vars(owner))
+                self._all_constants(vars(owner))
             return
         kind = owner if is_a(owner, type) else type(owner)
         classes = (each for each in kind.__mro__ if not is_library(each.__module__))
@@ -237,6 +239,9 @@ class Reads(GuardWriter):
             for name, value in list(vars(each).items()):
                 if not name.startswith("__") and (is_constant(value) or is_a(value, types.MemberDescriptorType)):
                     self.escape(self.attribute(owner, name))
+                elif not name.startswith("__") and not hasattr(type(value), "__get__"):
+                    with self._in_bulk(True):
+                        self.escape(self.attribute(owner, name))
         if kind is not owner and (not is_library(kind.__module__) or is_a(owner, Tensor)):
             self.escape(self.attribute(owner, "__dict__"))
 
@@ -254,7 +259,16 @@ class Reads(GuardWriter):
             for path in re.findall(r"^[\w.]+$|{[^}]*}", text) if type(text) is str else ():
                 self._spelt_names = dict.fromkeys(re.findall(r"\w+", path), 0) | self._spelt_names
 
-    def all_constants(self, namespace: dict[str, Any]) -> None:
+    def any_variable(self, module: types.ModuleType) -> None:
+        """For a look-up in this very module, by a name that the watcher cannot tell."""
+        if is_library(module.__name__):
+            return
+        if is_programs_module(module):
+            self.escape(self.root(vars(module), f"vars({module.__name__})", vars(module)).value)
+        else:
+            self.refuse(why_not_searched(module))
+
+    def _all_constants(self, namespace: dict[str, Any]) -> None:
         for name, value in list(namespace.items()):
             if is_constant(value) and not name.startswith("__"):
                 self.global_variable(namespace, name)
@@ -282,7 +296,7 @@ class Reads(GuardWriter):
                 for name, module in list(value.items()):
                     self.escape(self.root(module, name).value if is_a(module, types.ModuleType) else None)
         elif is_a(value, CONTAINERS):
-            with self._in_bulk(kind is dict and "__spec__" in value):
+            with self._in_bulk(kind is dict and ("__spec__" in value or "__builtins__" in value)):
                 self._read_items(value)
         elif kind is types.FunctionType:
             self._reach(value)
