@@ -13,6 +13,7 @@ constexpr StructuralOp kStructuralOps[] = {
     {"broadcast", OpKind::Broadcast, Moves | View},
     {"broadcast_in_dim", OpKind::Expand, Moves | View},
     {"expand", OpKind::Expand, Moves | View},
+    {"expand_as", OpKind::Expand, Moves | View},
     {"permute", OpKind::Permute, Moves | View},
     {"reshape", OpKind::Reshape, Moves | View},
     {"select", OpKind::Select, Moves | View},
