@@ -9,7 +9,7 @@ from typing import Any
 from .. import _C
 from .._C import DataType
 from .._ops.building import apply, as_type, compute_type, is_floating, is_integer
-from .._support.op_tables import ACCUMULATING, PICKING
+from .._support.op_tables import ACCUMULATING, PICKING, REDUCTIONS
 from . import nodes
 from .collectives import Collective
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap, with_item
@@ -90,9 +90,9 @@ def _reduced(x: Node, op: str, dim: int, ranks: int) -> Node:
 
 
 def as_partial(x: Node, op: str, dim: int, grid: Grid) -> Node:
-    """The first rank keeps a replicated tensor, and the others the identity."""
+    """The first rank keeps a replicated tensor, and the others the identity. That of a sum is -0.0."""
     is_kept = op not in ACCUMULATING or grid.coordinate[dim] == 0
-    return x if is_kept else nodes.filled(x, 1 if op == "prod" else -0.0, x.shape)
+    return x if is_kept else nodes.filled(x, REDUCTIONS[op].identity_in(DataType.Int).real or -0.0, x.shape)
 
 
 def _moved_along(x: Node, shape: Shape, layout: Layout, dim: int, target: Shard | None, grid: Grid) -> Node:
