@@ -1,6 +1,7 @@
 #include "compiler/assemble.h"
 
 #include <algorithm>
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
@@ -133,16 +134,15 @@ void Assembler::allocate_before_writing() {
   first->pool = std::move(pool);
 }
 
-// An allocation takes the host about as long as a launch.
 void Assembler::pool_small_tensors() {
-  constexpr int64_t kMostBytes = 1 << 20;
   const std::set<Program::Slot> seen = seen_by_host();
   std::map<Program::Slot, int64_t> offsets;
   int64_t total = 0;
   for (const Program::Step& step : program_.steps) {
     for (const Program::Slot slot : step.allocated) {
       const int64_t bytes = bytes_in_pool(slot);
-      if (seen.contains(slot) || bytes > kMostBytes / 4 || total + bytes > kMostBytes) continue;
+      if (seen.contains(slot) || bytes > fitted::kMostPooledBytes / 4 || total + bytes > fitted::kMostPooledBytes)
+        continue;
       offsets.emplace(slot, total);
       total += bytes;
     }

@@ -83,7 +83,7 @@ class Simplifier {
         break;
       case NodeKind::Elementwise:
         if (node.as<attributes::Elementwise>().is_scatter_base) return graph_.add(std::move(node));
-        if (node.op()->name == "set") return first;
+        if (node.op()->result == Result::Moved && !node.has(Trait::EndsKernel)) return first;
         if (node.has(Trait::Commutative)) std::ranges::sort(node.operands);
         break;
       default:

@@ -154,8 +154,7 @@ class PlanLowering {
 
   /// Moves the sums' pivots to the means so far, after every few tiles.
   void settle_moments(const Pass& pass) {
-    constexpr int64_t kElementsBetween = 32;
-    const int64_t tiles = ceil_pow2(ceil_div(kElementsBetween, plan_.columns.unroll * plan_.columns.vector_width));
+    const int64_t tiles = plan_.tiles_between_pivots();
     builder_.guard(Condition::always_tested({tile_.iteration().number % tiles, tiles - 1, false}), [&] {
       for (const auto& entry : pass.moments) assign(entry.second, "{0}.settled()", {entry.second});
     });

@@ -8,6 +8,7 @@
 namespace nvfuser {
 namespace {
 
+/// A multiple of this many elements is a whole number of vectors, in any type of 16 bits or more.
 constexpr int64_t kWholeVectors = 8;
 
 /// How one access moves through memory along each axis of the segment; 0 where it stays.

@@ -5,6 +5,7 @@
 #include "plan/staging.h"
 #include "plan/traffic.h"
 #include "support/require.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 
@@ -22,6 +23,10 @@ Plan make_plan(const Graph& graph, Workload work, const Choices& choices) {
 
 int64_t Plan::launches() const {
   return split == Split::Grid ? 1 + std::ranges::max(work.variations, {}, &Variation::phase).phase : 1;
+}
+
+int64_t Plan::tiles_between_pivots() const {
+  return ceil_pow2(ceil_div(fitted::kElementsBetweenPivots, columns.unroll * columns.vector_width));
 }
 
 ReductionGroup row_group(const Workload& work, const Choices& choices) {

@@ -22,6 +22,8 @@ struct Plan : Choices {
   int64_t column_iterations() const { return Choices::column_iterations(work.columns); }
   /// How many times the kernel is launched.
   int64_t launches() const;
+  /// A streamed variance moves its pivot after this many tiles.
+  int64_t tiles_between_pivots() const;
 };
 
 /// It derives, and chooses nothing.

@@ -138,5 +138,12 @@ constexpr int64_t kExchangeBytes = 512;  // bytes
 constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
 /// A deeper pipeline only takes room from the tiles that stay for later passes.
 constexpr int64_t kMostTilesAhead = 4;  // tiles
+/// A streamed variance moves its pivot to the mean so far this often, which bounds its error at little cost.
+constexpr int64_t kElementsBetweenPivots = 32;  // elements for each thread
+
+// ---- Assembling a program
+
+/// Small intermediates share one allocation of up to this size, since each would take the host as long as a launch.
+constexpr int64_t kMostPooledBytes = 1 << 20;  // bytes
 
 }  // namespace nvfuser::fitted
