@@ -4,6 +4,7 @@
 
 import collections
 import copy
+import copyreg
 import ctypes
 import dataclasses
 import datetime
@@ -228,6 +229,12 @@ def with_lock():
 def test_compiled_code_without_hidden_state_may_be_used(read):
     fused, x = nvfuser.fuse(lambda y: y * float(np.sum(read()))), sample(8)
     assert_close([fused(x), fused(x)], [x * float(np.sum(read()))] * 2)
+
+
+def test_copying_is_not_refused_for_a_compiled_class_that_is_only_registered(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, io.TextIOWrapper, repr)
+    x = sample(8)
+    assert_close(nvfuser.fuse(lambda y: y * copy.deepcopy(CONFIG).scale)(x), x * CONFIG.scale)
 
 
 @pytest.mark.parametrize("wrap", [functools.partial(torch.compile, backend="nvfuser"), nvfuser.fuse])

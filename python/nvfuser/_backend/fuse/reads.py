@@ -197,7 +197,9 @@ class Reads(GuardWriter):
                 self.note_attribute(owner, name)
         elif is_a(owner, type):
             if (own := self._class_attribute(owner, name, label)) is not MISSING:
-                value, is_computed = own, hasattr(type(own), "__get__")
+                # A class that is asked for a field of its objects gives the descriptor, and reads nothing.
+                is_field = is_a(own, (types.MemberDescriptorType, types.GetSetDescriptorType))
+                value, is_computed = own, hasattr(type(own), "__get__") and not is_field
         elif not hasattr(type(value), "__set__") and (namespace := vars_of(owner)) is not None:
             # Nobody hides a method of one tensor, and a function calls many.
             if is_known and (name in namespace or not is_computed or not is_a(owner, Tensor)):
