@@ -4,6 +4,7 @@ From this folder: python corpus.py OUT.json
 """
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -21,6 +22,8 @@ import torch
 from benchmarks import algebra
 from benchmarks import inputs as benchmark_inputs
 from benchmarks.cases import CASES as BENCHMARKS
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
 from fuzz.exact_graphs import ExactGraph
 from fuzz.generator import generate
 from fuzz.inputs import View
@@ -46,6 +49,12 @@ ON_H100 = {"sm_90": TARGETS["sm_90"]}
 STEP_LINES = re.compile(r"^(?:\d+: |  (?:grid|moves|takes) ).*", re.MULTILINE)
 
 
+def machine_code(cubin):
+    """A digest of the sections that the GPU loads. The others hold the names of device functions and types."""
+    loaded = (each for each in ELFFile(io.BytesIO(cubin)).iter_sections() if each["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+    return hashlib.sha256(b"".join(each.data() for each in loaded)).hexdigest()
+
+
 def recorded(fusion, options, inputs, target):
     options = _C.Options(options)
     options.dump = {"kernel_args"}
@@ -57,7 +66,7 @@ def recorded(fusion, options, inputs, target):
         "steps": STEP_LINES.findall(str(program)),
         "arguments": re.findall(r"^  .*? = (.*)", program._dump_text, re.MULTILINE),
         "text": [kernel._text for kernel in program.kernels],
-        "machine code": [hashlib.sha256(kernel.cubin).hexdigest() for kernel in program.kernels],
+        "machine code": [machine_code(kernel.cubin) for kernel in program.kernels],
     }
 
 
