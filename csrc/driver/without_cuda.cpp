@@ -1,6 +1,7 @@
-// This file takes the place of gpu.cpp and nvrtc_*.cpp in a build with USE_CUDA=0.
+// This file takes the place of gpu*.cpp and nvrtc_*.cpp in a build with USE_CUDA=0.
 
 #include "driver/capture.h"
+#include "driver/cuda_graphs.h"
 #include "driver/gpu.h"
 #include "driver/nvrtc_compiler.h"
 #include "driver/nvrtc_search.h"
@@ -20,6 +21,8 @@ bool is_built_with_cuda() { return false; }
 int driver_version() { return 0; }
 Device& gpu(int index) { refuse(fmt::format("run on cuda:{}", index)); }
 bool is_capturing(void* /*stream*/) { refuse("use a CUDA stream"); }
+void* new_stream() { refuse("use a CUDA stream"); }
+GraphLauncher capture_graph(void* /*stream*/, const std::function<void()>& /*work*/) { refuse("capture a graph"); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 void set_package_folders(std::vector<std::string> /*folders*/) {}

@@ -92,15 +92,12 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
     ++i;
   }
   if (written_.empty()) return signature;
-  const std::vector<Footprint> footprints(arguments.begin(), arguments.end());
-  for (const size_t target : written_) {
-    signature.push_back(arguments[target].is_copy);
-    for (size_t other = 0; other < arguments.size(); ++other) {
-      if (other == target || !footprints[target].meets(footprints[other])) continue;
-      const int64_t distance =
-          reinterpret_cast<int64_t>(arguments[other].data) - reinterpret_cast<int64_t>(arguments[target].data);
-      signature.insert(signature.end(), {2 + static_cast<int64_t>(other), distance});
-    }
+  for (const size_t target : written_) signature.push_back(arguments[target].is_copy);
+  for (const auto& [target, other] : pairs_that_meet(arguments)) {
+    if (!std::ranges::binary_search(written_, target)) continue;
+    const int64_t distance =
+        reinterpret_cast<int64_t>(arguments[other].data) - reinterpret_cast<int64_t>(arguments[target].data);
+    signature.insert(signature.end(), {static_cast<int64_t>(target), static_cast<int64_t>(other), distance});
   }
   return signature;
 }

@@ -55,6 +55,22 @@ Footprint::Footprint(const Argument& tensor) : device(tensor.device) {
   end = begin + (last + 1) * dataTypeSize(tensor.dtype);
 }
 
+std::vector<std::pair<size_t, size_t>> pairs_that_meet(std::span<const Argument> tensors) {
+  std::vector<std::pair<Footprint, size_t>> sorted;
+  sorted.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) sorted.emplace_back(Footprint(tensors[i]), i);
+  std::ranges::sort(sorted, {}, [](const auto& entry) { return entry.first.begin; });
+  std::vector<std::pair<size_t, size_t>> pairs;
+  for (auto first = sorted.begin(); first != sorted.end(); ++first) {
+    for (auto later = first + 1; later != sorted.end() && later->first.begin < first->first.end; ++later) {
+      if (first->first.meets(later->first))
+        pairs.insert(pairs.end(), {{first->second, later->second}, {later->second, first->second}});
+    }
+  }
+  std::ranges::sort(pairs);
+  return pairs;
+}
+
 bool shares_elements(const Argument& a, const Argument& b) {
   if (!Footprint(a).meets(Footprint(b))) return false;
   const int64_t a_bytes = dataTypeSize(a.dtype);

@@ -14,6 +14,9 @@ struct Footprint {
   int device;
 };
 
+/// The pairs of tensors whose footprints meet, each in both orders, sorted. It takes n log n steps unless many do.
+std::vector<std::pair<size_t, size_t>> pairs_that_meet(std::span<const Argument> tensors);
+
 // These two are exact, except that they give up and say yes on layouts too tangled to search.
 bool shares_elements(const Argument& a, const Argument& b);
 bool overlaps_itself(const Argument& tensor);

@@ -53,6 +53,7 @@ void bind_id_model(py::module_& module);
 void bind_op_tables(py::module_& ops);
 void bind_ops(py::module_& module);
 void bind_options(py::module_& module);
+void bind_runs(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_schedulers(py::module_& module);
 void bind_shortcuts(py::module_& module);

@@ -43,6 +43,7 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_driver(module);
   nvfuser::python::bind_disk_cache(module);
   nvfuser::python::bind_steps(module);
+  nvfuser::python::bind_runs(module);
   nvfuser::python::bind_guards(module);
   nvfuser::python::bind_shortcuts(module);
   for (const auto& [name, member] : module.attr("__dict__").cast<py::dict>()) {

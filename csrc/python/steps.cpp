@@ -4,6 +4,7 @@
 
 #include "python/execute.h"
 #include "python/native_function.h"
+#include "support/require.h"
 
 namespace nvfuser::python {
 namespace {
@@ -13,7 +14,8 @@ class Steps {
   static constexpr const char* kName = "run_steps";
   static constexpr int kArity = 1;
 
-  Steps(const py::iterable& steps, const py::iterable& initial, std::vector<size_t> outputs, Owners& owners)
+  Steps(const py::iterable& steps, const py::iterable& initial, std::vector<size_t> outputs, const py::iterable& runs,
+        Owners& owners)
       : outputs_(std::move(outputs)) {
     for (const py::handle value : initial) initial_.push_back(owners.keep(value));
     for (const py::handle record : steps) {
@@ -33,6 +35,17 @@ class Steps {
       steps_.push_back(std::move(step));
     }
     need(outputs_);
+    for (const py::handle record : runs) {
+      const auto numbers = [&](const char* name) { return record.attr(name).cast<std::vector<size_t>>(); };
+      Run run{owners.keep(record.attr("function")),
+              record.attr("first").cast<size_t>(),
+              record.attr("end").cast<size_t>(),
+              numbers("operands"),
+              numbers("results"),
+              numbers("repeated")};
+      NVF_ENSURE(run.first < run.end && run.end <= steps_.size() && (runs_.empty() || runs_.back().end <= run.first));
+      runs_.push_back(std::move(run));
+    }
   }
 
   PyObject* operator()(PyObject* const* arguments) const {
@@ -46,8 +59,7 @@ class Steps {
     const std::span slots(room.data(), count);
     std::ranges::copy(initial_, std::ranges::copy(given, slots.begin()).out);
     for (PyObject* value : slots) Py_INCREF(value);
-    const bool has_run = PyList_SetSlice(inputs, 0, PY_SSIZE_T_MAX, nullptr) == 0 &&
-                         std::ranges::all_of(steps_, [&](const Step& step) { return step.run(slots.data()); });
+    const bool has_run = PyList_SetSlice(inputs, 0, PY_SSIZE_T_MAX, nullptr) == 0 && run_all(slots.data());
     PyObject* outputs = has_run ? tuple_of(outputs_, slots.data()) : nullptr;
     for (PyObject* value : slots) Py_DECREF(value);
     return outputs;
@@ -95,16 +107,64 @@ class Steps {
         PyErr_Format(PyExc_ValueError, "%R must return a list of %zu values", function, results_end - first_result);
         return false;
       }
-      for (const size_t slot : freed) Py_SETREF(slots[slot], Py_NewRef(Py_None));
       return true;
     }
+
+    void free(PyObject** slots) const {
+      for (const size_t slot : freed) Py_SETREF(slots[slot], Py_NewRef(Py_None));
+    }
   };
+
+  /// A planned run, which does the work of the steps from `first` up to `end` unless it returns None.
+  struct Run {
+    PyObject* function;
+    size_t first;
+    size_t end;
+    std::vector<size_t> operands;
+    std::vector<size_t> results;
+    /// These steps of it take views that later steps need, so they are run after it.
+    std::vector<size_t> repeated;
+  };
+
+  /// Like those below, it returns false, with an error set, if it fails.
+  bool run_steps(size_t first, size_t end, PyObject** slots) const {
+    for (size_t i = first; i < end; ++i) {
+      if (!steps_[i].run(slots)) return false;
+      steps_[i].free(slots);
+    }
+    return true;
+  }
+
+  bool run_planned(const Run& run, PyObject** slots) const {
+    PyObject* operands = tuple_of(run.operands, slots);
+    PyObject* made = operands ? PyObject_CallOneArg(run.function, operands) : nullptr;
+    Py_XDECREF(operands);
+    if (!made) return false;
+    const bool has_run = made != Py_None;
+    for (size_t i = 0; has_run && i < run.results.size(); ++i)
+      Py_SETREF(slots[run.results[i]], Py_NewRef(PyTuple_GET_ITEM(made, i)));
+    Py_DECREF(made);
+    if (!has_run) return run_steps(run.first, run.end, slots);
+    if (!std::ranges::all_of(run.repeated, [&](size_t step) { return steps_[step].run(slots); })) return false;
+    for (size_t i = run.first; i < run.end; ++i) steps_[i].free(slots);
+    return true;
+  }
+
+  bool run_all(PyObject** slots) const {
+    size_t next = 0;
+    for (const Run& run : runs_) {
+      if (!run_steps(next, run.first, slots) || !run_planned(run, slots)) return false;
+      next = run.end;
+    }
+    return run_steps(next, steps_.size(), slots);
+  }
 
   void need(const std::vector<size_t>& slots) {
     for (const size_t slot : slots) slots_needed_ = std::max(slots_needed_, slot + 1);
   }
 
   std::vector<Step> steps_;
+  std::vector<Run> runs_;
   std::vector<PyObject*> initial_;
   std::vector<size_t> outputs_;
   size_t slots_needed_ = 0;
@@ -140,9 +200,10 @@ struct Launch {
 }  // namespace
 
 void bind_steps(py::module_& module) {
-  module.def("load_steps", [](const py::iterable& steps, const py::iterable& initial, std::vector<size_t> outputs) {
+  module.def("load_steps", [](const py::iterable& steps, const py::iterable& initial, std::vector<size_t> outputs,
+                              const py::iterable& runs) {
     Owners owners;
-    Steps loaded(steps, initial, std::move(outputs), owners);
+    Steps loaded(steps, initial, std::move(outputs), runs, owners);
     return native_function(std::move(loaded), owners);
   });
   module.def("load_launch", [](py::handle executor, std::optional<int> device, const py::list& watchers,

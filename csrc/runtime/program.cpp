@@ -1,8 +1,8 @@
 #include "runtime/program.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "runtime/launching.h"
 #include "support/require.h"
 #include "support/stats.h"
 
@@ -11,14 +11,6 @@ namespace {
 
 using kir::Parameter;
 using kir::ParameterBytes;
-
-ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
-  if (!argument.is_tensor) return kir::encode(argument.scalar, dtype);
-  if (argument.dtype != dtype) return kir::encode(*static_cast<const double*>(argument.data), dtype);
-  ParameterBytes result;
-  std::memcpy(result.bytes.data(), argument.data, dataTypeSize(dtype));
-  return result;
-}
 
 void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, std::span<HostTensor> slots,
             Stream stream) {
@@ -51,11 +43,8 @@ void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, 
     }
     ++i;
   }
-  for (kir::LaunchShape shape = kernel.printed.launch; number < shape.launches; ++number) {
-    if (shape.ends_unsplit && number + 1 == shape.launches) shape.grid[1] = 1;
-    kernel.compiled->launch(shape, kernel.printed.shared_bytes, const_cast<void**>(addresses.data()), stream);
-    stats().kernel_launches.fetch_add(1, std::memory_order_relaxed);
-  }
+  launch_each(*kernel.compiled, kernel.printed.launch, kernel.printed.shared_bytes, addresses, number, stream);
+  stats().kernel_launches.fetch_add(number, std::memory_order_relaxed);
 }
 
 /// The tensors of one call.

@@ -13,6 +13,9 @@ struct Stats {
   std::atomic<int64_t> emulator_compiles;
   std::atomic<int64_t> disk_cache_hits;
   std::atomic<int64_t> kernel_unloads;
+  std::atomic<int64_t> planned_runs;
+  std::atomic<int64_t> graph_captures;
+  std::atomic<int64_t> graph_launches;
 };
 
 Stats& stats();

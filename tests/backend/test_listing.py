@@ -11,8 +11,9 @@ from support import DEVICE
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from nvfuser._backend.lowering.compiled import compile_graph
-from nvfuser._backend.lowering.listing import Listing, Step
+from nvfuser._backend.lowering.listing import Listing
 from nvfuser._backend.lowering.precompile import Precompiler
+from nvfuser._backend.running.steps import Step
 
 
 def listing_of(function, *inputs):
@@ -29,7 +30,7 @@ def test_values_reach_torch_in_lists_and_keywords():
     x = torch.randn(5, device=DEVICE)
     inputs = [x, x.argsort()]
     expected = function(*inputs)
-    torch.testing.assert_close(tuple(listing_of(function, *inputs).load()(inputs)), expected)
+    torch.testing.assert_close(tuple(listing_of(function, *inputs).load(may_plan=False)(inputs)), expected)
     assert inputs == []
 
 
@@ -57,7 +58,7 @@ def test_a_value_is_freed_at_its_last_use():
     sorts = [step for step in listing.steps if step.function not in (tuple, operator.getitem)]
     for step in sorts:
         step.function = noting
-    listing.load()(inputs)
+    listing.load(may_plan=False)(inputs)
     assert alive == [[True, False], [False, False]]
 
 
@@ -65,13 +66,13 @@ def test_a_graph_of_one_fusion_empties_its_inputs_too():
     x, y = torch.randn(2, 5, device=DEVICE)
     for function in (lambda x, y: (y - x,), lambda x, y: (y - x, x), lambda x, y: (y * 2, None)):
         inputs = [x.clone(), y.clone()]
-        torch.testing.assert_close(tuple(listing_of(function, *inputs).load()(inputs)), function(x, y))
+        torch.testing.assert_close(tuple(listing_of(function, *inputs).load(may_plan=False)(inputs)), function(x, y))
         assert inputs == []
 
 
 def test_a_step_that_fails_frees_every_value():
     steps = [Step(torch.neg, [0], 1), Step(torch.mm, [0, 1], 2)]
-    run, inputs = Listing([None, None], steps, [2]).load(), [torch.ones(2)]
+    run, inputs = Listing([None, None], steps, [2]).load(may_plan=False), [torch.ones(2)]
     reference = weakref.ref(inputs[0])
     with pytest.raises(RuntimeError, match="matrix"):
         run(inputs)
@@ -79,7 +80,7 @@ def test_a_step_that_fails_frees_every_value():
 
 
 def test_a_fusion_that_fails_frees_its_inputs_at_once():
-    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load()
+    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load(may_plan=False)
     inputs = [torch.ones(2, 2, device=DEVICE)]
     reference = weakref.ref(inputs[0])
     gc.disable()
@@ -92,7 +93,7 @@ def test_a_fusion_that_fails_frees_its_inputs_at_once():
 
 
 def test_a_wrong_number_of_inputs_or_results_is_refused():
-    run = Listing([None, None], [Step(list, [0], slice(1, 3))], [1, 2]).load()
+    run = Listing([None, None], [Step(list, [0], slice(1, 3))], [1, 2]).load(may_plan=False)
     assert run(["ab"]) == ("a", "b")
     with pytest.raises(ValueError, match="a list of 2 values"):
         run(["abc"])

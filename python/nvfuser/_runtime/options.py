@@ -9,7 +9,7 @@ from .. import _C
 #: These names are also fields of `Options`.
 _FIELDS = ("hardware_math", "fma", "kernel_lineinfo", "kernel_debug")
 ENABLE = ("emulate", *_FIELDS)
-DISABLE = ("nvtx", *_FIELDS)
+DISABLE = ("nvtx", "cuda_graphs", "planned_runs", *_FIELDS)
 #: The one dump that Python prints. The core prints the others.
 DEFINITION_DUMP = "python_definition"
 DUMPS = (DEFINITION_DUMP, *_C.dump_names())

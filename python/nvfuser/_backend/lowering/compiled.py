@@ -42,7 +42,7 @@ class CompiledGraph(OutputCode):
         if open_reports:
             note_run(self.report)
         if self._run is None:
-            run = self.listing.load()
+            run = self.listing.load(may_plan=self.capture is None)
             self._run = self.capture.wrap(run, inputs) if self.capture else run
         return self._run(inputs)  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""A compiled graph as a list of steps, which are torch calls and fusions. `csrc/python/steps.cpp` runs them."""
+"""A compiled graph as plain data, and loading it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ..._define.record import Call
 from ..._frontend.fusion_definition import FusionDefinition
 from ..._runtime.watching import watchers
 from ..._support.devices import Device, device_index
+from ..running.planned import planning
+from ..running.steps import Step
 from .definitions import build
 
 
@@ -31,21 +33,6 @@ class FusionNumber:
     """Stands for the `execute` of one of the listing's fusions."""
 
     number: int
-
-
-@dataclass
-class Step:
-    """One call. Its operands and results are numbered slots."""
-
-    function: Any
-    operands: list[int]
-    results: int | slice
-    """A slice if the function returns a list of values, each of which gets a slot."""
-    keywords: dict[str, Any] = field(default_factory=dict)
-    takes_sequence: bool = False
-    """Whether the function takes all its operands as one argument."""
-    freed: list[int] = field(default_factory=list)
-    """The slots that no later step reads."""
 
 
 def _launcher(definition: FusionDefinition, device: Device = None) -> Callable[[Sequence[Any]], Any]:
@@ -79,7 +66,7 @@ class Listing:
     outputs: list[int] = field(default_factory=list)
     fusions: list[list[Call]] = field(default_factory=list)
 
-    def load(self) -> Callable[[list[Any]], Sequence[Any]]:
+    def load(self, may_plan: bool) -> Callable[[list[Any]], Sequence[Any]]:
         """The function that runs the steps.
 
         It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
@@ -88,8 +75,10 @@ class Listing:
 
         def callable_step(step: Step) -> Step:
             if isinstance(step.function, FusionNumber):
-                launch = _launcher(definitions[step.function.number], **step.keywords)
-                return replace(step, function=launch, keywords={})
+                definition = definitions[step.function.number]
+                launch, executor = _launcher(definition, **step.keywords), definition._executor
+                return replace(step, function=launch, keywords={}, executor=None if executor.dumps else executor)
             return replace(step, function=_resolved(step.function))
 
-        return load_steps(map(callable_step, self.steps), map(_resolved, self.slots), self.outputs)
+        steps, initial = [*map(callable_step, self.steps)], [*map(_resolved, self.slots)]
+        return planning(steps, initial, self.outputs) if may_plan else load_steps(steps, initial, self.outputs, [])

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..running.steps import Step
 from .definitions import RegionWriter
-from .listing import FusionNumber, Listing, Step, TorchName
+from .listing import FusionNumber, Listing, TorchName
 from .placement import Region
 from .roles import Roles, is_update
 
@@ -115,9 +116,14 @@ class ListingWriter:
         elif _is_constant(list(node.kwargs.values())):
             function = _QUICKER.get(str(node.target)) or _plain(node.target)
             keywords = {name: _plain(each) for name, each in node.kwargs.items()}
-            self._slots[node] = self._add_step(function, node.args, keywords=keywords)
+            self._slots[node] = self._add_step(function, node.args, keywords=keywords, is_view=self._is_view(node))
         else:
             self._slots[node] = self._add_step(_call_with, [node.target, node.args, node.kwargs])
+
+    def _is_view(self, node: Node) -> bool:
+        """`as_strided` counts from the start of the storage, and not from its operand."""
+        is_view = self._roles.is_view(node) or getattr(node.target, "is_view", False)
+        return is_view and node.target is not torch.ops.aten.as_strided.default
 
     def _slots_of(self, arguments: Iterable[Any]) -> list[int]:
         return [self._slot_of(each) for each in arguments]
@@ -145,9 +151,7 @@ class ListingWriter:
         steps = self.listing.steps
         last_uses: dict[int, Step] = {}
         for step in steps:
-            results = step.results
-            filled = range(results.start, results.stop) if isinstance(results, slice) else [results]
-            last_uses |= dict.fromkeys([*step.operands, *filled], step)
+            last_uses |= dict.fromkeys([*step.operands, *step.filled], step)
         kept = self._constant_slots.union(self.listing.outputs)
         if unused := [slot for slot in range(self._input_count) if slot not in last_uses and slot not in kept]:
             steps.insert(0, Step(tuple, [], self._new_slot(), freed=unused))  # it does nothing but free them
