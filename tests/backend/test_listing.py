@@ -102,7 +102,7 @@ def test_a_wrong_number_of_inputs_or_results_is_refused():
 
 
 def test_a_fault_of_ours_gets_a_script(monkeypatch):
-    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load()
+    run = listing_of(lambda x: (x.sin(),), torch.ones(2, device=DEVICE)).load(may_plan=False)
     monkeypatch.setattr("nvfuser._define.repro.OUR_FAULTS", RuntimeError)
     with pytest.raises(RuntimeError, match="A script that repeats this call"):
         run([torch.ones(2, 2, device=DEVICE)])

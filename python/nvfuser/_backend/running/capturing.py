@@ -32,9 +32,8 @@ _devices: dict[int, _Device] = {}
 def _workspace_pool(index: int, device: _Device, stream: int) -> AbstractContextManager[Any] | None:
     cuda: Any = torch.cuda
     workspaces = device.workspaces | {(cuda.current_blas_handle(), stream)}
-    if workspaces != device.workspaces and len(workspaces) * _WORKSPACE_BYTES > _MOST_SHARE * cuda.memory_reserved(
-        index
-    ):
+    needs_more = workspaces != device.workspaces
+    if needs_more and len(workspaces) * _WORKSPACE_BYTES > _MOST_SHARE * cuda.memory_reserved(index):
         return None
     # The other allocators have no pools, and TunableOp may time its candidates.
     if cuda.get_allocator_backend() != "native" or cuda.tunable.is_enabled():

@@ -34,19 +34,19 @@ class _Planner:
         self._seen: dict[Hashable, bool] = {}
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        # A profile, a dispatch mode, autocast and autograd each have to see every step.
-        is_watched = watchers or torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
-        if is_watched or _C.autograd_is_watching(inputs):
-            return self._singly(inputs)
         # A CUDA graph holds the kernels that cuBLAS chose under these settings.
         key = _C.hash_of_sizes(inputs), *precision()
-        plan = self._plans.get(key)
-        return plan(inputs) if plan else self._unplanned(key, inputs)
+        # A profile, a dispatch mode, autocast and autograd each have to see every step.
+        is_watched = watchers or torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
+        if not is_watched and not _C.autograd_is_watching(inputs):
+            if plan := self._plans.get(key):
+                return plan(inputs)
+            if key in self._seen and len(self._plans) < _MOST_PLANS:
+                return self._run_and_plan(key, inputs)
+        remember(self._seen, key, True, _SIZES_REMEMBERED)
+        return self._singly(inputs)
 
-    def _unplanned(self, key: Hashable, inputs: list[Any]) -> Sequence[Any]:
-        if key not in self._seen or len(self._plans) >= _MOST_PLANS:
-            remember(self._seen, key, True, _SIZES_REMEMBERED)
-            return self._singly(inputs)
+    def _run_and_plan(self, key: Hashable, inputs: list[Any]) -> Sequence[Any]:
         recording = Recording(self._steps, self._initial, len(inputs))
         outputs = recording.run(inputs, self._outputs)
         runs = list(runs_of(recording))
