@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from .bars import bars
 from .page import write_page
 from .results import ENGINES, Results
 from .supervisor import ROOT, measure
@@ -61,7 +62,8 @@ def main() -> int:
     if not any(run.rows for run in results.runs.values()):
         sys.exit(f"no results in {options.report}" if options.report else "nothing was measured")
     failures = [f"{e}, {name}: {why}" for e in results.runs for name, why in results.failures(e).items()]
-    print(kernel_table(results), summary_table(results), *failures, results.setting, bars_table(results), sep="\n\n")
+    verdicts = bars_table(bars(results))
+    print(kernel_table(results), summary_table(results), *failures, results.setting, verdicts, sep="\n\n")
     is_complete = not failures and set(options.engines) - {"upstream"} <= results.runs.keys()
     is_whole = set(options.engines) == set(ENGINES) and not options.only and not options.small
     if options.report or (is_whole and is_complete):

@@ -32,7 +32,7 @@ def allowance_used(results: Results) -> dict[str, float]:
     return {name: extra[name] / max(moved[name] / 10, 8 * 2**20) for name in extra}
 
 
-def _worst(label: str, figures: dict[str, float], limit: float, has_failures: bool) -> Bar:
+def worst(label: str, figures: dict[str, float], limit: float, has_failures: bool) -> Bar:
     if not figures:
         return Bar(f"{label}, worst case", None, limit, has_failures)
     name = max(figures, key=figures.__getitem__)
@@ -48,7 +48,7 @@ def _against_peers(results: Results) -> Iterator[Bar]:
         1.2 if "H200" in results.gpu else 1.1,  # it has more bandwidth for the same arithmetic
         bool(failures),
     )
-    yield _worst("GPU time / fastest peer", results.ratios(OURS, *PEERS), 1.1, bool(failures))
+    yield worst("GPU time / fastest peer", results.ratios(OURS, *PEERS), 1.1, bool(failures))
     host = results.ratios(OURS, "upstream", key="host_us")
     for name in {**results.figures(OURS, "host_us"), **results.figures("upstream", "host_us")}:
         yield Bar(f"Host time / upstream's, {name}", host.get(name), 0.75, name in failures)
@@ -66,7 +66,7 @@ def _from_pytorch(results: Results) -> Iterator[Bar]:
     )
     fused, eager = (results.figures("fuse", key) for key in ("host_us", "eager_host_us"))
     host = {name: fused[name] / eager[name] for name in eager}
-    yield _worst("Host time of fuse / eager's", host, 1, bool(results.failures("fuse")))
+    yield worst("Host time of fuse / eager's", host, 1, bool(results.failures("fuse")))
 
 
 _LATENCIES = [
@@ -83,5 +83,5 @@ def bars(results: Results) -> Iterator[Bar]:
     failures = results.failures("latency")
     for name, key, label, limit in _LATENCIES:
         yield Bar(label, results.figures("latency", key).get(name), limit, failures.pop(name, None) is not None)
-    yield _worst("Memory beyond the outputs / allowance", allowance_used(results), 1, bool(failures))
+    yield worst("Memory beyond the outputs / allowance", allowance_used(results), 1, bool(failures))
     yield from _from_pytorch(results)

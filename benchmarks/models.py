@@ -58,15 +58,21 @@ def _blocks(results: dict[str, Any]) -> list[str]:
     return [f"Measured on {results['setting']}.", table(["", *(heading for heading, _ in _FIGURES.values())], lines)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    """The options of a command that compares backends."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    add("--out", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR", help="where models.json goes")
-    add("--report", type=Path, metavar="DIR", help="measure nothing, and write the page from DIR/models.json")
+    add("--out", type=Path, default=ROOT / "build" / "benchmarks", metavar="DIR", help=f"where {name}.json goes")
+    add("--report", type=Path, metavar="DIR", help=f"measure nothing, and write the page from DIR/{name}.json")
     add("--page", type=Path, default=ROOT / "docs" / "performance.md", help="the page to write")
     add("--small", action="store_true", help="tiny models, to try the benchmark itself; needs no GPU")
+    return parser
+
+
+def main() -> None:
+    parser = parser_for("models", __doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     options = parser.parse_args()
     saved = (options.report or options.out) / "models.json"
     if not options.report:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from .bars import bars
 from .chart import chart, headline
 from .results import Results
 from .tables import figures_table, kernel_table, summary_table
@@ -27,7 +28,7 @@ def write_page(results: Results, page: Path) -> None:
     blocks = [
         f"Measured on {results.setting}.",
         summary_table(results),
-        figures_table(results),
+        figures_table(bars(results)),
         f"![Each engine's GPU time over the copy's, for each case]({picture.name})",
         kernel_table(results),
     ]

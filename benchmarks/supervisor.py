@@ -28,6 +28,13 @@ def environment_for(scratch: Path, engine: str) -> dict[str, str]:
     return variables
 
 
+def kill_group(worker: subprocess.Popen[bytes]) -> None:
+    """End a worker that has a session of its own, with its compilers."""
+    with suppress(ProcessLookupError):
+        os.killpg(worker.pid, signal.SIGKILL)
+    worker.wait()
+
+
 def _run_worker(scratch: Path, patience: float, **request: Any) -> tuple[list[dict[str, Any]], str]:
     """What the worker logged, and how it ended."""
     log = scratch / "log"
@@ -39,9 +46,7 @@ def _run_worker(scratch: Path, patience: float, **request: Any) -> tuple[list[di
             time.sleep(0.1)
         ending = f"no result in {patience:g} s" if worker.poll() is None else f"exit status {worker.returncode}"
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)  # with its compilers
-        worker.wait()
+        kill_group(worker)
     return [json.loads(line) for line in log.read_text().splitlines()], ending
 
 

@@ -21,6 +21,11 @@ _MOST_SETS = 64
 _SETTLING_SECONDS = 0.05
 
 
+def setting() -> str:
+    """What the times are measured on."""
+    return f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU (emulated)'}, torch {torch.__version__}"
+
+
 def synchronize() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .inputs import DEVICE
-from .timing import timed
+from .timing import setting, timed
 
 _Task = tuple[nn.Module, Callable[[Any], Tensor]]
 _STEPS = 15
@@ -84,5 +84,4 @@ def measure(name: str, backend: str, is_small: bool, only_start: bool) -> dict[s
 
 
 if __name__ == "__main__":
-    gpu = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU (emulated)"
-    print(json.dumps({"setting": f"{gpu}, torch {torch.__version__}", "row": measure(**json.loads(sys.argv[1]))}))
+    print(json.dumps({"setting": setting(), "row": measure(**json.loads(sys.argv[1]))}))

@@ -1,0 +1,1 @@
+"""Whole jobs as people run them: training, optimiser and inference steps under each backend."""
