@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from .channels_last import keep_images_channels_last
+from .complex_pairs import split_complex_values
 from .one_hots import skip_sums_of_one_hots
 from .pooling import expand_max_pools
 from .recomputing import save_copies_of_inputs, save_draws, save_what_is_matched
@@ -17,6 +18,7 @@ from .zeros import keep_constant_gradients_in_backward
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    split_complex_values(joint.graph)
     respell_views(joint.graph)
     keep_images_channels_last(joint.graph)
     skip_sums_of_one_hots(joint.graph)
