@@ -6,6 +6,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .assumptions import cache_key, has_custom_ops, install_guards
 from .common.report import GraphReport, note_run, open_reports
 from .common.tensors import runs_kernels
 from .inductor_patch import without_inductors_backends
+from .lowering.flex_attention import flex_attention_calls, warn_of_unfused
 from .rereading import reread_if_misread
 
 _USES_CUDA_GRAPHS = {
@@ -47,7 +49,12 @@ def _has_work(module: GraphModule) -> bool:
 
 def _as_it_is(module: GraphModule) -> Callable[..., Any]:
     calls = sum(node.op.startswith("call") for node in module.graph.nodes)
-    report = GraphReport("untouched", 0, {}, {("ops", "no tensor of the graph is on a GPU"): calls})
+    cause = "no tensor of the graph is on a GPU"
+    left = {("ops", cause): calls}
+    if unfused := len(flex_attention_calls(module)):
+        left["flex_attention", warn_of_unfused("flex_attention", cause)] = unfused
+        left["ops", cause] = max(calls - unfused, 0)
+    report = GraphReport("untouched", 0, {}, left)
 
     def run(*inputs: Any) -> Any:
         if open_reports:
@@ -79,11 +86,13 @@ class _Backend:
         # Torch's cache key knows neither which backend made an entry nor how.
         maker = f"nvfuser {_own_digest()} {mode} {_C.is_emulating()}"
         tag = f"{torch.compiler.config.cache_key_tag} {maker} {cache_key(inputs)}"
-        is_cached = torch._functorch.config.enable_autograd_cache and not has_custom_ops(module)
+        # Inductor keeps its kernels in its own cache, and a graph that calls one cannot be pickled.
+        uses_inductor = bool(flex_attention_calls(module))
+        is_cached = torch._functorch.config.enable_autograd_cache and not has_custom_ops(module) and not uses_inductor
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
-            without_inductors_backends(),
+            nullcontext() if uses_inductor else without_inductors_backends(),
             keeping_written_scalars(module.graph),
             aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
         ):

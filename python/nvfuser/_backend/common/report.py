@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,12 +21,25 @@ class GraphReport:
     """How many times each op was fused."""
     left: Mapping[tuple[str, str], int]
     """How many times each op was left to torch, by op and reason."""
+    bodies: Mapping[str, int] = field(default_factory=dict)
+    """How many bodies of each higher-order op, such as `cond`, were compiled. The other counts include theirs."""
+
+    def including(self, op: str, body: GraphReport) -> GraphReport:
+        return GraphReport(
+            self.kind,
+            self.fusions + body.fusions,
+            dict(Counter(self.fused) + Counter(body.fused)),
+            dict(Counter(self.left) + Counter(body.left)),
+            dict(Counter(self.bodies) + Counter(body.bodies) + Counter([op])),
+        )
 
     def __str__(self) -> str:
         lines = [
             f"{self.kind} graph: {counted(sum(self.fused.values()), 'op')} in {counted(self.fusions, 'fusion')}, "
             f"{sum(self.left.values())} left to torch"
         ]
+        if self.bodies:
+            lines.append("  bodies: " + ", ".join(f"{count} of {op}" for op, count in sorted(self.bodies.items())))
         if self.fused:
             lines.append("  fused: " + ", ".join(f"{count} {op}" for op, count in sorted(self.fused.items())))
         lines += (f"  left: {count} {op}, because {reason}" for (op, reason), count in sorted(self.left.items()))

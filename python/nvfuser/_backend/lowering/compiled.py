@@ -14,11 +14,15 @@ from torch.fx import GraphModule, Node, map_arg
 from ..common.report import GraphReport, note_run, open_reports
 from ..common.tensors import SYMBOLS, example
 from ..passes.channels_last import keep_images_channels_last
+from ..passes.complex_pairs import split_complex_values
 from ..passes.padding import pad_products
 from ..passes.pooling import expand_max_pools
 from ..passes.tuples import split_tuples
+from ..passes.view_copies import respell_view_copies
 from ..passes.views import shorten_chains_of_views
+from .bodies import compile_bodies, uncompiled_bodies
 from .cuda_graphs import Capture
+from .flex_attention import hand_over_flex_attention
 from .listing import Listing
 from .listing_writer import ListingWriter
 from .placement import place
@@ -69,9 +73,11 @@ def _is_free(node: Node) -> bool:
     return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
-def _report_on(kind: str, roles: Roles, fusions: int) -> GraphReport:
+def _report_on(kind: str, roles: Roles, fusions: int, notes: dict[Node, tuple[str, str] | None]) -> GraphReport:
+    """`notes` has the name and reason of the calls that `roles` cannot explain, or None for one that is not left."""
     fused = Counter(_op_name(node) for node in roles.fused if not roles.is_view(node))
-    left = Counter((_op_name(node), reason) for node, reason in roles.left.items() if not _is_free(node))
+    calls = (notes.get(node, (_op_name(node), reason)) for node, reason in roles.left.items() if not _is_free(node))
+    left = Counter(filter(None, calls))
     return GraphReport(kind, fusions, dict(fused), dict(left))
 
 
@@ -89,12 +95,21 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     _describe_replayed_draws(graph)
-    if kind == "inference":  # a training graph has had this pass before it was split in two
+    respell_view_copies(graph)
+    if kind in ("inference", "body"):  # a training graph has had these passes before it was split in two
+        split_complex_values(graph)
         keep_images_channels_last(graph)
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)
     shorten_chains_of_views(graph)
+
+    def compile_body(body: GraphModule) -> tuple[Listing, GraphReport]:
+        compiled = compile_graph(body, "body", precompiler, uses_cuda_graphs=False)
+        return compiled.listing, compiled.report
+
+    with_bodies = compile_bodies(module, graph, compile_body)
+    notes = dict.fromkeys(with_bodies) | uncompiled_bodies(module, graph) | hand_over_flex_attention(module, graph)
     roles = Roles(graph)
     written = ListingWriter(module, roles, place(roles))
     for region in written.regions:
@@ -102,4 +117,8 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     capture = Capture.of(module, kind) if uses_cuda_graphs else None
     outputs: Any = graph.output_node().args[0]
     arity = len(graph.find_nodes(op="placeholder")), len(outputs)
-    return CompiledGraph(written.listing, _report_on(kind, roles, len(written.regions)), capture, arity)
+    report = _report_on(kind, roles, len(written.regions), notes)
+    for name, bodies in with_bodies.values():
+        for body in bodies:
+            report = report.including(name, body)
+    return CompiledGraph(written.listing, report, capture, arity)

@@ -7,9 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node, map_arg
 
-from ..common.tensors import example
+from ..common.tensors import SYMBOLS, example
+from .bodies import bodies_of, higher_order_name
+
+_DECIDED_ON_THE_HOST = "cond", "switch", "while_loop", "while_loop_stack_output"
+
+
+def _depends_on_sizes_alone(branch: Node) -> bool:
+    """CUDA graph trees record a graph for each size."""
+    return isinstance(map_arg(branch.args[0], example), (bool, int, *SYMBOLS))
 
 
 def _obstacle(module: GraphModule, device: torch.device) -> str | None:
@@ -24,6 +32,11 @@ def _obstacle(module: GraphModule, device: torch.device) -> str | None:
         # Attention's seeds are on the meta device while tracing.
         if isinstance(value, torch.Tensor) and value.device != device and not value.is_meta:
             return f"{node.name} is on {value.device}, and not on {device}"
+        if (name := higher_order_name(node)) in _DECIDED_ON_THE_HOST and not _depends_on_sizes_alone(node):
+            return f"the host decides which way {name} goes"
+        for body in bodies_of(node, module).values() if name else ():
+            if obstacle := _obstacle(body, device):
+                return obstacle
     unsafe = get_first_incompatible_cudagraph_node(module)
     return f"{unsafe.target} cannot be captured" if unsafe else None
 
