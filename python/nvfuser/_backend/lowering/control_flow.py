@@ -34,7 +34,7 @@ class Body:
 
     def __call__(self, *inputs: Any) -> Any:
         if self._run is None:
-            self._run = self.listing.load()
+            self._run = self.listing.load(may_plan=False)  # torch's CUDA graphs may be recording the caller
         results = self._run(list(inputs))
         return tuple(results) if self._returns_sequence else results[0]
 
