@@ -1,4 +1,4 @@
-"""Attention: torch's flash kernels where they apply, and the formulas everywhere else."""
+"""Attention: torch's flash or memory-efficient kernels where they apply, and the formulas everywhere else."""
 
 from __future__ import annotations
 
@@ -12,15 +12,10 @@ from torch import Tensor
 
 from .. import _random
 from .._support import philox
+from . import efficient_attention
+from .efficient_attention import for_kernel
 
 _Number = float | Tensor | None
-
-
-def _for_flash(x: Tensor) -> Tensor:
-    """`x` as flash attention takes it: with one batch axis, and rows that are dense and aligned."""
-    x = x.flatten(0, -4)
-    is_ready = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in x.stride()[:-1])
-    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -78,6 +73,13 @@ class _Attention:
             and (not self.is_causal or query.shape[-2] == key.shape[-2])
         )
 
+    def as_efficient(self) -> efficient_attention.Problem | None:
+        """The call for the memory-efficient kernel, if that can run it. Strides play no part here either."""
+        operands = self.query, self.key, self.value
+        if self.dropout_p == 1 or self.scale <= 0 or not efficient_attention.takes(*operands):
+            return None
+        return efficient_attention.Problem(operands, self.bias, self.is_causal)
+
     def operands(self) -> list[Tensor]:
         """Query, key and value in float32 or float64, with one head of key and value for each of the query's."""
         dtype = torch.float64 if self.query.dtype == torch.float64 else torch.float32
@@ -111,12 +113,22 @@ def _fresh_state(device: torch.device) -> Tensor:
     return torch.stack([torch.as_tensor(word, device=device) for word in words])
 
 
+def _by_formula(problem: _Attention) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = problem.operands()
+    weights, logsumexp = problem.weights(query, key)
+    state = query.new_zeros(2, dtype=torch.int64)
+    if problem.dropout_p:
+        state = _fresh_state(query.device)
+        weights *= problem.dropout(weights, state)
+    return weights @ value, logsumexp, state
+
+
 def forward(*arguments: Any) -> Sequence[Tensor]:
     problem = _Attention.of(*arguments)
     query = problem.query
     if problem.suits_flash():
         output, logsumexp, *_, state, unused, _ = torch.ops.aten._scaled_dot_product_flash_attention(
-            *map(_for_flash, (query, problem.key, problem.value)),
+            *map(for_kernel, (query, problem.key, problem.value)),
             problem.dropout_p,
             problem.is_causal,
             scale=problem.scale,
@@ -125,13 +137,11 @@ def forward(*arguments: Any) -> Sequence[Tensor]:
         for unset in (unused,) if problem.dropout_p else (unused, state):
             unset.view(torch.int64).zero_()
         return output.unflatten(0, query.shape[:-3]), logsumexp.unflatten(0, query.shape[:-3]), state, unused
-    query, key, value = problem.operands()
-    weights, logsumexp = problem.weights(query, key)
-    state = query.new_zeros(2, dtype=torch.int64)
-    if problem.dropout_p:
-        state = _fresh_state(query.device)
-        weights *= problem.dropout(weights, state)
-    return weights @ value, logsumexp, state.view(torch.uint64), state.new_zeros(()).view(torch.uint64)
+    if efficient := problem.as_efficient():
+        output, logsumexp, state = efficient.forward(problem.dropout_p, problem.scale)
+    else:
+        output, logsumexp, state = _by_formula(problem)
+    return output, logsumexp, state.view(torch.uint64), state.new_zeros(()).view(torch.uint64)
 
 
 def _gathered_like(gradient: Tensor, operand: Tensor) -> Tensor:
@@ -147,7 +157,7 @@ def backward(*arguments: Any) -> Sequence[Tensor]:
     operands = problem.query, problem.key, problem.value
     if problem.suits_flash():
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_backward(
-            *map(_for_flash, (grad_output, *operands, output)),
+            *map(for_kernel, (grad_output, *operands, output)),
             logsumexp.flatten(0, -3).contiguous(),
             None,
             None,
@@ -160,6 +170,10 @@ def backward(*arguments: Any) -> Sequence[Tensor]:
             scale=problem.scale,
         )
         return [gradient.unflatten(0, problem.query.shape[:-3]) for gradient in gradients]
+    if efficient := problem.as_efficient():
+        words = state.view(torch.int64)
+        gradients = efficient.backward(grad_output, output, logsumexp, words, problem.dropout_p, problem.scale)
+        return [_gathered_like(gradient, operand) for gradient, operand in zip(gradients, operands, strict=True)]
     # The saved output and logsumexp are rounded, so the weights are computed afresh.
     query, key, value = problem.operands()
     grad_output = grad_output.to(query.dtype)
