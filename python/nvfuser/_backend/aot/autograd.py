@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from ..aliasing.writes import FaithfulWrites
+from ..attention.steering import Steering
 from ..decompose.decompositions import decompositions
 from ..decompose.intercepts import Intercepting
 from ..lowering.compiled import CompiledGraph, compile_graph
@@ -82,8 +83,12 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
         backward_pass_autocast="off",
     )
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
-    reach = Reach()
-    intercepting = Intercepting({torch.autograd.grad: reach.note})
+    reach, steering = Reach(), Steering()
+
+    def differentiate(grad: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return reach.note(steering.through_backward(grad), *args, **kwargs)
+
+    intercepting = Intercepting({torch.autograd.grad: differentiate, **steering.intercepts})
     with compile_lock, Precompiler() as precompiler, changed, tracing(context), FaithfulWrites(), intercepting:
         yield {
             "fw_compiler": compiler("forward"),

@@ -23,6 +23,8 @@ class GraphReport:
     """How many times each op was left to torch, by op and reason."""
     bodies: Mapping[str, int] = field(default_factory=dict)
     """How many bodies of each higher-order op, such as `cond`, were compiled. The other counts include theirs."""
+    formulas: Mapping[str, int] = field(default_factory=dict)
+    """How many calls of attention run as the formula, which stores every score, by reason."""
 
     def including(self, op: str, body: GraphReport) -> GraphReport:
         return GraphReport(
@@ -31,6 +33,7 @@ class GraphReport:
             dict(Counter(self.fused) + Counter(body.fused)),
             dict(Counter(self.left) + Counter(body.left)),
             dict(Counter(self.bodies) + Counter(body.bodies) + Counter([op])),
+            dict(Counter(self.formulas) + Counter(body.formulas)),
         )
 
     def __str__(self) -> str:
@@ -43,6 +46,8 @@ class GraphReport:
         if self.fused:
             lines.append("  fused: " + ", ".join(f"{count} {op}" for op, count in sorted(self.fused.items())))
         lines += (f"  left: {count} {op}, because {reason}" for (op, reason), count in sorted(self.left.items()))
+        for reason, count in sorted(self.formulas.items()):
+            lines.append(f"  slow: {count} attention as the formula, which stores every score, because {reason}")
         return "\n".join(lines)
 
 

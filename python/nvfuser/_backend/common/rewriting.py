@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .tensors import base_of, example
+from .tensors import base_of, example, is_view
 
 ENDS_KERNEL = "nvfuser_ends_kernel"
+# What the partitioner reads of a node, such as whether it is checkpointed.
+_MARKS = "recompute", "ac_graph_id", "partitioner_tag"
 
 
 def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -> Any:
@@ -25,6 +28,23 @@ def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -
     placeholders = traced.find_nodes(op="placeholder")
     with before.graph.inserting_before(before):
         return before.graph.graph_copy(traced, dict(zip(placeholders, operands, strict=True)))
+
+
+def insert_like(model: Node, function: Callable[..., Any], *operands: Node, before: Node | None = None) -> Node:
+    """As `insert_traced`, by default before `model`. The partitioner treats the new ops as it does that one."""
+    before = before or model
+    node = before.prev
+    result: Node = insert_traced(before, function, *operands)
+    while (node := node.next) is not before:
+        node.meta |= {mark: model.meta[mark] for mark in _MARKS if mark in model.meta}
+    return result
+
+
+def renew_example(node: Node) -> None:
+    """Work out the node's example again, after its operands have changed."""
+    args, kwargs = map_arg((node.args, node.kwargs), example)
+    with detect_fake_mode(args), enable_python_dispatcher():  # type: ignore[union-attr]
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def forbid_recomputing(node: Node) -> None:
@@ -40,3 +60,23 @@ def forbid_fusing_onward(node: Node) -> None:
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def replace_storage(old: Node, new: Node) -> None:
+    """Replace a node, and tell the views of it that they have another base."""
+    views = list(filter(is_view, old.users))
+    replace(old, new)
+    for view in views:
+        renew_example(view)
+        views += filter(is_view, view.users)
+
+
+def erase_unused(node: Node) -> None:
+    """Erase the node if nothing uses it, and then whatever only it used. Draws, writes and other effects stay."""
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+        if is_aten and node.all_input_nodes and not node.users and not node.is_impure():
+            waiting += node.all_input_nodes
+            node.graph.erase_node(node)

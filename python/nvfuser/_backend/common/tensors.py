@@ -70,6 +70,11 @@ def bytes_of(node: Node) -> int:
     return total
 
 
+def is_view(node: Node) -> bool:
+    """`_unsafe_view` is one too, though it hides that from autograd."""
+    return node.target is torch.ops.aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
 def base_of(node: Node) -> Node:
     while getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]

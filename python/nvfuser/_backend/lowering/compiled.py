@@ -11,8 +11,10 @@ import torch
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule, Node, map_arg
 
+from ..common.attention import FORMULA_REASON
 from ..common.report import GraphReport, note_run, open_reports
 from ..common.tensors import SYMBOLS, example
+from ..passes.attention import skip_copies_around_attention
 from ..passes.channels_last import keep_images_channels_last
 from ..passes.complex_pairs import split_complex_values
 from ..passes.padding import pad_products
@@ -73,12 +75,15 @@ def _is_free(node: Node) -> bool:
     return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
-def _report_on(kind: str, roles: Roles, fusions: int, notes: dict[Node, tuple[str, str] | None]) -> GraphReport:
+def _report_on(
+    kind: str, module: GraphModule, roles: Roles, fusions: int, notes: dict[Node, tuple[str, str] | None]
+) -> GraphReport:
     """`notes` has the name and reason of the calls that `roles` cannot explain, or None for one that is not left."""
     fused = Counter(_op_name(node) for node in roles.fused if not roles.is_view(node))
     calls = (notes.get(node, (_op_name(node), reason)) for node, reason in roles.left.items() if not _is_free(node))
     left = Counter(filter(None, calls))
-    return GraphReport(kind, fusions, dict(fused), dict(left))
+    formulas = Counter(node.meta[FORMULA_REASON] for node in module.graph.nodes if FORMULA_REASON in node.meta)
+    return GraphReport(kind, fusions, dict(fused), dict(left), formulas=dict(formulas))
 
 
 def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
@@ -98,6 +103,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     respell_view_copies(graph)
     if kind in ("inference", "body"):  # a training graph has had these passes before it was split in two
         split_complex_values(graph)
+        skip_copies_around_attention(graph)
         keep_images_channels_last(graph)
     split_tuples(graph)
     pad_products(graph)
@@ -117,7 +123,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     capture = Capture.of(module, kind) if uses_cuda_graphs else None
     outputs: Any = graph.output_node().args[0]
     arity = len(graph.find_nodes(op="placeholder")), len(outputs)
-    report = _report_on(kind, roles, len(written.regions), notes)
+    report = _report_on(kind, module, roles, len(written.regions), notes)
     for name, bodies in with_bodies.values():
         for body in bodies:
             report = report.including(name, body)

@@ -11,9 +11,9 @@ from ..common.tensors import example, transposed
 
 aten = torch.ops.aten
 
-_RESHAPES = {aten.view.default, aten._unsafe_view.default}
-_KEEPING_ORDER = {*_RESHAPES, aten.alias.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims}
-_PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
+RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_KEEPING_ORDER = {*RESHAPES, aten.alias.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims}
+PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
 
 
 def axis_order(permutation: Node) -> list[int]:
@@ -42,11 +42,11 @@ def shorten_chains_of_views(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or not node.args or not isinstance(inner := node.args[0], Node):
             continue
-        if node.target in _RESHAPES:
+        if node.target in RESHAPES:
             while inner.target in _KEEPING_ORDER:
                 inner = inner.all_input_nodes[0]
             node.update_arg(0, inner)
-        elif node.target in _PERMUTES and inner.target in _PERMUTES and not node.kwargs and not inner.kwargs:
+        elif node.target in PERMUTES and inner.target in PERMUTES and not node.kwargs and not inner.kwargs:
             base, first = inner.all_input_nodes[0], axis_order(inner)
             order = [first[axis] for axis in axis_order(node)]
             node.target, node.args = aten.permute.default, (base, order)
@@ -57,7 +57,7 @@ def shorten_chains_of_views(graph: Graph) -> None:
 
 
 def _can_move(view: Node, kept: list[Node]) -> bool:
-    is_plain = view.target in _KEEPING_ORDER or view.target in _PERMUTES
+    is_plain = view.target in _KEEPING_ORDER or view.target in PERMUTES
     if not is_plain or len(view.all_input_nodes) != 1 or len(view.users) != 1 or view in kept:
         return False
     # Torch counts these marks to tell which saved tensors may change before the backward pass.
@@ -87,7 +87,7 @@ def save_bases_of_views(forward: GraphModule, backward: GraphModule, result_coun
             user.replace_input_with(placeholder, remade)
     output.args = (tuple(saved),)
     for node in reversed(forward.graph.nodes):
-        if not node.users and (node.target in _KEEPING_ORDER or node.target in _PERMUTES):
+        if not node.users and (node.target in _KEEPING_ORDER or node.target in PERMUTES):
             forward.graph.erase_node(node)
     forward.recompile()
     backward.recompile()

@@ -1,0 +1,1 @@
+"""Getting calls of attention to torch's fused kernels, while they are traced."""
