@@ -92,7 +92,8 @@ def check(function, inputs, wrap=compiled):
 
 
 def stored(x):
-    return x.untyped_storage().nbytes() // x.itemsize
+    """How many elements its memory spans."""
+    return max(size * stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 @both_routes

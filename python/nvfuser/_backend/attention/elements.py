@@ -35,6 +35,7 @@ _ZERO = sympy.S.Zero
 _MOST_STEPS = 2000
 _MOST_DEPTH = 64
 
+_PRIMS = torch.ops.prims.iota.default, torch.ops.prims.convert_element_type.default
 _COPIES = {"alias", "detach", "clone", "_to_copy", "lift_fresh_copy", "expand", "convert_element_type"}
 _RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze"}
 _FILLS = {"zeros": 0, "ones": 1}
@@ -95,6 +96,11 @@ def _scalar(given: Any) -> Value:
 
 def _is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(example(argument), Tensor)
+
+
+def _is_plain(node: Node) -> bool:
+    value = example(node)
+    return value.layout == torch.strided if isinstance(value, Tensor) else value is not None
 
 
 def _holding(value: Value, like: Node) -> Tensor:
@@ -205,9 +211,8 @@ class Reader:
         op: Any = node.target
         args: Any = node.args
         dtype = example(node).dtype
-        if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims") or dtype.is_complex:
-            return None
-        if any(example(each).layout != torch.strided for each in node.all_input_nodes if _is_tensor(each)):
+        is_known = isinstance(op, torch._ops.OpOverload) and (op.namespace == "aten" or op in _PRIMS)
+        if not is_known or dtype.is_complex or not all(map(_is_plain, node.all_input_nodes)):
             return None
         name = op.overloadpacket.__name__
         if name == "lift_fresh_copy" and args[0].op == "get_attr":  # a literal, such as `torch.tensor(0.0)`
