@@ -4,11 +4,29 @@ import functools
 
 import torch
 from support import assert_close, counting, sample
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import nvfuser
 
 compiled = functools.partial(torch.compile, backend="nvfuser")
+
+
+class Watching(TorchDispatchMode):
+    """Shows `see(op, args, result)` the calls that compiled graphs leave to torch."""
+
+    def __init__(self, see):
+        super().__init__()
+        self.see = see
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.see(op, args, result)
+        return result
 
 
 def leaf(*shape, dtype=torch.float32):

@@ -9,14 +9,13 @@ import torch
 from support import DEVICE, assert_close, assert_equal, counting, run_python, sample
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import nvfuser
 from nvfuser import _C
 from nvfuser._backend.lowering.precompile import Precompiler
 
-from .comparing import assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
+from .comparing import Watching, assert_like_eager, compiled, leaf, left_to_torch, outcome, traced_graphs
 
 
 def block(x, gain, bias, weight):
@@ -365,23 +364,6 @@ def test_a_norm_has_one_pass_for_all_its_gradients():
     inputs = [leaf(2000, 64), leaf(64), leaf(64)]
     # One kernel forward, one backward, and one that adds up the blocks' partial sums.
     assert_like_eager(lambda x, *rest: functional.layer_norm(x, [64], *rest), inputs, kernels=3, rtol=1e-3, atol=1e-3)
-
-
-class Watching(TorchDispatchMode):
-    """Shows `see(op, args, result)` the calls that compiled graphs leave to torch."""
-
-    def __init__(self, see):
-        super().__init__()
-        self.see = see
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        self.see(op, args, result)
-        return result
 
 
 def test_torch_makes_only_the_views_that_its_own_ops_need():

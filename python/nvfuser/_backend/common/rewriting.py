@@ -30,20 +30,32 @@ def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -
         return before.graph.graph_copy(traced, dict(zip(placeholders, operands, strict=True)))
 
 
-def insert_like(model: Node, function: Callable[..., Any], *operands: Node, before: Node | None = None) -> Node:
-    """As `insert_traced`, by default before `model`. The partitioner treats the new ops as it does that one."""
-    before = before or model
-    node = before.prev
-    result: Node = insert_traced(before, function, *operands)
-    while (node := node.next) is not before:
-        node.meta |= {mark: model.meta[mark] for mark in _MARKS if mark in model.meta}
+def _marks(node: Node) -> dict[str, Any]:
+    return {mark: node.meta[mark] for mark in _MARKS if mark in node.meta}
+
+
+def insert_like(model: Node, function: Callable[..., Any], *operands: Node) -> Node:
+    """As `insert_traced`. The partitioner treats the new ops as it does `model`, which they precede."""
+    node = model.prev
+    result: Node = insert_traced(model, function, *operands)
+    while (node := node.next) is not model:
+        node.meta |= _marks(model)
     return result
+
+
+def call_like(model: Node, op: Any, *args: Any, before: Node | None = None, **kwargs: Any) -> Node:
+    """As `insert_like` for one ATen op, in a small part of the time that tracing takes."""
+    with model.graph.inserting_before(before or model):
+        node = model.graph.call_function(op, args, kwargs)
+    node.meta |= _marks(model) | {"val": example(model)}
+    renew_example(node)
+    return node
 
 
 def renew_example(node: Node) -> None:
     """Work out the node's example again, after its operands have changed."""
     args, kwargs = map_arg((node.args, node.kwargs), example)
-    with detect_fake_mode(args), enable_python_dispatcher():  # type: ignore[union-attr]
+    with detect_fake_mode([example(node)]), enable_python_dispatcher():  # type: ignore[union-attr]
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 

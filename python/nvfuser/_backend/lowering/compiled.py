@@ -15,6 +15,7 @@ from ..common.attention import FORMULA_REASON
 from ..common.report import GraphReport, note_run, open_reports
 from ..common.tensors import SYMBOLS, example
 from ..passes.attention import skip_copies_around_attention
+from ..passes.batched_padding import pad_batched_products
 from ..passes.channels_last import keep_images_channels_last
 from ..passes.complex_pairs import split_complex_values
 from ..passes.padding import pad_products
@@ -104,6 +105,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     if kind in ("inference", "body"):  # a training graph has had these passes before it was split in two
         split_complex_values(graph)
         skip_copies_around_attention(graph)
+        pad_batched_products(graph)
         keep_images_channels_last(graph)
     split_tuples(graph)
     pad_products(graph)

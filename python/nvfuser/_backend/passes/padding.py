@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 _ALIGNMENT_BYTES = 16
 # With a shorter side than this, the copies cost more than the product gains.
-_LEAST_SIDE = 256
+LEAST_SIDE = 256
 
 
 def _uses_tensor_cores(dtype: torch.dtype) -> bool:
@@ -25,16 +25,16 @@ def _uses_tensor_cores(dtype: torch.dtype) -> bool:
     return dtype in (torch.float16, torch.bfloat16)
 
 
-def _is_transposed(matrix: Tensor) -> bool:
-    return is_always(matrix.stride(0), 1)
+def is_transposed(matrix: Tensor) -> bool:
+    return is_always(matrix.stride(-2), 1)
 
 
-def _extra_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
+def extra_sizes(a: Tensor, b: Tensor, least_side: int = LEAST_SIDE) -> tuple[int, int, int]:
     """What to add to m, k and n: to those that have fixed sizes, and that some matrix is stored along."""
-    sides = *a.shape, b.shape[1]
-    if objection(a, [b]) or not _uses_tensor_cores(a.dtype) or min(map(estimate, sides)) < _LEAST_SIDE:
+    sides = *a.shape[-2:], b.shape[-1]
+    if objection(a, [b]) or not _uses_tensor_cores(a.dtype) or min(map(estimate, sides)) < least_side:
         return 0, 0, 0
-    matters = _is_transposed(a), not _is_transposed(a) or _is_transposed(b), True
+    matters = is_transposed(a), not is_transposed(a) or is_transposed(b), True
     grain = _ALIGNMENT_BYTES // a.dtype.itemsize
     m, k, n = (
         -side % grain if isinstance(side, int) and does else 0 for side, does in zip(sides, matters, strict=True)
@@ -47,7 +47,7 @@ def _swaps_axes(node: Node) -> bool:
 
 
 def _pad(rows: int, columns: int, matrix: Tensor) -> Any:
-    if _is_transposed(matrix):
+    if is_transposed(matrix):
         return aten.constant_pad_nd(matrix.t(), [0, rows, 0, columns]).t()
     return aten.constant_pad_nd(matrix, [0, columns, 0, rows])
 
@@ -86,7 +86,7 @@ def pad_products(graph: Graph) -> None:
         if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
             continue
         *bias, a, b = node.args
-        m, k, n = _extra_sizes(example(a), example(b))
+        m, k, n = extra_sizes(example(a), example(b))
         if m or k or n:
             cut = functools.partial(_cut_product, -m or None, -n or None)
             replace(node, insert_traced(node, cut, padded(node, a, m, k), padded(node, b, k, n), *bias))

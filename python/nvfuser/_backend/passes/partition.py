@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from .attention import skip_copies_around_attention
+from .batched_padding import pad_batched_products
 from .channels_last import keep_images_channels_last
 from .complex_pairs import split_complex_values
 from .one_hots import skip_sums_of_one_hots
@@ -21,6 +22,7 @@ from .zeros import keep_constant_gradients_in_backward
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     split_complex_values(joint.graph)
     skip_copies_around_attention(joint.graph)
+    pad_batched_products(joint.graph)
     respell_views(joint.graph)
     keep_images_channels_last(joint.graph)
     skip_sums_of_one_hots(joint.graph)
