@@ -59,7 +59,7 @@ WEIGHINGS = {
     "expanded_mask": lambda x, bias: x.masked_fill((bias > 1).expand(x.shape), -torch.inf).softmax(-1),
     "negative_scores": lambda x, bias: (x.float() - 200 + bias).softmax(-1).half(),
     "nan_in_padding": lambda x, bias: softmax(x / (bias.detach().abs() + 1), bias),
-    "least_in_row": lambda x, bias: (y := (x + bias).float().exp()).sub(y.amin(-1, keepdim=True)).half() / 8,
+    "least_in_row": lambda x, bias: (y := (x.float() + bias).exp()).sub(y.amin(-1, keepdim=True)).half() / 8,
     "mean_of_row": lambda x, bias: (x - x.mean(-1, keepdim=True)) * bias,
     "down_columns": lambda x, bias: (x + bias).softmax(-2),
     "transposed": lambda x, bias: softmax(x, bias).mT,

@@ -74,7 +74,9 @@ def plain_loop(count, x, w):
 def test_a_loop_and_its_gradient_fuse(on_reference):
     report = assert_like_python(loop, plain_loop, [torch.tensor(3, device=DEVICE), leaf(3, 4), leaf(4)])
     assert all(graph.bodies and "aten.tanh" in graph.fused for graph in report.graphs)
-    assert left_to_torch(report) <= {"aten._local_scalar_dense"}
+    # Torch counts the iterations for the gradient in a CPU tensor.
+    counting = {"aten.zeros", "aten.add", "aten.sub", "aten.rsub", "aten.lt"} if DEVICE == "cuda" else set()
+    assert left_to_torch(report) <= {"aten._local_scalar_dense", *counting}
 
 
 def test_a_loop_that_never_runs_returns_a_copy(on_reference):
@@ -199,7 +201,7 @@ def test_a_body_that_has_run_can_be_pickled(on_reference):
     x = sample(5).abs()
     _, graph = graph_of(raw_branch, x)
     graph([x])
-    assert_close(pickle.loads(pickle.dumps(graph.listing)).load()([x])[0], x.sin())
+    assert_close(pickle.loads(pickle.dumps(graph.listing)).load(may_plan=False)([x])[0], x.sin())
 
 
 def test_a_body_that_is_left_is_named(on_reference):

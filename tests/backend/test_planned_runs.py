@@ -123,6 +123,13 @@ def test_an_input_is_written_once_in_each_call():
     assert count > 0
 
 
+def test_one_fusion_of_many_tensors_is_planned_too():
+    tensors = [torch.ones(size, device=DEVICE) for size in range(1, 21)]
+    fast = warm(compiled(lambda each: torch._foreach_mul_(each, 2.0)), tensors)
+    assert counted(lambda: fast(tensors))[1] == 1
+    assert_close(tensors, [torch.full_like(each, 8) for each in tensors])
+
+
 def test_random_numbers_are_those_of_the_single_steps(monkeypatch):
     def dropping(x, w, b):
         return layers(F.dropout(layers(x, w, b)) + torch.rand_like(x), w, b)

@@ -76,7 +76,8 @@ def _compiled(call: Node, module: GraphModule, operands: list[Node], results: li
         torch.no_grad(),
         torch._C._DisableAutocast(),
     ):
-        kernel: Any = compile_fx(alone, examples, config_patches={"triton.cudagraphs": False})
+        patches = {"triton.cudagraphs": False, "graph_partition": False}
+        kernel: Any = compile_fx(alone, examples, config_patches=patches)
     # The kernel is built for the traced strides, which some of torch's ops do not keep.
     orders = [order_of(each) for each in examples]
 

@@ -19,8 +19,8 @@ from .steps import Step
 
 _Function: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
-# With fewer fusions and products, choosing a plan costs what the plan saves.
-_LEAST_STEPS = 3
+# With fewer fusions and products, and fewer operands of them, choosing a plan costs what the plan saves.
+_LEAST_STEPS, _LEAST_OPERANDS = 3, 16
 # Recording costs several calls, so sizes that keep changing get only this many plans.
 _MOST_PLANS = 16
 _SIZES_REMEMBERED = 64
@@ -58,7 +58,8 @@ class _Planner:
 
 def planning(steps: list[Step], initial: list[Any], outputs: list[int]) -> _Function:
     """The function that runs the steps. It plans them when it gets inputs of some sizes for the second time."""
-    count = sum(bool(step.executor) or step.function in tuple(PRODUCTS) for step in steps)
-    if count < _LEAST_STEPS or _C.environment_lists("NVFUSER_DISABLE", "planned_runs"):
+    work = [step for step in steps if step.executor or step.function in tuple(PRODUCTS)]
+    is_small = len(work) < _LEAST_STEPS and sum(len(step.operands) for step in work) < _LEAST_OPERANDS
+    if is_small or _C.environment_lists("NVFUSER_DISABLE", "planned_runs"):
         return _C.load_steps(steps, initial, outputs, [])
     return _Planner(steps, initial, outputs).run
