@@ -114,7 +114,7 @@ def long_chain(ops, x):
         (lambda ops, x: ops.exp(ops.segment_set(ops.sin(x))), "segment_set asks for a cut"),
         (lambda ops, x: (ops.sum(x, [0]), ops.sum(x, [1])), r"\[\w* ?64, \w* ?64\] cannot be laid over that one's \["),
         (lambda ops, x: ops.sum(ops.cumsum(x, 1), [1]), "a scan shares no kernel with a reduction"),
-        (lambda ops, x: ops.scatter(x, ops.cast(x, DataType.Int), x, 0), "a scatter writes where its indices say"),
+        (lambda ops, x: ops.scatter(x, ops.cast(x, DataType.Int), x, 0), "a scatter writes only some elements"),
         (lambda ops, x: (ops.neg(x), ops.iota(7)), "they share no tensor"),
         (
             lambda ops, x: ops.slice(ops.sum(x, [1]), [1], [64]) * ops.slice(ops.sum(x, [1]), [0], [63]),

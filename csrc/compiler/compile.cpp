@@ -94,6 +94,7 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
   const Target target = options.target.value_or(device.target_of(stream));
   const double start = Period::now();
   Options current = options;
+  current.is_deterministic |= host.is_deterministic();
   Draft made = draft(fusion, arguments, current, target);
   for (int attempt = 1;; ++attempt) {
     load_kernels(made, device, host, options.debug_info());

@@ -17,6 +17,8 @@ struct Options {
   bool auto_schedule = true;
   bool hardware_math = true;
   bool fma = true;
+  /// Scatters give the same bits on every run, whatever their indices. It is also set while the host asks for that.
+  bool is_deterministic = false;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
   /// If it is set, kernels are planned for this GPU in place of the device.

@@ -90,11 +90,17 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   graph = checked(return_views(std::move(graph)));
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
+  const bool scatters = std::ranges::count(graph.nodes, NodeKind::Scatter, &Node::kind) != 0;
+  if (scatters) {
+    graph = checked(simplify(settle_repeated_indices(std::move(graph), options.is_deterministic)));
+    graph = checked(remove_dead_nodes(scatter_through_views(std::move(graph))));
+  }
   // It follows the sharing of equal nodes, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = checked(remove_dead_nodes(contract_products(std::move(graph))));
   if (options.hardware_math) graph = checked(use_hardware_math(std::move(graph)));
   graph = checked(choose_layouts(std::move(graph)));
   if (choices.may_reorder) graph = checked(reduce_in_two_steps(std::move(graph), target.sm_count));
+  if (scatters) graph = checked(choose_scatter_memory(std::move(graph)));
   graph = checked(view_around_library_calls(std::move(graph)));
 
   Partition parts = partition(graph);

@@ -52,6 +52,17 @@ inline void store_words(void* address, const unsigned* words) {
   *static_cast<Words<N>*>(address) = stored;
 }
 
+//: atomic_add
+// As in torch, the float version flushes subnormal numbers to zero.
+inline void atomic_add(float* at, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(x)); }
+inline void atomic_add(double* at, double x) { asm volatile("red.global.add.f64 [%0], %1;" ::"l"(at), "d"(x)); }
+inline void atomic_add(int* at, int x) { asm volatile("red.global.add.s32 [%0], %1;" ::"l"(at), "r"(x)); }
+inline void atomic_add(int64* at, int64 x) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(at), "l"(x)); }
+
+//: atomic_maximum
+inline void atomic_maximum(int* at, int x) { asm volatile("red.global.max.s32 [%0], %1;" ::"l"(at), "r"(x)); }
+inline void atomic_maximum(int64* at, int64 x) { asm volatile("red.global.max.s64 [%0], %1;" ::"l"(at), "l"(x)); }
+
 //: shuffle_word
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return __shfl_xor_sync(~0U, word, lane_mask); }
 

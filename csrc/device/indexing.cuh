@@ -24,6 +24,15 @@ inline Position edge_column(int number, int head, Position length) {
   return number < head ? number : number + ((length - head) & -Width);
 }
 
+//: atomic_maximum
+// These take the magnitude of `x`, whose bits are in the order of integers, with NaN above all else.
+inline void atomic_maximum(float* at, float x) {
+  atomic_maximum(reinterpret_cast<int*>(at), bit_cast<int>(x) & 0x7fffffff);
+}
+inline void atomic_maximum(double* at, double x) {
+  atomic_maximum(reinterpret_cast<int64*>(at), bit_cast<int64>(x) & 0x7fffffffffffffff);
+}
+
 //: checked_index
 inline int64 checked_index(int64 index, int64 extent, bool is_used) {
   if (uint64(index) < uint64(extent)) return index;

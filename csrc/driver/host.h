@@ -79,6 +79,8 @@ class Host {
   virtual void show_progress(size_t /*done*/, size_t /*total*/) {}
   /// By default, warnings go to stderr and the rest nowhere.
   virtual void log(LogLevel level, const std::string& message);
+  /// Whether the user has asked for deterministic algorithms, which may change between calls.
+  virtual bool is_deterministic() { return false; }
 };
 
 inline void HostTensor::Release::operator()(void* handle) const { host->release(handle); }

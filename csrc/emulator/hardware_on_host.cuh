@@ -119,6 +119,14 @@ __attribute__((no_sanitize_address, noinline)) void load_words_past_ends(const v
   for (int i = 0; i < N; ++i) words[i] = static_cast<const volatile unsigned*>(address)[i];
 }
 
+// Fibers switch only at barriers and shuffles, so these need no lock.
+inline void atomic_add(float* at, float x) { *at = host_flushed(host_flushed(*at) + host_flushed(x)); }
+inline void atomic_add(double* at, double x) { *at += x; }
+inline void atomic_add(int* at, int x) { __builtin_add_overflow(*at, x, at); }
+inline void atomic_add(long long* at, long long x) { __builtin_add_overflow(*at, x, at); }
+inline void atomic_maximum(int* at, int x) { *at = *at < x ? x : *at; }
+inline void atomic_maximum(long long* at, long long x) { *at = *at < x ? x : *at; }
+
 inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) {
   return unsigned((1ULL * high << 32 | low) >> bits % 32);
 }

@@ -51,6 +51,7 @@ Executor::Executor(Fusion fusion, const Options& options)
       written_.push_back(is_cpu_scalar_.size());
     is_cpu_scalar_.push_back(input->isA<TensorView>() && input->as<TensorView>()->isCpuScalar());
   }
+  scatters_ = std::ranges::count(fusion_.exprs(), OpKind::Scatter, &Expr::kind) != 0;
 }
 
 std::optional<int> Executor::device_of(std::span<const Argument> arguments, std::optional<int> requested) const {
@@ -102,10 +103,10 @@ Executor::Signature Executor::signature_of(std::span<const Argument> arguments, 
   return signature;
 }
 
-Executor::Signature Executor::signature_on(std::span<const Argument> arguments, const Device& device,
-                                           Stream stream) const {
+Executor::Signature Executor::signature_on(std::span<const Argument> arguments, const Device& device, Stream stream,
+                                           Host& host) const {
   Signature signature = signature_of(arguments, device.index());
-  signature.insert(signature.end(), {stream.sm_count, stream.cluster_size});
+  signature.insert(signature.end(), {stream.sm_count, stream.cluster_size, scatters_ && host.is_deterministic()});
   return signature;
 }
 
@@ -117,7 +118,7 @@ std::vector<HostTensor> Executor::execute(std::span<const Argument> arguments, D
   if (fusion_.randomDraws() == 0)
     return found_or_compiled(arguments, device, stream, host)->run(arguments, device, stream, host, observer);
   // A call that is refused leaves the generator alone, so the program comes first. Any two numbers find the same one.
-  auto program = programs_.find(signature_on(with_generator(arguments, {}, device.index()), device, stream));
+  auto program = programs_.find(signature_on(with_generator(arguments, {}, device.index()), device, stream, host));
   if (!program) program = prepare(arguments, device, host);
   const GeneratorState state = host.reserve_random_draws(device.index(), fusion_.randomDraws());
   const std::vector<Argument> all = with_generator(arguments, state, device.index());
@@ -138,17 +139,19 @@ std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> a
   check_arguments(fusion_, arguments);
   const auto activation = device.activate();
   const Stream stream = device.current_stream(host);
-  if (fusion_.randomDraws() == 0) return programs_.peek(signature_on(arguments, device, stream));
+  if (fusion_.randomDraws() == 0) return programs_.peek(signature_on(arguments, device, stream, host));
   const GeneratorState state = host.reserve_random_draws(device.index(), 0);
-  return programs_.peek(signature_on(with_generator(arguments, state, device.index()), device, stream));
+  return programs_.peek(signature_on(with_generator(arguments, state, device.index()), device, stream, host));
 }
 
 std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argument> arguments, Device& device,
                                                            Stream stream, Host& host) {
-  Signature signature = signature_on(arguments, device, stream);
+  Signature signature = signature_on(arguments, device, stream, host);
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
-    auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options_, device, stream, host));
+    Options options = options_;
+    options.is_deterministic |= signature.back() != 0;  // another thread may have changed the mode since
+    auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options, device, stream, host));
     compiled->origins.reset();  // every signature would hold a graph
     check_evaluated_outputs(fusion_, *compiled);
     program = programs_.insert(std::move(signature), std::move(compiled));

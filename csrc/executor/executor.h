@@ -26,7 +26,7 @@ class Executor {
   /// Returns what the latest call ran, or null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 
-  /// All that a launch plan depends on, but for the share of the GPU that its stream has.
+  /// All that a launch plan depends on, but for its stream's share of the GPU and the host's deterministic mode.
   using Signature = std::vector<int64_t>;
   Signature signature_of(std::span<const Argument> arguments, int device) const;
 
@@ -36,7 +36,7 @@ class Executor {
   };
   static constexpr size_t kSignaturesKept = 1024;
 
-  Signature signature_on(std::span<const Argument> arguments, const Device& device, Stream stream) const;
+  Signature signature_on(std::span<const Argument> arguments, const Device& device, Stream stream, Host& host) const;
   std::shared_ptr<const Program> found_or_compiled(std::span<const Argument> arguments, Device& device, Stream stream,
                                                    Host& host);
 
@@ -45,6 +45,8 @@ class Executor {
   std::vector<bool> decides_shapes_;
   std::vector<bool> is_cpu_scalar_;
   std::vector<size_t> written_;
+  /// Only then does the host's deterministic mode matter.
+  bool scatters_ = false;
   LruCache<Signature, Program, SignatureHash> programs_{kSignaturesKept};
 };
 

@@ -309,7 +309,9 @@ class Binder {
       case OpKind::Select:
         return add_select(graph_, x, expr.attribute(0), sizes(expr)[0]);
       case OpKind::Scatter:
-        return add_scatter(graph_, x, expr.attribute(0), node(expr.input(1)), node(expr.input(2)));
+        return add_scatter(graph_, x, expr.attribute(0), node(expr.input(1)), node(expr.input(2)),
+                           expr.opName() == "scatter" ? nullptr : &reduction_named("sum"),
+                           expr.opName() == "reproducible_scatter_add");
       case OpKind::Random:
         return bind_random(expr);
       case OpKind::Library:

@@ -46,6 +46,17 @@ NodeId add_scan_in_stretches(Graph& graph, const ReductionOp& op, NodeId x, int6
   return add_pad_along(graph, add_reshape(graph, joined, whole), identity, axis, 0, -excess);
 }
 
+/// The index as a function of the coordinate on `axis`, if it counts along that by even steps, below `extent`.
+std::optional<Index> as_slice(const Graph& graph, NodeId index, int64_t axis, int64_t extent) {
+  const Reach counted = through_views(graph, index).back();
+  if (graph[counted.node].kind != NodeKind::Position) return std::nullopt;
+  const Index& along = counted.coordinates[0];
+  const bool is_even = graph[index].shape[axis] == 1
+                           ? along.is_constant()
+                           : along.terms().size() == 1 && along.scale_of(Symbol::coordinate(axis)) != 0;
+  return is_even && along.range().min >= 0 && along.range().max < extent ? std::optional(along) : std::nullopt;
+}
+
 }  // namespace
 
 NodeId add_reduce(Graph& graph, const ReductionOp& op, NodeId x, const Shape& axes) {
@@ -76,7 +87,8 @@ NodeId add_gather(Graph& graph, std::string_view op, NodeId x, int64_t axis, Nod
   return graph.add({NodeKind::Gather, graph[x].dtype, shape, {x, index}, attributes::Indexed{axis}});
 }
 
-NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source) {
+NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId source, const ReductionOp* combiner,
+                   bool is_reproducible) {
   const Shape shape = graph[x].shape;
   const Shape written = graph[index].shape;
   if (product(written) == 0) return graph.add_copy(x);
@@ -87,10 +99,15 @@ NodeId add_scatter(Graph& graph, NodeId x, int64_t axis, NodeId index, NodeId so
                 other, written, shape, graph[source].shape);
   }
   NVF_REQUIRE(shape[axis] > 0, "scatter: axis {} is empty, so every index is out of range", axis);
-  if (!graph[source].shape.empty()) source = add_view(graph, source, written, {coordinates_of(written)});
-  const NodeId base = graph.add_copy(x, "segment_set");
-  graph.nodes[base].as<attributes::Elementwise>().is_scatter_base = true;
-  return graph.add({NodeKind::Scatter, graph[x].dtype, shape, {base, index, source}, attributes::Indexed{axis}});
+  source =
+      add_view(graph, source, written, graph[source].shape.empty() ? IndexMap() : IndexMap{coordinates_of(written)});
+  if (const std::optional<Index> along = combiner ? std::nullopt : as_slice(graph, index, axis, shape[axis])) {
+    attributes::Scatter slice{coordinates_of(written)};
+    slice.place[axis] = *along;
+    return graph.add({NodeKind::Scatter, graph[x].dtype, shape, {x, source}, std::move(slice)});
+  }
+  attributes::Scatter how{coordinates_of(shape), axis, shape[axis], combiner, is_reproducible};
+  return graph.add({NodeKind::Scatter, graph[x].dtype, shape, {x, source, index}, std::move(how)});
 }
 
 NodeId add_random(Graph& graph, std::string_view distribution, DataType dtype, const Shape& shape, NodeId seed,

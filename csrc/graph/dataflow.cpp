@@ -46,9 +46,7 @@ class Evaluator {
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
       } else if (node.kind == NodeKind::Scatter) {
-        const Index offset = offset_of(indexed(id, coordinates, {}), node.strides);
-        const ValueId address = add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset});
-        flow_.writes.push_back({id, read(node.operands[2], coordinates, {}), offset, address});
+        flow_.writes.push_back(scattered(id, coordinates));
         continue;
       } else {
         value = compute(id, coordinates, {});
@@ -141,8 +139,13 @@ class Evaluator {
       }
       case NodeKind::View:
         return view(id, 0, at_coordinates(at), when);
-      case NodeKind::Gather:
-        return read(node.operands[0], indexed(id, at, when), when);
+      case NodeKind::Gather: {
+        const int64_t axis = node.as<attributes::Indexed>().axis;
+        Coordinates from = at;
+        const ValueId checked = checked_index(id, node.operands[1], graph_[node.operands[0]].shape[axis], at, when);
+        from[axis] = flow_[checked].index;
+        return read(node.operands[0], from, when);
+      }
       default:
         NVF_UNREACHABLE();
     }
@@ -160,18 +163,31 @@ class Evaluator {
     return add({FlowKind::Choose, node.dtype, id, {value, view(id, piece + 1, at, when)}, {}, valid});
   }
 
-  /// The coordinates in a gather's or a scatter's tensor that its index names.
-  Coordinates indexed(NodeId id, Coordinates at, const Condition& when) {
+  Write scattered(NodeId id, const Coordinates& at) {
     const Node& node = graph_[id];
-    const int64_t axis = node.as<attributes::Indexed>().axis;
-    const int64_t extent = graph_[node.operands[0]].shape[axis];
-    const ValueId asked = read(node.operands[1], at, when);
+    const auto& how = node.as<attributes::Scatter>();
+    const auto offset_at = [&](const Coordinates& coordinates) {
+      return offset_of(substitute(how.place, at_coordinates(coordinates)), node.strides);
+    };
+    if (node.operands.size() == 2) return {id, read(node.operands[1], at, {}), offset_at(at)};
+    const ValueId checked = checked_index(id, node.operands[2], how.extent, at, {});
+    Coordinates to = at;
+    to[how.axis] = flow_[checked].index;
+    const Index offset = offset_at(to);
+    // The index is checked even where the axis has one position, which the offset then does not mention.
+    const ValueId address =
+        add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset, .gathered = {checked}});
+    return {id, read(node.operands[1], at, {}), offset, address, how.combiner};
+  }
+
+  /// The index of a gather or a scatter, whose symbol stands for the coordinate that it names.
+  ValueId checked_index(NodeId id, NodeId index, int64_t extent, const Coordinates& at, const Condition& when) {
+    const ValueId asked = read(index, at, when);
     const Symbol name = fmt::format("index{}", flow_.size());
     const Index symbol = Index::symbol(name, {0, extent - 1});
     const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
     gathered_[name] = checked;
-    at[axis] = symbol;
-    return at;
+    return checked;
   }
 
   const Graph& graph_;

@@ -42,7 +42,7 @@ struct Flow {
 /// A node that a kernel computes in its own right, not merely on behalf of a consumer.
 struct Anchor {
   NodeId node;
-  /// A reduction has the coordinates of its operand here, and a scatter those of its index.
+  /// A reduction has the coordinates of its operand here, and a scatter those of its source.
   std::vector<Index> coordinates;
 };
 
@@ -50,8 +50,10 @@ struct Write {
   NodeId node;
   ValueId value;
   Index offset;
-  /// For a scatter, this is the Position value that takes the place of `offset`. Otherwise it is -1.
+  /// For a scatter by an index, this is the Position value that takes the place of `offset`. Otherwise it is -1.
   ValueId address = -1;
+  /// If it is set, the value is combined atomically with what is in memory.
+  const ReductionOp* combiner = nullptr;
 };
 
 /// Operands precede their users.

@@ -102,6 +102,13 @@ std::string Graph::to_string() const {
     if (const auto* reduction = node.if_is<attributes::Reduction>())
       parts.push_back(fmt::format("{}, {}", reduction->op->name, reduction->axes));
     if (const auto* indexed = node.if_is<attributes::Indexed>()) parts.push_back(fmt::format("[{}]", indexed->axis));
+    if (const auto* scatter = node.if_is<attributes::Scatter>()) {
+      std::vector<std::string> place;
+      for (const Index& coordinate : scatter->place) place.push_back(coordinate.to_string());
+      if (node.operands.size() > 2) parts.push_back(fmt::format("[{}]", scatter->axis));
+      parts.push_back(
+          fmt::format("{} [{}]", scatter->combiner ? scatter->combiner->name : "to", fmt::join(place, ", ")));
+    }
     if (const auto* library = node.if_is<attributes::Library>()) parts.push_back(library->op->name);
     if (const auto* result = node.if_is<attributes::Result>()) parts.push_back(std::to_string(result->number));
     text += fmt::format("%{}: {}{} = {}({})\n", id++, node.dtype, node.shape, name_of(node), fmt::join(parts, ", "));

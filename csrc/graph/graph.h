@@ -24,7 +24,7 @@ enum class NodeKind : uint8_t {
   Reduce,   // Reduction: the operand combined over the axes
   Partial,  // Reduction: as Reduce, but with a first axis of blocks that each take some share of the elements
   Scan,     // Reduction: the operand's running combination along the one axis
-  Scatter,  // Indexed: (base, index, source); the base, overwritten in its own memory where the index says
+  Scatter,  // Scatter: (base, source) and any index; the base, with the source written into its own memory
   Library,  // Library: a call to the host
   Result,   // Result: one of a Library node's results
 };
@@ -78,8 +78,6 @@ struct Elementwise {
   bool stays_unrounded = false;
   /// It is an in-place write that waits for every other segment.
   bool runs_last = false;
-  /// It is a copy whose memory a scatter takes over, so it is never shared with an equal node.
-  bool is_scatter_base = false;
 
   friend bool operator==(const Elementwise&, const Elementwise&) = default;
 };
@@ -95,6 +93,20 @@ struct Indexed {
   int64_t axis;
 
   friend bool operator==(const Indexed&, const Indexed&) = default;
+};
+
+struct Scatter {
+  /// The coordinates in the base, from those in the source. Without an index, no two elements have the same place.
+  std::vector<Index> place;
+  /// An index, which has the source's shape, first replaces the coordinate on this axis by one below `extent`.
+  int64_t axis = 0;
+  int64_t extent = 0;
+  /// It combines each element with what is there, atomically. Without one, the element overwrites that.
+  const ReductionOp* combiner = nullptr;
+  /// Its bits must not depend on the order in which threads run. `settle_repeated_indices` sees to that.
+  bool is_reproducible = false;
+
+  friend bool operator==(const Scatter&, const Scatter&) = default;
 };
 
 struct Reduction {
@@ -129,7 +141,7 @@ struct Node {
   Shape shape;
   std::vector<NodeId> operands;
   std::variant<std::monostate, attributes::Argument, attributes::Constant, attributes::Elementwise, attributes::View,
-               attributes::Indexed, attributes::Reduction, attributes::Library, attributes::Result>
+               attributes::Indexed, attributes::Scatter, attributes::Reduction, attributes::Library, attributes::Result>
       attributes;
   /// The argument that it is; or, for a copy, that it is written over.
   int argument = -1;

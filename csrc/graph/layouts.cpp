@@ -53,9 +53,8 @@ void separate_outputs(Graph& graph) {
     const auto [entry, is_first] = by_identity.emplace(output.identity, *output.node);
     if (is_first) {
       const Node& node = graph[*output.node];
-      const bool has_own_layout = node.kind == NodeKind::Result || node.kind == NodeKind::Scatter;
       if (is_claimed[*output.node] || node.operands.empty() || output.destination ||
-          (has_own_layout && output.memory_order)) {
+          (node.kind == NodeKind::Result && output.memory_order)) {
         entry->second = graph.add_copy(*output.node);
       } else {
         is_claimed[*output.node] = true;

@@ -36,6 +36,10 @@ std::string op_name_of(const Node& node) {
     case NodeKind::View:
       if (node.operands.size() == 1) return "view";
       return node.maps().back().coordinates.empty() ? "pad" : "cat";
+    case NodeKind::Scatter: {
+      const ReductionOp* combiner = node.as<attributes::Scatter>().combiner;
+      return combiner ? fmt::format("scatter_{}", combiner->combiner().name) : "scatter";
+    }
     case NodeKind::Library:
       return node.as<attributes::Library>().op->name;
     default:

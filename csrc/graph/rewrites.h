@@ -18,6 +18,14 @@ Graph average_in_float(Graph graph);
 Graph simplify(Graph graph);
 Graph remove_dead_nodes(Graph graph);
 
+/// Rewrites the scatters that one kernel of stores or atomics would get wrong where an index repeats. Those are the
+/// reproducible ones, which all are if `is_deterministic`, and sums in a narrow type. Expects `simplify`.
+Graph settle_repeated_indices(Graph graph, bool is_deterministic);
+
+/// Where a scatter into a view of a tensor is put back in that view's place, makes it a scatter into the tensor.
+/// Expects `simplify`, and leaves dead nodes.
+Graph scatter_through_views(Graph graph);
+
 /// Turns a product with one use, in a sum, into an fma, unless that could tell it from an equal product. Kernels are
 /// compiled without contraction, so a value has the same bits wherever it is computed. Leaves the products for
 /// `remove_dead_nodes`.
@@ -34,6 +42,10 @@ Graph choose_layouts(Graph graph);
 /// Reduces in two steps where memory holds only a few reduced elements in a row, as in a channels-last group norm, or
 /// where rows of odd length are summed down their columns. Expects `choose_layouts`.
 Graph reduce_in_two_steps(Graph graph, int64_t sm_count);
+
+/// Gives each scatter a base that it may overwrite: an earlier scatter, the input that it is written back to, or else a
+/// copy. Whatever else reads that base then precedes the scatter. Expects `choose_layouts`, and leaves dead nodes.
+Graph choose_scatter_memory(Graph graph);
 
 /// Lets library calls read views without a copy, and outputs view their results. Expects `choose_layouts`.
 Graph view_around_library_calls(Graph graph);

@@ -71,6 +71,14 @@ class Simplifier {
         if (operand.kind == NodeKind::Argument && operand.dtype == DataType::Double && node.dtype == DataType::Float) {
           return shared(argument_node(node.dtype, operand.argument));
         }
+        return without_round_trips(shared(std::move(node)), true);
+      case NodeKind::Scatter:
+        if (node.operands.size() == 2 && graph_[node.operands[1]].shape == node.shape &&
+            node.as<attributes::Scatter>().place == coordinates_of(node.shape)) {
+          return node.operands[1];
+        }
+        node.operands[0] = without_round_trips(first, false);
+        if (puts_back_unchanged(node)) return node.operands[0];
         break;
       case NodeKind::View:
         if (node.maps()[0].valid.is_true() && operand.shape == node.shape &&
@@ -82,7 +90,6 @@ class Simplifier {
         if (operand.elements() == node.elements()) return add_squeeze(graph_, first, node.reduction().axes);
         break;
       case NodeKind::Elementwise:
-        if (node.as<attributes::Elementwise>().is_scatter_base) return graph_.add(std::move(node));
         if (node.op()->result == Result::Moved && !node.has(Trait::EndsKernel)) return first;
         if (node.has(Trait::Commutative)) std::ranges::sort(node.operands);
         break;
@@ -90,6 +97,43 @@ class Simplifier {
         break;
     }
     return shared(std::move(node));
+  }
+
+  /// Python's `x[a:b] += y` ends with such a scatter, which assigns the slice to itself.
+  bool puts_back_unchanged(const Node& scatter) const {
+    const auto is_own_place = [&](const Reach& reach) {
+      return reach.node == scatter.operands[0] && reach.coordinates == scatter.as<attributes::Scatter>().place;
+    };
+    return scatter.operands.size() == 2 &&
+           std::ranges::any_of(through_views(graph_, scatter.operands[1]), is_own_place);
+  }
+
+  /// Where a narrow float is widened, viewed and narrowed again, views it as it is, so that it shows whose memory a
+  /// scatter could write. Elsewhere that gains nothing.
+  NodeId without_round_trips(NodeId id, bool only_of_scatter) {
+    const DataType dtype = graph_[id].dtype;
+    std::vector<NodeId> views;
+    NodeId lowest = id;
+    size_t views_above = 0;
+    NodeId at = id;
+    for (; graph_[at].kind == NodeKind::Cast || is_plain_view(graph_[at]); at = graph_[at].operands[0]) {
+      const DataType from = graph_[graph_[at].operands[0]].dtype;
+      if (from != dtype && !is_exact_widening(dtype, from)) break;
+      if (graph_[at].kind == NodeKind::View) {
+        views.push_back(at);
+      } else if (from == dtype) {
+        lowest = graph_[at].operands[0];
+        views_above = views.size();
+      }
+    }
+    if (only_of_scatter && graph_[at].kind != NodeKind::Scatter) return id;
+    while (views_above-- > 0) {
+      Node view = graph_[views[views_above]];
+      view.dtype = dtype;
+      view.operands = {lowest};
+      lowest = shared(std::move(view));
+    }
+    return lowest;
   }
 
   /// The 16-bit type that holds all the values of a Float node, which was widened from it and then only picked from.

@@ -19,6 +19,7 @@ void verify_node(const Graph& graph, const Node& node) {
   const bool is_bare = node.if_is<std::monostate>() != nullptr;
   const auto* elementwise = node.if_is<attributes::Elementwise>();
   const auto* indexed = node.if_is<attributes::Indexed>();
+  const auto* scatter = node.if_is<attributes::Scatter>();
   const auto* reduction = node.if_is<attributes::Reduction>();
   const auto* library = node.if_is<attributes::Library>();
   const auto* result = node.if_is<attributes::Result>();
@@ -63,8 +64,11 @@ void verify_node(const Graph& graph, const Node& node) {
                  operand(0).shape == node.shape);
       break;
     case NodeKind::Scatter:
-      NVF_ENSURE(indexed && is_axis_of(indexed->axis, node) && has_same_type(operand(0)) &&
-                 operand(0).shape == node.shape);
+      NVF_ENSURE(scatter && scatter->place.size() == node.shape.size() && has_same_type(operand(0)) &&
+                 has_same_type(operand(1)) && operand(0).shape == node.shape);
+      NVF_ENSURE(node.operands.size() == 2
+                     ? !scatter->combiner
+                     : is_axis_of(scatter->axis, operand(1)) && operand(2).shape == operand(1).shape);
       break;
     case NodeKind::Library:
       NVF_ENSURE(library && library->op->is_scalar.size() == node.operands.size());

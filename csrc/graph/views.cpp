@@ -28,6 +28,18 @@ NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
                     .attributes = attributes::View{{std::move(map)}}});
 }
 
+std::vector<Reach> through_views(const Graph& graph, NodeId x) {
+  std::vector<Reach> chain{{x, coordinates_of(graph[x].shape)}};
+  for (int64_t mentions = 0; is_plain_view(graph[x]) && mentions <= fitted::kMostMentions; x = graph[x].operands[0]) {
+    const Substitution at = at_coordinates(chain.back().coordinates);
+    chain.push_back({graph[x].operands[0], substitute(graph[x].maps()[0].coordinates, at)});
+    mentions = 0;
+    for (const Index& coordinate : chain.back().coordinates)
+      coordinate.for_each_symbol([&](const Atom&) { ++mentions; });
+  }
+  return chain;
+}
+
 NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new) {
   Shape shape;
   IndexMap map;

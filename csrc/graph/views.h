@@ -24,4 +24,16 @@ NodeId add_cat(Graph& graph, std::span<const NodeId> pieces, int64_t axis);
 /// `x` through `map`, and `fill` where that is not valid.
 NodeId add_filled_view(Graph& graph, NodeId x, NodeId fill, const Shape& shape, IndexMap map);
 
+/// Whether a node is a View that takes every element from its one operand.
+inline bool is_plain_view(const Node& node) { return node.maps().size() == 1 && node.maps()[0].valid.is_true(); }
+
+/// A node, and where in it the elements of some other are.
+struct Reach {
+  NodeId node;
+  std::vector<Index> coordinates;
+};
+
+/// `x` itself, and then what each of the plain views on top of it shows. It stops where the coordinates grow too long.
+std::vector<Reach> through_views(const Graph& graph, NodeId x);
+
 }  // namespace nvfuser

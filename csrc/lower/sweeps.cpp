@@ -115,6 +115,29 @@ ValueId Sweeper::staged_value(const Write& write) const {
   return narrows && !fragments.contains(write.value) ? value.operands[0] : write.value;
 }
 
+// The elements of a vector can be scattered together if they have the same index.
+bool Sweeper::is_stored_singly(const Write& write) const {
+  const auto varies = [&](ValueId index) { return varies_by_element_[index]; };
+  return write.address >= 0 && (write.combiner || std::ranges::any_of(flow_[write.address].gathered, varies));
+}
+
+void Sweeper::store_singly(const Write& write, Emitter& emitter) {
+  const BufferId tensor = builder_.tensor(write.node, true);
+  const Index offset = emitter.index_of(write.address);
+  if (!write.combiner) return builder_.add(Store{tensor, offset, emitter.value(write.value)});
+  builder_.add(Evaluate{call(fmt::format("atomic_{}({{0}}, {{1}})", write.combiner->combiner().name), DataType::Null,
+                             {builder_.whole(tensor, true, offset), emitter.value(write.value)})});
+}
+
+// It names the index that a whole vector is scattered to.
+Substitution Sweeper::gathered_for(const Write& write, const Point& vector) {
+  if (write.address < 0) return {};
+  Substitution symbols = emitter_at(vector, tile_.symbols_at(vector)).point_for(write.address);
+  std::erase_if(symbols,
+                [](const auto& entry) { return entry.first == Workload::kRow || entry.first == Workload::kColumn; });
+  return symbols;
+}
+
 void Sweeper::add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Point& point) {
   const BufferId buffer = sink.accumulator.buffer;
   const DataType dtype = builder_.buffer(buffer).dtype;
@@ -138,11 +161,10 @@ void Sweeper::add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Po
 void Sweeper::compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
   Emitter emitter = emitter_at(point, tile_.symbols_at(point));
   for (size_t i = 0; const Write* write : sinks.written) {
-    if (write->address < 0) {
-      builder_.add(Store{staged[i++], point.element, emitter.value(staged_value(*write))});
+    if (is_stored_singly(*write)) {
+      store_singly(*write, emitter);
     } else {
-      builder_.add(
-          Store{builder_.tensor(write->node, true), emitter.index_of(write->address), emitter.value(write->value)});
+      builder_.add(Store{staged[i++], point.element, emitter.value(staged_value(*write))});
     }
   }
   for (const auto& [id, fragment] : sinks.kept)
@@ -152,7 +174,7 @@ void Sweeper::compute_element(const Sinks& sinks, std::span<const BufferId> stag
 
 void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices) {
   std::vector<const Write*> in_order = sinks.written;
-  std::erase_if(in_order, [](const Write* write) { return write->address >= 0; });
+  std::erase_if(in_order, [&](const Write* write) { return is_stored_singly(*write); });
   const bool may_be_partial = tile_.has_partial_vectors() && tile_.width(span) > 1;
   std::vector<BufferId> staged;
   staged.reserve(in_order.size());
@@ -173,9 +195,12 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
   }
   for (size_t i = 0; const Write* write : in_order) {
     const BufferId tensor = builder_.tensor(write->node, true);
+    const Substitution gathered = gathered_for(*write, vector);
     tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
       builder_.guard(may_be_partial ? tile_.is_inside(span, point) : Condition(), [&] {
-        builder_.add(Store{tensor, tile_.realigned(write->offset.substitute(tile_.symbols_at(point))),
+        Substitution symbols = tile_.symbols_at(point);
+        symbols.insert(symbols.end(), gathered.begin(), gathered.end());
+        builder_.add(Store{tensor, tile_.realigned(write->offset.substitute(symbols)),
                            convert(builder_.load(staged[i], point.element), graph_[write->node].dtype)});
       });
     });

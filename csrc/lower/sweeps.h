@@ -60,6 +60,9 @@ class Sweeper {
   void load(ValueId id, const Point* only_vector = nullptr);
   void load_transposed(std::span<const ValueId> ids);
   ValueId staged_value(const Write& write) const;
+  bool is_stored_singly(const Write& write) const;
+  void store_singly(const Write& write, Emitter& emitter);
+  Substitution gathered_for(const Write& write, const Point& vector);
   void add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Point& point);
   void compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
   void compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices);

@@ -28,6 +28,26 @@ TensorView* define_gather(std::string_view op, TensorView* x, int64_t axis, Tens
   return define(OpKind::Gather, op, {x, maybeCastOp(DataType::Int, index)}, axes, x->dtype(), {axis});
 }
 
+TensorView* define_scatter(std::string_view row, TensorView* x, int64_t axis, TensorView* index, Val* src) {
+  const std::string_view op = row == "scatter" ? row : "scatter_add";
+  axis = checked_axis(op, x, index, axis);
+  require_values(op, {src});
+  const auto* tensor = dynamic_cast<const TensorView*>(src);
+  NVF_REQUIRE(index->rank() == x->rank() && (!tensor || tensor->rank() == x->rank()),
+              "{}: expected an index and src of the operand's rank {}, but got {} and {}", op, x->rank(),
+              index->toString(), src->toString());
+  NVF_REQUIRE(!tensor || tensor->dtype() == x->dtype(), "{}: expected src of the operand's dtype {}, but got {}", op,
+              x->dtype(), src->dtype());
+  if (x->rank() == 0) {
+    Val* source = tensor ? at_least_vector(src->as<TensorView>()) : src;
+    return squeeze(define_scatter(row, at_least_vector(x), 0, at_least_vector(index), source), {0});
+  }
+  Domain axes;
+  for (const IterDomain* id : x->dims()) axes.push_back(axis_of_extent(id->extent()));
+  return define(OpKind::Scatter, row, {x, maybeCastOp(DataType::Int, index), maybeCastOp(x->dtype(), src)}, axes,
+                x->dtype(), {axis});
+}
+
 }  // namespace
 
 TensorView* gather(TensorView* x, int64_t axis, TensorView* index) {
@@ -69,22 +89,15 @@ TensorView* select(TensorView* x, int64_t axis, Val* position) {
 }
 
 TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src) {
-  axis = checked_axis("scatter", x, index, axis);
-  require_values("scatter", {src});
-  const auto* tensor = dynamic_cast<const TensorView*>(src);
-  NVF_REQUIRE(index->rank() == x->rank() && (!tensor || tensor->rank() == x->rank()),
-              "scatter: expected an index and src of the operand's rank {}, but got {} and {}", x->rank(),
-              index->toString(), src->toString());
-  NVF_REQUIRE(!tensor || tensor->dtype() == x->dtype(), "scatter: expected src of the operand's dtype {}, but got {}",
-              x->dtype(), src->dtype());
-  if (x->rank() == 0) {
-    Val* source = tensor ? at_least_vector(src->as<TensorView>()) : src;
-    return squeeze(scatter(at_least_vector(x), 0, at_least_vector(index), source), {0});
-  }
-  Domain axes;
-  for (const IterDomain* id : x->dims()) axes.push_back(axis_of_extent(id->extent()));
-  return define(OpKind::Scatter, "scatter", {x, maybeCastOp(DataType::Int, index), maybeCastOp(x->dtype(), src)}, axes,
-                x->dtype(), {axis});
+  return define_scatter("scatter", x, axis, index, src);
+}
+
+TensorView* scatterAdd(TensorView* x, int64_t axis, TensorView* index, Val* src, bool is_reproducible) {
+  require_values("scatter_add", {x});
+  NVF_REQUIRE(kindOf(x->dtype()) != TypeKind::Complex,
+              "scatter_add: expected a real operand, but got {}; add its real and imaginary parts separately",
+              x->dtype());
+  return define_scatter(is_reproducible ? "reproducible_scatter_add" : "scatter_add", x, axis, index, src);
 }
 
 TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index) {

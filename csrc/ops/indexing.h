@@ -14,5 +14,8 @@ TensorView* indexSelect(TensorView* x, int64_t axis, TensorView* index);
 TensorView* select(TensorView* x, int64_t axis, Val* position);
 /// It follows torch.scatter, out of place. `src` is a tensor or a scalar.
 TensorView* scatter(TensorView* x, int64_t axis, TensorView* index, Val* src);
+/// It follows torch.scatter_add, out of place. If `is_reproducible`, the result's bits are the same on every run, as
+/// they are for any scatter in torch's deterministic mode.
+TensorView* scatterAdd(TensorView* x, int64_t axis, TensorView* index, Val* src, bool is_reproducible = false);
 
 }  // namespace nvfuser

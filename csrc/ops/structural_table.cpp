@@ -26,6 +26,8 @@ constexpr StructuralOp kStructuralOps[] = {
     {"index_select", OpKind::Gather, Moves | Indexed},
     {"take_along_axis", OpKind::Gather, Moves | Indexed},
     {"scatter", OpKind::Scatter, Moves | Indexed},
+    {"scatter_add", OpKind::Scatter, Indexed | PassesError},
+    {"reproducible_scatter_add", OpKind::Scatter, Indexed | PassesError},
     {"cast", OpKind::Cast, PassesError},
     {"iota", OpKind::Iota, Exact},
     {"size", OpKind::Size, Exact},

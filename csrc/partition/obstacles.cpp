@@ -28,7 +28,7 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
     case Obstacle::LibraryCall:
       return "nothing fuses with a library call";
     case Obstacle::Scatter:
-      return "a scatter writes where its indices say, so it has a kernel to itself";
+      return "a scatter writes only some elements of its result, so it has a kernel to itself";
     case Obstacle::WriteBack:
       return "an input that is updated in place may be overwritten only after every read of it";
     case Obstacle::ScanAndReduction:

@@ -35,6 +35,23 @@ int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
   return cost;
 }
 
+/// Whether a scatter's kernel would read elements of the base that other threads of it may overwrite.
+bool races_on_base(const Graph& graph, NodeId scatter, const std::vector<bool>& is_anchor) {
+  const std::vector<Access> accesses = segment_of(graph, scatter, is_anchor).accesses;
+  // The first access stands for the base's memory, and the last is the write.
+  return std::any_of(accesses.begin() + 1, accesses.end(), [&](const Access& access) {
+    return access.node == accesses.front().node && access.offset != accesses.back().offset;
+  });
+}
+
+/// Has earlier kernels store the source of a scatter, and then its index, while it races.
+void store_racing_operands(const Graph& graph, NodeId scatter, std::vector<bool>& is_anchor) {
+  for (const NodeId operand : std::span(graph[scatter].operands).subspan(1)) {
+    if (!races_on_base(graph, scatter, is_anchor)) return;
+    if (graph[operand].kind != NodeKind::Input) is_anchor[operand] = true;
+  }
+}
+
 std::vector<bool> choose_anchors(const Graph& graph) {
   const auto only_moves = [&](NodeId id) { return graph[id].maps().size() == 1; };
   std::vector<int> uses = graph.use_counts();
@@ -79,6 +96,9 @@ std::vector<bool> choose_anchors(const Graph& graph) {
       is_anchor[id] = true;
     }
     if (is_anchor[id] || node.kind == NodeKind::Input) load(id);
+  }
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].kind == NodeKind::Scatter) store_racing_operands(graph, id, is_anchor);
   }
   return is_anchor;
 }
@@ -140,7 +160,15 @@ class Partitioner {
       std::vector<NodeId>& readers = readers_[access.node];
       if (readers.empty() || readers.back() != anchor) readers.push_back(anchor);
       if (is_computed(access.node)) link(group_of(access.node), anchor);
+      NVF_ENSURE(!overwritten_.contains(access.node));
     }
+    if (graph_[anchor].kind == NodeKind::Library) library_calls_.push_back(anchor);
+    if (graph_[anchor].kind != NodeKind::Scatter) return;
+    // It may write an input, which a library call that refuses its operands must find unchanged.
+    for (const NodeId call : library_calls_) link(call, anchor);
+    const NodeId base = graph_[anchor].operands[0];
+    for (const NodeId reader : readers_[base]) link(group_of(reader), anchor);
+    overwritten_.insert(base);
   }
 
   /// Those that share a tensor with the group, most bytes first.
@@ -244,6 +272,9 @@ class Partitioner {
   std::vector<bool> is_anchor_;
   std::vector<Group> groups_;
   std::vector<std::vector<NodeId>> readers_;
+  /// The bases of the scatters so far, which no later anchor reads.
+  std::set<NodeId> overwritten_;
+  std::vector<NodeId> library_calls_;
   NodeId last_small_update_ = -1;
 };
 

@@ -159,7 +159,8 @@ void split_after_axes(const Graph& graph, const Segment& segment, std::span<cons
   const Shape sizes = written_sizes(graph, work);
   NVF_REQUIRE(0 < row_axes && row_axes < std::ssize(sizes), "{}: expected 0 to {} for a result of rank {}, but got {}",
               name, std::max<int64_t>(std::ssize(sizes) - 1, 0), sizes.size(), row_axes);
-  NVF_REQUIRE(std::ranges::none_of(work.flow.writes, [](const Write& write) { return write.address >= 0; }),
+  NVF_REQUIRE(std::ranges::none_of(work.flow.writes,
+                                   [&](const Write& write) { return graph[write.node].kind == NodeKind::Scatter; }),
               "{}: a scatter cannot have one", name);
   const int64_t columns = product(std::span(sizes).subspan(row_axes));
   if (columns == 1) return;

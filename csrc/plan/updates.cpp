@@ -59,6 +59,7 @@ Partition partition_around_updates(Graph& graph, Partition parts) {
     std::vector<NodeId*> unsafe;
     for (Output& output : graph.outputs) {
       if (!output.node || !output.destination || graph[*output.node].runs_last()) continue;
+      if (graph[*output.node].kind == NodeKind::Scatter) continue;  // choose_scatter_memory has seen to its readers
       if (!is_safe(graph, parts, *output.node, *output.destination)) unsafe.push_back(&*output.node);
     }
     if (unsafe.empty()) return parts;

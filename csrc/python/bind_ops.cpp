@@ -104,7 +104,7 @@ void bind_ops(py::module_& module) {
           });
   ops.def("stride_order", &stride_order);
   ops.def("gather", &gather).def("take_along_axis", &takeAlongAxis).def("index_select", &indexSelect);
-  ops.def("scan", &scan).def("select", &select).def("scatter", &scatter);
+  ops.def("scan", &scan).def("select", &select).def("scatter", &scatter).def("scatter_add", &scatterAdd);
   ops.def("latest_value", &latest_value).def("update_input", &update_input);
   ops.def("full", &full).def("matmul", &matmul);
   using Result = std::tuple<std::vector<Val*>, DataType, int64_t>;

@@ -25,6 +25,7 @@ class TorchHost final : public Host {
   void while_unlocked(const std::function<void()>& work) override;
   void show_progress(size_t done, size_t total) override;
   void log(LogLevel level, const std::string& message) override;
+  bool is_deterministic() override { return deterministic_algorithms_().cast<bool>(); }
 
  private:
   TorchHost();
@@ -39,6 +40,7 @@ class TorchHost final : public Host {
   /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.
   py::object quick_empty_strided_;
   py::object increment_version_;
+  py::object deterministic_algorithms_ = torch_.attr("_C").attr("_get_deterministic_algorithms");
   /// These come from our own Python package, and are found at first use.
   py::object call_library_;
   py::object next_random_state_;

@@ -292,6 +292,11 @@ class _Operators:
         Returns (output, None, None): the output has no scales of its own."""
     def scatter(self, arg: _TensorView, index: _TensorView, src: _Operand, dim: int) -> _TensorView:
         """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index` along an axis."""
+    def scatter_add(self, arg: _TensorView, index: _TensorView, src: _Operand, dim: int, reproducible: bool = ...) -> _TensorView:
+        """As `torch.scatter_add`: a copy of `arg` with `src`, a tensor or a scalar, added at `index` along an axis.
+
+        Floats are added in any order, so the last bits may differ between runs, unless `reproducible` is set or torch is in
+        its deterministic mode."""
     def sdpfa_bwd(self, grad_output: _TensorView, query: _TensorView, key: _TensorView, value: _TensorView, output: _TensorView, logsumexp: _TensorView, dropout_p: _ScalarLike | None, is_causal: _ScalarLike | None, philox_seed: _TensorView, philox_offset: _TensorView, scale: _ScalarLike | None = ..., *, bias: _TensorView | None = ..., mask: _TensorView | None = ...) -> tuple[_TensorView, ...]:
         """The gradients of query, key and value, given the arguments and results of `sdpfa_fwd`."""
     def sdpfa_fwd(self, query: _TensorView, key: _TensorView, value: _TensorView, bias: _TensorView | None = ..., mask: _TensorView | None = ..., dropout_p: _ScalarLike | None = ..., is_causal: _ScalarLike | None = ..., scale: _ScalarLike | None = ...) -> tuple[_TensorView, ...]:
@@ -323,6 +328,8 @@ class _Operators:
         """The size of one axis, as a scalar."""
     def slice(self, arg: _TensorView, start_indices: _Sizes, end_indices: _Sizes, strides: _Sizes | None = ..., manual_normalization: bool = ...) -> _TensorView:
         """Keep `start:end:stride` of every axis. Bounds are clamped, unless `manual_normalization` vouches for them."""
+    def slice_scatter(self, arg: _TensorView, src: _TensorView, dim: int = ..., start: _ScalarLike | None = ..., end: _ScalarLike | None = ..., step: _ScalarLike = ...) -> _TensorView:
+        """As `torch.slice_scatter`: a copy of `arg` with `src` in place of a slice along an axis. `src` may broadcast."""
     def softmax(self, arg: _TensorView, dim: int = ...) -> _TensorView:
         """exp(x) over its sum along an axis, without overflow."""
     sqrt: _Elementwise1
@@ -485,6 +492,7 @@ round = _ops.round
 rsqrt = _ops.rsqrt
 scaled_mm = _ops.scaled_mm
 scatter = _ops.scatter
+scatter_add = _ops.scatter_add
 sdpfa_bwd = _ops.sdpfa_bwd
 sdpfa_fwd = _ops.sdpfa_fwd
 segment_set = _ops.segment_set
@@ -499,6 +507,7 @@ sin = _ops.sin
 sinh = _ops.sinh
 size = _ops.size
 slice = _ops.slice
+slice_scatter = _ops.slice_scatter
 softmax = _ops.softmax
 sqrt = _ops.sqrt
 squeeze = _ops.squeeze

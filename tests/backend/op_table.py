@@ -93,6 +93,8 @@ ALONG_AN_AXIS = _lines("""
     x.flip(d); x.roll(-4, d); x.squeeze(d); x.unsqueeze(d); x.transpose(d, 0); x.select(d, -1); x.narrow(d, -1, 1)
     x.split(2, d); x.chunk(2, d); x.unbind(d); x.split([0, x.size(d)], d); torch.cat([x, y], d); torch.stack([x, y], d)
     x.gather(d, y.long() * 0); x.index_select(d, y.new_zeros(2).long()); x.index_select(d, y.new_zeros(()).long())
+    x.scatter_add(d, y.long() * 0, y); x.scatter(d, y.long() * 0, 2); x.index_fill(d, y.new_zeros(2).long() - 1, 2)
+    x.index_add(d, y.new_zeros(1).long(), y.narrow(d, 0, 1), alpha=2); x.index_put([y.new_zeros(2).long()], y[0], True)
     x.select_scatter(y.select(d, 0), d, -1); x.slice_scatter(aten.slice(y, d, -9, 9, 2), d, -9, 9, 2)
     x.slice_scatter(aten.slice(y, d, 2, 1), d, 2, 1); x.slice_scatter(aten.slice(y, d, 5, 9, 2), d, 5, 9, 2)
 """)

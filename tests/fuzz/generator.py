@@ -206,6 +206,8 @@ MOVES = {
     movement.select: 1,
     movement.gather: 3,
     movement.scatter: 1,
+    movement.slice_scatter: 1,
+    movement.scatter_add: 1,
     movement.copy: 1,
     gather_computed: 1,
 }
@@ -260,8 +262,26 @@ def _add_updates(g):
             written.add(storage)
 
 
+def _scatter_in_place(g):
+    """Writes parts of an input in turn, while other ops read it before, between and after those writes."""
+    target = g.random.choice([x for x in g.tensors if x.arguments])
+    require(inputs.is_writable(target))
+    stages = [target]
+    for _ in range(g.random.randint(1, 3)):
+        write = g.random.choice(
+            [movement.scatter, movement.slice_scatter, movement.slice_scatter, movement.scatter_add]
+        )
+        stages.append(write(g, stages[-1]))
+        if g.chance(0.5):
+            g.random.choice([reduce, binary, movement.slice_])(g, g.random.choice(stages))
+    g.outputs.append((stages[-1], target))
+
+
 def _add_outputs(g):
-    if g.chance(0.25):
+    if g.chance(0.1):
+        with _attempt(g):
+            _scatter_in_place(g)
+    elif g.chance(0.25):
         _add_updates(g)
     updates = [x for x, _ in g.outputs]
     returned = [x for x in g.unused() if x not in updates or g.chance(0.3)]

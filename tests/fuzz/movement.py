@@ -2,7 +2,7 @@
 
 import torch
 
-from .bounds import require
+from .bounds import UNDERFLOW, Bounded, converted, require, roundoff, size_of
 from .graph import Code, product, shapes
 from .inputs import new_tensor
 
@@ -186,6 +186,54 @@ def scatter(g, x):
         return tensor.scatter(axis, places[call], values.expand(places[call].shape))
 
     return g.moved(f"scatter({x}, {index}, {source}, {axis})", move, x, source)
+
+
+def slice_scatter(g, x):
+    """Overwrites a slice with a new tensor, with itself after more writes, or with the slice next to it."""
+    axis = random_axis(g, x)
+    start, step = g.random.choice([0, 1, 1, 2, 4]), g.random.choice([1, 1, 1, 2, 3])
+    ends = [size - g.random.choice([0, 1, 3]) for size in x.dims[axis]]
+    require(min(ends) > start)
+
+    def part(shift):
+        starts, steps = (replaced([other] * x.rank, axis, own) for other, own in ((0, start - shift), (1, step)))
+        code = f"slice({x}, {starts}, {g.sizes(replaced(x.dims, axis, [end - shift for end in ends]))}, {steps})"
+        return g.moved(
+            code, lambda call, t: t[(slice(None),) * axis + (slice(start - shift, ends[call] - shift, step),)], x
+        )
+
+    source = part(g.random.choice([0, 0, min(start, 1)]))
+    roll = g.random.random()
+    if roll < 0.3:
+        source = new_tensor(g, source.dims, x.dtype)
+    elif roll < 0.8:
+        source = g.random.choice([slice_scatter, scatter])(g, source)
+    code = f"slice_scatter({x}, {source}, {axis}, {start}, {g.integer(ends)}, {step})"
+    return g.moved(code, lambda call, t, new: t.slice_scatter(new, axis, start, ends[call], step), x, source)
+
+
+def scatter_add(g, x):
+    axis = random_axis(g, x)
+    require(min(x.dims[axis]) > 0 and x.dtype != torch.bool)
+    fitting = [t for t in g.tensors if (t.dtype, t.dims) == (x.dtype, x.dims)]
+    count = (g.random.choice([1, 2, 7, 40]),) * g.calls
+    source = g.random.choice(fitting) if g.chance(0.4) else new_tensor(g, replaced(x.dims, axis, count), x.dtype)
+    places = [
+        torch.randint(extent, call.value.shape, generator=g.generator)
+        for call, extent in zip(source.calls, x.dims[axis], strict=True)
+    ]
+    index = new_tensor(g, source.dims, _index_type(g), places)
+
+    def added(base, at, terms):
+        total = Bounded(*(ours.scatter_add(axis, at, theirs) for ours, theirs in zip(base, terms, strict=True)))
+        if not x.dtype.is_floating_point:
+            return total
+        size = size_of(base.value).scatter_add(axis, at, size_of(terms.value)) + total.error
+        slack = (at.shape[axis] + 1) * roundoff(x.dtype) * size + UNDERFLOW
+        return converted(Bounded(total.value, (total.error + slack).masked_fill(~total.value.isfinite(), 0)), x.dtype)
+
+    calls = list(map(added, x.calls, places, source.calls))
+    return g.computed(f"scatter_add({x}, {index}, {source}, {axis}, {g.chance(0.5)})", x.dtype, calls)
 
 
 def copy(g, x):

@@ -121,6 +121,7 @@ CASES = {
     "transposed": Case("transposed", lambda ops, a, b: ops.add(a, ops.permute(b, [1, 0])), [(67, 131), (131, 67)]),
     "gather": Case("in tiles", lambda ops, x, i: ops.gather(x, i, 0), [(300,), permutation]),
     "scatter": Case("2 kernels", lambda ops, x, i: ops.scatter(x, i, ops.neg(x), 0), [(300,), permutation]),
+    "scatter_add": Case("2 kernels", lambda ops, x, i: ops.scatter_add(x, i, x, 0), [(300,), permutation]),
     "random": Case("in tiles", lambda ops, x: ops.add(ops.rand_like(x), ops.randn_like(x)), [(1001,)]),
     "scan": Case("3 rows of 5000", lambda ops, x: ops.cumsum(ops.abs(x), 1), [(3, 5000)]),
     "write_back": InPlace("written back", lambda ops, x: ops.permute(x, [1, 0]), [(36, 36)]),

@@ -6,7 +6,10 @@
 namespace nvfuser {
 
 Choices propose_pointwise(const Problem& problem) {
-  const int64_t width = problem.traffic.width_along(Workload::kRow, problem.work.rows);
+  // Atomics take one element each, so those of a warp are neighbours only if threads take no vectors.
+  const bool has_atomics =
+      std::ranges::any_of(problem.work.flow.writes, [](const Write& write) { return write.combiner != nullptr; });
+  const int64_t width = has_atomics ? 1 : problem.traffic.width_along(Workload::kRow, problem.work.rows);
   const int64_t unroll = problem.unroll_for(width, fitted::kBytesInFlight / 2);
   return {.rows = {width, problem.small_block(width * unroll), unroll}};
 }

@@ -98,6 +98,8 @@ class AtenHost final : public TensorHost {
     return stream;
   }
 
+  bool is_deterministic() override { return at::globalContext().deterministicAlgorithms(); }
+
   void mark_written(void* handle) override {
     if (!implOf(handle)->is_inference()) implOf(handle)->bump_version();
   }

@@ -10,11 +10,11 @@ from typing import Any
 from .. import _C, _library
 from .._C import DataType, TensorView
 from .._support.dtypes import TO_TORCH
-from .._support.op_tables import INDEXED, REDUCTIONS
+from .._support.op_tables import INDEXED, REDUCTIONS, SCATTERS
 from .._support.values import identity
 from .layouts import Layout, Shape
 
-GATHERS = INDEXED - {"scatter"}
+GATHERS = INDEXED - SCATTERS
 ATTENTION = ("sdpfa_fwd", "sdpfa_bwd")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from .. import _C, _library
 from .._C import DataType
 from .._ops.building import apply, compute_type
-from .._support.op_tables import ACCUMULATING, PICKING, RANDOM, REDUCTIONS, SCANS
+from .._support.op_tables import ACCUMULATING, ADDING_SCATTERS, PICKING, RANDOM, REDUCTIONS, SCANS
 from . import moves, nodes
 from .graph import ATTENTION, GATHERS, Graph, Op, Value
 from .layouts import Grid, Layout, Partial, Placement, Shape, Shard, chunks, overlap
@@ -94,6 +94,11 @@ def _unchanged(call: _Call) -> Node:
         return call.node(Kind.EAGER, lambda x: _C.ops.reduction(name, x, axes, False, wanted))
     if name in SCANS:
         return call.node(Kind.EXPENSIVE, lambda x: _C.ops.scan(name, x, axes[0]))
+    if name in ADDING_SCATTERS:
+        is_reproducible = name != "scatter_add"
+        return call.node(
+            Kind.EXPENSIVE, lambda x, at, source: _C.ops.scatter_add(x, axes[0], at, source, is_reproducible)
+        )
     kind, make = {
         "broadcast": (Kind.VIEW, lambda x: _C.ops.broadcast(x, [*map(bool, axes)])),
         "expand": (Kind.VIEW, lambda x: _C.ops.expand(x, literals(shape))),

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from .._C import DataType
 from .._ops.building import is_integer
-from .._support.op_tables import ALL_ELEMENTWISE, RANDOM, REDUCTIONS, SCANS
+from .._support.op_tables import ALL_ELEMENTWISE, RANDOM, REDUCTIONS, SCANS, SCATTERS
 from .graph import ATTENTION, GATHERS, Op, Value
 from .layouts import Shape
 
@@ -220,7 +220,7 @@ _RULES: dict[str, Callable[[Op], Rule]] = {
     **dict.fromkeys(ATTENTION, _attention),
     "reshape": _reshape,
     "select": _select,
-    "scatter": _scatter,
+    **dict.fromkeys(SCATTERS, _scatter),
     "matmul": _matmul,
     "linear": _linear,
     "grouped_mm": _grouped_mm,

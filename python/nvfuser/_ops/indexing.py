@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .. import _C
-from .._C import DataType, TensorView
+from .._C import DataType, TensorView, Val
 from .building import (
     apply,
     apply_to_tensor,
@@ -31,6 +31,48 @@ def select(arg: TensorView, index: ScalarLike, dim: int) -> TensorView:
 def scatter(arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
     """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index` along an axis."""
     return _C.ops.scatter(arg, dim, index, src)
+
+
+@op
+def scatter_add(arg: TensorView, index: TensorView, src: Operand, dim: int, reproducible: bool = False) -> TensorView:
+    """As `torch.scatter_add`: a copy of `arg` with `src`, a tensor or a scalar, added at `index` along an axis.
+
+    Floats are added in any order, so the last bits may differ between runs, unless `reproducible` is set or torch is in
+    its deterministic mode.
+    """
+    return _C.ops.scatter_add(arg, dim, index, src, reproducible)
+
+
+def _from_the_front(bound: ScalarLike | None, default: ScalarLike, size: Val) -> Val:
+    """`slice` refuses a constant bound that is negative, though it counts any other from the end."""
+    value = value_of(default if bound is None else bound)
+    require(is_integer(value.dtype()), f"slice_scatter: bounds must be integers, but got {value.dtype().name}")
+    return apply("where", apply("lt", value, 0), apply("maximum", apply("add", value, size), 0), value)
+
+
+@op
+def slice_scatter(
+    arg: TensorView,
+    src: TensorView,
+    dim: int = 0,
+    start: ScalarLike | None = None,
+    end: ScalarLike | None = None,
+    step: ScalarLike = 1,
+) -> TensorView:
+    """As `torch.slice_scatter`: a copy of `arg` with `src` in place of a slice along an axis. `src` may broadcast."""
+    rank = arg.ndim
+    require(-rank <= dim < rank, f"slice_scatter: axis {dim} is out of range for a tensor of rank {rank}")
+    require(src.ndim == rank, f"slice_scatter: expected src of the operand's rank {rank}, but got rank {src.ndim}")
+    require(
+        src.dtype() == arg.dtype(),
+        f"slice_scatter: expected src of the operand's dtype {arg.dtype().name}, but got {src.dtype().name}",
+    )
+    sizes = sizes_of(arg)
+    first, last = _from_the_front(start, 0, sizes[dim]), _from_the_front(end, sizes[dim], sizes[dim])
+    bounds = first, apply("maximum", first, last), value_of(step)
+    places = _C.ops.slice(_C.ops.iota(sizes[dim], None, None, DataType.Int), [bounds], False)
+    sizes[dim] = _C.ops.size(places, 0)
+    return _C.ops.scatter(arg, dim, _C.ops.broadcast_in_dim(places, sizes, [dim % rank]), _C.ops.expand(src, sizes))
 
 
 @op

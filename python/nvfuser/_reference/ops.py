@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support import philox
-from .._support.op_tables import MOVING, REDUCTIONS, SCANS, VIEWS
+from .._support.op_tables import ADDING_SCATTERS, MOVING, REDUCTIONS, SCANS, VIEWS
 from .elementwise import elementwise
 from .reductions import reduction, scan
 
@@ -53,6 +53,13 @@ def _scatter(attributes: list[int], x: Tensor, index: Tensor, source: Tensor) ->
     return x.contiguous().scatter(attributes[0], index, source if source.ndim else source.expand(index.shape))
 
 
+def _scatter_add(attributes: list[int], x: Tensor, index: Tensor, source: Tensor) -> Tensor:
+    """Floats are summed as doubles and rounded once, so the order in which torch adds them hardly matters."""
+    wide = torch.float64 if x.is_floating_point() else torch.int64
+    terms = (source if source.ndim else source.expand(index.shape)).to(wide)
+    return convert(x.to(wide).contiguous().scatter_add(attributes[0], index, terms), x.dtype)
+
+
 # Each takes the expression's attributes, then its operands.
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(reduction, name) for name in REDUCTIONS},
@@ -73,6 +80,7 @@ _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "take_along_axis": _gather,
     "select": lambda attributes, x, position: x.select(attributes[0], int(position)),
     "scatter": _scatter,
+    **dict.fromkeys(ADDING_SCATTERS, _scatter_add),
     "iota": lambda _, length: torch.arange(int(length), device=length.device),
 }
 

@@ -13,7 +13,7 @@ from .._C import TensorView, Val
 from .._library import PRODUCTS
 from .._support.devices import Device, device_of_run
 from .._support.dtypes import TO_TORCH
-from .._support.op_tables import ACCUMULATING, REDUCTIONS
+from .._support.op_tables import ACCUMULATING, ADDING_SCATTERS, REDUCTIONS
 from .._support.values import flattened, identity
 from . import evaluator
 from .error_scales import ErrorScales
@@ -22,7 +22,7 @@ from .rounding import RandomRounding
 # The error allowed in a short chain of ops, by the narrowest type along it.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _FLOAT8_TOLERANCE = 0.25
-_SUMMING_OPS = {*ACCUMULATING, *PRODUCTS}
+_SUMMING_OPS = {*ACCUMULATING, *ADDING_SCATTERS, *PRODUCTS}
 # An element outside its tolerance is right if one of so many random roundings moves it by 1 / _MARGIN of its error.
 _ROUNDINGS, _MARGIN = 32, 2
 
@@ -90,7 +90,8 @@ def _results_and_tolerances(reference: _Reference) -> tuple[list[torch.Tensor], 
         results: list[torch.Tensor] = apply(operands)
         scales.observe(expr, operands, results)
         if expr.op_name() in _SUMMING_OPS:
-            terms[expr.name()] = _terms_per_result(expr, list(operands[0].shape))
+            summed = operands[1] if expr.op_name() in ADDING_SCATTERS else operands[0]
+            terms[expr.name()] = _terms_per_result(expr, list(summed.shape))
         return results
 
     results = reference.results(observe)

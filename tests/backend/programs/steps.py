@@ -95,6 +95,9 @@ def write(draft):
             *[f"{x}.mul_({y})", f"{x}.zero_()", f"{x}.fill_({number})", f"{x}.relu_()", f"{x}.clamp_(-1, 2)"],
             *[f"{x}[{part}] += {number}", f"{x}[{part}] = {y}[{part}]", f"{x}.masked_fill_({y} > 0, {number})"],
             *[f"{x}[{INDEX}] = {number}", f"{x}[{INDEX}] += {y}[:2]", f"{x}.index_add_(0, {INDEX}, {y}[:2])"],
+            *[f"{x}.index_copy_(0, {INDEX}, {y}[:2])", f"{x}.index_fill_({_axis(draft, x)}, {INDEX}, {number})"],
+            *[f"{x}.index_put_(({INDEX} * 0,), {y}[:2], accumulate=True)", f"{x}[..., {INDEX}] = {y}[..., :2]"],
+            f"{x}[0] += {y}[1].sum(); {x}[1] = {x}[0]; {x}[{part}] *= {number}",
             *[f"torch.add({y}, {number}, out={x})", f"{x}.cumsum_({_axis(draft, x)})", f"{x}.tril_()"],
             f"torch._foreach_mul_([{x}], {number})",
         ]

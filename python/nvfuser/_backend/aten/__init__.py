@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from ..common.rewriting import IS_INLINED, WRITES_IN_PLACE
 from ..common.tensors import SYMBOLS, example, memory_order, objection
-from . import factories, indexing, movement, pointwise, reductions
+from . import factories, indexing, movement, pointwise, reductions, scatters
 from .table import TABLE, Kind, Unsupported, name_of, require
 from .terms import Operand, Term
 
@@ -27,13 +28,15 @@ def translate(node: Node) -> Translation | str:
     if name not in TABLE:
         return "torch's kernel for it is used" if name.startswith("nvfuser::") else "nvfuser has no such op"
     kind, translator = TABLE[name]
+    if WRITES_IN_PLACE in node.meta and name == "aten::slice_scatter":
+        translator = scatters.slice_in_place
     result, operands = example(node), [example(each) for each in node.all_input_nodes]
     try:
         require(isinstance(result, Tensor), "the type of its result is unknown")
         require(all(isinstance(each, (Tensor, int, float, *SYMBOLS)) for each in operands), "an operand is opaque")
         reason = objection(result, (each for each in operands if isinstance(each, Tensor)))
         require(reason is None, reason or "")
-        is_stored = kind != Kind.VIEW and name != "aten::copy_"
+        is_stored = kind != Kind.VIEW and name != "aten::copy_" and IS_INLINED not in node.meta
         require(not is_stored or memory_order(result) is not None, "its result has gaps or repeats in memory")
         args, kwargs = map_arg((node.args, node.kwargs), Operand)  # type: ignore[arg-type]
         return Translation(kind, translator(result, *args, **kwargs))

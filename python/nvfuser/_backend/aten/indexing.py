@@ -40,25 +40,47 @@ def _flip(_result: Tensor, x: Operand, dims: list[int]) -> Term:
     return flipped
 
 
+def product(sizes: list[Term | int]) -> Term | int:
+    return functools.reduce(lambda a, b: a * b, sizes) if sizes else 1
+
+
+def wrapped(index: Operand, size: Term | int) -> Term:
+    """Negative indices count from the end."""
+    return ops.where(ops.lt(index, 0), index.to(torch.int64) + size, index)
+
+
 def _flat_index(indices: list[Operand], sizes: list[Term | int]) -> Term:
-    """Negative indices count from the end. The result is out of range if any index is."""
-    places = [ops.where(ops.lt(i, 0), i.to(torch.int64) + size, i) for i, size in zip(indices, sizes, strict=True)]
+    """The result is out of range if any index is."""
+    places = [wrapped(index, size) for index, size in zip(indices, sizes, strict=True)]
     flat = places[0]
     for place, size in zip(places[1:], sizes[1:], strict=True):
         flat = ops.where(ops.ge(flat, 0) & ops.ge(place, 0) & ops.lt(place, size), flat * size + place, -1)
     return flat
 
 
+class IndexedAxes:
+    """The axes that `x[indices]` picks from, seen as one axis with one index."""
+
+    def __init__(self, x: Operand, indices: list[Operand | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        are_integers = all(each.example.dtype in (torch.int64, torch.int32) for each in given.values())
+        require(given and are_integers, "it takes a mask")
+        axes, others = list(given), [axis for axis in range(x.ndim) if axis not in given]
+        # Indexed axes stay where they are if they are neighbours, and otherwise go first.
+        self.place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+        parts = others[: self.place], axes, others[self.place :]
+        self.order = [axis for part in parts for axis in part]
+        self.before, self.sizes, self.after = ([x.size(axis) for axis in part] for part in parts)
+        self.flat = _flat_index(list(given.values()), self.sizes)
+        rank = max(index.ndim for index in given.values())
+        self.index_sizes: list[Term | int] = [ops.size(self.flat, axis) for axis in range(rank)]
+
+    def table(self, x: Term) -> Term:
+        return ops.reshape(ops.permute(x, self.order), [*self.before, product(self.sizes), *self.after])
+
+
 @once("index.Tensor _unsafe_index.Tensor")
 def _index(_result: Tensor, x: Operand, indices: list[Operand | None]) -> Term:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    require(given and all(i.example.dtype in (torch.int64, torch.int32) for i in given.values()), "it takes a mask")
-    axes, others = list(given), [axis for axis in range(x.ndim) if axis not in given]
-    # Indexed axes stay where they are if they are neighbours, and otherwise go first.
-    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    before, after, sizes = ([x.size(axis) for axis in part] for part in (others[:place], others[place:], axes))
-    together = ops.permute(x, [*others[:place], *axes, *others[place:]])
-    table = ops.reshape(together, [*before, functools.reduce(lambda a, b: a * b, sizes), *after])
-    flat = _flat_index(list(given.values()), sizes)
-    index_sizes = [ops.size(flat, axis) for axis in range(max(index.ndim for index in given.values()))]
-    return ops.reshape(ops.index_select(table, ops.reshape(flat, [-1]), place), [*before, *index_sizes, *after])
+    axes = IndexedAxes(x, indices)
+    picked = ops.index_select(axes.table(x), ops.reshape(axes.flat, [-1]), axes.place)
+    return ops.reshape(picked, [*axes.before, *axes.index_sizes, *axes.after])

@@ -17,6 +17,9 @@ from .tensors import base_of, example, is_view
 ENDS_KERNEL = "nvfuser_ends_kernel"
 # What the partitioner reads of a node, such as whether it is checkpointed.
 _MARKS = "recompute", "ac_graph_id", "partitioner_tag"
+# `passes/in_place.py` marks the nodes of each write with the first, and those that only its update needs with both.
+WRITES_IN_PLACE = "nvfuser_writes_in_place"
+IS_INLINED = "nvfuser_is_inlined"
 
 
 def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -> Any:

@@ -81,6 +81,23 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def _is_resize(node: Node) -> bool:
+    """Whether the call frees or allocates its operand's storage, though its schema does not say so."""
+    return str(node.target).startswith("inductor.resize_storage_bytes_")
+
+
+def written_by(node: Node) -> list[Node]:
+    if _is_resize(node):
+        return node.all_input_nodes[:1]
+    schema = getattr(node.target, "_schema", None) if isinstance(node.target, torch._ops.OpOverload) else None
+    if schema is None or not schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+    written: list[Node] = []
+    torch.fx.map_arg([given.get(each.name) for each in schema.arguments if each.is_write], written.append)
+    return written
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -115,6 +132,14 @@ def is_laid_out(tensor: Tensor, order: list[int]) -> bool:
     """Whether it is dense with its axes in this order, outermost first. Those of size 1 may be anywhere."""
     own, long = memory_order(tensor), {axis for axis, size in enumerate(tensor.shape) if not is_always(size, 1)}
     return own is not None and [axis for axis in own if axis in long] == [axis for axis in order if axis in long]
+
+
+def is_laid_out_as(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether they have the same dtype, sizes and strides."""
+    if ours.dtype != theirs.dtype or ours.ndim != theirs.ndim:
+        return False
+    axes = zip(ours.shape, theirs.shape, ours.stride(), theirs.stride(), strict=True)
+    return all(is_always(size, other) and (is_always(size, 1) or is_always(a, b)) for size, other, a, b in axes)
 
 
 def inverse(order: list[int]) -> list[int]:

@@ -18,6 +18,8 @@ from ..passes.attention import skip_copies_around_attention
 from ..passes.batched_padding import pad_batched_products
 from ..passes.channels_last import keep_images_channels_last
 from ..passes.complex_pairs import split_complex_values
+from ..passes.custom_writes import write_through_custom_ops
+from ..passes.in_place import write_in_place
 from ..passes.padding import pad_products
 from ..passes.pooling import expand_max_pools
 from ..passes.tuples import split_tuples
@@ -110,6 +112,8 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)
+    write_through_custom_ops(graph)
+    write_in_place(graph)
     shorten_chains_of_views(graph)
 
     def compile_body(body: GraphModule) -> tuple[Listing, GraphReport]:

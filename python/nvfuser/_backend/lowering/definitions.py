@@ -14,7 +14,7 @@ from ..._frontend.fusion_definition import FusionDefinition
 from ..._support.devices import is_cpu_scalar
 from ..._support.dtypes import FROM_TORCH
 from ..aten.terms import Operand, Term
-from ..common.rewriting import ENDS_KERNEL
+from ..common.rewriting import ENDS_KERNEL, WRITES_IN_PLACE
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
 from .placement import Region
 from .roles import Roles, is_update
@@ -43,6 +43,7 @@ class RegionWriter:
         self._declared: dict[Node, Ref] = {}
         self._values: dict[Node, Ref] = {}
         self._terms: dict[Term, Ref] = {}
+        self._last_updates = {node.args[0]: node for node in region if is_update(node)}
         for node in region:
             if is_update(node):
                 self._write_update(node)
@@ -70,7 +71,10 @@ class RegionWriter:
 
     def _write_update(self, node: Node) -> None:
         stored = self._stored(node)
-        self.calls.append(Call("add_output", [stored], {"alias_input": self._input(node.all_input_nodes[0])}))
+        if self._last_updates[node.args[0]] is node:
+            self.calls.append(Call("add_output", [stored], {"alias_input": self._input(node)}))
+        if WRITES_IN_PLACE in node.meta:
+            self._values[node] = self._widened(stored, example(node).dtype)
 
     def _write_output(self, node: Node) -> None:
         result = example(node)
@@ -86,6 +90,8 @@ class RegionWriter:
             self._values[node] = self._widened(stored, result.dtype)
 
     def _input(self, node: Node) -> Ref:
+        if is_update(node) and node in self._roles.fused:
+            node = node.all_input_nodes[0]
         if node not in self._declared:
             value = example(node)
             if isinstance(value, torch.Tensor):

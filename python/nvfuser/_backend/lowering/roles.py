@@ -11,30 +11,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..aten import Kind, Translation, translate
 from ..common.collectives import is_wait, started_by
-from ..common.tensors import SYMBOLS, bytes_of, example, storage_of
+from ..common.rewriting import IS_INLINED, WRITES_IN_PLACE
+from ..common.tensors import SYMBOLS, bytes_of, example, storage_of, written_by
 
 _MOST_REPEATED_OPS = 24
 
 
 def is_update(node: Node) -> bool:
     return node.target is torch.ops.aten.copy_.default
-
-
-def _is_resize(node: Node) -> bool:
-    """Whether the call frees or allocates its operand's storage, though its schema does not say so."""
-    return str(node.target).startswith("inductor.resize_storage_bytes_")
-
-
-def _written_by(node: Node) -> list[Node]:
-    if _is_resize(node):
-        return node.all_input_nodes[:1]
-    schema = getattr(node.target, "_schema", None) if isinstance(node.target, torch._ops.OpOverload) else None
-    if schema is None or not schema.is_mutable:
-        return []
-    given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
-    written: list[Node] = []
-    torch.fx.map_arg([given.get(each.name) for each in schema.arguments if each.is_write], written.append)
-    return written
 
 
 class Roles:
@@ -49,7 +33,7 @@ class Roles:
         """Every fusion that needs one of these computes it for itself."""
         self.for_torch: set[Node] = set()
         """The fused nodes that torch needs as tensors. Of a view, it needs the base too."""
-        self.writes = {node: written for node in self.nodes if (written := {*map(storage_of, _written_by(node))})}
+        self.writes = {node: written for node in self.nodes if (written := {*map(storage_of, written_by(node))})}
         self.readers: dict[StorageWeakRef | None, list[Node]] = defaultdict(list)
         """The nodes that read each storage that is written."""
         self.in_flight = {node: start for node in self.nodes if is_wait(node) and (start := started_by(node))}
@@ -115,8 +99,8 @@ class Roles:
 
     def _classify(self, node: Node, last_reads: dict[StorageWeakRef | None, Node]) -> None:
         translation = translate(node)
-        if is_update(node) and isinstance(translation, Translation):
-            # All that a fusion reads, it reads before it writes.
+        if is_update(node) and isinstance(translation, Translation) and WRITES_IN_PLACE not in node.meta:
+            # All that a fusion reads, it reads before it writes. What follows a marked update reads that node instead.
             target = node.all_input_nodes[0]
             if target.op != "placeholder" or last_reads[storage_of(target)] is not node:
                 translation = "what it writes is no input, or is used again"
@@ -124,14 +108,17 @@ class Roles:
             self.left[node] = translation
             return
         self.fused[node] = translation
-        if translation.kind == Kind.VIEW or (translation.kind == Kind.CHEAP and self._is_worth_repeating(node)):
+        if IS_INLINED in node.meta and translation.kind != Kind.VIEW:
+            self._inlined_ops[node] = 1
+            self.inlined.add(node)
+        elif translation.kind == Kind.VIEW or (translation.kind == Kind.CHEAP and self._is_worth_repeating(node)):
             self.inlined.add(node)
 
     def _is_worth_repeating(self, node: Node) -> bool:
         """Whether it is larger than all that it is made from, as a widening cast or a mask made of two vectors is."""
         count = self._inlined_ops[node] = 1 + sum(self._repeated_ops(each) for each in node.all_input_nodes)
         sources = self.sources(node)
-        if self._written and any(storage_of(each) in self._written for each in sources):
+        if self._written and any(storage_of(each) in self._written for each in (node, *sources)):
             return False
         return count <= _MOST_REPEATED_OPS and sum(map(bytes_of, sources)) < bytes_of(node)
 
