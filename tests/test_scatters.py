@@ -59,7 +59,8 @@ def test_a_scatter_into_its_own_input_moves_only_what_it_writes(layout):
     fd = updating(lambda ops, x, index, source: ops.scatter(x, index, ops.neg(source), 0), [x, index, source])
     _, moved = measured(fd, [x, index, source])
     assert_equal(x, expected)
-    assert moved == 2 * source.nbytes + 16 and x._version == version + 1
+    assert moved == 2 * source.nbytes + 16
+    assert x._version == version + 1
 
 
 def test_a_slice_of_a_slice_is_written_by_one_kernel_of_vectors():
@@ -73,7 +74,8 @@ def test_a_slice_of_a_slice_is_written_by_one_kernel_of_vectors():
     assert measured(fd, [x, source])[1] == 2 * source.nbytes
     assert_equal(x, expected)
     (kernel,) = fd.compile_for([x, source], target="sm_90").kernels
-    assert "store_vector<8>" in kernel._text and "checked_index" not in kernel._text
+    assert "store_vector<8>" in kernel._text
+    assert "checked_index" not in kernel._text
 
 
 def test_rows_that_share_an_index_are_scattered_as_vectors():
@@ -271,7 +273,8 @@ def test_deterministic_mode_takes_effect_between_calls(deterministic, extent, co
     usual = fd.last_cuda_code()
     deterministic(True)
     first = execute(fd, inputs)
-    assert "atomic_add" in usual and fd.last_cuda_code() != usual
+    assert "atomic_add" in usual
+    assert fd.last_cuda_code() != usual
     assert_equal(execute(fd, inputs), first)
     x, index, source = (each.cpu() for each in inputs)
     assert_equal(first[0], x.scatter(0, index, source))  # on the CPU, the last value of an index stays

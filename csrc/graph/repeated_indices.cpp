@@ -134,8 +134,9 @@ class Settler {
   /// The accumulator that each element of the source goes to. Any one position with the same index serves for it.
   NodeId slots() {
     if (targets_are_in_base()) return key_;
+    if (slots_) return *slots_;  // another scatter might choose other positions
     const NodeId start = expanded(number(0, DataType::Int), resized(distinct_, extent_));
-    return gather(add_scatter(graph_, start, axis_, key_, positions(distinct_)), key_);
+    return slots_.emplace(gather(add_scatter(graph_, start, axis_, key_, positions(distinct_)), key_));
   }
 
   NodeId by_source(NodeId by_target) { return targets_are_in_base() ? gather(by_target, key_) : by_target; }
@@ -226,6 +227,7 @@ class Settler {
   Shape distinct_;
   /// The index, checked, in that shape.
   NodeId key_ = -1;
+  std::optional<NodeId> slots_;
 };
 
 bool has_atomic_add(DataType dtype) {

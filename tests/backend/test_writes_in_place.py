@@ -52,7 +52,8 @@ def test_a_write_costs_what_it_writes(statement):
     exec(f"def write(cache, at, new): {statement}", scope)
     cache, new = (sample(2, 3, length, 8, dtype=torch.int8).bfloat16() for length in (200, 2))
     moved, left = cost(scope["write"], [cache, indices(5, 4), new])
-    assert moved <= 8 * new.nbytes and not left
+    assert moved <= 8 * new.nbytes
+    assert not left
 
 
 def test_a_write_with_dynamic_sizes_and_a_channels_last_input():
@@ -62,7 +63,8 @@ def test_a_write_with_dynamic_sizes_and_a_channels_last_input():
 
     cache, new = sample(2, 3, 200, 8).contiguous(memory_format=torch.channels_last), sample(2, 3, 2, 8)
     moved, left = cost(write, [cache, indices(5, 4), new, 17], dynamic=True)
-    assert moved <= 5 * new.nbytes and not left
+    assert moved <= 5 * new.nbytes
+    assert not left
 
 
 def test_torch_reads_a_cache_where_it_is():
@@ -73,7 +75,8 @@ def test_torch_reads_a_cache_where_it_is():
         return x
 
     moved, left = cost(layers, [sample(3, 100, 8), indices(5), sample(1, 8)])
-    assert moved < 1000 and left == {"aten.mm"}
+    assert moved < 1000
+    assert left == {"aten.mm"}
 
 
 @pytest.mark.parametrize("is_input", [True, False])
@@ -168,7 +171,8 @@ def test_a_custom_op_gets_the_input_that_it_writes():
     expected = twice(theirs := x.clone())
     addresses.clear()
     torch.testing.assert_close([*compiled(twice)(x), x], [*expected, theirs])
-    assert addresses == [x.data_ptr()] * 2 and x._version > 0
+    assert addresses == [x.data_ptr()] * 2
+    assert x._version > 0
 
 
 @pytest.mark.parametrize("shape", [(), (5, 3)])

@@ -91,7 +91,8 @@ def _stages(chain: list[Node], target: Node) -> Iterator[Node]:
 
 def _move_up(update: Node, lifetimes: Lifetimes) -> None:
     target, value = update.args[:2]
-    assert isinstance(target, Node) and isinstance(value, Node)
+    assert isinstance(target, Node)
+    assert isinstance(value, Node)
     *chain, root = _chain(value)
     if (
         root is not target
