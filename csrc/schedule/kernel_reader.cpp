@@ -29,9 +29,9 @@ void check_loop(const PlacedTensor& placed, size_t depth) {
               placed.named(depth), extent, type);
 }
 
-void size_launch(Schedule& schedule, std::span<const Draft> drafts, const Target& target) {
+void size_launch(Schedule& schedule, std::span<const StageDraft> drafts, const Target& target) {
   std::map<ParallelType, std::string> widest;
-  for (const Draft& draft : drafts) {
+  for (const StageDraft& draft : drafts) {
     const PlacedTensor& placed = draft.placed;
     for (const size_t depth : placed.path.depths) {
       check_loop(placed, depth);
@@ -57,8 +57,8 @@ void size_launch(Schedule& schedule, std::span<const Draft> drafts, const Target
   if (shuffles && threads < kWarp) schedule.launch[TIDx] = schedule.extent(TIDx) * kWarp / threads;
 }
 
-void size_loops(Schedule& schedule, std::span<const Draft> drafts) {
-  for (const Draft& draft : drafts) {
+void size_loops(Schedule& schedule, std::span<const StageDraft> drafts) {
+  for (const StageDraft& draft : drafts) {
     const PlacedTensor& placed = draft.placed;
     for (size_t depth = 0; depth < placed.types.size(); ++depth) {
       const LoopId id = placed.path.loops[depth];
@@ -95,7 +95,7 @@ Accumulators accumulators_of(const Schedule& schedule, const PlacedTensor& place
   return accumulators;
 }
 
-Stage read_stage(const Schedule& schedule, const Graph& graph, Draft& draft, const std::vector<bool>& is_loaded) {
+Stage read_stage(const Schedule& schedule, const Graph& graph, StageDraft& draft, const std::vector<bool>& is_loaded) {
   const PlacedTensor& placed = draft.placed;
   std::vector<Index> positions;
   for (const LoopId loop : placed.path.loops) positions.push_back(schedule.loops[loop].position);
@@ -163,12 +163,12 @@ std::string PlacedTensor::named(size_t depth) const {
   return fmt::format("{}: axis {}", tensor->toString(), axis_at(depth));
 }
 
-Schedule read_kernel(const Graph& graph, std::vector<Draft> drafts, const std::vector<bool>& is_loaded,
+Schedule read_kernel(const Graph& graph, std::vector<StageDraft> drafts, const std::vector<bool>& is_loaded,
                      const Target& target) {
   Schedule schedule{.uses_dependent_launch = target.has_dependent_launch()};
   size_launch(schedule, drafts, target);
   size_loops(schedule, drafts);
-  for (Draft& draft : drafts) schedule.stages.push_back(read_stage(schedule, graph, draft, is_loaded));
+  for (StageDraft& draft : drafts) schedule.stages.push_back(read_stage(schedule, graph, draft, is_loaded));
   place_results(schedule, graph, drafts, target);
   check_vectors(schedule, graph, drafts);
   unroll_around_registers(schedule);

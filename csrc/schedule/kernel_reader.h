@@ -30,7 +30,7 @@ struct PlacedTensor {
 };
 
 /// A stage while it is being read.
-struct Draft {
+struct StageDraft {
   const PlacedTensor& placed;
   /// Whether this kernel writes it to global memory.
   bool is_stored;
@@ -40,13 +40,13 @@ struct Draft {
 };
 
 /// `is_loaded` marks the nodes that a stage reads, and does not compute on its own behalf.
-Schedule read_kernel(const Graph& graph, std::vector<Draft> drafts, const std::vector<bool>& is_loaded,
+Schedule read_kernel(const Graph& graph, std::vector<StageDraft> drafts, const std::vector<bool>& is_loaded,
                      const Target& target);
 
 /// Gives the stages their storages and reads, and refuses a read of what may not be there.
-void place_results(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts, const Target& target);
+void place_results(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, const Target& target);
 
 /// Chooses the stages' `vector_loads`, and refuses a vector that cannot be one. Expects `place_results`.
-void check_vectors(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts);
+void check_vectors(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts);
 
 }  // namespace nvfuser

@@ -180,7 +180,7 @@ class ScheduleReader {
     }
     std::ranges::reverse(stages);
     std::vector<bool> is_loaded = marks(stored_);
-    std::vector<Draft> drafts;
+    std::vector<StageDraft> drafts;
     for (Tensor tensor : stages) {
       drafts.push_back({placed_.at(tensor), is_stored(tensor)});
       is_loaded[nodes_.at(tensor)] = true;

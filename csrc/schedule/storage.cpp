@@ -16,7 +16,7 @@ constexpr int64_t kMostKept = 64;
 
 class Placer {
  public:
-  Placer(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts, size_t number)
+  Placer(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, size_t number)
       : schedule_(schedule),
         graph_(graph),
         drafts_(drafts),
@@ -110,7 +110,7 @@ class Placer {
       const Dataflow& flow = schedule_.stages[reader].flow;
       for (ValueId id = 0; id < flow.size(); ++id) {
         if (flow[id].kind != FlowKind::Load || flow[id].node != placed_.node) continue;
-        const Draft& draft = drafts_[reader];
+        const StageDraft& draft = drafts_[reader];
         reads_.push_back({reader, id, placed_.nest.forward(flow[id].coordinates, draft.placed.nest, draft.point)});
         check(reads_.back());
       }
@@ -189,7 +189,7 @@ class Placer {
 
   Schedule& schedule_;
   const Graph& graph_;
-  std::span<const Draft> drafts_;
+  std::span<const StageDraft> drafts_;
   size_t number_;
   const PlacedTensor& placed_;
   Stage& stage_;
@@ -200,7 +200,7 @@ class Placer {
 
 }  // namespace
 
-void place_results(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts, const Target& target) {
+void place_results(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, const Target& target) {
   int64_t shared_bytes = target.shared_bytes_per_block;
   for (size_t stage = 0; stage < drafts.size(); ++stage) Placer(schedule, graph, drafts, stage).place(shared_bytes);
 }

@@ -83,7 +83,7 @@ class VectorChecker {
 
 }  // namespace
 
-void check_vectors(Schedule& schedule, const Graph& graph, std::span<const Draft> drafts) {
+void check_vectors(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts) {
   std::map<LoopId, const TensorView*> owners;
   for (size_t number = 0; Stage& stage : schedule.stages) {
     const PlacedTensor& placed = drafts[number++].placed;
