@@ -162,15 +162,16 @@ def test_a_product_that_fails_leaves_a_scatters_input_alone(monkeypatch):
 
 def test_a_chain_of_scatters_copies_its_tensor_once():
     def body(ops, x):
-        for number in range(12):
-            x = with_row(ops, x, number, ops.add(row(ops, x, number), 1.0))
+        for number in range(20):
+            x = with_row(ops, x, number, ops.add(row(ops, x, number), float(number)))
         return x
 
-    x = sample(12, 64)
+    x = sample(20, 64)
     before = x.clone()
-    outputs, moved = measured(define(body, [x]), [x])
-    assert_equal([*outputs, x], [before + 1, before])
+    outputs, moved = measured(fd := define(body, [x]), [x])
+    assert_equal([*outputs, x], [before + torch.arange(20, device=DEVICE)[:, None], before])
     assert moved == 4 * x.nbytes
+    assert len({kernel.source for kernel in fd.compile_for([x], target="sm_90").kernels}) <= 4
 
 
 @on_both_evaluators

@@ -93,7 +93,7 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   const bool scatters = std::ranges::count(graph.nodes, NodeKind::Scatter, &Node::kind) != 0;
   if (scatters) {
     graph = checked(simplify(settle_repeated_indices(std::move(graph), options.is_deterministic)));
-    graph = checked(remove_dead_nodes(scatter_through_views(std::move(graph))));
+    graph = checked(pass_loop_constants(remove_dead_nodes(scatter_through_views(std::move(graph)))));
   }
   // It follows the sharing of equal nodes, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = checked(remove_dead_nodes(contract_products(std::move(graph))));

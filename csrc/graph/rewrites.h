@@ -26,6 +26,10 @@ Graph settle_repeated_indices(Graph graph, bool is_deterministic);
 /// Expects `simplify`, and leaves dead nodes.
 Graph scatter_through_views(Graph graph);
 
+/// A loop of writes is a kernel for each. This makes arguments of the numbers that differ between them, so that they
+/// share their text and compile once.
+Graph pass_loop_constants(Graph graph);
+
 /// Turns a product with one use, in a sum, into an fma, unless that could tell it from an equal product. Kernels are
 /// compiled without contraction, so a value has the same bits wherever it is computed. Leaves the products for
 /// `remove_dead_nodes`.

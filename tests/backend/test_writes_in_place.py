@@ -79,6 +79,20 @@ def test_torch_reads_a_cache_where_it_is():
     assert left == {"aten.mm"}
 
 
+def test_keys_and_values_in_one_allocation_are_each_written_in_place():
+    def attend(keys, values, at, x):
+        keys.index_copy_(0, at, x + 1)
+        values.index_copy_(0, at, x @ keys.t() @ values)
+        return x @ keys.t() @ values
+
+    ours, at, x = sample(2, 100, 8, dtype=torch.int8).float(), indices(5), sample(1, 8).sign()
+    theirs = ours.clone()
+    with nvfuser.report() as report:
+        result = compiled(attend)(*ours, at, x)
+    torch.testing.assert_close([result, ours], [attend(*theirs, at, x), theirs])
+    assert left_to_torch(report) == {"aten.mm"}
+
+
 @pytest.mark.parametrize("is_input", [True, False])
 def test_a_loop_over_rows_makes_few_passes(is_input):
     def update(x):

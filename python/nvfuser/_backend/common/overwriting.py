@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .memory import span
 from .tensors import SYMBOLS, example, storage_of
 
 aten = torch.ops.aten
@@ -38,6 +39,19 @@ def _can_follow(view: Node) -> bool:
     return is_view and view.target is not aten.as_strided.default
 
 
+def _is_elsewhere(alias: Node, value: Node) -> bool:
+    """Whether it is part of another input in the same storage, as keys and values may be. A guard keeps those apart."""
+    while _can_follow(alias):
+        alias = alias.all_input_nodes[0]
+    if alias.op != "placeholder" or value.op != "placeholder":
+        return False
+    tensors = example(alias), example(value)
+    if not all(type(number) is int for x in tensors for number in (*x.shape, *x.stride(), x.storage_offset())):
+        return False
+    first, second = sorted(map(span, tensors))
+    return first[1] <= second[0]
+
+
 class Lifetimes:
     """Positions are those that the nodes had when this was made."""
 
@@ -61,6 +75,7 @@ class Lifetimes:
         An input that the graph returns is not read by that, since the caller sees it only after every write.
         """
         holders, is_input = self._holders[storage_of(value)], self.is_given(value)
+        holders = [each for each in holders if not _is_elsewhere(each, value)]
         users = (user for each in holders for user in each.users if not (is_input and user.op == "output"))
         return self._last(users, but)
 
