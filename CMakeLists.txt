@@ -61,7 +61,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(nvfuser_codegen SHARED ${core_sources} "${generated}/device_library.inc" "${generated}/emulator_prelude.inc")
 target_link_libraries(nvfuser_codegen PRIVATE nvfuser_settings Threads::Threads ${CMAKE_DL_LIBS})
-target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
+target_compile_options(nvfuser_codegen PRIVATE -fno-semantic-interposition -fno-plt -fvisibility-inlines-hidden)
 # This spares a first call from looking up the core's own templates.
 target_link_options(nvfuser_codegen PRIVATE LINKER:-Bsymbolic-functions)
 nvfuser_add_fixed_kernel(nvfuser_codegen strided_copy types hardware)

@@ -17,9 +17,8 @@ namespace {
 
 /// Later ops have been built on the sizes that a result declares, which a new definition may not give it.
 void require_static_sizes(const Expr& expr, const Shape& shape) {
-  const auto* result = dynamic_cast<const TensorView*>(expr.output(0));
-  if (!result) return;
-  for (size_t axis = 0; const IterDomain* id : result->getLogicalDomain()) {
+  if (!expr.output(0)->isA<TensorView>()) return;
+  for (size_t axis = 0; const IterDomain* id : expr.output(0)->as<TensorView>()->getLogicalDomain()) {
     if (id->isReduction()) continue;
     const int64_t size = shape.at(axis++);
     NVF_REQUIRE(id->extent()->constantInt().value_or(size) == size, "{}: it gives sizes {} to {}", expr.opName(), shape,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "support/require.h"
@@ -11,21 +12,39 @@ namespace {
 
 using Coordinates = std::vector<Index>;
 
-struct Request {
+/// A node at some coordinates, under a condition. A lookup borrows those, and a key owns them.
+template <class At, class When>
+struct RequestOf {
   NodeId node;
-  Coordinates at;
-  Condition when;
-
-  friend bool operator==(const Request&, const Request&) = default;
+  At at;
+  When when;
 };
+using Request = RequestOf<std::span<const Index>, const Condition&>;
+using RequestKey = RequestOf<Coordinates, Condition>;
+
+RequestKey key_of(const Request& request) {
+  return {request.node, {request.at.begin(), request.at.end()}, request.when};
+}
 
 struct RequestHash {
-  size_t operator()(const Request& request) const {
+  using is_transparent = void;
+
+  size_t operator()(const auto& request) const {
     size_t seed = hash_combine(request.when.hash(), request.node);
     for (const Index& coordinate : request.at) seed = hash_combine(seed, coordinate.hash());
     return seed;
   }
 };
+
+struct SameRequest {
+  using is_transparent = void;
+
+  bool operator()(const auto& a, const auto& b) const {
+    return a.node == b.node && std::ranges::equal(a.at, b.at) && a.when == b.when;
+  }
+};
+
+using ByRequest = std::pmr::unordered_map<RequestKey, ValueId, RequestHash, SameRequest>;
 
 class Evaluator {
  public:
@@ -77,16 +96,14 @@ class Evaluator {
     if (const auto found = own_.find(id); found != own_.end()) return found->second;
     const Node& node = graph_[id];
     // A lone element is always there to read, and a value known everywhere serves under any condition.
-    Request request{id, node.shape.empty() ? Coordinates() : at, {}};
-    auto known = memo_.find(request);
-    if (known == memo_.end() && !when.is_true() && !node.shape.empty()) {
-      request.when = when;
-      known = memo_.find(request);
-    }
+    const Coordinates& place = node.shape.empty() ? no_coordinates_ : at;
+    const Condition& needed = node.shape.empty() ? always_ : when;
+    auto known = memo_.find(Request{id, place, always_});
+    if (known == memo_.end() && !needed.is_true()) known = memo_.find(Request{id, place, needed});
     if (known != memo_.end()) return known->second;
-    const ValueId value =
-        node.kind == NodeKind::Input || is_anchor_[id] ? load(request) : compute(id, request.at, request.when);
-    memo_.emplace(std::move(request), value);
+    const Request request{id, place, needed};
+    const ValueId value = node.kind == NodeKind::Input || is_anchor_[id] ? load(request) : compute(id, place, needed);
+    memo_.emplace(key_of(request), value);
     return value;
   }
 
@@ -94,7 +111,8 @@ class Evaluator {
   ValueId load(const Request& request) {
     const Node& node = graph_[request.node];
     const bool may_share = (!request.when.is_true() || !guarded_loads_.empty()) && is_always_inside(request);
-    if (const auto found = may_share ? guarded_loads_.find({request.node, request.at}) : guarded_loads_.end();
+    if (const auto found =
+            may_share ? guarded_loads_.find(Request{request.node, request.at, always_}) : guarded_loads_.end();
         found != guarded_loads_.end()) {
       flow_.values[found->second].when = {};
       return found->second;
@@ -104,8 +122,9 @@ class Evaluator {
                                .node = request.node,
                                .index = offset_of(request.at, node.strides),
                                .when = request.when,
-                               .coordinates = request.at});
-    if (may_share && !request.when.is_true()) guarded_loads_.emplace(Request{request.node, request.at}, value);
+                               .coordinates = {request.at.begin(), request.at.end()}});
+    if (may_share && !request.when.is_true())
+      guarded_loads_.emplace(key_of({request.node, request.at, always_}), value);
     return value;
   }
 
@@ -193,10 +212,13 @@ class Evaluator {
   const Graph& graph_;
   const std::vector<bool>& is_anchor_;
   Dataflow flow_;
-  std::unordered_map<NodeId, ValueId> own_;
-  std::unordered_map<Request, ValueId, RequestHash> memo_;
+  const Coordinates no_coordinates_;
+  const Condition always_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<NodeId, ValueId> own_{&arena_};
+  ByRequest memo_{&arena_};
   /// The key is a load's request without its condition.
-  std::unordered_map<Request, ValueId, RequestHash> guarded_loads_;
+  ByRequest guarded_loads_{&arena_};
   std::map<Symbol, ValueId> gathered_;
 };
 

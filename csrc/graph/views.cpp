@@ -21,11 +21,9 @@ void require_countable(std::string_view op, const Shape& shape) {
 }
 
 NodeId add_view(Graph& graph, NodeId x, Shape shape, IndexMap map) {
-  return graph.add({.kind = NodeKind::View,
-                    .dtype = graph[x].dtype,
-                    .shape = std::move(shape),
-                    .operands = {x},
-                    .attributes = attributes::View{{std::move(map)}}});
+  attributes::View view;
+  view.maps.push_back(std::move(map));
+  return graph.add({NodeKind::View, graph[x].dtype, std::move(shape), {x}, std::move(view)});
 }
 
 std::vector<Reach> through_views(const Graph& graph, NodeId x) {
@@ -48,7 +46,7 @@ NodeId add_broadcast(Graph& graph, NodeId x, std::span<const int64_t> is_new) {
     if (!axis_is_new) map.coordinates.push_back(Index::counter(Symbol::coordinate(shape.size()), size));
     shape.push_back(size);
   }
-  return add_view(graph, x, shape, map);
+  return add_view(graph, x, std::move(shape), std::move(map));
 }
 
 NodeId add_expand(Graph& graph, std::string_view op, NodeId x, Shape sizes) {
@@ -71,7 +69,7 @@ NodeId add_permute(Graph& graph, NodeId x, std::span<const int64_t> new2old) {
     map.coordinates[old] = Index::counter(Symbol::coordinate(shape.size()), graph[x].shape[old]);
     shape.push_back(graph[x].shape[old]);
   }
-  return add_view(graph, x, shape, map);
+  return add_view(graph, x, std::move(shape), std::move(map));
 }
 
 NodeId add_squeeze(Graph& graph, NodeId x, std::span<const int64_t> axes) {
@@ -85,7 +83,7 @@ NodeId add_squeeze(Graph& graph, NodeId x, std::span<const int64_t> axes) {
     if (!is_dropped) shape.push_back(size);
     ++axis;
   }
-  return add_view(graph, x, shape, map);
+  return add_view(graph, x, std::move(shape), std::move(map));
 }
 
 NodeId add_reshape(Graph& graph, NodeId x, Shape sizes) {
@@ -120,7 +118,7 @@ NodeId add_slice(Graph& graph, NodeId x, std::span<const int64_t> bounds, bool i
     map.coordinates.push_back(Index::counter(Symbol::coordinate(axis), shape.back()) * Number::dynamic(step) +
                               Number::dynamic(start));
   }
-  return add_view(graph, x, shape, map);
+  return add_view(graph, x, std::move(shape), std::move(map));
 }
 
 NodeId add_select(Graph& graph, NodeId x, int64_t axis, int64_t position) {
@@ -131,7 +129,7 @@ NodeId add_select(Graph& graph, NodeId x, int64_t axis, int64_t position) {
   shape.erase(shape.begin() + axis);
   IndexMap map{coordinates_of(shape)};
   map.coordinates.insert(map.coordinates.begin() + axis, Number::dynamic(floor_mod(position, size)));
-  return add_view(graph, x, shape, map);
+  return add_view(graph, x, std::move(shape), std::move(map));
 }
 
 NodeId add_filled_view(Graph& graph, NodeId x, NodeId fill, const Shape& shape, IndexMap map) {

@@ -116,6 +116,8 @@ void IrContainer::removeWithExprs(Val* val) {
   val->is_removed_ = true;
 }
 
+std::vector<TensorView*> IrContainer::tensors() const { return nodesOf<TensorView>(); }
+
 std::vector<Val*> IrContainer::vals() const {
   std::vector<Val*> found = nodesOf<Val>();
   std::erase_if(found, [](const Val* val) { return val->isA<IterDomain>(); });

@@ -34,6 +34,8 @@ class IrContainer {
 
   /// Every tensor and scalar, in order of creation.
   std::vector<Val*> vals() const;
+  /// Every tensor, needed or not.
+  std::vector<TensorView*> tensors() const;
   /// Every expression, needed or not, transforms of axes included.
   std::vector<Expr*> unordered_exprs() const { return nodesOf<Expr>(); }
 

@@ -12,9 +12,8 @@ inline bool isOnMesh(const IterDomain* axis) {
 
 /// The core refuses such a fusion. Python makes ordinary fusions of it, with collectives between them.
 inline bool isSharded(const Fusion& fusion) {
-  return std::ranges::any_of(fusion.vals(), [](const Val* value) {
-    const auto* tensor = dynamic_cast<const TensorView*>(value);
-    return tensor && std::ranges::any_of(tensor->getLoopDomain(), isOnMesh);
+  return std::ranges::any_of(fusion.tensors(), [](const TensorView* tensor) {
+    return std::ranges::any_of(tensor->getLoopDomain(), isOnMesh);
   });
 }
 

@@ -68,6 +68,7 @@ void hoist_from_loop(Loop loop, Block& outside) {
 }
 
 Block hoist_block(Block block) {
+  if (std::ranges::none_of(block, &Statement::has_body)) return block;
   Block result;
   result.reserve(block.size());
   for (Statement& statement : block) {

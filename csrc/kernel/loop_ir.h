@@ -183,6 +183,7 @@ struct Statement {
   const T* as() const {
     return std::get_if<T>(&node);
   }
+  bool has_body() const { return as<Loop>() || as<If>(); }
 };
 
 /// Calls `visit(buffer, is_write)` for each use of a buffer in the statement and under it.

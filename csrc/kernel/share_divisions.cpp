@@ -80,27 +80,26 @@ void name_fixed_parts(Loop& loop, Block& before, int& count) {
   }
 }
 
-Block share_in(Block block, int& count) {
-  Block result;
-  result.reserve(block.size());
-  for (Statement& statement : block) {
-    if (Loop* loop = statement.as<Loop>()) {
-      name_fixed_parts(*loop, result, count);
-      loop->body = share_in(std::move(loop->body), count);
-    } else if (If* branch = statement.as<If>()) {
-      branch->body = share_in(std::move(branch->body), count);
-      branch->otherwise = share_in(std::move(branch->otherwise), count);
+void share_in(Block& block, int& count) {
+  for (auto statement = block.begin(); statement != block.end(); ++statement) {
+    if (Loop* loop = statement->as<Loop>()) {
+      Block before;
+      name_fixed_parts(*loop, before, count);
+      share_in(loop->body, count);
+      statement = block.insert(statement, std::move_iterator(before.begin()), std::move_iterator(before.end())) +
+                  std::ssize(before);
+    } else if (If* branch = statement->as<If>()) {
+      share_in(branch->body, count);
+      share_in(branch->otherwise, count);
     }
-    result.push_back(std::move(statement));
   }
-  return result;
 }
 
 }  // namespace
 
 Kernel share_divisions(Kernel kernel) {
   int count = 0;
-  kernel.body = share_in(std::move(kernel.body), count);
+  share_in(kernel.body, count);
   return kernel;
 }
 

@@ -37,6 +37,7 @@ class Vectorizer {
   explicit Vectorizer(std::vector<Buffer>& buffers) : buffers_(buffers) {}
 
   Block rewrite(Block block) {
+    if (std::ranges::none_of(block, &Statement::has_body)) return block;
     Block result;
     result.reserve(block.size());
     for (Statement& statement : block) {

@@ -12,9 +12,16 @@ template <class T, uint32_t N>
 class SmallVector {
  public:
   SmallVector() {}  // NOLINT(modernize-use-equals-default): the union would make that one deleted
-  SmallVector(const SmallVector& other) { append(other); }
-  SmallVector(SmallVector&& other) noexcept { take(other); }
-  ~SmallVector() { release(); }
+  // Most are empty, and these tests are small enough to be inlined.
+  SmallVector(const SmallVector& other) {
+    if (!other.empty()) append(other);
+  }
+  SmallVector(SmallVector&& other) noexcept {
+    if (!other.empty()) take(other);
+  }
+  ~SmallVector() {
+    if (!empty() || !is_inline()) release();
+  }
 
   SmallVector& operator=(const SmallVector& other) {
     if (this == &other) return *this;
@@ -54,7 +61,8 @@ class SmallVector {
 
   void append(const SmallVector& other) {
     if (other.size_ > capacity_) grow_to(other.size_);
-    size_ = static_cast<uint32_t>(std::uninitialized_copy(other.begin(), other.end(), begin()) - begin());
+    T* const elements = begin();
+    for (const T& each : other) std::construct_at(elements + size_++, each);
   }
 
   /// This one must hold nothing.

@@ -34,8 +34,8 @@ class _Planner:
         self._seen: dict[Hashable, bool] = {}
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        # A CUDA graph holds the kernels that cuBLAS chose under these settings.
-        key = _C.hash_of_sizes(inputs), *precision()
+        # A run holds the kernels that a scatter and cuBLAS chose under these settings.
+        key = _C.hash_of_sizes(inputs), torch._C._get_deterministic_algorithms(), *precision()
         # A profile, a dispatch mode, autocast and autograd each have to see every step.
         is_watched = watchers or torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
         if not is_watched and not _C.autograd_is_watching(inputs):
