@@ -48,9 +48,9 @@ def _check_graph(seed, op_count):
         tensors = {x: each for x, each in given.items() if torch.is_tensor(each)}
         try:
             results = execute_with_dtensors(scope["fd"], list(given.values())) if tensors else []
-            for x, result in zip((x for x, target in g.outputs if target is None), results, strict=bool(tensors)):
-                _check(x, result, x.calls[call], x.dtype)
             written = {target: x for x, target in g.outputs}
+            for x, result in zip((x for x, target in g.outputs if target is None), results, strict=bool(tensors)):
+                _check(x, result, written.get(x, x).calls[call], x.dtype)
             for x, tensor in tensors.items():
                 _check(f"input {x}", tensor, written.get(x, x).calls[call], x.dtype)
         except Exception as error:
