@@ -76,8 +76,7 @@ def _compiled(call: Node, module: GraphModule, operands: list[Node], results: li
         torch.no_grad(),
         torch._C._DisableAutocast(),
     ):
-        patches = {"triton.cudagraphs": False, "graph_partition": False}
-        kernel: Any = compile_fx(alone, examples, config_patches=patches)
+        kernel: Any = compile_fx(alone, examples, config_patches={"triton.cudagraphs": False})
     # The kernel is built for the traced strides, which some of torch's ops do not keep.
     orders = [order_of(each) for each in examples]
 

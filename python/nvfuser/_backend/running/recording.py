@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -106,6 +106,9 @@ def _storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
         yield value.untyped_storage()
 
 
+_reference_to: Callable[[torch.UntypedStorage], StorageWeakRef] = StorageWeakRef
+
+
 class Recording:
     def __init__(self, steps: Sequence[Step], initial: Sequence[Any], input_count: int) -> None:
         self.steps = steps
@@ -129,7 +132,7 @@ class Recording:
             self._note_live(slots)
             for step in self.steps:
                 self.records.append(record := self._run_step(step, slots))
-                freed = [*map(StorageWeakRef, _storages_in([slots[slot] for slot in step.freed]))]
+                freed = [*map(_reference_to, _storages_in([slots[slot] for slot in step.freed]))]
                 for slot in step.freed:
                     slots[slot] = None
                 self._note_ends(freed, record)
@@ -139,14 +142,14 @@ class Recording:
 
     def _note_live(self, value: Any, allocation: Allocation | None = None) -> None:
         for storage in _storages_in(value):
-            if (key := StorageWeakRef(storage)) not in self._live:
+            if (key := _reference_to(storage)) not in self._live:
                 self._live[key] = storage.nbytes(), allocation
                 self._live_bytes += storage.nbytes()
 
     def _note_ends(self, freed: Sequence[StorageWeakRef], record: Record) -> None:
         """The caller may still hold an input, and a view holds its base, so only the storage can tell."""
         for key in freed:
-            if key.expired() and key in self._live:
+            if key.expired() and key in self._live:  # type: ignore[no-untyped-call]
                 size, allocation = self._live.pop(key)
                 self._live_bytes -= size
                 record.ended += [allocation] if allocation else []
@@ -188,7 +191,7 @@ class Recording:
             return self._note_product(step, operands, result, record)
         if not step.is_view:
             return not any(isinstance(each, Tensor) for each in operands)
-        if not isinstance(result, Tensor) or not torch._C._is_alias_of(result, operands[0]):
+        if not isinstance(result, Tensor) or result.untyped_storage()._cdata != operands[0].untyped_storage()._cdata:
             return False
         base = operands[0]
         record.view_offset = result.storage_offset() * result.itemsize - base.storage_offset() * base.itemsize
