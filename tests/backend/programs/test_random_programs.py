@@ -6,11 +6,15 @@ from collections import Counter
 import pytest
 
 from .check import check_program
+from .conftest import BATCH
+from .planning import plan_every_call
 
 
-def test_random_programs(program_seeds, pytestconfig, request):
+def test_random_programs(program_seeds, pytestconfig, request, monkeypatch):
     if pytestconfig.getoption("programs_on_reference"):
         request.getfixturevalue("on_reference")
+    if program_seeds[0] // BATCH % 2:
+        plan_every_call(monkeypatch)
     # Pytest listens to every logger, and for any listener to this one torch prints each graph.
     logging.getLogger("torch.__trace").handlers.clear()
     counts, failures = Counter(), {}
