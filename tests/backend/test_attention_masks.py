@@ -82,13 +82,14 @@ def proved(name, mode):
     guards = len(x.fake_mode.shape_env.guards)
     result = prove(traced.graph.output_node().all_input_nodes[0], x.shape[1], x.shape[1], traced)
     assert len(x.fake_mode.shape_env.guards) == guards
-    return result
+    return result, traced.code
 
 
 @pytest.mark.parametrize("name", MASKS)
 def test_for_every_size(name):
     claim = MASKS[name][1]
-    assert proved(name, "symbolic") == claim
+    found, code = proved(name, "symbolic")
+    assert found == claim, code
     facts = []
     for length in 6, 12:
         mask = building(name)(torch.randn(3, length, length))
@@ -100,4 +101,4 @@ def test_for_every_size(name):
 
 @pytest.mark.parametrize(("name", "claim"), [("window", CAUSAL), ("short_keys", SHOWS_ALL), ("overflowing", NOTHING)])
 def test_for_one_size(name, claim):
-    assert proved(name, "fake") == claim
+    assert proved(name, "fake")[0] == claim
