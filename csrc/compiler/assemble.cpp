@@ -11,6 +11,14 @@ Program::Operand through(Program::Slot slot, const StridedView& view) {
   return {slot, TensorLayout{DataType::Null, view.shape, view.strides}, view.offset};
 }
 
+/// Whether it is stored in an argument that the fusion does not update, which is then a spare one.
+bool has_taken_over(const Graph& graph, const Node& node) {
+  const auto updates_it = [&](const Output& output) {
+    return output.destination && output.destination->argument == node.argument;
+  };
+  return node.argument >= 0 && !node.operands.empty() && std::ranges::none_of(graph.outputs, updates_it);
+}
+
 }  // namespace
 
 Assembler::Assembler(const Graph& graph, const std::vector<bool>& is_stored, size_t argument_count)
@@ -162,6 +170,12 @@ Program Assembler::finish() && {
       continue;
     }
     const Program::Slot slot = output.node ? slot_of(*output.node) : output.argument;
+    if (output.node && has_taken_over(graph_, graph_[*output.node])) {
+      const Node& node = graph_[*output.node];
+      program_.results.push_back(
+          {.slot = slot, .view = TensorLayout{node.dtype, node.shape, node.strides}, .takes_over = true});
+      continue;
+    }
     program_.results.push_back(through(slot, output.view.value_or(StridedView{.is_whole = true})));
   }
   for (const auto& [slot, step] : last_uses_) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "driver/compiling.h"
 #include "ir/parameters.h"
@@ -21,6 +22,8 @@ struct Options {
   bool is_deterministic = false;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
+  /// The caller never reads these inputs again, and no other tensor shares their memory, so an output may take it over.
+  std::vector<int> spare_inputs;
   /// If it is set, kernels are planned for this GPU in place of the device.
   std::optional<Target> target;
   /// The choices that these fix hold for the first kernel alone.

@@ -61,6 +61,8 @@ class Host {
   virtual HostTensor allocate(const TensorLayout& layout, int device) = 0;
   /// A view that starts `offset` elements after `base` does.
   virtual HostTensor view(void* base, const TensorLayout& layout, int64_t offset) = 0;
+  /// A tensor in the memory of `spare`, which nothing will read again. It should not count as a view.
+  virtual HostTensor take_over(void* spare, const TensorLayout& layout) { return view(spare, layout, 0); }
   /// Another reference to the same tensor.
   virtual HostTensor share(void* handle) = 0;
   virtual void release(void* handle) = 0;

@@ -52,7 +52,32 @@ NodeId through_temporary(Graph& graph, NodeId update) {
   return graph.add(std::move(copy));
 }
 
+bool could_take_over(const Graph& graph, const Output& output, const Node& input) {
+  if (!output.node || output.view || std::ranges::count(graph.outputs, output.node, &Output::node) > 1) return false;
+  const Node& node = graph[*output.node];
+  return !node.is_always_anchor() && node.argument < 0 && node.dtype == input.dtype &&
+         node.elements() == input.elements();
+}
+
+bool is_whole_allocation(const Node& input) {
+  return input.elements() > 0 && input.alignment == Node::kVectorBytes &&
+         input.strides == dense_strides_like(input.shape, input.strides);
+}
+
 }  // namespace
+
+void take_over_spare_inputs(Graph& graph, const Partition& parts, std::span<const int> spare) {
+  for (const Node& input : graph.nodes) {
+    if (input.kind != NodeKind::Input || std::ranges::count(spare, input.argument) == 0) continue;
+    if (!is_whole_allocation(input) || std::ranges::count(graph.outputs, input.argument, &Output::argument) != 0)
+      continue;
+    const Destination target{.argument = input.argument, .sharing = {input.argument}};
+    const auto taker = std::ranges::find_if(graph.outputs, [&](const Output& output) {
+      return could_take_over(graph, output, input) && is_safe(graph, parts, *output.node, target);
+    });
+    if (taker != graph.outputs.end()) graph.nodes[taker->node.value_or(0)].argument = input.argument;
+  }
+}
 
 Partition partition_around_updates(Graph& graph, Partition parts) {
   for (;; parts = partition(graph)) {

@@ -9,4 +9,7 @@ namespace nvfuser {
 /// the graph gains a temporary, and a kernel at the very end that copies it.
 Partition partition_around_updates(Graph& graph, Partition parts);
 
+/// Writes an output over each spare input of its size and type, where that is safe with no temporary.
+void take_over_spare_inputs(Graph& graph, const Partition& parts, std::span<const int> spare);
+
 }  // namespace nvfuser

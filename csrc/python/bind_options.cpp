@@ -32,6 +32,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("fma", &Options::fma)
       .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
       .def_readwrite("kernel_debug", &Options::kernel_debug)
+      .def_readwrite("spare_inputs", &Options::spare_inputs)
       .def_readwrite("target", &Options::target)
       .def_readwrite("dump", &Options::dump)
       .def_readwrite("constraints", &Options::constraints);

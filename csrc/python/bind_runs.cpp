@@ -29,7 +29,7 @@ py::object dissect(Executor& executor, py::handle inputs, int device) {
   if (!program || !program->calls.empty()) return py::none();
   std::vector<Program::Slot> results;
   for (const Program::Operand& result : program->results) {
-    if (result.view || result.slot < program->argument_count) return py::none();
+    if (!result.takes_over && (result.view || result.slot < program->argument_count)) return py::none();
     results.push_back(result.slot);
   }
   std::vector<BoundLaunch> launches;
@@ -94,11 +94,12 @@ py::object load_run(py::handle record, py::handle prepare_capture) {
   PlannedRun run{.device = record.attr("device").cast<int>(),
                  .description = record.attr("description").cast<std::vector<int64_t>>(),
                  .input_buffers = record.attr("input_buffers").cast<size_t>(),
-                 .results = record.attr("result_allocations").cast<std::vector<size_t>>(),
                  .written = record.attr("written").cast<std::vector<size_t>>(),
                  .prepare_capture = owners.keep(prepare_capture)};
   for (const py::handle layout : record.attr("allocations"))
     run.allocations.push_back(layout_from(layout.cast<Layout>()));
+  for (auto& [buffer, layout] : record.attr("result_buffers").cast<std::vector<std::pair<size_t, Layout>>>())
+    run.results.emplace_back(buffer, layout_from(std::move(layout)));
   for (const py::handle item : record.attr("items")) {
     auto [work, places] = item.cast<std::pair<py::object, Places>>();
     if (py::isinstance<BoundLaunch>(work)) {

@@ -65,10 +65,12 @@ GraphLauncher PlannedRun::capture(std::span<char* const> buffers, Stream stream)
       std::ranges::any_of(items, [](const Item& item) { return std::holds_alternative<TorchProduct>(item); });
   const py::object prepared = py::handle(prepare_capture)(reinterpret_cast<uintptr_t>(stream.handle), has_products);
   if (prepared.is_none()) return nullptr;
-  const auto [handle, context] = prepared.cast<std::pair<uintptr_t, py::object>>();
+  const auto handle = prepared[py::int_(0)].cast<uintptr_t>();
+  const py::object context = prepared[py::int_(1)];
   const Stream own{.handle = reinterpret_cast<void*>(handle),
                    .is_capturing = true};  // NOLINT(performance-no-int-to-ptr)
   GraphLauncher graph;
+  const auto leave = [&] { context.attr("__exit__")(py::none(), py::none(), py::none()); };
   context.attr("__enter__")();
   try {
     if (!is_another_thread_synchronizing()) {
@@ -79,8 +81,11 @@ GraphLauncher PlannedRun::capture(std::span<char* const> buffers, Stream stream)
     }
   } catch (const Error&) {
     graph = nullptr;  // Nothing has run. If the fault was not the capture's, the direct launches will raise it.
+  } catch (const std::exception&) {
+    leave();
+    throw;
   }
-  context.attr("__exit__")(py::none(), py::none(), py::none());
+  leave();
   return graph;
 }
 
@@ -129,16 +134,27 @@ py::object PlannedRun::operator()(py::handle inputs) const {
   buffers.reserve(input_buffers + allocated.size() + 1);
   for (size_t i = 0; i < input_buffers; ++i) buffers.push_back(static_cast<char*>(arguments.values[i].data));
   for (const HostTensor& each : allocated) buffers.push_back(static_cast<char*>(each.data));
-  if (!replay_or_launch(buffers, stream)) return py::none();
+  const auto mark_written = [&] {
+    for (const size_t input : written) host.mark_written(arguments.values[input].handle);
+  };
+  try {
+    if (!replay_or_launch(buffers, stream)) return py::none();
+  } catch (const Error&) {
+    mark_written();  // Some of the kernels may have run.
+    throw;
+  }
+  mark_written();
 
   ++stats().planned_runs;
   for (const Item& item : items) {
     if (const auto* kernel = std::get_if<BoundLaunch>(&item)) stats().kernel_launches += kernel->launches();
   }
-  for (const size_t input : written) host.mark_written(arguments.values[input].handle);
   py::tuple made(results.size());
-  for (size_t i = 0; i < results.size(); ++i)
-    made[i] = py::handle(static_cast<PyObject*>(allocated[results[i]].handle.get()));
+  for (size_t i = 0; const auto& [buffer, layout] : results) {
+    const HostTensor result = buffer < input_buffers ? host.take_over(arguments.values[buffer].handle, layout)
+                                                     : std::move(allocated[buffer - input_buffers]);
+    made[i++] = py::handle(static_cast<PyObject*>(result.handle.get()));
+  }
   return made;
 }
 

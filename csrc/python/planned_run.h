@@ -22,8 +22,8 @@ struct PlannedRun {
   size_t input_buffers = 0;
   std::vector<TensorLayout> allocations;
   std::vector<Item> items;
-  /// These are positions among the allocations.
-  std::vector<size_t> results;
+  /// Each has a buffer and a layout. If the buffer is an input, the result has taken that over.
+  std::vector<std::pair<size_t, TensorLayout>> results;
   /// These are positions among the inputs, in ascending order. No product follows a write.
   std::vector<size_t> written;
   /// A function of the stream's handle and of whether there are products. It gives the stream to capture on with a

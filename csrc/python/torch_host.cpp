@@ -18,6 +18,7 @@ TorchHost::TorchHost()
       empty_strided_(torch_.attr("empty_strided")),
       quick_empty_strided_(
           py::getattr(torch_.attr("_C").attr("_dynamo").attr("guards"), "_empty_strided_cuda", py::none())),
+      reinterpret_(torch_.attr("_C").attr("_dynamo").attr("guards").attr("_reinterpret_tensor")),
       increment_version_(torch_.attr("_C").attr("_increment_version")) {}
 
 TorchHost& TorchHost::instance() {
@@ -71,6 +72,11 @@ HostTensor TorchHost::view(void* base, const TensorLayout& layout, int64_t offse
   const py::object tensor = py::handle(static_cast<PyObject*>(base)).attr("detach")();
   offset += tensor.attr("storage_offset")().cast<int64_t>();
   return own(tensor.attr("as_strided")(as_tuple(layout.sizes), as_tuple(layout.strides), offset));
+}
+
+HostTensor TorchHost::take_over(void* spare, const TensorLayout& layout) {
+  const auto call = py::reinterpret_borrow<py::tuple>(prepared(layout));
+  return own(reinterpret_(py::handle(static_cast<PyObject*>(spare)), call[0], call[1], 0));
 }
 
 HostTensor TorchHost::share(void* handle) {

@@ -15,6 +15,7 @@ class TorchHost final : public Host {
 
   HostTensor allocate(const TensorLayout& layout, int device) override;
   HostTensor view(void* base, const TensorLayout& layout, int64_t offset) override;
+  HostTensor take_over(void* spare, const TensorLayout& layout) override;
   HostTensor share(void* handle) override;
   void release(void* handle) override;
   void* current_stream(int device) override;
@@ -39,6 +40,8 @@ class TorchHost final : public Host {
   py::object empty_strided_;
   /// What Inductor's generated code calls. It skips the dispatcher, and allocates on the current device.
   py::object quick_empty_strided_;
+  /// Inductor reuses its buffers with this. The result has no base and a version of its own.
+  py::object reinterpret_;
   py::object increment_version_;
   py::object deterministic_algorithms_ = torch_.attr("_C").attr("_get_deterministic_algorithms");
   /// These come from our own Python package, and are found at first use.

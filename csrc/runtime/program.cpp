@@ -78,6 +78,7 @@ class Frame {
   HostTensor tensor(const Program::Operand& operand) {
     void* handle =
         operand.slot < program_.argument_count ? arguments_[operand.slot].handle : slots_[operand.slot].handle.get();
+    if (operand.takes_over && operand.view) return host_.take_over(handle, *operand.view);
     return operand.view ? host_.view(handle, *operand.view, operand.offset) : host_.share(handle);
   }
 

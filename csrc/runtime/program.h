@@ -34,6 +34,8 @@ struct Program {
     std::optional<TensorLayout> view;
     int64_t offset = 0;
     PolymorphicValue number;
+    /// It is a result that was written over a spare input, and `view` is its own layout.
+    bool takes_over = false;
   };
 
   struct LibraryCall {

@@ -282,6 +282,7 @@ class Options:
     fma: bool
     kernel_lineinfo: bool
     kernel_debug: bool
+    spare_inputs: list[int]
     target: Target | None
     constraints: Constraints
     compile_params: CompileParams

@@ -4,6 +4,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from nvfuser import _C
+from nvfuser._backend.lowering import spare
 from nvfuser._backend.running import capturing, planned
 
 # On a GPU the first launches directly, the second captures and the third replays.
@@ -28,5 +29,6 @@ def _record_undo_and_run(planner, inputs):
 
 def plan_every_call(monkeypatch):
     monkeypatch.setattr(planned, "_LEAST_STEPS", 1)
+    monkeypatch.setattr(spare, "_LEAST_BYTES", 1)
     monkeypatch.setattr(capturing, "_WORKSPACE_BYTES", 0)
     monkeypatch.setattr(planned._Planner, "run", _record_undo_and_run)

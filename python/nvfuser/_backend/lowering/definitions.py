@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,10 +21,17 @@ from .placement import Region
 from .roles import Roles, is_update
 
 
-def build(calls: Sequence[Call]) -> FusionDefinition:
-    with FusionDefinition() as fd:
-        fd._fusion._replay(calls, {})
-    return fd
+@dataclass(frozen=True)
+class Recipe:
+    calls: list[Call]
+    spare_inputs: list[int]
+    """The positions of the inputs that a result may be written over."""
+
+    def build(self) -> FusionDefinition:
+        with FusionDefinition() as fd:
+            fd._options.spare_inputs = self.spare_inputs
+            fd._fusion._replay(self.calls, {})
+        return fd
 
 
 def _scalar_type(number: Any) -> torch.dtype:
@@ -33,7 +41,7 @@ def _scalar_type(number: Any) -> torch.dtype:
 
 
 class RegionWriter:
-    def __init__(self, roles: Roles, region: Region, needed_outside: Collection[Node]) -> None:
+    def __init__(self, roles: Roles, region: Region, needed_outside: Collection[Node], spare: Collection[Node]) -> None:
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
         self.calls: list[Call] = []
@@ -51,7 +59,8 @@ class RegionWriter:
                 self._write_output(node)
             else:
                 self._values[node] = self._term(roles.fused[node].term)
-        self.key = repr(self.calls)
+        self.recipe = Recipe(self.calls, [position for position, node in enumerate(self.inputs) if node in spare])
+        self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
 
     def _new_ref(self) -> Ref:

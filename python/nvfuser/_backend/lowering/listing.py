@@ -12,13 +12,12 @@ import torch
 
 from ..._C import load_launch, load_steps
 from ..._define import repro
-from ..._define.record import Call
 from ..._frontend.fusion_definition import FusionDefinition
 from ..._runtime.watching import watchers
 from ..._support.devices import Device, device_index
 from ..running.planned import planning
 from ..running.steps import Step
-from .definitions import build
+from .definitions import Recipe
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,14 @@ class Listing:
     """What the slots after those of the inputs hold at the start: a constant, or None until a step fills them."""
     steps: list[Step] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
-    fusions: list[list[Call]] = field(default_factory=list)
+    fusions: list[Recipe] = field(default_factory=list)
 
     def load(self, may_plan: bool) -> Callable[[list[Any]], Sequence[Any]]:
         """The function that runs the steps.
 
         It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
         """
-        definitions = [build(calls) for calls in self.fusions]
+        definitions = [recipe.build() for recipe in self.fusions]
 
         def callable_step(step: Step) -> Step:
             if isinstance(step.function, FusionNumber):

@@ -14,6 +14,7 @@ from .definitions import RegionWriter
 from .listing import FusionNumber, Listing, TorchName
 from .placement import Region
 from .roles import Roles, is_update
+from .spare import spare_tensors
 
 # The same ops, by routes that parse their arguments in half the time.
 _QUICKER = {
@@ -66,9 +67,10 @@ class ListingWriter:
         needed_outside = set(roles.for_torch)
         for region in (step for step in steps if isinstance(step, list)):
             needed_outside |= {source for node in region for source in roles.sources(node)}.difference(region)
-        for step in steps:
+        spare = spare_tensors(roles, steps)
+        for position, step in enumerate(steps):
             if isinstance(step, list):
-                self._write_region(RegionWriter(roles, step, needed_outside))
+                self._write_region(RegionWriter(roles, step, needed_outside, spare[position]))
             else:
                 self._write_call(step)
         outputs: Any = roles.nodes[-1].args[0]
@@ -98,7 +100,7 @@ class ListingWriter:
         self.regions.append(region)
         if region.key not in self._fusion_numbers:
             self._fusion_numbers[region.key] = len(self.listing.fusions)
-            self.listing.fusions.append(region.calls)
+            self.listing.fusions.append(region.recipe)
         operands = self._slots_of(region.inputs)
         keywords = {}
         if not any(getattr(node.meta["val"], "device", None) == region.device for node in region.inputs):

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from ... import _C
-from ..._define.record import Call
 from ..common.tensors import estimate, example
-from .definitions import RegionWriter, build
+from .definitions import Recipe, RegionWriter
 
 _MOST_THREADS = 16
 
@@ -32,9 +31,9 @@ def _example_input(signature: Any) -> Any:
     return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
 
-def _compile(calls: list[Call], signatures: tuple[Any, ...], device: torch.device) -> None:
+def _compile(recipe: Recipe, signatures: tuple[Any, ...], device: torch.device) -> None:
     target = _C.target_of(device.index)
-    build(calls)._executor.compile_for([_example_input(each) for each in signatures], target)
+    recipe.build()._executor.compile_for([_example_input(each) for each in signatures], target)
 
 
 class Precompiler:
@@ -53,7 +52,7 @@ class Precompiler:
         signatures = tuple(_signature(example(node)) for node in region.inputs)
         if (region.key, signatures) not in self._started:
             self._started.add((region.key, signatures))
-            self._pool.submit(_compile, region.calls, signatures, region.device)
+            self._pool.submit(_compile, region.recipe, signatures, region.device)
 
     def __enter__(self) -> Precompiler:
         return self

@@ -65,6 +65,8 @@ class Record:
     """It is None for a step that only the host works on."""
     items: list[Item] = field(default_factory=list)
     results: list[Allocation] = field(default_factory=list)
+    takeovers: dict[int, tuple[int, Layout]] = field(default_factory=dict)
+    """By its slot, each result that was written over a spare operand: the slot of that operand, and its own layout."""
     written: list[int] = field(default_factory=list)
     """The slots that it writes in place."""
     view_offset: int | None = None
@@ -209,9 +211,12 @@ class Recording:
             return False
         own = dict(enumerate(map(Allocation, layouts), len(operands)))
         buffers: dict[int, Allocation | int] = {**dict(enumerate(step.operands)), **own}
-        for slot, result in zip(step.filled, result_slots, strict=True):
-            own[result].slot = slot
-            record.results.append(own[result])
+        for slot, made, tensor in zip(step.filled, result_slots, results, strict=True):
+            if made in own:
+                own[made].slot = slot
+                record.results.append(own[made])
+            else:
+                record.takeovers[slot] = step.operands[made], _layout_of(tensor)
         record.device = device
         record.items = [Item(each, [(buffers[slot], offset) for slot, offset in each.places]) for each in launches]
         record.written = [step.operands[position] for position in written]

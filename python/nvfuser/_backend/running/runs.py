@@ -33,7 +33,7 @@ class Run:
     description: list[int] = field(default_factory=list)
     input_buffers: int = 0
     allocations: list[Layout] = field(default_factory=list)
-    result_allocations: list[int] = field(default_factory=list)
+    result_buffers: list[tuple[int, Layout]] = field(default_factory=list)
     items: list[tuple[_C.BoundLaunch | Product, list[tuple[int, int]]]] = field(default_factory=list)
     written: list[int] = field(default_factory=list)
     function: Any = None
@@ -60,6 +60,7 @@ class _Buffers:
 
 def _end_of_run(records: Sequence[Record], first: int, most_bytes: float) -> int:
     buffers, has_written, end, device = _Buffers(), False, first, None
+    own_slots: set[int | None] = set()
     for number in range(first, len(records)):
         record = records[number]
         # A product may fail, and the steps can then start again only if nothing has been written.
@@ -71,7 +72,10 @@ def _end_of_run(records: Sequence[Record], first: int, most_bytes: float) -> int
             continue
         if device not in (None, record.device) or records[first].live_bytes + buffers.bytes > most_bytes:
             break
-        has_written, end, device = has_written or bool(record.written), number + 1, record.device
+        own_slots.update(each.slot for each in record.results)
+        own_slots.update([slot for slot, (spare, _) in record.takeovers.items() if spare in own_slots])
+        has_written |= bool(record.written) or not own_slots.issuperset(record.takeovers)
+        end, device = number + 1, record.device
     return end
 
 
@@ -80,6 +84,7 @@ class _RunWriter:
         self._steps, self._records = recording.steps[first:end], recording.records[first:end]
         self._makers = {slot: number for number, step in enumerate(self._steps) for slot in step.filled}
         self._made = {each.slot: each for record in self._records for each in record.results}
+        self._takeovers = {slot: each for record in self._records for slot, each in record.takeovers.items()}
         self._inputs: dict[int, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
         self.run = Run(first, end, next(each.device for each in self._records if each.device is not None))
@@ -107,7 +112,7 @@ class _RunWriter:
             if self._records[number].device is None and not needed.isdisjoint(step.filled):
                 self.run.repeated.insert(0, self.run.first + number)
                 needed.update(step.operands)
-        self.run.results = sorted(slot for slot in needed if slot in self._made)
+        self.run.results = sorted(slot for slot in needed if slot in self._made or slot in self._takeovers)
 
     def _choose_allocations(self) -> None:
         buffers, run = _Buffers(), self.run
@@ -115,8 +120,13 @@ class _RunWriter:
             buffers.add(record)
         places: dict[Allocation, tuple[int, int]] = {}
         for slot in run.results:
-            run.result_allocations.append(len(run.allocations))
-            places[buffers.of[self._made[slot]]] = self._allocate(self._made[slot].layout), 0
+            layout = self._takeovers[slot][1] if slot in self._takeovers else self._made[slot].layout
+            if (owner := self._first_owner(slot)) in self._made:
+                buffer = self._allocate(layout)
+                places[buffers.of[self._made[owner]]] = buffer, 0
+            else:
+                buffer = self._inputs[owner]
+            run.result_buffers.append((buffer, layout))
         others = [each for each in dict.fromkeys(buffers.of.values()) if each not in places]
         places |= {each: (self._allocate(each.layout), 0) for each in others if each.bytes > _MOST_POOLED_BYTES}
         if small := [each for each in others if each not in places]:
@@ -127,6 +137,9 @@ class _RunWriter:
             self._allocate((_C.DataType.Byte, [size], [1]))
         self._places = {allocation: places[buffer] for allocation, buffer in buffers.of.items()}
 
+    def _first_owner(self, slot: int) -> int:
+        return self._first_owner(self._takeovers[slot][0]) if slot in self._takeovers else slot
+
     def _allocate(self, layout: Layout) -> int:
         self.run.allocations.append(layout)
         return self.run.input_buffers + len(self.run.allocations) - 1
@@ -135,6 +148,7 @@ class _RunWriter:
         if isinstance(tensor, Allocation):
             buffer, start = self._places[tensor]
             return buffer, start + offset
+        tensor = self._first_owner(tensor)
         if tensor in self._inputs:
             return self._inputs[tensor], offset
         if tensor in self._made:
