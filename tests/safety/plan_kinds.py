@@ -37,8 +37,8 @@ class Case:
         torch.manual_seed(0)
         return [on_device(each() if callable(each) else torch.randn(each)) for each in self.operands]
 
-    def definition(self, inputs):
-        options = {"target": shrunken_target(**self.limits)} if self.limits else {}
+    def definition(self, inputs, **options):
+        options |= {"target": shrunken_target(**self.limits)} if self.limits else {}
         return define(self.body, inputs, **options)
 
     def run(self, definition, inputs):

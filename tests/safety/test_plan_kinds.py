@@ -7,9 +7,11 @@ import pytest
 import torch
 from support import DEVICE, assert_close
 
-from .plan_kinds import CASES, ByHand, InPlace
+from .plan_kinds import CASES, ByHand, Case, InPlace
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
+# These have no result that could safely be written over their first input.
+KEEPING_INPUT = {"gather", "moved", "random", "regrouped", "scan", "scatter", "scatter_add"}
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +67,15 @@ def test_each_kind_of_plan_is_right_and_gives_the_same_bits(name, monkeypatch):
     else:
         expected = case.run(definition, on_cpu)
     assert_close(first, expected, rtol=2e-2 if first[0].element_size() == 2 else 1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if type(case) is Case])
+def test_each_kind_of_plan_may_write_over_its_spare_inputs(name):
+    case = CASES[name]
+    if not case.fits_the_device:
+        pytest.skip("this GPU has no clusters")
+    inputs = case.inputs()
+    expected = case.run(case.definition(inputs), inputs)
+    found = case.run(case.definition(inputs, spare_inputs=range(len(inputs))), inputs)
+    assert_close(found, expected, rtol=2e-2 if found[0].element_size() == 2 else 1e-5, atol=1e-5)
+    assert (found[0].data_ptr() != inputs[0].data_ptr()) == (name in KEEPING_INPUT)
