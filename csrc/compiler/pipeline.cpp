@@ -164,7 +164,7 @@ Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Opt
 
 bool has_one_main_kernel(const Partitioned& fusion) {
   const std::vector<Segment>& segments = fusion.parts.segments;
-  if (segments.empty() || segments[0].is_library_call(fusion.graph)) return false;
+  if (segments.empty() || segments[0].is_library_call(fusion.graph) || segments[0].form != Form::Sweeps) return false;
   return std::all_of(segments.begin() + 1, segments.end(), [&](const Segment& segment) {
     return std::ranges::any_of(segment.accesses, [&](const Access& access) {
       return !access.is_write && fusion.graph[access.node].kind == NodeKind::Partial;

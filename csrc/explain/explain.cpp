@@ -80,7 +80,8 @@ std::vector<NodeId> Origins::nodes_of(const Segment& segment) const {
     for (const NodeId operand : node.operands) {
       // A planned kernel's own reductions are among its anchors.
       const NodeKind kind = graph[operand].kind;
-      const bool is_in_memory = kind == NodeKind::Input || (graph[operand].is_always_anchor() && !is_by_hand) ||
+      const bool is_inner = is_by_hand || std::ranges::count(segment.inner, operand) != 0;
+      const bool is_in_memory = kind == NodeKind::Input || (graph[operand].is_always_anchor() && !is_inner) ||
                                 std::ranges::count(segment.accesses, operand, &Access::node) != 0;
       if (!is_in_memory && nodes.insert(operand).second) pending.push_back(operand);
     }

@@ -76,6 +76,11 @@ class Evaluator {
     return std::move(flow_);
   }
 
+  Dataflow run_reads(std::span<const Anchor> reads) && {
+    for (const auto& [id, coordinates] : reads) flow_.writes.push_back({id, read(id, coordinates, {})});
+    return std::move(flow_);
+  }
+
  private:
   ValueId add(Flow value) {
     const auto note = [&](const Atom& atom) {
@@ -232,6 +237,10 @@ const Shape& domain_of(const Graph& graph, NodeId anchor) {
 
 Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {
   return Evaluator(graph, is_anchor).run(anchors);
+}
+
+Dataflow evaluate_reads(const Graph& graph, std::span<const Anchor> reads, const std::vector<bool>& is_anchor) {
+  return Evaluator(graph, is_anchor).run_reads(reads);
 }
 
 }  // namespace nvfuser

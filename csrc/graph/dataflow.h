@@ -73,4 +73,8 @@ const Shape& domain_of(const Graph& graph, NodeId anchor);
 /// coordinates. Inputs, and other nodes that `is_anchor` marks, are loaded; the rest are computed in place.
 Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor);
 
+/// Reads nodes at these coordinates as a consumer would, so one may come several times. Each gets a Write with its
+/// value and no offset.
+Dataflow evaluate_reads(const Graph& graph, std::span<const Anchor> reads, const std::vector<bool>& is_anchor);
+
 }  // namespace nvfuser

@@ -27,6 +27,8 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
   switch (obstacle) {
     case Obstacle::LibraryCall:
       return "nothing fuses with a library call";
+    case Obstacle::OwnForm:
+      return "a product or attention takes in only the work on its own operands and results";
     case Obstacle::Scatter:
       return "a scatter writes only some elements of its result, so it has a kernel to itself";
     case Obstacle::WriteBack:

@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "partition/claims.h"
 #include "support/require.h"
 #include "target/thresholds.h"
 
@@ -105,8 +106,12 @@ std::vector<bool> choose_anchors(const Graph& graph) {
 
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph)
-      : graph_(graph), is_anchor_(choose_anchors(graph)), groups_(graph.size()), readers_(graph.size()) {}
+  Partitioner(const Graph& graph, Claims claims)
+      : graph_(graph),
+        is_anchor_(std::move(claims.is_anchor)),
+        claimed_(std::move(claims.segments)),
+        groups_(graph.size()),
+        readers_(graph.size()) {}
 
   Partition run() && {
     for (NodeId id = 0; id < graph_.size(); ++id) {
@@ -154,7 +159,9 @@ class Partitioner {
   }
 
   void add_group(NodeId anchor) {
-    groups_[anchor].segment = segment_of(graph_, anchor, is_anchor_);
+    const auto claim = claimed_.find(anchor);
+    groups_[anchor].segment =
+        claim != claimed_.end() ? std::move(claim->second) : segment_of(graph_, anchor, is_anchor_);
     for (const Access& access : groups_[anchor].segment.accesses) {
       if (access.is_write) continue;
       std::vector<NodeId>& readers = readers_[access.node];
@@ -270,6 +277,7 @@ class Partitioner {
 
   const Graph& graph_;
   std::vector<bool> is_anchor_;
+  std::map<NodeId, Segment> claimed_;
   std::vector<Group> groups_;
   std::vector<std::vector<NodeId>> readers_;
   /// The bases of the scatters so far, which no later anchor reads.
@@ -280,6 +288,9 @@ class Partitioner {
 
 }  // namespace
 
-Partition partition(const Graph& graph) { return Partitioner(graph).run(); }
+Partition partition(const Graph& graph) {
+  Claims claims{choose_anchors(graph)};
+  return Partitioner(graph, std::move(claims)).run();
+}
 
 }  // namespace nvfuser

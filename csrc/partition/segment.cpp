@@ -269,6 +269,7 @@ std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, 
       if (const std::optional<Obstacle> obstacle = obstacle_in(graph, graph[anchor.node], *other)) return *obstacle;
     }
   }
+  if (first.form != Form::Sweeps || second.form != Form::Sweeps) return Obstacle::OwnForm;
   std::set<NodeId> tensors;
   for (const Segment* segment : {&first, &second}) {
     for (const Access& access : segment->accesses) tensors.insert(access.node);

@@ -17,6 +17,12 @@ struct Access {
   bool is_write;
 };
 
+/// How a kernel goes about its work. Each form has a workload, a plan and a lowering of its own.
+enum class Form : uint8_t {
+  /// Threads sweep a matrix of rows and columns. Only such segments merge.
+  Sweeps,
+};
+
 /// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
 /// parallel ones, and reads the others only at their own coordinates.
 struct Segment {
@@ -29,6 +35,9 @@ struct Segment {
   std::vector<Access> accesses;
   /// How many scalar operations it holds, at most.
   int64_t size = 0;
+  Form form = Form::Sweeps;
+  /// In the other forms, these are the reductions that it computes for itself, though they are not its anchors.
+  std::vector<NodeId> inner;
 
   /// The axis that an atom stands for, if it does.
   static std::optional<size_t> axis_of(const Atom& atom);
@@ -40,6 +49,8 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
 
 enum class Obstacle : uint8_t {
   LibraryCall,
+  /// One has a form of its own, which has taken all the work that it can.
+  OwnForm,
   Scatter,
   WriteBack,
   ScanAndReduction,

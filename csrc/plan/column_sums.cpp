@@ -16,6 +16,7 @@ struct Extents {
 
 Extents extents_of(const Segment& segment) {
   Extents extents;
+  if (segment.form != Form::Sweeps) return extents;
   for (const Axis& axis : segment.axes) (axis.is_reduced ? extents.reduced : extents.parallel) *= axis.extent;
   return extents;
 }
@@ -73,7 +74,7 @@ bool split_column_sums(Graph& graph, const Partition& parts, const Target& targe
     for (const Anchor& anchor : segment.anchors) {
       if (graph[anchor.node].kind == NodeKind::Reduce) sums.push_back(anchor.node);
     }
-    if (!partner || sums.empty() || leads_to(graph, sums, *partner)) continue;
+    if (!partner || segment.form != Form::Sweeps || sums.empty() || leads_to(graph, sums, *partner)) continue;
     if (std::ranges::any_of(sums, [&](NodeId id) { return graph[id].is_mean(); })) continue;
     const Workload work = flatten(graph, parts, segment);
     const int64_t count = work.columns_are_inner || work.passes().size() > 1

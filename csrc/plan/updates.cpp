@@ -38,7 +38,8 @@ bool is_safe(const Graph& graph, const Partition& parts, NodeId update, const De
   // A library call may yet refuse its operands, and a refused call must have changed nothing.
   const auto comes_too_late = [&](const Segment& later) { return reads(later) || later.is_library_call(graph); };
   if (std::any_of(own + 1, parts.segments.end(), comes_too_late)) return false;
-  return !reads(*own) || is_safe_in_kernel(graph, flatten(graph, parts, *own), update, target);
+  if (!reads(*own)) return true;
+  return own->form == Form::Sweeps && is_safe_in_kernel(graph, flatten(graph, parts, *own), update, target);
 }
 
 NodeId through_temporary(Graph& graph, NodeId update) {

@@ -74,7 +74,9 @@ std::vector<Choices> first_candidates(const Executor& executor, py::handle input
   std::vector<Shape> storage;
   const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   const Partitioned fusion = partition_fusion(executor.fusion(), arguments.values, executor.options(), target, {});
-  const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
+  const auto is_kernel = [&](const Segment& segment) {
+    return !segment.is_library_call(fusion.graph) && segment.form == Form::Sweeps;
+  };
   const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
   if (first == fusion.parts.segments.end()) return {};
   return candidates(fusion.graph, workload_of(fusion, *first), target);

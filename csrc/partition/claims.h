@@ -1,0 +1,19 @@
+#pragma once
+
+// Some kernels hold reductions inside one another, which no merging of segments would give. Their forms claim that work
+// before the rest is partitioned.
+
+#include <map>
+
+#include "partition/segment.h"
+
+namespace nvfuser {
+
+struct Claims {
+  /// A claim marks its one anchor here, and clears every node that it computes on the way. No other kernel needs those.
+  std::vector<bool> is_anchor;
+  /// The key is the segment's anchor.
+  std::map<NodeId, Segment> segments;
+};
+
+}  // namespace nvfuser
