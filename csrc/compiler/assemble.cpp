@@ -48,9 +48,9 @@ Program::Slot Assembler::slot_of(NodeId id) {
   return entry->second;
 }
 
-void Assembler::add_kernel(const Segment& segment, Program::Kernel made) {
+void Assembler::add_kernel(std::span<const Segment> segments, Program::Kernel made) {
   Program::Step& step = program_.steps.emplace_back(Program::Step{.kernel = static_cast<int>(program_.kernels.size())});
-  step.bytes = traffic_.enter(segment);
+  for (const Segment& segment : segments) step.bytes += traffic_.enter(segment);
   step.bytes.read_again = made.bytes_read_again;
   Program::Kernel& kernel = program_.kernels.emplace_back(std::move(made));
   for (kir::Parameter& parameter : kernel.printed.parameters) {
@@ -79,7 +79,7 @@ void Assembler::add_library_call(const Segment& segment) {
   const Node& node = graph_[id];
   program_.steps.push_back({.call = static_cast<int>(program_.calls.size()), .bytes = traffic_.enter(segment)});
   const LibraryOp& op = *node.as<attributes::Library>().op;
-  Program::LibraryCall call{.name = op.name};
+  Program::LibraryCall call{.name = op.name, .reason = node.as<attributes::Library>().reason};
   for (size_t i = 0; i < node.operands.size(); ++i) call.operands.push_back(library_operand(node, i));
   for (const auto& [dtype, shape, strides] : op.results) call.results.push_back({dtype, shape, strides});
   call.slots.resize(call.results.size(), -1);

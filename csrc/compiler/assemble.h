@@ -13,7 +13,7 @@ class Assembler {
  public:
   Assembler(const Graph& graph, const std::vector<bool>& is_stored, size_t argument_count);
 
-  void add_kernel(const Segment& segment, Program::Kernel made);
+  void add_kernel(std::span<const Segment> segments, Program::Kernel made);
   void add_library_call(const Segment& segment);
   Program finish() &&;
 

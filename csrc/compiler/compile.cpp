@@ -1,6 +1,7 @@
 #include "compiler/compile.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "compiler/assemble.h"
 #include "compiler/pipeline.h"
@@ -55,11 +56,15 @@ bool needs_new_graph(const Draft& made, const Options& options) {
 /// Plans each kernel that has spilled again, with more registers. Returns whether there was any.
 bool replan_spills(Draft& made, const Options& options, const Target& target) {
   bool has_replanned = false;
-  for (size_t i = 0; i < made.steps.size(); ++i) {
-    Constraints constraints = made.steps[i].constraints.value_or(Constraints());
-    constraints.least_registers = registers_wanted(made.steps[i], options.compile_params.maxrregcount);
-    if (constraints.least_registers == 0) continue;
-    made.steps[i] = write_kernel(made.fusion, made.fusion.parts.segments[i], options, target, constraints);
+  for (Draft::Step& step : std::exchange(made.steps, {})) {
+    Constraints constraints = step.constraints.value_or(Constraints());
+    constraints.least_registers = registers_wanted(step, options.compile_params.maxrregcount);
+    if (constraints.least_registers == 0) {
+      made.steps.push_back(std::move(step));
+      continue;
+    }
+    std::ranges::move(write_kernels(made.fusion, step.segments, options, target, constraints),
+                      std::back_inserter(made.steps));
     has_replanned = true;
   }
   return has_replanned;
@@ -68,12 +73,14 @@ bool replan_spills(Draft& made, const Options& options, const Target& target) {
 Program assemble(Draft made, bool is_by_hand) {
   auto& [graph, parts, argument_count, choices] = made.fusion;
   Assembler assembler(graph, parts.is_stored, argument_count);
-  for (size_t i = 0; Draft::Step& step : made.steps) {
-    const Segment& segment = parts.segments[i++];
-    step.kernel ? assembler.add_kernel(segment, std::move(*step.kernel)) : assembler.add_library_call(segment);
+  std::vector<std::vector<Segment>> by_step;
+  for (Draft::Step& step : made.steps) {
+    std::vector<Segment>& segments = by_step.emplace_back();
+    for (const size_t position : step.segments) segments.push_back(std::move(parts.segments[position]));
+    step.kernel ? assembler.add_kernel(segments, std::move(*step.kernel)) : assembler.add_library_call(segments[0]);
   }
   Program program = std::move(assembler).finish();
-  program.origins = std::make_shared<Origins>(Origins{std::move(graph), std::move(parts.segments), is_by_hand});
+  program.origins = std::make_shared<Origins>(Origins{std::move(graph), std::move(by_step), is_by_hand});
   return program;
 }
 
@@ -91,7 +98,8 @@ void check_shared_memory(const Fusion& fusion, const Program& program) {
 Program compile(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, Device& device,
                 Stream stream, Host& host) {
   constexpr int kMostAttempts = 4;
-  const Target target = options.target.value_or(device.target_of(stream));
+  Target target = options.target.value_or(device.target_of(stream));
+  target.allows_early_starts = options.early_starts;
   const double start = Period::now();
   Options current = options;
   current.is_deterministic |= host.is_deterministic();

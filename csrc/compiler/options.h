@@ -18,6 +18,8 @@ struct Options {
   bool auto_schedule = true;
   bool hardware_math = true;
   bool fma = true;
+  /// A kernel may start while the one before it ends, on a GPU that can do that.
+  bool early_starts = true;
   /// Scatters give the same bits on every run, whatever their indices. It is also set while the host asks for that.
   bool is_deterministic = false;
   bool kernel_lineinfo = false;

@@ -1,6 +1,7 @@
 #include "compiler/pipeline.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "compiler/write_back.h"
 #include "explain/dump.h"
@@ -10,8 +11,10 @@
 #include "graph/rewrites.h"
 #include "graph/verify.h"
 #include "kernel/passes.h"
+#include "kernel/tasks.h"
 #include "lower/lower.h"
 #include "plan/column_sums.h"
+#include "plan/product_plan.h"
 #include "plan/propose.h"
 #include "plan/updates.h"
 #include "support/require.h"
@@ -26,11 +29,79 @@ Ir checked(Ir ir) {
   return ir;
 }
 
-Draft::Step printed(kir::Kernel kernel, const Options& options) {
-  Draft::Step step{.loop_ir = Dump(options.dump).name_for(Dump::Stage::LoopIr) ? kir::print_cuda(kernel).text : ""};
-  kernel = checked(kir::share_divisions(optimize_loops(std::move(kernel))));
-  step.kernel = {kir::print_cuda(checked(kir::place_barriers(std::move(kernel))), options.compile_params)};
-  return step;
+/// A kernel that is ready to be printed.
+struct Lowered {
+  kir::Kernel loops;
+  /// All but its text.
+  Program::Kernel about;
+  std::string dumped;
+};
+
+Lowered finished(kir::Kernel loops, Program::Kernel about, const Options& options) {
+  loops = checked(std::move(loops));
+  std::string dumped = Dump(options.dump).name_for(Dump::Stage::LoopIr) ? kir::print_cuda(loops).text : "";
+  loops = checked(kir::share_divisions(optimize_loops(std::move(loops))));
+  return {checked(kir::place_barriers(std::move(loops))), std::move(about), std::move(dumped)};
+}
+
+Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options& options, const Target& target,
+                const Constraints& constraints) {
+  if (segment.form == Form::Product) {
+    const ProductPlan plan = plan_product(fusion.graph, fusion.parts, segment, target, constraints);
+    return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::Product}}, options);
+  }
+  const Plan plan = plan_kernel(fusion.graph, workload_of(fusion, segment, constraints), target, constraints);
+  Lowered made =
+      finished(kir::lower(fusion.graph, plan), {{}, describe(plan), plan.work.kind(), bytes_read_again(plan)}, options);
+  NVF_ENSURE(!is_verifying() || kir::print_cuda(made.loops).shared_bytes == plan.shared_bytes);
+  return made;
+}
+
+Draft::Step printed(size_t segment, Lowered kernel, const Options& options) {
+  kernel.about.printed = kir::print_cuda(kernel.loops, options.compile_params);
+  return {.segments = {segment}, .kernel = std::move(kernel.about), .loop_ir = std::move(kernel.dumped)};
+}
+
+/// Returns the launches of several tasks. The segments that are left without company go into `alone`.
+std::vector<Draft::Step> write_tasks(const Partitioned& fusion, const Bundle& segments, const Options& options,
+                                     const Target& target, Constraints constraints, Bundle& alone) {
+  BundleSize& size = constraints.bundle.emplace();
+  for (const size_t position : segments) {
+    const int64_t elements = elements_of(fusion.parts.segments[position]);
+    size = {size.elements + elements, std::max(size.most_in_one, elements)};
+  }
+  std::vector<kir::PrintedKernel> tasks;
+  std::vector<std::pair<size_t, Lowered>> sources;
+  for (const size_t position : segments) {
+    Lowered kernel = lowered(fusion, fusion.parts.segments[position], options, target, constraints);
+    std::optional<kir::PrintedKernel> task = kir::print_task(std::exchange(kernel.loops, {}));
+    if (task) {
+      tasks.push_back(std::move(*task));
+      sources.emplace_back(position, std::move(kernel));
+    } else {
+      alone.push_back(position);
+    }
+  }
+  std::vector<Draft::Step> steps;
+  for (const kir::TaskTable& table : kir::fill_tables(tasks)) {
+    const std::vector<size_t> members = table.tasks();
+    const auto& [first, model] = sources[members[0]];
+    if (members.size() == 1) {
+      alone.push_back(first);
+      continue;
+    }
+    Program::Kernel kernel{
+        kir::print_bundle(tasks, table, options.compile_params),
+        fmt::format("{} independent tasks share the launch; the first has {}", members.size(), model.about.description),
+        model.about.kind};
+    Bundle positions;
+    for (const size_t member : members) {
+      positions.push_back(sources[member].first);
+      kernel.bytes_read_again += sources[member].second.about.bytes_read_again;
+    }
+    steps.push_back({std::move(positions), std::move(kernel), std::nullopt, model.dumped});
+  }
+  return steps;
 }
 
 /// Its anchors are the tensors that it stores.
@@ -62,14 +133,14 @@ Draft draft_of(ScheduledFusion scheduled, const Options& options, const Target& 
   for (const auto& step : scheduled.steps) {
     if (const auto* node = std::get_if<NodeId>(&step)) {
       segments.push_back(segment_of(graph, *node, scheduled.is_stored));
-      made.steps.push_back(write_kernel(made.fusion, segments.back(), options, target, {}));
-      made.steps.back().constraints.reset();
+      made.steps.push_back(
+          printed(segments.size() - 1, lowered(made.fusion, segments.back(), options, target, {}), options));
       continue;
     }
     const auto& schedule = std::get<Schedule>(step);
     segments.push_back(segment_of(schedule));
-    Draft::Step written = printed(checked(kir::lower(graph, schedule)), options);
-    written.kernel->description = "scheduled by hand";
+    Draft::Step written = printed(segments.size() - 1,
+                                  finished(kir::lower(graph, schedule), {{}, "scheduled by hand"}, options), options);
     NVF_REQUIRE(written.kernel->printed.shared_bytes <= target.shared_bytes_per_block,
                 "{}: with the partial results that threads exchange along it, the schedule needs {} bytes of shared "
                 "memory in a "
@@ -90,6 +161,10 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   graph = checked(return_views(std::move(graph)));
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
+  if (std::ranges::count(graph.nodes, NodeKind::Library, &Node::kind) != 0) {
+    const auto judge = [&](const ProductSizes& sizes) { return why_library_product(sizes, target); };
+    graph = checked(simplify(generate_products(std::move(graph), judge)));
+  }
   const bool scatters = std::ranges::count(graph.nodes, NodeKind::Scatter, &Node::kind) != 0;
   if (scatters) {
     graph = checked(simplify(settle_repeated_indices(std::move(graph), options.is_deterministic)));
@@ -110,7 +185,8 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   if (!scatters) take_over_spare_inputs(graph, parts, options.spare_inputs);
   if (may_need_outlining(graph)) {
     for (const Segment& segment : parts.segments) {
-      if (!segment.is_library_call(graph)) outline_functions(graph, segment.anchors, parts.is_anchor);
+      if (!segment.is_library_call(graph) && segment.form == Form::Sweeps)
+        outline_functions(graph, segment.anchors, parts.is_anchor);
     }
   }
   return {checked(std::move(graph)), std::move(parts), bound.argument_count, choices};
@@ -134,14 +210,20 @@ kir::Kernel optimize_loops(kir::Kernel kernel) {
   return checked(kir::vectorize(checked(kir::hoist(std::move(kernel)))));
 }
 
-Draft::Step write_kernel(const Partitioned& fusion, const Segment& segment, const Options& options,
-                         const Target& target, const Constraints& constraints) {
-  const Plan plan = plan_kernel(fusion.graph, workload_of(fusion, segment, constraints), target, constraints);
-  Draft::Step step = printed(checked(kir::lower(fusion.graph, plan)), options);
-  NVF_ENSURE(!is_verifying() || step.kernel->printed.shared_bytes == plan.shared_bytes);
-  step.kernel = {std::move(step.kernel->printed), describe(plan), plan.work.kind(), bytes_read_again(plan)};
-  step.constraints = constraints;
-  return step;
+std::vector<Draft::Step> write_kernels(const Partitioned& fusion, const Bundle& segments, const Options& options,
+                                       const Target& target, const Constraints& constraints) {
+  const bool may_share = segments.size() > 1 && std::holds_alternative<std::monostate>(constraints.fixed) &&
+                         options.compile_params.index_type != DataType::Int;
+  Bundle alone = may_share ? Bundle() : segments;
+  std::vector<Draft::Step> steps;
+  if (may_share) steps = write_tasks(fusion, segments, options, target, constraints, alone);
+  for (Draft::Step& step : steps) step.constraints = constraints;
+  for (Constraints own = constraints; const size_t position : alone) {
+    steps.push_back(printed(position, lowered(fusion, fusion.parts.segments[position], options, target, own), options));
+    steps.back().constraints = own;
+    own.fixed = {};
+  }
+  return steps;
 }
 
 Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target) {
@@ -152,11 +234,20 @@ Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Opt
               "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
   // A fixed kernel cannot honour parameters for the compiler.
   const bool may_be_fixed = options.compile_params == CompileParams();
-  for (const Segment& segment : made.fusion.parts.segments) {
-    Draft::Step& step = made.steps.emplace_back();
-    if (segment.is_library_call(made.fusion.graph)) continue;
-    if (may_be_fixed) step.kernel = fixed_write_back(made.fusion.graph, segment, target);
-    if (!step.kernel) step = write_kernel(made.fusion, segment, options, target, constraints);
+  for (const Bundle& bundle : bundle_segments(made.fusion.graph, made.fusion.parts)) {
+    const Segment& first = made.fusion.parts.segments[bundle[0]];
+    if (first.is_library_call(made.fusion.graph)) {
+      made.steps.push_back({bundle});
+      continue;
+    }
+    std::optional<Program::Kernel> fixed =
+        may_be_fixed && bundle.size() == 1 ? fixed_write_back(made.fusion.graph, first, target) : std::nullopt;
+    if (fixed) {
+      made.steps.push_back({bundle, std::move(fixed)});
+    } else {
+      std::ranges::move(write_kernels(made.fusion, bundle, options, target, constraints),
+                        std::back_inserter(made.steps));
+    }
     constraints.fixed = {};
   }
   return made;

@@ -3,6 +3,7 @@
 // The compiler's stages, from a fusion to the text of its kernels. Other callers than `compile` stop early.
 
 #include "compiler/options.h"
+#include "partition/bundles.h"
 #include "plan/plan.h"
 #include "runtime/program.h"
 
@@ -31,24 +32,24 @@ kir::Kernel optimize_loops(kir::Kernel kernel);
 /// A program whose kernels are text, and may yet be planned again.
 struct Draft {
   struct Step {
+    Bundle segments;
     /// It is absent for a library call.
     std::optional<Program::Kernel> kernel;
-    /// What the kernel was planned under. It is absent unless the planner made it of a segment of its own.
+    /// What the kernel was planned under. It is absent unless the planner made it of segments of its own.
     std::optional<Constraints> constraints;
     /// Its loop IR as CUDA, if a dump asks for that.
     std::string loop_ir;
   };
 
-  /// It has a segment for each step.
   Partitioned fusion;
   std::vector<Step> steps;
 };
 
 Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target);
 
-/// Plans, lowers and prints the kernel of one segment.
-Draft::Step write_kernel(const Partitioned& fusion, const Segment& segment, const Options& options,
-                         const Target& target, const Constraints& constraints);
+/// Plans, lowers and prints independent segments, in as few kernels as they fit.
+std::vector<Draft::Step> write_kernels(const Partitioned& fusion, const Bundle& segments, const Options& options,
+                                       const Target& target, const Constraints& constraints);
 
 /// For each kernel or library call, the names of the TensorViews that it stores. Column sums stay whole, since a cut
 /// between partial sums is at no value of the fusion.

@@ -28,6 +28,51 @@ inline void load_words_past_ends(const void* address, unsigned* words) {
   load_words<N>(address, words);
 }
 
+//: load_vector_once
+// The vector takes no room in L1, and is the first to leave L2, so that activations stay there.
+inline void load_vector_once(const void* address, unsigned* words) {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address), "l"(policy));
+}
+
+//: mma_16x8x16
+// A whole warp adds the product of a 16 x 16 and a 16 x 8 matrix to its sums. The PTX manual has the registers' layout.
+template <bool IsBFloat16>
+inline void mma_16x8x16(float* sums, const unsigned (&a)[4], const unsigned (&b)[2]) {
+#define NVFUSER_MMA(type)                                                   \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                  \
+               "{%8, %9}, {%0, %1, %2, %3};"                                \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (IsBFloat16) {
+    NVFUSER_MMA("bf16");
+  } else {
+    NVFUSER_MMA("f16");
+  }
+}
+
+//: fma_pairs
+template <bool IsBFloat16>
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  if constexpr (IsBFloat16) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+//: masked_xor
+// It is (word & mask) ^ flips, which the compiler would make two instructions of.
+inline unsigned masked_xor(unsigned word, unsigned mask, unsigned flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
+
 //: funnel_shift
 inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }
 

@@ -68,6 +68,15 @@ struct Shifted {
   }
 };
 
+//: ReadOnce
+struct ReadOnce {
+  template <int N>
+  static void load(const void* address, unsigned* words) {
+    static_assert(N == 4);
+    load_vector_once(address, words);
+  }
+};
+
 //: load_vector
 struct Aligned {
   template <int N>

@@ -135,24 +135,25 @@ inline void init_mbarriers(int* start) {
 //: grid_slot
 // The slots are ordered so that neighbouring threads collect neighbouring partial results.
 template <class Group, int N>
-inline unsigned grid_slot(unsigned block, unsigned blocks, int i) {
-  const unsigned first = (blockIdx.x * N + i) * Group::kCount;
+inline unsigned grid_slot(unsigned row_block, unsigned block, unsigned blocks, int i) {
+  const unsigned first = (row_block * N + i) * Group::kCount;
   return Group::kStride == 1 ? (first + Group::number()) * blocks + block
                              : first * blocks + block * Group::kCount + Group::number();
 }
 
 //: grid_publish
 template <class Group, class T, int N>
-inline void grid_publish(const T (&accumulators)[N], T* partials, unsigned blocks) {
+inline void grid_publish(const T (&accumulators)[N], T* partials, unsigned row_block, unsigned block, unsigned blocks) {
   if (Group::member() != 0) return;
 #pragma unroll
-  for (int i = 0; i < N; ++i) partials[grid_slot<Group, N>(blockIdx.y, blocks, i)] = accumulators[i];
+  for (int i = 0; i < N; ++i) partials[grid_slot<Group, N>(row_block, block, blocks, i)] = accumulators[i];
 }
 
 //: grid_collect
 // Adds this member's share of the blocks' partial results, which an earlier launch has left, to its own.
 template <class Group, class T, int N, class Combine>
-inline void grid_collect(T (&accumulators)[N], const T* partials, unsigned blocks, Combine combine) {
+inline void grid_collect(T (&accumulators)[N], const T* partials, unsigned row_block, unsigned blocks,
+                         Combine combine) {
   // It makes several loads at a time, since each has the latency of L2.
   constexpr int kBatch = N == 1 && Group::kSize <= 32 ? 6 : 1;
 #pragma unroll 1
@@ -163,7 +164,7 @@ inline void grid_collect(T (&accumulators)[N], const T* partials, unsigned block
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
         const unsigned block = first + k * Group::kSize;
-        theirs[k] = partials[grid_slot<Group, N>(block < blocks ? block : first, blocks, i)];
+        theirs[k] = partials[grid_slot<Group, N>(row_block, block < blocks ? block : first, blocks, i)];
       }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {

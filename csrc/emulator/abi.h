@@ -7,6 +7,8 @@ struct EmulatedIndex {
   unsigned x, y, z;
 };
 
+constexpr int kWordsInLane = 6;
+
 /// The scheduler rewrites the first fields whenever it switches threads.
 struct EmulatedThread {
   EmulatedIndex thread;
@@ -15,6 +17,8 @@ struct EmulatedThread {
   char* shared;
 
   unsigned (*shuffle)(unsigned word, int lane_mask);
+  /// Offers kWordsInLane words to the warp, and returns those of all its lanes, which last until the next exchange.
+  const unsigned* (*share_in_warp)(const unsigned* words);
   void (*block_sync)();
   void (*cluster_arrive)();
   void (*cluster_wait)();

@@ -2,6 +2,7 @@
 // emulated kernel. It includes nothing, because parsing one system header would take longer than the kernel.
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __maxnreg__(count)
 #define memcpy __builtin_memcpy
@@ -93,6 +94,42 @@ inline unsigned host_bfloat(float x) {
 inline unsigned floats_to_halves(float low, float high) { return host_half(high) << 16 | host_half(low); }
 inline unsigned floats_to_bfloats(float low, float high) { return host_bfloat(high) << 16 | host_bfloat(low); }
 
+template <bool IsBFloat16>
+inline float host_half_of(unsigned pair, int half) {
+  const unsigned bits = pair >> 16 * half & 0xffff;
+  return IsBFloat16 ? __builtin_bit_cast(float, bits << 16) : half_to_float(bits);
+}
+
+// Every use has a result that float holds, so rounding that is rounding once.
+template <bool IsBFloat16>
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int i) {
+    return fma(host_half_of<IsBFloat16>(a, i), host_half_of<IsBFloat16>(b, i), host_half_of<IsBFloat16>(c, i));
+  };
+  return IsBFloat16 ? floats_to_bfloats(half(0), half(1)) : floats_to_halves(half(0), half(1));
+}
+
+inline unsigned masked_xor(unsigned word, unsigned mask, unsigned flips) { return (word & mask) ^ flips; }
+
+// Four neighbouring lanes hold a row of A in a[0] and a[2], the row 8 below it in a[1] and a[3], and a column of B.
+template <bool IsBFloat16>
+__attribute__((noinline)) void mma_16x8x16(float* sums, const unsigned (&a)[4], const unsigned (&b)[2]) {
+  const unsigned own[kWordsInLane] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  const unsigned* lanes = emulated->share_in_warp(own);
+  const unsigned lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const unsigned* row = lanes + lane / 4 * 4 * kWordsInLane + i / 2;
+    const unsigned* column = lanes + (lane % 4 * 2 + i % 2) * 4 * kWordsInLane + 4;
+    double sum = sums[i];
+    for (int k = 0; k < 16; ++k) {
+      const int holder = k % 8 / 2 * kWordsInLane;
+      sum += double(host_half_of<IsBFloat16>(row[holder + k / 8 * 2], k % 2)) *
+             host_half_of<IsBFloat16>(column[holder + k / 8], k % 2);
+    }
+    sums[i] = float(sum);
+  }
+}
+
 // ---- memory and synchronisation
 
 inline void fail_assertion(const char* message) { emulated->fail(message); }
@@ -106,6 +143,8 @@ inline void load_words(const void* address, unsigned* words) {
   host_check_aligned(address, 4 * N);
   memcpy(words, address, 4 * N);
 }
+
+inline void load_vector_once(const void* address, unsigned* words) { load_words<4>(address, words); }
 
 template <int N>
 inline void store_words(void* address, const unsigned* words) {

@@ -166,6 +166,16 @@ class Gang {
     return threads_[current_ ^ lane_mask].offered[parity];
   }
 
+  const unsigned* share_in_warp(const unsigned* words) {
+    if (block_threads_ % kWarp != 0) fail_launch("it multiplies in a block that is not made of whole warps");
+    Barrier& warp = warps_[current_ / kWarp];
+    shared_words_.resize(2 * threads_.size() * kWordsInLane);
+    unsigned* all = &shared_words_[(current_ / kWarp * 2 + warp.phase % 2) * kWarp * kWordsInLane];
+    std::copy_n(words, kWordsInLane, all + current_ % kWarp * kWordsInLane);
+    sync(warp);
+    return all;
+  }
+
   Barrier& cluster() {
     if (shape_.cluster == 1) fail_launch("it uses a cluster, but was launched without one");
     return everyone_;
@@ -184,6 +194,8 @@ class Gang {
   std::mt19937_64& random_;
   std::vector<Thread> threads_;
   std::vector<std::vector<char>> shared_;
+  /// Each warp has two places, for the same reason as a thread's `offered`.
+  std::vector<unsigned> shared_words_;
   std::vector<Barrier> warps_;
   std::vector<Barrier> blocks_;
   Barrier everyone_;
@@ -202,6 +214,7 @@ class Gang {
 
 EmulatedThread Gang::view{
     .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
+    .share_in_warp = [](const unsigned* words) { return running->share_in_warp(words); },
     .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
     .cluster_arrive = [] { running->threads_[running->current_].cluster_phase = running->arrive(running->cluster()); },
     .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_phase); },

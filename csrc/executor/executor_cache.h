@@ -12,6 +12,7 @@ namespace nvfuser {
 struct CallOptions {
   std::optional<bool> hardware_math;
   std::optional<bool> fma;
+  std::optional<bool> early_starts;
   std::optional<bool> kernel_lineinfo;
   std::optional<bool> kernel_debug;
   CompileParams compile_params;

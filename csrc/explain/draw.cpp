@@ -13,8 +13,7 @@ class Drawing {
   explicit Drawing(const Origins& origins) : origins_(origins), graph_(origins.graph) {}
 
   void add_step(size_t position, const std::string& title, bool is_kernel) {
-    const Segment& segment = origins_.segments[position];
-    const std::vector<NodeId> nodes = origins_.nodes_of(segment);
+    const std::vector<NodeId> nodes = origins_.nodes_of(position);
     const auto own_name = [&](NodeId id) { return fmt::format("step{}_{}", position, id); };
     const auto is_own = [&](NodeId id) { return std::ranges::binary_search(nodes, id); };
     const auto is_number = [&](NodeId id) { return graph_[id].kind == NodeKind::Constant && graph_[id].shape.empty(); };
@@ -23,7 +22,9 @@ class Drawing {
                     position, title, is_kernel ? "#dbeafe" : "#e5e7eb");
     for (const NodeId id : nodes) {
       const Node& node = graph_[id];
-      const bool is_anchor = std::ranges::count(segment.anchors, id, &Anchor::node) != 0;
+      const bool is_anchor = std::ranges::any_of(origins_.segments[position], [&](const Segment& segment) {
+        return std::ranges::count(segment.anchors, id, &Anchor::node) != 0;
+      });
       if (!is_anchor && (is_number(id) || node.kind == NodeKind::Argument)) continue;
       std::string label =
           node.kind == NodeKind::Constant ? toString(node.as<attributes::Constant>().value) : op_name_of(node);

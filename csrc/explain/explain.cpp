@@ -43,9 +43,9 @@ std::string launch_of(const Program::Kernel& kernel) {
   return text;
 }
 
-std::string ops_of(const Origins& origins, const Segment& segment) {
+std::string ops_of(const Origins& origins, size_t step) {
   std::vector<std::pair<std::string, int>> counts;
-  for (const NodeId id : origins.nodes_of(segment)) {
+  for (const NodeId id : origins.nodes_of(step)) {
     const Node& node = origins.graph[id];
     if (node.kind == NodeKind::Constant || node.kind == NodeKind::Argument) continue;
     const std::string name = op_name_of(node);
@@ -66,10 +66,7 @@ std::string why_alone(const Origins& origins, size_t position) {
   return why_apart(origins.graph, origins.segments, position);
 }
 
-}  // namespace
-
-std::vector<NodeId> Origins::nodes_of(const Segment& segment) const {
-  std::set<NodeId> nodes;
+void add_nodes_of(const Graph& graph, const Segment& segment, bool is_by_hand, std::set<NodeId>& nodes) {
   std::vector<NodeId> pending;
   for (const Anchor& anchor : segment.anchors) {
     if (nodes.insert(anchor.node).second) pending.push_back(anchor.node);
@@ -86,6 +83,13 @@ std::vector<NodeId> Origins::nodes_of(const Segment& segment) const {
       if (!is_in_memory && nodes.insert(operand).second) pending.push_back(operand);
     }
   }
+}
+
+}  // namespace
+
+std::vector<NodeId> Origins::nodes_of(size_t step) const {
+  std::set<NodeId> nodes;
+  for (const Segment& segment : segments[step]) add_nodes_of(graph, segment, is_by_hand, nodes);
   return {nodes.begin(), nodes.end()};
 }
 
@@ -101,13 +105,14 @@ std::string explain(const Program& program) {
       lines = {fmt::format("{}, a library call", program.calls[step.call].name),
                fmt::format("takes {} and gives {}; torch may move more", in_bytes(step.bytes.read),
                            in_bytes(step.bytes.written))};
+      if (const std::string_view reason = program.calls[step.call].reason; !reason.empty())
+        lines.push_back(fmt::format("not generated: {}", reason));
     } else {
       const Program::Kernel& kernel = program.kernels[step.kernel];
       lines = {kernel.printed.name, kernel.description, launch_of(kernel),
                traffic_of(step.bytes, program.bytes_per_second)};
-      if (origins) lines.insert(lines.begin() + 1, ops_of(*origins, origins->segments[position]));
-      total = {total.read + step.bytes.read, total.read_again + step.bytes.read_again,
-               total.written + step.bytes.written, total.needed + step.bytes.needed};
+      if (origins) lines.insert(lines.begin() + 1, ops_of(*origins, position));
+      total += step.bytes;
     }
     if (origins && position > 0) lines.push_back(why_alone(*origins, position));
     text += fmt::format("\n{}: {}", position++, fmt::join(lines, "\n  "));

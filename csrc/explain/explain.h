@@ -10,12 +10,13 @@ namespace nvfuser {
 /// What a program was made from. A launch plan that is cached does without it.
 struct Origins {
   Graph graph;
-  /// There is one for each kernel or library call, in order. That of a kernel which is scheduled by hand has no axes.
-  std::vector<Segment> segments;
+  /// There is a list for each kernel or library call, in order. The segment of a kernel which is scheduled by hand has
+  /// no axes.
+  std::vector<std::vector<Segment>> segments;
   bool is_by_hand = false;
 
-  /// All that a segment computes, operands first. A cheap value is in every segment that uses it.
-  std::vector<NodeId> nodes_of(const Segment& segment) const;
+  /// All that a step computes, operands first. A cheap value is in every step that uses it.
+  std::vector<NodeId> nodes_of(size_t step) const;
 };
 
 /// Each step with its plan, launch and bytes; and if the program has its origins, its ops and why it stands alone.

@@ -21,6 +21,7 @@ bool Node::is_always_anchor() const {
     case NodeKind::Partial:
     case NodeKind::Scan:
     case NodeKind::Scatter:
+    case NodeKind::Product:
     case NodeKind::Library:
     case NodeKind::Result:
       return true;
@@ -82,8 +83,8 @@ Graph transform_nodes(Graph old, const std::function<void(Graph&, NodeId, Node&)
 
 std::string_view name_of(const Node& node) {
   if (node.op()) return node.op()->name;
-  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",
-                                "gather", "reduce",   "partial",  "scan",     "scatter", "library", "result"};
+  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",  "gather",
+                                "reduce", "partial",  "scan",     "scatter",  "product", "library", "result"};
   return names[static_cast<size_t>(node.kind)];
 }
 

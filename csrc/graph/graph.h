@@ -25,6 +25,8 @@ enum class NodeKind : uint8_t {
   Partial,  // Reduction: as Reduce, but with a first axis of blocks that each take some share of the elements
   Scan,     // Reduction: the operand's running combination along the one axis
   Scatter,  // Scatter: (base, source) and any index; the base, with the source written into its own memory
+  Product,  // (input, weight) of [rows, depth] and [features, depth], in one 16-bit type; their Float sums over the
+            // depth
   Library,  // Library: a call to the host
   Result,   // Result: one of a Library node's results
 };
@@ -120,6 +122,8 @@ struct Library {
   std::shared_ptr<const LibraryOp> op;
   /// How the call sees each operand.
   std::vector<StridedView> views;
+  /// For a matrix product, this says why no kernel is generated for it.
+  std::string_view reason;
 
   friend bool operator==(const Library&, const Library&) = default;
 };

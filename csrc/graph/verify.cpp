@@ -70,6 +70,11 @@ void verify_node(const Graph& graph, const Node& node) {
                      ? !scatter->combiner
                      : is_axis_of(scatter->axis, operand(1)) && operand(2).shape == operand(1).shape);
       break;
+    case NodeKind::Product:
+      NVF_ENSURE(is_bare && node.dtype == DataType::Float && operand(0).dtype == operand(1).dtype &&
+                 operand(0).shape.at(1) == operand(1).shape.at(1));
+      NVF_ENSURE((node.shape == Shape{operand(0).shape[0], operand(1).shape[0]}));
+      break;
     case NodeKind::Library:
       NVF_ENSURE(library && library->op->is_scalar.size() == node.operands.size());
       break;

@@ -102,6 +102,13 @@ Index digit(Index x, Number divisor, Number modulus) {
   }
   if (divisor == 1 && modulus == 0) return x;
 
+  // (a + c) / d  ->  a / d, and (a + c) % m  ->  a % m + c, where c numbers an element of an aligned vector at a
+  if (const Number constant = x.constant(); !constant.is_dynamic && constant != 0) {
+    const int64_t grain = std::gcd((x - constant).multiple(), (divisor != 1 ? divisor : modulus).value);
+    if (const int64_t low = floor_mod(constant.value, grain); low != 0)
+      return digit(x - low, divisor, modulus) + (divisor != 1 ? 0 : low);
+  }
+
   if (divisor != 1) {
     if (const auto [min, max] = x.range(); std::max<int64_t>(min, 0) / divisor.value >= max / divisor.value) {
       return digit(Number::dynamic(std::max<int64_t>(max, 0)), divisor, modulus);

@@ -100,7 +100,8 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.body = std::move(open_.front());
   // Under programmatic dependent launch, a whole grid lands wherever there is room first, which loads the SMs unevenly.
   const bool admits_next = launch.launches - (launch.ends_unsplit ? 1 : 0) == 1;
-  if (launch.uses_dependent_launch) kernel_.body.insert(kernel_.body.begin(), {WaitForPreviousKernel{admits_next}});
+  if (launch.uses_dependent_launch)
+    kernel_.body.insert(kernel_.body.begin() + early_statements_, {WaitForPreviousKernel{admits_next}});
   return std::move(kernel_);
 }
 

@@ -40,6 +40,9 @@ class Builder {
   void branch(const Condition& condition, const std::function<void()>& body, const std::function<void()>& otherwise);
   void fill(BufferId local, const Value& value);
 
+  /// What has been written so far runs before the wait for the previous kernel, which otherwise comes first.
+  void end_early_part() { early_statements_ = std::ssize(open_.front()); }
+
   Kernel finish(std::string name, const LaunchShape& launch) &&;
 
  private:
@@ -49,6 +52,7 @@ class Builder {
   const Graph& graph_;
   Kernel kernel_;
   std::vector<Block> open_;
+  int64_t early_statements_ = 0;
   std::map<NodeId, BufferId> tensors_;
   std::map<std::string, int, std::less<>> name_counts_;
 };

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <map>
+#include <utility>
 
 #include "support/require.h"
 
@@ -28,6 +29,8 @@ ParameterBytes divisor_bytes(int64_t divisor) {
 }
 
 const char* type_name(DataType dtype) { return dtype == DataType::Null ? "Index" : typeInfo(dtype).cuda_name; }
+
+int32_t size_of(DataType dtype) { return static_cast<int32_t>(dataTypeSize(dtype)); }
 
 const char* element_type(const Buffer& buffer) {
   return buffer.record.empty() ? type_name(buffer.dtype) : buffer.record.c_str();
@@ -77,22 +80,19 @@ std::string register_limit(const LaunchShape& launch, int64_t maxrregcount) {
 
 class Printer {
  public:
-  Printer(const Kernel& kernel, bool has_wide_indices) : kernel_(kernel), has_wide_indices_(has_wide_indices) {}
+  Printer(const Kernel& kernel, bool has_wide_indices, size_t depth)
+      : kernel_(kernel), has_wide_indices_(has_wide_indices), depth_(depth) {}
 
-  /// Returns nothing if an index does not fit in 32 bits, and must.
-  std::optional<PrintedKernel> print(int64_t maxrregcount) && {
+  /// Its text is only the statements. Returns nothing if an index does not fit in 32 bits, and must.
+  std::optional<PrintedKernel> print() && {
     for (const Buffer& buffer : kernel_.buffers) place(buffer);
     if (kernel_.launch.launches > 1)
-      add_parameter(fmt::format("const int {}", kLaunchSymbol), {Parameter::Kind::Launch});
+      add_parameter(fmt::format("const int {}", kLaunchSymbol), {.kind = Parameter::Kind::Launch, .bytes = 4});
     print_block(kernel_.body);
     if (overflows_ && !has_wide_indices_) return std::nullopt;
-    const LaunchShape& launch = kernel_.launch;
     result_.name = kernel_.name;
-    result_.launch = launch;
-    result_.text = fmt::format("using Index = {};\n\nextern \"C\" __global__ void {} {}(\n    {}) {{\n",
-                               has_wide_indices_ ? "int64" : "int", register_limit(launch, maxrregcount), kernel_.name,
-                               declarations_);
-    result_.text.append(body_).append("}\n");
+    result_.launch = kernel_.launch;
+    result_.text = std::move(body_);
     return std::move(result_);
   }
 
@@ -100,7 +100,6 @@ class Printer {
   // ---- parameters
 
   void add_parameter(std::string declaration, Parameter parameter) {
-    declarations_.append(declarations_.empty() ? "" : ",\n    ").append(declaration);
     parameter.declaration = std::move(declaration);
     result_.parameters.push_back(std::move(parameter));
   }
@@ -112,9 +111,10 @@ class Printer {
       // Pointers are not __restrict__, which would let loads rise above the wait for the previous kernel, or above an
       // in-place store.
       add_parameter(fmt::format("{}{}* {}", buffer.is_output ? "" : "const ", type, buffer.name),
-                    {Parameter::Kind::Tensor, buffer.node});
+                    {.kind = Parameter::Kind::Tensor, .source = buffer.node, .bytes = sizeof(void*)});
     } else if (buffer.space == Space::Grid) {
-      add_parameter(fmt::format("{}* {}", type, buffer.name), {Parameter::Kind::Workspace, result_.workspace_bytes});
+      add_parameter(fmt::format("{}* {}", type, buffer.name),
+                    {.kind = Parameter::Kind::Workspace, .source = result_.workspace_bytes, .bytes = sizeof(void*)});
       result_.workspace_bytes += bytes;
     } else if (buffer.space != Space::Local) {
       format_line("{0}* const {1} = shared_memory<{0}>({2});", type, buffer.name, result_.shared_bytes);
@@ -140,7 +140,10 @@ class Printer {
     check_fits(given.value);
     if (!given.is_dynamic) return std::to_string(given.value);
     return shared_parameter(stem, "Index", std::to_string(given.value).append(1, ' ').append(role),
-                            {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int, .fixed = bytes_of(given.value)});
+                            {.kind = Parameter::Kind::Fixed,
+                             .dtype = DataType::Int,
+                             .fixed = bytes_of(given.value),
+                             .bytes = has_wide_indices_ ? 8 : 4});
   }
 
   std::string divisor(Number given) {
@@ -148,7 +151,7 @@ class Printer {
     if (!given.is_dynamic || has_wide_indices_ || overflows_) return number(given, "divisor", "");
     return shared_parameter(
         "divisor", "Divisor", std::to_string(given.value),
-        {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value)});
+        {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value), .bytes = 12});
   }
 
   // ---- expressions
@@ -191,12 +194,17 @@ class Printer {
     switch (given.kind) {
       case Value::Kind::Constant:
         if (!given.is_dynamic) return literal(given.constant, given.dtype);
-        return shared_parameter(
-            "constant", type_name(given.dtype), toString(given.constant),
-            {.kind = Parameter::Kind::Fixed, .dtype = given.dtype, .fixed = encode(given.constant, given.dtype)});
+        return shared_parameter("constant", type_name(given.dtype), toString(given.constant),
+                                {.kind = Parameter::Kind::Fixed,
+                                 .dtype = given.dtype,
+                                 .fixed = encode(given.constant, given.dtype),
+                                 .bytes = size_of(given.dtype)});
       case Value::Kind::Argument:
         return shared_parameter("scalar", type_name(given.dtype), std::to_string(given.argument),
-                                {Parameter::Kind::Scalar, given.argument, given.dtype});
+                                {.kind = Parameter::Kind::Scalar,
+                                 .source = given.argument,
+                                 .dtype = given.dtype,
+                                 .bytes = size_of(given.dtype)});
       case Value::Kind::Variable:
         return given.text;
       case Value::Kind::Index:
@@ -256,13 +264,14 @@ class Printer {
 
   void print(const VectorCopy& copy) {
     const std::string address = fmt::format("&{}[{}]", name(copy.tensor), index(copy.tensor_index));
-    constexpr std::array kinds = {"", ", Ragged", ", Shifted"};
+    constexpr std::array kinds = {"", ", Ragged", ", Shifted", ", ReadOnce"};
     format_line("{}_vector<{}{}>({}, {}, {});", copy.is_store ? "store" : "load", copy.width,
                 kinds[static_cast<size_t>(copy.kind)], address, name(copy.local), index(copy.local_index));
   }
 
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
+  void print(const Prefetch& asked) { format_line("prefetch(&{}[{}]);", name(asked.tensor), index(asked.index)); }
   void print(Barrier /*barrier*/) { line("block_sync();"); }
   void print(ClusterArrive /*arrive*/) { line("cluster_announce_start();"); }
   void print(ClusterWait /*wait*/) { line("cluster_wait();"); }
@@ -305,11 +314,10 @@ class Printer {
   bool has_wide_indices_;
   bool overflows_ = false;
   PrintedKernel result_;
-  std::string declarations_;
   std::map<std::tuple<std::string_view, std::string_view, std::string>, std::string> parameter_names_;
   std::map<std::string_view, int> stem_counts_;
   std::string body_;
-  size_t depth_ = 1;
+  size_t depth_;
 };
 
 }  // namespace
@@ -326,11 +334,23 @@ PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params) {
   const DataType index_type = params.index_type.value_or(DataType::Null);
   NVF_REQUIRE(index_type == DataType::Null || index_type == DataType::Int32 || index_type == DataType::Int,
               "index_type: expected Int32 or Int, but got {}", index_type);
-  std::optional<PrintedKernel> printed = Printer(kernel, index_type == DataType::Int).print(params.maxrregcount);
+  std::optional<PrintedKernel> printed = Printer(kernel, index_type == DataType::Int, 1).print();
   NVF_REQUIRE(printed || index_type != DataType::Int32, "index_type: these tensors are too large for Int32");
-  if (!printed) printed = Printer(kernel, true).print(params.maxrregcount);
+  const bool is_wide = !printed || index_type == DataType::Int;
+  if (!printed) printed = Printer(kernel, true, 1).print();
   NVF_ENSURE(printed);
+  std::string text = fmt::format("using Index = {};\n\n{}(\n    ", is_wide ? "int64" : "int",
+                                 print_heading(kernel.name, kernel.launch, params));
+  for (const char* separator = ""; const Parameter& parameter : printed->parameters)
+    text.append(std::exchange(separator, ",\n    ")).append(parameter.declaration);
+  printed->text = std::move(text.append(") {\n").append(printed->text).append("}\n"));
   return std::move(*printed);
+}
+
+std::optional<PrintedKernel> print_statements(const Kernel& kernel) { return Printer(kernel, false, 2).print(); }
+
+std::string print_heading(std::string_view name, const LaunchShape& launch, const CompileParams& params) {
+  return fmt::format("extern \"C\" __global__ void {} {}", register_limit(launch, params.maxrregcount), name);
 }
 
 }  // namespace nvfuser::kir

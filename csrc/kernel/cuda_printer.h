@@ -30,6 +30,9 @@ struct Parameter {
   ParameterBytes fixed;
   /// It is as the kernel's text has it.
   std::string declaration;
+  /// Its size, and in a table, where it lies.
+  int32_t bytes = 0;
+  int32_t offset = 0;
 };
 
 struct PrintedKernel {
@@ -40,9 +43,17 @@ struct PrintedKernel {
   LaunchShape launch;
   int64_t shared_bytes = 0;
   int64_t workspace_bytes = 0;
+  /// If it is not empty, the kernel's one argument is this, with each of `parameters` written into it.
+  std::vector<std::byte> table;
 };
 
 /// Refuses, naming it, a parameter that the kernel cannot honour.
 PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params = {});
+
+/// The text is only the kernel's statements, for a member function. It is absent if indices need more than 32 bits.
+std::optional<PrintedKernel> print_statements(const Kernel& kernel);
+
+/// `extern "C" __global__ void name`, with what limits the kernel's registers.
+std::string print_heading(std::string_view name, const LaunchShape& launch, const CompileParams& params);
 
 }  // namespace nvfuser::kir

@@ -60,6 +60,7 @@ void for_each_access(const Statement& statement, const std::function<void(Buffer
                  },
                  [&](const CommitGroup& commit) { visit(commit.queue, true); },
                  [&](const WaitGroup& wait) { visit(wait.queue, true); },
+                 [](const Prefetch&) {},
                  [](Barrier) {},
                  [](ClusterArrive) {},
                  [](ClusterWait) {},

@@ -33,6 +33,8 @@ struct Buffer {
   bool is_alternating = false;
   /// It is a tensor through which the threads of a block exchange elements.
   bool is_read_by_block = false;
+  /// It is a large tensor whose every element is read once, so it need not stay in any cache.
+  bool is_read_once = false;
 
   Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
 };
@@ -104,9 +106,9 @@ struct VectorCopy {
   Index local_index;
   int64_t width;
   bool is_store;
-  /// Only a load has another kind than Aligned. It may then read, and drop, bytes that share an aligned vector with the
-  /// tensor's own.
-  enum class Kind : uint8_t { Aligned, Ragged, Shifted } kind = Kind::Aligned;
+  /// Only a load has another kind than Aligned. If it is Ragged or Shifted it may read, and drop, bytes that share an
+  /// aligned vector with the tensor's own.
+  enum class Kind : uint8_t { Aligned, Ragged, Shifted, ReadOnce } kind = Kind::Aligned;
 };
 
 /// A call made for its effect.
@@ -145,7 +147,13 @@ struct WaitGroup {
   int64_t pending;
 };
 
-/// Under programmatic dependent launch, it must come before any access to a tensor.
+/// Asks L2 for an element of a tensor. It reads no value, so it is no access.
+struct Prefetch {
+  BufferId tensor;
+  Index index;
+};
+
+/// Under programmatic dependent launch, every thread must pass it before any access to a tensor.
 struct WaitForPreviousKernel {
   /// The next kernel may then be launched too.
   bool admits_next;
@@ -172,7 +180,7 @@ struct If {
 
 struct Statement {
   std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, ClusterArrive, ClusterWait, MbarrierInit, AsyncCopy,
-               CommitGroup, WaitGroup, WaitForPreviousKernel, Return, Loop, If>
+               CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel, Return, Loop, If>
       node;
 
   template <class T>

@@ -23,8 +23,8 @@ Kernel share_divisions(Kernel kernel);
 Kernel place_barriers(Kernel kernel);
 
 /// Throws InternalError unless names and buffers are in scope where they are used, only outputs are written, barriers
-/// stand where whole blocks reach them, and a kernel with programmatic dependent launch waits before it touches a
-/// tensor.
+/// stand where whole blocks reach them, and a kernel with programmatic dependent launch waits on every path, having at
+/// most prefetched tensors before that.
 void verify(const Kernel& kernel);
 
 }  // namespace nvfuser::kir

@@ -28,6 +28,7 @@ struct Contents {
                               note(store.value);
                             },
                             [&](VectorCopy& copy) { offsets.push_back(&copy.tensor_index); },
+                            [&](Prefetch& asked) { offsets.push_back(&asked.index); },
                             [&](Evaluate& evaluate) { note(evaluate.call); },
                             [&](AsyncCopy& copy) {
                               note(copy.to);

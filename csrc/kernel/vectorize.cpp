@@ -92,6 +92,8 @@ class Vectorizer {
       copy->kind = VectorCopy::Kind::Shifted;
     } else if (!copy->is_store && copy->width == width && is_one_interval(guard, loop.counter)) {
       copy->kind = VectorCopy::Kind::Ragged;
+    } else if (buffers_[copy->tensor].is_read_once && copy->width * bytes == Node::kVectorBytes) {
+      copy->kind = VectorCopy::Kind::ReadOnce;
     }
     if (copy->width == 1 || copy->width * bytes < kWordBytes) return false;
     if (!copy->is_store && bytes < kWordBytes) buffers_[copy->local].is_packed = true;

@@ -12,6 +12,8 @@ struct Scope {
   std::set<BufferId> locals;
   /// Some threads of a block may be elsewhere.
   bool is_divergent = false;
+  /// It is in a loop or a branch, so it may not run.
+  bool is_nested = false;
 };
 
 class Verifier {
@@ -43,23 +45,31 @@ class Verifier {
                             },
                             [&](Barrier) { NVF_ENSURE(!scope.is_divergent); },
                             [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
-                            [&](Return) { NVF_ENSURE(!scope.is_divergent); },
-                            [&](WaitForPreviousKernel) { may_touch_tensors_ = true; },
+                            [&](Return) { NVF_ENSURE(!scope.is_divergent && may_touch_tensors_); },
+                            [&](const Prefetch& asked) { check(asked.index, scope); },
+                            [&](WaitForPreviousKernel) {
+                              NVF_ENSURE(!scope.is_nested);
+                              may_touch_tensors_ = true;
+                            },
                             [&](const Loop& loop) { check(loop, scope); },
                             [&](const If& branch) { check(branch, scope); }, [](const auto&) {}},
                  statement.node);
     }
   }
 
+  bool has_waited() const { return may_touch_tensors_; }
+
  private:
   void check(const Loop& loop, Scope scope) {
     check(loop.start, scope);
+    scope.is_nested = true;
     scope.names.emplace(loop.counter.name());
     check(loop.body, std::move(scope));
   }
 
   void check(const If& branch, Scope scope) {
     check(branch.condition, scope);
+    scope.is_nested = true;
     branch.condition.for_each_symbol([&](const Atom& atom) { scope.is_divergent |= atom.symbol != kLaunchSymbol; });
     check(branch.body, scope);
     check(branch.otherwise, std::move(scope));
@@ -95,7 +105,10 @@ class Verifier {
 void verify(const Kernel& kernel) {
   Scope scope;
   if (kernel.launch.launches > 1) scope.names.emplace(kLaunchSymbol.name());
-  Verifier(kernel).check(kernel.body, scope);
+  Verifier verifier(kernel);
+  verifier.check(kernel.body, scope);
+  // The next kernel waits only for this one, and relies on it to have waited for those before.
+  NVF_ENSURE(verifier.has_waited());
 }
 
 }  // namespace nvfuser::kir

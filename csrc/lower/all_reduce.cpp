@@ -38,7 +38,7 @@ BufferId exchange_buffer(Builder& builder, const Accumulator& accumulator, int64
 
 /// All publish before any collects, so that they share one barrier.
 void exchange_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
-                       const Index& iteration) {
+                       const Index& iteration, const Condition& collects = {}) {
   const int64_t elements = group.block_exchange_elements();
   const Index first = group.is_in_loop ? iteration % 2 * (elements / 2) : Index();
   std::vector<Value> buffers;
@@ -50,15 +50,17 @@ void exchange_in_block(Builder& builder, const ReductionGroup& group, std::span<
         {builder.whole(accumulator.buffer, false), builder.whole(buffer, true, first)});
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
-    run(builder, "block_collect", geometry(group),
-        {builder.whole(accumulator.buffer, true), buffers[i++], combining(accumulator)});
+    builder.guard(collects, [&] {
+      run(builder, "block_collect", geometry(group),
+          {builder.whole(accumulator.buffer, true), buffers[i++], combining(accumulator)});
+    });
   }
 }
 
 /// A cluster's barrier would first wait for all of a block's stores to reach memory. So each block writes into the
 /// others' shared memory, and they wait on an mbarrier.
 void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
-                         const Index& iteration) {
+                         const Index& iteration, const Condition& collects = {}) {
   const std::string arguments = fmt::format("{}, {}", geometry(group), group.blocks_per_row);
   std::vector<BufferId> buffers;
   for (const Accumulator& accumulator : accumulators) {
@@ -69,9 +71,11 @@ void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::spa
         {builder.whole(accumulator.buffer, false), builder.whole(buffers.back(), true), index_value(iteration)});
   }
   for (size_t i = 0; const Accumulator& accumulator : accumulators) {
-    run(builder, "cluster_collect", arguments,
-        {builder.whole(accumulator.buffer, true), builder.whole(buffers[i++], false), index_value(iteration),
-         combining(accumulator)});
+    builder.guard(collects, [&] {
+      run(builder, "cluster_collect", arguments,
+          {builder.whole(accumulator.buffer, true), builder.whole(buffers[i++], false), index_value(iteration),
+           combining(accumulator)});
+    });
   }
 }
 
@@ -166,6 +170,19 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
                     call(accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
 }
 
+BufferId means_of(Builder& builder, BufferId averages, int64_t count) {
+  const double divisor = static_cast<double>(count) * 0x1p-20;  // by Average::kScale
+  std::vector<Value> operands{{}, constant(divisor, DataType::Float), constant(1 / divisor, DataType::Float)};
+  operands[1].is_dynamic = operands[2].is_dynamic = true;
+  const int64_t elements = builder.buffer(averages).elements;
+  const BufferId means = builder.local("mean", DataType::Float, elements);
+  builder.loop("slot", elements, LoopKind::Unrolled, [&](const Index& slot) {
+    operands[0] = builder.load(averages, slot);
+    builder.add(Store{means, slot, call("{0}.mean({1}, {2})", DataType::Float, operands)});
+  });
+  return means;
+}
+
 void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
                 const Index& iteration) {
   if (accumulators.empty()) return;
@@ -176,9 +193,18 @@ void all_reduce(Builder& builder, const ReductionGroup& group, std::span<const A
   grouping.leave();
 }
 
+void reduce_to_leaders(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
+                       const Index& iteration, const Index& member) {
+  // In a cluster, each of the first members sends the block's results to one peer.
+  if (group.size > 1)
+    exchange_in_block(builder, group, accumulators, iteration, Condition::below(member, group.blocks_per_row));
+  if (group.split == Split::Cluster)
+    exchange_in_cluster(builder, group, accumulators, iteration, Condition::below(member, 1));
+}
+
 void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
-                            int64_t blocks, const Condition& is_own_launch, const std::function<void()>& accumulate,
-                            const std::function<void()>& meanwhile) {
+                            const GridPlace& place, const Condition& is_own_launch,
+                            const std::function<void()>& accumulate, const std::function<void()>& meanwhile) {
   Grouping grouping(builder, group, accumulators);
   const Value blocks_per_row = index_value(Number::dynamic(group.blocks_per_row));
   std::vector<BufferId> places;
@@ -187,9 +213,10 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
     grouping.enter();
     reduce_in_block(builder, grouping.group, grouping.accumulators);
     for (const Accumulator& accumulator : grouping.accumulators) {
-      places.push_back(exchange_buffer(builder, accumulator, blocks * grouping.group.results(), Space::Grid));
+      places.push_back(exchange_buffer(builder, accumulator, place.blocks * grouping.group.results(), Space::Grid));
       run(builder, "grid_publish", geometry(grouping.group),
-          {builder.whole(accumulator.buffer, false), builder.whole(places.back(), true), blocks_per_row});
+          {builder.whole(accumulator.buffer, false), builder.whole(places.back(), true), index_value(place.row_block),
+           index_value(place.column_block), blocks_per_row});
     }
     builder.add(Return{});
   });
@@ -197,8 +224,8 @@ void reduce_across_launches(Builder& builder, const ReductionGroup& group, std::
   for (size_t i = 0; const Accumulator& accumulator : grouping.accumulators) {
     builder.fill(accumulator.buffer, accumulator.identity);
     run(builder, "grid_collect", geometry(grouping.group),
-        {builder.whole(accumulator.buffer, true), builder.whole(places[i++], false), blocks_per_row,
-         combining(accumulator)});
+        {builder.whole(accumulator.buffer, true), builder.whole(places[i++], false), index_value(place.row_block),
+         blocks_per_row, combining(accumulator)});
   }
   // Members share out the blocks' partial results, which leaves one more block reduction to do.
   reduce_in_block(builder, grouping.group, grouping.accumulators);

@@ -226,7 +226,7 @@ class PlanLowering {
           builder_.guard(remaining.size() > 2 ? tile_.is_launch(phase + 1) : Condition(),
                          [&] { start_staging(phase + 1); });
       };
-      reduce_across_launches(builder_, row_group(work_, plan_), accumulators, tile_.blocks(), tile_.is_launch(phase),
+      reduce_across_launches(builder_, row_group(work_, plan_), accumulators, tile_.place(), tile_.is_launch(phase),
                              sweep, start_next);
     } else {
       sweep();
@@ -241,7 +241,8 @@ class PlanLowering {
     sweeper_.fragments.insert(pass.sinks.kept.begin(), pass.sinks.kept.end());
     for (size_t i = 0; const ValueId id : pass.reductions) {
       const BufferId buffer = pass.sinks.accumulated[i++].accumulator.buffer;
-      sweeper_.fragments[id] = graph_[flow_[id].node].is_mean() ? mean_from(buffer) : Fragment{buffer, kPerRow};
+      sweeper_.fragments[id] = {graph_[flow_[id].node].is_mean() ? means_of(builder_, buffer, work_.columns) : buffer,
+                                kPerRow};
     }
     const auto hold = [&](std::optional<ValueId> id, const char* member, const Accumulator& state) {
       if (id) sweeper_.fragments[*id] = per_row("acc", flow_[*id].dtype, member, {state.buffer});
@@ -254,18 +255,6 @@ class PlanLowering {
       hold(pass.moments[i].first->mean, "{0}.mean", moments[i]);
       hold(pass.moments[i].first->squares, "{0}.squares", moments[i]);
     }
-  }
-
-  Fragment mean_from(BufferId average) {
-    const double divisor = static_cast<double>(work_.columns) * 0x1p-20;  // by Average::kScale
-    std::vector<Value> operands{{}, constant(divisor, DataType::Float), constant(1 / divisor, DataType::Float)};
-    operands[1].is_dynamic = operands[2].is_dynamic = true;
-    const BufferId mean = builder_.local("mean", DataType::Float, tile_.elements(kPerRow));
-    for_each_row_slot([&](const Index& slot) {
-      operands[0] = builder_.load(average, slot);
-      builder_.add(Store{mean, slot, call("{0}.mean({1}, {2})", DataType::Float, operands)});
-    });
-    return {mean, kPerRow};
   }
 
   void write_row_values() {

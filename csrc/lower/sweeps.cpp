@@ -257,10 +257,8 @@ void Sweeper::prefetch(std::span<const ValueId> targets, Number rows_ahead) {
     if (value.kind != FlowKind::Load || !span.rows || !value.gathered.empty() || !value.when.is_true()) continue;
     tile_.for_each_vector(span, [&](Point vector) {
       vector.row += rows_ahead;
-      const Value element =
-          builder_.load(builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector)));
-      builder_.guard(tile_.is_inside(span, vector),
-                     [&] { builder_.add(Evaluate{call("prefetch(&{0})", DataType::Null, {element})}); });
+      const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};
+      builder_.guard(tile_.is_inside(span, vector), [&] { builder_.add(asked); });
     });
   }
 }

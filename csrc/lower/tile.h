@@ -83,8 +83,8 @@ class Tile {
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
   LaunchShape launch() const;
-  /// How many blocks the grid of a reduction has.
-  int64_t blocks() const { return row_blocks_ * plan_.blocks_per_row; }
+  /// Where this block is in the grid of a reduction.
+  GridPlace place() const { return {block_, column_block_, row_blocks_ * plan_.blocks_per_row}; }
   /// Whether this launch of the kernel makes that pass, given that it makes no earlier one.
   Condition is_launch(int pass) const { return Condition::always_tested({launch_, pass + 1}); }
   /// Returns the iteration of the innermost loop over tiles.

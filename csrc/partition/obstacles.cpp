@@ -61,20 +61,25 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
 
 }  // namespace
 
-std::string why_apart(const Graph& graph, std::span<const Segment> segments, size_t position) {
-  const Segment& own = segments[position];
+std::string why_apart(const Graph& graph, std::span<const std::vector<Segment>> steps, size_t position) {
+  const Segment& own = steps[position][0];
+  const auto sharer_in = [&](size_t step) {
+    return std::ranges::find_if(steps[step],
+                                [&](const Segment& each) { return shared_tensor(each, own, false).has_value(); });
+  };
   size_t other = position;
-  while (other > 0 && !shared_tensor(segments[other - 1], own, false)) --other;
+  while (other > 0 && sharer_in(other - 1) == steps[other - 1].end()) --other;
   const bool shares_tensor = other > 0;
   other = (shares_tensor ? other : position) - 1;
+  const Segment& neighbour = shares_tensor ? *sharer_in(other) : steps[other][0];
 
-  const std::variant<Segment, Obstacle> merged = merge(graph, segments[other], own);
+  const std::variant<Segment, Obstacle> merged = merge(graph, neighbour, own);
   const Obstacle* obstacle = std::get_if<Obstacle>(&merged);
   std::string reason = "they could be, but the greedy search did not try this pair";
   if (!shares_tensor && !(obstacle && *obstacle == Obstacle::LibraryCall)) {
     reason = "they share no tensor, so no bytes would be saved";
   } else if (obstacle) {
-    reason = in_words(*obstacle, graph, segments[other], own);
+    reason = in_words(*obstacle, graph, neighbour, own);
   }
   return fmt::format("not fused with {}: {}", other, reason);
 }

@@ -7,7 +7,7 @@
 #include <set>
 #include <utility>
 
-#include "partition/claims.h"
+#include "partition/products.h"
 #include "support/require.h"
 #include "target/thresholds.h"
 
@@ -59,7 +59,7 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   for (NodeId id = graph.size(); id-- > 0;) {
     if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
   }
-  std::vector<bool> is_anchor(graph.size());
+  std::vector<bool> is_anchor = epilogue_ends(graph);
   for (const Output& output : graph.outputs) {
     if (output.node) is_anchor[*output.node] = true;
   }
@@ -124,7 +124,6 @@ class Partitioner {
       add_group(id);
       while (merge_best_neighbour(id)) {
       }
-      if (updates_one_element(id)) last_small_update_ = id;
     }
     Partition result{.is_anchor = is_anchor_, .is_stored = stored_nodes()};
     for (const NodeId id : running_order()) result.segments.push_back(std::move(groups_[id].segment));
@@ -196,7 +195,6 @@ class Partitioner {
            groups_[producer].consumers | std::views::reverse | std::views::take(fitted::kSiblingsTried))
         saved.emplace(sibling, 0);
     }
-    if (last_small_update_ >= 0 && updates_one_element(id)) saved.emplace(group_of(last_small_update_), 0);
     saved.erase(id);
     std::vector<NodeId> others;
     others.reserve(saved.size());
@@ -283,13 +281,13 @@ class Partitioner {
   /// The bases of the scatters so far, which no later anchor reads.
   std::set<NodeId> overwritten_;
   std::vector<NodeId> library_calls_;
-  NodeId last_small_update_ = -1;
 };
 
 }  // namespace
 
 Partition partition(const Graph& graph) {
   Claims claims{choose_anchors(graph)};
+  claim_products(graph, claims);
   return Partitioner(graph, std::move(claims)).run();
 }
 

@@ -21,6 +21,8 @@ struct Access {
 enum class Form : uint8_t {
   /// Threads sweep a matrix of rows and columns. Only such segments merge.
   Sweeps,
+  /// Warps stream weights through the tensor cores, for products of few rows. See partition/products.h.
+  Product,
 };
 
 /// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
@@ -38,6 +40,8 @@ struct Segment {
   Form form = Form::Sweeps;
   /// In the other forms, these are the reductions that it computes for itself, though they are not its anchors.
   std::vector<NodeId> inner;
+  /// Those of such a form may share a launch if this is set, and equal.
+  std::optional<size_t> siblings;
 
   /// The axis that an atom stands for, if it does.
   static std::optional<size_t> axis_of(const Atom& atom);

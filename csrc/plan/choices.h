@@ -74,4 +74,27 @@ struct Choices {
   std::string to_string() const;
 };
 
+/// Every free decision about the kernel of a product of few rows. A block takes one tile of features after another, and
+/// goes along the depth of each in steps.
+struct ProductChoices {
+  /// This many warps take different features.
+  int64_t feature_warps = 1;
+  /// This many share the depth of those features.
+  int64_t depth_warps = 1;
+  /// The blocks of a cluster share it too.
+  int64_t cluster = 1;
+  /// In a step, a lane has this many vectors of each weight row in flight.
+  int64_t runs = 1;
+  /// A block takes this many tiles.
+  int64_t tiles_in_block = 1;
+  int64_t blocks_per_sm = 1;
+  /// Before it waits for the kernel ahead of it, a block asks L2 for this many of its steps.
+  int64_t early_steps = 0;
+  bool uses_dependent_launch = false;
+
+  int64_t warps() const { return feature_warps * depth_warps; }
+  bool operator==(const ProductChoices&) const = default;
+  std::string to_string() const;
+};
+
 }  // namespace nvfuser

@@ -43,16 +43,24 @@ struct ReductionConstraints {
   Fixed<bool> is_persistent;
 };
 
+/// The work that shares a launch with a kernel, its own included. Kernels that plan for this in place of their own
+/// sizes make the same choices, and so have the same text.
+struct BundleSize {
+  int64_t elements = 0;
+  int64_t most_in_one = 0;
+};
+
 /// What is asked of one kernel. The planner adapts its other choices to these.
 struct Constraints {
   /// It fixes no choice, some, or all. Those are honoured or refused.
-  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices> fixed;
+  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices> fixed;
   /// The unroll factor that the heuristics start from, or 0 for their own. Tests raise it for small tensors.
   int64_t unroll = 0;
   /// A thread needs this many registers, as a kernel that spilled has shown.
   int64_t least_registers = 0;
   /// A kernel with partial sums has spilled, so each thread gets fewer columns and more registers.
   bool has_register_pressure = false;
+  std::optional<BundleSize> bundle;
 
   /// Whether they come from a built-in scheduler's parameters, which describe a fusion of one kernel.
   bool is_edited() const {

@@ -20,6 +20,8 @@ enum class Family : uint8_t {
   OuterReduction,
   /// An inner reduction whose blocks also keep partial sums of an outer one, as in a norm's backward pass.
   InnerOuterReduction,
+  /// A matrix product of few rows. It is planned by plan/product_plan.h.
+  Product,
 };
 
 /// What a planned kernel is, in as much detail as a profile names it.

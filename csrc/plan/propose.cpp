@@ -25,6 +25,8 @@ Choices by_family(const Problem& problem) {
       return propose_outer_reduction(problem);
     case Family::InnerOuterReduction:
       return propose_inner_outer_reduction(problem);
+    case Family::Product:
+      break;
   }
   NVF_UNREACHABLE();
 }

@@ -3,6 +3,7 @@
 #include "executor/devices.h"
 #include "executor/executor_cache.h"
 #include "graph/bind.h"
+#include "plan/product_plan.h"
 #include "plan/propose.h"
 #include "python/execute.h"
 #include "python/program.h"
@@ -70,16 +71,16 @@ Program compile_for(const Executor& executor, py::handle inputs, const Target& t
 }
 
 /// The candidates for a fusion's first kernel.
-std::vector<Choices> first_candidates(const Executor& executor, py::handle inputs, const Target& target) {
+py::object first_candidates(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
   const Arguments arguments = TorchReader::instance().describe(inputs, storage);
   const Partitioned fusion = partition_fusion(executor.fusion(), arguments.values, executor.options(), target, {});
-  const auto is_kernel = [&](const Segment& segment) {
-    return !segment.is_library_call(fusion.graph) && segment.form == Form::Sweeps;
-  };
+  const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
   const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
-  if (first == fusion.parts.segments.end()) return {};
-  return candidates(fusion.graph, workload_of(fusion, *first), target);
+  if (first == fusion.parts.segments.end()) return py::list();
+  if (first->form == Form::Product)
+    return py::cast(product_candidates(plan_product(fusion.graph, fusion.parts, *first, target, {}).shape, target));
+  return py::cast(candidates(fusion.graph, workload_of(fusion, *first), target));
 }
 
 void bind_executor_cache(py::module_& module) {
@@ -92,11 +93,12 @@ void bind_executor_cache(py::module_& module) {
       .def(
           "select",
           [](ExecutorCache& cache, std::optional<CompileParams> params, Switch hardware_math, Switch fma,
-             Switch lineinfo, Switch debug) -> Executor& {
-            return cache.select({hardware_math, fma, lineinfo, debug, params.value_or(CompileParams())});
+             Switch early_starts, Switch lineinfo, Switch debug) -> Executor& {
+            return cache.select({hardware_math, fma, early_starts, lineinfo, debug, params.value_or(CompileParams())});
           },
           "compile_params"_a = py::none(), "hardware_math"_a = py::none(), "fma"_a = py::none(),
-          "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(), py::return_value_policy::reference_internal)
+          "early_starts"_a = py::none(), "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(),
+          py::return_value_policy::reference_internal)
       .def("last_program",
            [](const ExecutorCache& cache) { return std::const_pointer_cast<Program>(cache.last_program()); });
 }

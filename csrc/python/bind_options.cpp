@@ -1,5 +1,7 @@
 #include "compiler/options.h"
+#include "driver/gpu.h"
 #include "explain/dump.h"
+#include "plan/product_plan.h"
 #include "python/bindings.h"
 #include "support/environment.h"
 
@@ -18,10 +20,16 @@ void bind_options(py::module_& module) {
       .def_readwrite("cluster_size", &Target::cluster_size)
       .def_readwrite("bytes_per_second", &Target::bytes_per_second);
   py::class_<Choices>(module, "Choices").def("__repr__", &Choices::to_string);
+  py::class_<ProductChoices>(module, "ProductChoices")
+      .def_readwrite("runs", &ProductChoices::runs)
+      .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)
+      .def_readwrite("early_steps", &ProductChoices::early_steps)
+      .def("__repr__", &ProductChoices::to_string);
   py::class_<Constraints>(module, "Constraints")
       .def(py::init())
       .def_readwrite("unroll", &Constraints::unroll)
       .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
+      .def("fix", [](Constraints& self, const ProductChoices& choices) { self.fixed = choices; })
       .def("__bool__", [](const Constraints& self) { return self.unroll != 0 || self.fixed.index() != 0; });
   py::class_<Options>(module, "Options")
       .def(py::init(&Options::from_environment))
@@ -30,12 +38,16 @@ void bind_options(py::module_& module) {
       .def_readwrite("auto_schedule", &Options::auto_schedule)
       .def_readwrite("hardware_math", &Options::hardware_math)
       .def_readwrite("fma", &Options::fma)
+      .def_readwrite("early_starts", &Options::early_starts)
       .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
       .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("spare_inputs", &Options::spare_inputs)
       .def_readwrite("target", &Options::target)
       .def_readwrite("dump", &Options::dump)
       .def_readwrite("constraints", &Options::constraints);
+  module.def("why_library_product", [](int64_t rows, int64_t features, int64_t depth, int device) {
+    return why_library_product({rows, features, depth}, device < 0 ? Target::usual() : gpu(device).target());
+  });
   module.def("dump_names", &Dump::names);
   module.def("environment_lists", &environment_lists);
 }

@@ -23,11 +23,9 @@ Place place_of(const Program& program, Program::Slot slot, int64_t offset) {
 }  // namespace
 
 BoundLaunch::BoundLaunch(const Program& program, const Program::Kernel& kernel, std::span<const Argument> arguments)
-    : compiled_(kernel.compiled), shape_(kernel.printed.launch), shared_bytes_(kernel.printed.shared_bytes) {
-  for (const kir::Parameter& parameter : kernel.printed.parameters) {
-    kinds_.push_back(parameter.kind);
-    values_.push_back(parameter.kind == Kind::Scalar ? scalar_bytes(arguments[parameter.source], parameter.dtype)
-                                                     : parameter.fixed);
+    : compiled_(kernel.compiled), printed_(kernel.printed) {
+  for (kir::Parameter& parameter : printed_.parameters) {
+    if (parameter.kind == Kind::Scalar) parameter.fixed = scalar_bytes(arguments[parameter.source], parameter.dtype);
     if (parameter.kind == Kind::Tensor)
       places.push_back(place_of(program, static_cast<Program::Slot>(parameter.source), 0));
     if (parameter.kind == Kind::Workspace) places.push_back(place_of(program, kernel.workspace, parameter.source));
@@ -42,12 +40,12 @@ void BoundLaunch::launch(std::span<char* const> buffers, Stream stream) const {
   parameters.clear();
   for (const auto& [buffer, offset] : places) pointers.push_back(buffers[buffer] + offset);
   int32_t number = 0;
-  for (size_t i = 0, next = 0; i < kinds_.size(); ++i) {
-    const bool is_pointer = kinds_[i] == Kind::Tensor || kinds_[i] == Kind::Workspace;
-    parameters.push_back(is_pointer ? static_cast<const void*>(&pointers[next++]) : &values_[i]);
-    if (kinds_[i] == Kind::Launch) parameters.back() = &number;
+  for (size_t next = 0; const kir::Parameter& parameter : printed_.parameters) {
+    const bool is_pointer = parameter.kind == Kind::Tensor || parameter.kind == Kind::Workspace;
+    parameters.push_back(is_pointer ? static_cast<const void*>(&pointers[next++]) : &parameter.fixed);
+    if (parameter.kind == Kind::Launch) parameters.back() = &number;
   }
-  launch_each(*compiled_, shape_, shared_bytes_, parameters, number, stream);
+  launch_each(*compiled_, printed_, parameters, number, stream);
 }
 
 }  // namespace nvfuser

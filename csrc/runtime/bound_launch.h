@@ -20,15 +20,13 @@ class BoundLaunch {
   std::vector<Place> places;
 
   /// A kernel that is split over the grid is launched several times.
-  int64_t launches() const { return shape_.launches; }
+  int64_t launches() const { return printed_.launch.launches; }
   void launch(std::span<char* const> buffers, Stream stream) const;
 
  private:
   std::shared_ptr<const CompiledKernel> compiled_;
-  kir::LaunchShape shape_;
-  int64_t shared_bytes_;
-  std::vector<kir::Parameter::Kind> kinds_;
-  std::vector<kir::ParameterBytes> values_;
+  /// Each scalar among its parameters has its value in `fixed`.
+  kir::PrintedKernel printed_;
 };
 
 }  // namespace nvfuser

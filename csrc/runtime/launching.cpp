@@ -3,6 +3,18 @@
 #include <cstring>
 
 namespace nvfuser {
+namespace {
+
+void* filled_table(const kir::PrintedKernel& printed, std::span<const void*> values) {
+  // A warm call reuses it. The driver has copied it by the time the launch returns.
+  thread_local std::vector<std::byte> table;
+  table = printed.table;
+  for (size_t i = 0; const kir::Parameter& parameter : printed.parameters)
+    std::memcpy(&table[parameter.offset], values[i++], parameter.bytes);
+  return table.data();
+}
+
+}  // namespace
 
 kir::ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
   if (!argument.is_tensor) return kir::encode(argument.scalar, dtype);
@@ -12,11 +24,17 @@ kir::ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
   return result;
 }
 
-void launch_each(const CompiledKernel& kernel, kir::LaunchShape shape, int64_t shared_bytes,
-                 std::span<const void*> parameters, int32_t& number, Stream stream) {
+void launch_each(const CompiledKernel& kernel, const kir::PrintedKernel& printed, std::span<const void*> values,
+                 int32_t& number, Stream stream) {
+  kir::LaunchShape shape = printed.launch;
   for (number = 0; number < shape.launches; ++number) {
     if (shape.ends_unsplit && number + 1 == shape.launches) shape.grid[1] = 1;
-    kernel.launch(shape, shared_bytes, const_cast<void**>(parameters.data()), stream);
+    if (printed.table.empty()) {
+      kernel.launch(shape, printed.shared_bytes, const_cast<void**>(values.data()), stream);
+    } else {
+      void* table = filled_table(printed, values);
+      kernel.launch(shape, printed.shared_bytes, &table, stream);
+    }
   }
 }
 

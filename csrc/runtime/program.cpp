@@ -43,7 +43,7 @@ void launch(const Program::Kernel& kernel, std::span<const Argument> arguments, 
     }
     ++i;
   }
-  launch_each(*kernel.compiled, kernel.printed.launch, kernel.printed.shared_bytes, addresses, number, stream);
+  launch_each(*kernel.compiled, kernel.printed, addresses, number, stream);
   stats().kernel_launches.fetch_add(number, std::memory_order_relaxed);
 }
 

@@ -40,6 +40,8 @@ struct Program {
 
   struct LibraryCall {
     std::string name;
+    /// For a matrix product, this says why it has no kernel.
+    std::string_view reason;
     std::vector<Operand> operands;
     std::vector<TensorLayout> results;
     /// A result that nothing uses has the slot -1.
@@ -54,6 +56,10 @@ struct Program {
     /// What no partition could avoid: the first reading of an input, the writing of an output, and the like for what
     /// library calls take and give.
     int64_t needed = 0;
+
+    Bytes& operator+=(const Bytes& other) {
+      return *this = {read + other.read, read_again + other.read_again, written + other.written, needed + other.needed};
+    }
   };
 
   /// Tensors that only kernels see may share one allocation, which lasts until the call ends.

@@ -23,9 +23,13 @@ struct Target {
   /// The peak bandwidth of its memory.
   int64_t bytes_per_second = 0;
 
+  /// NVFUSER_DISABLE=early_starts clears it.
+  bool allows_early_starts = true;
+
+  bool has_16_bit_mma() const { return architecture >= 80; }
   bool has_async_copies() const { return architecture >= 80; }
   /// Whether a kernel can be launched while the one before it drains.
-  bool has_dependent_launch() const { return architecture >= 90; }
+  bool has_dependent_launch() const { return architecture >= 90 && allows_early_starts; }
 
   /// How many blocks an SM holds if each thread has this many registers.
   int64_t blocks_per_sm_with(int64_t registers, int64_t threads) const;

@@ -54,6 +54,22 @@ constexpr int64_t kBranchSize = 8;  // operations
 /// A thread has registers for this much of the partial sums of outer reductions.
 constexpr int64_t kMostPartialBytes = 16;  // bytes for each column
 
+// ---- Sharing a launch. These follow from the cost of a launch, about 2 microseconds, and are not yet fitted.
+
+/// A longer kernel gains nothing from sharing its launch, and has registers to lose by taking its arguments from a
+/// table.
+constexpr int64_t kMostBundledBytes = 16 << 20;  // bytes moved
+/// Pointwise work and reductions to one number have registers to spare, so they share up to this size.
+constexpr int64_t kMostBundledRunBytes = 256 << 20;  // bytes moved
+/// All of a bundle's results are alive together, so larger intermediates are made in their turn.
+constexpr int64_t kMostBundledIntermediateBytes = 256 << 10;  // bytes
+/// More would take longer to compile together than apart, on several cores.
+constexpr int64_t kMostBundledTexts = 4;  // kinds of task
+/// A table has room for at least this many tasks of a kind that repeats, so that few counts need a kernel of their own.
+constexpr int64_t kLeastTableRoom = 8;  // tasks
+/// A block of a bundled reduction takes this many, so that large and small tensors spread evenly over the SMs.
+constexpr int64_t kBundledTiles = 4;  // tiles
+
 // ---- Choosing rows and columns
 
 /// Shorter runs in another order are left to the cache.
@@ -140,6 +156,33 @@ constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
 constexpr int64_t kMostTilesAhead = 4;  // tiles
 /// A streamed variance moves its pivot to the mean so far this often, which bounds its error at little cost.
 constexpr int64_t kElementsBetweenPivots = 32;  // elements for each thread
+
+// ---- Products of few rows. These follow from the hardware's figures, and are not yet fitted.
+
+/// Up to this many, reading the weights takes longer than multiplying by them.
+constexpr int64_t kMostProductRows = 64;  // rows
+/// Each takes a lane's loads and accumulators. A gate has two, and so has a rotation.
+constexpr int64_t kMostSums = 4;  // sums for each feature
+/// This many 4-bit weights are one vector.
+constexpr int64_t kMostWeightsInLane = 32;  // elements
+/// A longer epilogue leaves the rest to another kernel.
+constexpr int64_t kMostEpilogueNodes = 96;  // nodes
+/// Every block repeats the norm before a product, which up to this size takes less than a kernel of its own.
+constexpr int64_t kMostNormedInput = 16 << 10;  // elements
+/// With at most this many, a thread has kManyRegisters.
+constexpr int64_t kProductWarps = 16;  // warps for each SM
+/// Loads of this much take half of those registers.
+constexpr int64_t kWeightBytesInFlight = 256;  // bytes for each thread
+/// With more, a thread has only half as much in flight.
+constexpr int64_t kFewAccumulators = 16;  // registers
+/// While a load is on its way, an SM could have had this much. So a step that asks for less takes no less time.
+constexpr int64_t kRoundTripBytes = 32 << 10;  // bytes
+/// A block has registers for this much of the input, beside its first weights.
+constexpr int64_t kInputBytesInFlight = 64;  // bytes for each thread
+/// The library runs a product whose kernel is expected to take this long, unless it is short anyway.
+constexpr int64_t kSlowProductPercent = 150;  // percent of the time to read its weights
+/// A product is short if it takes no longer than this many.
+constexpr int64_t kShortProduct = 6;  // round trips
 
 // ---- Assembling a program
 

@@ -25,6 +25,7 @@ bool resizes(const Expr* expr) {
 }  // namespace
 
 SchedulerType scheduler_of(const KernelKind& kind) {
+  if (kind.family == Family::Product) return Matmul;
   if (kind.family == Family::Transpose) return Transpose;
   if (kind.family < Family::Transpose) return PointWise;
   if (kind.is_scan) return None;
@@ -56,6 +57,9 @@ void Schedulers::classify(const Fusion& fusion) {
   const auto kernels = std::ssize(parts.segments) - calls;
   if (kernels + calls == 0) return makes("no kernel", {NoOp, ExprEval});
   if (kernels == 0) return makes("only library calls", {ExprEval});
+  // Upstream's programs ask for the scheduler that it has for products.
+  if (kernels == 1 && calls == 0 && parts.segments[0].form == Form::Product)
+    return makes("a product's kernel", {ExprEval});
   if (!has_one_main_kernel(partitioned_))
     return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
 

@@ -166,6 +166,16 @@ def matmul(g, a, b):
     return g.computed(f"matmul({a}, {b})", a.dtype, calls)
 
 
+def linear(g, x, weight):
+    """Of 16-bit operands. The tensor cores truncate their sums, which doubles the error of adding."""
+    sums = [
+        bounds.matrix_product(a, bounds.Bounded(*(part.T for part in b)), torch.float32)
+        for a, b in zip(x.calls, weight.calls, strict=True)
+    ]
+    calls = [bounds.converted(each._replace(error=2 * each.error), x.dtype) for each in sums]
+    return g.computed(f"linear({x}, {weight})", x.dtype, calls)
+
+
 def iota(g, dim, dtype):
     number = float if dtype.is_floating_point else int
     start, step = number(g.random.randint(-3, 3)), number(g.random.choice([1, 1, 2, -1]))

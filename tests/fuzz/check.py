@@ -13,6 +13,9 @@ from .generator import generate
 from .inputs import View
 
 PLAN_KINDS = {
+    "bundle": "independent tasks",
+    "product": "features of depth",
+    "product with a norm": "reduces the input for itself",
     "pointwise": r"elements, in tiles",
     "one pass": r"in 1 pass",
     "several passes": r"in \d+ passes",

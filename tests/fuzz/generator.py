@@ -8,7 +8,7 @@ import torch
 from . import arithmetic, bounds, inputs, movement
 from .arithmetic import cast, elementwise, reduction, where
 from .bounds import require
-from .graph import TYPE_NAMES, Graph, shapes
+from .graph import TYPE_NAMES, Graph, product, shapes
 from .movement import random_axis
 
 NUMBERS = [0.5, -0.25, 2.0, 1.5, -1.0, 0.1, 1.0, 0.0, 1, 2, 3, -2, 0]
@@ -179,6 +179,30 @@ def matmul(g, x):
     return arithmetic.matmul(g, x, cast(g, other, x.dtype))
 
 
+def _weight_for(g, x, features):
+    weight = inputs.new_tensor(g, [features, x.dims[-1]], g.random.choice([x.dtype] * 3 + [torch.int8, torch.float32]))
+    require(all(view.strides[-1] <= 1 for view in weight.arguments))
+    if weight.dtype == torch.int8 and g.chance(0.5):
+        scale = inputs.new_tensor(g, [features, g.one], x.dtype)
+        weight = elementwise(g, "mul", cast(g, weight, x.dtype), scale)
+    return cast(g, weight, x.dtype)
+
+
+def few_row_product(g, x):
+    """A product for the tensor cores, at times with a norm before it or a gate after it."""
+    require(x.rank > 0 and min(product(x.dims, g.calls)) > 0 and max(product(x.dims[:-1], g.calls)) <= 64)
+    x = movement.pad_to_multiple(g, x, 8)
+    if g.chance(0.3):
+        x = elementwise(g, "sub", x, _random_reduction(g, x, [x.rank - 1], True))
+    x = cast(g, x, g.random.choice(bounds.NARROW))
+    features = g.random.choice([*g.axes, (16,) * g.calls, (37,) * g.calls])
+    require(min(features) > 0)
+    result = arithmetic.linear(g, x, _weight_for(g, x, features))
+    if g.chance(0.3):
+        return elementwise(g, "mul", unary(g, result), arithmetic.linear(g, x, _weight_for(g, x, features)))
+    return result
+
+
 def gather_computed(g, x):
     """Through an index that the graph computes itself."""
     axis = random_axis(g, x)
@@ -189,7 +213,7 @@ def gather_computed(g, x):
 
 
 ARITHMETIC = {unary: 8, of_positive: 2, binary: 22, divide: 2, integer: 2, choose: 4, convert: 5}
-REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1}
+REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1, few_row_product: 4}
 # With wide matrices and a tiny GPU, these reach the plans that random graphs seldom do.
 AWKWARD = {both_ways: 10, against_transposed: 6, standardize: 6, softmax: 6, normalize: 6, movement.slice_: 2}
 MOVES = {

@@ -119,6 +119,15 @@ def pad(g, x):
     return g.computed(f"pad({x}, {widths}, {fill})", x.dtype, calls)
 
 
+def pad_to_multiple(g, x, multiple):
+    """Pads the last axis with zeros."""
+    widths = [-size % multiple for size in x.dims[-1]]
+    if not any(widths):
+        return x
+    code = f"pad({x}, [0, {g.integer(widths)}], {type(number_for(g, x.dtype))(0)})"
+    return g.moved(code, lambda call, t: torch.constant_pad_nd(t, [0, widths[call]]), x)
+
+
 def cat(g, x):
     axis = random_axis(g, x)
     rest = replaced(x.dims, axis)

@@ -110,6 +110,14 @@ def permutation():
     return torch.randperm(300)
 
 
+def each_and_its_sum(ops, *tensors):
+    return [ops.neg(x) for x in tensors[:3]] + [ops.sum(x) for x in tensors[3:]]
+
+
+def normed_product(ops, x, weight):
+    return ops.linear(ops.cast(standardize(ops, x, [1]), DataType.BFloat16), weight)
+
+
 IN_REGISTERS, STREAMED = "rows stay in registers", "rows are streamed"
 CLUSTER, GRID = r", each shared by \d+ blocks of a cluster", r", each shared by \d+ blocks of the grid"
 NO_ROOM = {"shared_bytes_per_block": 2 << 10}
@@ -141,6 +149,16 @@ CASES = {
     "regrouped": Case("16 rows of 3000", lambda ops, x: softmax(ops, x, 0), [halves(3000, 16)], {"sm_count": 8}),
     "two_steps": Case("3 kernels", lambda ops, x: standardize(ops, x, [0, 2, 3]), [(80, 16, 7, 7)], small_gpu(2, 8)),
     "column_totals": Case("partial sums of the columns", rows_and_columns, [(150, 72)] * 2, small_gpu(4)),
+    "bundles": Case(
+        "3 independent tasks", each_and_its_sum, [(5,), (7, 9), (1001,), (3,), (9001,), (77,)], small_gpu(1)
+    ),
+    "product": Case("reduces the input for itself", normed_product, [halves(3, 200), halves(37, 200)]),
+    "product_in_a_cluster": Case(
+        "a cluster of 2 shares",
+        lambda ops, x, w: ops.linear(x, w),
+        [halves(9, 2056), halves(40, 2056)],
+        small_gpu(4, 2, shared_bytes_per_block=64 << 10),
+    ),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),
 }
 

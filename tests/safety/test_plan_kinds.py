@@ -11,7 +11,17 @@ from .plan_kinds import CASES, ByHand, Case, InPlace
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 # These have no result that could safely be written over their first input.
-KEEPING_INPUT = {"gather", "moved", "random", "regrouped", "scan", "scatter", "scatter_add"}
+KEEPING_INPUT = {
+    "product",
+    "product_in_a_cluster",
+    "gather",
+    "moved",
+    "random",
+    "regrouped",
+    "scan",
+    "scatter",
+    "scatter_add",
+}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +53,7 @@ def test_the_cases_reach_every_kind_of_plan(programs):
 
 
 def bits(tensor):
-    return tensor.contiguous().view(torch.uint8)
+    return tensor.flatten().view(torch.uint8)
 
 
 @pytest.mark.parametrize("name", CASES)

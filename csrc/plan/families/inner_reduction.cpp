@@ -93,10 +93,25 @@ std::optional<Choices> in_shared_memory(const Problem& problem, Choices choices)
   return problem.work.rows * choices.blocks_per_row >= problem.target.sm_count ? std::optional(choices) : std::nullopt;
 }
 
+/// One of many reductions to a single number, which take the same loop whatever their lengths.
+Choices in_bundle(const Problem& problem, const BundleSize& bundle) {
+  const int64_t width = problem.width_along_columns(std::nullopt);
+  Choices choices{
+      .columns = {width, problem.block(fitted::kMediumBlock), problem.unroll_for(width, fitted::kBytesInFlight / 2)},
+      .is_persistent = false};
+  const int64_t in_block = fitted::kBundledTiles * choices.columns.tile();
+  if (bundle.most_in_one <= in_block) return choices;
+  choices.split = Split::Grid;
+  choices.blocks_per_row = std::clamp<int64_t>(ceil_div(problem.work.columns, in_block), 2, kMostGridY);
+  return choices;
+}
+
 }  // namespace
 
 /// Neighbouring threads share a row.
 Choices propose_inner_reduction(const Problem& problem) {
+  if (problem.constraints.bundle && problem.work.rows == 1 && !problem.work.scan && problem.work.passes().size() == 1)
+    return in_bundle(problem, *problem.constraints.bundle);
   const std::optional<Index> peeled_for = problem.work.scan ? std::nullopt : problem.traffic.misaligned_rows();
   const int64_t width = problem.width_along_columns(peeled_for);
   const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);

@@ -13,8 +13,11 @@ int64_t Problem::small_block(int64_t elements_per_thread) const {
 
 int64_t Problem::unroll_for(int64_t width, int64_t bytes, bool is_all_or_nothing) const {
   if (constraints.unroll) return constraints.unroll;
-  const int64_t for_memory = bytes / (width * traffic.read_bytes());
-  int64_t for_threads = work.rows * work.columns / (width * fitted::kBusyThreads * target.sm_count);
+  int64_t for_memory = bytes / (width * traffic.read_bytes());
+  // A block of a bundle first has to find its task, which more work for each thread repays.
+  if (constraints.bundle) for_memory = 2 * std::max<int64_t>(for_memory, 1);
+  const int64_t elements = constraints.bundle ? constraints.bundle->elements : work.rows * work.columns;
+  int64_t for_threads = elements / (width * fitted::kBusyThreads * target.sm_count);
   if (is_all_or_nothing) for_threads = for_threads < fitted::kMostUnroll / 2 ? 1 : fitted::kMostUnroll;
   const int64_t for_code = fitted::kMostUnrolledOperations / (width * std::max(work.flow.size(), 1));
   return floor_pow2(std::clamp<int64_t>(std::min({for_memory, for_threads, for_code}), 1, fitted::kMostUnroll));

@@ -9,11 +9,21 @@ from torch.fx import Node, map_arg
 
 from ..common.rewriting import IS_INLINED, WRITES_IN_PLACE
 from ..common.tensors import SYMBOLS, example, memory_order, objection
-from . import factories, indexing, movement, pointwise, reductions, scatters
+from . import factories, indexing, movement, pointwise, products, reductions, scatters
 from .table import TABLE, Kind, Unsupported, name_of, require
 from .terms import Operand, Term
 
-__all__ = ["Kind", "Translation", "factories", "indexing", "movement", "pointwise", "reductions", "translate"]
+__all__ = [
+    "Kind",
+    "Translation",
+    "factories",
+    "indexing",
+    "movement",
+    "pointwise",
+    "products",
+    "reductions",
+    "translate",
+]
 
 
 @dataclass(frozen=True)

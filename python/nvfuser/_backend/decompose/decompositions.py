@@ -125,6 +125,13 @@ def _std(x: Tensor, dim: Any = None, **options: Any) -> Any:
     return aten.var.correction(x.to(computed_in(x.dtype)), dim, **options).sqrt().to(x.dtype)
 
 
+@_decomposes(aten._foreach_norm.Scalar)
+def _foreach_norm(tensors: list[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> Any:
+    if any(is_always(x.numel(), 0) for x in tensors):
+        return NotImplemented
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
 @_decomposes(aten._softmax.default)
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     if x.ndim and is_always(x.shape[dim], 0):

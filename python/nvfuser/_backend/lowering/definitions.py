@@ -14,6 +14,8 @@ from ..._define.record import Call, Ref
 from ..._frontend.fusion_definition import FusionDefinition
 from ..._support.devices import is_cpu_scalar
 from ..._support.dtypes import FROM_TORCH
+from ..aten.products import PRODUCTS
+from ..aten.table import name_of
 from ..aten.terms import Operand, Term
 from ..common.rewriting import ENDS_KERNEL, WRITES_IN_PLACE
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
@@ -52,11 +54,15 @@ class RegionWriter:
         self._values: dict[Node, Ref] = {}
         self._terms: dict[Term, Ref] = {}
         self._last_updates = {node.args[0]: node for node in region if is_update(node)}
+        has_products = any(name_of(node.target) in PRODUCTS for node in region)
         for node in region:
             if is_update(node):
                 self._write_update(node)
             elif node in needed_outside or ENDS_KERNEL in node.meta:
                 self._write_output(node)
+            elif has_products and len(node.users) > 1:
+                # Such a value is stored between products, and every block of the next one reads all of it.
+                self._values[node] = self._widened(self._stored(node), example(node).dtype)
             else:
                 self._values[node] = self._term(roles.fused[node].term)
         self.recipe = Recipe(self.calls, [position for position, node in enumerate(self.inputs) if node in spare])

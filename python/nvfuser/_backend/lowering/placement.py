@@ -22,8 +22,8 @@ from .roles import Roles
 Region: TypeAlias = list[Node]
 """The nodes that one fusion owns, in the graph's order."""
 
-# A call's overhead grows with its arguments, so unrelated work shares a fusion only up to this many.
-_MOST_PACKED_SOURCES = 96
+# Unrelated work shares launches only within a fusion. Larger fusions would take longer to plan, and gain no more.
+_MOST_PACKED_SOURCES = 1024
 
 
 @dataclass(eq=False)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace nvfuser {
+
+/// An input of [rows, depth] times the transpose of a weight of [features, depth].
+struct ProductSizes {
+  int64_t rows = 0;
+  int64_t features = 0;
+  int64_t depth = 0;
+};
+
+/// Returns why the library should run a product of 16-bit floats, or nothing if a kernel should be generated.
+using ProductJudge = std::function<std::string_view(const ProductSizes&)>;
+
+/// Turns each `matmul` and `linear` that has a generated kernel into a Product, and notes in the others why they have
+/// none. Expects `simplify`, and leaves dead nodes.
+Graph generate_products(Graph graph, const ProductJudge& judge);
+
+}  // namespace nvfuser

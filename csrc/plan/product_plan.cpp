@@ -1,0 +1,162 @@
+#include "plan/product_plan.h"
+
+#include <algorithm>
+
+#include "support/counted.h"
+#include "support/require.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+/// There is room for the reductions of a prologue, whatever they are.
+int64_t shared_bytes_of(const ProductTiling& tiling) {
+  return tiling.staged_bytes() + tiling.depth_group().shared_bytes(sizeof(float)) + 2 * fitted::kExchangeBytes;
+}
+
+int64_t weight_bytes(const ProductShape& shape) {
+  return shape.features * shape.sums * (shape.depth / shape.width) * shape.lane_bytes;
+}
+
+/// The expected time, as the bytes that one SM would get in it at its share of the bandwidth of memory.
+int64_t cost_of(const ProductTiling& tiling, const Target& target) {
+  const ProductShape& shape = tiling.shape;
+  const int64_t blocks_on_sm = ceil_div(tiling.blocks() * tiling.cluster, target.sm_count);
+  const int64_t tile_bytes = tiling.tile() * shape.sums * (tiling.share() / shape.width) * shape.lane_bytes;
+  const int64_t busiest = blocks_on_sm * tiling.tiles_in_block * tile_bytes;
+  // One SM can take about a third more than its share, and twice its share from L2.
+  const int64_t round_trips = tiling.tiles_in_block * tiling.steps() * fitted::kRoundTripBytes;
+  const int64_t streaming = std::max({weight_bytes(shape) / target.sm_count, busiest * 3 / 4, round_trips});
+  const int64_t exchanged = tiling.tiles_in_block * tiling.depth_group().shared_bytes(sizeof(float)) / 4;
+  // Where memory is the limit either way, fewer and fuller steps keep more in flight, and even shares end together.
+  return streaming + round_trips / 4 + busiest / 16 + blocks_on_sm * (tiling.staged_bytes() + exchanged) / 2 +
+         (tiling.cluster > 1 ? 2 * fitted::kRoundTripBytes : 0);
+}
+
+/// Makes the other choices, given how warps and blocks are arranged. Returns whether the result can run.
+bool complete(ProductTiling& tiling, const Target& target, const Constraints& constraints) {
+  const ProductShape& shape = tiling.shape;
+  const bool is_crowded = shape.accumulators() > fitted::kFewAccumulators || shape.width == fitted::kMostWeightsInLane;
+  const int64_t in_flight = fitted::kWeightBytesInFlight / (is_crowded ? 2 : 1) / (constraints.least_registers ? 2 : 1);
+  const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
+  tiling.runs = std::clamp<int64_t>(floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes)), 1, needed);
+  tiling.uses_dependent_launch = target.has_dependent_launch();
+  tiling.early_steps = tiling.uses_dependent_launch ? 1 : 0;
+  const int64_t most_warps = constraints.least_registers > fitted::kManyRegisters && tiling.runs == 1
+                                 ? fitted::kProductWarps / 2
+                                 : fitted::kProductWarps;
+  for (tiling.blocks_per_sm = most_warps / tiling.warps(); tiling.blocks_per_sm > 0; --tiling.blocks_per_sm) {
+    // Large clusters leave some SMs of each GPC unused.
+    const int64_t room = tiling.blocks_per_sm * target.sm_count * (tiling.cluster > 2 ? 9 : 10) / 10 / tiling.cluster;
+    tiling.tiles_in_block = ceil_div(ceil_div(shape.features, tiling.tile()), std::max<int64_t>(room, 1));
+    if (shared_bytes_of(tiling) <= target.shared_bytes_for_each(tiling.blocks_per_sm)) return true;
+  }
+  return false;
+}
+
+/// The bytes that a dataflow loads ahead of their use, in whole vectors. What is left is a scale or the like, which is
+/// mostly found in the cache.
+int64_t vector_bytes(const Dataflow& flow) {
+  int64_t bytes = 0;
+  for (const Flow& value : flow.values)
+    bytes += value.kind == FlowKind::Load && value.gathered.empty() ? dataTypeSize(value.dtype) : 0;
+  return std::max<int64_t>(bytes / Node::kVectorBytes, 1) * Node::kVectorBytes;
+}
+
+ProductShape shape_of(const ProductWork& work) {
+  ProductShape shape{work, std::ssize(work.sums), work.width};
+  for (const Dataflow& weight : work.weights) shape.lane_bytes = std::max(shape.lane_bytes, vector_bytes(weight));
+  return shape;
+}
+
+}  // namespace
+
+std::string ProductChoices::to_string() const {
+  return fmt::format(
+      "ProductChoices(feature_warps={}, depth_warps={}, cluster={}, runs={}, tiles_in_block={}, blocks_per_sm={}, "
+      "early_steps={})",
+      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps);
+}
+
+ReductionGroup ProductTiling::depth_group() const {
+  return {.stride = kWarp,
+          .size = depth_warps,
+          .block_threads = threads(),
+          .accumulators = shape.accumulators(),
+          .split = cluster > 1 ? Split::Cluster : Split::Block,
+          .blocks_per_row = cluster,
+          .is_in_loop = tiles_in_block > 1};
+}
+
+ReductionGroup ProductTiling::input_group() const {
+  const int64_t row_warps = std::gcd(warps(), floor_pow2(std::max<int64_t>(warps() / ceil_pow2(shape.rows), 1)));
+  return {.stride = 1, .size = kWarp * row_warps, .block_threads = threads(), .accumulators = 1};
+}
+
+std::vector<ProductChoices> product_candidates(const ProductShape& shape, const Target& target,
+                                               const Constraints& constraints) {
+  std::vector<std::pair<int64_t, ProductChoices>> found;
+  const int64_t most_warps = std::min(fitted::kProductWarps, target.threads_per_block / kWarp);
+  const int64_t runs = ceil_div(shape.depth, shape.run());
+  for (int64_t cluster = 1; cluster <= std::min(target.cluster_size, runs); cluster *= 2) {
+    for (int64_t depth_warps = floor_pow2(std::min(most_warps, ceil_pow2(ceil_div(runs, cluster)))); depth_warps > 0;
+         depth_warps /= 2) {
+      for (int64_t feature_warps = 1; feature_warps * depth_warps <= most_warps; ++feature_warps) {
+        ProductTiling tiling{{feature_warps, depth_warps, cluster}, shape};
+        if (complete(tiling, target, constraints)) found.emplace_back(cost_of(tiling, target), tiling);
+        if (tiling.tile() >= shape.features) break;
+      }
+    }
+  }
+  std::ranges::stable_sort(found, {}, &std::pair<int64_t, ProductChoices>::first);
+  std::vector<ProductChoices> candidates;
+  candidates.reserve(found.size());
+  for (const auto& entry : found) candidates.push_back(entry.second);
+  return candidates;
+}
+
+int64_t input_unroll(const Dataflow& flow) {
+  return std::max<int64_t>(fitted::kInputBytesInFlight / vector_bytes(flow), 1);
+}
+
+std::string_view why_library_product(const ProductSizes& sizes, const Target& target) {
+  if (!target.has_16_bit_mma()) return "this GPU has no tensor cores for bfloat16";
+  if (sizes.rows > fitted::kMostProductRows) return "it has so many rows that the library is quicker";
+  if (sizes.depth % ProductWork::kInputWidth != 0) return "its summed axis is not a whole number of vectors";
+  // The input must fit whatever the epilogue and the weights turn out to be.
+  const ProductShape largest{sizes, fitted::kMostSums - 1, fitted::kMostWeightsInLane};
+  if (product_candidates(largest, target).empty()) return "its input does not fit in shared memory";
+  const ProductShape plain{sizes};
+  const int64_t cost = cost_of({product_candidates(plain, target).at(0), plain}, target);
+  const bool is_slow = cost > fitted::kShortProduct * fitted::kRoundTripBytes &&
+                       100 * cost > fitted::kSlowProductPercent * weight_bytes(plain) / target.sm_count;
+  return is_slow ? "its input is so large beside its weight that the library is quicker" : "";
+}
+
+ProductPlan plan_product(const Graph& graph, const Partition& parts, const Segment& segment, const Target& target,
+                         const Constraints& constraints) {
+  std::optional<ProductWork> work = product_work(graph, segment.anchors[0].node, segment.inner, parts.is_anchor);
+  NVF_ENSURE(work);
+  const ProductShape shape = shape_of(*work);
+  if (const auto* given = std::get_if<ProductChoices>(&constraints.fixed)) return {{*given, shape}, std::move(*work)};
+  // Siblings plan as if each had the features of them all, so that they agree.
+  ProductShape together = shape;
+  if (constraints.bundle) together.features = constraints.bundle->elements / (shape.rows * shape.depth * shape.sums);
+  return {{product_candidates(together, target, constraints).at(0), shape}, std::move(*work)};
+}
+
+std::string describe(const ProductPlan& plan) {
+  std::string text = fmt::format(
+      "{} by {} of depth {}, with {} for each; a block takes {} of {} features, by {} x {} along the depth, in {} of "
+      "{}",
+      counted(plan.shape.rows, "row"), counted(plan.shape.features, "feature"), plan.shape.depth,
+      counted(plan.shape.sums, "sum"), counted(plan.tiles_in_block, "tile"), plan.tile(),
+      counted(plan.feature_warps, "warp"), plan.depth_warps, counted(plan.steps(), "step"),
+      counted(plan.runs, "vector"));
+  if (plan.cluster > 1) text += fmt::format("; a cluster of {} shares the depth", plan.cluster);
+  if (!plan.work.reductions.empty()) text += "; each block reduces the input for itself";
+  if (plan.early_steps > 0) text += "; weights are prefetched while the kernel before ends";
+  return text;
+}
+
+}  // namespace nvfuser
