@@ -5,6 +5,7 @@
 import collections
 import copy
 import copyreg
+import cProfile
 import ctypes
 import dataclasses
 import datetime
@@ -25,6 +26,7 @@ import random
 import re
 import statistics
 import struct
+import sys
 import threading
 import time
 import types
@@ -120,6 +122,10 @@ def test_a_cache_is_followed_whatever_its_arguments(cache):
         "globals().get('read' + end)()",
         "getattr(Holder, 'config' + end).scale",
         "getattr(Holder(), 'table' + end)[0]",
+        "getattr(module, 'CONFIG{}'.format(end).lower()).scale",
+        "getattr(module, 'table%s' % str(end))[0]",
+        "getattr(Holder, ''.join(['table', end]))[0]",
+        "Holder.__dict__['config' + end].scale",
     ],
 )
 def test_an_object_that_a_computed_name_reaches_is_followed(expression):
@@ -131,6 +137,14 @@ def test_an_object_that_a_computed_name_reaches_is_followed(expression):
         config.scale, table[0], module.read_a = value, value, lambda: value
 
     assert_follows(eval(f"lambda x: x * {expression}", vars(module)), change)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda k: k.__dict__["scale"], lambda k: k.__dict__.get("scale"), lambda k: {**vars(k)}["scale"]]
+)
+def test_the_namespace_of_a_class_is_followed(read):
+    holder = type("Holder", (), {"clock": time.localtime})
+    assert_follows(lambda x: x * read(holder), lambda value: setattr(holder, "scale", value))
 
 
 def test_settings_of_the_process_are_followed(monkeypatch, tmp_path):
@@ -155,7 +169,30 @@ def test_a_field_of_a_compiled_class_is_followed():
 
 
 QUEUE, LOCK, STREAM, NUMBERS = queue.SimpleQueue(), threading.Lock(), io.StringIO("2"), (ctypes.c_int * 2)()
-CONFIG, LIBC = Config(), ctypes.CDLL(None)
+CONFIG, LIBC, BOUND = Config(), ctypes.CDLL(None), functools.partial(os.stat, "/")
+
+
+class Tools:
+    stat, file, queue, numbers = os.stat, io.FileIO, QUEUE, NUMBERS
+    bound, listed = staticmethod(BOUND), (os.getloadavg,)
+
+
+class Bound:
+    stat = BOUND
+
+
+PROGRAM = types.ModuleType("program")
+PROGRAM.stat, PROGRAM.bound = os.stat, BOUND
+
+
+def opaque(name):
+    return name
+
+
+def through_a_variable():
+    globals().copy()
+    (found,) = [each for each in vars(PROGRAM).values() if type(each) is functools.partial]
+    return found()
 
 
 @pytest.mark.parametrize(
@@ -173,8 +210,28 @@ CONFIG, LIBC = Config(), ctypes.CDLL(None)
         (lambda: time.localtime().tm_sec, "calls time.localtime, which may read state"),
         (functools.partial(time.strftime, "%S"), "calls time.strftime"),
         (lambda: importlib.import_module("time").gmtime(), "calls time.gmtime"),
-        (lambda end="time": getattr(time, "local" + end)(), "looks up a computed name in time"),
-        (lambda end="random": vars(random)[f"{end}"](), "looks up a computed name in random"),
+        (lambda end="time": getattr(time, "local" + end)(), "calls time.localtime"),
+        (lambda end="time": time.__dict__["local" + end](), "calls time.localtime"),
+        (lambda end="random": vars(random)[f"{end}"](), "draws from"),
+        (lambda end="at": getattr(PROGRAM, "st" + end)("/"), "calls posix.stat"),
+        (lambda end="at": getattr(Tools, f"st{end}")("/"), "calls posix.stat"),
+        (lambda end="at": getattr(Tools(), f"st{end:2}")("/"), "calls posix.stat"),
+        (lambda end="AT": max("/", key=getattr(Tools, "st" + end.lower())), "calls posix.stat"),
+        (lambda end="nd": getattr(Tools, "bou" + end)(), "calls posix.stat"),
+        (lambda end="le": getattr(Tools, "fi" + end)(__file__).close(), "calls io.FileIO"),
+        (lambda end="ue": getattr(Tools, "que" + end).qsize(), "state of a SimpleQueue"),
+        (lambda end="ers": sum(Tools.__dict__["numb" + end]), "state of a c_int_Array"),
+        (lambda: getattr(time, opaque("localtime"))(), "looks up a computed name in time"),
+        (lambda: max("/", key=getattr(PROGRAM, opaque("stat"))), "looks up a computed name in program, whose stat"),
+        (lambda: vars(PROGRAM).get(opaque("bound"))(), "looks up a computed name"),
+        (lambda: getattr(Tools(), opaque("bound"))(), "looks up a computed name in Tools"),
+        (lambda: getattr(Bound, opaque("stat"))(), "looks up a computed name in Bound"),
+        (lambda: operator.attrgetter(opaque("stat"))(Tools)("/"), "calls posix.stat"),
+        (lambda: object.__getattribute__(Tools(), opaque("queue")).qsize(), "state of a SimpleQueue"),
+        (lambda: operator.attrgetter(opaque("listed"))(Tools)[0](*()), "calls posix.getloadavg"),
+        (lambda: importlib.import_module(opaque("time")).localtime(), "calls time.localtime"),
+        (lambda: sys.modules[opaque("time")].time(), "reads a clock"),
+        (through_a_variable, "calls posix.stat"),
         (lambda: os.path.exists("flag"), "calls posix.stat"),
         (lambda: len(pickle.dumps(CONFIG)), "calls pickle.dumps"),
         (lambda: decimal.getcontext().prec, "calls decimal.getcontext"),
@@ -193,6 +250,21 @@ CONFIG, LIBC = Config(), ctypes.CDLL(None)
 def test_state_that_no_guard_can_see_is_refused(read, message):
     with pytest.raises(RuntimeError, match=f"fuse: the function .*{message}"):
         nvfuser.fuse(lambda x: x + (read() is None))(sample(4))
+
+
+def test_a_profiler_keeps_running_and_lets_no_value_be_frozen():
+    holder, x = type("Holder", (), {"queue": queue.SimpleQueue()}), sample(4)
+    fused = nvfuser.fuse(lambda y: y * getattr(opaque(holder), opaque("queue")).qsize())
+    with cProfile.Profile():
+        hook = sys.getprofile()
+        for size in 1, 2:
+            holder.queue.put(None)
+            if sys.version_info >= (3, 12):
+                with pytest.raises(RuntimeError, match="state of a SimpleQueue"):
+                    fused(x)
+            else:
+                assert_close(fused(x), x * size)
+        assert sys.getprofile() is hook
 
 
 PATTERN, PACKER, POINT = re.compile(r"\d"), struct.Struct("b"), collections.namedtuple("Point", "x")(2)

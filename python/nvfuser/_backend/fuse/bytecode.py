@@ -10,7 +10,6 @@ import dis
 import functools
 import importlib.util
 import itertools
-import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -18,14 +17,16 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, Protocol
 
+from .calls import CallListener
 from .guards import MISSING
-from .lookups import REFLECTIVE_METHODS, is_a, is_reflective
+from .lookups import is_a, is_reflective, is_reflective_method
+from .names import builder_of, built, is_builder
 from .opaque import is_library
 from .reads import UNKNOWN, Reads
 
 _IDLE = {"NOP", "RESUME", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
 # These instructions and builtins may read every attribute of a `SimpleNamespace`.
-_SHOWING = {"COMPARE_OP", "CONTAINS_OP", "BINARY_OP", "BINARY_MODULO", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"}
+_SHOWING = {"COMPARE_OP", "CONTAINS_OP", "BINARY_OP", "FORMAT_VALUE", "CONVERT_VALUE"}
 _SHOWERS = str, repr, ascii, format
 
 
@@ -58,10 +59,17 @@ class Watcher:
     def __init__(self, reads: Reads, observer: Observer) -> None:
         self.reads = reads
         self.observer = observer
-        self.saw_everything = True
-        """A debugger may take the tracer's place."""
+        self.calls = CallListener(self._on_heard_call)
+        self.missed_calls = False
+        """A profiler may have the listener's place."""
+        self._was_displaced = False
         self._instructions: dict[types.CodeType, dict[int, dis.Instruction]] = {}
         self._is_paused = False
+
+    @property
+    def saw_everything(self) -> bool:
+        """A debugger may take the tracer's place."""
+        return not self._was_displaced and not (self.missed_calls and self.reads.needs_calls)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -75,9 +83,15 @@ class Watcher:
             yield
         finally:
             now = sys.gettrace()
-            self.saw_everything &= now is tracer
+            self._was_displaced |= now is not tracer
             if now is tracer or now is None:
                 sys.settrace(before)
+            self.calls.close()
+
+    def _on_heard_call(self, frame: types.FrameType, operands: list[Any]) -> None:
+        if type(frame.f_trace) is _FrameTracer and frame.f_trace.watcher is self:
+            self.observer.on_use(operands[:1])
+            self.reads.judge(*operands)
 
     def _on_call(self, frame: types.FrameType, _event: str, _argument: Any) -> Any:
         code, caller = frame.f_code, frame.f_back
@@ -95,9 +109,10 @@ class Watcher:
             caller.f_trace.pending.append(functools.partial(then, result))
             return self._pause(result)
         self.reads.enter(code)
+        self.calls.enter(code)
         if code not in self._instructions:
             self._instructions[code] = _instructions_of(code)
-        frame.f_trace = tracer = _FrameTracer(self.reads, self.observer, self._instructions[code])
+        frame.f_trace = tracer = _FrameTracer(self, self._instructions[code])
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return tracer
 
@@ -134,11 +149,12 @@ def _instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:
 
 
 class _FrameTracer:
-    def __init__(self, reads: Reads, observer: Observer, instructions: dict[int, dis.Instruction]) -> None:
+    def __init__(self, watcher: Watcher, instructions: dict[int, dis.Instruction]) -> None:
+        self.watcher = watcher
         self.pending: list[Callable[[], None]] = []
         """What to do once the present instruction is over."""
-        self._reads = reads
-        self._observer = observer
+        self._reads = watcher.reads
+        self._observer = watcher.observer
         self._instructions = instructions
         self._stack: list[Any] = []
         self._imported = ""
@@ -180,6 +196,11 @@ class _FrameTracer:
         if any(value is each for value in values for each in _SHOWERS):
             self._show(values)
 
+    def _listen(self) -> None:
+        """For a call of which some operand is not known."""
+        self.watcher.missed_calls |= not self.watcher.calls.expect_call()
+        self.pending.append(self.watcher.calls.end_call)
+
     def _show(self, values: list[Any]) -> None:
         for value in values:
             if type(value) is types.SimpleNamespace:
@@ -209,16 +230,22 @@ class _FrameTracer:
             value = self._attribute(self._pop(), argument)
             self._stack.append(value)
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
-            self._replace(2, self._reads.item(*stack[-2:]) if len(stack) > 1 else UNKNOWN)
+            self._replace(2, self._item(*stack[-2:]) if len(stack) > 1 else UNKNOWN)
         elif name == "CONTAINS_OP" and len(stack) > 1 and type(stack[-1]) is dict:
             if self._reads.item(stack[-1], stack[-2]) is not UNKNOWN:
                 del stack[-2:]
             self._forget()
         elif name in ("CALL", "CALL_FUNCTION", "CALL_METHOD"):
-            self._replace(
-                argument + 1, self._call(frame, *stack[-argument - 1 :]) if len(stack) > argument else UNKNOWN
-            )
+            operands = stack[-argument - 1 :] if len(stack) > argument else [UNKNOWN]
+            self._replace(argument + 1, self._call(frame, *operands) if len(stack) > argument else UNKNOWN)
             self._reflect()
+            if any(each is UNKNOWN for each in operands[:2]):
+                self._listen()
+        elif builder := builder_of(instruction):
+            count, build = builder
+            result = built(build, stack[-count:]) if len(stack) >= count else None
+            self._show(stack[-count:])
+            self._replace(count, UNKNOWN if result is None else result)
         else:
             self._step_blindly(frame, name, argument)
 
@@ -247,19 +274,26 @@ class _FrameTracer:
             reads.all_attributes()
         elif name.startswith("CALL"):
             self._reflect()
+            self._listen()
 
     def _replace(self, count: int, result: Any) -> None:
+        stack = self._stack
         if result is UNKNOWN or result is MISSING:
+            result = UNKNOWN
             self._forget()
-        else:
-            self._stack[-count:] = [result]
+        self._stack = [*stack[:-count], result]
+
+    def _item(self, container: Any, key: Any) -> Any:
+        if key is UNKNOWN:
+            self.pending.append(functools.partial(self._reads.any_item, container))
+        return self._reads.item(container, key)
 
     def _global(self, frame: types.FrameType, name: str, is_local: bool) -> Any:
         value = frame.f_locals[name] if is_local else self._reads.global_variable(frame.f_globals, name)
         return frame.f_builtins.get(name, UNKNOWN) if value is MISSING else value
 
     def _attribute(self, owner: Any, name: str, is_written: bool = False) -> Any:
-        if name in REFLECTIVE_METHODS and (type(owner) is not str or re.search(r"{[^}]*[.[]", owner)):
+        if is_reflective_method(owner, name):
             self._reflects = True
             self._reads.note_spelling(owner)
         if owner is UNKNOWN or type(owner) is _Getter:
@@ -267,21 +301,31 @@ class _FrameTracer:
             return UNKNOWN
         if name == "__class__":
             return self._observer.on_call(type, [owner])
-        if name == "get" and type(owner) is dict:
+        if name == "get" and self._reads.is_mapping(owner):
             return _Getter(owner)
+        if type(owner) is str and is_builder(method := getattr(owner, name, None)):
+            return method
         self._observer.on_use([owner])
         self._observer.on_attribute(owner, name)
         return self._reads.attribute(self._observer.original(owner), name)
 
     def _call(self, frame: types.FrameType, function: Any, *arguments: Any) -> Any:
         if type(function) is _Getter and arguments:
-            value = self._reads.item(function.mapping, arguments[0])
+            value = self._item(function.mapping, arguments[0])
             return [*arguments, None][1] if value is MISSING else value
         is_import = function is __import__ or function is importlib.import_module
         if is_import and len(arguments) == 1 and type(name := arguments[0]) is str:
             return sys.modules.get(name.partition(".")[0] if function is __import__ else name, UNKNOWN)
+        self._reads.needs_calls |= is_import
         if function is globals:
             return self._reads.root(frame.f_globals, "globals()", frame.f_globals).value
+        if is_builder(function) and (result := built(function, list(arguments))) is not None:
+            return result
+        if function is vars and len(arguments) == 1 and is_a(arguments[0], (types.ModuleType, type)):
+            return self._attribute(arguments[0], "__dict__")
+        if function is getattr and len(arguments) > 1 and arguments[1] is UNKNOWN:
+            # The search comes last, when all that the look-up could reach has been read.
+            self.pending.append(functools.partial(self._reads.any_attribute, arguments[0]))
         names_attribute = len(arguments) > 1 and type(arguments[1]) is str
         if names_attribute and any(function is each for each in (getattr, hasattr, setattr, delattr)):
             value = self._attribute(arguments[0], arguments[1], is_written=True)
@@ -295,5 +339,5 @@ class _FrameTracer:
 class _Getter:
     """The method `get` of a dict, which reads one item where any other method lets all escape."""
 
-    def __init__(self, mapping: dict[Any, Any]) -> None:
+    def __init__(self, mapping: Any) -> None:
         self.mapping = mapping

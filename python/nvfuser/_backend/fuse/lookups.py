@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import sys
 import types
 from collections.abc import Mapping
@@ -14,7 +15,11 @@ from torch.fx import _symbolic_trace
 from .guards import MISSING
 
 _REFLECTION = getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller
-REFLECTIVE_METHODS = {"__getattribute__", "__setattr__", "__reduce_ex__", "__getstate__", "format", "format_map"}
+_REFLECTIVE_METHODS = {"__getattribute__", "__setattr__", "__reduce_ex__", "__getstate__", "format", "format_map"}
+
+
+def is_reflective_method(owner: Any, name: str) -> bool:
+    return name in _REFLECTIVE_METHODS and (type(owner) is not str or bool(re.search(r"{[^}]*[.[]", owner)))
 
 
 def is_reflective(value: Any) -> bool:
@@ -22,7 +27,9 @@ def is_reflective(value: Any) -> bool:
     kind = type(value)
     if is_a(value, functools.partial):
         return is_reflective(value.func)
-    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and value.__name__ in REFLECTIVE_METHODS:
+    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and is_reflective_method(
+        value.__self__, value.__name__
+    ):
         return value is not format
     return kind in (operator.attrgetter, operator.methodcaller) or any(value is each for each in _REFLECTION)
 

@@ -243,13 +243,10 @@ def why_not_asked(owner: Any, name: str, label: str) -> str | None:
     )
 
 
-def why_not_searched(module: types.ModuleType) -> str | None:
-    """For a module from which a computed name may take any function."""
-    if not any(why_not_used(each, name) for name, each in list(vars(module).items()) if _is_function(each)):
-        return None
+def why_not_searched(namespace: str, member: str) -> str:
     return (
-        f"looks up a computed name in {module.__name__}, some of whose functions read state that no guard can see; "
-        "compute the name outside and pass it"
+        f"looks up a computed name in {namespace}, whose {member} may read state that no guard can see; "
+        "put the name in a variable first"
     )
 
 

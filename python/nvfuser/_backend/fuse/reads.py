@@ -61,10 +61,16 @@ class Reads(GuardWriter):
         super().__init__()
         self.met_reflection = False
         """Set when a function like `getattr` escapes, for the frame that let it escape."""
+        self.needs_calls = False
+        """Whether the function could reach something that is refused only if its call is heard."""
         self._is_first_run = is_first_run
         self._is_in_bulk = False
         self._bystanders: set[int] = set()
         """The ids of the objects that escaped only in bulk."""
+        self._spared: dict[int, str] = {}
+        """By the id of each that was reached in bulk, why it or something that it holds may not be used."""
+        self._holders: list[int] = []
+        """The ids of those through which the present object was reached in bulk."""
         self._open_objects: list[Any] = []
         """Those that escaped, and whose attributes are the program's."""
         self._read_in_full = 0
@@ -83,18 +89,28 @@ class Reads(GuardWriter):
 
     def refuse(self, reason: str | None) -> None:
         """The first run may do anything to fill a cache, since the guards come from a later one."""
+        self.needs_calls |= reason is not None
         if reason is not None and not self._is_first_run and not self._is_in_bulk:
             raise Refusal(reason)
 
     @contextlib.contextmanager
     def _in_bulk(self, applies: bool) -> Iterator[None]:
         """A module's namespace, as `exec` gets it, leads to every builtin. That refuses none until it is named."""
-        before = self._is_in_bulk
-        self._is_in_bulk |= applies
+        before = self._is_in_bulk, self._holders
+        if applies:
+            self._is_in_bulk, self._holders = True, []
         try:
             yield
         finally:
-            self._is_in_bulk = before
+            self._is_in_bulk, self._holders = before
+
+    def judge(self, function: Any, *arguments: Any) -> None:
+        """For a call that was heard of. What the function could reach has been read, but was perhaps spared."""
+        owner = owner_of_method(function)
+        if id(owner) in self.known:
+            self.refuse(why_not_used(function, self._label(owner)))
+        for each in function, *arguments:
+            self.refuse(self._spared.get(id(each)))
 
     def _label(self, value: Any) -> str:
         return self.known[id(value)].label
@@ -140,11 +156,22 @@ class Reads(GuardWriter):
     def global_variable(self, namespace: dict[str, Any], name: str) -> Any:
         return self._entry(namespace, namespace, name, name)
 
+    def is_mapping(self, value: Any) -> bool:
+        """Whether it is a plain dict, or the namespace of a class."""
+        is_proxy = type(value) is types.MappingProxyType
+        return type(value) is dict or (is_proxy and any(value is each for each in self._namespaces.values()))
+
+    def _namespace_of(self, kind: type) -> Mapping[str, Any] | None:
+        """None if the class cannot change, or is not the program's."""
+        if kind.__flags__ & _IMMUTABLE_TYPE or is_library(kind.__module__):
+            return None
+        return self._namespaces.setdefault(id(kind), vars(kind))
+
     def item(self, container: Any, key: Any) -> Any:
         kind, is_known = type(container), id(container) in self.known
         if not is_constant(key):
             return UNKNOWN
-        if kind is dict:
+        if self.is_mapping(container):
             if not is_known:
                 return container.get(key, MISSING)
             return self._entry(container, self.source(container), key, f"{self._label(container)}[{key!r}]")
@@ -158,10 +185,9 @@ class Reads(GuardWriter):
 
     def _class_attribute(self, kind: type, name: str, label: str) -> Any:
         for each in kind.__mro__:
-            if each.__flags__ & _IMMUTABLE_TYPE or is_library(each.__module__) or id(kind) not in self.known:
+            if id(kind) not in self.known or (namespace := self._namespace_of(each)) is None:
                 value = vars(each).get(name, MISSING)
             else:
-                namespace = self._namespaces.setdefault(id(each), vars(each))
                 value = self._entry(namespace, namespace, name, label)
                 undo: Any = (delattr, each, name) if value is MISSING else (setattr, each, name, value)
                 self._slots.append((functools.partial(vars(each).get, name), functools.partial(*undo)))
@@ -184,7 +210,10 @@ class Reads(GuardWriter):
         is_computed = hasattr(type(value), "__get__")
         if name == "__class__":
             return kind
-        if is_known and name == "__dict__" and not is_a(owner, type) and vars_of(owner) is not None:
+        if name == "__dict__" and is_a(owner, type):
+            members = self._namespace_of(owner) if is_known else None
+            return vars(owner) if members is None else self.root(members, label, members).value
+        if is_known and name == "__dict__" and vars_of(owner) is not None:
             return self.note_attribute(owner, name)
         is_field = is_compiled_field(value) and not is_a(value, types.MemberDescriptorType)
         if is_known and is_field and not is_a(owner, (Tensor, type)):
@@ -268,7 +297,36 @@ class Reads(GuardWriter):
         if is_programs_module(module):
             self.escape(self.root(vars(module), f"vars({module.__name__})", vars(module)).value)
         else:
-            self.refuse(why_not_searched(module))
+            self._search(module.__name__, vars(module))
+
+    def any_attribute(self, owner: Any) -> None:
+        """For `getattr` of a name that the watcher cannot work out."""
+        if owner is UNKNOWN:
+            for each in [each for each in self._open_objects if id(each) not in self._bystanders]:
+                self.any_attribute(each)
+        elif is_a(owner, types.ModuleType):
+            self._search(owner.__name__, vars(owner))
+        else:
+            for kind in (owner if is_a(owner, type) else type(owner)).__mro__:
+                self._search(kind.__name__, self._namespace_of(kind) or {})
+
+    def any_item(self, container: Any) -> None:
+        """For a key that the watcher cannot work out. Other containers refuse what they hold as they escape."""
+        if id(container) in self.known and self._is_namespace(container):
+            self._search(self._label(container), container)
+
+    def _is_namespace(self, value: Any) -> bool:
+        return self.is_mapping(value) and (type(value) is not dict or "__spec__" in value or "__builtins__" in value)
+
+    def _search(self, label: str, namespace: Mapping[str, Any]) -> None:
+        """Compiled code may be handed the value that is found, and call it unheard."""
+        if is_library(namespace.get("__name__")):
+            return
+        for name, value in list(namespace.items()):
+            function = value.__func__ if is_a(value, staticmethod) else value
+            function = function.func if is_a(function, functools.partial) else function
+            if not str(name).startswith("__") and (why_not_used(function, name) or id(value) in self._spared):
+                self.refuse(why_not_searched(label, name))
 
     def _all_constants(self, namespace: dict[str, Any]) -> None:
         for name, value in list(namespace.items()):
@@ -278,16 +336,23 @@ class Reads(GuardWriter):
     def escape(self, value: Any) -> None:
         if not self._is_in_bulk:
             self._bystanders.discard(id(value))
-        if id(value) not in self.known or id(value) in self._escaped:
+        if id(value) not in self.known:
             return
-        kind, label = type(value), self._label(value)
-        reason = why_not_used(value, label)
-        if self._is_in_bulk:
-            if reason is not None:
-                return
-            self._bystanders.add(id(value))
+        is_new = id(value) not in self._escaped
+        reason = why_not_used(value, self._label(value)) if is_new else self._spared.get(id(value))
         self.refuse(reason)
-        self._escaped[id(value)] = value
+        if reason is not None and self._is_in_bulk:
+            self._spared |= dict.fromkeys((*self._holders, id(value)), reason)
+        elif is_new:
+            self._escaped[id(value)] = value
+            if self._is_in_bulk:
+                self._bystanders.add(id(value))
+            self._holders.append(id(value))
+            self._read_inside(value)
+            self._holders.pop()
+
+    def _read_inside(self, value: Any) -> None:
+        kind, label = type(value), self._label(value)
         if not is_a(value, (*CONTAINERS, types.FunctionType, *_PARTS)):
             self._open_objects.append(value)
         if is_reflective(value):
@@ -298,7 +363,7 @@ class Reads(GuardWriter):
                 for name, module in list(value.items()):
                     self.escape(self.root(module, name).value if is_a(module, types.ModuleType) else None)
         elif is_a(value, CONTAINERS):
-            with self._in_bulk(kind is dict and ("__spec__" in value or "__builtins__" in value)):
+            with self._in_bulk(self._is_namespace(value)):
                 self._read_items(value)
         elif kind is types.FunctionType:
             self._reach(value)
