@@ -71,6 +71,12 @@ MASKS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _cpu_counts_as_a_gpu(monkeypatch):
+    """Ops such as `tril` and `zeros_like` are decomposed only on a device that runs kernels."""
+    monkeypatch.setenv("NVFUSER_ENABLE", "emulate")
+
+
 def building(name):
     return lambda x: MASKS[name][0](x, torch.arange(x.shape[1])[:, None], torch.arange(x.shape[1]))
 
