@@ -7,6 +7,7 @@ import torch
 from support import DEVICE, assert_close, sample
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx
+from torch.fx.experimental.symbolic_shapes import _get_placeholder_expr, free_symbols
 from torch.nn.attention import flex_attention as flex
 
 import nvfuser
@@ -79,6 +80,10 @@ def test_sizes_may_vary(handed_over, on_reference):
             assert_close(function(*inputs), formula(*inputs), rtol=2e-3, atol=2e-3)
         assert reasons(report) == {"flex_attention": FUSED}
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    # Inductor's wrapper cannot solve a size of 2 * n for n, so an input must bind that very symbol.
+    examples = [node.meta["val"] for node in handed_over[-1].graph.find_nodes(op="placeholder")]
+    bound = {_get_placeholder_expr(each.node) for each in examples if isinstance(each, torch.SymInt)}
+    assert set(free_symbols(examples)) == bound != set()
 
 
 def test_a_refusal_is_a_warning_and_is_in_the_report(monkeypatch, on_reference):

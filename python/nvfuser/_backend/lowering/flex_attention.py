@@ -48,6 +48,14 @@ def _operands(call: Node, module: GraphModule) -> list[Node]:
     return list(dict.fromkeys([*sizes.values(), *inputs]))
 
 
+def _example_for_inductor(node: Node) -> Any:
+    """Inductor binds a size under the symbol that it first had, though tensors use the one that has replaced that."""
+    value = example(node)
+    if not isinstance(value, torch.SymInt) or value.node.expr == value.node._expr:
+        return value
+    return value.node.shape_env.create_symintnode(value.node.expr, hint=value.node.hint)
+
+
 def _taken_from(node: Node) -> list[Node]:
     """The nodes that take a call's nested results apart, each before those that take from it."""
     return [each for user in node.users for each in (user, *(_taken_from(user) if _is_nested(user) else ()))]
@@ -60,7 +68,7 @@ def _is_nested(node: Node) -> bool:
 def _compiled(call: Node, module: GraphModule, operands: list[Node], results: list[Node]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    bodies, examples = bodies_of(call, module), [example(each) for each in operands]
+    bodies, examples = bodies_of(call, module), [_example_for_inductor(each) for each in operands]
     graph = Graph()
     copies = {each: graph.placeholder(f"input_{place}") for place, each in enumerate(operands)}
     copies |= {each: graph.get_attr(each.name) for each in bodies}
