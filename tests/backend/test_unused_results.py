@@ -47,6 +47,13 @@ def with_views(x, y):
     return hidden[1:], (hidden * y).sqrt(), hidden[:2], x[1:]
 
 
+def with_a_view_of_what_is_written(x, y):
+    hidden = x * 3
+    view = hidden[1:]
+    hidden.add_(1)
+    return view.sin(), y.sqrt()
+
+
 def halves(x, y):
     first, second = (x * y).chunk(2)
     return second * 2, first.sqrt()
@@ -58,6 +65,7 @@ def halves(x, y):
     [
         lambda x, y: (x * 2, x.sqrt()),
         lambda x, y: (x * 2, y.sqrt()),
+        with_a_view_of_what_is_written,
         lambda x, y: (x * 2, (x + y).norm() / x.sum(), x > 0),
         lambda x, y: (x.sin().sum(), x.sin()),
         with_views,

@@ -8,20 +8,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 from torch import Tensor
 
 
 def _nodes_in_running_order(results: Sequence[Tensor]) -> list[Any]:
-    found: dict[Any, None] = {}
+    """Their sequence numbers would not do: a view of a written tensor gets a new node after its user has one."""
+    found: dict[Any, list[Any]] = {}
     waiting: list[Any] = [getattr(x, "grad_fn", None) for x in results]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in found:
-            found[node] = None
-            waiting += [each for each, _ in node.next_functions]
-    return sorted(found, key=lambda node: -node._sequence_nr())
+            found[node] = [each for each, _ in node.next_functions if each is not None]
+            waiting += found[node]
+    return list(TopologicalSorter(found).static_order())[::-1]
 
 
 def _start(x: Any) -> Any:
