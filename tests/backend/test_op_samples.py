@@ -24,7 +24,7 @@ FLOATING = """
     ones_like permute pow prod rad2deg reciprocal remainder repeat reshape roll round rsqrt rsub select select_scatter
     sgn sigmoid sign signbit sin sinc sinh slice slice_scatter softmax split split_with_sizes sqrt squeeze
     squeeze.multiple stack std sub sum t tan tanh transpose tril triu trunc unbind unsqueeze var var_mean view where
-    xlogy zeros_like index_add index_copy scatter scatter_add
+    xlogy zeros_like index_add index_copy scatter scatter_add diagonal diagonal_scatter masked_scatter
 """
 LAYERS = """
     avg_pool2d batch_norm binary_cross_entropy_with_logits celu conv1d conv2d conv_transpose2d cross_entropy elu

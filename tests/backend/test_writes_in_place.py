@@ -43,6 +43,14 @@ WRITES = [
     "cache.view(-1, 8)[at] = new[0, 0]",
     "cache.transpose(0, 2)[9].mul_(2)",
     "cache[:, :, 1:4] = cache[:, :, :3].clone()",
+    "cache[0, 0].fill_diagonal_(2)",
+    "cache[1, 2, :36].fill_diagonal_(2, wrap=True)",
+    "cache[:, :2, 4:6, 0].fill_diagonal_(2)",
+    "cache.diagonal(0, 2, 3).add_(1)",
+    "cache.diagonal(-3, -1, 1)[:, 7:9].mul_(2)",
+    "cache.diagonal(2, 1, 2)[..., :2] = new[:, 0].mT",
+    "cache.as_strided((4, 3), (130, 2), 5).mul_(2).add_(1)",
+    "cache[:, :, 4:6][new > 0] = 3",
 ]
 
 
@@ -65,6 +73,63 @@ def test_a_write_with_dynamic_sizes_and_a_channels_last_input():
     moved, left = cost(write, [cache, indices(5, 4), new, 17], dynamic=True)
     assert moved <= 5 * new.nbytes
     assert not left
+
+
+def test_a_write_to_a_diagonal_serves_every_size():
+    def write(x):
+        x.diagonal(2).add_(1)
+        x.diagonal(-3).mul_(2)
+
+    assert cost(write, [sample(50, 60)], dynamic=True)[0] <= 4 * 50 * 4
+    for shape in (40, 9), (9, 40), (6, 7):
+        assert not cost(write, [sample(*shape)], dynamic=True)[1]
+
+
+def test_a_diagonal_is_filled_wherever_the_input_starts():
+    fast, ours = compiled(lambda x: x.fill_diagonal_(2) * 3), sample(3, 4, 4)
+    theirs = ours.clone()
+    for place in 0, 2, 1:
+        assert_equal([fast(ours[place]), ours], [theirs[place].fill_diagonal_(2) * 3, theirs])
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x[mask] = 2",
+        "x[mask] = row[0]",
+        "x[mask[:, :, 0]] = row",
+        "x[:, mask[0]] = x.new_ones(2, 1)",
+        "x[:, mask[0, :, 0]] = row * 2",
+        "x.index_put_((mask,), row[:1], accumulate=True)",
+        "x.masked_fill_(mask[0], row[1])",
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_under_a_mask_is_one_pass(statement, dynamic):
+    scope = {}
+    exec(f"def write(x, mask, row): {statement}", scope)
+    x, mask = sample(2, 30, 8), sample(2, 30, 8, dtype=torch.bool)
+    moved, left = cost(scope["write"], [x, mask, sample(8)], dynamic=dynamic)
+    assert moved <= 2 * x.nbytes + mask.nbytes + 64
+    assert not left
+
+
+def test_values_for_each_place_of_a_mask_keep_their_order():
+    def write(x, mask, values):
+        x.t().masked_scatter_(mask, values.t() * 2)
+
+    def assign(x, mask, values):
+        x[mask] = values
+
+    mask = torch.arange(6, device=DEVICE) % 3 > 0
+    assert not cost(write, [sample(6, 5), mask, sample(3, 7)])[1]
+    assert_like_eager(assign, [sample(6, 5), mask, sample(4, 5)])
+    assert_like_eager(lambda x, values: x.masked_scatter(mask, values).sin(), [leaf(5, 6), leaf(20)])
+
+
+def test_a_mask_of_the_wrong_shape_is_refused():
+    with pytest.raises((IndexError, RuntimeError), match="shape of the mask"):
+        compiled(torch.index_put)(sample(4, 3), (sample(4, 1, dtype=torch.bool),), sample())
 
 
 def test_torch_reads_a_cache_where_it_is():
@@ -187,6 +252,60 @@ def test_a_custom_op_gets_the_input_that_it_writes():
     torch.testing.assert_close([*compiled(twice)(x), x], [*expected, theirs])
     assert addresses == [x.data_ptr()] * 2
     assert x._version > 0
+
+
+@torch.library.custom_op("writes_in_place::bump_both", mutates_args=["x", "y"])
+def bump_both(x: torch.Tensor, y: torch.Tensor) -> None:
+    addresses.extend([(x.data_ptr(), x.stride()), (y.data_ptr(), y.stride())])
+    x.add_(1)
+    y.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "bump(x[3]); bump(x[:, 1:3])",
+        "x[0] = 1; bump(x.t()); bump(x.diagonal()[1:]); x[1] += x[2]",
+        "bump(x.view(-1)[5:9])",
+        "bump_both(x[1], y[:, 2])",
+        "bump_both(x[1], x[:, 2])",
+        "bump_both(x[:2], x[2:])",
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_custom_op_gets_the_views_that_it_writes(statement, dynamic):
+    scope = {"bump": bump, "bump_both": bump_both}
+    exec(f"def write(x, y): before = x * 2; {statement}; return before, x + y", scope)
+    inputs, outcomes = [sample(4, 4), sample(4, 4)], []
+    for function in scope["write"], compiled(scope["write"], dynamic=dynamic):
+        originals = [each.clone() for each in inputs]
+        addresses.clear()
+        outcomes.append(([*function(*inputs), *(each.clone() for each in inputs)], list(addresses)))
+        torch._foreach_copy_(inputs, originals)
+    assert_equal(outcomes[1][0], outcomes[0][0])
+    assert outcomes[1][1] == outcomes[0][1]
+
+
+def test_a_custom_op_gets_the_copy_that_the_program_made():
+    def function(x):
+        column = x[:, 1].clone()
+        bump(column)
+        x[:, 1] = column
+
+    x = sample(4, 4)
+    addresses.clear()
+    compiled(function)(x)
+    assert addresses != [x[:, 1].data_ptr()]
+
+
+def test_a_custom_op_spares_a_view_whose_old_value_is_needed():
+    def function(x, weight):
+        y = x * 2
+        old = y.clone()
+        bump(y[1])
+        return (old @ weight) + y
+
+    assert_like_eager(function, [sample(4, 4), leaf(4, 4)])
 
 
 @pytest.mark.parametrize("shape", [(), (5, 3)])

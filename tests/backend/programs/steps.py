@@ -89,6 +89,7 @@ def torch_call(draft):
 def write(draft):
     x = draft.pick_target()
     y, number, part = draft.source_for(x), _number(draft), _subscript(draft, x)
+    rank = draft.example(y.removesuffix(".clone()")).ndim
     statement = draft.rng.choice(
         [
             *[f"{x}.add_({y})", f"{x}.mul_({number})", f"{x}.copy_({y})", f"{x}[{part}] = {number}"] * 2,
@@ -99,6 +100,10 @@ def write(draft):
             *[f"{x}.index_put_(({INDEX} * 0,), {y}[:2], accumulate=True)", f"{x}[..., {INDEX}] = {y}[..., :2]"],
             f"{x}[0] += {y}[1].sum(); {x}[1] = {x}[0]; {x}[{part}] *= {number}",
             *[f"torch.add({y}, {number}, out={x})", f"{x}.cumsum_({_axis(draft, x)})", f"{x}.tril_()"],
+            *([f"{x}[{y} > 0] = {number}"] if rank else []),  # torch reads a mask of no axes
+            *([f"{x}[{y}[..., 0] > 0] = {y}.flatten(0, -2)[0].detach() * 2"] if rank > 1 else []),
+            *[f"{x}.masked_scatter_({y} > 0, {x} * {number})", f"{x}.fill_diagonal_({number})"],
+            *[f"{x}.diagonal({number}, -1, 0).add_({number})", f"{x}.diagonal().copy_({y}.diagonal() * 2)"],
             f"torch._foreach_mul_([{x}], {number})",
         ]
     )

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from ..common.dynamo_graphs import is_custom_write, works_in_place
 from ..common.memory import overloads
+from ..common.rewriting import STANDS_FOR_VIEW, traced_node
 from ..common.tensors import is_always, memory_order, storage_id
 from .traced_views import steps_to
 
@@ -53,6 +54,27 @@ def _unless_repeating(x: Tensor, expanded: Tensor) -> Any:
     return x[(None,) * added] if added else torch.ops.aten.alias.default(x)
 
 
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """Torch's goes through `as_strided`, which would tie the trace to the offset of `x` in its storage."""
+    wraps = wrap and x.ndim == 2 and x.shape[0] > x.shape[1] + 1
+    if wraps and x.is_contiguous():
+        x.view(-1)[:: x.shape[1] + 1].fill_(fill_value)
+        return x
+    if wraps or x.ndim < 2 or (x.ndim > 2 and any(size != x.shape[0] for size in x.shape)):
+        return Tensor.fill_diagonal_(x, fill_value, wrap)
+    diagonal = x
+    while diagonal.ndim > 1:
+        diagonal = diagonal.diagonal()
+    diagonal.fill_(fill_value)
+    return x
+
+
+_RESPELT: dict[Any, Callable[..., Any]] = {Tensor.unfold: _tiles}
+_RESPELT |= dict.fromkeys(
+    (Tensor.fill_diagonal_, torch.ops.aten.fill_diagonal_, torch.ops.aten.fill_diagonal_.default), _fill_diagonal
+)
+
+
 def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a custom op that writes, giving it copies of the views that it writes.
 
@@ -73,6 +95,8 @@ def _call_custom(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 "a larger tensor; clone the input first"
             )
     copies = {id(x): x.clone() for x in moved}
+    for node in filter(None, map(traced_node, copies.values())):
+        node.meta[STANDS_FOR_VIEW] = True
     if copies:
         args, kwargs = tree_map(lambda each: copies.get(id(each), each), (args, kwargs))
     result = function(*args, **kwargs)
@@ -86,7 +110,7 @@ def call_writably(function: Callable[..., Any], name: str, args: Any, kwargs: An
 
     Functionalization undoes a `view` on the new value, which it can do only if that has the strides of the old.
     """
-    function = _tiles if function is Tensor.unfold else function
+    function = _RESPELT.get(function, function)
     if is_custom_write(function):
         return _call_custom(function, args, kwargs)
     if name in _EXPANDING and args and isinstance(args[0], FunctionalTensor):

@@ -9,8 +9,8 @@ from torch.fx import Node, map_arg
 
 from ..common.rewriting import IS_INLINED, WRITES_IN_PLACE
 from ..common.tensors import SYMBOLS, example, memory_order, objection
-from . import factories, indexing, movement, pointwise, products, reductions, scatters
-from .table import TABLE, Kind, Unsupported, name_of, require
+from . import factories, indexing, movement, pointwise, products, reductions, scatters, strided
+from .table import TABLE, Kind, Translator, Unsupported, name_of, require
 from .terms import Operand, Term
 
 __all__ = [
@@ -25,6 +25,12 @@ __all__ = [
     "translate",
 ]
 
+_IN_PLACE: dict[str, Translator] = {
+    "aten::slice_scatter": scatters.slice_in_place,
+    "aten::as_strided_scatter": strided.as_strided_in_place,
+    "aten::as_strided": strided.as_strided_of_written,
+}
+
 
 @dataclass(frozen=True)
 class Translation:
@@ -38,8 +44,8 @@ def translate(node: Node) -> Translation | str:
     if name not in TABLE:
         return "torch's kernel for it is used" if name.startswith("nvfuser::") else "nvfuser has no such op"
     kind, translator = TABLE[name]
-    if WRITES_IN_PLACE in node.meta and name == "aten::slice_scatter":
-        translator = scatters.slice_in_place
+    if WRITES_IN_PLACE in node.meta:
+        translator = _IN_PLACE.get(name, translator)
     result, operands = example(node), [example(each) for each in node.all_input_nodes]
     try:
         require(isinstance(result, Tensor), "the type of its result is unknown")

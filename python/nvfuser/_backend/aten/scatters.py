@@ -23,7 +23,7 @@ def _require_elements(*operands: Operand) -> None:
     require(not any(is_always(size, 0) for each in operands for size in each.example.shape), "an operand is empty")
 
 
-def _source(result: Tensor, value: Any) -> Term:
+def as_source(result: Tensor, value: Any) -> Term:
     """A tensor or a number, in the type that the result is stored in."""
     is_tensor = isinstance(value, Operand) and value.is_tensor
     require(not is_tensor or value.example.dtype == result.dtype, "its operands differ in dtype")
@@ -39,13 +39,13 @@ def _require_like_gather(x: Operand, index: Operand, src: Any) -> None:
 @once("scatter.src scatter.value")
 def _scatter(result: Tensor, x: Operand, dim: int, index: Operand, src: Any) -> Term:
     _require_like_gather(x, index, src)
-    return ops.scatter(_source(result, x), index, _source(result, src), dim).to(result.dtype)
+    return ops.scatter(as_source(result, x), index, as_source(result, src), dim).to(result.dtype)
 
 
 @once("scatter_add")
 def _scatter_add(result: Tensor, x: Operand, dim: int, index: Operand, src: Operand) -> Term:
     _require_like_gather(x, index, src)
-    return ops.scatter_add(_source(result, x), index, _source(result, src), dim).to(result.dtype)
+    return ops.scatter_add(as_source(result, x), index, as_source(result, src), dim).to(result.dtype)
 
 
 def _along(x: Operand, dim: int, index: Operand, places: Term) -> tuple[Term, list[Term | int]]:
@@ -61,26 +61,26 @@ def _along(x: Operand, dim: int, index: Operand, places: Term) -> tuple[Term, li
 def _index_copy(result: Tensor, x: Operand, dim: int, index: Operand, source: Operand) -> Term:
     require(source.ndim == x.ndim, "its source has no axes")
     places, _ = _along(x, dim, index, index)
-    return ops.scatter(_source(result, x), places, _source(result, source), dim).to(result.dtype)
+    return ops.scatter(as_source(result, x), places, as_source(result, source), dim).to(result.dtype)
 
 
 @once("index_fill.int_Scalar index_fill.int_Tensor")
 def _index_fill(result: Tensor, x: Operand, dim: int, index: Operand, value: Any) -> Term:
     places, sizes = _along(x, dim, index, wrapped(index, x.size(dim) if x.ndim else 1))
-    source = _source(result, value)
+    source = as_source(result, value)
     if isinstance(value, Operand) and value.is_tensor:
         source = ops.expand(source, sizes)
-    return ops.scatter(_source(result, x), places, source, dim).to(result.dtype)
+    return ops.scatter(as_source(result, x), places, source, dim).to(result.dtype)
 
 
 @once("index_add")
 def _index_add(result: Tensor, x: Operand, dim: int, index: Operand, source: Operand, alpha: Any = 1) -> Term:
     require(source.ndim == x.ndim, "its source has no axes")
     places, _ = _along(x, dim, index, index)
-    terms = _source(result, source)
+    terms = as_source(result, source)
     if isinstance(alpha, Term) or alpha != 1:
         terms = ops.cast(source * converted(result.dtype, alpha), result.dtype)
-    return ops.scatter_add(_source(result, x), places, terms, dim).to(result.dtype)
+    return ops.scatter_add(as_source(result, x), places, terms, dim).to(result.dtype)
 
 
 @once("index_put _unsafe_index_put")
@@ -90,13 +90,13 @@ def _index_put(
     axes = IndexedAxes(x, indices)
     _require_elements(x, *filter(None, indices))
     picked = [*axes.before, *axes.index_sizes, *axes.after]
-    source = _source(result, values)
+    source = as_source(result, values)
     if values.ndim > len(picked):  # the axes in front have size 1
         source = ops.reshape(source, values.sizes()[values.ndim - len(picked) :])
     count = product(axes.index_sizes)
     sizes = [*axes.before, count, *axes.after]
     places = ops.broadcast_in_dim(ops.reshape(axes.flat, [count]), sizes, [axes.place])
-    operands = axes.table(_source(result, x)), places, ops.reshape(ops.expand(source, picked), sizes), axes.place
+    operands = axes.table(as_source(result, x)), places, ops.reshape(ops.expand(source, picked), sizes), axes.place
     table = ops.scatter_add(*operands, reproducible=True) if accumulate else ops.scatter(*operands)
     together = ops.reshape(table, [*axes.before, *axes.sizes, *axes.after])
     return ops.permute(together, inverse(axes.order)).to(result.dtype)
@@ -125,4 +125,4 @@ def slice_in_place(
 ) -> Term:
     """`slice_scatter` for a tensor that can be overwritten. Its usual translation makes every element anew."""
     source = ops.cast(src, result.dtype)
-    return ops.slice_scatter(_source(result, x), source, dim, start, end, step).to(result.dtype)
+    return ops.slice_scatter(as_source(result, x), source, dim, start, end, step).to(result.dtype)

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 
 from ..common.attention import CPU_FLASH, EFFICIENT, FORMULA_REASON, suits_kernels
+from ..common.rewriting import traced_node
 from ..common.tensors import base_of, example, is_always, laid_out_like, runs_kernels
 from ..decompose.intercepts import Intercepting
 from .calls import (
@@ -34,14 +33,6 @@ from .masks import Proved, prove
 from .remedies import Remedy
 
 _Function = Callable[..., Any]
-
-
-def _node_of(x: Tensor, tracer: Any) -> Node | None:
-    if not isinstance(x, FunctionalTensor):  # a subclass, or a tensor under `torch.func`
-        return None
-    with disable_functional_mode():
-        slot: Any = get_proxy_slot(x.from_functional(), tracer, None)
-    return None if slot is None else slot.proxy.node
 
 
 class Steering:
@@ -85,7 +76,7 @@ class Steering:
         if mode is None:
             return function(*args, **kwargs)
         call = Call(*args, **kwargs)
-        nodes = {name: node for name, x in call.tensors().items() if (node := _node_of(x, mode.tracer))}
+        nodes = {name: node for name, x in call.tensors().items() if (node := traced_node(x))}
         is_empty = any(is_always(x.numel(), 0) for x in call.tensors().values())
         if len(nodes) < len(call.tensors()) or is_empty or not runs_kernels(call.query.device):
             return function(*args, **kwargs)
@@ -93,7 +84,7 @@ class Steering:
         eager = try_out(Call.run, call, example(nodes["query"]).fake_mode)
         remedy, kernel = self._choose(call, nodes, eager, self._proved(call, nodes.get("attn_mask"), mode.tracer))
         result = function(*args, **kwargs) if remedy is None else remedy(call)
-        if kernel is None and (node := _node_of(result, mode.tracer)):
+        if kernel is None and (node := traced_node(result)):
             base_of(node).meta[FORMULA_REASON] = why_formula(call)
         return result if remedy is None else laid_out_like(eager.result, result)
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx import Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .tensors import base_of, example, is_view
@@ -20,6 +22,18 @@ _MARKS = "recompute", "ac_graph_id", "partitioner_tag"
 # `passes/in_place.py` marks the nodes of each write with the first, and those that only its update needs with both.
 WRITES_IN_PLACE = "nvfuser_writes_in_place"
 IS_INLINED = "nvfuser_is_inlined"
+# Marks the copy of a view that tracing makes for a custom op to write.
+STANDS_FOR_VIEW = "nvfuser_stands_for_view"
+
+
+def traced_node(x: Tensor) -> Node | None:
+    """While tracing: the node that makes this tensor, unless this run records no graph."""
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(x, FunctionalTensor):  # a subclass, or a tensor under `torch.func`
+        return None
+    with disable_functional_mode():
+        slot: Any = get_proxy_slot(x.from_functional(), mode.tracer, None)
+    return None if slot is None else slot.proxy.node
 
 
 def insert_traced(before: Node, function: Callable[..., Any], *operands: Node) -> Any:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..aten.table import TABLE, name_of
 from ..common.tensors import computed_in, inverse, is_always, memory_order
-from . import activations, losses, resampling
+from . import activations, losses, masked_writes, resampling
 from .promises import faithful
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ _FROM_TORCH = """
     softplus softplus_backward stack tanh_backward tril triu xlogy
 """
 
-_OURS = activations.DECOMPOSITIONS | losses.DECOMPOSITIONS | resampling.DECOMPOSITIONS
+_OURS = activations.DECOMPOSITIONS | losses.DECOMPOSITIONS | masked_writes.DECOMPOSITIONS | resampling.DECOMPOSITIONS
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -18,8 +18,11 @@ from ..common.tensors import example, is_laid_out_as, written_by
 
 aten = torch.ops.aten
 
+# Each puts its second operand in the place of a view of its first.
+_PUTTING_BACK = {aten.slice_scatter.default, aten.diagonal_scatter.default, aten.as_strided_scatter.default}
 _WRITES = {
-    *(aten.slice_scatter.default, aten.index_copy.default, aten.index_add.default, aten.index_put.default),
+    *_PUTTING_BACK,
+    *(aten.index_copy.default, aten.index_add.default, aten.index_put.default),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
     *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
 }
@@ -47,8 +50,8 @@ def _chain(node: Node) -> list[Node]:
 
 
 def _nested(write: Node) -> Iterator[Node]:
-    """If this puts back a slice that was assigned to or written in part, the nodes that did so, outermost first."""
-    if write.target is not aten.slice_scatter.default:
+    """If this puts back a view that was assigned to or written in part, the nodes that did so, outermost first."""
+    if write.target not in _PUTTING_BACK:
         return
     inner, node = [], write.args[1]
     assert isinstance(node, Node)
@@ -101,9 +104,11 @@ def _move_up(update: Node, lifetimes: Lifetimes) -> None:
         or not _mark(chain)
     ):
         return
-    last_read = lifetimes.last_read(target, but=update)
+    for user in (user for node in (*chain, root) for user in node.users if user.target is aten.as_strided.default):
+        _mark([user])
+    last_read = lifetimes.last_read(target, but=[update])
     for stage in list(_stages(chain, target)):
-        stage_read = lifetimes.last_read_through(stage, but=update)
+        stage_read = lifetimes.last_read_through(stage, but=[update])
         if last_read > lifetimes.position[stage] or stage_read > lifetimes.position[update]:
             continue
         with update.graph.inserting_after(stage):
