@@ -36,8 +36,9 @@ def _diagonal_of(x: Operand, offset: int, dim1: int, dim2: int) -> tuple[_Flatte
     rows, columns = x.size(dim1), x.size(dim2)
     top, left = max(-offset, 0), max(offset, 0)
     are_known = isinstance(rows, int) and isinstance(columns, int)
-    least, most = (min, max) if are_known else (ops.minimum, ops.maximum)
-    length, start = most(least(rows - top, columns - left), 0), top * columns + left  # type: ignore[operator]
+    least: Any = min if are_known else ops.minimum
+    most: Any = max if are_known else ops.maximum
+    length, start = most(least(rows - top, columns - left), 0), top * columns + left
     return flat, start, start + length * (columns + 1), columns + 1
 
 

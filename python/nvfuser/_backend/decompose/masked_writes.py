@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..common.tensors import is_always
 
@@ -32,9 +33,17 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
         guard_or_false(a == b) for a, b in (*pairs, *zip(mask.shape, x.shape[first:end], strict=True))
     ):
         return NotImplemented
+    for _ in range(x.ndim - end):
+        mask = mask.unsqueeze(-1)
+    # Indexing has made a number into a tensor on the CPU, which torch would copy at every call.
+    literal = getattr(values, "constant", None)
+    if literal is not None and not values.ndim and not accumulate:
+        with _disable_current_modes():
+            number = literal.item()
+        return x.masked_fill(mask, number)
     if values.ndim:
         values = values.view([*sizes[:first], *[1] * mask.ndim, *sizes[first + 1 :]])
-    return torch.where(mask[(..., *[None] * (x.ndim - end))], x + values if accumulate else values, x)
+    return torch.where(mask, x + values if accumulate else values, x)
 
 
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:

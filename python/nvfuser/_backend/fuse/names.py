@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 _BUILDERS: dict[str, tuple[int, Callable[..., Any]]] = {
-    **dict.fromkeys(("+", "BINARY_ADD"), (2, operator.add)),
-    **dict.fromkeys(("%", "BINARY_MODULO"), (2, operator.mod)),
+    "+": (2, operator.add),
+    "%": (2, operator.mod),
+    "BINARY_ADD": (2, operator.add),
+    "BINARY_MODULO": (2, operator.mod),
     "FORMAT_SIMPLE": (1, format),
     "FORMAT_WITH_SPEC": (2, format),
 }

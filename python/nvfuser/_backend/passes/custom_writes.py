@@ -50,7 +50,9 @@ def _is_same_view(first: Tensor, second: Tensor) -> bool:
 def _place_after(step: Node, value: Node, place: Tensor) -> Tensor | None:
     """`value` is the new content of the view `place`. Returns the view of which `step` is, if there is one."""
     op: Any = step.target
-    (first, *args), kwargs = map_arg((step.args, step.kwargs), example)  # type: ignore[misc]
+    examples: Any = map_arg((step.args, step.kwargs), example)
+    (_, *args), kwargs = examples
+    first: Tensor = example(step.all_input_nodes[0])
     if op is aten.clone.default:
         return place
     if op is aten.copy.default:
@@ -123,7 +125,7 @@ def _argument(call: Node, view: Any, operands: list[Node], lifetimes: Lifetimes)
     """The tensor that torch has described by its place in a base."""
     if view is None:
         return None
-    base = operands[view.base_index]
+    base: Node = operands[view.base_index]
     if isinstance(view, auto_functionalize.SliceViewInfo):
         node = call_like(base, aten.slice.Tensor, base, view.dim, view.start, view.end, before=call)
     elif isinstance(view, auto_functionalize.AsStridedViewInfo):
