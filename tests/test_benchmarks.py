@@ -58,6 +58,12 @@ def test_models_are_measured_and_reported(tmp_path):
     assert "| llama, nvfuser |" in page.read_text()
 
 
+def test_products_are_measured_with_their_candidates():
+    run = benchmark("--small", "--candidates", 2, module="benchmarks.products")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("| generated |") == run.stdout.count("for ProductChoices(") == 3
+
+
 def test_hand_schedules_are_measured():
     run = benchmark("--small", module="benchmarks.schedules")
     assert run.returncode == 0, run.stderr

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hub import DECODER, pretrained
 from manual import PAGES, ROOT, blocks_of
 
 import nvfuser
@@ -96,4 +97,6 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_example_runs(example, tmp_path):
+    if example.name == "generate.py":
+        pretrained(DECODER)
     assert run_as_reader([sys.executable, example], tmp_path)

@@ -49,6 +49,7 @@ def test_the_bars_follow_the_figures():
     rows = {
         "train a": {"inductor": row(40, 20, 4), "nvfuser": row(10, 10, 5)},
         "optimize b": {"eager": row(4, 1, 0), "inductor": row(4, 0.5, 0.01), "nvfuser": row(4, 1, 0.05)},
+        "decode c": {"inductor": row(8, 8, 0), "nvfuser": row(4, 1, 0)},
     }
     assert [(bar.figure, bar.verdict) for bar in bars(rows)] == [
         (pytest.approx(0.5), "pass"),
@@ -58,4 +59,5 @@ def test_the_bars_follow_the_figures():
         (1.25, "FAIL"),
         (1, "pass"),
         (1, "FAIL"),
+        (0.5, "pass"),
     ]

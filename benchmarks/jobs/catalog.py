@@ -148,6 +148,30 @@ def _infer_distilbert(is_small: bool) -> Job:
     return _inference(model, lambda run: run(words).last_hidden_state, "reduce-overhead")
 
 
+def _decode(kind: str, batch: int, sizes: dict[str, int], is_small: bool) -> Job:
+    """One more token from a half-full static cache, compiled as `generate` does it."""
+    import transformers
+
+    sizes = sizes | ({"num_key_value_heads": 2, "intermediate_size": 64} if is_small else {})
+    model = _text_model("AutoModelForCausalLM", kind, is_small, **sizes).to(torch.bfloat16).eval()
+    prompt = _words(model, is_small, batch, 384)
+    token = prompt[:, -1:].clone()
+
+    @torch.no_grad()
+    def job(backend: str) -> Step:
+        cache = transformers.StaticCache(config=model.config, max_cache_len=2 * prompt.shape[1])
+        model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        run = _under(backend, model, "reduce-overhead")
+        return torch.no_grad()(lambda: [run(token, past_key_values=cache, use_cache=True).logits])
+
+    return job
+
+
+def _decoder(width: int, wide: int, layers: int, heads: int, key_heads: int) -> dict[str, int]:
+    sizes = {"hidden_size": width, "intermediate_size": wide, "num_hidden_layers": layers}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+
+
 JOBS: dict[str, Callable[[bool], Job]] = {
     "train roberta": _train_roberta,
     "train bart": _train_bart,
@@ -159,4 +183,6 @@ JOBS: dict[str, Callable[[bool], Job]] = {
     "optimize pythia": _optimize_pythia,
     "infer resnext50": _infer_resnext,
     "infer distilbert_b1": _infer_distilbert,
+    "decode qwen2_b1": partial(_decode, "qwen2", 1, _decoder(1536, 8960, 28, 12, 2)),
+    "decode tinyllama_b16": partial(_decode, "llama", 16, _decoder(2048, 5632, 22, 32, 4)),
 }

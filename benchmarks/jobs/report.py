@@ -48,6 +48,8 @@ def bars(rows: Rows) -> Iterator[Bar]:
     def mean(label: str, ratios: dict[str, float], limit: float) -> Bar:
         return Bar(f"{label}, geometric mean", geometric_mean(ratios.values()) if ratios else None, limit, has_failures)
 
+    decoding = {job: row for job, row in rows.items() if job.startswith("decode")}
+    rows = {job: row for job, row in rows.items() if job not in decoding}
     steps = _ratios(rows, "step_ms", "inductor")
     yield mean("Step / Inductor's", steps, 0.75)
     yield worst("Step / Inductor's", steps, 1.0, has_failures)
@@ -58,3 +60,4 @@ def bars(rows: Rows) -> Iterator[Bar]:
     for label, key, limit in ("step", "step_ms", 1.2), ("GPU time", "gpu_ms", 0.95):
         ratio = max(_ratios(optimizing, key, "eager").values(), default=None)
         yield Bar(f"Optimiser {label} / eager's fused one", ratio, limit, has_failures)
+    yield worst("Decoding step / Inductor's", _ratios(decoding, "step_ms", "inductor"), 0.6, has_failures)

@@ -51,6 +51,10 @@ def int8_linear(x, packed, scale):
     return functional.linear(x, packed.to(x.dtype)) * scale[:, 0]
 
 
+def int8_as_torchao_writes_it(x, packed, scale):
+    return torch.mm(x, packed.t().to(x.dtype)) * scale[:, 0]
+
+
 def int4_linear(x, packed, scale):
     nibbles = torch.stack((packed & 15, packed >> 4), -1).flatten(1).unflatten(1, (2, -1))
     return functional.linear(x, ((nibbles.to(x.dtype) - 8) * scale[..., None]).flatten(1))
@@ -62,7 +66,12 @@ def float8_linear(x, packed, scale):
 
 @pytest.mark.parametrize(
     ("function", "dtype", "length"),
-    [(int8_linear, torch.int8, 128), (int4_linear, torch.uint8, 64), (float8_linear, torch.float8_e4m3fn, 128)],
+    [
+        (int8_linear, torch.int8, 128),
+        (int8_as_torchao_writes_it, torch.int8, 128),
+        (int4_linear, torch.uint8, 64),
+        (float8_linear, torch.float8_e4m3fn, 128),
+    ],
 )
 def test_quantised_weights_are_never_stored(function, dtype, length):
     packed = torch.randint(120, (24, length), device=DEVICE).to(dtype)

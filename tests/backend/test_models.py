@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from hub import DECODER, pretrained
 from support import DEVICE, assert_close, counting, sample
 
 import nvfuser
@@ -57,12 +58,21 @@ def test_loss_and_gradients(name):
     assert not any(word in op for op in left_to_torch(report) for word in ("norm", "softmax", "loss", "elu")), report
 
 
+def test_a_pretrained_model_writes_the_same_text_from_a_static_cache():
+    tokenizer, model = pretrained(DECODER)
+    prompt = tokenizer("A compiler is a program that", return_tensors="pt").to(DEVICE)
+    settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
+    expected = model.generate(**prompt, **settings, disable_compile=True)
+    config = transformers.CompileConfig(backend="nvfuser", fullgraph=True)
+    config._compile_all_devices = True
+    with nvfuser.report() as report:
+        written = model.generate(**prompt, **settings, compile_config=config)
+    assert tokenizer.decode(written[0]) == tokenizer.decode(expected[0])
+    assert [graph.kind for graph in report.graphs] == ["inference"]
+
+
 def test_a_pretrained_model_writes_the_same_text():
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(DEVICE)
-    except OSError as error:
-        pytest.skip(f"the model could not be downloaded: {error}")
+    tokenizer, model = pretrained("distilbert/distilgpt2")
     prompt = tokenizer("A compiler is a program that", return_tensors="pt").to(DEVICE)
     expected = model.generate(**prompt, max_new_tokens=12, do_sample=False)
     model.forward = compiled(model.forward, dynamic=True)
