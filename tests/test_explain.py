@@ -54,7 +54,11 @@ def halves_swapped(ops, x):
 
 def test_a_library_call_claims_no_time():
     (step,) = steps_of(compiled(lambda ops, x, w: ops.matmul(x, w), meta(100, 200), meta(200, 50)))
-    assert step == "0: matmul, a library call\n  takes 120 kB and gives 20 kB; torch may move more"
+    assert step.splitlines() == [
+        "0: matmul, a library call",
+        "  takes 120 kB and gives 20 kB; torch may move more",
+        "  not generated: its operands are not 16-bit floats",
+    ]
 
 
 def test_the_time_is_the_targets():

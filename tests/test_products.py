@@ -98,6 +98,7 @@ def test_every_candidate_runs_rightly():
     plans = ""
     for choices in define(linear, inputs)._executor.candidates(inputs, target):
         choices.runs, choices.tiles_in_block, choices.early_steps = min(choices.runs, 2), 2, 2
+        choices.preloads_epilogue = choices.steps_ahead > 0
         fd = define(linear, inputs, target=target, constraints=fixed(choices))
         assert torch.equal(execute(fd, inputs, kernels=1)[0], exact_linear(*inputs)), choices
         plans += plan_of(fd)
@@ -328,6 +329,15 @@ def test_a_quantised_gate_compiles_for_each_gpu(target):
     assert kernel.spill_bytes == 0
 
 
+@pytest.mark.parametrize(("features", "is_short"), [(16384, True), (131072, False)])
+def test_a_short_product_leaves_half_of_an_sm_and_admits_the_next_kernel_late(features, is_short):
+    inputs = [meta(1, 2048), meta(features, 2048)]
+    program = define(linear, inputs).compile_for(inputs, "sm_90")
+    assert ("half of each SM" in str(program)) == is_short
+    text = program.kernels[0]._text
+    assert text.index("multiply_fragments") < text.index("admit_next_kernel")
+
+
 def test_weights_are_only_prefetched_before_the_wait(monkeypatch):
     inputs = [meta(1, 2048), meta(2048, 2048)]
 
@@ -338,4 +348,4 @@ def test_weights_are_only_prefetched_before_the_wait(monkeypatch):
     assert {line.split("(")[0].strip() for line in early.splitlines() if "in_" in line} == {"prefetch"}
     assert "load_vector<8, ReadOnce>" in late
     monkeypatch.setenv("NVFUSER_DISABLE", "early_starts")
-    assert not re.search("prefetch|wait_for_previous_kernel", statements())
+    assert not re.search("prefetch|wait_for_previous_kernel|admit_next_kernel", statements())

@@ -80,11 +80,17 @@ inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) { retur
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 //: wait_for_previous_kernel
-// Under programmatic dependent launch, this waits for the kernel before. It may also let the next one be launched.
-inline void wait_for_previous_kernel(bool admits_next = true) {
+// Under programmatic dependent launch, this waits for the kernel before.
+inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (admits_next) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+//: admit_next_kernel
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -56,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(kCopyThreads) strided_copy(
     const int64 stride3) {
   // clang-format on
   wait_for_previous_kernel();
+  admit_next_kernel();
   const CopyTarget target{
       to, {unsigned(size0), unsigned(size1), unsigned(size2)}, {stride0, stride1, stride2, stride3}};
   if (unit_bytes == 16) {

@@ -170,7 +170,8 @@ inline unsigned funnel_shift(unsigned low, unsigned high, unsigned bits) {
   return unsigned((1ULL * high << 32 | low) >> bits % 32);
 }
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
-inline void wait_for_previous_kernel(bool = true) {}
+inline void wait_for_previous_kernel() {}
+inline void admit_next_kernel() {}
 inline char* shared_base() { return emulated->shared; }
 inline unsigned shuffle_word(unsigned word, int lane_mask) { return emulated->shuffle(word, lane_mask); }
 inline unsigned warp_or(unsigned word) {

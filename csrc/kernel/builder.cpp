@@ -94,14 +94,21 @@ void Builder::fill(BufferId local, const Value& value) {
   loop("slot", buffer(local).elements, LoopKind::Unrolled, [&](const Index& slot) { add(Store{local, slot, value}); });
 }
 
+void Builder::admit_next_kernel() {
+  add(AdmitNextKernel{});
+  admits_later_ = true;
+}
+
 Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.name = std::move(name);
   kernel_.launch = launch;
   kernel_.body = std::move(open_.front());
   // Under programmatic dependent launch, a whole grid lands wherever there is room first, which loads the SMs unevenly.
   const bool admits_next = launch.launches - (launch.ends_unsplit ? 1 : 0) == 1;
-  if (launch.uses_dependent_launch)
-    kernel_.body.insert(kernel_.body.begin() + early_statements_, {WaitForPreviousKernel{admits_next}});
+  if (launch.uses_dependent_launch) {
+    const auto wait = kernel_.body.insert(kernel_.body.begin() + early_statements_, {WaitForPreviousKernel{}});
+    if (admits_next && !admits_later_) kernel_.body.insert(wait + 1, {AdmitNextKernel{}});
+  }
   return std::move(kernel_);
 }
 

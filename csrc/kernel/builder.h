@@ -42,6 +42,8 @@ class Builder {
 
   /// What has been written so far runs before the wait for the previous kernel, which otherwise comes first.
   void end_early_part() { early_statements_ = std::ssize(open_.front()); }
+  /// Lets the next kernel start here, and not right after that wait.
+  void admit_next_kernel();
 
   Kernel finish(std::string name, const LaunchShape& launch) &&;
 
@@ -53,6 +55,7 @@ class Builder {
   Kernel kernel_;
   std::vector<Block> open_;
   int64_t early_statements_ = 0;
+  bool admits_later_ = false;
   std::map<NodeId, BufferId> tensors_;
   std::map<std::string, int, std::less<>> name_counts_;
 };

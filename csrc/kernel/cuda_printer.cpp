@@ -278,9 +278,8 @@ class Printer {
   void print(MbarrierInit init) { format_line("init_mbarriers({});", name(init.buffer)); }
   void print(CommitGroup commit) { line(name(commit.queue) + "->close_group();"); }
   void print(WaitGroup wait) { format_line("{}->wait_for_all_but<{}>();", name(wait.queue), wait.pending); }
-  void print(WaitForPreviousKernel wait) {
-    format_line("wait_for_previous_kernel({});", wait.admits_next ? "" : "false");
-  }
+  void print(WaitForPreviousKernel) { format_line("wait_for_previous_kernel();"); }
+  void print(AdmitNextKernel) { format_line("admit_next_kernel();"); }
   void print(Return /*end*/) { line("return;"); }
 
   void print(const AsyncCopy& copy) {

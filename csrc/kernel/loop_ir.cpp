@@ -65,6 +65,7 @@ void for_each_access(const Statement& statement, const std::function<void(Buffer
                  [](ClusterArrive) {},
                  [](ClusterWait) {},
                  [](WaitForPreviousKernel) {},
+                 [](AdmitNextKernel) {},
                  [](Return) {},
                  [&](const Loop& loop) { in_block(loop.body); },
                  [&](const If& branch) {

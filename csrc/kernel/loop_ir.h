@@ -154,10 +154,10 @@ struct Prefetch {
 };
 
 /// Under programmatic dependent launch, every thread must pass it before any access to a tensor.
-struct WaitForPreviousKernel {
-  /// The next kernel may then be launched too.
-  bool admits_next;
-};
+struct WaitForPreviousKernel {};
+/// Once every block has passed one or ended, the next kernel may start. It follows the wait, so at most two kernels
+/// compete for an SM.
+struct AdmitNextKernel {};
 
 struct Return {};
 
@@ -180,7 +180,7 @@ struct If {
 
 struct Statement {
   std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, ClusterArrive, ClusterWait, MbarrierInit, AsyncCopy,
-               CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel, Return, Loop, If>
+               CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel, AdmitNextKernel, Return, Loop, If>
       node;
 
   template <class T>

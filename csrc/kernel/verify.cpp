@@ -51,6 +51,7 @@ class Verifier {
                               NVF_ENSURE(!scope.is_nested);
                               may_touch_tensors_ = true;
                             },
+                            [&](AdmitNextKernel) { NVF_ENSURE(may_touch_tensors_); },
                             [&](const Loop& loop) { check(loop, scope); },
                             [&](const If& branch) { check(branch, scope); }, [](const auto&) {}},
                  statement.node);

@@ -39,20 +39,22 @@ class ProductLowering {
   Kernel lower() && {
     for (const Dataflow& weight : work_.weights)
       weights_.emplace_back(builder_, weight, plan_.runs * shape_.groups()).read_once();
+    if (plan_.early_steps > 0) prefetch_input();
     for (int64_t count = 0; count < plan_.early_steps; ++count) request(count, true);
     builder_.end_early_part();
-    request(0, false);
+    start_step(0);
     stage_input();
     builder_.loop("iteration", Number::dynamic(plan_.tiles_in_block), LoopKind::Serial, [&](const Index& iteration) {
       const Accumulator sums =
           declare_accumulator(builder_, reduction_named("sum"), DataType::Float, shape_.accumulators());
+      std::optional<VectorReader> preloaded;
+      if (plan_.preloads_epilogue) preloaded.emplace(preload_epilogue(iteration));
       builder_.loop("step", Number::dynamic(plan_.steps()), LoopKind::Serial, [&](const Index& step) {
         multiply(iteration, step, sums.buffer);
-        request(iteration * Number::dynamic(plan_.steps()) + step + 1, false);
+        start_step(iteration * Number::dynamic(plan_.steps()) + step + 1);
       });
       reduce_to_leaders(builder_, plan_.depth_group(), {&sums, 1}, iteration, depth_warp_);
-      builder_.guard(Condition::below(depth_warp_, 1) & Condition::below(rank_, 1),
-                     [&] { finish_tile(iteration, sums.buffer); });
+      for_each_result(iteration, [&](const Result& result) { run_epilogue(result, sums.buffer, preloaded); });
     });
     return std::move(builder_).finish(name(), {.grid = {plan_.blocks(), plan_.cluster, 1},
                                                .threads = plan_.threads(),
@@ -62,9 +64,21 @@ class ProductLowering {
   }
 
  private:
-  std::string name() const {
+  /// One of a lane's rows and features. `slot` numbers them.
+  struct Result {
+    Substitution point;
+    Index slot;
+    Index first_sum;
+  };
+
+  std::vector<NodeId> reduction_nodes() const {
     std::vector<NodeId> nodes;
     for (const ProductWork::Reduction& reduction : work_.reductions) nodes.push_back(reduction.node);
+    return nodes;
+  }
+
+  std::string name() const {
+    std::vector<NodeId> nodes = reduction_nodes();
     for (const Dataflow* flow : {&work_.input, &work_.epilogue}) {
       for (const Flow& value : flow->values) {
         if (value.kind != FlowKind::Load) nodes.push_back(value.node);
@@ -93,7 +107,7 @@ class ProductLowering {
 
   /// Loads or prefetches the weights of the block's step with this number, counted through all its tiles.
   void request(const Index& count, bool only_prefetches) {
-    const int64_t total = plan_.tiles_in_block * plan_.steps();
+    const int64_t total = plan_.steps_in_block();
     if (count.range().min >= total) return;
     builder_.guard(count.is_constant() ? Condition() : below(count, total), [&] {
       const Index iteration = builder_.let_index(builder_.fresh_name("tile"), count / Number::dynamic(plan_.steps()));
@@ -105,12 +119,35 @@ class ProductLowering {
           const Substitution point{{ProductWork::kFeature, feature},
                                    {ProductWork::kVector, depth_at(within) / shape_.width}};
           builder_.guard(below(feature, shape_.features) & is_inside(within), [&] {
-            for (VectorReader& weight : weights_)
-              only_prefetches ? weight.prefetch(point) : weight.load(run * shape_.groups() + group, point);
+            for (size_t sum = 0; sum < weights_.size(); ++sum) {
+              only_prefetches ? prefetch_loads(builder_, work_.weights[sum], point)
+                              : weights_[sum].load(run * shape_.groups() + group, point);
+            }
           });
         }
       });
     });
+  }
+
+  void start_step(const Index& count) {
+    request(count, false);
+    if (plan_.steps_ahead > 0) request(count + plan_.steps_ahead, true);
+    // A shorter kernel admits the next at its start.
+    const int64_t admitting = plan_.steps_in_block() - plan_.late_steps;
+    if (plan_.uses_dependent_launch && admitting > 0 && !count.is_constant())
+      builder_.guard(Condition::always_tested({count, Number::dynamic(admitting), false}),
+                     [&] { builder_.admit_next_kernel(); });
+  }
+
+  /// What the first row is made from includes a norm's weights, which are not yet in L2.
+  void prefetch_input() {
+    const Number end = Number::dynamic(shape_.depth / kPiece);
+    builder_.strided_loop("early_vector", block_ * plan_.threads() + thread_, end,
+                          Number::dynamic(plan_.blocks() * plan_.threads()), [&](const Index& vector) {
+                            prefetch_loads(builder_, work_.input,
+                                           {{ProductWork::kRow, Index()}, {ProductWork::kVector, vector}},
+                                           reduction_nodes());
+                          });
   }
 
   /// Stores the four registers of a piece. A sum does not care in what order its terms come, so each register takes the
@@ -263,37 +300,49 @@ class ProductLowering {
     });
   }
 
+  /// Visits the results of a tile, in the lanes that end up with their sums.
+  void for_each_result(const Index& iteration, const std::function<void(const Result&)>& body) {
+    builder_.guard(Condition::below(depth_warp_, 1) & Condition::below(rank_, 1), [&] {
+      builder_.loop("fragment", shape_.input_fragments(), LoopKind::Unrolled, [&](const Index& fragment) {
+        builder_.loop("neighbour", shape_.neighbours(), LoopKind::Unrolled, [&](const Index& neighbour) {
+          const Index row = fragment * kRows + lane_column_ * 2 + neighbour;
+          for (int64_t group = 0; group < shape_.groups(); ++group) {
+            const Index feature = feature_at(iteration, group);
+            builder_.guard(below(row, shape_.rows) & below(feature, shape_.features), [&] {
+              body({.point = {{ProductWork::kRow, row}, {ProductWork::kFeature, feature}},
+                    .slot = (fragment * shape_.neighbours() + neighbour) * shape_.groups() + group,
+                    .first_sum = sum_slot(group * shape_.sums, fragment) + neighbour});
+            });
+          }
+        });
+      });
+    });
+  }
+
+  VectorReader preload_epilogue(const Index& iteration) {
+    std::vector<NodeId> products;
+    for (const ValueId sum : work_.sums) products.push_back(work_.epilogue[sum].node);
+    VectorReader reader(builder_, work_.epilogue, shape_.epilogues(), products);
+    for_each_result(iteration, [&](const Result& result) { reader.load(result.slot, result.point); });
+    return reader;
+  }
+
   /// Computes what follows from one row's sums at one feature.
-  void run_epilogue(const Substitution& point, const std::function<Value(int64_t)>& sum_at) {
+  void run_epilogue(const Result& result, BufferId sums, std::optional<VectorReader>& preloaded) {
     const Dataflow& flow = work_.epilogue;
-    Emitter emitter(builder_, graph_, flow, point, [&](Emitter& self, ValueId id) -> std::optional<Value> {
+    Emitter emitter(builder_, graph_, flow, result.point, [&](Emitter& self, ValueId id) -> std::optional<Value> {
       if (flow[id].kind != FlowKind::Load) return std::nullopt;
       const auto sum = std::ranges::find(work_.sums, id);
-      return sum != work_.sums.end() ? sum_at(sum - work_.sums.begin()) : load_now(builder_, self, flow, id);
+      if (sum != work_.sums.end()) return builder_.load(sums, result.first_sum + 2 * (sum - work_.sums.begin()));
+      return preloaded ? preloaded->loaded(self, id, result.slot) : load_now(builder_, self, flow, id);
     });
     // No load can rise above a store, so they all come first.
     std::vector<Store> stores;
     for (const Write& write : flow.writes) {
-      const Index offset = write.address >= 0 ? emitter.index_of(write.address) : write.offset.substitute(point);
+      const Index offset = write.address >= 0 ? emitter.index_of(write.address) : write.offset.substitute(result.point);
       stores.push_back({builder_.tensor(write.node, true), offset, emitter.value(write.value)});
     }
     for (Store& store : stores) builder_.add(std::move(store));
-  }
-
-  void finish_tile(const Index& iteration, BufferId sums) {
-    builder_.loop("fragment", shape_.input_fragments(), LoopKind::Unrolled, [&](const Index& fragment) {
-      builder_.loop("neighbour", std::min<int64_t>(shape_.rows, 2), LoopKind::Unrolled, [&](const Index& neighbour) {
-        const Index row = fragment * kRows + lane_column_ * 2 + neighbour;
-        for (int64_t group = 0; group < shape_.groups(); ++group) {
-          const Index feature = feature_at(iteration, group);
-          builder_.guard(below(row, shape_.rows) & below(feature, shape_.features), [&] {
-            run_epilogue({{ProductWork::kRow, row}, {ProductWork::kFeature, feature}}, [&](int64_t sum) {
-              return builder_.load(sums, sum_slot(group * shape_.sums + sum, fragment) + neighbour);
-            });
-          });
-        }
-      });
-    });
   }
 
   const Graph& graph_;

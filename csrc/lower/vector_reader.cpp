@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kWordBytes = 4;
 
-/// The loads of `flow` that can be made ahead, in lists that differ only by the constants of their offsets.
+/// The loads of `flow` that can be made ahead, in sorted lists that differ only by the constants of their offsets.
 std::vector<std::vector<ValueId>> loads_by_origin(const Dataflow& flow, std::span<const NodeId> held_nodes) {
   std::vector<std::vector<ValueId>> lists;
   for (ValueId id = 0; id < flow.size(); ++id) {
@@ -21,6 +21,8 @@ std::vector<std::vector<ValueId>> loads_by_origin(const Dataflow& flow, std::spa
     if (same == lists.end()) same = lists.emplace(same);
     same->push_back(id);
   }
+  for (std::vector<ValueId>& list : lists)
+    std::ranges::stable_sort(list, {}, [&](ValueId id) { return flow[id].index.constant().value; });
   return lists;
 }
 
@@ -29,8 +31,7 @@ std::vector<std::vector<ValueId>> loads_by_origin(const Dataflow& flow, std::spa
 VectorReader::VectorReader(Builder& builder, const Dataflow& flow, int64_t slots, std::span<const NodeId> held_nodes)
     : builder_(builder), flow_(flow) {
   const auto offset = [&](ValueId id) { return flow[id].index.constant().value; };
-  for (std::vector<ValueId>& list : loads_by_origin(flow, held_nodes)) {
-    std::ranges::stable_sort(list, {}, offset);
+  for (const std::vector<ValueId>& list : loads_by_origin(flow, held_nodes)) {
     for (auto first = list.begin(); first != list.end();) {
       const auto gap =
           std::adjacent_find(first, list.end(), [&](ValueId a, ValueId b) { return offset(b) > offset(a) + 1; });
@@ -68,14 +69,6 @@ void VectorReader::load(const Index& slot, const Substitution& point) {
   }
 }
 
-void VectorReader::prefetch(const Substitution& point) {
-  for (const Vector& vector : vectors_) {
-    const Flow& load = flow_[vector.first];
-    const Prefetch asked{builder_.tensor(load.node, false), load.index.substitute(point)};
-    builder_.guard(load.when.substitute(point), [&] { builder_.add(asked); });
-  }
-}
-
 Value VectorReader::loaded(Emitter& emitter, ValueId id, const Index& slot) {
   const std::optional<Place> place = place_of(id);
   if (!place) return load_now(builder_, emitter, flow_, id);
@@ -95,6 +88,21 @@ std::optional<Value> VectorReader::word_at(size_t vector, int64_t bit, const Ind
   const Index word = slot * (bytes_of(own) / kWordBytes) + bit / 32;
   return call(element_bytes < kWordBytes ? "{0}.words[{1}]" : "unsigned({0}[{1}])", DataType::Int32,
               {builder_.whole(own.buffer, false), index_value(word)});
+}
+
+void prefetch_loads(Builder& builder, const Dataflow& flow, const Substitution& point,
+                    std::span<const NodeId> held_nodes) {
+  for (const std::vector<ValueId>& list : loads_by_origin(flow, held_nodes)) {
+    std::optional<int64_t> covered;
+    for (const ValueId id : list) {
+      const Flow& load = flow[id];
+      const int64_t byte = load.index.constant().value * dataTypeSize(load.dtype);
+      if (covered && byte < *covered) continue;
+      covered = byte + Node::kVectorBytes;
+      const Prefetch asked{builder.tensor(load.node, false), load.index.substitute(point)};
+      builder.guard(load.when.substitute(point), [&] { builder.add(asked); });
+    }
+  }
 }
 
 Value load_now(Builder& builder, Emitter& emitter, const Dataflow& flow, ValueId id) {

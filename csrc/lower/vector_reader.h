@@ -20,7 +20,6 @@ class VectorReader {
   /// Tells the caches that whole vectors are not needed again.
   void read_once();
   void load(const Index& slot, const Substitution& point);
-  void prefetch(const Substitution& point);
 
   /// An Emitter's answer for a Load. One that was not loaded ahead, because its address needs a value, is loaded here.
   Value loaded(Emitter& emitter, ValueId id, const Index& slot);
@@ -42,6 +41,10 @@ class VectorReader {
   std::vector<Vector> vectors_;
   std::map<ValueId, Place> places_;
 };
+
+/// Asks L2 for what a VectorReader would load.
+void prefetch_loads(Builder& builder, const Dataflow& flow, const Substitution& point,
+                    std::span<const NodeId> held_nodes = {});
 
 /// Loads one element from its tensor, where its condition holds.
 Value load_now(Builder& builder, Emitter& emitter, const Dataflow& flow, ValueId id);

@@ -90,6 +90,14 @@ struct ProductChoices {
   int64_t blocks_per_sm = 1;
   /// Before it waits for the kernel ahead of it, a block asks L2 for this many of its steps.
   int64_t early_steps = 0;
+  /// As it loads a step, it asks L2 for the one that is this many further on, if any.
+  int64_t steps_ahead = 0;
+  /// It admits the next kernel when this many steps are left.
+  int64_t late_steps = 0;
+  /// It takes at most half of an SM, which leaves room for the kernels before and after it.
+  bool shares_sm = false;
+  /// What the epilogue reads is loaded before a tile's steps, and not after them.
+  bool preloads_epilogue = false;
   bool uses_dependent_launch = false;
 
   int64_t warps() const { return feature_warps * depth_warps; }

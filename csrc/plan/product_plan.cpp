@@ -25,12 +25,12 @@ int64_t cost_of(const ProductTiling& tiling, const Target& target) {
   const int64_t tile_bytes = tiling.tile() * shape.sums * (tiling.share() / shape.width) * shape.lane_bytes;
   const int64_t busiest = blocks_on_sm * tiling.tiles_in_block * tile_bytes;
   // One SM can take about a third more than its share, and twice its share from L2.
-  const int64_t round_trips = tiling.tiles_in_block * tiling.steps() * fitted::kRoundTripBytes;
+  const int64_t round_trips = tiling.steps_in_block() * fitted::kRoundTripBytes;
   const int64_t streaming = std::max({weight_bytes(shape) / target.sm_count, busiest * 3 / 4, round_trips});
   const int64_t exchanged = tiling.tiles_in_block * tiling.depth_group().shared_bytes(sizeof(float)) / 4;
   // Where memory is the limit either way, fewer and fuller steps keep more in flight, and even shares end together.
   return streaming + round_trips / 4 + busiest / 16 + blocks_on_sm * (tiling.staged_bytes() + exchanged) / 2 +
-         (tiling.cluster > 1 ? 2 * fitted::kRoundTripBytes : 0);
+         (tiling.cluster > 1 ? 2 * fitted::kRoundTripBytes : 0) - (tiling.shares_sm ? fitted::kBoundaryBytes : 0);
 }
 
 /// Makes the other choices, given how warps and blocks are arranged. Returns whether the result can run.
@@ -41,13 +41,21 @@ bool complete(ProductTiling& tiling, const Target& target, const Constraints& co
   const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
   tiling.runs = std::clamp<int64_t>(floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes)), 1, needed);
   tiling.uses_dependent_launch = target.has_dependent_launch();
+  // Fewer warps could not hide the work of a crowded kernel.
+  if (tiling.shares_sm && (is_crowded || !tiling.uses_dependent_launch)) return false;
   tiling.early_steps = tiling.uses_dependent_launch ? 1 : 0;
+  tiling.steps_ahead = tiling.shares_sm ? 1 : 0;
+  tiling.late_steps = tiling.steps_ahead + 1;
+  tiling.preloads_epilogue =
+      !constraints.least_registers && shape.epilogues() * shape.epilogue_loads <= fitted::kMostPreloads;
+  const int64_t sharers = tiling.shares_sm ? 2 : 1;
   const int64_t most_warps = constraints.least_registers > fitted::kManyRegisters && tiling.runs == 1
                                  ? fitted::kProductWarps / 2
                                  : fitted::kProductWarps;
-  for (tiling.blocks_per_sm = most_warps / tiling.warps(); tiling.blocks_per_sm > 0; --tiling.blocks_per_sm) {
+  for (int64_t blocks = most_warps / sharers / tiling.warps(); blocks > 0; --blocks) {
+    tiling.blocks_per_sm = blocks * sharers;
     // Large clusters leave some SMs of each GPC unused.
-    const int64_t room = tiling.blocks_per_sm * target.sm_count * (tiling.cluster > 2 ? 9 : 10) / 10 / tiling.cluster;
+    const int64_t room = blocks * target.sm_count * (tiling.cluster > 2 ? 9 : 10) / 10 / tiling.cluster;
     tiling.tiles_in_block = ceil_div(ceil_div(shape.features, tiling.tile()), std::max<int64_t>(room, 1));
     if (shared_bytes_of(tiling) <= target.shared_bytes_for_each(tiling.blocks_per_sm)) return true;
   }
@@ -66,6 +74,7 @@ int64_t vector_bytes(const Dataflow& flow) {
 ProductShape shape_of(const ProductWork& work) {
   ProductShape shape{work, std::ssize(work.sums), work.width};
   for (const Dataflow& weight : work.weights) shape.lane_bytes = std::max(shape.lane_bytes, vector_bytes(weight));
+  shape.epilogue_loads = std::ranges::count(work.epilogue.values, FlowKind::Load, &Flow::kind) - shape.sums;
   return shape;
 }
 
@@ -74,8 +83,9 @@ ProductShape shape_of(const ProductWork& work) {
 std::string ProductChoices::to_string() const {
   return fmt::format(
       "ProductChoices(feature_warps={}, depth_warps={}, cluster={}, runs={}, tiles_in_block={}, blocks_per_sm={}, "
-      "early_steps={})",
-      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps);
+      "early_steps={}, steps_ahead={}, late_steps={}, shares_sm={}, preloads_epilogue={})",
+      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, steps_ahead, late_steps,
+      shares_sm, preloads_epilogue);
 }
 
 ReductionGroup ProductTiling::depth_group() const {
@@ -103,7 +113,10 @@ std::vector<ProductChoices> product_candidates(const ProductShape& shape, const 
          depth_warps /= 2) {
       for (int64_t feature_warps = 1; feature_warps * depth_warps <= most_warps; ++feature_warps) {
         ProductTiling tiling{{feature_warps, depth_warps, cluster}, shape};
-        if (complete(tiling, target, constraints)) found.emplace_back(cost_of(tiling, target), tiling);
+        for (const bool shares_sm : {false, true}) {
+          tiling.shares_sm = shares_sm;
+          if (complete(tiling, target, constraints)) found.emplace_back(cost_of(tiling, target), tiling);
+        }
         if (tiling.tile() >= shape.features) break;
       }
     }
@@ -155,6 +168,7 @@ std::string describe(const ProductPlan& plan) {
       counted(plan.runs, "vector"));
   if (plan.cluster > 1) text += fmt::format("; a cluster of {} shares the depth", plan.cluster);
   if (!plan.work.reductions.empty()) text += "; each block reduces the input for itself";
+  if (plan.shares_sm) text += "; it takes half of each SM";
   if (plan.early_steps > 0) text += "; weights are prefetched while the kernel before ends";
   return text;
 }

@@ -20,12 +20,17 @@ struct ProductShape : ProductSizes {
   /// A lane takes this many weights at a time, for which it loads this much.
   int64_t width = ProductWork::kInputWidth;
   int64_t lane_bytes = Node::kVectorBytes;
+  /// How many elements the epilogue loads, at one row and feature.
+  int64_t epilogue_loads = 0;
 
   /// `mma.sync` takes two fragments of weights, so with an odd number of sums a warp takes two groups of features.
   int64_t groups() const { return sums % 2 + 1; }
   int64_t weight_fragments() const { return sums * groups(); }
   int64_t input_fragments() const { return ceil_div(rows, kFragmentRows); }
   int64_t accumulators() const { return 2 * weight_fragments() * input_fragments(); }
+  /// A lane has the sums of two neighbouring rows in each fragment, and runs the epilogue for each.
+  int64_t neighbours() const { return std::min<int64_t>(rows, 2); }
+  int64_t epilogues() const { return input_fragments() * neighbours() * groups(); }
   /// How many rows of the input shared memory has room for.
   int64_t staged_rows() const { return rows < kFragmentRows ? ceil_pow2(rows) : round_up(rows, kFragmentRows); }
   /// How much of the depth one load of a warp covers.
@@ -44,6 +49,7 @@ struct ProductTiling : ProductChoices {
   int64_t share() const { return round_up(ceil_div(shape.depth, cluster), shape.run()); }
   int64_t step() const { return depth_warps * runs * shape.run(); }
   int64_t steps() const { return ceil_div(share(), step()); }
+  int64_t steps_in_block() const { return tiles_in_block * steps(); }
   /// The threads that add up the parts of one sum, and those that take one row of the input.
   ReductionGroup depth_group() const;
   ReductionGroup input_group() const;

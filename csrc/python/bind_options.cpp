@@ -24,6 +24,9 @@ void bind_options(py::module_& module) {
       .def_readwrite("runs", &ProductChoices::runs)
       .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)
       .def_readwrite("early_steps", &ProductChoices::early_steps)
+      .def_readwrite("steps_ahead", &ProductChoices::steps_ahead)
+      .def_readwrite("late_steps", &ProductChoices::late_steps)
+      .def_readwrite("preloads_epilogue", &ProductChoices::preloads_epilogue)
       .def("__repr__", &ProductChoices::to_string);
   py::class_<Constraints>(module, "Constraints")
       .def(py::init())

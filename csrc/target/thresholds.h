@@ -177,6 +177,10 @@ constexpr int64_t kWeightBytesInFlight = 256;  // bytes for each thread
 constexpr int64_t kFewAccumulators = 16;  // registers
 /// While a load is on its way, an SM could have had this much. So a step that asks for less takes no less time.
 constexpr int64_t kRoundTripBytes = 32 << 10;  // bytes
+/// Memory idles for about this long between two kernels, unless they share the SMs and the second prefetches.
+constexpr int64_t kBoundaryBytes = 48 << 10;  // bytes for each SM
+/// A thread has registers for this many operands of the epilogue, beside its weights.
+constexpr int64_t kMostPreloads = 12;  // elements
 /// A block has registers for this much of the input, beside its first weights.
 constexpr int64_t kInputBytesInFlight = 64;  // bytes for each thread
 /// The library runs a product whose kernel is expected to take this long, unless it is short anyway.

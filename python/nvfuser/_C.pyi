@@ -275,6 +275,9 @@ class ProductChoices:
     runs: int
     tiles_in_block: int
     early_steps: int
+    steps_ahead: int
+    late_steps: int
+    preloads_epilogue: bool
 
 class Constraints:
     unroll: int

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_close, sample
+from support import DEVICE, assert_close, counting, sample
 from torch.nn import functional
 
 import nvfuser
@@ -75,7 +75,10 @@ def float8_linear(x, packed, scale):
 )
 def test_quantised_weights_are_never_stored(function, dtype, length):
     packed = torch.randint(120, (24, length), device=DEVICE).to(dtype)
-    assert_like_eager(function, [narrow(2, 128), packed, narrow(24, 2) / 512], kernels=1, **ROUGHLY)
+    inputs = narrow(2, 128), packed, narrow(24, 2) / 512
+    with counting() as counts:
+        assert_close(compiled(function)(*inputs), function(*inputs), **ROUGHLY)
+    assert counts["kernel_launches"] == 1
 
 
 def test_a_vector_and_a_bias():
@@ -120,8 +123,8 @@ def test_a_decoding_step_has_four_launches_of_products_for_each_layer(batch):
         logits = [step(input_ids=tokens[:, at : at + 1].clone(), past_key_values=cache).logits for at in (5, 6, 7)]
         return [*logits, *(layer.keys for layer in cache.layers), *(layer.values for layer in cache.layers)]
 
-    with nvfuser.report() as report, nvfuser.profile() as profile:
+    with nvfuser.report() as report, nvfuser.PythonProfiler() as profiler:
         assert_close(decoded(compiled(model, fullgraph=True, dynamic=False)), decoded(model), **ROUGHLY)
     assert report.graphs[0].fused["aten.mm"] == 7 * 2 + 1
-    names = [kernel.name for kernel in profile.kernels]
+    names = [kernel.name for profile in profiler.profiles for kernel in profile.kernel_profiles]
     assert sum(name.startswith("nvfuser_product") for name in names) == 3 * (4 * 2 + 1)

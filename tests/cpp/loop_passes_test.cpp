@@ -132,6 +132,7 @@ TEST(the_verifier_catches_each_kind_of_fault) {
   const Statement read = let("x", load(kTensor, thread));
   CHECK(!is_refused({{WaitForPreviousKernel{}}, read, {Declare{kRegisters}}, write(kRegisters), {Barrier{}}}, true));
   CHECK(is_refused({read, {WaitForPreviousKernel{}}}, true));
+  CHECK(is_refused({{AdmitNextKernel{}}, {WaitForPreviousKernel{}}}, true));
   CHECK(is_refused({let("x", load(kTensor, lane))}));
   CHECK(is_refused({write(kRegisters)}));
   CHECK(is_refused({write(kTensor)}));

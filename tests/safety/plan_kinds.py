@@ -156,7 +156,7 @@ CASES = {
     "product_in_a_cluster": Case(
         "a cluster of 2 shares",
         lambda ops, x, w: ops.linear(x, w),
-        [halves(9, 2056), halves(40, 2056)],
+        [halves(9, 1032), halves(12, 1032)],
         small_gpu(4, 2, shared_bytes_per_block=64 << 10),
     ),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),

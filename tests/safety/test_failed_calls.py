@@ -27,7 +27,7 @@ def test_a_refused_call_draws_no_random_numbers():
 
 
 class Steps:
-    """Multiplies matrices, and then runs three kernels, each with a result of its own. The first two update x and y."""
+    """Multiplies matrices, and then makes three sums in two launches. The second updates x and y."""
 
     def __init__(self):
         self.inputs = whole_numbers(7, 40), whole_numbers(9, 30), whole_numbers(5, 5)
@@ -50,7 +50,7 @@ class Steps:
     def check_next_call(self):
         x, y, w = self.inputs
         expected = [(x + 1).sum(1), (y + 1).sum(1), (w @ w).sum(1)]
-        assert_equal(execute(self.fd, self.inputs, kernels=3), expected)
+        assert_equal(execute(self.fd, self.inputs, kernels=2), expected)
 
 
 class FailingAllocation(TorchDispatchMode):

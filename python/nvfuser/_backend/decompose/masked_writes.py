@@ -42,7 +42,7 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
             number = literal.item()
         return x.masked_fill(mask, number)
     if values.ndim:
-        values = values.view([*sizes[:first], *[1] * mask.ndim, *sizes[first + 1 :]])
+        values = values.view([*sizes[:first], *[1] * (end - first), *sizes[first + 1 :]])
     return torch.where(mask, x + values if accumulate else values, x)
 
 
