@@ -124,7 +124,7 @@ class PlanLowering {
     }
     for (const Write& write : flow_.writes) {
       // An input is overwritten only once no pass will read it again.
-      const bool is_due = graph_[write.node].argument >= 0 ? is_last : work_.variations[write.value].phase == phase;
+      const bool is_due = graph_[write.node].argument >= 0 ? is_last : std::cmp_equal(work_.phase_of(write), phase);
       if (is_due && work_.is_per_element(write)) pass.sinks.written.push_back(&write);
     }
     if (work_.scan) pass.carried = accumulator_for(*work_.scan, kPerRow);
@@ -260,7 +260,7 @@ class PlanLowering {
   void write_row_values() {
     Sinks sinks;
     for (const Write& write : flow_.writes) {
-      if (!write.offset.mentions(Workload::kColumn)) sinks.written.push_back(&write);
+      if (!work_.is_per_element(write) && flow_[write.value].kind != FlowKind::Partial) sinks.written.push_back(&write);
     }
     if (!sinks.written.empty()) builder_.guard(tile_.leads_row(), [&] { sweeper_.sweep(sinks, kPerRow); });
   }

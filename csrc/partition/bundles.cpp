@@ -16,10 +16,11 @@ using Memory = int64_t;
 Memory memory_of_argument(int argument) { return -1 - argument; }
 
 /// Segments that agree in it are likely to have the same text. It is absent for one that keeps a launch to itself.
-std::optional<size_t> likeness_of(const Graph& graph, const Segment& segment) {
+std::optional<size_t> likeness_of(const Graph& graph, const Segment& segment, bool counts_launches) {
   if (segment.form != Form::Sweeps) return segment.siblings;
   const bool reduces = std::ranges::any_of(segment.axes, &Axis::is_reduced);
   const bool is_one_run = !reduces || std::ranges::all_of(segment.axes, &Axis::is_reduced);
+  if (counts_launches && elements_of(segment) <= fitted::kMostInUnlikeTask) return 0;
   size_t seed = hash_range(segment.size, std::array{reduces, is_one_run, segment.axes.empty()});
   int64_t element_bytes = 0;
   for (const Access& access : segment.accesses) {
@@ -35,7 +36,10 @@ std::optional<size_t> likeness_of(const Graph& graph, const Segment& segment) {
 
 class Bundler {
  public:
-  Bundler(const Graph& graph, const Partition& parts) : graph_(graph), parts_(parts) {
+  Bundler(const Graph& graph, const Partition& parts)
+      : graph_(graph),
+        parts_(parts),
+        counts_launches_(std::ranges::count(parts.segments, Form::Product, &Segment::form) != 0) {
     for (const Output& output : graph.outputs) {
       if (output.node) outputs_.insert(memory_of(*output.node));
       if (!output.destination) continue;
@@ -50,7 +54,7 @@ class Bundler {
   std::vector<Bundle> run() && {
     for (size_t position = 0; const Segment& segment : parts_.segments) {
       const bool is_call = segment.is_library_call(graph_);
-      const std::optional<size_t> likeness = is_call ? std::nullopt : likeness_of(graph_, segment);
+      const std::optional<size_t> likeness = is_call ? std::nullopt : likeness_of(graph_, segment, counts_launches_);
       size_t chosen = bundles_.size();
       if (likeness) {
         std::set<size_t>& alike = by_likeness_[*likeness];
@@ -113,6 +117,9 @@ class Bundler {
 
   const Graph& graph_;
   const Partition& parts_;
+  /// Between products of few rows each launch leaves memory idle, which is worth the time to compile unlike tasks
+  /// together.
+  bool counts_launches_;
   std::set<Memory> outputs_;
   /// Pairs of arguments that have elements in common, of which one is updated.
   std::multimap<Memory, Memory> overlaps_;

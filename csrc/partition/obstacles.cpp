@@ -30,7 +30,8 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
     case Obstacle::OwnForm:
       return "a product or attention takes in only the work on its own operands and results";
     case Obstacle::Scatter:
-      return "a scatter writes only some elements of its result, so it has a kernel to itself";
+      return "a scatter writes only some elements of its result, so at most reductions of other tensors share its "
+             "kernel";
     case Obstacle::WriteBack:
       return "an input that is updated in place may be overwritten only after every read of it";
     case Obstacle::ScanAndReduction:

@@ -212,10 +212,21 @@ class Overlay {
   std::vector<std::array<Role, 2>> roles_;
 };
 
+/// A scatter may be the last pass of reductions that do not touch its memory, as where a norm's result goes into a
+/// cache.
+bool may_follow(const Graph& graph, const Node& scatter, const Segment& other) {
+  const auto reduces = [&](const Anchor& anchor) { return graph[anchor.node].kind == NodeKind::Reduce; };
+  const auto touches = [&](const Access& access) {
+    return access.node == scatter.operands[0] || &graph[access.node] == &scatter;
+  };
+  return !scatter.as<attributes::Scatter>().combiner && std::ranges::all_of(other.anchors, reduces) &&
+         std::ranges::none_of(other.accesses, touches);
+}
+
 /// What keeps one of a segment's anchors from sharing a kernel with `other`, whatever their axes.
 std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const Segment& other) {
   if (node.kind == NodeKind::Library) return Obstacle::LibraryCall;
-  if (node.kind == NodeKind::Scatter) return Obstacle::Scatter;
+  if (node.kind == NodeKind::Scatter && !may_follow(graph, node, other)) return Obstacle::Scatter;
   if (node.runs_last()) return Obstacle::WriteBack;
   // A scan's kernel has a single pass, over columns in the scan's own order.
   if (node.kind == NodeKind::Scan && std::ranges::any_of(other.axes, &Axis::is_reduced))

@@ -30,6 +30,16 @@ Family Workload::family() const {
   return columns_are_inner ? Family::InnerReduction : Family::OuterReduction;
 }
 
+bool Workload::is_per_element(const Write& write) const {
+  // A scatter's offset names its index by a symbol, which hides how that varies.
+  if (write.address >= 0 && (variations[write.address].by_column || variations[write.value].by_column)) return true;
+  return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
+}
+
+size_t Workload::phase_of(const Write& write) const {
+  return std::max(variations[write.value].phase, variations[write.address >= 0 ? write.address : write.value].phase);
+}
+
 bool Workload::writes_elements() const {
   return std::ranges::any_of(flow.writes, [&](const Write& write) { return is_per_element(write); });
 }
@@ -44,16 +54,18 @@ bool Workload::is_online(ValueId reduction) const {
 
 std::vector<std::vector<ValueId>> Workload::passes() const {
   std::vector<std::vector<ValueId>> targets;
-  const auto add = [&](ValueId value) {
-    const size_t phase = variations[value].phase;
+  const auto add = [&](ValueId value, size_t phase) {
     targets.resize(std::max(targets.size(), phase + 1));
     targets[phase].push_back(value);
   };
   for (const Flow& value : flow.values) {
-    if (value.combines()) add(value.operands[0]);
+    if (value.combines()) add(value.operands[0], variations[value.operands[0]].phase);
   }
   for (const Write& write : flow.writes) {
-    if (is_per_element(write)) add(write.value);
+    if (!is_per_element(write)) continue;
+    // A pass's first target tells its phase.
+    if (phase_of(write) > static_cast<size_t>(variations[write.value].phase)) add(write.address, phase_of(write));
+    add(write.value, phase_of(write));
   }
   return targets;
 }
@@ -100,7 +112,8 @@ void read_back_results(const Graph& graph, Workload& work) {
     const Node& node = graph[write.node];
     const Variation own = work.variations[write.value];
     // An input is overwritten only in the last pass.
-    if (!work.is_per_element(write) || node.argument >= 0 || own.phase + 1 >= std::ssize(passes)) continue;
+    if (!work.is_per_element(write) || node.argument >= 0 || write.address >= 0 || own.phase + 1 >= std::ssize(passes))
+      continue;
     const int64_t before = bytes_read();
     if (!work.read_back.emplace(write.value, work.flow.size()).second) continue;
     work.flow.values.push_back(

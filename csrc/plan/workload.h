@@ -68,9 +68,9 @@ struct Workload {
   /// With Partial values, this many blocks must share out the rows. Otherwise it is 0.
   int64_t row_blocks = 0;
 
-  bool is_per_element(const Write& write) const {
-    return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
-  }
+  bool is_per_element(const Write& write) const;
+  /// The first pass that has both its value and its address.
+  size_t phase_of(const Write& write) const;
   Family family() const;
   KernelKind kind() const { return {family(), std::ssize(passes()), scan.has_value()}; }
   bool writes_elements() const;

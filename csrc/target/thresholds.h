@@ -65,6 +65,8 @@ constexpr int64_t kMostBundledRunBytes = 256 << 20;  // bytes moved
 constexpr int64_t kMostBundledIntermediateBytes = 256 << 10;  // bytes
 /// More would take longer to compile together than apart, on several cores.
 constexpr int64_t kMostBundledTexts = 4;  // kinds of task
+/// A kernel of up to this size takes little longer than its launch.
+constexpr int64_t kMostInUnlikeTask = 128 << 10;  // elements
 /// A table has room for at least this many tasks of a kind that repeats, so that few counts need a kernel of their own.
 constexpr int64_t kLeastTableRoom = 8;  // tasks
 /// A block of a bundled reduction takes this many, so that large and small tensors spread evenly over the SMs.
