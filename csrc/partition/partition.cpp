@@ -53,12 +53,37 @@ void store_racing_operands(const Graph& graph, NodeId scatter, std::vector<bool>
   }
 }
 
+/// The values that are read only through slices which hardly overlap, as by pooling. Each slice computes its own part.
+std::vector<bool> read_in_slices(const Graph& graph) {
+  constexpr double kMostReads = 2.5;  // windows of 3 x 3, 2 apart, read each element 2.25 times
+  std::vector<int> direct_uses = graph.use_counts();
+  std::vector<double> read(graph.size());
+  std::vector<int64_t> largest(graph.size());
+  std::vector<bool> is_sliced(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    const auto elements = static_cast<double>(node.elements());
+    if (direct_uses[id] > 0) {
+      read[id] += elements;
+      largest[id] = std::max(largest[id], node.elements());
+    }
+    is_sliced[id] = largest[id] < node.elements() && read[id] <= kMostReads * elements;
+    if (node.maps().size() != 1) continue;
+    const NodeId base = node.operands[0];
+    --direct_uses[base];
+    read[base] += read[id];
+    largest[base] = std::max(largest[base], largest[id]);
+  }
+  return is_sliced;
+}
+
 std::vector<bool> choose_anchors(const Graph& graph) {
   const auto only_moves = [&](NodeId id) { return graph[id].maps().size() == 1; };
   std::vector<int> uses = graph.use_counts();
   for (NodeId id = graph.size(); id-- > 0;) {
     if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
   }
+  const std::vector<bool> is_sliced = read_in_slices(graph);
   std::vector<bool> is_anchor = epilogue_ends(graph);
   for (const Output& output : graph.outputs) {
     if (output.node) is_anchor[*output.node] = true;
@@ -91,7 +116,7 @@ std::vector<bool> choose_anchors(const Graph& graph) {
       const int64_t own = node.maps().empty() ? 1 : mentions_in(node.maps()[i]);
       mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
     }
-    const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty();
+    const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty() && !is_sliced[id];
     if (node.is_always_anchor() || node.has(Trait::EndsKernel) || mentions[id] > fitted::kMostMentions ||
         costs[id] > (is_shared ? fitted::kMostToRepeat : fitted::kMostToInline)) {
       is_anchor[id] = true;
