@@ -11,12 +11,11 @@ Program::Operand through(Program::Slot slot, const StridedView& view) {
   return {slot, TensorLayout{DataType::Null, view.shape, view.strides}, view.offset};
 }
 
-/// Whether it is stored in an argument that the fusion does not update, which is then a spare one.
-bool has_taken_over(const Graph& graph, const Node& node) {
-  const auto updates_it = [&](const Output& output) {
-    return output.destination && output.destination->argument == node.argument;
-  };
-  return node.argument >= 0 && !node.operands.empty() && std::ranges::none_of(graph.outputs, updates_it);
+/// Whether the fusion leaves this argument to its caller, updated.
+bool is_updated(const Graph& graph, int argument) {
+  return std::ranges::any_of(graph.outputs, [&](const Output& output) {
+    return output.destination && output.destination->argument == argument;
+  });
 }
 
 }  // namespace
@@ -170,7 +169,8 @@ Program Assembler::finish() && {
       continue;
     }
     const Program::Slot slot = output.node ? slot_of(*output.node) : output.argument;
-    if (output.node && has_taken_over(graph_, graph_[*output.node])) {
+    const bool is_computed = output.node && !graph_[*output.node].operands.empty();
+    if (is_computed && slot < program_.argument_count && !is_updated(graph_, slot)) {  // that is a spare input
       const Node& node = graph_[*output.node];
       program_.results.push_back(
           {.slot = slot, .view = TensorLayout{node.dtype, node.shape, node.strides}, .takes_over = true});

@@ -182,7 +182,7 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   if (choices.splits_column_sums && split_column_sums(graph, parts, target, options.constraints))
     parts = partition(graph);
   parts = partition_around_updates(graph, std::move(parts));
-  if (!scatters) take_over_spare_inputs(graph, parts, options.spare_inputs);
+  take_over_spare_inputs(graph, parts, options.spare_inputs);
   if (may_need_outlining(graph)) {
     for (const Segment& segment : parts.segments) {
       if (!segment.is_library_call(graph) && segment.form == Form::Sweeps)

@@ -53,9 +53,16 @@ NodeId through_temporary(Graph& graph, NodeId update) {
   return graph.add(std::move(copy));
 }
 
+/// The node that an output's memory is allocated for. A scatter writes in that of its base.
+NodeId owner_of(const Graph& graph, const Output& output) {
+  NodeId id = output.node.value_or(0);
+  while (graph[id].kind == NodeKind::Scatter) id = graph[id].operands[0];
+  return id;
+}
+
 bool could_take_over(const Graph& graph, const Output& output, const Node& input) {
   if (!output.node || output.view || std::ranges::count(graph.outputs, output.node, &Output::node) > 1) return false;
-  const Node& node = graph[*output.node];
+  const Node& node = graph[owner_of(graph, output)];
   return !node.is_always_anchor() && node.argument < 0 && node.dtype == input.dtype &&
          node.elements() == input.elements();
 }
@@ -65,18 +72,27 @@ bool is_whole_allocation(const Node& input) {
          input.strides == dense_strides_like(input.shape, input.strides);
 }
 
+/// Whether its whole work is to copy an input onto itself, as the base of a scatter does once it has taken that over.
+bool changes_nothing(const Graph& graph, const Segment& segment, const Node& input) {
+  const Node& node = graph[segment.anchors[0].node];
+  return segment.anchors.size() == 1 && node.argument == input.argument && node.computes("segment_set") &&
+         &graph[node.operands[0]] == &input && node.strides == input.strides;
+}
+
 }  // namespace
 
-void take_over_spare_inputs(Graph& graph, const Partition& parts, std::span<const int> spare) {
+void take_over_spare_inputs(Graph& graph, Partition& parts, std::span<const int> spare) {
   for (const Node& input : graph.nodes) {
     if (input.kind != NodeKind::Input || std::ranges::count(spare, input.argument) == 0) continue;
     if (!is_whole_allocation(input) || std::ranges::count(graph.outputs, input.argument, &Output::argument) != 0)
       continue;
     const Destination target{.argument = input.argument, .sharing = {input.argument}};
     const auto taker = std::ranges::find_if(graph.outputs, [&](const Output& output) {
-      return could_take_over(graph, output, input) && is_safe(graph, parts, *output.node, target);
+      return could_take_over(graph, output, input) && is_safe(graph, parts, owner_of(graph, output), target);
     });
-    if (taker != graph.outputs.end()) graph.nodes[taker->node.value_or(0)].argument = input.argument;
+    if (taker == graph.outputs.end()) continue;
+    graph.nodes[owner_of(graph, *taker)].argument = input.argument;
+    std::erase_if(parts.segments, [&](const Segment& segment) { return changes_nothing(graph, segment, input); });
   }
 }
 

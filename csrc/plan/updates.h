@@ -10,6 +10,6 @@ namespace nvfuser {
 Partition partition_around_updates(Graph& graph, Partition parts);
 
 /// Writes an output over each spare input of its size and type, where that is safe with no temporary.
-void take_over_spare_inputs(Graph& graph, const Partition& parts, std::span<const int> spare);
+void take_over_spare_inputs(Graph& graph, Partition& parts, std::span<const int> spare);
 
 }  // namespace nvfuser
