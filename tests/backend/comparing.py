@@ -74,3 +74,8 @@ def left_to_torch(report):
 
 def traced_graphs():
     return torch._dynamo.utils.counters["aot_autograd"]["total"]
+
+
+def growth(recording):
+    """The most bytes that a graph had alive, beyond its inputs."""
+    return recording.peak_bytes - recording.records[0].live_bytes

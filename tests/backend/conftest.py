@@ -5,6 +5,7 @@ import torch
 from support import DEVICE
 
 from nvfuser import _C
+from nvfuser._backend.running import recording
 
 
 def pytest_addoption(parser):
@@ -32,3 +33,12 @@ def on_reference(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setenv("NVFUSER_ENABLE", "")
         monkeypatch.setattr(_C, "is_emulating", lambda: True)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """What each graph did in its second call, however few its steps."""
+    made, run = [], recording.Recording.run
+    monkeypatch.setattr(recording.Recording, "run", lambda self, *given: made.append(self) or run(self, *given))
+    monkeypatch.setattr("nvfuser._backend.running.planned._LEAST_STEPS", 1)
+    return made

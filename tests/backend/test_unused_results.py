@@ -9,6 +9,7 @@ from torch._dynamo import compiled_autograd
 from torch.testing._internal.two_tensor import TwoTensor
 
 import nvfuser
+from nvfuser._backend.aot import tangents
 
 from .comparing import compiled, leaf
 
@@ -190,3 +191,22 @@ def test_the_setting_of_compiled_autograd_keeps_an_optimiser_from_stepping_an_un
     assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] == 1
     torch.optim.SGD([used, unused], lr=0.25, weight_decay=1).step()
     assert (used.tolist(), unused.tolist()) == ([0.25] * 4, [1] * 4)
+
+
+LARGE_RESULTS = {
+    "read by a fusion": (lambda x, y: ((z := x.outer(y)).square().sum(), z), 4),
+    "pruned": (lambda x, y: ((z := x.outer(y)).square().sum(), z.sqrt()), 4),
+    "returned as a gradient": (lambda x, y: (x.square().sum(), y.clone()), 16 * 4),
+}
+
+
+@routes
+@pytest.mark.parametrize("name", LARGE_RESULTS)
+def test_a_large_absent_gradient_takes_no_memory(wrap, name, monkeypatch):
+    (function, most_bytes), made, make = LARGE_RESULTS[name], [], tangents.Layout.zeros
+    monkeypatch.setattr(tangents, "LEAST_REPEATED_BYTES", 1)
+    monkeypatch.setattr(tangents.Layout, "zeros", lambda *given: made.append(make(*given)) or made[-1])
+    fast = wrap(function)
+    for _ in range(4):
+        assert_same_gradients(fast, function, [0], size=16)
+    assert made[-1].untyped_storage().nbytes() == most_bytes

@@ -4,7 +4,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from nvfuser import _C
-from nvfuser._backend.lowering import spare
+from nvfuser._backend.aot import tangents
+from nvfuser._backend.lowering import placement, spare
 from nvfuser._backend.running import capturing, planned
 
 # On a GPU the first launches directly, the second captures and the third replays.
@@ -30,5 +31,7 @@ def _record_undo_and_run(planner, inputs):
 def plan_every_call(monkeypatch):
     monkeypatch.setattr(planned, "_LEAST_STEPS", 1)
     monkeypatch.setattr(spare, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(placement, "_LEAST_HURRIED_BYTES", 1)
+    monkeypatch.setattr(tangents, "LEAST_REPEATED_BYTES", 1)
     monkeypatch.setattr(capturing, "_WORKSPACE_BYTES", 0)
     monkeypatch.setattr(planned._Planner, "run", _record_undo_and_run)

@@ -62,7 +62,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
     def compiler(kind: str) -> Any:
         def compile_kind(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
             if kind == "forward":
-                # We overwrite no saved tensor, and torch refuses retain_graph while it thinks that we might.
+                # With these, torch would refuse retain_graph. We decide at each call; see `common/donation.py`.
                 metadata: Any = TracingContext.get().fw_metadata
                 metadata.bw_donated_idxs = []
             # Saved tensors keep their addresses only if the forward graph is captured.

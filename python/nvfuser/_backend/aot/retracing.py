@@ -37,13 +37,15 @@ class Retraced:
         self._seen: list[tuple[int | None, ...]] = []
         self._versions: list[tuple[Callable[[Sequence[Any]], bool], Any]] = []
 
-    def __call__(self, inputs: list[Any]) -> Any:
+    def compiled_for(self, inputs: list[Any], complete: Callable[[list[Any]], None]) -> Any:
+        """`complete` adds the inputs that follow from these to a list. They are made only for a new signature."""
         signature = tuple(map(self._signature, inputs))
         compiled = self._chosen.get(signature)
         if compiled is None:
+            complete(inputs := list(inputs))
             compiled = next((each for fits, each in self._versions if fits(inputs)), None) or self._add_version(inputs)
             remember(self._chosen, signature, compiled, _MOST_SIGNATURES)
-        return compiled(inputs)
+        return compiled
 
     def _signature(self, value: Any) -> Hashable:
         if isinstance(value, Tensor):

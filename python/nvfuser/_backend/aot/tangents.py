@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
 from ..common.tensors import example, inverse, memory_order
-from ..passes.zeros import find_zeros
+from ..passes.zeros import LEAST_REPEATED_BYTES, find_zeros, is_tangent
 
 # These two also take FX's proxies.
 _FUNCTIONS = SYMPY_INTERP | {"max": torch.sym_max, "min": torch.sym_min}
@@ -33,12 +34,11 @@ class Layout:
     def evaluate_sizes(self, inputs: Mapping[str, Any]) -> list[Any]:
         return [int(size) if size.isdigit() else eval(size, _FUNCTIONS, inputs) for size in self.sizes]
 
-    def zeros(self, inputs: Mapping[str, Any]) -> Tensor:
-        return torch.zeros(self.evaluate_sizes(inputs), dtype=self.dtype, device=self.device).permute(self.permutation)
-
-
-def _is_tangent(node: Node) -> bool:
-    return re.fullmatch(r"tangents_\d+", node.name) is not None
+    def zeros(self, inputs: Mapping[str, Any], may_repeat: bool) -> Tensor:
+        sizes = self.evaluate_sizes(inputs)
+        repeats = may_repeat and math.prod(sizes) * self.dtype.itemsize >= LEAST_REPEATED_BYTES
+        zeros = torch.zeros([] if repeats else sizes, dtype=self.dtype, device=self.device)
+        return (zeros.as_strided(sizes, [0] * len(sizes)) if repeats else zeros).permute(self.permutation)
 
 
 def note_layouts(backward: GraphModule) -> None:
@@ -53,7 +53,7 @@ def note_layouts(backward: GraphModule) -> None:
 
     layouts = {}
     for node in inputs:
-        if _is_tangent(node) and isinstance(x := example(node), Tensor):
+        if is_tangent(node) and isinstance(x := example(node), Tensor):
             order = memory_order(x) or list(range(x.ndim))
             layouts[node.name] = Layout([text(x.shape[axis]) for axis in order], inverse(order), x.dtype, x.device)
     backward.nvfuser_layouts = layouts  # type: ignore[assignment]
@@ -75,9 +75,10 @@ class Absence:
     def __init__(self, function: Any, module: GraphModule, is_absent: Sequence[bool]) -> None:
         self.module = module
         self.layouts: dict[str, Layout] = module.nvfuser_layouts  # type: ignore[assignment]
+        self.donated: list[str] = module.nvfuser_donated  # type: ignore[assignment]
         inputs = module.graph.find_nodes(op="placeholder")
         self.names = [node.name for node in inputs]
-        places = iter([place for place, node in enumerate(inputs) if _is_tangent(node)])
+        places = iter([place for place, node in enumerate(inputs) if is_tangent(node)])
         parts = [[next(places) for _ in range(_count_of_parts(x))] for x in function.metadata.subclass_tangent_meta]
         self.absent_parts = [each for each, flag in zip(parts, is_absent, strict=True) if flag]
         """The places among the graph's inputs of each absent tangent. Torch passes one None for all its parts."""
@@ -92,13 +93,14 @@ class Absence:
         reach: Any = module.nvfuser_reach
         self._dropped |= reach.unreached(is_absent, [each.requires_grad for each in function.metadata.input_info])
 
-    def put_in_zeros(self, inputs: list[Any]) -> None:
+    def put_in_zeros(self, inputs: list[Any], may_repeat: Container[int] = ()) -> None:
+        """`may_repeat` has the places where the graph takes any strides."""
         for parts in self.absent_parts:
             inputs[parts[0] : parts[0] + 1] = [None] * len(parts)
         named = dict(zip(self.names, inputs, strict=False))
         for place in (place for parts in self.absent_parts for place in parts):
             if layout := self.layouts.get(self.names[place]):
-                inputs[place] = layout.zeros(named)
+                inputs[place] = layout.zeros(named, place in may_repeat)
 
     def with_nones(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
         """The function's gradients, without those that only absent tangents lead to."""

@@ -6,7 +6,7 @@ treats a parameter with a gradient of zeros otherwise than one with none. For a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule
 
 from ..._support.bounded import remember
+from ..common.donation import IS_DONATED
 from ..common.tensors import example
 from ..passes.zeros import can_spoil, without_zeros
 from .autograd import aot_settings
@@ -83,6 +84,11 @@ def _results_with_gradients(metadata: Any) -> list[int]:
     return [place for place, flag in enumerate(flags) if flag]
 
 
+def _inputs_of_any_strides(graph: Any) -> Container[int]:
+    """Torch's wrappers copy a graph's attributes. Its CUDA graphs keep the strides of their first call."""
+    return () if getattr(graph, "capture", None) else getattr(graph, "inputs_of_any_strides", ())
+
+
 class _Pruning:
     """For the subclass of autograd.Function that AOTAutograd has made for one graph."""
 
@@ -140,19 +146,27 @@ class _Pruning:
         absence = getattr(node, "nvfuser_absence", None)
         if absence is None:
             return self._run_whole(node, inputs)
-        absence.put_in_zeros(inputs)
         run = self._runs.get(absence) or remember(self._runs, absence, self._run_without(absence), _MOST_PATTERNS)
         return run(node, inputs)
 
     def _run_without(self, absence: Absence) -> _Run:
         function, module = self._function, absence.module
+
+        def run_whole(node: Any, inputs: list[Any]) -> Any:
+            absence.put_in_zeros(inputs, _inputs_of_any_strides(function.compiled_bw))
+            return self._run_whole(node, inputs)
+
         if not can_spoil(module.graph, absence.zeros):
-            return self._run_whole  # type: ignore[no-any-return]
+            return run_whole
         # Torch could not wrap None in a subclass.
         may_be_none = function.maybe_subclass_metadata is None
 
         def compile_pruned(module: GraphModule) -> Any:
-            fake_mode = detect_fake_mode([example(node) for node in module.graph.find_nodes(op="placeholder")])
+            inputs = module.graph.find_nodes(op="placeholder")
+            for node, name in zip(inputs, absence.names, strict=True):
+                if name in absence.donated:
+                    node.meta[IS_DONATED] = True
+            fake_mode = detect_fake_mode([*map(example, inputs)])
             with tracing(TracingContext(fake_mode)), aot_settings() as settings:
                 compiled = settings["bw_compiler"](without_zeros(module, absence.by_place, may_be_none), [])
             compiled.capture = getattr(function.compiled_bw, "capture", None)
@@ -162,8 +176,10 @@ class _Pruning:
         pruned = compile_pruned(module) if has_examples else Retraced(module, compile_pruned)
 
         def run(node: Any, inputs: list[Any]) -> Any:
+            graph = pruned.compiled_for(inputs, absence.put_in_zeros) if isinstance(pruned, Retraced) else pruned
+            absence.put_in_zeros(inputs, _inputs_of_any_strides(graph))
             node.maybe_clear_saved_tensors()
             with torch._C._DisableAutocast():
-                return pruned(inputs)
+                return graph(inputs)
 
         return run

@@ -12,6 +12,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule, Node, map_arg
 
 from ..common.attention import FORMULA_REASON
+from ..common.donation import note_saving
 from ..common.report import GraphReport, note_run, open_reports
 from ..common.tensors import SYMBOLS, example
 from ..passes.attention import skip_copies_around_attention
@@ -25,6 +26,7 @@ from ..passes.pooling import expand_max_pools
 from ..passes.tuples import split_tuples
 from ..passes.view_copies import respell_view_copies
 from ..passes.views import shorten_chains_of_views
+from ..passes.zeros import tangents_that_may_repeat
 from .bodies import compile_bodies, uncompiled_bodies
 from .cuda_graphs import Capture
 from .flex_attention import hand_over_flex_attention
@@ -45,6 +47,7 @@ class CompiledGraph(OutputCode):
         self.listing = listing
         self.report = report
         self.capture = capture
+        self.inputs_of_any_strides = listing.inputs_of_any_strides
         self._run: Callable[[list[Any]], Any] | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -53,7 +56,10 @@ class CompiledGraph(OutputCode):
         if self._run is None:
             run = self.listing.load(may_plan=self.capture is None)
             self._run = self.capture.wrap(run, inputs) if self.capture else run
-        return self._run(inputs)  # type: ignore[arg-type]
+        outputs = self._run(inputs)  # type: ignore[arg-type]
+        if self.report.kind == "forward":
+            note_saving(outputs)
+        return outputs
 
     @property
     def unreported(self) -> Callable[[list[Any]], Any]:
@@ -123,9 +129,12 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     with_bodies = compile_bodies(module, graph, compile_body)
     notes = dict.fromkeys(with_bodies) | uncompiled_bodies(module, graph) | hand_over_flex_attention(module, graph)
     roles = Roles(graph)
-    written = ListingWriter(module, roles, place(roles))
+    written = ListingWriter(module, roles, place(roles), may_donate=kind == "backward" and not uses_cuda_graphs)
+    absent = set() if uses_cuda_graphs else tangents_that_may_repeat(graph)
     for region in written.regions:
         precompiler.start(region)
+        if not absent.isdisjoint(region.inputs):
+            precompiler.start(region, repeating=absent)
     capture = Capture.of(module, kind) if uses_cuda_graphs else None
     outputs: Any = graph.output_node().args[0]
     arity = len(graph.find_nodes(op="placeholder")), len(outputs)

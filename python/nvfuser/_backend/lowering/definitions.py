@@ -19,7 +19,7 @@ from ..aten.table import name_of
 from ..aten.terms import Operand, Term
 from ..common.rewriting import ENDS_KERNEL, WRITES_IN_PLACE
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
-from .placement import Region
+from .liveness import Region
 from .roles import Roles, is_update
 
 

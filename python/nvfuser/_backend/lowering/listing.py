@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..._C import load_launch, load_steps
 from ..._define import repro
 from ..._frontend.fusion_definition import FusionDefinition
 from ..._runtime.watching import watchers
 from ..._support.devices import Device, device_index
+from ..common.donation import still_in_use
 from ..running.planned import planning
 from ..running.steps import Step
 from .definitions import Recipe
+
+_EVERY_SLOT = range(sys.maxsize)
+# A graph is loaded once for each set of tensors that its calls must keep.
+_MOST_VARIANTS = 8
+# From 2.11 on, torch makes a graph's first call under this mode, which keeps nothing.
+_FIRST_CALL_MODE = getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", ())
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,11 @@ def _launcher(definition: FusionDefinition, device: Device = None) -> Callable[[
     return load_launch(runner._executor, device_index(device), watchers, execute, raise_with_script)
 
 
+def _may_mode_keep_tensors() -> bool:
+    """A dispatch mode may keep what a torch call takes or gives, as that of selective checkpointing does."""
+    return not all(isinstance(mode, _FIRST_CALL_MODE) for mode in _get_current_dispatch_mode_stack())
+
+
 def _resolved(value: Any) -> Any:
     return attrgetter(value.path)(torch) if isinstance(value, TorchName) else value
 
@@ -64,20 +79,37 @@ class Listing:
     steps: list[Step] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     fusions: list[Recipe] = field(default_factory=list)
+    donated: list[int] = field(default_factory=list)
+    """The inputs that fusions may overwrite, in a call where nothing else refers to them."""
+    inputs_of_any_strides: frozenset[int] = frozenset()
+    """The inputs that only fusions read, and that nothing writes."""
 
     def load(self, may_plan: bool) -> Callable[[list[Any]], Sequence[Any]]:
-        """The function that runs the steps.
+        """The function that runs the steps. Without `may_plan`, torch's CUDA graphs may replay one call for all others.
 
         It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
         """
-        definitions = [recipe.build() for recipe in self.fusions]
+        build = functools.cache(lambda number, spare: replace(self.fusions[number], spare_inputs=[*spare]).build())
 
-        def callable_step(step: Step) -> Step:
-            if isinstance(step.function, FusionNumber):
-                definition = definitions[step.function.number]
-                launch, executor = _launcher(definition, **step.keywords), definition._executor
-                return replace(step, function=launch, keywords={}, executor=None if executor.dumps else executor)
+        @functools.lru_cache(_MOST_VARIANTS)
+        def keeping(kept: Container[int]) -> Callable[[list[Any]], Sequence[Any]]:
+            steps, initial = [self._callable(step, build, kept) for step in self.steps], [*map(_resolved, self.slots)]
+            return planning(steps, initial, self.outputs) if may_plan else load_steps(steps, initial, self.outputs, [])
+
+        donated = frozenset(self.donated)
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            if torch._C._len_torch_dispatch_stack() and _may_mode_keep_tensors():
+                return keeping(_EVERY_SLOT)(inputs)
+            return keeping(still_in_use(inputs, donated) if donated and may_plan else donated)(inputs)
+
+        return run if any(recipe.spare_inputs for recipe in self.fusions) else keeping(())
+
+    def _callable(self, step: Step, build: Callable[..., FusionDefinition], kept: Container[int]) -> Step:
+        """The step, overwriting none of the `kept` slots."""
+        if not isinstance(step.function, FusionNumber):
             return replace(step, function=_resolved(step.function))
-
-        steps, initial = [*map(callable_step, self.steps)], [*map(_resolved, self.slots)]
-        return planning(steps, initial, self.outputs) if may_plan else load_steps(steps, initial, self.outputs, [])
+        spare = (each for each in self.fusions[step.function.number].spare_inputs if step.operands[each] not in kept)
+        definition = build(step.function.number, tuple(spare))
+        launch, executor = _launcher(definition, **step.keywords), definition._executor
+        return replace(step, function=launch, keywords={}, executor=None if executor.dumps else executor)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..common.tensors import storage_of
 from ..running.steps import Step
 from .definitions import RegionWriter
 from .listing import FusionNumber, Listing, TorchName
-from .placement import Region
+from .liveness import Region
 from .roles import Roles, is_update
 from .spare import spare_tensors
 
@@ -50,7 +51,7 @@ def _call_with(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
 
 class ListingWriter:
-    def __init__(self, module: GraphModule, roles: Roles, steps: list[Node | Region]) -> None:
+    def __init__(self, module: GraphModule, roles: Roles, steps: list[Node | Region], may_donate: bool) -> None:
         self.listing = Listing()
         self.regions: list[RegionWriter] = []
         self._module = module
@@ -67,7 +68,8 @@ class ListingWriter:
         needed_outside = set(roles.for_torch)
         for region in (step for step in steps if isinstance(step, list)):
             needed_outside |= {source for node in region for source in roles.sources(node)}.difference(region)
-        spare = spare_tensors(roles, steps)
+        spare = spare_tensors(roles, steps, may_donate)
+        self.listing.donated = sorted(self._slots[node] for each in spare for node in each if node in self._slots)
         for position, step in enumerate(steps):
             if isinstance(step, list):
                 self._write_region(RegionWriter(roles, step, needed_outside, spare[position]))
@@ -76,6 +78,9 @@ class ListingWriter:
         outputs: Any = roles.nodes[-1].args[0]
         self.listing.outputs = self._slots_of(outputs)
         self._add_frees()
+        calls = (step for step in self.listing.steps if not isinstance(step.function, FusionNumber))
+        read_only = frozenset(slot for slot, node in enumerate(placeholders) if storage_of(node) not in roles.written)
+        self.listing.inputs_of_any_strides = read_only.difference(self.listing.outputs, *(x.operands for x in calls))
 
     def _next_slot(self) -> int:
         return self._input_count + len(self.listing.slots)

@@ -9,21 +9,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import getitem
-from typing import TypeAlias
 
 import torch
 from torch.fx import Node
 
 from ..common.collectives import is_wait
 from ..common.tensors import bytes_of, example
+from .liveness import Liveness, Region, nodes_of
 from .roles import Roles
-
-Region: TypeAlias = list[Node]
-"""The nodes that one fusion owns, in the graph's order."""
 
 # Unrelated work shares launches only within a fusion. Larger fusions would take longer to plan, and gain no more.
 _MOST_PACKED_SOURCES = 1024
+# A kernel that reads this much takes longer than a launch, so it loses little by running apart from others.
+_LEAST_HURRIED_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -185,10 +185,35 @@ def _delay_waits(steps: list[Node | Region], roles: Roles) -> None:
     for place, wait in reversed(list(enumerate(steps))):
         while isinstance(wait, Node) and is_wait(wait) and place + 1 < len(steps):
             following = steps[place + 1]
-            if not all(is_apart(node, wait) for node in (following if isinstance(following, list) else [following])):
+            if not all(is_apart(node, wait) for node in nodes_of(following)):
                 break
             steps[place : place + 2] = following, wait
             place += 1
+
+
+def _hurry(steps: list[Node | Region], roles: Roles) -> None:
+    """Move each large part that frees as much as it makes ahead of steps that free nothing. No peak can rise by that.
+
+    So of three products, the first one's result is rotated and freed before the others exist.
+    """
+    life = Liveness(roles, steps)
+    ended = life.ended
+
+    def can_pass(place: int, needed: set[Node]) -> bool:
+        nodes = nodes_of(steps[place])
+        is_plain = all(node in roles.fused or getattr(node.target, "namespace", None) == "aten" for node in nodes)
+        touched = {each for node in nodes for each in (node, *roles.sources(node))}
+        return is_plain and not ended[place] and roles.writes.keys().isdisjoint(nodes) and touched.isdisjoint(needed)
+
+    for place, (part, made, freed) in enumerate(list(zip(steps, life.made, ended, strict=True))):
+        least = max(sum(map(bytes_of, made)), _LEAST_HURRIED_BYTES)
+        if isinstance(part, list) and sum(map(bytes_of, freed)) >= least and roles.writes.keys().isdisjoint(part):
+            needed = {source for node in part for source in roles.sources(node) if source not in roles.early}
+            first = place
+            while first > 0 and can_pass(first - 1, needed.union(freed)):
+                first -= 1
+            steps.insert(first, steps.pop(place))
+            ended.insert(first, ended.pop(place))
 
 
 def place(roles: Roles) -> list[Node | Region]:
@@ -198,9 +223,16 @@ def place(roles: Roles) -> list[Node | Region]:
     parts: dict[int, list[Region]] = defaultdict(list)
     for part in placer.connected_parts(slots):
         parts[slots[part[0]]].append(part)
-    steps: list[Node | Region] = []
+    unpacked: list[Node | Region] = []
     for slot, call in enumerate([*roles.left, None]):
-        steps += (sorted(region, key=placer.position.__getitem__) for region in _packed(parts[slot], roles.sources))
-        steps += [] if call is None else [call]
+        unpacked += parts[slot] if call is None else [*parts[slot], call]
+    _hurry(unpacked, roles)
+    steps: list[Node | Region] = []
+    for are_parts, neighbours in groupby(unpacked, lambda step: isinstance(step, list)):
+        if are_parts:
+            regions = _packed([*map(nodes_of, neighbours)], roles.sources)
+            steps += (sorted(region, key=placer.position.__getitem__) for region in regions)
+        else:
+            steps += neighbours
     _delay_waits(steps, roles)
     return steps

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ... import _C
 from ..common.tensors import estimate, example
@@ -16,11 +17,11 @@ from .definitions import Recipe, RegionWriter
 _MOST_THREADS = 16
 
 
-def _signature(value: Any) -> Any:
+def _signature(value: Any, repeats: bool) -> Any:
     if not isinstance(value, torch.Tensor):
         return estimate(value)
     sizes, strides = (tuple(map(estimate, each)) for each in (value.shape, value.stride()))
-    return sizes, strides, estimate(value.storage_offset()), value.dtype
+    return sizes, (0,) * len(sizes) if repeats else strides, estimate(value.storage_offset()), value.dtype
 
 
 def _example_input(signature: Any) -> Any:
@@ -42,14 +43,14 @@ class Precompiler:
         self._started: set[Hashable] = set()
         self._is_open = True  # under `fuse`, torch asks for the backward graph only when it first runs
 
-    def start(self, region: RegionWriter) -> None:
-        """Start compiling a region's kernels in the background.
+    def start(self, region: RegionWriter, repeating: Container[Node] = ()) -> None:
+        """Start compiling a region's kernels in the background. The `repeating` inputs are taken to be one element.
 
         A failure here is dropped: the sizes may be guesses, and a real fault shows again when the graph runs.
         """
         if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
             return
-        signatures = tuple(_signature(example(node)) for node in region.inputs)
+        signatures = tuple(_signature(example(node), node in repeating) for node in region.inputs)
         if (region.key, signatures) not in self._started:
             self._started.add((region.key, signatures))
             self._pool.submit(_compile, region.recipe, signatures, region.device)

@@ -38,7 +38,8 @@ class Roles:
         """The nodes that read each storage that is written."""
         self.in_flight = {node: start for node in self.nodes if is_wait(node) and (start := started_by(node))}
         """For each wait, its collective."""
-        self._written = set().union(*self.writes.values())
+        self.written = set().union(*self.writes.values())
+        """The storages that any node writes."""
         self._sources: dict[Node, tuple[Node, ...]] = {}
         self._inlined_ops: dict[Node, int] = {}
 
@@ -51,10 +52,10 @@ class Roles:
         for node in self.nodes:
             if node not in self.fused:
                 self._give_to_torch(node.all_input_nodes)
-        for node in (*self.left, *self.owned()) if self._written else ():
+        for node in (*self.left, *self.owned()) if self.written else ():
             # A collective reads its operands until it is waited for.
             reading = self.in_flight.get(node, node)
-            for storage in {storage_of(each) for each in (*self.sources(node), *self.sources(reading))} & self._written:
+            for storage in {storage_of(each) for each in (*self.sources(node), *self.sources(reading))} & self.written:
                 self.readers[storage].append(node)
 
     def is_view(self, node: Node) -> bool:
@@ -94,7 +95,7 @@ class Roles:
         return is_number and is_arithmetic and all(each in self.early for each in node.all_input_nodes)
 
     def _last_reads(self) -> dict[StorageWeakRef | None, Node]:
-        calls = (node for node in self.nodes if node.op != "output" and self._written)
+        calls = (node for node in self.nodes if node.op != "output" and self.written)
         return {storage_of(each): node for node in calls for each in node.all_input_nodes}
 
     def _classify(self, node: Node, last_reads: dict[StorageWeakRef | None, Node]) -> None:
@@ -118,7 +119,7 @@ class Roles:
         """Whether it is larger than all that it is made from, as a widening cast or a mask made of two vectors is."""
         count = self._inlined_ops[node] = 1 + sum(self._repeated_ops(each) for each in node.all_input_nodes)
         sources = self.sources(node)
-        if self._written and any(storage_of(each) in self._written for each in (node, *sources)):
+        if self.written and any(storage_of(each) in self.written for each in (node, *sources)):
             return False
         return count <= _MOST_REPEATED_OPS and sum(map(bytes_of, sources)) < bytes_of(node)
 

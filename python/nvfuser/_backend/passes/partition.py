@@ -7,6 +7,7 @@ from typing import Any
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
+from ..common.donation import mark_donated
 from .attention import skip_copies_around_attention
 from .batched_padding import pad_batched_products
 from .channels_last import keep_images_channels_last
@@ -35,4 +36,5 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     save_bases_of_views(forward, backward, options["num_fwd_outputs"])
     save_random_states_among_tensors(forward, backward)
     save_before_overwriting(forward, options["num_fwd_outputs"])
+    mark_donated(forward, backward, options["num_fwd_outputs"])
     return forward, backward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ..common.rewriting import insert_traced
-from ..common.tensors import example, laid_out_like
+from ..common.tensors import bytes_of, example, laid_out_like
 
 aten = torch.ops.aten
 
@@ -20,6 +21,19 @@ _LINEAR_IN_FIRST = {aten.div.Tensor, aten.div.Scalar, aten.sum.default, aten.sum
 _COPIES = {aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.neg.default, operator.getitem}
 _MAKE_ZEROS = {aten.zeros_like.default, aten.new_zeros.default}
 _READ_ONLY_SIZES = "sym_", "new_", "empty_like", "ones_like", "full_like"
+
+#: An absent gradient of this size is one zero, repeated. A smaller one is not worth another kernel.
+LEAST_REPEATED_BYTES = 16 << 20
+
+
+def is_tangent(node: Node) -> bool:
+    return re.fullmatch(r"tangents_\d+", node.name) is not None
+
+
+def tangents_that_may_repeat(graph: Graph) -> set[Node]:
+    """The large gradients among several, such as that of the logits which a model returns beside its loss."""
+    tangents = [*filter(is_tangent, graph.find_nodes(op="placeholder"))]
+    return {node for node in tangents if len(tangents) > 1 and bytes_of(node) >= LEAST_REPEATED_BYTES}
 
 
 def _has_effect(node: Node) -> bool:
