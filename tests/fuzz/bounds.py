@@ -152,5 +152,7 @@ def variance_and_mean(x, axes, correction, dtype):
         return quotient if divisor == 1 else approximated(quotient, dtype, 4)
 
     mean = average(x, count)
+    if count > 1:  # Welford's algorithm rounds the means of parts, which are of the elements' size
+        mean = Bounded(mean.value, mean.error + 2 * torch.finfo(dtype).eps * size_of(x.value).mean(axes, keepdim=True))
     deviation = rounded(monotone(torch.sub, x, mean), dtype)
     return average(rounded(monotone(torch.square, deviation), dtype), max(count - correction, 0)), mean
