@@ -319,6 +319,12 @@ def test_explain_says_why_the_library_runs_a_product(inputs, target, reason):
     assert re.search(f"not generated: .*{reason}", str(program))
 
 
+def test_a_weight_that_the_library_would_need_stored_allows_a_larger_input():
+    inputs = [meta(32, 8192), meta(2048, 8192, dtype=torch.int8)]
+    program = define(lambda ops, x, w: ops.linear(x, narrow(ops, w)), inputs).compile_for(inputs, "sm_90")
+    assert "library call" not in str(program)
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_a_quantised_gate_compiles_for_each_gpu(target):
     def body(ops, x, gain, gate, up, residual):

@@ -37,6 +37,11 @@ std::string_view fault_in_layout(const Graph& graph, NodeId weight, size_t depth
   return std::abs(at(steps) - at(0)) <= steps ? "" : "its weight is not stored with the summed axis innermost";
 }
 
+bool is_computed(const Graph& graph, NodeId id) {
+  while (is_plain_view(graph[id])) id = graph[id].operands[0];
+  return graph[id].kind != NodeKind::Input && !graph[id].is_always_anchor();
+}
+
 class Call {
  public:
   Call(const Graph& graph, const Node& call)
@@ -58,13 +63,13 @@ class Call {
         (bias_ >= 0 && !stretches_to(graph[bias_].shape, op_.results[0].shape)))
       return "its operands' sizes do not agree";
     if (graph[input_].elements() == 0 || graph[weight_].elements() == 0) return "an operand has no elements";
-    const std::string_view reason = judge(sizes());
+    const std::string_view reason = judge(sizes(is_computed(graph, weight_)));
     return reason.empty() ? fault_in_layout(graph, weight_, depth_axis_) : reason;
   }
 
   /// Adds the product, with its bias, in the shape of the result and in Float.
   NodeId add_to(Graph& graph) const {
-    const auto [rows, features, depth] = sizes();
+    const auto [rows, features, depth, _] = sizes(false);
     const NodeId input = add_reshape(graph, input_, {rows, depth});
     const NodeId weight = depth_axis_ == 1 ? weight_ : add_permute(graph, weight_, Shape{1, 0});
     const Shape& shape = op_.results[0].shape;
@@ -77,8 +82,9 @@ class Call {
   }
 
  private:
-  ProductSizes sizes() const {
-    return {product(input_shape_) / input_shape_.back(), weight_shape_[1 - depth_axis_], input_shape_.back()};
+  ProductSizes sizes(bool computes_weight) const {
+    return {product(input_shape_) / input_shape_.back(), weight_shape_[1 - depth_axis_], input_shape_.back(),
+            computes_weight};
   }
 
   const LibraryOp& op_;

@@ -9,6 +9,8 @@ struct ProductSizes {
   int64_t rows = 0;
   int64_t features = 0;
   int64_t depth = 0;
+  /// The library would need the weight stored first, as when it is dequantised.
+  bool computes_weight = false;
 };
 
 /// Returns why the library should run a product of 16-bit floats, or nothing if a kernel should be generated.

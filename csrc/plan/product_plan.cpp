@@ -141,8 +141,9 @@ std::string_view why_library_product(const ProductSizes& sizes, const Target& ta
   if (product_candidates(largest, target).empty()) return "its input does not fit in shared memory";
   const ProductShape plain{sizes};
   const int64_t cost = cost_of({product_candidates(plain, target).at(0), plain}, target);
+  const int64_t percent = fitted::kSlowProductPercent + (sizes.computes_weight ? fitted::kStoredWeightPercent : 0);
   const bool is_slow = cost > fitted::kShortProduct * fitted::kRoundTripBytes &&
-                       100 * cost > fitted::kSlowProductPercent * weight_bytes(plain) / target.sm_count;
+                       100 * cost > percent * weight_bytes(plain) / target.sm_count;
   return is_slow ? "its input is so large beside its weight that the library is quicker" : "";
 }
 

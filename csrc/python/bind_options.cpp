@@ -48,9 +48,11 @@ void bind_options(py::module_& module) {
       .def_readwrite("target", &Options::target)
       .def_readwrite("dump", &Options::dump)
       .def_readwrite("constraints", &Options::constraints);
-  module.def("why_library_product", [](int64_t rows, int64_t features, int64_t depth, int device) {
-    return why_library_product({rows, features, depth}, device < 0 ? Target::usual() : gpu(device).target());
-  });
+  module.def("why_library_product",
+             [](int64_t rows, int64_t features, int64_t depth, bool computes_weight, int device) {
+               return why_library_product({rows, features, depth, computes_weight},
+                                          device < 0 ? Target::usual() : gpu(device).target());
+             });
   module.def("dump_names", &Dump::names);
   module.def("environment_lists", &environment_lists);
 }

@@ -187,6 +187,8 @@ constexpr int64_t kMostPreloads = 12;  // elements
 constexpr int64_t kInputBytesInFlight = 64;  // bytes for each thread
 /// The library runs a product whose kernel is expected to take this long, unless it is short anyway.
 constexpr int64_t kSlowProductPercent = 150;  // percent of the time to read its weights
+/// To read a narrower weight and store it for the library takes this much more.
+constexpr int64_t kStoredWeightPercent = 150;  // percent of the same
 /// A product is short if it takes no longer than this many.
 constexpr int64_t kShortProduct = 6;  // round trips
 

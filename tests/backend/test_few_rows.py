@@ -81,6 +81,19 @@ def test_quantised_weights_are_never_stored(function, dtype, length):
     assert counts["kernel_launches"] == 1
 
 
+@torch.no_grad()
+def test_a_batch_of_single_tokens_may_vary():
+    model = torch.nn.Sequential(torch.nn.RMSNorm(32), torch.nn.Linear(32, 64), torch.nn.SiLU(), torch.nn.Linear(64, 8))
+    fast = compiled(model.to(DEVICE, BF16), dynamic=True)
+    with nvfuser.report() as report:
+        for batch, library_calls in (3, 0), (9, 0), (70, 2), (70, 2), (70, 2):
+            x = narrow(batch, 1, 32)
+            with counting() as counts:
+                assert_close(fast(x), model(x), **ROUGHLY)
+            assert counts["library_calls"] == library_calls
+    assert [graph.left for graph in report.graphs] == [{}]
+
+
 def test_a_vector_and_a_bias():
     def function(matrix, vector, x, bias):
         return torch.mv(matrix, vector), functional.linear(x, matrix, bias)
