@@ -92,6 +92,31 @@ def test_what_lies_beyond_an_operand_does_not_reach_the_result():
     assert_equal(execute(define(linear, [x, weight]), [x, weight], kernels=1), exact_linear(x, weight))
 
 
+def normed_weight(ops, x, w):
+    return ops.linear(x, narrow(ops, ops.sub(w, ops.max(w, [1], True))))
+
+
+def weight_just_written(ops, x, w):
+    return ops.linear(x, ops.slice_scatter(w, x, 0, 3, 7))
+
+
+def queries_by_keys(ops, x, w):
+    keys = narrow(ops, ops.sign(ops.linear(x, narrow(ops, ops.neg(w)))))
+    return ops.matmul(narrow(ops, ops.sign(ops.linear(x, w))), ops.permute(keys, [1, 0]))
+
+
+def sorted_weight(ops, x, w):
+    return ops.linear(x, ops.topk(w, 16, 1)[0])
+
+
+@pytest.mark.parametrize("body", [normed_weight, weight_just_written, queries_by_keys, sorted_weight])
+def test_a_weight_that_an_earlier_step_makes(body):
+    inputs = [whole(4, 16), whole(24, 16)]
+    fd = define(body, inputs)
+    assert_equal(execute(fd, inputs), run_on_reference(body, inputs))
+    assert "not generated" not in plan_of(fd)
+
+
 def test_every_candidate_runs_rightly():
     inputs = [whole(9, 328), whole(100, 328)]
     target = shrunken_target(sm_count=2, cluster_size=2, threads_per_block=128)

@@ -122,10 +122,13 @@ class Evaluator {
       flow_.values[found->second].when = {};
       return found->second;
     }
+    // Until layouts are chosen, a computed tensor counts as row-major.
+    const Index offset = node.strides.empty() ? offset_of(request.at, row_major_strides(node.shape))
+                                              : offset_of(request.at, node.strides);
     const ValueId value = add({.kind = FlowKind::Load,
                                .dtype = node.dtype,
                                .node = request.node,
-                               .index = offset_of(request.at, node.strides),
+                               .index = offset,
                                .when = request.when,
                                .coordinates = {request.at.begin(), request.at.end()}});
     if (may_share && !request.when.is_true())

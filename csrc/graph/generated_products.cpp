@@ -27,11 +27,9 @@ std::string_view fault_in_layout(const Graph& graph, NodeId weight, size_t depth
   const Flow& largest = *std::ranges::max_element(flow.values, {}, loaded_bytes);
   if (largest.kind != FlowKind::Load) return {};
   if (!largest.gathered.empty()) return "its weight is gathered by an index";
-  const Node& tensor = graph[largest.node];
-  const Index offset =
-      offset_of(largest.coordinates, tensor.kind == NodeKind::Input ? tensor.strides : row_major_strides(tensor.shape));
   const auto at = [&](int64_t depth) {
-    return offset.evaluate([&](const Atom& atom) { return atom.symbol == Symbol::coordinate(depth_axis) ? depth : 0; });
+    return largest.index.evaluate(
+        [&](const Atom& atom) { return atom.symbol == Symbol::coordinate(depth_axis) ? depth : 0; });
   };
   const int64_t steps = std::min<int64_t>(shape[depth_axis] - 1, 7);
   return std::abs(at(steps) - at(0)) <= steps ? "" : "its weight is not stored with the summed axis innermost";

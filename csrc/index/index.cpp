@@ -168,6 +168,7 @@ Index bitwise_xor(const Index& a, const Index& b, int64_t extent) {
 }
 
 Index offset_of(std::span<const Index> coordinates, std::span<const int64_t> strides) {
+  NVF_ENSURE(coordinates.size() <= strides.size());
   Index offset;
   for (size_t i = 0; i < coordinates.size(); ++i) offset += coordinates[i] * Number::dynamic(strides[i]);
   return offset;

@@ -185,6 +185,8 @@ def _weight_for(g, x, features):
     if weight.dtype == torch.int8 and g.chance(0.5):
         scale = inputs.new_tensor(g, [features, g.one], x.dtype)
         weight = elementwise(g, "mul", cast(g, weight, x.dtype), scale)
+    elif g.chance(0.15):
+        weight = elementwise(g, "sub", weight, _random_reduction(g, weight, [g.random.randrange(2)], True))
     return cast(g, weight, x.dtype)
 
 
