@@ -369,6 +369,23 @@ def test_a_short_product_leaves_half_of_an_sm_and_admits_the_next_kernel_late(fe
     assert text.index("multiply_fragments") < text.index("admit_next_kernel")
 
 
+@pytest.mark.parametrize("weight", ["only read", "updated", "overlapping an update", "computed"])
+def test_a_weight_is_loaded_before_the_wait_only_if_no_running_kernel_can_write_it(weight):
+    memory = whole(3, 16, 16)
+    inputs = [whole(2, 16), memory[0], memory[1], memory[1 if weight == "overlapping an update" else 2]]
+    with FusionDefinition() as fd:
+        x, first, second, other = map(fd.from_pytorch, inputs)
+        used = fd.ops.segment_set(second) if weight == "computed" else second
+        fd.add_output(fd.ops.linear(fd.ops.linear(x, first), used))
+        updated = second if weight == "updated" else other
+        fd.add_output(narrow(fd.ops, fd.ops.neg(updated)), alias_input=updated)
+    expected = exact_linear(exact_linear(*inputs[:2]), inputs[2])
+    assert_equal(execute(fd, inputs), [expected])
+    texts = [kernel._text for kernel in fd._executor.last_program().kernels if "product" in kernel.name]
+    loads_early = ["load_vector" in text.partition("wait_for_previous_kernel")[0] for text in texts]
+    assert loads_early == [False, weight == "only read"]
+
+
 def test_weights_are_only_prefetched_before_the_wait(monkeypatch):
     inputs = [meta(1, 2048), meta(2048, 2048)]
 

@@ -35,6 +35,8 @@ struct Buffer {
   bool is_read_by_block = false;
   /// It is a large tensor whose every element is read once, so it need not stay in any cache.
   bool is_read_once = false;
+  /// No kernel that may still be running writes it, so it may be read before the wait for the previous one.
+  bool is_settled = false;
 
   Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
 };
@@ -153,7 +155,7 @@ struct Prefetch {
   Index index;
 };
 
-/// Under programmatic dependent launch, every thread must pass it before any access to a tensor.
+/// Under programmatic dependent launch, every thread must pass it before any access to a tensor that is not settled.
 struct WaitForPreviousKernel {};
 /// Once every block has passed one or ended, the next kernel may start. It follows the wait, so at most two kernels
 /// compete for an SM.

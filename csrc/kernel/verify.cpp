@@ -94,7 +94,8 @@ class Verifier {
     const Buffer& buffer = kernel_.buffers[id];
     NVF_ENSURE(buffer.space != Space::Local || scope.locals.contains(id));
     NVF_ENSURE(buffer.space != Space::Tensor || buffer.is_output || !is_write);
-    NVF_ENSURE((buffer.space != Space::Tensor && buffer.space != Space::Grid) || may_touch_tensors_);
+    NVF_ENSURE((buffer.space != Space::Tensor && buffer.space != Space::Grid) || may_touch_tensors_ ||
+               (buffer.is_settled && !is_write));
   }
 
   const Kernel& kernel_;

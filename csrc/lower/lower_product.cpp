@@ -40,9 +40,13 @@ class ProductLowering {
     for (const Dataflow& weight : work_.weights)
       weights_.emplace_back(builder_, weight, plan_.runs * shape_.groups()).read_once();
     if (plan_.early_steps > 0) prefetch_input();
-    for (int64_t count = 0; count < plan_.early_steps; ++count) request(count, true);
-    builder_.end_early_part();
+    for (const NodeId tensor : plan_.settled) builder_.buffer(builder_.tensor(tensor, false)).is_settled = true;
+    if (!plan_.loads_early) {
+      for (int64_t count = 0; count < plan_.early_steps; ++count) request(count, true);
+      builder_.end_early_part();
+    }
     start_step(0);
+    if (plan_.loads_early) builder_.end_early_part();
     stage_input();
     builder_.loop("iteration", Number::dynamic(plan_.tiles_in_block), LoopKind::Serial, [&](const Index& iteration) {
       const Accumulator sums =

@@ -90,6 +90,8 @@ struct ProductChoices {
   int64_t blocks_per_sm = 1;
   /// Before it waits for the kernel ahead of it, a block asks L2 for this many of its steps.
   int64_t early_steps = 0;
+  /// In place of that, it starts its first step, if its weights are settled.
+  bool loads_early = false;
   /// As it loads a step, it asks L2 for the one that is this many further on, if any.
   int64_t steps_ahead = 0;
   /// It admits the next kernel when this many steps are left.

@@ -1,7 +1,9 @@
 #include "plan/product_plan.h"
 
 #include <algorithm>
+#include <set>
 
+#include "plan/settled.h"
 #include "support/counted.h"
 #include "support/require.h"
 #include "target/thresholds.h"
@@ -44,10 +46,11 @@ bool complete(ProductTiling& tiling, const Target& target, const Constraints& co
   // Fewer warps could not hide the work of a crowded kernel.
   if (tiling.shares_sm && (is_crowded || !tiling.uses_dependent_launch)) return false;
   tiling.early_steps = tiling.uses_dependent_launch ? 1 : 0;
+  tiling.loads_early = tiling.uses_dependent_launch;
   tiling.steps_ahead = tiling.shares_sm ? 1 : 0;
   tiling.late_steps = tiling.steps_ahead + 1;
-  tiling.preloads_epilogue =
-      !constraints.least_registers && shape.epilogues() * shape.epilogue_loads <= fitted::kMostPreloads;
+  tiling.preloads_epilogue = !constraints.least_registers && shape.epilogue_loads > 0 &&
+                             shape.epilogues() * shape.epilogue_loads <= fitted::kMostPreloads;
   const int64_t sharers = tiling.shares_sm ? 2 : 1;
   const int64_t most_warps = constraints.least_registers > fitted::kManyRegisters && tiling.runs == 1
                                  ? fitted::kProductWarps / 2
@@ -71,6 +74,18 @@ int64_t vector_bytes(const Dataflow& flow) {
   return std::max<int64_t>(bytes / Node::kVectorBytes, 1) * Node::kVectorBytes;
 }
 
+std::vector<NodeId> settled_weights(const Graph& graph, const Partition& parts, const Segment& segment,
+                                    const ProductWork& work) {
+  std::set<NodeId> tensors;
+  for (const Dataflow& weight : work.weights) {
+    for (const Flow& value : weight.values) {
+      if (value.kind == FlowKind::Load) tensors.insert(value.node);
+    }
+  }
+  const auto may_load = [&](NodeId id) { return is_settled(graph, parts, segment, id); };
+  return std::ranges::all_of(tensors, may_load) ? std::vector(tensors.begin(), tensors.end()) : std::vector<NodeId>();
+}
+
 ProductShape shape_of(const ProductWork& work) {
   ProductShape shape{work, std::ssize(work.sums), work.width};
   for (const Dataflow& weight : work.weights) shape.lane_bytes = std::max(shape.lane_bytes, vector_bytes(weight));
@@ -83,9 +98,9 @@ ProductShape shape_of(const ProductWork& work) {
 std::string ProductChoices::to_string() const {
   return fmt::format(
       "ProductChoices(feature_warps={}, depth_warps={}, cluster={}, runs={}, tiles_in_block={}, blocks_per_sm={}, "
-      "early_steps={}, steps_ahead={}, late_steps={}, shares_sm={}, preloads_epilogue={})",
-      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, steps_ahead, late_steps,
-      shares_sm, preloads_epilogue);
+      "early_steps={}, loads_early={}, steps_ahead={}, late_steps={}, shares_sm={}, preloads_epilogue={})",
+      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, loads_early, steps_ahead,
+      late_steps, shares_sm, preloads_epilogue);
 }
 
 ReductionGroup ProductTiling::depth_group() const {
@@ -152,11 +167,14 @@ ProductPlan plan_product(const Graph& graph, const Partition& parts, const Segme
   std::optional<ProductWork> work = product_work(graph, segment.anchors[0].node, segment.inner, parts.is_anchor);
   NVF_ENSURE(work);
   const ProductShape shape = shape_of(*work);
-  if (const auto* given = std::get_if<ProductChoices>(&constraints.fixed)) return {{*given, shape}, std::move(*work)};
   // Siblings plan as if each had the features of them all, so that they agree.
   ProductShape together = shape;
   if (constraints.bundle) together.features = constraints.bundle->elements / (shape.rows * shape.depth * shape.sums);
-  return {{product_candidates(together, target, constraints).at(0), shape}, std::move(*work)};
+  const auto* given = std::get_if<ProductChoices>(&constraints.fixed);
+  ProductChoices choices = given ? *given : product_candidates(together, target, constraints).at(0);
+  std::vector<NodeId> settled = settled_weights(graph, parts, segment, *work);
+  choices.loads_early &= !settled.empty();
+  return {{choices, shape}, std::move(*work), std::move(settled)};
 }
 
 std::string describe(const ProductPlan& plan) {
@@ -170,7 +188,8 @@ std::string describe(const ProductPlan& plan) {
   if (plan.cluster > 1) text += fmt::format("; a cluster of {} shares the depth", plan.cluster);
   if (!plan.work.reductions.empty()) text += "; each block reduces the input for itself";
   if (plan.shares_sm) text += "; it takes half of each SM";
-  if (plan.early_steps > 0) text += "; weights are prefetched while the kernel before ends";
+  if (plan.loads_early || plan.early_steps > 0)
+    text += fmt::format("; weights are {} while the kernel before ends", plan.loads_early ? "loaded" : "prefetched");
   return text;
 }
 

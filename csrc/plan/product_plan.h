@@ -58,6 +58,8 @@ struct ProductTiling : ProductChoices {
 
 struct ProductPlan : ProductTiling {
   ProductWork work;
+  /// The tensors that its weights are made from, if all are settled.
+  std::vector<NodeId> settled;
 };
 
 /// How many vectors of the input a thread should load at a time, to evaluate this dataflow of the prologue.

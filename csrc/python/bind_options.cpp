@@ -24,6 +24,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("runs", &ProductChoices::runs)
       .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)
       .def_readwrite("early_steps", &ProductChoices::early_steps)
+      .def_readwrite("loads_early", &ProductChoices::loads_early)
       .def_readwrite("steps_ahead", &ProductChoices::steps_ahead)
       .def_readwrite("late_steps", &ProductChoices::late_steps)
       .def_readwrite("preloads_epilogue", &ProductChoices::preloads_epilogue)

@@ -275,6 +275,7 @@ class ProductChoices:
     runs: int
     tiles_in_block: int
     early_steps: int
+    loads_early: bool
     steps_ahead: int
     late_steps: int
     preloads_epilogue: bool
