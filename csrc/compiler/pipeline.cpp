@@ -13,6 +13,7 @@
 #include "kernel/passes.h"
 #include "kernel/tasks.h"
 #include "lower/lower.h"
+#include "plan/attention_plan.h"
 #include "plan/column_sums.h"
 #include "plan/product_plan.h"
 #include "plan/propose.h"
@@ -49,6 +50,11 @@ Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options
   if (segment.form == Form::Product) {
     const ProductPlan plan = plan_product(fusion.graph, fusion.parts, segment, target, constraints);
     return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::Product}}, options);
+  }
+  if (segment.form == Form::Attention) {
+    const AttentionPlan plan =
+        plan_attention(attention_workload(fusion.graph, fusion.parts, segment), target, constraints);
+    return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::InnerReduction}}, options);
   }
   const Plan plan = plan_kernel(fusion.graph, workload_of(fusion, segment, constraints), target, constraints);
   Lowered made =

@@ -4,6 +4,7 @@
 // barriers. Lowering itself only calls the device library's exchanges, of which a cluster's waits on an mbarrier.
 
 #include "kernel/loop_ir.h"
+#include "plan/attention_plan.h"
 #include "plan/plan.h"
 #include "plan/product_plan.h"
 #include "schedule/stages.h"
@@ -12,6 +13,7 @@ namespace nvfuser::kir {
 
 Kernel lower(const Graph& graph, const Plan& plan);
 Kernel lower(const Graph& graph, const ProductPlan& plan);
+Kernel lower(const Graph& graph, const AttentionPlan& plan);
 Kernel lower(const Graph& graph, const Schedule& schedule);
 
 }  // namespace nvfuser::kir

@@ -4,6 +4,7 @@
 // before the rest is partitioned.
 
 #include <map>
+#include <set>
 
 #include "partition/segment.h"
 
@@ -14,6 +15,8 @@ struct Claims {
   std::vector<bool> is_anchor;
   /// The key is the segment's anchor.
   std::map<NodeId, Segment> segments;
+  /// Later claims must leave these alone: the anchors, and the nodes that exist only within their kernels.
+  std::set<NodeId> taken;
 };
 
 }  // namespace nvfuser

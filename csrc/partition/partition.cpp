@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "partition/attention.h"
 #include "partition/products.h"
 #include "support/require.h"
 #include "target/thresholds.h"
@@ -312,7 +313,9 @@ class Partitioner {
 
 Partition partition(const Graph& graph) {
   Claims claims{choose_anchors(graph)};
+  claim_attention(graph, claims);
   claim_products(graph, claims);
+  settle_attention(graph, claims);
   return Partitioner(graph, std::move(claims)).run();
 }
 

@@ -71,7 +71,7 @@ class Claimer {
     for (NodeId id = graph.size(); id-- > 0;) {
       if (graph[id].kind == NodeKind::Scatter) overwritten_at_[graph[id].operands[0]] = id;
     }
-    for (const auto& [anchor, segment] : claims.segments) is_taken_[anchor] = true;
+    for (const NodeId id : claims.taken) is_taken_[id] = true;
   }
 
   void run() && {

@@ -243,6 +243,11 @@ std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const 
 
 std::optional<size_t> Segment::axis_of(const Atom& atom) { return atom.symbol.axis_in(kAxisPrefix); }
 
+void split_for_reshapes(Segment& segment) {
+  while (split_for_reshape(segment)) {
+  }
+}
+
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor) {
   const Node& node = graph[anchor];
   Segment segment{.anchors = {{anchor}}};
@@ -265,8 +270,7 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
     if (value.kind == FlowKind::Load) segment.accesses.push_back({value.node, value.index, false});
   }
   segment.accesses.push_back({anchor, flow.writes[0].offset, true});
-  while (split_for_reshape(segment)) {
-  }
+  split_for_reshapes(segment);
   for (const Flow& value : flow.values) segment.size += is_branch(value) ? fitted::kBranchSize : 1;
   for (const Access& access : segment.accesses) {
     for (const Term& term : access.offset.terms()) term.atom->of.for_each_symbol([&](const Atom&) { ++segment.size; });

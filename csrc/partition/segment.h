@@ -23,6 +23,8 @@ enum class Form : uint8_t {
   Sweeps,
   /// Warps stream weights through the tensor cores, for products of few rows. See partition/products.h.
   Product,
+  /// Warps sweep the keys with an online softmax, for attention of few queries. See partition/attention.h.
+  Attention,
 };
 
 /// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
@@ -50,6 +52,9 @@ struct Segment {
 };
 
 Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& is_anchor);
+
+/// Splits axes wherever that turns a division or a remainder in the accesses into an axis.
+void split_for_reshapes(Segment& segment);
 
 enum class Obstacle : uint8_t {
   LibraryCall,

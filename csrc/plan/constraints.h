@@ -5,6 +5,7 @@
 #include <optional>
 #include <variant>
 
+#include "plan/attention_choices.h"
 #include "plan/choices.h"
 
 namespace nvfuser {
@@ -54,6 +55,8 @@ struct BundleSize {
 struct Constraints {
   /// It fixes no choice, some, or all. Those are honoured or refused.
   std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices> fixed;
+  /// These hold for every kernel of attention.
+  AttentionChoices attention;
   /// The unroll factor that the heuristics start from, or 0 for their own. Tests raise it for small tensors.
   int64_t unroll = 0;
   /// A thread needs this many registers, as a kernel that spilled has shown.

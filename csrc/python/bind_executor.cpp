@@ -77,7 +77,7 @@ py::object first_candidates(const Executor& executor, py::handle inputs, const T
   const Partitioned fusion = partition_fusion(executor.fusion(), arguments.values, executor.options(), target, {});
   const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
   const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
-  if (first == fusion.parts.segments.end()) return py::list();
+  if (first == fusion.parts.segments.end() || first->form == Form::Attention) return py::list();
   if (first->form == Form::Product)
     return py::cast(product_candidates(plan_product(fusion.graph, fusion.parts, *first, target, {}).shape, target));
   return py::cast(candidates(fusion.graph, workload_of(fusion, *first), target));

@@ -29,12 +29,24 @@ void bind_options(py::module_& module) {
       .def_readwrite("late_steps", &ProductChoices::late_steps)
       .def_readwrite("preloads_epilogue", &ProductChoices::preloads_epilogue)
       .def("__repr__", &ProductChoices::to_string);
+  py::class_<AttentionChoices>(module, "AttentionChoices")
+      .def_readwrite("uses_tensor_cores", &AttentionChoices::uses_tensor_cores)
+      .def_readwrite("queries", &AttentionChoices::queries)
+      .def_readwrite("lanes", &AttentionChoices::lanes)
+      .def_readwrite("keys_in_flight", &AttentionChoices::keys_in_flight)
+      .def_readwrite("threads", &AttentionChoices::threads)
+      .def_readwrite("blocks", &AttentionChoices::blocks)
+      .def_readwrite("blocks_per_sm", &AttentionChoices::blocks_per_sm)
+      .def_readwrite("prefetches", &AttentionChoices::prefetches);
   py::class_<Constraints>(module, "Constraints")
       .def(py::init())
       .def_readwrite("unroll", &Constraints::unroll)
+      .def_readwrite("attention", &Constraints::attention)
       .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
       .def("fix", [](Constraints& self, const ProductChoices& choices) { self.fixed = choices; })
-      .def("__bool__", [](const Constraints& self) { return self.unroll != 0 || self.fixed.index() != 0; });
+      .def("__bool__", [](const Constraints& self) {
+        return self.unroll != 0 || self.fixed.index() != 0 || self.attention != AttentionChoices();
+      });
   py::class_<Options>(module, "Options")
       .def(py::init(&Options::from_environment))
       .def(py::init<const Options&>())

@@ -192,6 +192,31 @@ constexpr int64_t kStoredWeightPercent = 150;  // percent of the same
 /// A product is short if it takes no longer than this many.
 constexpr int64_t kShortProduct = 6;  // round trips
 
+// ---- Attention. These are estimates, which have yet to be fitted.
+
+/// A warp has registers for a key or a value of this width.
+constexpr int64_t kWidestHead = 512;  // elements
+/// On tensor cores it holds 16 keys and values at once, and has registers for this width.
+constexpr int64_t kWidestMmaHead = 256;  // elements
+/// Each element of a wider vector of a quantised cache would take an accumulator for each query.
+constexpr int64_t kMostKeyVector = 8;  // elements
+/// More would take so many instructions for each byte that another block may as well read the keys again from L2.
+constexpr int64_t kMostQueries = 8;  // queries for each block
+/// These accumulators let two medium blocks share an SM.
+constexpr int64_t kFewWeightedSums = 32;  // registers
+/// More would spill.
+constexpr int64_t kMostWeightedSums = 64;  // registers
+/// The same holds for the scores of a tile.
+constexpr int64_t kMostScores = 32;  // registers
+/// Addresses, masks and converted elements take this many beside those.
+constexpr int64_t kAttentionRegisters = 32;  // registers
+/// With 512 threads on an SM, loads of this much keep memory busy.
+constexpr int64_t kKeyBytesInFlight = 128;  // bytes for each thread
+/// Each tile is a trip to memory, and this many take as long as a launch.
+constexpr int64_t kFewKeyTiles = 4;  // tiles for each warp
+/// A second launch merges the results of this many in a few trips to L2.
+constexpr int64_t kMostBlocksPerHead = 64;  // blocks
+
 // ---- Assembling a program
 
 /// Small intermediates share one allocation of up to this size, since each would take the host as long as a launch.

@@ -60,6 +60,7 @@ void Schedulers::classify(const Fusion& fusion) {
   // Upstream's programs ask for the scheduler that it has for products.
   if (kernels == 1 && calls == 0 && parts.segments[0].form == Form::Product)
     return makes("a product's kernel", {ExprEval});
+  if (kernels == 1 && calls == 0 && parts.segments[0].form == Form::Attention) return makes("attention's kernel", {});
   if (!has_one_main_kernel(partitioned_))
     return makes(calls ? "both kernels and library calls" : fmt::format("{} kernels", kernels), {});
 

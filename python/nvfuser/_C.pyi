@@ -280,8 +280,19 @@ class ProductChoices:
     late_steps: int
     preloads_epilogue: bool
 
+class AttentionChoices:
+    uses_tensor_cores: bool | None
+    queries: int
+    lanes: int
+    keys_in_flight: int
+    threads: int
+    blocks: int
+    blocks_per_sm: int
+    prefetches: bool | None
+
 class Constraints:
     unroll: int
+    attention: AttentionChoices
     def fix(self, choices: Choices | ProductChoices, /) -> None: ...
     def __bool__(self) -> bool: ...
 

@@ -16,6 +16,8 @@ PLAN_KINDS = {
     "bundle": "independent tasks",
     "product": "features of depth",
     "product with a norm": "reduces the input for itself",
+    "attention": "attention over",
+    "attention on tensor cores": "at a time, on tensor cores",
     "pointwise": r"elements, in tiles",
     "one pass": r"in 1 pass",
     "several passes": r"in \d+ passes",

@@ -1,6 +1,8 @@
 """Grows a random graph, one step of a few ops at a time."""
 
+import math
 from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -205,6 +207,36 @@ def few_row_product(g, x):
     return result
 
 
+def _masked(g, scores):
+    shown = inputs.new_tensor(g, [dim if g.chance(0.7) else g.one for dim in scores.dims], torch.bool)
+    return where(g, shown, scores, replace(g.constant(-math.inf), code="float('-inf')"))
+
+
+def attention(g, x):
+    """x holds the queries. Later steps may use the scores or the weights too, which rules out attention's kernel."""
+    require(0 < x.rank <= 3 and min(product(x.dims, g.calls)) > 0)
+    dtype = g.random.choice([*bounds.NARROW, torch.float32])
+    query = cast(g, movement.pad_to_multiple(g, x, 8) if g.chance(0.5) else x, dtype)
+    *outer, depth = query.dims
+    keys, width = ((g.random.choice(sizes),) * g.calls for sizes in ([2, 5, 19, 37, 70], [1, 3, 8, 8, 24]))
+    heads = [dim if g.chance(0.5) else g.one for dim in outer]
+    key, value = (inputs.new_tensor(g, [*heads, keys, last], dtype) for last in (depth, width))
+    # A key that is hidden is not read, so a NaN in it would not spread.
+    require(all(call.value.isfinite().all() for each in (query, key, value) for call in each.calls))
+    along, rest = len(outer), list(range(len(outer)))
+    rows = movement.broadcast(g, query, [*outer, keys, depth], [*rest, along + 1], expands=False)
+    scores = reduction(g, "sum", elementwise(g, "mul", rows, key), [along + 1], False)
+    for change in g.random.sample([unary, binary, _masked, _masked], g.random.randint(0, 2)):
+        scores = change(g, scores)
+    require(scores.dtype == torch.float32)
+    raised = elementwise(g, "exp", elementwise(g, "sub", scores, reduction(g, "max", scores, [along], True)))
+    # On tensor cores a weight keeps 15 bits.
+    raised.calls = [bounds.approximated(call, torch.float32, 2**10) for call in raised.calls]
+    weights = elementwise(g, "truediv", raised, reduction(g, "sum", raised, [along], True))
+    weights = movement.broadcast(g, weights, [*outer, keys, width], [*rest, along], expands=False)
+    return cast(g, reduction(g, "sum", elementwise(g, "mul", weights, value), [along], False), dtype)
+
+
 def gather_computed(g, x):
     """Through an index that the graph computes itself."""
     axis = random_axis(g, x)
@@ -215,7 +247,7 @@ def gather_computed(g, x):
 
 
 ARITHMETIC = {unary: 8, of_positive: 2, binary: 22, divide: 2, integer: 2, choose: 4, convert: 5}
-REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1, few_row_product: 4}
+REDUCTIONS = {reduce: 5, normalize: 12, softmax: 1, scan: 2, matmul: 1, few_row_product: 4, attention: 12}
 # With wide matrices and a tiny GPU, these reach the plans that random graphs seldom do.
 AWKWARD = {both_ways: 10, against_transposed: 6, standardize: 6, softmax: 6, normalize: 6, movement.slice_: 2}
 MOVES = {

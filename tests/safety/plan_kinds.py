@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from attending import narrowed, up_to_position
 from norms import softmax, standardize
 from support import DEVICE, define, shrunken_target
 
@@ -118,6 +119,13 @@ def normed_product(ops, x, weight):
     return ops.linear(ops.cast(standardize(ops, x, [1]), DataType.BFloat16), weight)
 
 
+def attending(words, dtype, heads, keys, depth, limits):
+    """Three queries share each head, and the last keys are hidden."""
+    sizes = (3 * heads, 1), (heads, keys), (heads, keys)
+    operands = [lambda each=each: torch.randn(1, *each, depth).to(dtype) for each in sizes]
+    return Case(words, narrowed(up_to_position, dtype), [*operands, lambda: torch.tensor([keys - 22])], limits)
+
+
 IN_REGISTERS, STREAMED = "rows stay in registers", "rows are streamed"
 CLUSTER, GRID = r", each shared by \d+ blocks of a cluster", r", each shared by \d+ blocks of the grid"
 NO_ROOM = {"shared_bytes_per_block": 2 << 10}
@@ -159,6 +167,9 @@ CASES = {
         [halves(9, 1032), halves(12, 1032)],
         small_gpu(4, 2, shared_bytes_per_block=64 << 10),
     ),
+    "attention": attending("lanes each; keys that", torch.float32, 2, 75, 13, {}),
+    "attention_in_a_cluster": attending("tensor cores; .* of a cluster", torch.bfloat16, 2, 203, 40, small_gpu(4, 4)),
+    "attention_in_a_grid": attending("tensor cores; .* of the grid", torch.float16, 1, 1003, 72, small_gpu(3)),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),
 }
 

@@ -12,6 +12,9 @@ from .plan_kinds import CASES, ByHand, Case, InPlace
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 # These have no result that could safely be written over their first input.
 KEEPING_INPUT = {
+    "attention",
+    "attention_in_a_cluster",
+    "attention_in_a_grid",
     "product",
     "product_in_a_cluster",
     "gather",
@@ -43,9 +46,8 @@ def test_the_cases_reach_every_kind_of_plan(programs):
     assert [phrase for phrase in phrases if phrase not in plans] == []
 
     # Those in which threads meet, or that touch memory.
-    library = "".join(
-        (CSRC / f"device/{name}.cuh").read_text() for name in ("memory", "reduction", "regroup", "online", "scan")
-    )
+    headers = "memory", "reduction", "regroup", "online", "scan", "attention"
+    library = "".join((CSRC / f"device/{name}.cuh").read_text() for name in headers)
     parts = re.findall(r"^//: (\w+)", library, re.MULTILINE)
     sources = "".join(kernel.source for program in programs.values() for kernel in program.kernels)
     assert len(parts) > 20
