@@ -108,7 +108,7 @@ def test_a_mask_that_is_proved_is_dropped(wrap, kernels, is_causal):
 
 def test_inference_mode(kernels):
     with torch.inference_mode():
-        check(lambda q, k, v: attend(q, k, v, causal(q)), [each.detach() for each in operands()])
+        check(lambda q, k, v: attend(q, k, v, causal(q)), [each.detach() for each in operands(16)])
     assert [call["is_causal"] for call in kernels] == [True]
 
 
@@ -131,7 +131,7 @@ def test_a_mask_is_read_as_it_is_at_the_call(kernels):
         mask[:, 1].fill_(True)
         return first, attend(q, k, v, mask[None, None])
 
-    check(function, [each.detach() for each in operands()])
+    check(function, [each.detach() for each in operands(16)])
     assert [call["is_causal"] for call in kernels] == [True, False]
 
 

@@ -123,7 +123,7 @@ def test_the_report_says_why_torch_runs_a_product(function, rows, dynamic, reaso
 
 @torch.no_grad()
 @pytest.mark.parametrize("batch", [1, 2])
-def test_a_decoding_step_has_four_launches_of_products_for_each_layer(batch):
+def test_a_decoding_step_has_five_launches_for_each_layer(batch):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=100, **sizes)
@@ -141,3 +141,7 @@ def test_a_decoding_step_has_four_launches_of_products_for_each_layer(batch):
     assert report.graphs[0].fused["aten.mm"] == 7 * 2 + 1
     names = [kernel.name for profile in profiler.profiles for kernel in profile.kernel_profiles]
     assert sum(name.startswith("nvfuser_product") for name in names) == 3 * (4 * 2 + 1)
+    assert sum(name.startswith("nvfuser_attention") for name in names) == 3 * 2
+    # The logits take one more, and so do the caches' positions.
+    assert len(names) == 3 * (5 * 2 + 2)
+    assert not report.graphs[0].left

@@ -29,6 +29,7 @@ from .calls import (
     try_out,
     why_formula,
 )
+from .formula import attend_by_formula, is_generated
 from .masks import Proved, prove
 from .remedies import Remedy
 
@@ -82,6 +83,8 @@ class Steering:
             return function(*args, **kwargs)
         self._may_be_replayed |= is_under_saving_hooks()
         eager = try_out(Call.run, call, example(nodes["query"]).fake_mode)
+        if is_generated(call):
+            return laid_out_like(eager.result, attend_by_formula(call))
         remedy, kernel = self._choose(call, nodes, eager, self._proved(call, nodes.get("attn_mask"), mode.tracer))
         result = function(*args, **kwargs) if remedy is None else remedy(call)
         if kernel is None and (node := traced_node(result)):

@@ -20,6 +20,7 @@ from ..passes.batched_padding import pad_batched_products
 from ..passes.channels_last import keep_images_channels_last
 from ..passes.complex_pairs import split_complex_values
 from ..passes.custom_writes import write_through_custom_ops
+from ..passes.few_queries import fuse_attention_of_few_queries
 from ..passes.in_place import write_in_place
 from ..passes.padding import pad_products
 from ..passes.pooling import expand_max_pools
@@ -110,6 +111,7 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     graph.output(graph.graph_copy(module.graph, {}))
     _describe_replayed_draws(graph)
     respell_view_copies(graph)
+    fuse_attention_of_few_queries(graph)
     if kind in ("inference", "body"):  # a training graph has had these passes before it was split in two
         split_complex_values(graph)
         skip_copies_around_attention(graph)
