@@ -108,6 +108,35 @@ def test_sizes_that_tracing_reads_off_the_scores(function):
         check(function, operands(batch=batch, heads=batch, keys=keys, dtype=torch.bfloat16), lambda _: fast)
 
 
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda scores: scores.softmax(-1).nan_to_num(),
+        lambda scores: scores.log_softmax(-1).exp(),
+        lambda scores: scores.softmax(-2),
+        lambda scores: (scores / 4).exp(),
+    ],
+    ids=["changed_weights", "two_exponentials", "over_the_queries", "no_maximum"],
+)
+def test_other_weights_keep_the_librarys_products(weigh):
+    report = assert_like_eager(lambda q, k, v: weigh(q @ k.mT) @ v, operands(group=1, queries=3), rtol=1e-4, atol=1e-4)
+    assert left_to_torch(report) == {"aten.bmm"}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_two_calls_with_the_same_scores_store_none(trains):
+    def function(q, k, v, gain):
+        return (attend(q, k, v) + attend(q, k, v * v)) * gain
+
+    with nvfuser.PythonProfiler() as profiler:
+        report = assert_like_eager(
+            function, [*operands(group=1), sample(1).requires_grad_(trains)], rtol=1e-4, atol=1e-4
+        )
+    names = [kernel.name for profile in profiler.profiles for kernel in profile.kernel_profiles]
+    assert sum(name.startswith("nvfuser_attention") for name in names) == 1
+    assert "aten.bmm" not in left_to_torch(report)
+
+
 def test_scores_of_keys_that_are_then_overwritten():
     def function(q, k, v, slot):
         weights = (q @ k.mT).softmax(-1)

@@ -41,6 +41,7 @@ class Steering:
 
     def __init__(self) -> None:
         self._proofs: dict[tuple[Node, str], Proved] = {}
+        self._scored: set[tuple[Node, Node]] = set()
         self._may_be_replayed = False
         self.intercepts: dict[Any, _Function] = {
             ATTENTION: self._attend,
@@ -83,7 +84,10 @@ class Steering:
             return function(*args, **kwargs)
         self._may_be_replayed |= is_under_saving_hooks()
         eager = try_out(Call.run, call, example(nodes["query"]).fake_mode)
-        if is_generated(call):
+        # Equal scores would be merged, and a kernel of ours cannot share its own.
+        scored = base_of(nodes["query"]), base_of(nodes["key"])
+        if is_generated(call) and scored not in self._scored:
+            self._scored.add(scored)
             return laid_out_like(eager.result, attend_by_formula(call))
         remedy, kernel = self._choose(call, nodes, eager, self._proved(call, nodes.get("attn_mask"), mode.tracer))
         result = function(*args, **kwargs) if remedy is None else remedy(call)

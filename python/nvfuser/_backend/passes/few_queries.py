@@ -6,6 +6,9 @@ between them are computed by the fusion that owns the last sum.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -19,6 +22,16 @@ aten = torch.ops.aten
 
 _PRODUCT, _SUM = aten.bmm.default, aten.sum.dim_IntList
 _OF_SOFTMAX = aten.amax.default, _SUM
+_ON_WEIGHTS = (
+    aten.sum,
+    aten.clamp_min,
+    aten.reciprocal,
+    aten.mul,
+    aten.div,
+    aten._to_copy,
+    aten.clone,
+    aten._unsafe_view,
+)
 
 
 def _has_few_queries(product: Node) -> bool:
@@ -30,6 +43,22 @@ def _has_few_queries(product: Node) -> bool:
 def _is_on_scores(node: Node) -> bool:
     translation = translate(node)
     return isinstance(translation, Translation) and (translation.kind != Kind.ONCE or node.target in _OF_SOFTMAX)
+
+
+def _is_one_softmax(nodes: Collection[Node]) -> bool:
+    """Whether they hold a softmax over the keys, whose weights are then only scaled, as the core's kernel needs."""
+    powers = [node for node in nodes if node.target is aten.exp.default]
+    reductions = [node for node in nodes if node.target in _OF_SOFTMAX]
+    if len(powers) != 1 or tuple(node.target for node in reductions) != _OF_SOFTMAX:
+        return False
+    weights = {*powers}
+    for node in nodes:
+        target: Any = node.target
+        if not weights.isdisjoint(node.all_input_nodes):
+            weights.add(node)
+            if not target.is_view and target.overloadpacket not in _ON_WEIGHTS:
+                return False
+    return all(node.args[1:2] in (([-1],), ([example(node.all_input_nodes[0]).ndim - 1],)) for node in reductions)
 
 
 def _from_scores_to_result(scores: Node) -> list[Node] | None:
@@ -44,7 +73,7 @@ def _from_scores_to_result(scores: Node) -> list[Node] | None:
         awaited.remove(node)
         if node.target is _PRODUCT:
             is_last = not awaited and node.args[1] not in found
-            return [*found, node] if is_last and any(each.target is aten.exp.default for each in found) else None
+            return [*found, node] if is_last and _is_one_softmax(found) else None
         if not _is_on_scores(node):
             return None
         found[node] = None
