@@ -253,6 +253,32 @@ def test_the_gradient_of_a_write_to_a_view_transposed_in_place_is_refused(wrap):
 
 
 @on_both_routes
+@pytest.mark.parametrize("use", [lambda view: view, lambda view: view.sin()], ids=["returned", "read"])
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda h: h.unsqueeze_(0)], ids=["t_", "unsqueeze_"])
+def test_the_gradient_of_a_view_whose_base_is_then_reshaped_in_place_is_refused(wrap, use, reshape):
+    def function(x):
+        h = x * 2
+        view = h[:, :2]
+        reshape(h)
+        return use(view)
+
+    assert_same_effects(wrap(function), function)
+    with pytest.raises(Exception, match="base has since changed its shape in place"):
+        wrap(function)(leaf(6, 6))
+
+
+@on_both_routes
+def test_views_that_end_before_a_reshape_in_place_or_start_after_it_have_gradients(wrap):
+    def function(x):
+        h = x * 2
+        before = h[:, :2] + 1
+        h.t_()
+        return before, h[1] * 3, h
+
+    assert_same_effects(wrap(function), function, needs_gradient=True)
+
+
+@on_both_routes
 def test_a_foreach_op_on_a_view_is_in_the_history_of_the_others(wrap):
     def function(x):
         row = x[1]

@@ -15,7 +15,7 @@ from .program import observe
 OUR_REFUSALS = [
     "inputs that share memory, of which one is written",
     "has a history of its own",
-    "that changed its shape in place",
+    "changed its shape in place",
     "resizes a view",
     "a write through `expand`",
 ]

@@ -67,17 +67,21 @@ def _has_own_history(base: Tensor, x: Tensor) -> bool:
     return False
 
 
+def is_taken_from(base: Tensor, x: Tensor) -> bool:
+    """Whether an alias was taken from `base` in its present shape, and not before that changed in place."""
+    before, steps = steps_to(base), steps_to(x)
+    return len(steps) >= len(before) and all(a is b for a, b in zip(before, steps, strict=False))
+
+
 def view_of(base: Tensor, x: Tensor, source: int) -> View | None:
     """`x` as a view of `base`, or None if it cannot be made again from what `base` is when the graph ends."""
     if x is base:
         return View(source)
-    before, steps = steps_to(base), steps_to(x)
-    is_after = len(steps) >= len(before) and all(a is b for a, b in zip(before, steps, strict=False))
-    if not is_after or (x.requires_grad and (x._base is not base or not base.requires_grad)):
+    if not is_taken_from(base, x) or (x.requires_grad and (x._base is not base or not base.requires_grad)):
         return None
     if _has_own_history(base, x):
         return None
-    steps = steps[len(before) :]
+    steps = steps_to(x)[len(steps_to(base)) :]
     records = x.grad_fn is not None if x.requires_grad else None
     return View(source, steps, not x.requires_grad and (base.requires_grad or not steps), records)
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..common.dynamo_graphs import is_custom_write, reshapes_in_place, works_in_place
 from ..common.tensors import is_always, laid_out_like, storage_id
-from .traced_views import view_of
+from .traced_views import is_taken_from, view_of
 from .writable_calls import RESIZES_VIEW, call_writably, is_dense, resize_outs, takes, traced_operands, writes_so_far
 
 _COPYING_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -60,6 +60,7 @@ class FaithfulWrites(TorchFunctionMode):
         self._replaced: dict[int, FunctionalTensor] = {}
         """The input with gaps that a dense storage stands for."""
         self._reshaped_views: list[FunctionalTensor] = []
+        self._reshaped_bases: list[FunctionalTensor] = []
 
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "").partition(".")[0]
@@ -69,6 +70,8 @@ class FaithfulWrites(TorchFunctionMode):
         for x in operands:
             if x.is_base_tensor():
                 self._bases.setdefault(storage_id(x), x)
+        if self._reshaped_bases and torch.is_grad_enabled():
+            self._require_true_histories(operands)
         if name in _READING_STRIDES and args and operands[0] is args[0]:
             if name == "as_strided" and (*args[3:], kwargs.get("storage_offset"))[0] is not None:
                 self._require_true_offsets(args[0])
@@ -91,6 +94,7 @@ class FaithfulWrites(TorchFunctionMode):
             torch.autograd.graph.increment_version(written)  # as their kernels do, so that views renew their history
         if reshapes_in_place(name):
             self._reshaped_views += (x for x in operands[:1] if x._base is not None)
+            self._reshaped_bases += (x for x in operands[:1] if x._base is None)
             return result
         by_storage = defaultdict(list)
         for x in written:
@@ -125,6 +129,15 @@ class FaithfulWrites(TorchFunctionMode):
                 "nvfuser: cannot trace the gradient of a write to a view that changed its shape in place, or to its "
                 "base; use `t` for `t_`, `squeeze` for `squeeze_`, and so on"
             )
+
+    def _require_true_histories(self, operands: list[FunctionalTensor]) -> None:
+        """Autograd would renew the history of an earlier view by taking it again, from its base's new shape."""
+        for base in self._reshaped_bases:
+            if any(x._base is base and x.requires_grad and not is_taken_from(base, x) for x in operands):
+                raise RuntimeError(
+                    "nvfuser: cannot trace the gradient of a view whose base has since changed its shape in place; use "
+                    "`t` for `t_`, `squeeze` for `squeeze_`, and so on"
+                )
 
     def _writes_behind_autograd(self, function: Any, name: str, operands: list[FunctionalTensor], kwargs: Any) -> bool:
         if not (works_in_place(name) or "out" in kwargs or is_custom_write(function)):
