@@ -51,6 +51,11 @@ def is_logits(x):
     return x.shape == (ROWS, WORDS)
 
 
+def saved_logits(loss):
+    """It goes around the node's own attribute, so that only the reference protects them."""
+    return next(filter(is_logits, torch._C._FunctionBase.saved_tensors.__get__(loss.grad_fn)))
+
+
 @routes
 def test_the_gradient_of_the_logits_takes_their_memory(wrap, inputs, verdicts, recordings):
     fast = wrap(loss_of)
@@ -103,7 +108,7 @@ HOLDS = {
 def test_a_saved_tensor_that_the_program_holds_stays(name, inputs, verdicts):
     hold, read = HOLDS[name]
     loss = compiled(loss_of)(*inputs)
-    held = hold(next(filter(is_logits, loss.grad_fn.saved_tensors)))
+    held = hold(saved_logits(loss))
     assert_right_gradients(loss, inputs)
     assert_close(read(held), (inputs[0] @ inputs[1]).detach())
     assert verdicts == [False]
@@ -116,7 +121,7 @@ def test_one_that_is_held_does_not_keep_the_others(inputs, recordings):
     fast = compiled(two_heads)
     for _ in range(3):
         loss = fast(*inputs)
-        held = next(filter(is_logits, loss.grad_fn.saved_tensors))
+        held = saved_logits(loss)
         before = held.clone()
         assert_right_gradients(loss, inputs, two_heads)
         assert_equal(held, before)
@@ -225,3 +230,16 @@ def test_nothing_is_overwritten_away_from_the_peak(inputs, verdicts):
 
     assert_right_gradients(compiled(function)(*inputs), inputs, function)
     assert not verdicts
+
+
+@routes
+@pytest.mark.parametrize("name", ["saved_tensors", "_raw_saved_tensors"])
+def test_tensors_that_were_taken_from_the_node_stay_though_nothing_holds_them(wrap, name, inputs, verdicts):
+    """Another stream may still be reading them."""
+    fast = wrap(loss_of)
+    for is_taken in True, False, True:
+        loss = fast(*inputs)
+        if is_taken:
+            getattr(loss.grad_fn, name)
+        assert_right_gradients(loss, inputs)
+    assert verdicts == [False, True, False]

@@ -20,7 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule
 
 from ..._support.bounded import remember
-from ..common.donation import IS_DONATED
+from ..common.donation import IS_DONATED, forget_read, watch_saved_tensors
 from ..common.tensors import example
 from ..passes.zeros import can_spoil, without_zeros
 from .autograd import aot_settings
@@ -111,12 +111,14 @@ class _Pruning:
 
         def backward(node: Any, *given: Any) -> Any:
             tangents = given[0] if takes_list else given
-            if NoneType in map(type, map(tangents.__getitem__, results)):
-                return self._pruned_backward(node, tangents, given)
-            return torchs_backward(node, *given)
+            has_absent = NoneType in map(type, map(tangents.__getitem__, results))
+            gradients = self._pruned_backward(node, tangents, given) if has_absent else torchs_backward(node, *given)
+            forget_read(node)
+            return gradients
 
         skip_code(backward.__code__)  # Dynamo would compile it too, when a compiled function calls `backward`
         function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+        watch_saved_tensors(function._backward_cls)
         prune_when_captured(function, self._find_absence)
 
     def _find_absence(self, tangents: Sequence[Any]) -> Absence | None:

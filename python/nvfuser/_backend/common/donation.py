@@ -15,14 +15,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch.fx import GraphModule, Node
 
 from .tensors import storage_of
 
 #: In the `meta` of an input of a backward graph.
 IS_DONATED = "nvfuser_is_donated"
+_WAS_READ = "nvfuser_was_read"
 
-_seen_by_hooks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_seen_by_program: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def mark_donated(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
@@ -45,11 +47,42 @@ def mark_donated(forward: GraphModule, backward: GraphModule, result_count: int)
     backward.nvfuser_donated = [node.name for node in donated]  # type: ignore[assignment]
 
 
+def _note_seen(values: Iterable[Any]) -> None:
+    _seen_by_program.update(x.untyped_storage() for x in values if type(x) is Tensor and x.layout == torch.strided)
+
+
 def note_saving(outputs: Iterable[Any]) -> None:
     """Hooks show the program what a forward graph saves. Those of activation checkpointing only keep it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if hooks and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
-        _seen_by_hooks.update(x.untyped_storage() for x in outputs if type(x) is Tensor and x.layout == torch.strided)
+        _note_seen(outputs)
+
+
+def watch_saved_tensors(node_class: type) -> None:
+    """Notice when the program takes saved tensors from a `grad_fn` of this class.
+
+    A backward pass reads them once, so an earlier read was the program's. `forget_read` must follow each pass.
+    """
+
+    def watched(name: str) -> property:
+        original = getattr(torch._C._FunctionBase, name)
+
+        def read(node: Any) -> Any:
+            saved = original.__get__(node)
+            if vars(node).get(_WAS_READ):
+                _note_seen(saved)
+            vars(node)[_WAS_READ] = True
+            return saved
+
+        skip_code(read.__code__)  # Dynamo would compile it when a compiled function calls `backward`
+        return property(read)
+
+    for name in "saved_tensors", "saved_variables", "_raw_saved_tensors":
+        setattr(node_class, name, watched(name))
+
+
+def forget_read(node: Any) -> None:
+    vars(node).pop(_WAS_READ, None)
 
 
 def _references(tensors: Sequence[Any], place: int) -> tuple[int, ...]:
@@ -69,7 +102,7 @@ def _owns_plain_memory(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     is_lazy_copy = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
     is_borrowed = not storage.resizable() or is_lazy_copy or (tensor.is_cpu and storage.is_shared())
-    return storage.nbytes() == tensor.nbytes and not (is_borrowed or tensor.is_neg() or storage in _seen_by_hooks)
+    return storage.nbytes() == tensor.nbytes and not (is_borrowed or tensor.is_neg() or storage in _seen_by_program)
 
 
 def still_in_use(inputs: Sequence[Any], places: Iterable[int]) -> frozenset[int]:
