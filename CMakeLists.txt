@@ -44,11 +44,12 @@ endif()
 
 # A part of the device library may use only what comes before it.
 set(device_library
-  types hardware conversions float8 complex memory indexing arithmetic random reduction regroup average online scan
-  mma attention tasks)
+  types hardware hopper conversions float8 complex memory indexing arithmetic random reduction regroup average online scan
+  mma matmul attention tasks)
 list(TRANSFORM device_library REPLACE ".+" "csrc/device/\\0.cuh")
 nvfuser_embed_files("${generated}/device_library.inc" ${device_library})
-nvfuser_embed_files("${generated}/emulator_prelude.inc" csrc/emulator/abi.h csrc/emulator/hardware_on_host.cuh)
+nvfuser_embed_files("${generated}/emulator_prelude.inc"
+  csrc/emulator/abi.h csrc/emulator/hardware_on_host.cuh csrc/emulator/hopper_on_host.cuh)
 
 set(core_patterns support target index ir ops graph partition plan plan/families schedule kernel lower driver emulator
   runtime explain compiler executor upstream)

@@ -106,7 +106,7 @@ def queries_by_keys(ops, x, w):
 
 
 def sorted_weight(ops, x, w):
-    return ops.linear(x, ops.topk(w, 16, 1)[0])
+    return ops.linear(x, ops.topk(w, 16, 1, sorted=True)[0])
 
 
 @pytest.mark.parametrize("body", [normed_weight, weight_just_written, queries_by_keys, sorted_weight])
@@ -123,7 +123,7 @@ def test_every_candidate_runs_rightly():
     plans = ""
     for choices in define(linear, inputs)._executor.candidates(inputs, target):
         choices.runs, choices.tiles_in_block, choices.early_steps = min(choices.runs, 2), 2, 2
-        choices.preloads_epilogue = choices.steps_ahead > 0
+        choices.preloads_epilogue = choices.reloads_each_run = "shares_sm=true" in repr(choices)
         fd = define(linear, inputs, target=target, constraints=fixed(choices))
         assert torch.equal(execute(fd, inputs, kernels=1)[0], exact_linear(*inputs)), choices
         plans += plan_of(fd)
@@ -330,7 +330,7 @@ def test_weights_from_a_table():
     ("inputs", "target", "reason"),
     [
         ([meta(2, 64, dtype=torch.float32), meta(32, 64, dtype=torch.float32)], "sm_90", "not 16-bit floats"),
-        ([meta(65, 64), meta(32, 64)], "sm_90", "so many rows"),
+        ([meta(65, 64), meta(32, 64)], "sm_90", "too few tiles"),
         ([meta(2, 60), meta(32, 60)], "sm_90", "not a whole number of vectors"),
         ([meta(2, 64), meta(64, 32).T], "sm_90", "not stored with the summed axis innermost"),
         ([meta(64, 1 << 16), meta(4096, 1 << 16)], "sm_90", "does not fit in shared memory"),

@@ -20,6 +20,10 @@ struct Options {
   bool fma = true;
   /// A kernel may start while the one before it ends, on a GPU that can do that.
   bool early_starts = true;
+  /// A large product may share a generated kernel with the work after it.
+  bool fuse_matmul = true;
+  /// The library may run such a product where it is expected to be quicker. Both names are upstream's.
+  bool matmul_expr_eval = true;
   /// Scatters give the same bits on every run, whatever their indices. It is also set while the host asks for that.
   bool is_deterministic = false;
   bool kernel_lineinfo = false;
@@ -37,6 +41,8 @@ struct Options {
   DebugInfo debug_info() const {
     return kernel_debug ? DebugInfo::Full : kernel_lineinfo ? DebugInfo::Lines : DebugInfo::None;
   }
+
+  MatmulPolicy matmul_policy() const;
 
   /// The defaults, as NVFUSER_ENABLE, NVFUSER_DISABLE and NVFUSER_DUMP change them.
   static Options from_environment();

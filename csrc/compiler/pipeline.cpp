@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "compiler/choose_matmuls.h"
 #include "compiler/write_back.h"
 #include "explain/dump.h"
 #include "explain/transfers.h"
@@ -15,6 +16,7 @@
 #include "lower/lower.h"
 #include "plan/attention_plan.h"
 #include "plan/column_sums.h"
+#include "plan/matmul_plan.h"
 #include "plan/product_plan.h"
 #include "plan/propose.h"
 #include "plan/updates.h"
@@ -49,6 +51,10 @@ Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options
                 const Constraints& constraints) {
   if (segment.form == Form::Product) {
     const ProductPlan plan = plan_product(fusion.graph, fusion.parts, segment, target, constraints);
+    return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::Product}}, options);
+  }
+  if (segment.form == Form::Matmul) {
+    const MatmulPlan plan = plan_matmul(fusion.graph, fusion.parts, segment, target, constraints);
     return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::Product}}, options);
   }
   if (segment.form == Form::Attention) {
@@ -160,11 +166,8 @@ Draft draft_of(ScheduledFusion scheduled, const Options& options, const Target& 
 
 }  // namespace
 
-Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
-                             const Target& target, const GraphChoices& choices) {
-  BoundFusion bound = bind_arguments(fusion, arguments);
-  Graph graph = checked(std::move(bound.graph));
-  graph = checked(return_views(std::move(graph)));
+Graph rewritten(Graph graph, const Options& options, const Target& target, const GraphChoices& choices) {
+  graph = checked(return_views(checked(std::move(graph))));
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
   if (std::ranges::count(graph.nodes, NodeKind::Library, &Node::kind) != 0) {
@@ -183,7 +186,13 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
   if (choices.may_reorder) graph = checked(reduce_in_two_steps(std::move(graph), target.sm_count));
   if (scatters) graph = checked(choose_scatter_memory(std::move(graph)));
   graph = checked(view_around_library_calls(std::move(graph)));
+  return checked(choose_matmuls(std::move(graph), target, options.matmul_policy()));
+}
 
+Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
+                             const Target& target, const GraphChoices& choices) {
+  BoundFusion bound = bind_arguments(fusion, arguments);
+  Graph graph = rewritten(std::move(bound.graph), options, target, choices);
   Partition parts = partition(graph);
   if (choices.splits_column_sums && split_column_sums(graph, parts, target, options.constraints))
     parts = partition(graph);

@@ -17,6 +17,9 @@ struct Partitioned {
   GraphChoices choices;
 };
 
+/// The passes that come before partitioning.
+Graph rewritten(Graph graph, const Options& options, const Target& target, const GraphChoices& choices);
+
 Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
                              const Target& target, const GraphChoices& choices);
 

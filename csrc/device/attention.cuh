@@ -200,7 +200,7 @@ inline void merge_in_cluster(Record (&results)[N], int* start) {
       send_word(bit_cast<unsigned>(fields[field]), place(n, field, blockIdx.y), start, threadIdx.x / kShare);
   }
   if (threadIdx.x >= kShare) return;
-  wait_for_bytes(start, 0);
+  wait_for_phase(start, 0);
 #pragma unroll
   for (int n = 0; n < N; ++n) {
     Record parts[Blocks];

@@ -136,7 +136,7 @@ inline void cluster_announce_start() { asm volatile("barrier.cluster.arrive.rela
 //: cluster_wait
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-//: init_mbarrier expect_bytes send_word wait_for_bytes CopyQueue
+//: shared_address
 inline unsigned shared_address(const void* address) { return unsigned(__cvta_generic_to_shared(address)); }
 
 //: CopyQueue
@@ -159,11 +159,12 @@ struct CopyQueue {
 };
 
 //: init_mbarrier
-// The phase of an mbarrier flips each time that the expected bytes have arrived.
-inline void init_mbarrier(void* mbarrier) {
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mbarrier))
-      : "memory");
+// The phase of an mbarrier flips each time that all its arrivals and the expected bytes have come.
+inline void init_mbarrier(void* mbarrier, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+               :
+               : "r"(shared_address(mbarrier)), "r"(arrivals)
+               : "memory");
 }
 
 //: expect_bytes
@@ -185,8 +186,8 @@ inline void send_word(unsigned word, void* place, void* mbarrier, int rank) {
                : "memory");
 }
 
-//: wait_for_bytes
-inline void wait_for_bytes(void* mbarrier, int phase) {
+//: wait_for_phase
+inline void wait_for_phase(void* mbarrier, int phase) {
   for (unsigned has_flipped = 0; !has_flipped;) {
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(has_flipped)

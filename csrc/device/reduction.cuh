@@ -109,7 +109,7 @@ inline void cluster_publish(const T (&accumulators)[N], int* start, int iteratio
 template <class Group, int Blocks, class T, int N, class Combine>
 inline void cluster_collect(T (&accumulators)[N], int* start, int iteration, Combine combine) {
   const DsmemBuffer<Group, Blocks, T, N> buffer{start, iteration};
-  wait_for_bytes(buffer.mbarrier(), iteration >> 1 & 1);
+  wait_for_phase(buffer.mbarrier(), iteration >> 1 & 1);
   // The members in each warp share out the blocks, if they divide evenly.
   constexpr int kSharers = (Blocks & Blocks - 1) != 0 || Blocks > Group::kInWarp || Blocks < 4 ? 1 : Blocks;
 #pragma unroll

@@ -58,6 +58,7 @@ std::vector<std::shared_ptr<const CompiledKernel>> Device::kernels_for(
     for (size_t i = 0; Binary& binary : binaries_for(compiler(debug), sources, host)) {
       CompiledKernel made{missing[i]->text, std::move(sources[i].text), std::move(binary)};
       made.launch = load(missing[i]->name, made.binary);
+      made.encode = tensor_map_encoder();
       by_text[missing[i]->text] =
           kernels_.insert(mark + missing[i]->text, std::make_shared<CompiledKernel>(std::move(made)));
       ++i;

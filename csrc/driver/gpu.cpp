@@ -35,6 +35,7 @@ namespace {
   X(cuEventRecord)                     \
   X(cuEventQuery)                      \
   X(cuEventDestroy_v2)                 \
+  X(cuTensorMapEncodeTiled)            \
   X(cuLaunchKernelEx)
 
 constexpr char kAfterFork[] =
@@ -259,6 +260,22 @@ Launcher launcher(std::shared_ptr<Module> module, CUfunction function, bool can_
   };
 }
 
+void encode_tensor_map(const kir::TensorMap& map, void* first_element, kir::EncodedTensorMap& encoded) {
+  std::array<cuuint64_t, 3> sizes{};
+  std::array<cuuint64_t, 2> strides{};
+  std::ranges::copy(map.sizes, sizes.begin());
+  std::ranges::copy(map.strides, strides.begin());
+  const std::array<cuuint32_t, 3> box = {kir::TensorMap::kBoxWidth, static_cast<cuuint32_t>(map.box_rows), 1};
+  constexpr std::array<cuuint32_t, 3> kSteps = {1, 1, 1};
+  // A copy only moves bits, so one type serves both 16-bit floats.
+  driver().check(
+      driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&encoded), CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                      sizes.size(), first_element, sizes.data(), strides.data(), box.data(),
+                                      kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describing a matrix for TMA");
+}
+
 class Gpu final : public Device {
  public:
   explicit Gpu(int index) : Device(index, described(device_at(index))), device_(device_at(index)) {
@@ -319,6 +336,8 @@ class Gpu final : public Device {
                    "allowing a kernel its shared memory");
     return launcher(std::move(owner), function, true);
   }
+
+  kir::TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
 
   Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const override {
     const auto in_primary = enter_primary_context();

@@ -12,6 +12,7 @@
 #include "support/paths.h"
 #include "support/shared_library.h"
 #include "support/stats.h"
+#include "support/verifying.h"
 
 namespace nvfuser {
 namespace {
@@ -133,6 +134,8 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
   }
 
   std::vector<std::string> options = api.options(architecture);
+  // These instructions are in sm_90a, whose code runs on no later GPU.
+  if (source.find("wgmma.") != std::string::npos) options.front() += 'a';
   if (debug != DebugInfo::None)
     options.emplace_back(debug == DebugInfo::Lines ? "--generate-line-info" : "--device-debug");
   std::vector<const char*> flags;
@@ -150,6 +153,10 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
                                    api.minor, architecture, api.nvrtcGetErrorString(result), log.c_str(), source));
   }
 
+  // The kernel would be right but several times slower, and ptxas says so only in such a note.
+  if (debug != DebugInfo::Full && is_verifying() && log.find("(C75") != std::string::npos)
+    throw CompileError(fmt::format("ptxas could not pipeline a kernel's wgmma:\n{}\n{}", log.c_str(), source));
+
   const auto fetch = [&](auto get_size, auto get) {
     api.check(get_size(program, &bytes));
     std::string result(bytes, '\0');
@@ -162,7 +169,8 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
   }
   return {api.makes_cubin_for(architecture) ? fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
                                             : fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX),
-          number_before(log, " registers"), number_before(log, " bytes spill stores")};
+          number_before(std::string_view(log).substr(std::min(log.find("Used "), log.size())), " registers"),
+          number_before(log, " bytes spill stores")};
 }
 
 }  // namespace nvfuser

@@ -9,12 +9,23 @@ struct EmulatedIndex {
 
 constexpr int kWordsInLane = 6;
 
+/// What the emulator keeps in a tensor map. Axes go innermost first, and strides count bytes.
+struct EmulatedTensorMap {
+  const char* address;
+  long long sizes[3];
+  long long strides[3];
+  long long box[2];
+};
+
 /// The scheduler rewrites the first fields whenever it switches threads.
 struct EmulatedThread {
   EmulatedIndex thread;
   EmulatedIndex block;
   EmulatedIndex grid;
   char* shared;
+  /// The registers that the block's threads have given up, and that no other has taken.
+  int* spare_registers;
+  int block_threads;
 
   unsigned (*shuffle)(unsigned word, int lane_mask);
   /// Offers kWordsInLane words to the warp, and returns those of all its lanes, which last until the next exchange.

@@ -1,5 +1,6 @@
 #include "emulator/emulator.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "emulator/scheduler.h"
@@ -52,6 +53,19 @@ Binary compile(std::vector<std::string> command, const Source& source, bool keep
   return binary;
 }
 
+/// Refuses what cuTensorMapEncodeTiled would.
+void encode_tensor_map(const kir::TensorMap& map, void* first_element, kir::EncodedTensorMap& encoded) {
+  const auto is_size = [](int64_t size) { return 0 < size && size <= int64_t{1} << 32; };
+  const auto is_stride = [](int64_t bytes) { return bytes % 16 == 0 && 0 < bytes && bytes < int64_t{1} << 40; };
+  NVF_ENSURE(reinterpret_cast<uintptr_t>(first_element) % 16 == 0 && 0 < map.box_rows && map.box_rows <= 256);
+  NVF_ENSURE(std::ranges::all_of(map.sizes, is_size) && std::ranges::all_of(map.strides, is_stride));
+  const EmulatedTensorMap readable{static_cast<const char*>(first_element),
+                                   {map.sizes[0], map.sizes[1], map.sizes[2]},
+                                   {kir::TensorMap::kElementBytes, map.strides[0], map.strides[1]},
+                                   {kir::TensorMap::kBoxWidth, map.box_rows}};
+  std::memcpy(&encoded, &readable, sizeof readable);
+}
+
 class Emulator final : public Device {
  public:
   Emulator() : Device(Argument::kCpu, Target::usual()) {}
@@ -71,6 +85,8 @@ class Emulator final : public Device {
               return compile(command, source, keeps_files);
             }};
   }
+
+  kir::TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
 
   Launcher load(const std::string& /*name*/, const Binary& binary) const override {
     const TemporaryFolder folder;

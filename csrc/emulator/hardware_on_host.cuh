@@ -222,37 +222,89 @@ class CopyQueue {
   int closed_groups_ = 0;
 };
 
+// Memory that is still poisoned reads as not initialised.
 struct HostMbarrier {
   int missing_bytes;
-  short is_expecting;
-  short phase;
+  unsigned arrivals : 15;
+  unsigned missing_arrivals : 15;
+  unsigned phase : 1;
+  unsigned is_poison : 1;
 
-  void add(int bytes) {
-    missing_bytes += bytes;
-    if (!is_expecting || missing_bytes != 0) return;
-    is_expecting = false;
+  void take(int arrived, int bytes) {
+    if (is_poison) emulated->fail("it uses an mbarrier that is not initialised");
+    if (int(missing_arrivals) < arrived) emulated->fail("an mbarrier has more arrivals than it counts on");
+    missing_arrivals -= arrived;
+    missing_bytes -= bytes;
+    if (missing_arrivals != 0 || missing_bytes != 0) return;
+    missing_arrivals = arrivals;
     phase ^= 1;
     emulated->wake_sleepers();
   }
 };
 
-inline void init_mbarrier(void* mbarrier) { *static_cast<HostMbarrier*>(mbarrier) = {}; }
-
-inline void expect_bytes(void* mbarrier, int bytes) {
-  static_cast<HostMbarrier*>(mbarrier)->is_expecting = true;
-  static_cast<HostMbarrier*>(mbarrier)->add(bytes);
+template <class T>
+inline T* host_in_block(T* own, int rank) {
+  return reinterpret_cast<T*>(emulated->peer_shared(rank) + (reinterpret_cast<char*>(own) - shared_base()));
 }
+
+// A TMA copy spoils its place at once, and lands only when its mbarrier is waited for.
+struct HostBoxCopy {
+  EmulatedTensorMap map;
+  long long corner[3];
+  char* shared;
+  long offset;
+  void* mbarrier;
+  HostBoxCopy* next;
+
+  static inline HostBoxCopy* pending = nullptr;
+
+  int bytes() const { return 2 * map.box[0] * map.box[1]; }
+
+  void land() const {
+    for (long i = 0; i < bytes() / 2; ++i) {
+      const long long at[3] = {corner[0] + i % map.box[0], corner[1] + i / map.box[0], corner[2]};
+      const char* from = map.address;
+      for (int axis = 0; from && axis < 3; ++axis)
+        from = 0 <= at[axis] && at[axis] < map.sizes[axis] ? from + at[axis] * map.strides[axis] : nullptr;
+      const long address = offset + 2 * i;
+      memcpy(shared + (address ^ (address >> 7 & 7) << 4), from ? from : "\0", 2);
+    }
+    static_cast<HostMbarrier*>(mbarrier)->take(0, bytes());
+  }
+
+  static void finish_all(void* mbarrier, bool lands) {
+    for (HostBoxCopy** link = &pending; *link;) {
+      HostBoxCopy* copy = *link;
+      if (copy->mbarrier != mbarrier) {
+        link = &copy->next;
+        continue;
+      }
+      *link = copy->next;
+      if (lands) copy->land();
+      __builtin_free(copy);
+    }
+  }
+};
+
+inline void init_mbarrier(void* mbarrier, unsigned arrivals = 1) {
+  HostBoxCopy::finish_all(mbarrier, false);  // a launch that failed may have left some
+  *static_cast<HostMbarrier*>(mbarrier) = {0, arrivals, arrivals};
+}
+
+inline void expect_bytes(void* mbarrier, int bytes) { static_cast<HostMbarrier*>(mbarrier)->take(1, -bytes); }
 
 inline void send_word(unsigned word, void* place, void* mbarrier, int rank) {
-  const auto remote = [rank](void* own) {
-    return emulated->peer_shared(rank) + (static_cast<char*>(own) - shared_base());
-  };
-  memcpy(remote(place), &word, sizeof word);
-  reinterpret_cast<HostMbarrier*>(remote(mbarrier))->add(-4);
+  memcpy(host_in_block(place, rank), &word, sizeof word);
+  host_in_block(static_cast<HostMbarrier*>(mbarrier), rank)->take(0, 4);
 }
 
-inline void wait_for_bytes(void* mbarrier, int phase) {
-  while (static_cast<HostMbarrier*>(mbarrier)->phase == phase) emulated->sleep();
+inline void wait_for_phase(void* mbarrier, int phase) {
+  if (static_cast<HostMbarrier*>(mbarrier)->is_poison)
+    emulated->fail("it waits on an mbarrier that is not initialised");
+  while (static_cast<HostMbarrier*>(mbarrier)->phase == phase) {
+    HostBoxCopy::finish_all(mbarrier, true);
+    if (static_cast<HostMbarrier*>(mbarrier)->phase == phase) emulated->sleep();
+  }
 }
 
 // ---- launching

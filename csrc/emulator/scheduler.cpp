@@ -69,10 +69,13 @@ class Gang {
         random_(random),
         threads_(blocks * block_threads_),
         shared_(blocks, std::vector<char>(shared_bytes)),
+        spare_registers_(blocks),
+        live_threads_(blocks),
         warps_(threads_.size() / kWarp, {kWarp}),
         blocks_(blocks, {block_threads_}),
         everyone_{threads_.size()} {
     running = this;
+    view.block_threads = static_cast<int>(block_threads_);
     view.grid = {static_cast<unsigned>(shape.grid[0]), static_cast<unsigned>(shape.grid[1]),
                  static_cast<unsigned>(shape.grid[2])};
   }
@@ -90,6 +93,8 @@ class Gang {
     first_block_ = first_block;
     phases_before_start_ = everyone_.phase;
     for (std::vector<char>& memory : shared_) std::ranges::fill(memory, kPoison);
+    std::ranges::fill(spare_registers_, 0);
+    std::ranges::fill(live_threads_, block_threads_);
     ready_.resize(threads_.size());
     std::iota(ready_.begin(), ready_.end(), 0);
     for (Thread& thread : threads_) thread.is_done = false;
@@ -113,6 +118,7 @@ class Gang {
                   static_cast<unsigned>(block % shape_.grid[1]),
                   static_cast<unsigned>(block / shape_.grid[1] / shape_.grid[0])};
     view.shared = shared_[current_ / block_threads_].data();
+    view.spare_registers = &spare_registers_[current_ / block_threads_];
     if (!thread.stack) {
       thread.stack = stacks.take();
       // The stacks are staggered, or their tops would all compete for the same cache sets.
@@ -130,6 +136,7 @@ class Gang {
 
   [[noreturn]] void finish_thread() {
     threads_[current_].is_done = true;
+    --live_threads_[current_ / block_threads_];
     threads_[current_].fiber.exit_to(home_);
   }
 
@@ -184,7 +191,8 @@ class Gang {
   char* peer_shared(int rank) {
     if (cluster().phase == phases_before_start_)
       fail_launch("it touches the shared memory of a block that may not have started");
-    return shared_.at(rank).data();
+    if (live_threads_.at(rank) == 0) fail_launch("it touches the shared memory of a block that has left");
+    return shared_[rank].data();
   }
 
   EmulatedKernel kernel_;
@@ -194,6 +202,8 @@ class Gang {
   std::mt19937_64& random_;
   std::vector<Thread> threads_;
   std::vector<std::vector<char>> shared_;
+  std::vector<int> spare_registers_;
+  std::vector<size_t> live_threads_;
   /// Each warp has two places, for the same reason as a thread's `offered`.
   std::vector<unsigned> shared_words_;
   std::vector<Barrier> warps_;

@@ -13,6 +13,8 @@ struct CallOptions {
   std::optional<bool> hardware_math;
   std::optional<bool> fma;
   std::optional<bool> early_starts;
+  std::optional<bool> fuse_matmul;
+  std::optional<bool> matmul_expr_eval;
   std::optional<bool> kernel_lineinfo;
   std::optional<bool> kernel_debug;
   CompileParams compile_params;

@@ -22,6 +22,7 @@ bool Node::is_always_anchor() const {
     case NodeKind::Scan:
     case NodeKind::Scatter:
     case NodeKind::Product:
+    case NodeKind::Matmul:
     case NodeKind::Library:
     case NodeKind::Result:
       return true;
@@ -83,8 +84,8 @@ Graph transform_nodes(Graph old, const std::function<void(Graph&, NodeId, Node&)
 
 std::string_view name_of(const Node& node) {
   if (node.op()) return node.op()->name;
-  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",    "view",  "gather",
-                                "reduce", "partial",  "scan",     "scatter",  "product", "library", "result"};
+  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",   "view",    "gather",
+                                "reduce", "partial",  "scan",     "scatter",  "product", "matmul", "library", "result"};
   return names[static_cast<size_t>(node.kind)];
 }
 

@@ -27,6 +27,7 @@ enum class NodeKind : uint8_t {
   Scatter,  // Scatter: (base, source) and any index; the base, with the source written into its own memory
   Product,  // (input, weight) of [rows, depth] and [features, depth], in one 16-bit type; their Float sums over the
             // depth
+  Matmul,   // Matmul: a sum of products of large matrices and any bias, rounded once to the operands' type
   Library,  // Library: a call to the host
   Result,   // Result: one of a Library node's results
 };
@@ -118,6 +119,42 @@ struct Reduction {
   friend bool operator==(const Reduction&, const Reduction&) = default;
 };
 
+/// The operands are the two matrices of each term, and then the bias. The result is [batch, rows, columns] in row-major
+/// order, whatever the node's shape.
+struct Matmul {
+  /// Where a matrix of [rows or columns, depth] lies in its operand. These count elements.
+  struct Matrix {
+    int64_t offset = 0;
+    /// It is 0 if the whole batch shares the matrix.
+    int64_t batch_stride = 0;
+    /// That of the outer axis. The inner one is dense.
+    int64_t stride = 0;
+    /// The depth is the outer axis.
+    bool is_transposed = false;
+
+    friend bool operator==(const Matrix&, const Matrix&) = default;
+  };
+
+  struct Term {
+    Matrix a;
+    Matrix b;
+    int64_t depth = 0;
+    /// Once this term is added, the sum so far is multiplied by this.
+    double factor = 1;
+
+    friend bool operator==(const Term&, const Term&) = default;
+  };
+
+  int64_t batch = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  std::vector<Term> terms;
+  /// It has one axis, along the columns.
+  std::optional<StridedView> bias;
+
+  friend bool operator==(const Matmul&, const Matmul&) = default;
+};
+
 struct Library {
   std::shared_ptr<const LibraryOp> op;
   /// How the call sees each operand.
@@ -145,12 +182,15 @@ struct Node {
   Shape shape;
   std::vector<NodeId> operands;
   std::variant<std::monostate, attributes::Argument, attributes::Constant, attributes::Elementwise, attributes::View,
-               attributes::Indexed, attributes::Scatter, attributes::Reduction, attributes::Library, attributes::Result>
+               attributes::Indexed, attributes::Scatter, attributes::Reduction, attributes::Matmul, attributes::Library,
+               attributes::Result>
       attributes;
   /// The argument that it is; or, for a copy, that it is written over.
   int argument = -1;
   /// The name of the TensorView that it came from, if any.
   int64_t tensor_name = -1;
+  /// The anchors that have one number here share the kernel of the Matmul among them.
+  int32_t matmul_kernel = -1;
 
   /// Where its elements are, or would be if it were stored.
   Shape strides;

@@ -75,6 +75,13 @@ void verify_node(const Graph& graph, const Node& node) {
                  operand(0).shape.at(1) == operand(1).shape.at(1));
       NVF_ENSURE((node.shape == Shape{operand(0).shape[0], operand(1).shape[0]}));
       break;
+    case NodeKind::Matmul: {
+      const auto& matmul = node.as<attributes::Matmul>();
+      NVF_ENSURE(node.operands.size() == 2 * matmul.terms.size() + (matmul.bias ? 1 : 0) &&
+                 all_operands(has_same_type));
+      NVF_ENSURE(node.elements() == matmul.batch * matmul.rows * matmul.columns && node.matmul_kernel >= 0);
+      break;
+    }
     case NodeKind::Library:
       NVF_ENSURE(library && library->op->is_scalar.size() == node.operands.size());
       break;

@@ -24,6 +24,14 @@ BufferId Builder::tensor(NodeId node, bool is_output) {
                                       .is_output = is_output});
 }
 
+BufferId Builder::tensor_map(NodeId node, const TensorMap& map) {
+  return add_buffer({.name = fresh_name("map"),
+                     .dtype = graph_[node].dtype,
+                     .space = Space::Tensor,
+                     .node = node,
+                     .map = std::make_shared<TensorMap>(map)});
+}
+
 BufferId Builder::local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed) {
   const BufferId id = add_buffer({fresh_name(stem), dtype, Space::Local, elements});
   add(Declare{id, is_zeroed});
@@ -53,6 +61,12 @@ Index Builder::let_index(Symbol name, const Index& value) {
   if (value.is_constant()) return value;
   add(Let{format_as(name), index_value(value)});
   return Index::symbol(name, value.range(), value.multiple());
+}
+
+Index Builder::let_computed(std::string_view stem, Value value, Range range) {
+  const std::string name = fresh_name(stem);
+  add(Let{name, std::move(value)});
+  return Index::symbol(name, range);
 }
 
 Index Builder::let_builtin(Symbol name, const char* builtin, int64_t extent) {
@@ -90,13 +104,13 @@ void Builder::branch(const Condition& condition, const std::function<void()>& bo
   add(If{condition, nested(body), nested(otherwise)});
 }
 
-void Builder::fill(BufferId local, const Value& value) {
-  loop("slot", buffer(local).elements, LoopKind::Unrolled, [&](const Index& slot) { add(Store{local, slot, value}); });
+void Builder::split_roles(const Condition& condition, const std::function<void()>& body,
+                          const std::function<void()>& otherwise) {
+  add(If{condition, nested(body), nested(otherwise), true});
 }
 
-void Builder::admit_next_kernel() {
-  add(AdmitNextKernel{});
-  admits_later_ = true;
+void Builder::fill(BufferId local, const Value& value) {
+  loop("slot", buffer(local).elements, LoopKind::Unrolled, [&](const Index& slot) { add(Store{local, slot, value}); });
 }
 
 Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
@@ -107,7 +121,7 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   const bool admits_next = launch.launches - (launch.ends_unsplit ? 1 : 0) == 1;
   if (launch.uses_dependent_launch) {
     const auto wait = kernel_.body.insert(kernel_.body.begin() + early_statements_, {WaitForPreviousKernel{}});
-    if (admits_next && !admits_later_) kernel_.body.insert(wait + 1, {AdmitNextKernel{}});
+    if (admits_next) kernel_.body.insert(wait + 1, {AdmitNextKernel{}});
   }
   return std::move(kernel_);
 }

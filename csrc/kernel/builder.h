@@ -17,6 +17,8 @@ class Builder {
 
   /// The kernel's one parameter for this node.
   BufferId tensor(NodeId node, bool is_output);
+  /// A parameter through which TMA reads this node.
+  BufferId tensor_map(NodeId node, const TensorMap& map);
   /// Declares a local buffer here.
   BufferId local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed = false);
   /// Adds a buffer that threads share.
@@ -28,6 +30,8 @@ class Builder {
   Value let(std::string_view stem, Value value);
   /// Gives `value` a symbol that keeps what is known about it. `name` must be free in this scope.
   Index let_index(Symbol name, const Index& value);
+  /// Names an index that a call computes, and that lies in `range`.
+  Index let_computed(std::string_view stem, Value value, Range range);
   /// Names a thread or block index, such as `blockIdx.x`.
   Index let_builtin(Symbol name, const char* builtin, int64_t extent);
 
@@ -38,12 +42,13 @@ class Builder {
   /// All predication goes through here: the body runs where the condition holds.
   void guard(const Condition& condition, const std::function<void()>& body);
   void branch(const Condition& condition, const std::function<void()>& body, const std::function<void()>& otherwise);
+  /// A branch between whole warps, which work side by side.
+  void split_roles(const Condition& condition, const std::function<void()>& body,
+                   const std::function<void()>& otherwise);
   void fill(BufferId local, const Value& value);
 
   /// What has been written so far runs before the wait for the previous kernel, which otherwise comes first.
   void end_early_part() { early_statements_ = std::ssize(open_.front()); }
-  /// Lets the next kernel start here, and not right after that wait.
-  void admit_next_kernel();
 
   Kernel finish(std::string name, const LaunchShape& launch) &&;
 
@@ -55,7 +60,6 @@ class Builder {
   Kernel kernel_;
   std::vector<Block> open_;
   int64_t early_statements_ = 0;
-  bool admits_later_ = false;
   std::map<NodeId, BufferId> tensors_;
   std::map<std::string, int, std::less<>> name_counts_;
 };

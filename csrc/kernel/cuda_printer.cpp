@@ -107,7 +107,10 @@ class Printer {
   void place(const Buffer& buffer) {
     const char* type = element_type(buffer);
     const int64_t bytes = round_up(buffer.elements * buffer.fields * dataTypeSize(buffer.dtype), Node::kVectorBytes);
-    if (buffer.space == Space::Tensor) {
+    if (buffer.map) {
+      add_parameter(fmt::format("const __grid_constant__ TensorMap {}", buffer.name),
+                    {.kind = Parameter::Kind::Tensor, .source = buffer.node, .map = buffer.map});
+    } else if (buffer.space == Space::Tensor) {
       // Pointers are not __restrict__, which would let loads rise above the wait for the previous kernel, or above an
       // in-place store.
       add_parameter(fmt::format("{}{}* {}", buffer.is_output ? "" : "const ", type, buffer.name),
@@ -117,7 +120,9 @@ class Printer {
                     {.kind = Parameter::Kind::Workspace, .source = result_.workspace_bytes, .bytes = sizeof(void*)});
       result_.workspace_bytes += bytes;
     } else if (buffer.space != Space::Local) {
-      format_line("{0}* const {1} = shared_memory<{0}>({2});", type, buffer.name, result_.shared_bytes);
+      result_.shared_bytes = round_up(result_.shared_bytes, buffer.alignment);
+      format_line("{0}* const {1} = {3}_memory<{0}>({2});", type, buffer.name, result_.shared_bytes,
+                  buffer.space == Space::Piped ? "piped" : "shared");
       result_.shared_bytes += bytes;
     }
   }
@@ -208,7 +213,7 @@ class Printer {
       case Value::Kind::Variable:
         return given.text;
       case Value::Kind::Index:
-        return index(given.index);
+        return given.text.empty() ? index(given.index) : number(given.index.constant(), "extent", given.text);
       case Value::Kind::Test:
         return condition(given.condition);
       case Value::Kind::Load:
@@ -285,6 +290,27 @@ class Printer {
   void print(const AsyncCopy& copy) {
     const std::string to = value(copy.to);  // parameters are numbered in the order that they are met
     format_line("{}->request<{}>({}, {});", name(copy.queue), copy.bytes, to, value(copy.from));
+  }
+
+  void print(WgmmaFence fence) { line(name(fence.queue) + "->fence();"); }
+  void print(SetRegisters change) { format_line("set_registers<{}, {}>();", change.from, change.to); }
+
+  void print(const TensorCopy& copy) {
+    std::vector<std::string> corner;
+    corner.reserve(copy.corner.size());
+    for (const Index& coordinate : copy.corner) corner.push_back(index(coordinate));
+    const std::string offset = index(copy.offset);
+    format_line("copy_box<{}>(&{}[{}], {}, {}, &{}[{}]);", copy.is_multicast ? kernel_.launch.cluster : 1,
+                name(copy.to), offset, name(copy.tensor), fmt::join(corner, ", "), name(copy.mbarriers),
+                index(copy.which));
+  }
+
+  void print(const Mbarrier& mbarrier) {
+    constexpr std::array functions = {"init_mbarrier", "arrive_at", "arrive_in_block", "expect_bytes",
+                                      "wait_for_phase"};
+    const std::string which = index(mbarrier.which);
+    format_line("{}(&{}[{}]{});", functions[static_cast<size_t>(mbarrier.kind)], name(mbarrier.buffer), which,
+                mbarrier.kind == Mbarrier::Kind::Arrive ? "" : ", " + index(mbarrier.operand));
   }
 
   void print(const Loop& loop) {

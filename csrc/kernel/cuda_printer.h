@@ -33,6 +33,8 @@ struct Parameter {
   /// Its size, and in a table, where it lies.
   int32_t bytes = 0;
   int32_t offset = 0;
+  /// If it is set for a Tensor, the kernel takes the address as part of this.
+  std::shared_ptr<const TensorMap> map;
 };
 
 struct PrintedKernel {

@@ -80,7 +80,7 @@ Block hoist_block(Block block) {
     if (If* branch = statement.as<If>()) {
       branch->body = hoist_block(std::move(branch->body));
       branch->otherwise = hoist_block(std::move(branch->otherwise));
-      lift_lets(branch->body, {.is_branch = true}, result);
+      if (!branch->separates_roles) lift_lets(branch->body, {.is_branch = true}, result);
     }
     result.push_back(std::move(statement));
   }

@@ -13,6 +13,10 @@ Value constant(const PolymorphicValue& value, DataType dtype) {
 
 Value index_value(Index index) { return {.kind = Value::Kind::Index, .index = std::move(index)}; }
 
+Value size_value(std::string role, int64_t size) {
+  return {.kind = Value::Kind::Index, .text = std::move(role), .index = Number::dynamic(size)};
+}
+
 Value test(Condition condition) {
   return {.kind = Value::Kind::Test, .dtype = DataType::Bool, .condition = std::move(condition)};
 }
@@ -58,6 +62,14 @@ void for_each_access(const Statement& statement, const std::function<void(Buffer
                    visit(copy.to.buffer, true);
                    visit(copy.from.buffer, false);
                  },
+                 [&](const TensorCopy& copy) {
+                   visit(copy.tensor, false);
+                   visit(copy.to, true);
+                   visit(copy.mbarriers, true);
+                 },
+                 [&](const Mbarrier& mbarrier) { visit(mbarrier.buffer, true); },
+                 [&](const WgmmaFence& fence) { visit(fence.queue, true); },
+                 [](SetRegisters) {},
                  [&](const CommitGroup& commit) { visit(commit.queue, true); },
                  [&](const WaitGroup& wait) { visit(wait.queue, true); },
                  [](const Prefetch&) {},

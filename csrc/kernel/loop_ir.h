@@ -6,12 +6,14 @@
 #include <variant>
 
 #include "graph/graph.h"
+#include "kernel/tensor_map.h"
 
 namespace nvfuser::kir {
 
-/// Where a buffer lives. Staged is shared memory in which each thread keeps to its own part. From Block on, threads
-/// share the buffer, and the space is their synchronisation scope; in Grid, one launch reads what an earlier one wrote.
-enum class Space : uint8_t { Local, Tensor, Staged, Block, Cluster, Grid };
+/// Where a buffer lives. Staged is shared memory in which each thread keeps to its own part, and Piped is shared
+/// memory that the kernel's own mbarriers guard. From Block on, threads share the buffer, and the space is their
+/// synchronisation scope; in Grid, one launch reads what an earlier one wrote.
+enum class Space : uint8_t { Local, Tensor, Staged, Piped, Block, Cluster, Grid };
 
 using BufferId = int32_t;
 
@@ -37,6 +39,8 @@ struct Buffer {
   bool is_read_once = false;
   /// No kernel that may still be running writes it, so it may be read before the wait for the previous one.
   bool is_settled = false;
+  /// It is set for a tensor that only TMA reads.
+  std::shared_ptr<const TensorMap> map;
 
   Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
 };
@@ -46,12 +50,12 @@ struct Value {
     Constant,  // `constant`, which is a kernel argument if `is_dynamic`
     Argument,  // the call's scalar number `argument`
     Variable,  // `text`
-    Index,
-    Test,     // whether `condition` holds
-    Load,     // `buffer` at `index`
-    Buffer,   // `buffer` from `index` on, for a call to read, or to write if `has_effect`
-    Convert,  // the operand, cast
-    Call,     // `text`, with {0}, {1}... for the operands
+    Index,     // `index`; if it is a size, `text` tells it from others that happen to be equal
+    Test,      // whether `condition` holds
+    Load,      // `buffer` at `index`
+    Buffer,    // `buffer` from `index` on, for a call to read, or to write if `has_effect`
+    Convert,   // the operand, cast
+    Call,      // `text`, with {0}, {1}... for the operands
   };
 
   Kind kind;
@@ -72,6 +76,8 @@ struct Value {
 
 Value constant(const PolymorphicValue& value, DataType dtype);
 Value index_value(Index index);
+/// A number that the kernel takes as an argument.
+Value size_value(std::string role, int64_t size);
 Value test(Condition condition);
 Value call(std::string text, DataType dtype, std::vector<Value> operands);
 Value apply(const ElementwiseOp& op, DataType dtype, std::vector<Value> operands);
@@ -138,7 +144,46 @@ struct AsyncCopy {
   Value from;
 };
 
-/// Closes the open group of copies.
+/// One thread starts a TMA copy of a box. An mbarrier counts its bytes as they land.
+struct TensorCopy {
+  BufferId tensor;
+  std::array<Index, 3> corner;
+  BufferId to;
+  Index offset;
+  BufferId mbarriers;
+  Index which;
+  /// The box lands at the same place in every block of the cluster.
+  bool is_multicast;
+};
+
+/// An operation on one of a buffer of mbarriers, whose phase ends when no arrivals and no bytes are missing.
+struct Mbarrier {
+  enum class Kind : uint8_t {
+    Init,           // each phase takes `operand` arrivals
+    Arrive,         // in this block
+    ArriveInBlock,  // in the block of the cluster that has the rank `operand`
+    ExpectBytes,    // arrives, and adds `operand` to the missing bytes
+    Wait,           // until the phase with the parity `operand` has ended; on a new mbarrier, 1 passes
+  };
+
+  Kind kind;
+  BufferId buffer;
+  Index which;
+  Index operand;
+};
+
+/// A whole warpgroup gives up registers, or waits until others have given up enough for it (`setmaxnreg`).
+struct SetRegisters {
+  int64_t from;
+  int64_t to;
+};
+
+/// Orders a warpgroup's uses of registers ahead of its next group of `wgmma`.
+struct WgmmaFence {
+  BufferId queue;
+};
+
+/// Closes the open group of copies, or of `wgmma`.
 struct CommitGroup {
   BufferId queue;
 };
@@ -178,11 +223,14 @@ struct If {
   Condition condition;
   Block body;
   Block otherwise;
+  /// Its sides are the roles of different warps, each with its own registers, so nothing may move out of them.
+  bool separates_roles = false;
 };
 
 struct Statement {
   std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, ClusterArrive, ClusterWait, MbarrierInit, AsyncCopy,
-               CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel, AdmitNextKernel, Return, Loop, If>
+               TensorCopy, Mbarrier, SetRegisters, WgmmaFence, CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel,
+               AdmitNextKernel, Return, Loop, If>
       node;
 
   template <class T>

@@ -24,37 +24,45 @@ class Verifier {
     for (const Statement& statement : block) {
       if (!statement.as<Loop>() && !statement.as<If>() && !statement.as<Declare>())
         for_each_access(statement, [&](BufferId id, bool is_write) { check_access(id, is_write, scope); });
-      std::visit(Overloaded{[&](const Declare& declare) { scope.locals.insert(declare.buffer); },
-                            [&](const Let& let) {
-                              // The value of a thread or block index is a name of CUDA's.
-                              if (let.value.kind != Value::Kind::Variable) check(let.value, scope);
-                              scope.names.insert(let.name);
-                            },
-                            [&](const Store& store) {
-                              check(store.index, scope);
-                              check(store.value, scope);
-                            },
-                            [&](const VectorCopy& copy) {
-                              check(copy.tensor_index, scope);
-                              check(copy.local_index, scope);
-                            },
-                            [&](const Evaluate& evaluate) { check(evaluate.call, scope); },
-                            [&](const AsyncCopy& copy) {
-                              check(copy.to, scope);
-                              check(copy.from, scope);
-                            },
-                            [&](Barrier) { NVF_ENSURE(!scope.is_divergent); },
-                            [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
-                            [&](Return) { NVF_ENSURE(!scope.is_divergent && may_touch_tensors_); },
-                            [&](const Prefetch& asked) { check(asked.index, scope); },
-                            [&](WaitForPreviousKernel) {
-                              NVF_ENSURE(!scope.is_nested);
-                              may_touch_tensors_ = true;
-                            },
-                            [&](AdmitNextKernel) { NVF_ENSURE(may_touch_tensors_); },
-                            [&](const Loop& loop) { check(loop, scope); },
-                            [&](const If& branch) { check(branch, scope); }, [](const auto&) {}},
-                 statement.node);
+      std::visit(
+          Overloaded{[&](const Declare& declare) { scope.locals.insert(declare.buffer); },
+                     [&](const Let& let) {
+                       // The value of a thread or block index is a name of CUDA's.
+                       if (let.value.kind != Value::Kind::Variable) check(let.value, scope);
+                       scope.names.insert(let.name);
+                     },
+                     [&](const Store& store) {
+                       check(store.index, scope);
+                       check(store.value, scope);
+                     },
+                     [&](const VectorCopy& copy) {
+                       check(copy.tensor_index, scope);
+                       check(copy.local_index, scope);
+                     },
+                     [&](const Evaluate& evaluate) { check(evaluate.call, scope); },
+                     [&](const AsyncCopy& copy) {
+                       check(copy.to, scope);
+                       check(copy.from, scope);
+                     },
+                     [&](const TensorCopy& copy) {
+                       NVF_ENSURE(kernel_.buffers[copy.tensor].map);
+                       NVF_ENSURE(copy.offset.multiple() * TensorMap::kElementBytes % TensorMap::kSwizzlePeriod == 0);
+                       for (const Index& coordinate : copy.corner) check(coordinate, scope);
+                       check(copy.offset + copy.which, scope);
+                     },
+                     [&](const Mbarrier& mbarrier) { check(mbarrier.which + mbarrier.operand, scope); },
+                     [&](Barrier) { NVF_ENSURE(!scope.is_divergent); },
+                     [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
+                     [&](Return) { NVF_ENSURE(!scope.is_divergent && may_touch_tensors_); },
+                     [&](const Prefetch& asked) { check(asked.index, scope); },
+                     [&](WaitForPreviousKernel) {
+                       NVF_ENSURE(!scope.is_nested);
+                       may_touch_tensors_ = true;
+                     },
+                     [&](AdmitNextKernel) { NVF_ENSURE(may_touch_tensors_); },
+                     [&](const Loop& loop) { check(loop, scope); }, [&](const If& branch) { check(branch, scope); },
+                     [](const auto&) {}},
+          statement.node);
     }
   }
 

@@ -5,6 +5,7 @@
 
 #include "kernel/loop_ir.h"
 #include "plan/attention_plan.h"
+#include "plan/matmul_plan.h"
 #include "plan/plan.h"
 #include "plan/product_plan.h"
 #include "schedule/stages.h"
@@ -13,6 +14,7 @@ namespace nvfuser::kir {
 
 Kernel lower(const Graph& graph, const Plan& plan);
 Kernel lower(const Graph& graph, const ProductPlan& plan);
+Kernel lower(const Graph& graph, const MatmulPlan& plan);
 Kernel lower(const Graph& graph, const AttentionPlan& plan);
 Kernel lower(const Graph& graph, const Schedule& schedule);
 

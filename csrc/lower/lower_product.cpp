@@ -41,12 +41,10 @@ class ProductLowering {
       weights_.emplace_back(builder_, weight, plan_.runs * shape_.groups()).read_once();
     if (plan_.early_steps > 0) prefetch_input();
     for (const NodeId tensor : plan_.settled) builder_.buffer(builder_.tensor(tensor, false)).is_settled = true;
-    if (!plan_.loads_early) {
-      for (int64_t count = 0; count < plan_.early_steps; ++count) request(count, true);
-      builder_.end_early_part();
-    }
-    start_step(0);
-    if (plan_.loads_early) builder_.end_early_part();
+    if (plan_.loads_early) request(0, false);
+    for (int64_t count = 0; count < plan_.early_steps; ++count) request(count + (plan_.loads_early ? 1 : 0), true);
+    builder_.end_early_part();
+    if (!plan_.loads_early) request(0, false);
     stage_input();
     builder_.loop("iteration", Number::dynamic(plan_.tiles_in_block), LoopKind::Serial, [&](const Index& iteration) {
       const Accumulator sums =
@@ -54,8 +52,12 @@ class ProductLowering {
       std::optional<VectorReader> preloaded;
       if (plan_.preloads_epilogue) preloaded.emplace(preload_epilogue(iteration));
       builder_.loop("step", Number::dynamic(plan_.steps()), LoopKind::Serial, [&](const Index& step) {
-        multiply(iteration, step, sums.buffer);
-        start_step(iteration * Number::dynamic(plan_.steps()) + step + 1);
+        const Index next = iteration * Number::dynamic(plan_.steps()) + step + 1;
+        builder_.loop("run", plan_.runs, LoopKind::Unrolled, [&](const Index& run) {
+          multiply(iteration, step, run, sums.buffer);
+          if (plan_.reloads_each_run) request_run(next, run, false);
+        });
+        if (!plan_.reloads_each_run) request(next, false);
       });
       reduce_to_leaders(builder_, plan_.depth_group(), {&sums, 1}, iteration, depth_warp_);
       for_each_result(iteration, [&](const Result& result) { run_epilogue(result, sums.buffer, preloaded); });
@@ -111,36 +113,32 @@ class ProductLowering {
 
   /// Loads or prefetches the weights of the block's step with this number, counted through all its tiles.
   void request(const Index& count, bool only_prefetches) {
-    const int64_t total = plan_.steps_in_block();
-    if (count.range().min >= total) return;
-    builder_.guard(count.is_constant() ? Condition() : below(count, total), [&] {
-      const Index iteration = builder_.let_index(builder_.fresh_name("tile"), count / Number::dynamic(plan_.steps()));
-      const Index step = builder_.let_index(builder_.fresh_name("ahead"), count % Number::dynamic(plan_.steps()));
-      builder_.loop("run", plan_.runs, LoopKind::Unrolled, [&](const Index& run) {
-        const Index within = run_at(step, run) * shape_.run() + lane_column_ * shape_.width;
-        for (int64_t group = 0; group < shape_.groups(); ++group) {
-          const Index feature = feature_at(iteration, group);
-          const Substitution point{{ProductWork::kFeature, feature},
-                                   {ProductWork::kVector, depth_at(within) / shape_.width}};
-          builder_.guard(below(feature, shape_.features) & is_inside(within), [&] {
-            for (size_t sum = 0; sum < weights_.size(); ++sum) {
-              only_prefetches ? prefetch_loads(builder_, work_.weights[sum], point)
-                              : weights_[sum].load(run * shape_.groups() + group, point);
-            }
-          });
-        }
-      });
-    });
+    builder_.loop("run", plan_.runs, LoopKind::Unrolled,
+                  [&](const Index& run) { request_run(count, run, only_prefetches); });
   }
 
-  void start_step(const Index& count) {
-    request(count, false);
-    if (plan_.steps_ahead > 0) request(count + plan_.steps_ahead, true);
-    // A shorter kernel admits the next at its start.
-    const int64_t admitting = plan_.steps_in_block() - plan_.late_steps;
-    if (plan_.uses_dependent_launch && admitting > 0 && !count.is_constant())
-      builder_.guard(Condition::always_tested({count, Number::dynamic(admitting), false}),
-                     [&] { builder_.admit_next_kernel(); });
+  void request_run(const Index& count, const Index& run, bool only_prefetches) {
+    const int64_t total = plan_.steps_in_block();
+    if (count.range().min >= total) return;
+    // One prefetch brings the vectors of a row's four lanes.
+    const Condition asks = (count.is_constant() ? Condition() : below(count, total)) &
+                           (only_prefetches ? Condition::below(lane_column_, 1) : Condition());
+    builder_.guard(asks, [&] {
+      const Index iteration = builder_.let_index(builder_.fresh_name("tile"), count / Number::dynamic(plan_.steps()));
+      const Index step = builder_.let_index(builder_.fresh_name("ahead"), count % Number::dynamic(plan_.steps()));
+      const Index within = run_at(step, run) * shape_.run() + lane_column_ * shape_.width;
+      for (int64_t group = 0; group < shape_.groups(); ++group) {
+        const Index feature = feature_at(iteration, group);
+        const Substitution point{{ProductWork::kFeature, feature},
+                                 {ProductWork::kVector, depth_at(within) / shape_.width}};
+        builder_.guard(below(feature, shape_.features) & is_inside(within), [&] {
+          for (size_t sum = 0; sum < weights_.size(); ++sum) {
+            only_prefetches ? prefetch_loads(builder_, work_.weights[sum], point)
+                            : weights_[sum].load(run * shape_.groups() + group, point);
+          }
+        });
+      }
+    });
   }
 
   /// What the first row is made from includes a norm's weights, which are not yet in L2.
@@ -269,36 +267,34 @@ class ProductLowering {
     return (input_fragment * shape_.weight_fragments() + weight_fragment) * 2;
   }
 
-  void multiply(const Index& iteration, const Index& step, BufferId sums) {
+  void multiply(const Index& iteration, const Index& step, const Index& run, BufferId sums) {
     const std::string text =
         fmt::format("multiply_fragments<{}>({{0}}, {{1}}, {{2}}, {{3}})", typeInfo(work_.dtype).cuda_name);
-    builder_.loop("run", plan_.runs, LoopKind::Unrolled, [&](const Index& run) {
-      const Index number = run_at(step, run);
-      // A whole warp takes this branch, as `mma.sync` needs.
-      builder_.guard(is_inside(number * shape_.run()), [&] {
-        std::vector<BufferId> fragments;
-        for (int64_t group = 0; group < shape_.groups(); ++group) {
-          for (size_t sum = 0; sum < work_.sums.size(); ++sum)
-            fragments.push_back(
-                weight_fragment(sum, group, iteration, run, number * shape_.run() + lane_column_ * shape_.width));
-        }
-        builder_.loop("piece", shape_.width / kPiece, LoopKind::Unrolled, [&](const Index& piece) {
-          builder_.loop("fragment", shape_.input_fragments(), LoopKind::Unrolled, [&](const Index& fragment) {
-            const Index first =
-                staged_at(number, piece, fragment * kRows + lane_row_ % shape_.staged_rows(), lane_column_);
-            const BufferId input = builder_.local("inputs", DataType::Int32, kPieceWords);
-            builder_.loop("element", kPieceWords, LoopKind::Vector, [&](const Index& word) {
-              builder_.add(Store{input, word, builder_.load(staged_, first + word)});
-            });
-            const auto piece_of = [&](int64_t which) {
-              return builder_.whole(fragments[which], false, piece * kPieceWords);
-            };
-            for (int64_t upper = 0; upper < shape_.weight_fragments(); upper += 2) {
-              builder_.add(Evaluate{call(text, DataType::Null,
-                                         {builder_.whole(sums, true, sum_slot(upper, fragment)), piece_of(upper),
-                                          piece_of(upper + 1), builder_.whole(input, false)})});
-            }
+    const Index number = run_at(step, run);
+    // A whole warp takes this branch, as `mma.sync` needs.
+    builder_.guard(is_inside(number * shape_.run()), [&] {
+      std::vector<BufferId> fragments;
+      for (int64_t group = 0; group < shape_.groups(); ++group) {
+        for (size_t sum = 0; sum < work_.sums.size(); ++sum)
+          fragments.push_back(
+              weight_fragment(sum, group, iteration, run, number * shape_.run() + lane_column_ * shape_.width));
+      }
+      builder_.loop("piece", shape_.width / kPiece, LoopKind::Unrolled, [&](const Index& piece) {
+        builder_.loop("fragment", shape_.input_fragments(), LoopKind::Unrolled, [&](const Index& fragment) {
+          const Index first =
+              staged_at(number, piece, fragment * kRows + lane_row_ % shape_.staged_rows(), lane_column_);
+          const BufferId input = builder_.local("inputs", DataType::Int32, kPieceWords);
+          builder_.loop("element", kPieceWords, LoopKind::Vector, [&](const Index& word) {
+            builder_.add(Store{input, word, builder_.load(staged_, first + word)});
           });
+          const auto piece_of = [&](int64_t which) {
+            return builder_.whole(fragments[which], false, piece * kPieceWords);
+          };
+          for (int64_t upper = 0; upper < shape_.weight_fragments(); upper += 2) {
+            builder_.add(Evaluate{call(text, DataType::Null,
+                                       {builder_.whole(sums, true, sum_slot(upper, fragment)), piece_of(upper),
+                                        piece_of(upper + 1), builder_.whole(input, false)})});
+          }
         });
       });
     });

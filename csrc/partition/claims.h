@@ -11,9 +11,9 @@
 namespace nvfuser {
 
 struct Claims {
-  /// A claim marks its one anchor here, and clears every node that it computes on the way. No other kernel needs those.
+  /// A claim marks its anchors here, and clears every node that it computes on the way. No other kernel needs those.
   std::vector<bool> is_anchor;
-  /// The key is the segment's anchor.
+  /// The key is the segment's first anchor.
   std::map<NodeId, Segment> segments;
   /// Later claims must leave these alone: the anchors, and the nodes that exist only within their kernels.
   std::set<NodeId> taken;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "partition/attention.h"
+#include "partition/matmul_claims.h"
 #include "partition/products.h"
 #include "support/require.h"
 #include "target/thresholds.h"
@@ -78,6 +79,8 @@ std::vector<bool> read_in_slices(const Graph& graph) {
   return is_sliced;
 }
 
+}  // namespace
+
 std::vector<bool> choose_anchors(const Graph& graph) {
   const auto only_moves = [&](NodeId id) { return graph[id].maps().size() == 1; };
   std::vector<int> uses = graph.use_counts();
@@ -85,15 +88,16 @@ std::vector<bool> choose_anchors(const Graph& graph) {
     if (only_moves(id) && uses[id] > 1) uses[graph[id].operands[0]] += uses[id] - 1;
   }
   const std::vector<bool> is_sliced = read_in_slices(graph);
-  std::vector<bool> is_anchor = epilogue_ends(graph);
+  std::vector<bool> is_anchor = anchors_around_products(graph);
   for (const Output& output : graph.outputs) {
     if (output.node) is_anchor[*output.node] = true;
   }
   for (const Node& user : graph.nodes) {
     if (user.runs_last()) is_anchor[user.operands[0]] = true;
-    if (user.kind != NodeKind::Library) continue;
+    if (user.kind != NodeKind::Library && user.kind != NodeKind::Matmul) continue;
     for (size_t i = 0; const NodeId operand : user.operands) {
-      if (!user.passes_by_value(i++, graph[operand]) && graph[operand].argument < 0) is_anchor[operand] = true;
+      const bool is_number = user.kind == NodeKind::Library && user.passes_by_value(i++, graph[operand]);
+      if (!is_number && graph[operand].argument < 0) is_anchor[operand] = true;
     }
   }
   std::vector<int64_t> costs(graph.size());
@@ -118,7 +122,8 @@ std::vector<bool> choose_anchors(const Graph& graph) {
       mentions[id] = std::max(mentions[id], own * mentions[node.operands[i]]);
     }
     const bool is_shared = uses[id] > 1 && !only_moves(id) && !node.shape.empty() && !is_sliced[id];
-    if (node.is_always_anchor() || node.has(Trait::EndsKernel) || mentions[id] > fitted::kMostMentions ||
+    if (node.is_always_anchor() || node.matmul_kernel >= 0 || node.has(Trait::EndsKernel) ||
+        mentions[id] > fitted::kMostMentions ||
         costs[id] > (is_shared ? fitted::kMostToRepeat : fitted::kMostToInline)) {
       is_anchor[id] = true;
     }
@@ -130,6 +135,8 @@ std::vector<bool> choose_anchors(const Graph& graph) {
   return is_anchor;
 }
 
+namespace {
+
 class Partitioner {
  public:
   Partitioner(const Graph& graph, Claims claims)
@@ -137,27 +144,22 @@ class Partitioner {
         is_anchor_(std::move(claims.is_anchor)),
         claimed_(std::move(claims.segments)),
         groups_(graph.size()),
-        readers_(graph.size()) {}
+        readers_(graph.size()),
+        is_added_(graph.size()) {
+    for (const auto& [first, segment] : claimed_) {
+      for (const Anchor& anchor : std::span(segment.anchors).subspan(1)) groups_[anchor.node].merged_into = first;
+    }
+  }
 
   Partition run() && {
-    for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (!is_computed(id)) continue;
-      if (graph_[id].kind == NodeKind::Result) {
-        groups_[id].merged_into = graph_[id].operands[0];
-        groups_[graph_[id].operands[0]].segment.accesses.push_back({id, {}, true});
-        continue;
-      }
-      add_group(id);
-      while (merge_best_neighbour(id)) {
-      }
-    }
+    for (NodeId id = 0; id < graph_.size(); ++id) add(id);
     Partition result{.is_anchor = is_anchor_, .is_stored = stored_nodes()};
     for (const NodeId id : running_order()) result.segments.push_back(std::move(groups_[id].segment));
     return result;
   }
 
  private:
-  /// A group is numbered by its last anchor.
+  /// A group is numbered by the anchor that was added last, or if it was claimed, by its first.
   struct Group {
     Segment segment;
     NodeId merged_into = -1;
@@ -183,10 +185,29 @@ class Partitioner {
     groups_[consumer].producers.insert(producer);
   }
 
-  void add_group(NodeId anchor) {
-    const auto claim = claimed_.find(anchor);
-    groups_[anchor].segment =
-        claim != claimed_.end() ? std::move(claim->second) : segment_of(graph_, anchor, is_anchor_);
+  /// Gives an anchor its group, after all that it reads. Only a claim of several anchors reads any that come later.
+  void add(NodeId id) {
+    if (!is_computed(id) || is_added_[id]) return;
+    is_added_[id] = true;
+    if (graph_[id].kind == NodeKind::Result) {
+      add(graph_[id].operands[0]);
+      groups_[id].merged_into = graph_[id].operands[0];
+      groups_[graph_[id].operands[0]].segment.accesses.push_back({id, {}, true});
+      return;
+    }
+    if (groups_[id].merged_into >= 0) return add(groups_[id].merged_into);
+    const auto claim = claimed_.find(id);
+    Segment segment = claim != claimed_.end() ? std::move(claim->second) : segment_of(graph_, id, is_anchor_);
+    for (const Access& access : segment.accesses) {
+      if (!access.is_write) add(access.node);
+    }
+    add_group(id, std::move(segment));
+    while (merge_best_neighbour(id)) {
+    }
+  }
+
+  void add_group(NodeId anchor, Segment segment) {
+    groups_[anchor].segment = std::move(segment);
     for (const Access& access : groups_[anchor].segment.accesses) {
       if (access.is_write) continue;
       std::vector<NodeId>& readers = readers_[access.node];
@@ -304,6 +325,7 @@ class Partitioner {
   std::map<NodeId, Segment> claimed_;
   std::vector<Group> groups_;
   std::vector<std::vector<NodeId>> readers_;
+  std::vector<bool> is_added_;
   /// The bases of the scatters so far, which no later anchor reads.
   std::set<NodeId> overwritten_;
   std::vector<NodeId> library_calls_;
@@ -313,9 +335,11 @@ class Partitioner {
 
 Partition partition(const Graph& graph) {
   Claims claims{choose_anchors(graph)};
+  claim_matmuls(graph, claims);
   claim_attention(graph, claims);
   claim_products(graph, claims);
   settle_attention(graph, claims);
+  settle_matmuls(graph, claims);
   return Partitioner(graph, std::move(claims)).run();
 }
 

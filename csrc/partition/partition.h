@@ -12,6 +12,9 @@ struct Partition {
   std::vector<bool> is_stored;
 };
 
+/// Marks the nodes that `partition` starts from.
+std::vector<bool> choose_anchors(const Graph& graph);
+
 /// Starts from a kernel for each reduction, output and costly shared value, which is always legal, and
 /// merges them greedily by the bytes that a merge saves. Cheap values are recomputed by each user.
 Partition partition(const Graph& graph);

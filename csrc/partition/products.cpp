@@ -207,11 +207,22 @@ class Claimer {
 
 }  // namespace
 
-std::vector<bool> epilogue_ends(const Graph& graph) {
-  std::vector<bool> is_end(graph.size());
-  if (std::ranges::count(graph.nodes, NodeKind::Product, &Node::kind) == 0) return is_end;
-  for (const Epilogue& epilogue : epilogues_of(graph)) is_end[epilogue.ends.back()] = true;
-  return is_end;
+std::vector<bool> anchors_around_products(const Graph& graph) {
+  std::vector<bool> is_anchor(graph.size());
+  if (std::ranges::count(graph.nodes, NodeKind::Product, &Node::kind) == 0) return is_anchor;
+  std::vector<bool> is_in_input(graph.size());
+  for (const Epilogue& epilogue : epilogues_of(graph)) {
+    is_anchor[epilogue.ends.back()] = true;
+    is_in_input[graph[epilogue.product].operands[0]] = true;
+  }
+  // Every block would gather the whole input for itself, an element at a time.
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (!is_in_input[id]) continue;
+    if (graph[id].kind == NodeKind::Gather) is_anchor[id] = true;
+    if (!is_pointwise(graph[id]) && graph[id].kind != NodeKind::Reduce) continue;
+    for (const NodeId operand : graph[id].operands) is_in_input[operand] = true;
+  }
+  return is_anchor;
 }
 
 void claim_products(const Graph& graph, Claims& claims) {

@@ -7,8 +7,8 @@
 
 namespace nvfuser {
 
-/// Marks the value at which each product's epilogue is expected to end.
-std::vector<bool> epilogue_ends(const Graph& graph);
+/// Marks the value at which each product's epilogue is expected to end, and the gathers that lead to its input.
+std::vector<bool> anchors_around_products(const Graph& graph);
 
 /// Claims a kernel for every Product.
 void claim_products(const Graph& graph, Claims& claims);

@@ -23,6 +23,8 @@ enum class Form : uint8_t {
   Sweeps,
   /// Warps stream weights through the tensor cores, for products of few rows. See partition/products.h.
   Product,
+  /// Warpgroups multiply tiles of large matrices by `wgmma`. See partition/matmul_claims.h.
+  Matmul,
   /// Warps sweep the keys with an online softmax, for attention of few queries. See partition/attention.h.
   Attention,
 };

@@ -88,14 +88,12 @@ struct ProductChoices {
   /// A block takes this many tiles.
   int64_t tiles_in_block = 1;
   int64_t blocks_per_sm = 1;
-  /// Before it waits for the kernel ahead of it, a block asks L2 for this many of its steps.
-  int64_t early_steps = 0;
-  /// In place of that, it starts its first step, if its weights are settled.
+  /// Before it waits for the kernel ahead of it, a block starts its first step, if its weights are settled.
   bool loads_early = false;
-  /// As it loads a step, it asks L2 for the one that is this many further on, if any.
-  int64_t steps_ahead = 0;
-  /// It admits the next kernel when this many steps are left.
-  int64_t late_steps = 0;
+  /// It also asks L2 for this many further steps.
+  int64_t early_steps = 0;
+  /// Each run's registers are loaded again as soon as it is multiplied, and not after the whole step.
+  bool reloads_each_run = false;
   /// It takes at most half of an SM, which leaves room for the kernels before and after it.
   bool shares_sm = false;
   /// What the epilogue reads is loaded before a tile's steps, and not after them.

@@ -7,6 +7,7 @@
 
 #include "plan/attention_choices.h"
 #include "plan/choices.h"
+#include "plan/matmul_choices.h"
 
 namespace nvfuser {
 
@@ -54,7 +55,8 @@ struct BundleSize {
 /// What is asked of one kernel. The planner adapts its other choices to these.
 struct Constraints {
   /// It fixes no choice, some, or all. Those are honoured or refused.
-  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices> fixed;
+  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices, MatmulChoices>
+      fixed;
   /// These hold for every kernel of attention.
   AttentionChoices attention;
   /// The unroll factor that the heuristics start from, or 0 for their own. Tests raise it for small tensors.

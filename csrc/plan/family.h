@@ -20,7 +20,7 @@ enum class Family : uint8_t {
   OuterReduction,
   /// An inner reduction whose blocks also keep partial sums of an outer one, as in a norm's backward pass.
   InnerOuterReduction,
-  /// A matrix product of few rows. It is planned by plan/product_plan.h.
+  /// A matrix product. It is planned by plan/product_plan.h if it has few rows, and otherwise by plan/matmul_plan.h.
   Product,
 };
 

@@ -30,8 +30,13 @@ int64_t cost_of(const ProductTiling& tiling, const Target& target) {
   const int64_t round_trips = tiling.steps_in_block() * fitted::kRoundTripBytes;
   const int64_t streaming = std::max({weight_bytes(shape) / target.sm_count, busiest * 3 / 4, round_trips});
   const int64_t exchanged = tiling.tiles_in_block * tiling.depth_group().shared_bytes(sizeof(float)) / 4;
-  // Where memory is the limit either way, fewer and fuller steps keep more in flight, and even shares end together.
-  return streaming + round_trips / 4 + busiest / 16 + blocks_on_sm * (tiling.staged_bytes() + exchanged) / 2 +
+  // Memory is quickest if a block's warps read along the same rows, and if there are many of them.
+  const int64_t percent =
+      100 + 5 * (tiling.warps() - tiling.depth_warps) / tiling.warps() +
+      8 * (fitted::kProductWarps - tiling.warps() * tiling.blocks_per_sm / (tiling.shares_sm ? 2 : 1)) / 8;
+  // Where memory is the limit either way, even shares end together.
+  return streaming * percent / 100 + round_trips / 16 + busiest / 16 +
+         blocks_on_sm * (tiling.staged_bytes() + exchanged) / 2 +
          (tiling.cluster > 1 ? 2 * fitted::kRoundTripBytes : 0) - (tiling.shares_sm ? fitted::kBoundaryBytes : 0);
 }
 
@@ -39,16 +44,16 @@ int64_t cost_of(const ProductTiling& tiling, const Target& target) {
 bool complete(ProductTiling& tiling, const Target& target, const Constraints& constraints) {
   const ProductShape& shape = tiling.shape;
   const bool is_crowded = shape.accumulators() > fitted::kFewAccumulators || shape.width == fitted::kMostWeightsInLane;
-  const int64_t in_flight = fitted::kWeightBytesInFlight / (is_crowded ? 2 : 1) / (constraints.least_registers ? 2 : 1);
+  const int64_t in_flight =
+      fitted::kWeightBytesInFlight / (tiling.shares_sm ? 1 : 2) / (constraints.least_registers ? 2 : 1);
   const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
   tiling.runs = std::clamp<int64_t>(floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes)), 1, needed);
   tiling.uses_dependent_launch = target.has_dependent_launch();
   // Fewer warps could not hide the work of a crowded kernel.
-  if (tiling.shares_sm && (is_crowded || !tiling.uses_dependent_launch)) return false;
+  if (tiling.shares_sm && (is_crowded || shape.width > ProductWork::kInputWidth || !tiling.uses_dependent_launch))
+    return false;
   tiling.early_steps = tiling.uses_dependent_launch ? 1 : 0;
   tiling.loads_early = tiling.uses_dependent_launch;
-  tiling.steps_ahead = tiling.shares_sm ? 1 : 0;
-  tiling.late_steps = tiling.steps_ahead + 1;
   tiling.preloads_epilogue = !constraints.least_registers && shape.epilogue_loads > 0 &&
                              shape.epilogues() * shape.epilogue_loads <= fitted::kMostPreloads;
   const int64_t sharers = tiling.shares_sm ? 2 : 1;
@@ -98,9 +103,9 @@ ProductShape shape_of(const ProductWork& work) {
 std::string ProductChoices::to_string() const {
   return fmt::format(
       "ProductChoices(feature_warps={}, depth_warps={}, cluster={}, runs={}, tiles_in_block={}, blocks_per_sm={}, "
-      "early_steps={}, loads_early={}, steps_ahead={}, late_steps={}, shares_sm={}, preloads_epilogue={})",
-      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, loads_early, steps_ahead,
-      late_steps, shares_sm, preloads_epilogue);
+      "early_steps={}, loads_early={}, reloads_each_run={}, shares_sm={}, preloads_epilogue={})",
+      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, loads_early,
+      reloads_each_run, shares_sm, preloads_epilogue);
 }
 
 ReductionGroup ProductTiling::depth_group() const {

@@ -26,6 +26,15 @@ bool is_safe_in_kernel(const Graph& graph, const Workload& work, NodeId update, 
   return true;
 }
 
+/// A thread of a matmul's epilogue loads all that it needs for some elements before it stores them.
+bool reads_only_own_elements(const Graph& graph, const Segment& segment, NodeId update, const Destination& target) {
+  return std::ranges::all_of(segment.accesses, [&](const Access& read) {
+    const auto is_same = [&](const Access& write) { return write.node == update && write.offset == read.offset; };
+    return !reads_target(graph, read.node, target) ||
+           (graph[read.node].argument == target.argument && std::ranges::any_of(segment.accesses, is_same));
+  });
+}
+
 bool is_safe(const Graph& graph, const Partition& parts, NodeId update, const Destination& target) {
   const auto own = std::ranges::find_if(parts.segments, [&](const Segment& segment) {
     return std::ranges::count(segment.anchors, update, &Anchor::node) != 0;
@@ -39,12 +48,14 @@ bool is_safe(const Graph& graph, const Partition& parts, NodeId update, const De
   const auto comes_too_late = [&](const Segment& later) { return reads(later) || later.is_library_call(graph); };
   if (std::any_of(own + 1, parts.segments.end(), comes_too_late)) return false;
   if (!reads(*own)) return true;
+  if (own->form == Form::Matmul) return reads_only_own_elements(graph, *own, update, target);
   return own->form == Form::Sweeps && is_safe_in_kernel(graph, flatten(graph, parts, *own), update, target);
 }
 
 NodeId through_temporary(Graph& graph, NodeId update) {
   Node copy = graph[update];
   copy.operands = {update};
+  copy.matmul_kernel = -1;
   copy.as<attributes::Elementwise>().runs_last = true;
   Node& temporary = graph.nodes[update];
   temporary.argument = -1;

@@ -3,6 +3,7 @@
 #include "executor/devices.h"
 #include "executor/executor_cache.h"
 #include "graph/bind.h"
+#include "plan/matmul_plan.h"
 #include "plan/product_plan.h"
 #include "plan/propose.h"
 #include "python/execute.h"
@@ -78,9 +79,25 @@ py::object first_candidates(const Executor& executor, py::handle inputs, const T
   const auto is_kernel = [&](const Segment& segment) { return !segment.is_library_call(fusion.graph); };
   const auto first = std::ranges::find_if(fusion.parts.segments, is_kernel);
   if (first == fusion.parts.segments.end() || first->form == Form::Attention) return py::list();
+  if (first->form == Form::Matmul)
+    return py::cast(matmul_candidates(plan_matmul(fusion.graph, fusion.parts, *first, target, {}).shape, target));
   if (first->form == Form::Product)
     return py::cast(product_candidates(plan_product(fusion.graph, fusion.parts, *first, target, {}).shape, target));
   return py::cast(candidates(fusion.graph, workload_of(fusion, *first), target));
+}
+
+/// For each product that the library would run, this has the name of its result and the reason.
+py::dict library_products(const Executor& executor, py::handle inputs, const Target& target) {
+  std::vector<Shape> storage;
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
+  const Graph graph =
+      rewritten(bind_arguments(executor.fusion(), arguments.values).graph, executor.options(), target, {});
+  py::dict reasons;
+  for (const Node& node : graph.nodes) {
+    if (node.kind == NodeKind::Result)
+      reasons[py::int_(node.tensor_name)] = py::cast(graph[node.operands[0]].as<attributes::Library>().reason);
+  }
+  return reasons;
 }
 
 void bind_executor_cache(py::module_& module) {
@@ -93,12 +110,14 @@ void bind_executor_cache(py::module_& module) {
       .def(
           "select",
           [](ExecutorCache& cache, std::optional<CompileParams> params, Switch hardware_math, Switch fma,
-             Switch early_starts, Switch lineinfo, Switch debug) -> Executor& {
-            return cache.select({hardware_math, fma, early_starts, lineinfo, debug, params.value_or(CompileParams())});
+             Switch early_starts, Switch fuse_matmul, Switch matmul_expr_eval, Switch lineinfo,
+             Switch debug) -> Executor& {
+            return cache.select({hardware_math, fma, early_starts, fuse_matmul, matmul_expr_eval, lineinfo, debug,
+                                 params.value_or(CompileParams())});
           },
           "compile_params"_a = py::none(), "hardware_math"_a = py::none(), "fma"_a = py::none(),
-          "early_starts"_a = py::none(), "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(),
-          py::return_value_policy::reference_internal)
+          "early_starts"_a = py::none(), "fuse_matmul"_a = py::none(), "matmul_expr_eval"_a = py::none(),
+          "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(), py::return_value_policy::reference_internal)
       .def("last_program",
            [](const ExecutorCache& cache) { return std::const_pointer_cast<Program>(cache.last_program()); });
 }
@@ -126,6 +145,7 @@ void bind_executor(py::module_& module) {
       .def("program_for", &program_for)
       .def("compile_for", &compile_for)
       .def("candidates", &first_candidates)
+      .def("library_products", &library_products)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });
   module.def("autograd_is_watching",

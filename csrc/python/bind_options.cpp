@@ -25,10 +25,19 @@ void bind_options(py::module_& module) {
       .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)
       .def_readwrite("early_steps", &ProductChoices::early_steps)
       .def_readwrite("loads_early", &ProductChoices::loads_early)
-      .def_readwrite("steps_ahead", &ProductChoices::steps_ahead)
-      .def_readwrite("late_steps", &ProductChoices::late_steps)
+      .def_readwrite("reloads_each_run", &ProductChoices::reloads_each_run)
       .def_readwrite("preloads_epilogue", &ProductChoices::preloads_epilogue)
       .def("__repr__", &ProductChoices::to_string);
+  py::class_<MatmulChoices>(module, "MatmulChoices")
+      .def_readonly("bands", &MatmulChoices::bands)
+      .def_readonly("columns", &MatmulChoices::columns)
+      .def_readonly("epilogue_warps", &MatmulChoices::epilogue_warps)
+      .def_readonly("cluster_down", &MatmulChoices::cluster_down)
+      .def_readonly("cluster_across", &MatmulChoices::cluster_across)
+      .def_readwrite("unroll", &MatmulChoices::unroll)
+      .def_readwrite("band", &MatmulChoices::band)
+      .def_readwrite("prefetches", &MatmulChoices::prefetches)
+      .def("__repr__", &MatmulChoices::to_string);
   py::class_<AttentionChoices>(module, "AttentionChoices")
       .def_readwrite("uses_tensor_cores", &AttentionChoices::uses_tensor_cores)
       .def_readwrite("queries", &AttentionChoices::queries)
@@ -44,6 +53,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("attention", &Constraints::attention)
       .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
       .def("fix", [](Constraints& self, const ProductChoices& choices) { self.fixed = choices; })
+      .def("fix", [](Constraints& self, const MatmulChoices& choices) { self.fixed = choices; })
       .def("__bool__", [](const Constraints& self) {
         return self.unroll != 0 || self.fixed.index() != 0 || self.attention != AttentionChoices();
       });
@@ -55,6 +65,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("hardware_math", &Options::hardware_math)
       .def_readwrite("fma", &Options::fma)
       .def_readwrite("early_starts", &Options::early_starts)
+      .def_readwrite("fuse_matmul", &Options::fuse_matmul)
+      .def_readwrite("matmul_expr_eval", &Options::matmul_expr_eval)
       .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
       .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("spare_inputs", &Options::spare_inputs)

@@ -14,6 +14,19 @@ void* filled_table(const kir::PrintedKernel& printed, std::span<const void*> val
   return table.data();
 }
 
+/// Puts a tensor map in the place of each address that the kernel takes as one.
+void encode_maps(const CompiledKernel& kernel, const kir::PrintedKernel& printed, std::span<const void*> values) {
+  // A launch copies its parameters, so a captured graph keeps maps of its own.
+  thread_local std::vector<kir::EncodedTensorMap> encoded;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const kir::TensorMap* map = printed.parameters[i].map.get();
+    if (!map) continue;
+    encoded.resize(values.size());
+    kernel.encode(*map, *static_cast<char* const*>(values[i]) + map->offset, encoded[i]);
+    values[i] = &encoded[i];
+  }
+}
+
 }  // namespace
 
 kir::ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
@@ -26,6 +39,7 @@ kir::ParameterBytes scalar_bytes(const Argument& argument, DataType dtype) {
 
 void launch_each(const CompiledKernel& kernel, const kir::PrintedKernel& printed, std::span<const void*> values,
                  int32_t& number, Stream stream) {
+  encode_maps(kernel, printed, values.first(printed.parameters.size()));
   kir::LaunchShape shape = printed.launch;
   for (number = 0; number < shape.launches; ++number) {
     if (shape.ends_unsplit && number + 1 == shape.launches) shape.grid[1] = 1;

@@ -192,6 +192,37 @@ constexpr int64_t kStoredWeightPercent = 150;  // percent of the same
 /// A product is short if it takes no longer than this many.
 constexpr int64_t kShortProduct = 6;  // round trips
 
+// ---- Large products. These follow from published figures, and are not yet fitted.
+
+/// Each has two tensor maps and a loop of its own. The gradient of Q, K and V's input has three.
+constexpr int64_t kMostMatmulTerms = 4;  // products
+/// A longer epilogue would take longer than any product hides.
+constexpr int64_t kMostEpilogueValues = 128;  // values for each element
+/// A reduction along a row leaves one partial result for this many, which is 1/64 of the product's bytes.
+constexpr int64_t kRowPartialColumns = 128;  // columns
+/// One down a column leaves one for this many. A warp takes as many at a time, so no warps exchange results.
+constexpr int64_t kColumnPartialRows = 32;  // rows
+/// A smaller product leaves SMs idle, where the library would take smaller tiles or split the depth.
+constexpr int64_t kLeastMatmulElements = 12 << 10;  // results for each SM
+/// The tensor cores' clock under steady load, when power is the limit.
+constexpr int64_t kLoadedMegahertz = 1400;  // MHz
+/// A product's first tile has arrived, and its last is stored, in about this long beside its steps.
+constexpr int64_t kMatmulStartNanoseconds = 3000;  // nanoseconds
+/// A kernel takes this long beside its bytes.
+constexpr int64_t kLaunchNanoseconds = 2000;  // nanoseconds
+/// A copy reaches this share of the peak bandwidth.
+constexpr int64_t kCopyPercent = 88;  // percent
+/// Bytes that move beside a product still cost this share of their time, in power and in waiting for operands.
+constexpr int64_t kHiddenBytesPercent = 20;  // percent
+/// A step takes 1% longer for each this many that the SM gets from L2.
+constexpr int64_t kOperandBytesForPercent = 6;  // bytes for each clock
+/// Where both consumers stage their sums at once, the tensor cores idle for about this long.
+constexpr int64_t kStagingClocks = 500;  // clocks
+/// The library's time, as a share of that of our steps alone with full waves.
+constexpr int64_t kLibraryPercent = 104;  // percent
+/// An epilogue waits this long for each batch of loads from L2.
+constexpr int64_t kSideLoadClocks = 600;  // clocks
+
 // ---- Attention. These are estimates, which have yet to be fitted.
 
 /// A warp has registers for a key or a value of this width.

@@ -58,7 +58,7 @@ void Schedulers::classify(const Fusion& fusion) {
   if (kernels + calls == 0) return makes("no kernel", {NoOp, ExprEval});
   if (kernels == 0) return makes("only library calls", {ExprEval});
   // Upstream's programs ask for the scheduler that it has for products.
-  if (kernels == 1 && calls == 0 && parts.segments[0].form == Form::Product)
+  if (kernels == 1 && calls == 0 && (parts.segments[0].form == Form::Product || parts.segments[0].form == Form::Matmul))
     return makes("a product's kernel", {ExprEval});
   if (kernels == 1 && calls == 0 && parts.segments[0].form == Form::Attention) return makes("attention's kernel", {});
   if (!has_one_main_kernel(partitioned_))

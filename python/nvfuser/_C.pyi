@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any, ClassVar, NoReturn, TypeAlias, overload
+from typing import Any, ClassVar, Final, NoReturn, TypeAlias, overload
 
 import torch
 
@@ -276,9 +276,18 @@ class ProductChoices:
     tiles_in_block: int
     early_steps: int
     loads_early: bool
-    steps_ahead: int
-    late_steps: int
+    reloads_each_run: bool
     preloads_epilogue: bool
+
+class MatmulChoices:
+    bands: Final[int]
+    columns: Final[int]
+    epilogue_warps: Final[int]
+    cluster_down: Final[int]
+    cluster_across: Final[int]
+    unroll: int
+    band: int
+    prefetches: bool
 
 class AttentionChoices:
     uses_tensor_cores: bool | None
@@ -293,7 +302,7 @@ class AttentionChoices:
 class Constraints:
     unroll: int
     attention: AttentionChoices
-    def fix(self, choices: Choices | ProductChoices, /) -> None: ...
+    def fix(self, choices: Choices | ProductChoices | MatmulChoices, /) -> None: ...
     def __bool__(self) -> bool: ...
 
 class Options:
@@ -301,6 +310,8 @@ class Options:
     hardware_math: bool
     fma: bool
     early_starts: bool
+    fuse_matmul: bool
+    matmul_expr_eval: bool
     kernel_lineinfo: bool
     kernel_debug: bool
     spare_inputs: list[int]
@@ -344,7 +355,10 @@ class Executor:
     def prepare(self, inputs: Sequence[Any], device: int | None, constraints: LaunchParams, /) -> None: ...
     def signature_of(self, inputs: Sequence[Any], device: int | None, /) -> bytes: ...
     def compile_for(self, inputs: Sequence[Any], target: Target, /) -> Program: ...
-    def candidates(self, inputs: Sequence[Any], target: Target, /) -> list[Choices] | list[ProductChoices]: ...
+    def candidates(
+        self, inputs: Sequence[Any], target: Target, /
+    ) -> list[Choices | ProductChoices | MatmulChoices]: ...
+    def library_products(self, inputs: Sequence[Any], target: Target, /) -> dict[int, str]: ...
     def program_for(self, inputs: Sequence[Any], device: int | None, /) -> Program | None: ...
     def last_program(self) -> Program | None: ...
 
@@ -357,6 +371,8 @@ class ExecutorCache:
         hardware_math: bool | None = None,
         fma: bool | None = None,
         early_starts: bool | None = None,
+        fuse_matmul: bool | None = None,
+        matmul_expr_eval: bool | None = None,
         kernel_lineinfo: bool | None = None,
         kernel_debug: bool | None = None,
     ) -> Executor: ...

@@ -142,6 +142,6 @@ def test_a_decoding_step_has_five_launches_for_each_layer(batch):
     names = [kernel.name for profile in profiler.profiles for kernel in profile.kernel_profiles]
     assert sum(name.startswith("nvfuser_product") for name in names) == 3 * (4 * 2 + 1)
     assert sum(name.startswith("nvfuser_attention") for name in names) == 3 * 2
-    # The logits take one more, and so do the caches' positions.
-    assert len(names) == 3 * (5 * 2 + 2)
+    # The embedding, the logits and the caches' positions take one more each.
+    assert len(names) == 3 * (5 * 2 + 3)
     assert not report.graphs[0].left

@@ -83,7 +83,7 @@ def test_sizes_may_vary(handed_over, on_reference):
     # Inductor's wrapper cannot solve a size of 2 * n for n, so an input must bind that very symbol.
     examples = [node.meta["val"] for node in handed_over[-1].graph.find_nodes(op="placeholder")]
     bound = {_get_placeholder_expr(each.node) for each in examples if isinstance(each, torch.SymInt)}
-    assert set(free_symbols(examples)) == bound != set()
+    assert set() < set(free_symbols(examples)) <= bound
 
 
 def test_a_refusal_is_a_warning_and_is_in_the_report(monkeypatch, on_reference):

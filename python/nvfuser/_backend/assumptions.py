@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .. import _C
 from .common.dynamo_graphs import written_storages
 from .common.memory import addresses_storage, offsets, overlaps, overloads
 from .common.settings import settings

@@ -11,7 +11,6 @@ from .._runtime.options import DISABLE, DUMPS, ENABLE
 
 IGNORED_ENABLE = (
     "fast_math",
-    "fuse_matmul",
     "fuse_multiple_matmuls",
     "host_ir_lowering",
     "id_model",
@@ -20,7 +19,6 @@ IGNORED_ENABLE = (
 )
 IGNORED_DISABLE = (
     "kernel_reuse",
-    "matmul_expr_eval",
     "multidevice",
     "nvrtc_caching",
     "parallel_compile",

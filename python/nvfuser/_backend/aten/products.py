@@ -1,4 +1,4 @@
-"""Matrix products of few rows. The rest are left to cuBLAS, with the reason."""
+"""Matrix products of few rows. The rest are calls, with the reason, unless `lowering.absorbing` moves them."""
 
 from __future__ import annotations
 

@@ -76,6 +76,14 @@ class Operand(Term):
         return [self.size(axis) for axis in range(self.ndim)]
 
 
+class Stored(Term):
+    """A node's tensor as torch has it in memory, with its own dtype and strides."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__("stored")
+        self.node = node
+
+
 class _Ops:
     def __getattr__(self, op: str) -> Callable[..., Term]:
         return lambda *args, **kwargs: Term(op, args, kwargs)

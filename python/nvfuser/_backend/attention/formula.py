@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import guard_int
 
 from ..common.attention import suits_generated_kernel
 from ..common.tensors import estimate, is_always
@@ -66,7 +67,8 @@ def attend_by_formula(call: Call) -> Tensor:
         mask = columns <= rows.unsqueeze(-1)
     elif mask is not None and mask.dtype != torch.bool:
         mask = _widened(mask)
-    scale = 1 / torch.sym_sqrt(query.shape[-1]) if call.scale is None else call.scale
+    # A model has one width of heads. From a symbolic one, torch would compute the scale on the host at every call.
+    scale = 1 / math.sqrt(guard_int(query.shape[-1])) if call.scale is None else call.scale
     with torch.autocast(query.device.type, enabled=False):
         scores = _product(query, key.mT) * scale
         if mask is not None:

@@ -110,6 +110,13 @@ def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Any:
     return aten.slice_scatter(x, src.unsqueeze(dim), dim, index, index + 1)
 
 
+@_decomposes(aten.mm.default, aten.bmm.default)
+def _outer_product(a: Tensor, b: Tensor) -> Any:
+    """A product over an axis of one element sums nothing. Adding zero gives its zeros the sign that a sum would."""
+    is_outer = is_always(a.shape[-1], 1) and a.dtype == b.dtype and a.is_floating_point()
+    return a * b + 0.0 if is_outer else NotImplemented
+
+
 @_decomposes(aten.max.dim)
 def _max(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return NotImplemented if x.dtype == torch.bool or x.ndim == 0 else (x.amax(dim, keepdim), x.argmax(dim, keepdim))

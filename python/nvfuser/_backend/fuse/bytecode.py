@@ -65,6 +65,16 @@ class Watcher:
         self._was_displaced = False
         self._instructions: dict[types.CodeType, dict[int, dis.Instruction]] = {}
         self._is_paused = False
+        self._open_ops = 0
+
+    @contextmanager
+    def in_torch_op(self) -> Iterator[None]:
+        """What torch asks of the standard library there is its own business, even if the function uses the same code."""
+        self._open_ops += 1
+        try:
+            yield
+        finally:
+            self._open_ops -= 1
 
     @property
     def saw_everything(self) -> bool:
@@ -99,8 +109,11 @@ class Watcher:
             return None
         if _writes_to_console(frame):
             return self._pause([])
-        if id(code) not in self.reads.codes and (caller is None or type(caller.f_trace) is not _FrameTracer):
-            return None
+        if caller is None or type(caller.f_trace) is not _FrameTracer:
+            if id(code) not in self.reads.codes:
+                return None
+            if self._open_ops and str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+                return None
         if is_library(frame.f_globals.get("__name__")):
             self.observer.on_library(frame)
             return None

@@ -55,6 +55,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
 _IMMUTABLE_TYPE = 1 << 8
 
 
+def _is_open(value: Any) -> bool:
+    return not is_a(value, (*CONTAINERS, types.FunctionType, *_PARTS))
+
+
 class Reads(GuardWriter):
     def __init__(self, at_rest: Contents, is_first_run: bool) -> None:
         """What a run puts in place only for a while is its own doing, so the check expects what is there `at_rest`."""
@@ -73,8 +77,12 @@ class Reads(GuardWriter):
         """The ids of those through which the present object was reached in bulk."""
         self._open_objects: list[Any] = []
         """Those that escaped, and whose attributes are the program's."""
+        self._named_objects: dict[int, Any] = {}
+        """By their ids, those of them that are no bystanders."""
+        self._asked_of_bystanders: dict[tuple[str, bool], int] = {}
+        """For each name that was read or written on an unknown owner, how many open objects there were by then."""
         self._read_in_full = 0
-        """How many of those have had all their attributes read."""
+        """How many open objects have had all their attributes read."""
         self._spelt_names: dict[str, int] = {}
         """For each name that compiled code may look up, how many of those objects have had it read."""
         self._hits: dict[int, int] = {}
@@ -243,8 +251,11 @@ class Reads(GuardWriter):
             return UNKNOWN
         return value
 
-    def attribute_of_any(self, name: str, is_written: bool = False, start: int = 0) -> None:
-        for owner in self._open_objects[start:]:
+    def attribute_of_any(self, name: str, is_written: bool = False) -> None:
+        """`sys.modules` leads to very many bystanders, so each is asked for a name only once."""
+        done = self._asked_of_bystanders.get((name, is_written), 0)
+        self._asked_of_bystanders[name, is_written] = len(self._open_objects)
+        for owner in [*self._named_objects.values(), *self._open_objects[done:]]:
             namespace = vars_of(owner)
             is_there = name in (namespace or ()) or in_classes(type(owner), name) is not MISSING
             is_there = is_there or (is_a(owner, type) and in_classes(owner, name) is not MISSING)
@@ -278,10 +289,10 @@ class Reads(GuardWriter):
 
     def spelt_attributes(self) -> None:
         """Reading one name may let the owner of the next escape."""
-        while behind := [(name, done) for name, done in self._spelt_names.items() if done < len(self._open_objects)]:
-            for name, done in behind:
+        while behind := [name for name, done in self._spelt_names.items() if done < len(self._open_objects)]:
+            for name in behind:
                 self._spelt_names[name] = len(self._open_objects)
-                self.attribute_of_any(name, start=done)
+                self.attribute_of_any(name)
 
     def note_spelling(self, value: Any) -> None:
         """An `attrgetter`, the string that makes one, or a format string may name a path of attributes."""
@@ -302,7 +313,7 @@ class Reads(GuardWriter):
     def any_attribute(self, owner: Any) -> None:
         """For `getattr` of a name that the watcher cannot work out."""
         if owner is UNKNOWN:
-            for each in [each for each in self._open_objects if id(each) not in self._bystanders]:
+            for each in list(self._named_objects.values()):
                 self.any_attribute(each)
         elif is_a(owner, types.ModuleType):
             self._search(owner.__name__, vars(owner))
@@ -334,8 +345,10 @@ class Reads(GuardWriter):
                 self.global_variable(namespace, name)
 
     def escape(self, value: Any) -> None:
-        if not self._is_in_bulk:
-            self._bystanders.discard(id(value))
+        if not self._is_in_bulk and id(value) in self._bystanders:
+            self._bystanders.remove(id(value))
+            if _is_open(value):
+                self._named_objects[id(value)] = value
         if id(value) not in self.known:
             return
         is_new = id(value) not in self._escaped
@@ -353,8 +366,10 @@ class Reads(GuardWriter):
 
     def _read_inside(self, value: Any) -> None:
         kind, label = type(value), self._label(value)
-        if not is_a(value, (*CONTAINERS, types.FunctionType, *_PARTS)):
+        if _is_open(value):
             self._open_objects.append(value)
+            if not self._is_in_bulk:
+                self._named_objects[id(value)] = value
         if is_reflective(value):
             self.met_reflection = True
             self.note_spelling(getattr(value, "__self__", value))

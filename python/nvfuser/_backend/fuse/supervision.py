@@ -271,7 +271,8 @@ class Supervision(TorchFunctionMode):
         self.saw_offsets_used |= addresses_storage(function)
         self.needs_all_settings |= name == "cuda" or "attention" in name or any(map(_is_some_gpu, operands))
         self._saw_hook |= name == "register_hook"
-        with self._refusing_growth([first] if name.startswith("resize") else tree_leaves(kwargs.get("out"))):
+        resized = [first] if name.startswith("resize") else tree_leaves(kwargs.get("out"))
+        with self._refusing_growth(resized), self.watcher.in_torch_op():
             result = function(*args, **kwargs)
         if name == "__setitem__" or any(isinstance(each, Tensor) for each in tree_leaves(result)):
             self.calls.append((name, *map(_fingerprint, operands)))

@@ -28,6 +28,7 @@ from ..passes.tuples import split_tuples
 from ..passes.view_copies import respell_view_copies
 from ..passes.views import shorten_chains_of_views
 from ..passes.zeros import tangents_that_may_repeat
+from .absorbing import absorb_products
 from .bodies import compile_bodies, uncompiled_bodies
 from .cuda_graphs import Capture
 from .flex_attention import hand_over_flex_attention
@@ -131,7 +132,8 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     with_bodies = compile_bodies(module, graph, compile_body)
     notes = dict.fromkeys(with_bodies) | uncompiled_bodies(module, graph) | hand_over_flex_attention(module, graph)
     roles = Roles(graph)
-    written = ListingWriter(module, roles, place(roles), may_donate=kind == "backward" and not uses_cuda_graphs)
+    steps = absorb_products(roles, place(roles))
+    written = ListingWriter(module, roles, steps, may_donate=kind == "backward" and not uses_cuda_graphs)
     absent = set() if uses_cuda_graphs else tangents_that_may_repeat(graph)
     for region in written.regions:
         precompiler.start(region)

@@ -16,7 +16,7 @@ from ..._support.devices import is_cpu_scalar
 from ..._support.dtypes import FROM_TORCH
 from ..aten.products import PRODUCTS
 from ..aten.table import name_of
-from ..aten.terms import Operand, Term
+from ..aten.terms import Operand, Stored, Term
 from ..common.rewriting import ENDS_KERNEL, WRITES_IN_PLACE
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
 from .liveness import Region
@@ -29,10 +29,11 @@ class Recipe:
     spare_inputs: list[int]
     """The positions of the inputs that a result may be written over."""
 
-    def build(self) -> FusionDefinition:
+    def build(self, values: dict[Ref, Any] | None = None) -> FusionDefinition:
+        """`values` gains what each call returns."""
         with FusionDefinition() as fd:
             fd._options.spare_inputs = self.spare_inputs
-            fd._fusion._replay(self.calls, {})
+            fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
 
 
@@ -54,7 +55,7 @@ class RegionWriter:
         self._values: dict[Node, Ref] = {}
         self._terms: dict[Term, Ref] = {}
         self._last_updates = {node.args[0]: node for node in region if is_update(node)}
-        has_products = any(name_of(node.target) in PRODUCTS for node in region)
+        has_products = any(name_of(node.target) in PRODUCTS and node not in roles.absorbed for node in region)
         for node in region:
             if is_update(node):
                 self._write_update(node)
@@ -68,6 +69,9 @@ class RegionWriter:
         self.recipe = Recipe(self.calls, [position for position, node in enumerate(self.inputs) if node in spare])
         self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
+
+    def ref_of(self, term: Term) -> Ref:
+        return self._terms[term]
 
     def _new_ref(self) -> Ref:
         self._ref_count += 1
@@ -132,6 +136,8 @@ class RegionWriter:
     def _term(self, term: Term) -> Ref:
         if isinstance(term, Operand):
             return self._value(term.node)
+        if isinstance(term, Stored):
+            return self._input(term.node)
         if term not in self._terms:
             args = self._argument(term.args)
             kwargs = {name: self._argument(each) for name, each in term.kwargs.items()}

@@ -11,30 +11,16 @@ import torch
 from torch.fx import Node
 
 from ... import _C
-from ..common.tensors import estimate, example
+from ..common.tensors import example
 from .definitions import Recipe, RegionWriter
+from .examples import example_input, signature_of
 
 _MOST_THREADS = 16
 
 
-def _signature(value: Any, repeats: bool) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return estimate(value)
-    sizes, strides = (tuple(map(estimate, each)) for each in (value.shape, value.stride()))
-    return sizes, (0,) * len(sizes) if repeats else strides, estimate(value.storage_offset()), value.dtype
-
-
-def _example_input(signature: Any) -> Any:
-    if not isinstance(signature, tuple):
-        return signature
-    sizes, strides, offset, dtype = signature
-    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-    return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
-
-
 def _compile(recipe: Recipe, signatures: tuple[Any, ...], device: torch.device) -> None:
     target = _C.target_of(device.index)
-    recipe.build()._executor.compile_for([_example_input(each) for each in signatures], target)
+    recipe.build()._executor.compile_for([example_input(each) for each in signatures], target)
 
 
 class Precompiler:
@@ -50,7 +36,7 @@ class Precompiler:
         """
         if not self._is_open or region.device.type != "cuda" or not torch.cuda.is_available():
             return
-        signatures = tuple(_signature(example(node), node in repeating) for node in region.inputs)
+        signatures = tuple(signature_of(example(node), node in repeating) for node in region.inputs)
         if (region.key, signatures) not in self._started:
             self._started.add((region.key, signatures))
             self._pool.submit(_compile, region.recipe, signatures, region.device)

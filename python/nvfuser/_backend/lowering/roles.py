@@ -31,6 +31,8 @@ class Roles:
         """Inputs, constants and arithmetic on their sizes, which wait for nothing."""
         self.inlined: set[Node] = set()
         """Every fusion that needs one of these computes it for itself."""
+        self.absorbed: set[Node] = set()
+        """The large products that have joined a fusion. It takes their operands as a torch call would."""
         self.for_torch: set[Node] = set()
         """The fused nodes that torch needs as tensors. Of a view, it needs the base too."""
         self.writes = {node: written for node in self.nodes if (written := {*map(storage_of, written_by(node))})}
@@ -73,6 +75,21 @@ class Roles:
             behind = map(needs, node.all_input_nodes)
             self._sources[node] = tuple(dict.fromkeys(source for sources in behind for source in sources))
         return self._sources[node]
+
+    def absorb(self, product: Node, translation: Translation) -> None:
+        """Move a call to the fusion that reads it first."""
+        self.sources(product)  # they stay those of a call
+        del self.left[product]
+        self.fused[product] = translation
+        self.absorbed.add(product)
+        if self.is_needed_by_torch(product):
+            self.for_torch.add(product)
+
+    def is_needed_by_torch(self, node: Node) -> bool:
+        def takes_tensor(user: Node) -> bool:
+            return user not in self.fused or user in self.absorbed or (self.is_view(user) and user in self.for_torch)
+
+        return any(map(takes_tensor, node.users))
 
     def _needed_by_fusion(self, operand: Node) -> tuple[Node, ...]:
         return self.sources(operand) if operand in self.inlined else (operand,)

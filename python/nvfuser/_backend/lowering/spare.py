@@ -58,8 +58,17 @@ def spare_tensors(roles: Roles, steps: list[Node | Region], may_donate: bool) ->
     spare: list[set[Node]] = [set() for _ in steps]
     donated: list[set[Node]] = [set() for _ in steps]
     for position, step in enumerate(steps):
-        for node in life.ended[position] if isinstance(step, list) else ():
-            if node in escaping or bytes_of(node) < _LEAST_BYTES or storage_of(node) in roles.written:
+        if not isinstance(step, list):
+            continue
+        # A product takes views of its operands, which the core would not know to be the same memory.
+        multiplied = {source for node in roles.absorbed.intersection(step) for source in roles.sources(node)}
+        for node in life.ended[position]:
+            if (
+                node in escaping
+                or node in multiplied
+                or bytes_of(node) < _LEAST_BYTES
+                or storage_of(node) in roles.written
+            ):
                 continue
             if node in life.given:
                 donated[position].add(node)

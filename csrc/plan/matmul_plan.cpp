@@ -1,0 +1,209 @@
+#include "plan/matmul_plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/counted.h"
+#include "support/require.h"
+#include "target/thresholds.h"
+
+namespace nvfuser {
+namespace {
+
+constexpr int64_t kBox = MatmulShape::kBox;
+/// In each clock, an SM's tensor cores do this many multiplications.
+constexpr int64_t kProductsInClock = 2048;
+constexpr int64_t kMostStages = 8;
+constexpr int64_t kLeastStages = 3;
+constexpr int64_t kMbarrierBytes = 256;
+
+struct Arrangement {
+  int64_t bands;
+  int64_t columns;
+  int64_t epilogue_warps;
+};
+
+// ptxas takes a `wgmma` only if its accumulators fit the registers that a thread starts with, so wide tiles leave room
+// for few warps.
+constexpr std::array<Arrangement, 13> kArrangements = {{{3, 128, 0},
+                                                        {2, 192, 0},
+                                                        {2, 128, 0},
+                                                        {1, 256, 0},
+                                                        {2, 64, 0},
+                                                        {1, 256, 3},
+                                                        {2, 128, 3},
+                                                        {2, 128, 4},
+                                                        {2, 128, 7},
+                                                        {2, 128, 8},
+                                                        {1, 192, 4},
+                                                        {1, 128, 4},
+                                                        {1, 128, 8}}};
+
+int64_t instructions_for(const Graph& graph, const Flow& value) {
+  const Node& node = graph[value.node];
+  if (value.kind != FlowKind::Apply) return value.kind == FlowKind::Leaf || value.kind == FlowKind::Load ? 0 : 1;
+  if (!node.op()) return 1;
+  const int64_t width = dataTypeSize(value.dtype) > 4 ? 2 : 1;
+  if (node.op()->approximates) return fitted::kMathFunctionCost / 2;
+  if (node.has(Trait::LongCode)) return width * 10 * fitted::kMathFunctionCost;
+  const bool is_function = node.has(Trait::MediumCode | Trait::Random) || node.op()->result == Result::Floating;
+  return width * (is_function ? 2 * fitted::kMathFunctionCost : 1);
+}
+
+MatmulShape shape_of(const Graph& graph, const MatmulWork& work) {
+  MatmulShape shape{work.batch, work.rows, work.columns, std::ssize(work.panels), work.least_panel};
+  for (const auto& term : graph[work.panels[0].matmul].as<attributes::Matmul>().terms)
+    shape.steps += ceil_div(term.depth, kBox);
+  shape.lanes = kBox / MatmulWork::kThreadColumns;
+  // A vector's address and its access take a few instructions, and so does each step of a shuffle.
+  constexpr int64_t kAccess = 4;
+  int64_t in_vector = kAccess * std::ssize(work.sums);
+  for (const Flow& value : work.flow.values) {
+    in_vector += instructions_for(graph, value);
+    if (value.kind != FlowKind::Load || std::ranges::count(work.held, value.node) != 0) continue;
+    const auto follows = [&](const Flow& other) {
+      return other.kind == FlowKind::Load && other.node == value.node && value.index - other.index == 1;
+    };
+    in_vector += std::ranges::any_of(work.flow.values, follows) ? 0 : kAccess;
+    if (value.index.mentions(MatmulWork::kRow)) shape.side_bytes += dataTypeSize(value.dtype);
+  }
+  for (const MatmulWork::Result& result : work.results) {
+    if (result.kind == MatmulWork::Result::Kind::AlongRow) {
+      shape.lanes = std::max(shape.lanes, result.span / MatmulWork::kThreadColumns);
+      shape.instructions += 3 * kAccess;
+    }
+    const bool is_vector = result.kind == MatmulWork::Result::Kind::Elements &&
+                           result.offsets.back() - result.offsets[0] == work.width - 1;
+    // Each single store of a warp is a transaction for each lane.
+    in_vector += is_vector                                           ? kAccess
+                 : result.kind == MatmulWork::Result::Kind::Elements ? work.width * kWarp
+                                                                     : work.width;
+  }
+  const int64_t vectors = MatmulWork::kThreadColumns / work.width;
+  shape.instructions += in_vector * vectors;
+  shape.side_bytes *= vectors;
+  return shape;
+}
+
+int64_t rows_of_lane(const MatmulShape& shape) { return fitted::kColumnPartialRows * shape.lanes / kWarp; }
+
+/// Makes the other choices, given the tile and the cluster. Returns whether the result can run.
+bool complete(MatmulTiling& tiling, const Target& target, const Constraints& constraints) {
+  const MatmulShape& shape = tiling.shape;
+  if (tiling.columns % (shape.panels * shape.least_panel) != 0 || tiling.cluster() > target.cluster_size ||
+      tiling.cluster() > target.sm_count)
+    return false;
+  const int64_t room = target.shared_bytes_per_block - kMbarrierBytes - 2 * tiling.tile_rows() * tiling.columns;
+  tiling.stages = std::min(room / (2 * tiling.stage_elements()), kMostStages);
+  // Half of the registers are for loads in flight, and unrolled code is what takes the time to compile.
+  const int64_t loaded = shape.side_bytes + shape.panels * Node::kVectorBytes;
+  const int64_t most = std::min(2 * tiling.epilogue_registers() / loaded, fitted::kMostOperations / shape.instructions);
+  tiling.unroll = constraints.least_registers ? 1 : floor_pow2(std::clamp<int64_t>(most, 1, fitted::kMostUnroll));
+  // The tiles that run together should be near a square.
+  const double square = std::sqrt(static_cast<double>(tiling.most_clusters * tiling.columns * tiling.cluster_across) /
+                                  static_cast<double>(tiling.tile_rows() * tiling.cluster_down));
+  tiling.band = std::max<int64_t>(std::llround(square), 1);
+  return tiling.stages >= kLeastStages &&
+         (constraints.least_registers == 0 || tiling.epilogue_registers() > fitted::kManyRegisters);
+}
+
+MatmulTiling tiling_of(const MatmulChoices& choices, const MatmulShape& shape, const Target& target) {
+  return {choices, shape, target.sm_count / (choices.cluster_down * choices.cluster_across)};
+}
+
+int64_t nanoseconds_of(int64_t clocks) { return clocks * 1000 / fitted::kLoadedMegahertz; }
+
+}  // namespace
+
+std::string MatmulChoices::to_string() const {
+  return fmt::format(
+      "MatmulChoices(bands={}, columns={}, epilogue_warps={}, cluster_down={}, cluster_across={}, stages={}, "
+      "unroll={}, "
+      "band={}, prefetches={})",
+      bands, columns, epilogue_warps, cluster_down, cluster_across, stages, unroll, band, prefetches);
+}
+
+int64_t MatmulTiling::registers_of(int64_t warpgroup) const {
+  constexpr int64_t kForProducer = 40;
+  constexpr int64_t kLeastForProducer = 32;
+  constexpr int64_t kBesideAccumulators = 32;
+  const int64_t warpgroups = threads() / MatmulShape::kWarpgroup;
+  const int64_t all = warpgroups * registers_at_start();
+  if (is_ping_pong()) return warpgroup < 2 ? (all - kForProducer) / 2 / 8 * 8 : kForProducer;
+  if (warpgroups == 3) return registers_at_start();
+  const int64_t consumer = accumulators() + kBesideAccumulators;
+  if (warpgroup < 2) return consumer;
+  if (epilogue_warps % 4 != 0) return (all - 2 * consumer) / (warpgroups - 2) / 8 * 8;
+  const int64_t producer = warpgroups > 4 ? kLeastForProducer : kForProducer;
+  return warpgroup + 1 == warpgroups
+             ? producer
+             : std::min<int64_t>((all - 2 * consumer - producer) / (warpgroups - 3) / 8 * 8, 232);
+}
+
+int64_t MatmulTiling::pieces() const {
+  return tile_rows() / fitted::kColumnPartialRows * (panel_columns() / piece_columns());
+}
+
+int64_t expected_nanoseconds(const MatmulTiling& tiling) {
+  const MatmulShape& shape = tiling.shape;
+  const int64_t step = tiling.tile_rows() * tiling.columns * kBox / kProductsInClock;
+  const int64_t from_l2 =
+      2 * kBox * (tiling.tile_rows() / tiling.cluster_across + tiling.columns / tiling.cluster_down);
+  const int64_t products = shape.steps * (step + from_l2 / fitted::kOperandBytesForPercent / 100);
+  // A warp that has a scheduler to itself issues in two clocks of three, and two of them in five of six.
+  const int64_t warps = tiling.warps_in_epilogue();
+  const int64_t rows = ceil_div(tiling.pieces(), warps) * rows_of_lane(shape);
+  const int64_t issuing = rows * shape.instructions * (warps > 4 ? 24 : 15) / 10;
+  const int64_t waiting = shape.side_bytes > 0 ? rows / tiling.unroll * fitted::kSideLoadClocks : 0;
+  const int64_t epilogue =
+      fitted::kStagingClocks + (warps > 4 ? std::max(issuing, issuing / 2 + waiting) : issuing + waiting);
+  const int64_t tile = std::max(products + (tiling.is_ping_pong() ? 0 : fitted::kStagingClocks), epilogue);
+  return nanoseconds_of((tiling.iterations() - 1) * tile + products + epilogue) + fitted::kMatmulStartNanoseconds;
+}
+
+int64_t library_nanoseconds(const attributes::Matmul& matmul, const Target& target) {
+  const int64_t depth = round_up(matmul.terms[0].depth, kBox);
+  const int64_t results = matmul.batch * round_up(matmul.rows, kBox) * round_up(matmul.columns, kBox);
+  const int64_t clocks = results / target.sm_count * (depth + kBox / 2) / kProductsInClock;
+  return nanoseconds_of(clocks) * fitted::kLibraryPercent / 100 + fitted::kMatmulStartNanoseconds;
+}
+
+std::vector<MatmulChoices> matmul_candidates(const MatmulShape& shape, const Target& target,
+                                             const Constraints& constraints) {
+  std::vector<MatmulTiling> found;
+  for (const auto& [bands, columns, epilogue_warps] : kArrangements) {
+    for (const auto& [down, across] : {std::pair(1, 1), std::pair(2, 1), std::pair(1, 2)}) {
+      MatmulTiling tiling = tiling_of({bands, columns, epilogue_warps, down, across}, shape, target);
+      if (complete(tiling, target, constraints)) found.push_back(tiling);
+    }
+  }
+  std::ranges::stable_sort(found, {}, expected_nanoseconds);
+  return {found.begin(), found.end()};
+}
+
+MatmulPlan plan_matmul(const Graph& graph, const Partition& parts, const Segment& segment, const Target& target,
+                       const Constraints& constraints) {
+  std::optional<MatmulWork> work =
+      matmul_work(graph, graph[segment.anchors[0].node].matmul_kernel, parts.is_anchor, parts.is_stored);
+  NVF_ENSURE(work);
+  const MatmulShape shape = shape_of(graph, *work);
+  const auto* given = std::get_if<MatmulChoices>(&constraints.fixed);
+  const MatmulChoices choices = given ? *given : matmul_candidates(shape, target, constraints).at(0);
+  return {tiling_of(choices, shape, target), std::move(*work), target.has_dependent_launch()};
+}
+
+std::string describe(const MatmulPlan& plan) {
+  const MatmulShape& shape = plan.shape;
+  std::string text = fmt::format(
+      "{} by {} in {}; a block takes {} of {} x {}, in {} through {}; {}", counted(shape.batch * shape.rows, "row"),
+      counted(shape.columns, "column"), counted(shape.panels, "panel"), counted(plan.iterations(), "tile"),
+      plan.tile_rows(), plan.columns, counted(shape.steps, "step"), counted(plan.stages, "stage"),
+      plan.is_ping_pong() ? "two warpgroups take turns to multiply and to run the epilogue"
+                          : fmt::format("two warpgroups multiply, and {} warps run the epilogue", plan.epilogue_warps));
+  if (plan.cluster() > 1)
+    text += fmt::format("; a cluster of {} shares the {} matrix", plan.cluster(),
+                        plan.cluster_down > 1 ? "second" : "first");
+  return text;
+}
+
+}  // namespace nvfuser
