@@ -99,7 +99,7 @@ def bias_and_residual(ops, x, w, bias, residual):
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
-@pytest.mark.parametrize("warps", [0, 3, 4, 7, 8])
+@pytest.mark.parametrize("warps", [0, 4, 8])
 def test_every_candidate_is_right(warps, cluster):
     transposed = cluster == (2, 1)
     inputs = [
@@ -132,7 +132,7 @@ def test_ptxas_pipelines_every_candidate_without_spills(depth):
 
 def test_sizes_stay_out_of_the_text():
     fd = define(bias_and_residual, [whole(9, 8), whole(8, 8), whole(8), whole(9, 8)], matmul_expr_eval=False)
-    sizes = (8192, 4096, 4096), (12288, 2048, 5000)
+    sizes = (8192, 3072, 4096), (12288, 1536, 5000)
     plans = [fd.compile_for([meta(m, k), meta(n, k), meta(n), meta(m, n)], target="sm_90") for m, n, k in sizes]
     assert plans[0].kernels[0].source == plans[1].kernels[0].source
 
@@ -263,18 +263,20 @@ def test_a_product_that_is_only_reduced_is_never_stored(reduction, axes, columns
     assert "nvfuser_matmul_sub" in plan
 
 
-def losses(ops, x, w, bias, labels):
+def losses(ops, x, w, bias, labels, words=None):
     logits = ops.cast(ops.linear(x, w, bias), DataType.Float)
+    logits = ops.slice(logits, [0, 0], [150, words]) if words else logits
     shifted = ops.sub(logits, ops.max(logits, [1], keepdim=True))
     logs = ops.sub(shifted, ops.log(ops.sum(ops.exp(shifted), [1], keepdim=True)))
     return ops.take_along_axis(logs, labels, 1)
 
 
-def test_a_loss_holds_no_logits():
+@pytest.mark.parametrize("words", [None, 595], ids=["whole", "padded"])
+def test_a_loss_holds_no_logits(words):
     bias = whole(600)
     bias[128:400] = -torch.inf  # whole tiles are masked
-    inputs = [whole(150, 64), whole(600, 64), bias, torch.randint(600, (150, 1), device=DEVICE)]
-    check(losses, inputs, kernels=3, rtol=1e-5, atol=1e-4)
+    inputs = [whole(150, 64), whole(600, 64), bias, torch.randint(595, (150, 1), device=DEVICE)]
+    check(lambda *given: losses(*given, words), inputs, kernels=3, rtol=1e-5, atol=1e-4)
     fd = define(losses, inputs)
     plan = fd.compile_for(
         [meta(8192, 2048), meta(128256, 2048), meta(128256), meta(8192, 1, dtype=torch.int64)], target="sm_90"

@@ -122,7 +122,7 @@ def test_every_candidate_runs_rightly():
     target = shrunken_target(sm_count=2, cluster_size=2, threads_per_block=128)
     plans = ""
     for choices in define(linear, inputs)._executor.candidates(inputs, target):
-        choices.runs, choices.tiles_in_block, choices.early_steps = min(choices.runs, 2), 2, 2
+        choices.runs, choices.tiles_in_block = min(choices.runs, 2), 2
         choices.preloads_epilogue = choices.reloads_each_run = "shares_sm=true" in repr(choices)
         fd = define(linear, inputs, target=target, constraints=fixed(choices))
         assert torch.equal(execute(fd, inputs, kernels=1)[0], exact_linear(*inputs)), choices
@@ -361,12 +361,10 @@ def test_a_quantised_gate_compiles_for_each_gpu(target):
 
 
 @pytest.mark.parametrize(("features", "is_short"), [(16384, True), (131072, False)])
-def test_a_short_product_leaves_half_of_an_sm_and_admits_the_next_kernel_late(features, is_short):
+def test_a_short_product_leaves_half_of_an_sm(features, is_short):
     inputs = [meta(1, 2048), meta(features, 2048)]
     program = define(linear, inputs).compile_for(inputs, "sm_90")
     assert ("half of each SM" in str(program)) == is_short
-    text = program.kernels[0]._text
-    assert text.index("multiply_fragments") < text.index("admit_next_kernel")
 
 
 @pytest.mark.parametrize("weight", ["only read", "updated", "overlapping an update", "computed"])

@@ -11,6 +11,7 @@
 #include "partition/matmul_claims.h"
 #include "partition/matmul_partials.h"
 #include "partition/matmul_space.h"
+#include "plan/column_sums.h"
 #include "plan/matmul_plan.h"
 #include "target/thresholds.h"
 
@@ -28,6 +29,14 @@ NodeId result_of(const Graph& graph, const LibraryOp* op) {
   });
   return found == graph.nodes.end() ? -1 : static_cast<NodeId>(found - graph.nodes.begin());
 }
+
+struct Cost {
+  int64_t nanoseconds = 0;
+  /// A product that is stored only for later kernels takes memory too, which counts as much as writing it again.
+  int64_t for_memory = 0;
+
+  int64_t total() const { return nanoseconds + for_memory; }
+};
 
 class Chooser {
  public:
@@ -76,7 +85,7 @@ class Chooser {
       try_epilogues(remove_dead_nodes(with_sum(*sum)), true);
     if (policy_ == MatmulPolicy::WhereQuicker) {
       if (!best_) return "no work after it can be done a tile at a time, and the library is as quick alone";
-      if (best_nanoseconds_ >= nanoseconds_of(graph_))
+      if (best_cost_.nanoseconds >= cost_of(graph_).nanoseconds)
         return "the library and a separate kernel are expected to be quicker";
     }
     graph_ = std::move(best_.value());
@@ -132,10 +141,10 @@ class Chooser {
       if ((!saves && policy_ != MatmulPolicy::WherePossible) || std::ranges::any_of(trial.nodes, is_left_over) ||
           !matmul_work(trial, kernel_, is_anchor, is_anchor))
         continue;
-      const int64_t nanoseconds = nanoseconds_of(trial);
-      if (best_ && nanoseconds >= best_nanoseconds_) continue;
+      const Cost cost = cost_of(trial);
+      if (best_ && cost.total() >= best_cost_.total()) continue;
       best_ = std::move(trial);
-      best_nanoseconds_ = nanoseconds;
+      best_cost_ = cost;
     }
   }
 
@@ -148,20 +157,27 @@ class Chooser {
     return call.index() == 0 ? library_nanoseconds(std::get<Node>(call).as<attributes::Matmul>(), target_) : 0;
   }
 
-  int64_t nanoseconds_of(const Graph& graph) const {
-    const Partition parts = partition(graph);
+  Cost cost_of(Graph graph) const {
+    Partition parts = partition(graph);
+    if (split_column_sums(graph, parts, target_, {})) parts = partition(graph);
     const std::vector<int64_t> reachable = reachable_bytes(graph, parts.is_stored);
     const int64_t bytes_in_microsecond =
         std::max<int64_t>(target_.bytes_per_second / 100'000'000 * fitted::kCopyPercent, 1);
-    int64_t total = 0;
+    Cost cost;
+    for (const NodeId id : anchors_of_matmul(graph, kernel_)) {
+      const bool is_kept = graph[id].kind == NodeKind::Matmul && parts.is_stored[id] &&
+                           std::ranges::count(graph.outputs, id, &Output::node) == 0;
+      cost.for_memory += is_kept ? 1000 * graph[id].bytes() / bytes_in_microsecond : 0;
+    }
     for (const Segment& segment : parts.segments) {
       int64_t bytes = 0;
       for (const Transfer& transfer : transfers_of(graph, segment, parts.is_stored, reachable)) bytes += transfer.bytes;
       const int64_t moving = 1000 * bytes / bytes_in_microsecond;
       const int64_t arithmetic = arithmetic_nanoseconds(graph, parts, segment);
-      total += std::max(moving + fitted::kLaunchNanoseconds, arithmetic + moving * fitted::kHiddenBytesPercent / 100);
+      cost.nanoseconds +=
+          std::max(moving + fitted::kLaunchNanoseconds, arithmetic + moving * fitted::kHiddenBytesPercent / 100);
     }
-    return total;
+    return cost;
   }
 
   Graph graph_;
@@ -170,7 +186,7 @@ class Chooser {
   /// The number that the next generated kernel gets.
   int32_t kernel_ = 0;
   std::optional<Graph> best_;
-  int64_t best_nanoseconds_ = 0;
+  Cost best_cost_;
 };
 
 }  // namespace

@@ -173,6 +173,15 @@ inline float hardware_exp(float x) {
   return root * root;
 }
 
+//: hardware_erf
+// The polynomial is a minimax fit of log2(erfc(x)) / x. Near zero the subtraction would cancel.
+inline float hardware_erf(float x) {
+  const float size = fabs(x);
+  const float slope =
+      fma(fma(fma(fma(-0.0029421244f, size, 0.029633036f), size, -0.14878061f), size, -0.91842818f), size, -1.6279038f);
+  return size < 0.01f ? 1.1283604f * x : copysign(1 - hardware_exp2(size * slope), x);
+}
+
 //: hardware_sigmoid
 // A quarter of the divisor has a normal reciprocal wherever the divisor is finite.
 inline float hardware_sigmoid(float x) {

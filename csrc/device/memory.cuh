@@ -98,6 +98,11 @@ inline void load_vector(const T* address, Registers& registers, int first) {
 }
 
 //: store_vector
+template <int Width, class T, int N>
+inline void store_vector(T* address, const Packed<T, N>& registers, int first) {
+  store_words<Width * sizeof(T) / 4>(address, &registers.words[first * int(sizeof(T)) / 4]);
+}
+
 template <int Width, class T, class Wide>
 inline void store_vector(T* address, const Wide* registers, int first) {
   constexpr int kWords = Width * sizeof(T) / 4;

@@ -305,6 +305,7 @@ class MatmulLowering {
   }
 
   void run_epilogues() {
+    set_registers(2);
     const Index own =
         builder_.let_computed("helper", index_value(warp_ - kConsumerWarps), {0, plan_.epilogue_warps - 1});
     for_each_tile(0, 1, [&](const Index& iteration, const MatmulTile& tile) {
@@ -314,23 +315,14 @@ class MatmulLowering {
     });
   }
 
-  /// A warpgroup sets its registers as one, so where the producer shares one with the epilogue, that comes first.
   void assist() {
-    const int64_t last = plan_.threads() / kWarpgroup - 1;
-    const bool is_apart = plan_.registers_of(2) != plan_.registers_of(last);
     const auto as_producer = [&] {
-      if (is_apart) set_registers(last);
+      set_registers(plan_.threads() / kWarpgroup - 1);
       builder_.guard(Condition::at_least(thread_, plan_.threads() - 1), [&] { produce(); });
     };
-    if (!is_apart) set_registers(last);
     if (plan_.is_ping_pong()) return as_producer();
     builder_.split_roles(
-        Condition::below(warp_, kConsumerWarps + plan_.epilogue_warps),
-        [&] {
-          if (is_apart) set_registers(2);
-          run_epilogues();
-        },
-        as_producer);
+        Condition::below(warp_, kConsumerWarps + plan_.epilogue_warps), [&] { run_epilogues(); }, as_producer);
   }
 
   const Graph& graph_;

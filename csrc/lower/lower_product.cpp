@@ -39,10 +39,9 @@ class ProductLowering {
   Kernel lower() && {
     for (const Dataflow& weight : work_.weights)
       weights_.emplace_back(builder_, weight, plan_.runs * shape_.groups()).read_once();
-    if (plan_.early_steps > 0) prefetch_input();
+    if (plan_.uses_dependent_launch) prefetch_input();
     for (const NodeId tensor : plan_.settled) builder_.buffer(builder_.tensor(tensor, false)).is_settled = true;
-    if (plan_.loads_early) request(0, false);
-    for (int64_t count = 0; count < plan_.early_steps; ++count) request(count + (plan_.loads_early ? 1 : 0), true);
+    if (plan_.uses_dependent_launch) request(0, !plan_.loads_early);
     builder_.end_early_part();
     if (!plan_.loads_early) request(0, false);
     stage_input();

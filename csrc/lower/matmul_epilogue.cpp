@@ -134,7 +134,8 @@ void MatmulEpilogue::reduce_along_row(const MatmulWork::Result& result, std::spa
   });
 }
 
-void MatmulEpilogue::store_elements(const MatmulWork::Result& result, const Place& place, Emitter& emitter) {
+void MatmulEpilogue::store_elements(const MatmulWork::Result& result, const Place& place, const Index& slot,
+                                    Emitter& emitter) {
   const DataType dtype = graph_[result.node].dtype;
   // A vector's store rounds two floats at a time.
   const auto is_rounding = [&](ValueId id) {
@@ -143,14 +144,19 @@ void MatmulEpilogue::store_elements(const MatmulWork::Result& result, const Plac
            work_.flow[value.operands[0]].dtype == DataType::Float;
   };
   const bool rounds = isNarrowFloat(dtype) && std::ranges::all_of(result.values, is_rounding);
-  const BufferId local = builder_.local("result", rounds ? DataType::Float : dtype, work_.width);
+  // A product goes out in the registers that it was read into.
+  const bool is_product = graph_[result.node].kind == NodeKind::Matmul;
+  const BufferId local = is_product ? sums_[work_.sum_places.at(result.values[0]).first]
+                                    : builder_.local("result", rounds ? DataType::Float : dtype, work_.width);
   bool is_contiguous = true;
-  for (int64_t element = 0; const ValueId id : result.values) {
+  for (int64_t element = 0; element < work_.width; ++element) {
+    const ValueId id = result.values[element];
     is_contiguous &= result.offsets[element] - result.offsets[0] == element;
-    builder_.add(Store{local, element++, emitter.value(rounds ? work_.flow[id].operands[0] : id)});
+    if (!is_product) builder_.add(Store{local, element, emitter.value(rounds ? work_.flow[id].operands[0] : id)});
   }
   const auto store = [&](const Index& offset, const Index& element) {
-    builder_.add(Store{builder_.tensor(result.node, true), offset, convert(builder_.load(local, element), dtype)});
+    const Value value = builder_.load(local, (is_product ? slot * work_.width : Index()) + element);
+    builder_.add(Store{builder_.tensor(result.node, true), offset, convert(value, dtype)});
   };
   builder_.guard(place.exists, [&] {
     if (is_contiguous) {
@@ -171,7 +177,8 @@ void MatmulEpilogue::compute_row(VectorReader& reader, const Index& step, const 
   for (const MatmulWork::Result& result : work_.results) {
     if (result.kind == Kind::AlongRow) reduce_along_row(result, places, emitters);
     for (int64_t vector = 0; vector < vectors(); ++vector) {
-      if (result.kind == Kind::Elements) store_elements(result, places[vector], emitters[vector]);
+      if (result.kind == Kind::Elements)
+        store_elements(result, places[vector], unrolled * vectors() + vector, emitters[vector]);
       for (int64_t element = 0; result.kind == Kind::DownColumn && element < work_.width; ++element) {
         add_term(column_totals_.at(result.node), vector * work_.width + element, places[vector],
                  emitters[vector].value(result.values[element]));

@@ -40,7 +40,7 @@ class MatmulEpilogue {
   void compute_row(VectorReader& reader, const Index& step, const Index& unrolled);
   void add_term(const Accumulator& total, const Index& slot, const Place& place, Value term);
   void reduce_along_row(const MatmulWork::Result& result, std::span<const Place> places, std::span<Emitter> emitters);
-  void store_elements(const MatmulWork::Result& result, const Place& place, Emitter& emitter);
+  void store_elements(const MatmulWork::Result& result, const Place& place, const Index& slot, Emitter& emitter);
   void store_column_totals(const MatmulWork::Result& result);
 
   int64_t vectors() const { return MatmulWork::kThreadColumns / work_.width; }

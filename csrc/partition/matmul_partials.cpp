@@ -74,8 +74,26 @@ class Splitter {
                add({NodeKind::Partial, (*made_)[terms].dtype, shape, {terms}, attributes::Reduction{&op, axes}});
   }
 
+  NodeId padded(const ReductionOp& op, NodeId terms, const MatmulSides& sides) {
+    const DataType dtype = (*made_)[terms].dtype;
+    const int64_t axis = sides.columns[0];
+    Shape shape = sides.shape;
+    shape[axis] += sides.padding;
+    const std::vector<Index> at = coordinates_of(shape);
+    const NodeId id = add_filled_view(*made_, terms, add(constant_node(dtype, {}, op.identity_in(dtype))), shape,
+                                      {at, Condition::below(at[axis], Number::dynamic(sides.shape[axis]))});
+    made_->nodes[id].strides = row_major_strides(shape);
+    return id;
+  }
+
   NodeId along_rows(const ReductionOp& op, NodeId terms, const MatmulSides& sides) {
-    return partial(op, terms, sides.columns, ceil_div(sides.column_count(), fitted::kRowPartialColumns));
+    if (sides.padding > 0) {
+      const auto [entry, is_new] = padded_.try_emplace({&op, terms});
+      if (is_new) entry->second = padded(op, terms, sides);
+      terms = entry->second;
+    }
+    return partial(op, terms, sides.columns,
+                   ceil_div(sides.column_count() + sides.padding, fitted::kRowPartialColumns));
   }
 
   void split(NodeId id, Node& node) {
@@ -86,7 +104,8 @@ class Splitter {
       first_step = partial_exponentials(id);
     } else if (!sides->columns.empty() && includes_all(axes, sides->columns)) {
       first_step = along_rows(*node.reduction().op, node.operands[0], *sides);
-    } else if (!sides->rows.empty() && !sides->columns.empty() && includes_all(axes, sides->rows)) {
+    } else if (!sides->rows.empty() && !sides->columns.empty() && sides->padding == 0 &&
+               includes_all(axes, sides->rows)) {
       const auto& matmul = old_[anchors_of_matmul(old_, kernel_)[0]].as<attributes::Matmul>();
       first_step = partial(*node.reduction().op, node.operands[0], sides->rows,
                            matmul.batch * ceil_div(matmul.rows, fitted::kColumnPartialRows));
@@ -183,6 +202,7 @@ class Splitter {
   Graph* made_ = nullptr;
   std::vector<NodeId> renamed_;
   std::map<std::tuple<const ReductionOp*, NodeId, Shape>, NodeId> partials_;
+  std::map<std::pair<const ReductionOp*, NodeId>, NodeId> padded_;
   /// These are for the gather at hand.
   std::map<NodeId, NodeId> picked_;
 };

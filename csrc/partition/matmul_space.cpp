@@ -6,6 +6,11 @@
 #include "target/thresholds.h"
 
 namespace nvfuser {
+namespace {
+
+constexpr int64_t kVector = Node::kVectorBytes / 2;
+
+}  // namespace
 
 std::vector<Standing> standings_towards(const Graph& graph, int32_t kernel) {
   std::vector<Standing> standings(graph.size());
@@ -58,10 +63,9 @@ std::vector<Index> MatmulSides::coordinates_at(const Index& row, const Index& co
 }
 
 int64_t MatmulSides::span_within_warp(const Shape& reduced) const {
-  constexpr int64_t kVector = Node::kVectorBytes / 2;
   int64_t span = 1;
   for (size_t i = columns.size(); i-- > 0 && std::ranges::count(reduced, columns[i]) != 0;) span *= shape[columns[i]];
-  if (span == 1 || span != product(extents_of(reduced)) || span > fitted::kRowPartialColumns) return 0;
+  if (span == 1 || padding > 0 || span != product(extents_of(reduced)) || span > fitted::kRowPartialColumns) return 0;
   if (span == column_count()) return std::max(ceil_pow2(span), kVector);
   return span >= kVector && span == floor_pow2(span) ? span : 0;
 }
@@ -89,8 +93,11 @@ std::optional<MatmulSides> sides_of(const Graph& graph, int32_t kernel, NodeId i
   }
   std::ranges::stable_sort(sides.rows, std::greater(), step);
   std::ranges::stable_sort(sides.columns, std::greater(), step);
+  const int64_t missing = matmul.columns - sides.column_count();
+  const bool divides = matmul.columns % sides.column_count() == 0;
+  if (!divides && sides.columns.size() == 1 && 0 < missing && missing < kVector) sides.padding = missing;
   const bool fits =
-      product(sides.extents_of(sides.rows)) == matmul.batch * matmul.rows && matmul.columns % sides.column_count() == 0;
+      product(sides.extents_of(sides.rows)) == matmul.batch * matmul.rows && (divides || sides.padding > 0);
   return fits ? std::optional(sides) : std::nullopt;
 }
 

@@ -27,6 +27,8 @@ struct MatmulSides {
   Shape shape;
   Shape rows;
   Shape columns;
+  /// The value leaves out this many last columns, with which the product was padded to whole vectors.
+  int64_t padding = 0;
 
   Shape extents_of(const Shape& axes) const;
   int64_t column_count() const { return product(extents_of(columns)); }

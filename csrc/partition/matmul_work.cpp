@@ -66,7 +66,8 @@ class Analysis {
     const auto is_product = [&](NodeId id) { return graph_[id].kind == NodeKind::Matmul; };
     if (const auto other = std::ranges::find_if_not(anchors_, is_product); other != anchors_.end()) {
       const std::optional<MatmulSides> sides = sides_of(graph_, kernel_, evaluated_for(*other));
-      if (!sides || first.columns / sides->column_count() * kBoxColumns > kMostColumns) return false;
+      if (!sides || sides->padding > 0 || first.columns / sides->column_count() * kBoxColumns > kMostColumns)
+        return false;
       work_.columns = sides->column_count();
     }
     work_.width = std::gcd(work_.columns, MatmulWork::kThreadColumns);
@@ -137,17 +138,19 @@ class Analysis {
     const int64_t element = floor_mod(at.constant().value, work_.width);
     const Index first = at - element;
     if (at.mentions(MatmulWork::kRow) || first.multiple() % work_.width != 0) return false;
+    // A thread's own sums are there under any condition.
+    const Condition when = first - column(0) == 0 ? Condition() : load.when;
     const auto is_same = [&](const MatmulWork::Sums& sums) {
       const MatmulWork::Panel& panel = work_.panels[sums.panel];
-      return panel.matmul == load.node && sums.when == load.when && sums.column + panel.first_column - first == 0;
+      return panel.matmul == load.node && sums.when == when && sums.column + panel.first_column - first == 0;
     };
     const auto same = std::ranges::find_if(work_.sums, is_same);
     work_.sum_places[id] = {same - work_.sums.begin(), element};
-    return same != work_.sums.end() || add_sums(load, first);
+    return same != work_.sums.end() || add_sums(load.node, first, when);
   }
 
   /// Tries every vector, unless each reads its own place in a panel.
-  bool add_sums(const Flow& load, const Index& first) {
+  bool add_sums(NodeId matmul, const Index& first, const Condition& when) {
     const Index shift = first - column(0);
     const bool is_own = shift.is_constant() && shift.constant().value % work_.columns == 0;
     int64_t panel_start = is_own ? shift.constant().value : -1;
@@ -157,7 +160,7 @@ class Analysis {
         return bound.index.mentions(MatmulWork::kRow) ||
                (bound.index.evaluate(vector) < bound.limit.value) == bound.is_upper;
       };
-      if (!std::ranges::all_of(load.when.bounds(), may_hold)) continue;
+      if (!std::ranges::all_of(when.bounds(), may_hold)) continue;
       const int64_t wanted = first.evaluate(vector);
       if (panel_start < 0) panel_start = wanted / work_.columns * work_.columns;
       const int64_t within = wanted - panel_start;
@@ -165,10 +168,10 @@ class Analysis {
       while (within / work_.least_panel != own / work_.least_panel) work_.least_panel *= 2;
     }
     const auto panel = std::ranges::find_if(work_.panels, [&](const MatmulWork::Panel& each) {
-      return each.matmul == load.node && each.first_column == panel_start;
+      return each.matmul == matmul && each.first_column == panel_start;
     });
     if (panel == work_.panels.end()) return false;
-    work_.sums.push_back({static_cast<size_t>(panel - work_.panels.begin()), first - panel->first_column, load.when});
+    work_.sums.push_back({static_cast<size_t>(panel - work_.panels.begin()), first - panel->first_column, when});
     return true;
   }
 

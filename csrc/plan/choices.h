@@ -88,10 +88,9 @@ struct ProductChoices {
   /// A block takes this many tiles.
   int64_t tiles_in_block = 1;
   int64_t blocks_per_sm = 1;
-  /// Before it waits for the kernel ahead of it, a block starts its first step, if its weights are settled.
+  /// Before it waits for the kernel ahead of it, a block loads its first step if its weights are settled. Otherwise it
+  /// only asks L2 for them.
   bool loads_early = false;
-  /// It also asks L2 for this many further steps.
-  int64_t early_steps = 0;
   /// Each run's registers are loaded again as soon as it is multiplied, and not after the whole step.
   bool reloads_each_run = false;
   /// It takes at most half of an SM, which leaves room for the kernels before and after it.

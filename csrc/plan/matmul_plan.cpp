@@ -21,30 +21,27 @@ struct Arrangement {
   int64_t bands;
   int64_t columns;
   int64_t epilogue_warps;
+  /// The measured time of its steps, beside those of the best.
+  int64_t percent;
 };
 
 // ptxas takes a `wgmma` only if its accumulators fit the registers that a thread starts with, so wide tiles leave room
 // for few warps.
-constexpr std::array<Arrangement, 13> kArrangements = {{{3, 128, 0},
-                                                        {2, 192, 0},
-                                                        {2, 128, 0},
-                                                        {1, 256, 0},
-                                                        {2, 64, 0},
-                                                        {1, 256, 3},
-                                                        {2, 128, 3},
-                                                        {2, 128, 4},
-                                                        {2, 128, 7},
-                                                        {2, 128, 8},
-                                                        {1, 192, 4},
-                                                        {1, 128, 4},
-                                                        {1, 128, 8}}};
+constexpr std::array<Arrangement, 8> kArrangements = {{{2, 192, 0, 100},
+                                                       {3, 128, 0, 101},
+                                                       {1, 256, 0, 105},
+                                                       {2, 128, 0, 103},
+                                                       {2, 64, 0, 135},
+                                                       {1, 192, 4, 103},
+                                                       {2, 128, 8, 109},
+                                                       {1, 128, 8, 111}}};
 
 int64_t instructions_for(const Graph& graph, const Flow& value) {
   const Node& node = graph[value.node];
   if (value.kind != FlowKind::Apply) return value.kind == FlowKind::Leaf || value.kind == FlowKind::Load ? 0 : 1;
   if (!node.op()) return 1;
   const int64_t width = dataTypeSize(value.dtype) > 4 ? 2 : 1;
-  if (node.op()->approximates) return fitted::kMathFunctionCost / 2;
+  if (node.op()->approximates) return node.computes("erf") ? fitted::kMathFunctionCost : fitted::kMathFunctionCost / 3;
   if (node.has(Trait::LongCode)) return width * 10 * fitted::kMathFunctionCost;
   const bool is_function = node.has(Trait::MediumCode | Trait::Random) || node.op()->result == Result::Floating;
   return width * (is_function ? 2 * fitted::kMathFunctionCost : 1);
@@ -74,6 +71,8 @@ MatmulShape shape_of(const Graph& graph, const MatmulWork& work) {
     }
     const bool is_vector = result.kind == MatmulWork::Result::Kind::Elements &&
                            result.offsets.back() - result.offsets[0] == work.width - 1;
+    if (result.kind == MatmulWork::Result::Kind::Elements)
+      shape.stored_bytes += MatmulWork::kThreadColumns * dataTypeSize(graph[result.node].dtype);
     // Each single store of a warp is a transaction for each lane.
     in_vector += is_vector                                           ? kAccess
                  : result.kind == MatmulWork::Result::Kind::Elements ? work.width * kWarp
@@ -93,12 +92,17 @@ bool complete(MatmulTiling& tiling, const Target& target, const Constraints& con
   if (tiling.columns % (shape.panels * shape.least_panel) != 0 || tiling.cluster() > target.cluster_size ||
       tiling.cluster() > target.sm_count)
     return false;
+  // Sharing the far smaller operand would save little.
+  if (tiling.cluster_across > 1 && tiling.columns > 2 * tiling.tile_rows()) return false;
   const int64_t room = target.shared_bytes_per_block - kMbarrierBytes - 2 * tiling.tile_rows() * tiling.columns;
   tiling.stages = std::min(room / (2 * tiling.stage_elements()), kMostStages);
-  // Half of the registers are for loads in flight, and unrolled code is what takes the time to compile.
+  constexpr int64_t kOtherRegisters = 40;
   const int64_t loaded = shape.side_bytes + shape.panels * Node::kVectorBytes;
-  const int64_t most = std::min(2 * tiling.epilogue_registers() / loaded, fitted::kMostOperations / shape.instructions);
+  const int64_t most =
+      std::min(4 * (tiling.epilogue_registers() - kOtherRegisters) / loaded,
+               fitted::kMostEpilogueInstructions * (shape.side_bytes > 0 ? 2 : 1) / shape.instructions);
   tiling.unroll = constraints.least_registers ? 1 : floor_pow2(std::clamp<int64_t>(most, 1, fitted::kMostUnroll));
+  tiling.prefetches = shape.steps < fitted::kLongMatmul;
   // The tiles that run together should be near a square.
   const double square = std::sqrt(static_cast<double>(tiling.most_clusters * tiling.columns * tiling.cluster_across) /
                                   static_cast<double>(tiling.tile_rows() * tiling.cluster_down));
@@ -130,14 +134,10 @@ int64_t MatmulTiling::registers_of(int64_t warpgroup) const {
   const int64_t warpgroups = threads() / MatmulShape::kWarpgroup;
   const int64_t all = warpgroups * registers_at_start();
   if (is_ping_pong()) return warpgroup < 2 ? (all - kForProducer) / 2 / 8 * 8 : kForProducer;
-  if (warpgroups == 3) return registers_at_start();
   const int64_t consumer = accumulators() + kBesideAccumulators;
-  if (warpgroup < 2) return consumer;
-  if (epilogue_warps % 4 != 0) return (all - 2 * consumer) / (warpgroups - 2) / 8 * 8;
   const int64_t producer = warpgroups > 4 ? kLeastForProducer : kForProducer;
-  return warpgroup + 1 == warpgroups
-             ? producer
-             : std::min<int64_t>((all - 2 * consumer - producer) / (warpgroups - 3) / 8 * 8, 232);
+  if (warpgroup < 2) return consumer;
+  return warpgroup + 1 == warpgroups ? producer : (all - 2 * consumer - producer) / (warpgroups - 3) / 8 * 8;
 }
 
 int64_t MatmulTiling::pieces() const {
@@ -146,19 +146,24 @@ int64_t MatmulTiling::pieces() const {
 
 int64_t expected_nanoseconds(const MatmulTiling& tiling) {
   const MatmulShape& shape = tiling.shape;
-  const int64_t step = tiling.tile_rows() * tiling.columns * kBox / kProductsInClock;
-  const int64_t from_l2 =
-      2 * kBox * (tiling.tile_rows() / tiling.cluster_across + tiling.columns / tiling.cluster_down);
-  const int64_t products = shape.steps * (step + from_l2 / fitted::kOperandBytesForPercent / 100);
-  // A warp that has a scheduler to itself issues in two clocks of three, and two of them in five of six.
+  const int64_t elements = tiling.tile_rows() * tiling.columns;
+  const Arrangement& arrangement = *std::ranges::find_if(kArrangements, [&](const Arrangement& each) {
+    return each.bands == tiling.bands && each.columns == tiling.columns && each.epilogue_warps == tiling.epilogue_warps;
+  });
+  const int64_t products = shape.steps * elements * kBox / kProductsInClock * arrangement.percent / 100;
+  // A warp that has a scheduler to itself issues in two clocks of three, and two warps keep it nearly busy.
   const int64_t warps = tiling.warps_in_epilogue();
   const int64_t rows = ceil_div(tiling.pieces(), warps) * rows_of_lane(shape);
-  const int64_t issuing = rows * shape.instructions * (warps > 4 ? 24 : 15) / 10;
-  const int64_t waiting = shape.side_bytes > 0 ? rows / tiling.unroll * fitted::kSideLoadClocks : 0;
+  const int64_t issued = rows * shape.instructions * warps / 4;
+  const int64_t moving = rows * warps * kWarp * (shape.stored_bytes + shape.side_bytes) / fitted::kEpilogueBytesInClock;
+  const int64_t waiting = shape.side_bytes > 0 ? rows / tiling.unroll * fitted::kSideLoadClocks * 4 / warps : 0;
   const int64_t epilogue =
-      fitted::kStagingClocks + (warps > 4 ? std::max(issuing, issuing / 2 + waiting) : issuing + waiting);
-  const int64_t tile = std::max(products + (tiling.is_ping_pong() ? 0 : fitted::kStagingClocks), epilogue);
-  return nanoseconds_of((tiling.iterations() - 1) * tile + products + epilogue) + fitted::kMatmulStartNanoseconds;
+      elements / fitted::kStagedSumsInClock + issued * (warps > 4 ? 11 : 15) / 10 + moving + waiting;
+  const bool suits_cluster = shape.steps >= fitted::kLongMatmul && 16 * issued < products;
+  const int64_t percent = 100 + (suits_cluster != (tiling.cluster() > 1) ? fitted::kClusterPercent : 0);
+  const int64_t tile = std::max(products + issued * fitted::kHiddenIssuePercent / 100, epilogue);
+  return nanoseconds_of(((tiling.iterations() - 1) * tile + products + epilogue / 2) * percent / 100) +
+         fitted::kMatmulStartNanoseconds;
 }
 
 int64_t library_nanoseconds(const attributes::Matmul& matmul, const Target& target) {
@@ -171,9 +176,9 @@ int64_t library_nanoseconds(const attributes::Matmul& matmul, const Target& targ
 std::vector<MatmulChoices> matmul_candidates(const MatmulShape& shape, const Target& target,
                                              const Constraints& constraints) {
   std::vector<MatmulTiling> found;
-  for (const auto& [bands, columns, epilogue_warps] : kArrangements) {
+  for (const Arrangement& each : kArrangements) {
     for (const auto& [down, across] : {std::pair(1, 1), std::pair(2, 1), std::pair(1, 2)}) {
-      MatmulTiling tiling = tiling_of({bands, columns, epilogue_warps, down, across}, shape, target);
+      MatmulTiling tiling = tiling_of({each.bands, each.columns, each.epilogue_warps, down, across}, shape, target);
       if (complete(tiling, target, constraints)) found.push_back(tiling);
     }
   }

@@ -28,6 +28,7 @@ struct MatmulShape {
   /// What a thread of the epilogue does for its columns of one row.
   int64_t instructions = 0;
   int64_t side_bytes = 0;
+  int64_t stored_bytes = 0;
 };
 
 /// A large product's choices, and what follows from them.
@@ -48,8 +49,8 @@ struct MatmulTiling : MatmulChoices {
   int64_t clusters() const { return std::min(tiles(), most_clusters); }
   int64_t iterations() const { return ceil_div(tiles(), clusters()); }
 
-  /// The consumers come first, then the epilogue's warps, and the producer's is the last.
-  int64_t threads() const { return round_up((8 + epilogue_warps + 1) * kWarp, MatmulShape::kWarpgroup); }
+  /// The consumers' warpgroups come first, then the epilogue's, and the producer's is the last.
+  int64_t threads() const { return 3 * MatmulShape::kWarpgroup + epilogue_warps * kWarp; }
   int64_t registers_at_start() const { return 65536 / threads() / 8 * 8; }
   int64_t registers_of(int64_t warpgroup) const;
   int64_t epilogue_registers() const { return registers_of(is_ping_pong() ? 0 : 2); }

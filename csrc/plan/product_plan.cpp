@@ -1,6 +1,7 @@
 #include "plan/product_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "plan/settled.h"
@@ -20,52 +21,70 @@ int64_t weight_bytes(const ProductShape& shape) {
   return shape.features * shape.sums * (shape.depth / shape.width) * shape.lane_bytes;
 }
 
+bool converts_weights(const ProductShape& shape) { return shape.width > ProductWork::kInputWidth; }
+
+/// The warps that one kernel has on an SM. Converting weights takes the most, so that some load while others convert.
+int64_t warps_on_sm(const ProductTiling& tiling, const Constraints& constraints) {
+  if (tiling.shares_sm || constraints.least_registers > fitted::kManyRegisters) return fitted::kProductWarps / 2;
+  const bool is_light = tiling.shape.accumulators() <= fitted::kFewAccumulators / 2 && !constraints.least_registers;
+  return fitted::kProductWarps * (converts_weights(tiling.shape) && is_light ? 2 : 1);
+}
+
 /// The expected time, as the bytes that one SM would get in it at its share of the bandwidth of memory.
 int64_t cost_of(const ProductTiling& tiling, const Target& target) {
   const ProductShape& shape = tiling.shape;
-  const int64_t blocks_on_sm = ceil_div(tiling.blocks() * tiling.cluster, target.sm_count);
+  const int64_t blocks = tiling.blocks() * tiling.cluster;
   const int64_t tile_bytes = tiling.tile() * shape.sums * (tiling.share() / shape.width) * shape.lane_bytes;
-  const int64_t busiest = blocks_on_sm * tiling.tiles_in_block * tile_bytes;
-  // One SM can take about a third more than its share, and twice its share from L2.
-  const int64_t round_trips = tiling.steps_in_block() * fitted::kRoundTripBytes;
-  const int64_t streaming = std::max({weight_bytes(shape) / target.sm_count, busiest * 3 / 4, round_trips});
-  const int64_t exchanged = tiling.tiles_in_block * tiling.depth_group().shared_bytes(sizeof(float)) / 4;
-  // Memory is quickest if a block's warps read along the same rows, and if there are many of them.
+  const int64_t busiest = ceil_div(blocks, target.sm_count) * tiling.tiles_in_block * tile_bytes;
+  // One SM can take about a sixth more than its share unless it has to convert, and twice its share from L2.
+  const int64_t streaming =
+      std::max({weight_bytes(shape) / target.sm_count, converts_weights(shape) ? busiest : busiest * 85 / 100,
+                tiling.steps_in_block() * fitted::kRoundTripBytes});
+  const int64_t most_warps = warps_on_sm(tiling, {});
   const int64_t percent =
-      100 + 5 * (tiling.warps() - tiling.depth_warps) / tiling.warps() +
-      8 * (fitted::kProductWarps - tiling.warps() * tiling.blocks_per_sm / (tiling.shares_sm ? 2 : 1)) / 8;
-  // Where memory is the limit either way, even shares end together.
-  return streaming * percent / 100 + round_trips / 16 + busiest / 16 +
-         blocks_on_sm * (tiling.staged_bytes() + exchanged) / 2 +
-         (tiling.cluster > 1 ? 2 * fitted::kRoundTripBytes : 0) - (tiling.shares_sm ? fitted::kBoundaryBytes : 0);
+      100 + fitted::kScatteredPercent * std::bit_width(static_cast<uint64_t>(tiling.feature_warps - 1) / 2) +
+      fitted::kSmallBlockPercent * (most_warps - tiling.warps()) / most_warps +
+      (tiling.shares_sm ? fitted::kSharingPercent : 0);
+  const int64_t exchanges =
+      tiling.depth_warps > 1 ? tiling.tiles_in_block * ceil_div(tiling.warps(), fitted::kProductWarps) : 0;
+  return streaming * percent / 100 + exchanges * fitted::kTileExchangeBytes +
+         tiling.staged_bytes() * std::max(blocks, target.sm_count / 2) / target.sm_count / 2 +
+         (tiling.cluster > 1 ? tiling.cluster * fitted::kRoundTripBytes : 0) -
+         (tiling.shares_sm ? fitted::kBoundaryBytes : 0);
+}
+
+/// A deeper step pays where it covers a wait: for a norm, or for the other blocks of a cluster.
+int64_t choose_runs(const ProductTiling& tiling, const Constraints& constraints) {
+  const ProductShape& shape = tiling.shape;
+  const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
+  const int64_t in_flight =
+      fitted::kWeightBytesInFlight / kWarp / std::max(warps_on_sm(tiling, constraints), fitted::kProductWarps);
+  const int64_t usual = floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes));
+  const bool covers_wait =
+      tiling.shares_sm ? shape.has_norm || needed == 2 * usual : tiling.cluster > 1 && !converts_weights(shape);
+  return std::clamp<int64_t>(constraints.least_registers ? usual / 2 : covers_wait ? 2 * usual : usual, 1, needed);
 }
 
 /// Makes the other choices, given how warps and blocks are arranged. Returns whether the result can run.
 bool complete(ProductTiling& tiling, const Target& target, const Constraints& constraints) {
   const ProductShape& shape = tiling.shape;
-  const bool is_crowded = shape.accumulators() > fitted::kFewAccumulators || shape.width == fitted::kMostWeightsInLane;
-  const int64_t in_flight =
-      fitted::kWeightBytesInFlight / (tiling.shares_sm ? 1 : 2) / (constraints.least_registers ? 2 : 1);
-  const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
-  tiling.runs = std::clamp<int64_t>(floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes)), 1, needed);
+  tiling.runs = choose_runs(tiling, constraints);
   tiling.uses_dependent_launch = target.has_dependent_launch();
-  // Fewer warps could not hide the work of a crowded kernel.
-  if (tiling.shares_sm && (is_crowded || shape.width > ProductWork::kInputWidth || !tiling.uses_dependent_launch))
-    return false;
-  tiling.early_steps = tiling.uses_dependent_launch ? 1 : 0;
   tiling.loads_early = tiling.uses_dependent_launch;
+  tiling.reloads_each_run = !converts_weights(shape);
   tiling.preloads_epilogue = !constraints.least_registers && shape.epilogue_loads > 0 &&
                              shape.epilogues() * shape.epilogue_loads <= fitted::kMostPreloads;
   const int64_t sharers = tiling.shares_sm ? 2 : 1;
-  const int64_t most_warps = constraints.least_registers > fitted::kManyRegisters && tiling.runs == 1
-                                 ? fitted::kProductWarps / 2
-                                 : fitted::kProductWarps;
-  for (int64_t blocks = most_warps / sharers / tiling.warps(); blocks > 0; --blocks) {
+  for (int64_t blocks = warps_on_sm(tiling, constraints) / tiling.warps(); blocks > 0; --blocks) {
     tiling.blocks_per_sm = blocks * sharers;
     // Large clusters leave some SMs of each GPC unused.
     const int64_t room = blocks * target.sm_count * (tiling.cluster > 2 ? 9 : 10) / 10 / tiling.cluster;
     tiling.tiles_in_block = ceil_div(ceil_div(shape.features, tiling.tile()), std::max<int64_t>(room, 1));
-    if (shared_bytes_of(tiling) <= target.shared_bytes_for_each(tiling.blocks_per_sm)) return true;
+    if (shared_bytes_of(tiling) > target.shared_bytes_for_each(tiling.blocks_per_sm)) continue;
+    // Half of the warps could not hide conversions, many sums, or a large input ahead of a long stream.
+    const bool is_light = !converts_weights(shape) && shape.accumulators() <= fitted::kFewAccumulators &&
+                          (tiling.staged_bytes() <= fitted::kMostSharedInput || tiling.steps_in_block() <= 2);
+    return !tiling.shares_sm || (is_light && tiling.cluster == 1 && tiling.uses_dependent_launch);
   }
   return false;
 }
@@ -95,6 +114,7 @@ ProductShape shape_of(const ProductWork& work) {
   ProductShape shape{work, std::ssize(work.sums), work.width};
   for (const Dataflow& weight : work.weights) shape.lane_bytes = std::max(shape.lane_bytes, vector_bytes(weight));
   shape.epilogue_loads = std::ranges::count(work.epilogue.values, FlowKind::Load, &Flow::kind) - shape.sums;
+  shape.has_norm = !work.reductions.empty();
   return shape;
 }
 
@@ -103,9 +123,9 @@ ProductShape shape_of(const ProductWork& work) {
 std::string ProductChoices::to_string() const {
   return fmt::format(
       "ProductChoices(feature_warps={}, depth_warps={}, cluster={}, runs={}, tiles_in_block={}, blocks_per_sm={}, "
-      "early_steps={}, loads_early={}, reloads_each_run={}, shares_sm={}, preloads_epilogue={})",
-      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, early_steps, loads_early,
-      reloads_each_run, shares_sm, preloads_epilogue);
+      "loads_early={}, reloads_each_run={}, shares_sm={}, preloads_epilogue={})",
+      feature_warps, depth_warps, cluster, runs, tiles_in_block, blocks_per_sm, loads_early, reloads_each_run,
+      shares_sm, preloads_epilogue);
 }
 
 ReductionGroup ProductTiling::depth_group() const {
@@ -126,7 +146,7 @@ ReductionGroup ProductTiling::input_group() const {
 std::vector<ProductChoices> product_candidates(const ProductShape& shape, const Target& target,
                                                const Constraints& constraints) {
   std::vector<std::pair<int64_t, ProductChoices>> found;
-  const int64_t most_warps = std::min(fitted::kProductWarps, target.threads_per_block / kWarp);
+  const int64_t most_warps = std::min(warps_on_sm({{}, shape}, constraints), target.threads_per_block / kWarp);
   const int64_t runs = ceil_div(shape.depth, shape.run());
   for (int64_t cluster = 1; cluster <= std::min(target.cluster_size, runs); cluster *= 2) {
     for (int64_t depth_warps = floor_pow2(std::min(most_warps, ceil_pow2(ceil_div(runs, cluster)))); depth_warps > 0;
@@ -193,7 +213,7 @@ std::string describe(const ProductPlan& plan) {
   if (plan.cluster > 1) text += fmt::format("; a cluster of {} shares the depth", plan.cluster);
   if (!plan.work.reductions.empty()) text += "; each block reduces the input for itself";
   if (plan.shares_sm) text += "; it takes half of each SM";
-  if (plan.loads_early || plan.early_steps > 0)
+  if (plan.uses_dependent_launch)
     text += fmt::format("; weights are {} while the kernel before ends", plan.loads_early ? "loaded" : "prefetched");
   return text;
 }

@@ -22,6 +22,7 @@ struct ProductShape : ProductSizes {
   int64_t lane_bytes = Node::kVectorBytes;
   /// How many elements the epilogue loads, at one row and feature.
   int64_t epilogue_loads = 0;
+  bool has_norm = false;
 
   /// `mma.sync` takes two fragments of weights, so with an odd number of sums a warp takes two groups of features.
   int64_t groups() const { return sums % 2 + 1; }

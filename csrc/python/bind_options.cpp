@@ -23,7 +23,6 @@ void bind_options(py::module_& module) {
   py::class_<ProductChoices>(module, "ProductChoices")
       .def_readwrite("runs", &ProductChoices::runs)
       .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)
-      .def_readwrite("early_steps", &ProductChoices::early_steps)
       .def_readwrite("loads_early", &ProductChoices::loads_early)
       .def_readwrite("reloads_each_run", &ProductChoices::reloads_each_run)
       .def_readwrite("preloads_epilogue", &ProductChoices::preloads_epilogue)

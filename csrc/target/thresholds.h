@@ -159,7 +159,7 @@ constexpr int64_t kMostTilesAhead = 4;  // tiles
 /// A streamed variance moves its pivot to the mean so far this often, which bounds its error at little cost.
 constexpr int64_t kElementsBetweenPivots = 32;  // elements for each thread
 
-// ---- Products of few rows. These follow from the hardware's figures, and are not yet fitted.
+// ---- Products of few rows. These were fitted to whole layers on an H200.
 
 /// Up to this many, reading the weights takes longer than multiplying by them.
 constexpr int64_t kMostProductRows = 64;  // rows
@@ -173,13 +173,23 @@ constexpr int64_t kMostEpilogueNodes = 96;  // nodes
 constexpr int64_t kMostNormedInput = 16 << 10;  // elements
 /// With at most this many, a thread has kManyRegisters.
 constexpr int64_t kProductWarps = 16;  // warps for each SM
-/// Loads of this much take half of those registers.
-constexpr int64_t kWeightBytesInFlight = 256;  // bytes for each thread
-/// With more, a thread has only half as much in flight.
+/// Loads of this much keep memory busy, and with twice as much it is slower.
+constexpr int64_t kWeightBytesInFlight = 64 << 10;  // bytes for each SM
+/// Memory is this much slower each time that the warps which read different rows double, beyond two.
+constexpr int64_t kScatteredPercent = 4;  // percent
+/// It is up to this much slower if the SM's warps are in small blocks, or are too few.
+constexpr int64_t kSmallBlockPercent = 16;  // percent
+/// A kernel on half of each SM streams this much more slowly.
+constexpr int64_t kSharingPercent = 8;  // percent
+/// Such a kernel stages no more of its input than this, unless it is short.
+constexpr int64_t kMostSharedInput = 16 << 10;  // bytes
+/// At the end of a tile, kProductWarps add up their sums in the time of this much of the stream.
+constexpr int64_t kTileExchangeBytes = 4 << 10;  // bytes
+/// With more, a kernel needs all of an SM's registers.
 constexpr int64_t kFewAccumulators = 16;  // registers
 /// While a load is on its way, an SM could have had this much. So a step that asks for less takes no less time.
 constexpr int64_t kRoundTripBytes = 32 << 10;  // bytes
-/// Memory idles for about this long between two kernels, unless they share the SMs and the second prefetches.
+/// Memory idles for about this long between two kernels, unless they share the SMs and the second loads early.
 constexpr int64_t kBoundaryBytes = 48 << 10;  // bytes for each SM
 /// A thread has registers for this many operands of the epilogue, beside its weights.
 constexpr int64_t kMostPreloads = 12;  // elements
@@ -192,7 +202,7 @@ constexpr int64_t kStoredWeightPercent = 150;  // percent of the same
 /// A product is short if it takes no longer than this many.
 constexpr int64_t kShortProduct = 6;  // round trips
 
-// ---- Large products. These follow from published figures, and are not yet fitted.
+// ---- Large products. These were fitted to 15 products and epilogues on an H200.
 
 /// Each has two tensor maps and a loop of its own. The gradient of Q, K and V's input has three.
 constexpr int64_t kMostMatmulTerms = 4;  // products
@@ -205,7 +215,7 @@ constexpr int64_t kColumnPartialRows = 32;  // rows
 /// A smaller product leaves SMs idle, where the library would take smaller tiles or split the depth.
 constexpr int64_t kLeastMatmulElements = 12 << 10;  // results for each SM
 /// The tensor cores' clock under steady load, when power is the limit.
-constexpr int64_t kLoadedMegahertz = 1400;  // MHz
+constexpr int64_t kLoadedMegahertz = 1350;  // MHz
 /// A product's first tile has arrived, and its last is stored, in about this long beside its steps.
 constexpr int64_t kMatmulStartNanoseconds = 3000;  // nanoseconds
 /// A kernel takes this long beside its bytes.
@@ -213,15 +223,24 @@ constexpr int64_t kLaunchNanoseconds = 2000;  // nanoseconds
 /// A copy reaches this share of the peak bandwidth.
 constexpr int64_t kCopyPercent = 88;  // percent
 /// Bytes that move beside a product still cost this share of their time, in power and in waiting for operands.
-constexpr int64_t kHiddenBytesPercent = 20;  // percent
-/// A step takes 1% longer for each this many that the SM gets from L2.
-constexpr int64_t kOperandBytesForPercent = 6;  // bytes for each clock
-/// Where both consumers stage their sums at once, the tensor cores idle for about this long.
-constexpr int64_t kStagingClocks = 500;  // clocks
+constexpr int64_t kHiddenBytesPercent = 10;  // percent
+/// The same holds for the epilogue's instructions.
+constexpr int64_t kHiddenIssuePercent = 55;  // percent
 /// The library's time, as a share of that of our steps alone with full waves.
-constexpr int64_t kLibraryPercent = 104;  // percent
-/// An epilogue waits this long for each batch of loads from L2.
-constexpr int64_t kSideLoadClocks = 600;  // clocks
+constexpr int64_t kLibraryPercent = 102;  // percent
+/// Multicast gains about this much in a long product with a light epilogue. Elsewhere blocks lose as much by waiting
+/// for each other.
+constexpr int64_t kClusterPercent = 3;  // percent
+/// A shorter product is not long, and its side inputs are worth prefetching.
+constexpr int64_t kLongMatmul = 32;  // steps
+/// Staging a tile's sums takes a clock for each this many.
+constexpr int64_t kStagedSumsInClock = 16;  // elements
+/// An SM's epilogue moves this much.
+constexpr int64_t kEpilogueBytesInClock = 32;  // bytes
+/// It waits this long for each batch of loads.
+constexpr int64_t kSideLoadClocks = 300;  // clocks
+/// Beyond this, unrolled rows overflow the cache of instructions. Side inputs in flight repay twice as many.
+constexpr int64_t kMostEpilogueInstructions = 1024;  // instructions
 
 // ---- Attention. These are estimates, which have yet to be fitted.
 

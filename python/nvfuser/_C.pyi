@@ -274,7 +274,6 @@ class Choices: ...
 class ProductChoices:
     runs: int
     tiles_in_block: int
-    early_steps: int
     loads_early: bool
     reloads_each_run: bool
     preloads_epilogue: bool

@@ -110,7 +110,7 @@ def test_gradients_flow_through_a_generated_product():
 @pytest.mark.parametrize(
     ("function", "rows", "dynamic", "reason"),
     [
-        (functional.linear, 100, False, "it has so many rows that the library is quicker"),
+        (functional.linear, 100, False, "it has too few tiles to fill the GPU"),
         (functional.linear, 4, True, "its sizes may vary"),
         (torch.mm, 4, False, "its weight is not stored with the summed axis innermost"),
     ],

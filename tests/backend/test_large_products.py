@@ -94,8 +94,8 @@ def test_a_block_trains():
 
     inputs = [rows(2, 72, 72), weight(136, 72), rows(136), weight(136, 72), weight(72, 136)]
     report, kernels = check(block, [each.requires_grad_() for each in inputs])
-    # Forward there are the gate and the residual. Backward, the gate's gradients, and the sum of the input's.
-    assert len(kernels) == 4
+    # Forward there are the gate and the residual. Backward, the gate's gradients, and each of the input's two.
+    assert len(kernels) == 5
     assert report.graphs[1].left == {("aten.mm", "no fusion reads it first, and the library is as quick alone"): 3}
 
 

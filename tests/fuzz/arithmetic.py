@@ -32,6 +32,8 @@ INTEGER = {
 # The error of each in units of roundoff, which are half an ulp or more. CUDA's are within 2 ulp.
 APPROXIMATE = {"truediv": 4, "reciprocal": 4, "sqrt": 2, "rsqrt": 6, "log": 4, "erf": 6, "tanh": 6, "sin": 6, "cos": 6}
 APPROXIMATE |= {"exp": 6, "sigmoid": 12}
+# The same for the hardware's, which serve 16-bit results.
+COARSE = {"tanh": 2**13, "erf": 2**10}
 
 
 def kind(dtype):
@@ -58,8 +60,8 @@ def _approximate(g, name, dtype, *operands):
     roundoffs = APPROXIMATE[name]
     if name in ("exp", "sigmoid"):
         roundoffs = roundoffs + 3 * bounds.size_of(x.value)
-    if name == "tanh" and dtype == torch.float32 and any(each.dtype in NARROW for each in g.tensors):
-        roundoffs = 2**13  # the hardware's
+    if name in COARSE and dtype == torch.float32 and any(each.dtype in NARROW for each in g.tensors):
+        roundoffs = COARSE[name]
     function = torch.div if name == "truediv" else getattr(torch, name)
     if name in ("sin", "cos"):
         result = bounds.Bounded(function(x.value), x.error)

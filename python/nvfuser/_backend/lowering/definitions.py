@@ -101,7 +101,8 @@ class RegionWriter:
         if ENDS_KERNEL in node.meta:
             stored = self._call("segment_set", stored)
         ranks = inverse((memory_order(result) or [])[::-1])
-        output = self._call("stride_order", stored, ranks) if ranks else stored
+        # A product has that order already, and asking for it would make a copy of one that the library runs.
+        output = self._call("stride_order", stored, ranks) if ranks and node not in self._roles.absorbed else stored
         self.calls.append(Call("add_output", [output]))
         self.outputs.append(node)
         # Its users here see what users elsewhere see, and later kernels can read it back.
