@@ -161,7 +161,9 @@ int64_t expected_nanoseconds(const MatmulTiling& tiling) {
       elements / fitted::kStagedSumsInClock + issued * (warps > 4 ? 11 : 15) / 10 + moving + waiting;
   const bool suits_cluster = shape.steps >= fitted::kLongMatmul && 16 * issued < products;
   const int64_t percent = 100 + (suits_cluster != (tiling.cluster() > 1) ? fitted::kClusterPercent : 0);
-  const int64_t tile = std::max(products + issued * fitted::kHiddenIssuePercent / 100, epilogue);
+  const int64_t tile =
+      std::max(products + issued * fitted::kHiddenIssuePercent / 100,
+               (epilogue * fitted::kLoneEpiloguePercent + products * fitted::kHiddenProductPercent) / 100);
   return nanoseconds_of(((tiling.iterations() - 1) * tile + products + epilogue / 2) * percent / 100) +
          fitted::kMatmulStartNanoseconds;
 }

@@ -226,6 +226,10 @@ constexpr int64_t kCopyPercent = 88;  // percent
 constexpr int64_t kHiddenBytesPercent = 10;  // percent
 /// The same holds for the epilogue's instructions.
 constexpr int64_t kHiddenIssuePercent = 55;  // percent
+/// Where the epilogue is the limit, the clock is quicker, and the epilogue takes this share of the time below.
+constexpr int64_t kLoneEpiloguePercent = 70;  // percent
+/// The products beside it then cost this share of theirs.
+constexpr int64_t kHiddenProductPercent = 45;  // percent
 /// The library's time, as a share of that of our steps alone with full waves.
 constexpr int64_t kLibraryPercent = 102;  // percent
 /// Multicast gains about this much in a long product with a light epilogue. Elsewhere blocks lose as much by waiting
