@@ -284,6 +284,72 @@ def test_a_loss_holds_no_logits(words):
     assert "writes 98.5 MB" in str(plan)
 
 
+@pytest.mark.parametrize(
+    ("first_step", "rows", "columns"),
+    [
+        (lambda ops, y, labels: ops.take_along_axis(y, labels, 1), 150, 96),
+        (lambda ops, y, labels: ops.sum(ops.slice(y, [0, 0], [150, 93]), [1]), 150, 96),
+        (lambda ops, y, labels: ops.sum(y, [0]), 32, 264),
+    ],
+    ids=["pick", "padded row", "column"],
+)
+def test_a_lone_partial_result_that_is_reduced_again(first_step, rows, columns):
+    def body(ops, a, b, labels):
+        found = first_step(ops, ops.cast(ops.matmul(a, b), DataType.Float), labels)
+        return found, ops.min(found)
+
+    labels = torch.randint(columns, (rows, 1), device=DEVICE)
+    check(body, [matrix(rows, 40), matrix(40, columns), labels], kernels=None)
+
+
+def test_a_pick_does_not_read_what_a_scatter_has_overwritten():
+    x, w, base = whole(150, 64), whole(128, 64), whole(150, 128).float()
+    index = torch.zeros(150, 1, dtype=torch.int64, device=DEVICE)
+    before = (x.float() @ w.float().T).amax(0) + base
+    with FusionDefinition() as fd:
+        for name, value in FORCED.items():
+            setattr(fd._options, name, value)
+        ops, (own, weight, updated, zeros) = fd.ops, map(fd.from_pytorch, (x, w, base, index))
+        total = ops.add(ops.max(ops.linear(own, weight), [0], keepdim=True), updated)
+        scattered = ops.scatter(updated, zeros, 0.0, 1)
+        fd.add_output(scattered, updated)
+        fd.add_output(total)
+        fd.add_output(ops.gather(total, ops.cast(ops.slice(scattered, [0, 0], [150, 1]), DataType.Int), 1))
+    assert_equal(execute(fd, [x, w, base, index]), [before, before[:, :1]])
+    assert "nvfuser_matmul" in plan_of(fd)
+
+
+def rolled(ops, x):
+    for cut in range(1, 20):
+        pieces = [ops.slice(x, [0, cut], [150, 128]), ops.slice(x, [0, 0], [150, cut])]
+        x = ops.sign(ops.add(x, ops.cat(pieces, 1)))
+    return x
+
+
+def shuffled(ops, x):
+    for shape in [[25, 768], [3, 6400], [96, 200]] * 8:
+        x = ops.neg(ops.reshape(ops.permute(ops.reshape(x, shape), [1, 0]), [150, 128]))
+    return x
+
+
+def counted_down(ops, x):
+    for _ in range(6000):
+        x = ops.abs(ops.sub(x, 1.0))
+    return x
+
+
+@pytest.mark.parametrize("follows", [False, True], ids=["beside", "after"])
+@pytest.mark.parametrize("chain", [rolled, shuffled, counted_down])
+def test_a_chain_that_no_kernel_could_evaluate_whole(chain, follows):
+    """To try would take exponential time, or overflow the stack."""
+
+    def body(ops, x, w, side):
+        return chain(ops, ops.linear(x, w)) if follows else ops.add(ops.linear(x, w), chain(ops, side))
+
+    inputs = [meta(150, 64), meta(128, 64), meta(150, 128)]
+    assert define(body, inputs, **FORCED)._executor.library_products(inputs, SMALL_GPU) == {}
+
+
 @pytest.mark.parametrize("reads_it", [False, True])
 def test_an_update_in_place(reads_it):
     x, w, total = whole(150, 136), whole(136, 136), whole(150, 136)

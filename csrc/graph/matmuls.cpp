@@ -12,6 +12,8 @@ using Matmul = attributes::Matmul;
 
 /// TMA needs addresses and strides in multiples of this many 16-bit elements.
 constexpr int64_t kGrain = Node::kVectorBytes / 2;
+/// A term has a few casts, views and scales. The limit keeps a long chain of additions from filling the stack.
+constexpr int64_t kMostNodesInSum = 16 * fitted::kMostMatmulTerms;
 
 StridedView view_of(const Graph& graph, const Node& call, size_t position) {
   const StridedView& view = call.as<attributes::Library>().views[position];
@@ -87,6 +89,7 @@ class SumReader {
       if (std::ranges::count(graph_[user].operands, id) == 0) continue;
       id = user;
       terms_.clear();
+      nodes_left_ = kMostNodesInSum;
       if (graph_[id].is_always_anchor()) break;
       if (!(graph_[id].computes("add") || graph_[id].computes("fma")) || !read(id, 1, true)) continue;
       if (std::optional<SumOfProducts> sum = joined(id)) largest = std::move(sum);
@@ -103,7 +106,7 @@ class SumReader {
 
   bool read(NodeId id, double scale, bool is_total = false) {
     const Node& node = graph_[id];
-    if (!is_total && uses_[id] != 1) return false;
+    if ((!is_total && uses_[id] != 1) || nodes_left_-- <= 0) return false;
     if (node.kind == NodeKind::Result) {
       std::variant<Node, std::string_view> matmul = as_matmul(graph_, id);
       if (matmul.index() == 0) terms_.push_back({id, std::get<Node>(std::move(matmul)), scale});
@@ -164,6 +167,7 @@ class SumReader {
   const Graph& graph_;
   std::vector<int> uses_;
   std::vector<Term> terms_;
+  int64_t nodes_left_ = 0;
 };
 
 }  // namespace

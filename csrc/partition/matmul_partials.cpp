@@ -35,10 +35,7 @@ class Splitter {
           standings_[old_[id].operands[1]] == Standing::Before &&
           node.shape[node.as<attributes::Indexed>().axis] == 1) {
         picked_.clear();
-        const NodeId value = picked(old_[id].operands[0], node);
-        node.kind = NodeKind::Elementwise;
-        node.attributes = attributes::Elementwise{&op_named("set")};
-        node.operands = {value};
+        become(node, "set", picked(old_[id].operands[0], node, 0));
       }
       renamed_.push_back(made.size());
     });
@@ -53,6 +50,19 @@ class Splitter {
   NodeId add(Node node) {
     node.strides = row_major_strides(node.shape);
     return made_->add(std::move(node));
+  }
+
+  static void become(Node& node, std::string_view copy, NodeId value) {
+    node.kind = NodeKind::Elementwise;
+    node.attributes = attributes::Elementwise{&op_named(copy)};
+    node.operands = {value};
+  }
+
+  /// A Reduce must combine several elements, or any kernel that it joined would combine its own reduced axes for it.
+  NodeId only_partials(NodeId partials, const Shape& axes) {
+    const NodeId id = add_squeeze(*made_, partials, axes);
+    made_->nodes[id].strides = row_major_strides((*made_)[id].shape);
+    return id;
   }
 
   NodeId apply(const ElementwiseOp& op, std::vector<NodeId> operands) {
@@ -117,6 +127,11 @@ class Splitter {
       if (std::ranges::count(done, axis) == 0)
         left.push_back(1 + axis - (std::ranges::lower_bound(done, axis) - done.begin()));
     }
+    if ((*made_)[first_step].elements() == node.elements()) {
+      // Scatters have been given their memory on the understanding that this node is stored.
+      const bool scatters = std::ranges::count(old_.nodes, NodeKind::Scatter, &Node::kind) != 0;
+      return become(node, scatters ? "segment_set" : "set", only_partials(first_step, left));
+    }
     node.operands = {first_step};
     axes = std::move(left);
   }
@@ -155,7 +170,7 @@ class Splitter {
   }
 
   /// What `gather` would take from this node. The gather moves down through pointwise work, to what the kernel has.
-  NodeId picked(NodeId id, const Node& gather) {
+  NodeId picked(NodeId id, const Node& gather, int64_t steps) {
     const Node& node = old_[id];
     if (node.shape.empty()) return renamed_[id];
     const int64_t axis = gather.as<attributes::Indexed>().axis;
@@ -163,11 +178,14 @@ class Splitter {
     if (sides && sides->columns == Shape{axis} && kindOf(node.dtype) == TypeKind::Floating &&
         without_axes(node.shape, {axis}) == without_axes(gather.shape, {axis}))
       return picked_by_tiles(renamed_[id], gather, *sides);
-    if (standings_[id] != Standing::After || node.has(Trait::EndsKernel) || (!node.op() && node.kind != NodeKind::Cast))
+    const bool is_pointwise = (node.op() || node.kind == NodeKind::Cast) && !node.has(Trait::EndsKernel);
+    // An output is stored anyway, and a scatter may since have overwritten what it was made from.
+    const bool is_output = std::ranges::count(old_.outputs, id, &Output::node) != 0;
+    if (standings_[id] != Standing::After || !is_pointwise || is_output || steps == fitted::kMostEpilogueValues)
       return add({NodeKind::Gather, node.dtype, gather.shape, {renamed_[id], gather.operands[1]}, gather.attributes});
     std::vector<NodeId> operands;
     for (const NodeId operand : node.operands) {
-      if (!picked_.contains(operand)) picked_[operand] = picked(operand, gather);
+      if (!picked_.contains(operand)) picked_[operand] = picked(operand, gather, steps + 1);
       operands.push_back(picked_[operand]);
     }
     return add({node.kind, node.dtype, gather.shape, std::move(operands), node.attributes});
@@ -189,8 +207,10 @@ class Splitter {
     const NodeId terms = apply(op_named("where"), {is_wanted, add({NodeKind::Cast, wide, sides.shape, {x}}),
                                                    add(constant_node(wide, {}, largest.identity_in(wide)))});
     const Shape rows = without_axes(sides.shape, {axis});
-    const NodeId found =
-        add({NodeKind::Reduce, wide, rows, {along_rows(largest, terms, sides)}, attributes::Reduction{&largest, {0}}});
+    const NodeId partials = along_rows(largest, terms, sides);
+    const NodeId found = (*made_)[partials].shape[0] == 1
+                             ? only_partials(partials, {0})
+                             : add({NodeKind::Reduce, wide, rows, {partials}, attributes::Reduction{&largest, {0}}});
     return view(add({NodeKind::Cast, dtype, rows, {found}}), gather.shape,
                 without_axes(coordinates_of(gather.shape), {axis}));
   }

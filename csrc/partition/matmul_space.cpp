@@ -10,10 +10,27 @@ namespace {
 
 constexpr int64_t kVector = Node::kVectorBytes / 2;
 
+/// The way from a kernel's products or reductions to a node. An epilogue stores nothing on it, so to evaluate the node
+/// takes a call for each step, and a time that multiplies at each view which picks, joins or divides coordinates.
+struct Distance {
+  int64_t steps = 0;
+  int64_t growth = 1;
+
+  bool is_too_far() const { return steps > 2 * fitted::kMostEpilogueValues || growth > fitted::kMostMentions; }
+};
+
+int64_t growth_at(const Graph& graph, const Node& node) {
+  if (node.maps().empty()) return 1;
+  const auto is_affine = [](const IndexMap& map) { return std::ranges::all_of(map.coordinates, &Index::is_affine); };
+  const bool picks = node.elements() < graph[node.operands[0]].elements();
+  return std::ssize(node.maps()) * (picks ? 2 : 1) * (std::ranges::all_of(node.maps(), is_affine) ? 1 : 4);
+}
+
 }  // namespace
 
 std::vector<Standing> standings_towards(const Graph& graph, int32_t kernel) {
   std::vector<Standing> standings(graph.size());
+  std::vector<Distance> distances(graph.size());
   // If one anchor of another matmul's kernel waits for this kernel, so do all of them.
   std::set<int32_t> waiting;
   for (bool has_changed = true; std::exchange(has_changed, false);) {
@@ -22,11 +39,16 @@ std::vector<Standing> standings_towards(const Graph& graph, int32_t kernel) {
       const bool is_pointwise = (node.op() || node.kind == NodeKind::Cast || node.kind == NodeKind::View) &&
                                 !node.runs_last() && node.matmul_kernel < 0;
       Standing standing = waiting.contains(node.matmul_kernel) ? Standing::After : Standing::Before;
+      Distance& distance = distances[id] = {};
       for (const NodeId operand : node.operands) {
         const bool passes = is_pointwise && !graph[operand].has(Trait::EndsKernel);
         if (standings[operand] != Standing::Before)
           standing = std::max(standing, passes ? standings[operand] : Standing::After);
+        if (standings[operand] != Standing::Inside || node.is_always_anchor()) continue;
+        distance = {std::max(distance.steps, distances[operand].steps + 1),
+                    std::max(distance.growth, distances[operand].growth * growth_at(graph, node))};
       }
+      if (distance.is_too_far()) standing = Standing::After;
       standings[id] = node.matmul_kernel == kernel ? Standing::Inside : standing;
       if (standings[id] == Standing::After && node.matmul_kernel >= 0)
         has_changed |= waiting.insert(node.matmul_kernel).second;
@@ -72,7 +94,8 @@ int64_t MatmulSides::span_within_warp(const Shape& reduced) const {
 
 std::optional<MatmulSides> sides_of(const Graph& graph, int32_t kernel, NodeId id) {
   std::vector<bool> is_loaded;
-  for (const Node& node : graph.nodes) is_loaded.push_back(node.is_always_anchor());
+  for (NodeId other = 0; const Standing standing : standings_towards(graph, kernel))
+    is_loaded.push_back(graph[other++].is_always_anchor() || standing != Standing::Inside);
   MatmulSides sides{graph[id].shape};
   const Dataflow flow = evaluate_reads(graph, {{Anchor{id, coordinates_of(sides.shape)}}}, is_loaded);
   const auto sum = std::ranges::find_if(flow.values, [&](const Flow& value) {

@@ -9,7 +9,7 @@ namespace nvfuser {
 enum class Standing : uint8_t {
   /// It needs nothing of the kernel, which may therefore load it.
   Before,
-  /// It is one of the kernel's anchors, or follows from them by pointwise work.
+  /// It is one of the kernel's anchors, or follows from them by pointwise work of bounded length.
   Inside,
   /// It needs some other kernel that waits for this one.
   After,
