@@ -8,10 +8,12 @@ BATCH = 50
 def pytest_addoption(parser):
     group = parser.getgroup("fuzz")
     group.addoption("--fuzz-graphs", type=int, metavar="N", help="run N random graphs, and no other test")
-    group.addoption("--fuzz-seed", type=int, default=0, metavar="S", help="which random graphs or schedules to run")
+    group.addoption("--fuzz-seed", type=int, default=0, metavar="S", help="which random graphs, schedules or products")
     group.addoption("--fuzz-replay", metavar="SEED:OPS", help="run the one graph that a failure names")
     group.addoption("--fuzz-shrink", action="store_true", help="cut a failing graph down before reporting it")
     group.addoption("--fuzz-schedules", type=int, metavar="N", help="run N random schedules, and no other test")
+    group.addoption("--fuzz-matmuls", type=int, metavar="N", help="run N random large products, and no other test")
+    group.addoption("--fuzz-replay-matmul", type=int, metavar="SEED", help="run the one product that a failure names")
     group.addoption(
         "--fuzz-replay-schedule", type=int, metavar="SEED", help="run the one schedule that a failure names"
     )
@@ -29,6 +31,12 @@ def pytest_generate_tests(metafunc):
         if (replay := metafunc.config.getoption("fuzz_replay_schedule")) is not None:
             seeds = [replay]
         metafunc.parametrize("seeds", in_batches(seeds, 2 * BATCH))
+    if "matmul_seeds" in metafunc.fixturenames:
+        first = metafunc.config.getoption("fuzz_seed") * 10**7
+        seeds = range(first, first + (metafunc.config.getoption("fuzz_matmuls") or 40))
+        if (replay := metafunc.config.getoption("fuzz_replay_matmul")) is not None:
+            seeds = [replay]
+        metafunc.parametrize("matmul_seeds", in_batches(seeds, 20))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
         keep_only(items, "batch")
     elif config.getoption("fuzz_schedules") or config.getoption("fuzz_replay_schedule") is not None:
         keep_only(items, "seeds")
+    elif config.getoption("fuzz_matmuls") or config.getoption("fuzz_replay_matmul") is not None:
+        keep_only(items, "matmul_seeds")
 
 
 def pytest_terminal_summary(terminalreporter):

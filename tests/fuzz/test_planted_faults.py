@@ -1,8 +1,5 @@
 """The fuzzer notices when kernels are damaged on their way to the emulator's compiler."""
 
-import os
-import sys
-
 import pytest
 from support import DEVICE, run_python
 
@@ -41,8 +38,7 @@ pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="only the emulator take
 
 
 def first_failure(script, fault, cache):
-    compiler = f"{sys.executable} -S {faulty_compiler.__file__} {fault} {os.environ.get('CXX') or 'c++'}"
-    search = run_python(script, CXX=compiler, NVFUSER_CACHE_DIR=str(cache))
+    search = run_python(script, CXX=faulty_compiler.command_with(fault), NVFUSER_CACHE_DIR=str(cache))
     assert search.returncode == 0, search.stderr
     return search.stdout.partition(" ")[::2]
 

@@ -9,7 +9,7 @@ from norms import softmax, standardize
 from support import DEVICE, define, shrunken_target
 
 import nvfuser_direct
-from nvfuser import DataType
+from nvfuser import _C, DataType
 from nvfuser_direct import MemoryType, ParallelType, schedule
 
 VECTOR_BYTES = 16
@@ -60,6 +60,28 @@ class ByHand(Case):
 
     def run(self, definition, inputs):
         return definition.manual_execute(inputs)
+
+
+@dataclass
+class LargeProduct(Case):
+    #: The planner's best candidate that has these choices is taken.
+    choices: dict = field(default_factory=dict)
+
+    def definition(self, inputs, **options):
+        options |= {"matmul_expr_eval": False}
+        executor = super().definition(inputs, **options)._executor
+        candidates = executor.candidates(inputs, shrunken_target(**self.limits))
+        constraints = _C.Constraints()
+        constraints.fix(
+            next(
+                each for each in candidates if all(getattr(each, name) == value for name, value in self.choices.items())
+            )
+        )
+        return super().definition(inputs, constraints=constraints, **options)
+
+    @property
+    def fits_the_device(self):
+        return DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0)
 
 
 class InPlace(Case):
@@ -119,6 +141,20 @@ def normed_product(ops, x, weight):
     return ops.linear(ops.cast(standardize(ops, x, [1]), DataType.BFloat16), weight)
 
 
+def whole(*sizes):
+    """Sums of products of such numbers are exact."""
+    return lambda: torch.randint(-2, 3, sizes).bfloat16()
+
+
+def with_residual(ops, residual, x, weight, bias):
+    return ops.cast(ops.add(ops.relu(ops.linear(x, weight, bias)), residual), DataType.BFloat16)
+
+
+def with_totals(ops, scale, a, b):
+    y = ops.mul(ops.matmul(a, b), scale)
+    return [ops.cast(y, DataType.BFloat16), ops.sum(y, [0]), ops.max(y, [1])]
+
+
 def attending(words, dtype, heads, keys, depth, limits):
     """Three queries share each head, and the last keys are hidden."""
     sizes = (3 * heads, 1), (heads, keys), (heads, keys)
@@ -166,6 +202,20 @@ CASES = {
         lambda ops, x, w: ops.linear(x, w),
         [halves(9, 1032), halves(12, 1032)],
         small_gpu(4, 2, shared_bytes_per_block=64 << 10),
+    ),
+    "matmul_in_a_cluster": LargeProduct(
+        "3 tiles .* take turns .* a cluster of 2",
+        with_residual,
+        [whole(600, 136), whole(600, 200), whole(136, 200), whole(136)],
+        {"sm_count": 4},
+        {"epilogue_warps": 0, "cluster_down": 2, "bands": 2, "columns": 128},
+    ),
+    "matmul_with_reductions": LargeProduct(
+        "3 tiles .* 8 warps run the epilogue",
+        with_totals,
+        [whole(300, 136), whole(300, 200), whole(200, 136)],
+        {"sm_count": 2},
+        {"epilogue_warps": 8, "cluster_down": 1, "cluster_across": 1, "bands": 1},
     ),
     "attention": attending("lanes each; keys that", torch.float32, 2, 75, 13, {}),
     "attention_in_a_cluster": attending("tensor cores; .* of a cluster", torch.bfloat16, 2, 203, 40, small_gpu(4, 4)),

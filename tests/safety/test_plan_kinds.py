@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import DEVICE, assert_close
 
-from .plan_kinds import CASES, ByHand, Case, InPlace
+from .plan_kinds import CASES, ByHand, Case, InPlace, LargeProduct
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 # These have no result that could safely be written over their first input.
@@ -46,7 +46,7 @@ def test_the_cases_reach_every_kind_of_plan(programs):
     assert [phrase for phrase in phrases if phrase not in plans] == []
 
     # Those in which threads meet, or that touch memory.
-    headers = "memory", "reduction", "regroup", "online", "scan", "attention"
+    headers = "memory", "reduction", "regroup", "online", "scan", "attention", "hopper", "matmul"
     library = "".join((CSRC / f"device/{name}.cuh").read_text() for name in headers)
     parts = re.findall(r"^//: (\w+)", library, re.MULTILINE)
     sources = "".join(kernel.source for program in programs.values() for kernel in program.kernels)
@@ -81,7 +81,7 @@ def test_each_kind_of_plan_is_right_and_gives_the_same_bits(name, monkeypatch):
     assert_close(first, expected, rtol=2e-2 if first[0].element_size() == 2 else 1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if type(case) is Case])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if type(case) in (Case, LargeProduct)])
 def test_each_kind_of_plan_may_write_over_its_spare_inputs(name):
     case = CASES[name]
     if not case.fits_the_device:
