@@ -15,10 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .. import _C
 from .common.dynamo_graphs import written_storages
 from .common.memory import addresses_storage, offsets, overlaps, overloads
-from .common.settings import settings
+from .common.settings import MEMORY_BUDGET, settings
 
 _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _TORCHS_NAMESPACES |= {"c10d_functional", "_dtensor", "device_mesh", "fsdp", "inductor", "streams"}
@@ -74,6 +73,10 @@ def _settings(_inputs: list[Any]) -> list[Any]:
     return settings()
 
 
+def _training_settings(_inputs: list[Any]) -> list[Any]:
+    return [settings(), MEMORY_BUDGET()]
+
+
 def _memory(inputs: list[Any], *, are_plain: bool, written: frozenset[int], has_offsets: bool) -> Hashable:
     tensors = inputs if are_plain else _parts(inputs)
     return overlaps(tensors, written), has_offsets and offsets(tensors)
@@ -83,13 +86,14 @@ def install_guards(module: GraphModule) -> None:
     """Make Dynamo compile again when a setting changes, or when the inputs lie otherwise in a way that matters."""
     if TracingContext.try_get() is None:
         return
-    _guard(_settings, (), "a setting of torch changed, such as a backend of attention")
+    made = _parts([_example(node) for node in module.graph.nodes])
+    getter = _training_settings if any(each.requires_grad for each in made) else _settings
+    _guard(getter, (), "a setting of torch changed, such as a backend of attention")
 
     nodes = module.graph.find_nodes(op="placeholder")
     nodes = [node for node in nodes if getattr(node, "_dynamo_source", None) and _dense_parts(_example(node))]
     tensors = _parts([_example(node) for node in nodes])
     # Dynamo has run the graph on its examples. A write through `.data` counts in another tensor's version.
-    made = _parts([_example(node) for node in module.graph.nodes])
     storage = torch._C._storage_id  # type: ignore[attr-defined]
     changed = {storage(each) for each in made if each.is_inference() or each._version}
     changed |= written_storages(module.graph)

@@ -76,6 +76,7 @@ class Absence:
         self.module = module
         self.layouts: dict[str, Layout] = module.nvfuser_layouts  # type: ignore[assignment]
         self.donated: list[str] = module.nvfuser_donated  # type: ignore[assignment]
+        self.budget: float = module.nvfuser_budget  # type: ignore[assignment]
         inputs = module.graph.find_nodes(op="placeholder")
         self.names = [node.name for node in inputs]
         places = iter([place for place, node in enumerate(inputs) if is_tangent(node)])

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .tensors import base_of, example, is_view
 
 ENDS_KERNEL = "nvfuser_ends_kernel"
+# Marks a reduction of a product that should join the product's kernel even where that is slower.
+SAVES_MEMORY = "nvfuser_saves_memory"
 # What the partitioner reads of a node, such as whether it is checkpointed.
 _MARKS = "recompute", "ac_graph_id", "partitioner_tag"
 # `passes/in_place.py` marks the nodes of each write with the first, and those that only its update needs with both.

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch.utils import _device
 
 _AUTOCAST_DEVICES = "cuda", "cpu"
@@ -57,6 +58,9 @@ _SET_BY_USERS: list[Callable[[], Any]] = [
 ]
 #: A function for each setting, which returns its value.
 GETTERS = [*_SET_BY_USERS, torch._C._get_sdp_priority_order]
+
+#: Only a trace with a backward graph depends on this. `getattr` would first fail to find it, which takes microseconds.
+MEMORY_BUDGET = partial(torch._functorch.config.__getattr__, "activation_memory_budget")
 
 
 def settings() -> list[Any]:

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ..common.memory import addresses_storage
-from ..common.settings import GETTERS, MATMUL_PRECISION, precision, users_settings
+from ..common.settings import GETTERS, MATMUL_PRECISION, MEMORY_BUDGET, precision, users_settings
 from .bytecode import Watcher
 from .floats import OpenFloat
 from .guards import Guard, is_constant
@@ -164,7 +164,7 @@ class Supervision(TorchFunctionMode):
         if changed := self._reads.first_change(self._originals):
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
 
-    def guards(self, torch_calls: Collection[str]) -> list[Guard]:
+    def guards(self, torch_calls: Collection[str], trains: bool) -> list[Guard]:
         """To be called outside the trace, where torch's settings are the caller's."""
         reads = self._reads
         if id(Parameter) in reads.known:
@@ -173,7 +173,7 @@ class Supervision(TorchFunctionMode):
         # Asking for all would cost a small function a tenth of its time, and few settings reach fused ops or products.
         few: list[Any] = [torch._C._get_deterministic_algorithms, *([MATMUL_PRECISION] if torch_calls else [])]
         needs_all = self.needs_all_settings or not all(each.endswith("mm") for each in torch_calls)
-        for getter in GETTERS if needs_all else few:
+        for getter in (*(GETTERS if needs_all else few), *([MEMORY_BUDGET] if trains else [])):
             reads.require(reads.read("call", getter), "same", getter(), "a setting of torch")
         for function, arguments in self._questions:
             with suppress(Exception):  # the function may have handled that

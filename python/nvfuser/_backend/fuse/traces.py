@@ -188,7 +188,7 @@ class _Trace:
             _seeding(self._seeds, views.around(wrapped if is_wrapped else each))
             for each in (graph.__call__, graph.unreported)
         )
-        guards = self._runs[-1].guards([op for op, _ in graph.report.left])
+        guards = self._runs[-1].guards([op for op, _ in graph.report.left], trains=graph.report.kind != "inference")
         return Version(
             check_of(guards),
             lambda leaves: rebuild(run([leaves[place] for place in places])),

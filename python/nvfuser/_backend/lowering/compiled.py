@@ -18,6 +18,7 @@ from ..common.tensors import SYMBOLS, example
 from ..passes.attention import skip_copies_around_attention
 from ..passes.batched_padding import pad_batched_products
 from ..passes.channels_last import keep_images_channels_last
+from ..passes.chunking import budget_of, chunk_wide_products
 from ..passes.complex_pairs import split_complex_values
 from ..passes.custom_writes import write_through_custom_ops
 from ..passes.few_queries import fuse_attention_of_few_queries
@@ -118,6 +119,8 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
         skip_copies_around_attention(graph)
         pad_batched_products(graph)
         keep_images_channels_last(graph)
+    if kind == "backward" and budget_of(graph) < 1:
+        chunk_wide_products(graph)
     split_tuples(graph)
     pad_products(graph)
     expand_max_pools(graph)

@@ -17,7 +17,7 @@ from ..._support.dtypes import FROM_TORCH
 from ..aten.products import PRODUCTS
 from ..aten.table import name_of
 from ..aten.terms import Operand, Stored, Term
-from ..common.rewriting import ENDS_KERNEL, WRITES_IN_PLACE
+from ..common.rewriting import ENDS_KERNEL, SAVES_MEMORY, WRITES_IN_PLACE
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
 from .liveness import Region
 from .roles import Roles, is_update
@@ -28,11 +28,14 @@ class Recipe:
     calls: list[Call]
     spare_inputs: list[int]
     """The positions of the inputs that a result may be written over."""
+    saves_memory: bool
+    """Whether to generate its large products wherever that is possible."""
 
     def build(self, values: dict[Ref, Any] | None = None) -> FusionDefinition:
         """`values` gains what each call returns."""
         with FusionDefinition() as fd:
             fd._options.spare_inputs = self.spare_inputs
+            fd._options.matmul_expr_eval &= not self.saves_memory
             fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
 
@@ -66,7 +69,8 @@ class RegionWriter:
                 self._values[node] = self._widened(self._stored(node), example(node).dtype)
             else:
                 self._values[node] = self._term(roles.fused[node].term)
-        self.recipe = Recipe(self.calls, [position for position, node in enumerate(self.inputs) if node in spare])
+        spare_inputs = [position for position, node in enumerate(self.inputs) if node in spare]
+        self.recipe = Recipe(self.calls, spare_inputs, any(SAVES_MEMORY in node.meta for node in region))
         self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
 

@@ -1,16 +1,40 @@
-"""Taking the one value of a row that is zeros elsewhere, in place of its sum."""
+"""Rows that have one value and zeros elsewhere: making them without a scatter, and taking that value as their sum."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph
 
-from ..common.rewriting import replace
-from ..common.tensors import example, is_always
+from ..common.rewriting import erase_unused, insert_like, replace
+from ..common.tensors import example, is_always, is_laid_out_as
 
 aten = torch.ops.aten
+
+
+def _one_hot(axis: int, count: int, index: Tensor, value: Tensor) -> Tensor:
+    places = torch.arange(count, device=index.device).view([count if each == axis else 1 for each in range(index.ndim)])
+    return torch.where(places == index.long().clamp(0, count - 1), value, 0)
+
+
+def compare_for_one_hots(graph: Graph) -> None:
+    """The gradient of gathering one element from each row is a scatter into zeros, which must be stored whole."""
+    for node in graph.find_nodes(op="call_function", target=aten.scatter_add.default):
+        zeros, axis, index, value = node.args
+        shape = list(example(node).shape)
+        is_gradient = node.meta.get("partitioner_tag") == "is_backward"  # so a gather has checked the index
+        if not is_gradient or zeros.target is not aten.zeros.default or not shape or not isinstance(shape[axis], int):
+            continue
+        count, shape[axis] = shape[axis], 1
+        has_one_a_row = all(all(map(is_always, example(each).shape, shape)) for each in (index, value))
+        if count and has_one_a_row and example(index).ndim == len(shape) and example(node).is_floating_point():
+            one_hot = insert_like(node, partial(_one_hot, axis % len(shape), count), index, value)
+            if is_laid_out_as(example(one_hot), example(node)):
+                node.replace_all_uses_with(one_hot)
+            erase_unused(one_hot if node.users else node)
 
 
 def skip_sums_of_one_hots(graph: Graph) -> None:
