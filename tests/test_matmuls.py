@@ -397,6 +397,7 @@ def with_relu(ops, x, w):
             "sm_90",
             "not 16-bit",
         ),
+        (with_relu, [meta(2**31, 8), meta(8, 8)], "sm_90", "32-bit coordinates"),
         (with_relu, [meta(8192, 1024), meta(4096, 1024)], "sm_100", "only for Hopper"),
         (with_relu, [meta(8192, 1024), meta(4096, 1024)], "sm_80", "only for Hopper"),
     ],

@@ -39,6 +39,7 @@ def good_kernels_then_a_bad_read(sanitized):
         """
         import torch
         from norms import softmax
+        from safety.plan_kinds import CASES
         from support import assert_close, run, sample
         from test_normalizations import PLANS
 
@@ -49,6 +50,8 @@ def good_kernels_then_a_bad_read(sanitized):
         x = sample(5, 12)
         padded = torch.nn.functional.pad(torch.cat([x, x]), [4, 3])
         assert_close(run(lambda ops, x: ops.pad(ops.cat([x, x]), [4, 3]), [x]), padded)
+        for name in ["matmul_in_a_cluster", "matmul_with_reductions"]:
+            CASES[name].definition(inputs := CASES[name].inputs()).execute(inputs)
         print("good kernels passed", flush=True)
 
         x = sample(256)

@@ -6,10 +6,11 @@ inline T* piped_memory(int byte_offset) {
 
 //: tile_down tile_across
 // Tiles are numbered down and then across one band of rows after another, so that those which run together share
-// their operands in L2. The last band may be shorter.
+// their operands in L2. The last band may be shorter. These calls are hoisted out of the test that a tile exists, so
+// they must not divide by zero for one that does not.
 inline int band_height(int tile, int down, int across, int band) {
   const int left = down - tile / (band * across) * band;
-  return left < band ? left : band;
+  return 0 < left && left < band ? left : band;
 }
 
 inline int tile_down(int tile, int down, int across, int band) {

@@ -12,6 +12,8 @@ using Matmul = attributes::Matmul;
 
 /// TMA needs addresses and strides in multiples of this many 16-bit elements.
 constexpr int64_t kGrain = Node::kVectorBytes / 2;
+/// This leaves room for the tiles that reach beyond an edge.
+constexpr int64_t kMostCoordinates = int64_t{1} << 30;
 /// A term has a few casts, views and scales. The limit keeps a long chain of additions from filling the stack.
 constexpr int64_t kMostNodesInSum = 16 * fitted::kMostMatmulTerms;
 
@@ -199,6 +201,8 @@ std::variant<Node, std::string_view> as_matmul(const Graph& graph, NodeId result
   const std::optional<StridedView> first = as_batch(all_rows.value_or(a), batch);
   const std::optional<StridedView> second = as_batch(b, batch);
   if (!first || !second) return "no one stride walks its batch";
+  if (std::max(std::ranges::max(first->shape), second->shape[1]) > kMostCoordinates)
+    return "TMA has only 32-bit coordinates";
   const std::optional<Matmul::Matrix> left = as_matrix(graph[node.operands[0]], *first);
   const std::optional<Matmul::Matrix> right = as_matrix(graph[node.operands[1]], *second);
   if (!left || !right) return "TMA needs matrices whose rows are dense, and start on multiples of 16 bytes";

@@ -6,7 +6,9 @@ import os
 import pytest
 from support import DEVICE, define, run_python
 from test_candidates import fixed
-from test_matmuls import FORCED, SMALL_GPU, check, linear, matrix
+from test_matmuls import FORCED, SMALL_GPU, check, matrix
+
+from nvfuser import DataType
 
 from .faulty_compiler import MATMUL_FAULTS, command_with
 
@@ -24,13 +26,18 @@ SYMPTOMS = {
 }
 
 
+def with_maxima(ops, x, w):
+    y = ops.linear(x, w)
+    return y, ops.max(ops.reshape(ops.cast(y, DataType.Float), [128, -1, 64]), [2])
+
+
 def multiply():
-    """Each block of a cluster takes three tiles, and goes round its ring in each."""
-    inputs = [matrix(1400, 600), matrix(64, 600)]
-    candidates = define(linear, inputs, **FORCED)._executor.candidates(inputs, SMALL_GPU)
+    """The rings wrap around. The second block of each cluster has no rows to store, so it gets ahead of the first."""
+    inputs = [matrix(128, 136), matrix(768, 136)]
+    candidates = define(with_maxima, inputs, **FORCED)._executor.candidates(inputs, SMALL_GPU)
     choices = next(each for each in candidates if (each.columns, each.cluster_down) == (64, 2))
-    plan = check(linear, inputs, options=FORCED | {"constraints": fixed(choices)})
-    assert "3 tiles of 128 x 64, in 10 steps through 8 stages" in plan
+    plan = check(with_maxima, inputs, options=FORCED | {"constraints": fixed(choices)})
+    assert "6 tiles of 128 x 64, in 3 steps through 8 stages" in plan
 
 
 def symptom_of(fault):

@@ -213,7 +213,7 @@ CASES = {
     "matmul_with_reductions": LargeProduct(
         "3 tiles .* 8 warps run the epilogue",
         with_totals,
-        [whole(300, 136), whole(300, 200), whole(200, 136)],
+        [whole(600, 72), whole(600, 200), whole(200, 72)],
         {"sm_count": 2},
         {"epilogue_warps": 8, "cluster_down": 1, "cluster_across": 1, "bands": 1},
     ),
