@@ -39,7 +39,7 @@ def good_kernels_then_a_bad_read(sanitized):
         """
         import torch
         from norms import softmax
-        from safety.plan_kinds import CASES
+        from safety.plan_kinds import CASES, LargeProduct, whole
         from support import assert_close, run, sample
         from test_normalizations import PLANS
 
@@ -50,8 +50,11 @@ def good_kernels_then_a_bad_read(sanitized):
         x = sample(5, 12)
         padded = torch.nn.functional.pad(torch.cat([x, x]), [4, 3])
         assert_close(run(lambda ops, x: ops.pad(ops.cat([x, x]), [4, 3]), [x]), padded)
-        for name in ["matmul_in_a_cluster", "matmul_with_reductions"]:
-            CASES[name].definition(inputs := CASES[name].inputs()).execute(inputs)
+        # Some blocks have no last tile, and some have tiles that lie wholly beyond an edge.
+        operands, choices = [whole(600, 8), whole(2, 8)], {"cluster_across": 2, "bands": 3}
+        overhanging = LargeProduct("", lambda ops, x, w: ops.linear(x, w), operands, {"sm_count": 2}, choices)
+        for case in CASES["matmul_in_a_cluster"], CASES["matmul_with_reductions"], overhanging:
+            case.definition(inputs := case.inputs()).execute(inputs)
         print("good kernels passed", flush=True)
 
         x = sample(256)

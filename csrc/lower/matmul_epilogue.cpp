@@ -85,7 +85,10 @@ void MatmulEpilogue::load_sums(BufferId staged, const Place& place, const Index&
     builder_.guard(sums.when.substitute(place.point), [&] {
       const Index within = sums.column.substitute(place.point) - tile_.first_column +
                            static_cast<int64_t>(sums.panel) * plan_.panel_columns();
-      const Index named = builder_.let_computed("column", index_value(within), {0, plan_.columns - 1});
+      // The address is hoisted out of the tests that keep this inside the tile, and must not overflow there.
+      const Value bounded =
+          call(fmt::format("(({{0}}) & {})", ceil_pow2(plan_.columns) - 1), DataType::Null, {index_value(within)});
+      const Index named = builder_.let_computed("column", bounded, {0, plan_.columns - 1});
       const Index column = Index::symbol(named.as_symbol(), {0, plan_.columns - work_.width}, work_.width);
       const Index swizzled = bitwise_xor(digit(column, kVector, kVector), place.row_in_tile % kVector, kVector);
       const Index first =
