@@ -302,6 +302,13 @@ def test_a_lone_partial_result_that_is_reduced_again(first_step, rows, columns):
     check(body, [matrix(rows, 40), matrix(40, columns), labels], kernels=None)
 
 
+def test_a_side_input_whose_offsets_differ_only_inside_their_digits():
+    def body(ops, a, b, side):
+        return ops.add(ops.permute(ops.matmul(a, b), [2, 1, 0]), ops.reshape(side, [100, 200, 2]))
+
+    check(body, [matrix(2, 200, 8), matrix(2, 8, 100), whole(2, 200, 100)])
+
+
 def test_a_pick_does_not_read_what_a_scatter_has_overwritten():
     x, w, base = whole(150, 64), whole(128, 64), whole(150, 128).float()
     index = torch.zeros(150, 1, dtype=torch.int64, device=DEVICE)

@@ -16,7 +16,9 @@ std::vector<std::vector<ValueId>> loads_by_origin(const Dataflow& flow, std::spa
       continue;
     auto same = std::ranges::find_if(lists, [&](const std::vector<ValueId>& list) {
       const Flow& other = flow[list[0]];
-      return other.node == load.node && other.when == load.when && (other.index - load.index).is_constant();
+      // Digits may cancel in a difference, and leave a constant that neither offset shows.
+      return other.node == load.node && other.when == load.when &&
+             other.index - load.index == other.index.constant().value - load.index.constant().value;
     });
     if (same == lists.end()) same = lists.emplace(same);
     same->push_back(id);
