@@ -83,3 +83,29 @@ def gpu_microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], mov
     synchronize()
     milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
     return milliseconds * 1e3 / (2 * count), [output.clone() for output in results[-1]]
+
+
+def microseconds_in_turns(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """The GPU's time for each long call. They alternate, since a GPU at its power limit keeps changing its clock."""
+    if DEVICE != "cuda":
+        return [timed(call)[0] * 1e6 for call in calls]
+    repeats, graphs = 8, []
+    for call in calls:
+        call()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            for _ in range(repeats):
+                call()
+    time.sleep(_SETTLING_SECONDS)
+
+    def milliseconds(graph: torch.cuda.CUDAGraph) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    samples = [[*map(milliseconds, graphs)] for _ in range(11)]
+    return [statistics.median(each) * 1e3 / repeats for each in zip(*samples, strict=True)]

@@ -16,9 +16,11 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from benchmarks import engines, latency  # noqa: E402
+from benchmarks.algebra import as_list  # noqa: E402
 from benchmarks.bars import bars  # noqa: E402
 from benchmarks.cases import CASES  # noqa: E402
 from benchmarks.checking import Expected, WrongResult  # noqa: E402
+from benchmarks.kinds import KINDS, drawn  # noqa: E402
 from benchmarks.results import Results, Run  # noqa: E402
 
 WORKLOADS = {name.split()[0]: case.shrunken() for name, case in CASES.items()}
@@ -62,6 +64,27 @@ def test_products_are_measured_with_their_candidates():
     run = benchmark("--small", "--candidates", 2, module="benchmarks.products")
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("| generated |") == run.stdout.count("for ProductChoices(") == 3
+
+
+def test_epilogues_are_measured():
+    run = benchmark("--small", module="benchmarks.epilogues")
+    assert run.returncode == 0, run.stderr
+    assert "| residual 72x64x64 |" in run.stdout
+
+
+def test_a_sweep_compares_the_default_with_the_tuned_choice(tmp_path):
+    options = "--small", "--shapes", 1, "--only", "bias_gelu", "--without-inductor", "--out", tmp_path
+    run = benchmark(*options, module="benchmarks.sweep")
+    assert run.returncode == 0, run.stderr
+    (row,) = json.loads((tmp_path / "sweep.json").read_text())["rows"].values()
+    assert "nvfuser_pointwise" in row["choices"][0]
+    assert "| Default / tuned, geometric mean of 1 |" in run.stdout
+
+
+def test_every_kind_of_the_sweep_takes_the_shapes_that_it_draws():
+    for name, shape in drawn(2 * len(KINDS), 0, list(KINDS), (2**8, 2**18)):
+        outputs = as_list(KINDS[name].function(*KINDS[name].inputs(shape)))
+        assert outputs[0].isfinite().all(), (name, shape)
 
 
 def test_hand_schedules_are_measured():

@@ -203,6 +203,8 @@ SIZES = {
     "large_base": (4100, 3000, 2),
 }
 sizes = pytest.mark.parametrize(("extent", "count", "width"), SIZES.values(), ids=SIZES)
+# So many values meet in each row that their atomics go round several copies of it.
+CROWDED = 64, 33000, 8
 
 
 def exactly_added(x, index, source):
@@ -237,7 +239,7 @@ def test_narrow_floats_are_rounded_once(extent, count, width):
     assert_equal(outputs, exactly_added(x, index, source).float().bfloat16())
 
 
-@pytest.mark.parametrize(("extent", "count", "width"), [SIZES["small_base"], SIZES["large_base"]])
+@pytest.mark.parametrize(("extent", "count", "width"), [SIZES["small_base"], SIZES["large_base"], CROWDED])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtype_name)
 def test_reproducible_sums_do_not_depend_on_the_order_of_their_terms(extent, count, width, dtype):
     x, index = sample(extent, width, dtype=dtype), places(9, count, 1).expand(count, width) * 5
@@ -258,6 +260,15 @@ def test_reproducible_sums_do_not_depend_on_the_order_of_their_terms(extent, cou
     assert_equal(first[1:4, 1].double(), expected[1:4, 1])
     assert ((first - expected).abs() <= 20 * limits.eps * size)[expected.isfinite()].all()
     assert first[-1].signbit().all()
+
+
+def test_crowded_atomics_are_spread_over_copies():
+    extent, count, width = CROWDED
+    x, index = sample(extent, width, dtype=torch.bfloat16), places(3, count, width)
+    source = sample(count, width, dtype=torch.int8).bfloat16()
+    fd = define(lambda ops, x, i, s: ops.scatter_add(x, i, s, 0), [x, index, source])
+    assert_equal(execute(fd, [x, index, source]), (x.float() + exactly_added(0 * x, index, source).float()).bfloat16())
+    assert f"{4 * extent * width} elements" in plan_of(fd)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 #include "compiler/assemble.h"
 
 #include <algorithm>
+
+#include "explain/explain.h"
 #include "target/thresholds.h"
 
 namespace nvfuser {
@@ -178,6 +180,7 @@ Program Assembler::finish() && {
     }
     program_.results.push_back(through(slot, output.view.value_or(StridedView{.is_whole = true})));
   }
+  for (const auto& written : first_writers_) program_.written_arguments.push_back(written.first);
   for (const auto& [slot, step] : last_uses_) {
     if (step + 1 < program_.steps.size()) program_.steps[step].released.push_back(slot);
   }
@@ -186,6 +189,20 @@ Program Assembler::finish() && {
   program_.input_bytes = traffic_.input_bytes();
   program_.output_bytes = traffic_.output_bytes();
   return std::move(program_);
+}
+
+Program assemble(Draft made, bool is_by_hand) {
+  auto& [graph, parts, argument_count, choices] = made.fusion;
+  Assembler assembler(graph, parts.is_stored, argument_count);
+  std::vector<std::vector<Segment>> by_step;
+  for (Draft::Step& step : made.steps) {
+    std::vector<Segment>& segments = by_step.emplace_back();
+    for (const size_t position : step.segments) segments.push_back(std::move(parts.segments[position]));
+    step.kernel ? assembler.add_kernel(segments, std::move(*step.kernel)) : assembler.add_library_call(segments[0]);
+  }
+  Program program = std::move(assembler).finish();
+  program.origins = std::make_shared<Origins>(Origins{std::move(graph), std::move(by_step), is_by_hand});
+  return program;
 }
 
 }  // namespace nvfuser

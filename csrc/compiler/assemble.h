@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "compiler/pipeline.h"
 #include "explain/traffic_count.h"
 
 namespace nvfuser {
@@ -36,5 +37,8 @@ class Assembler {
   std::map<Program::Slot, std::optional<int>> first_writers_;
   std::multimap<NodeId, NodeId> library_results_;
 };
+
+/// The draft's kernels are loaded.
+Program assemble(Draft made, bool is_by_hand);
 
 }  // namespace nvfuser

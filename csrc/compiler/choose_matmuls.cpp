@@ -34,17 +34,18 @@ struct Cost {
   int64_t nanoseconds = 0;
   /// A product that is stored only for later kernels takes memory too, which counts as much as writing it again.
   int64_t for_memory = 0;
+  /// What the kernel in hand stores.
+  int64_t stored_bytes = 0;
 
   int64_t total() const { return nanoseconds + for_memory; }
 };
 
 class Chooser {
  public:
-  Chooser(Graph graph, const Target& target, MatmulPolicy policy)
-      : graph_(std::move(graph)), target_(target), policy_(policy) {}
+  Chooser(Graph graph, const Target& target) : graph_(std::move(graph)), target_(target) {}
 
   /// Later products go first, so that an epilogue's other operands are ready before its kernel would have run.
-  Graph run() && {
+  Graph run(MatmulPolicy usual, const ProductRoutes& routes) && {
     std::vector<std::shared_ptr<const LibraryOp>> calls;
     for (const Node& node : graph_.nodes) {
       const auto* call = node.if_is<attributes::Library>();
@@ -53,7 +54,9 @@ class Chooser {
     for (const auto& call : calls | std::views::reverse) {
       const NodeId result = result_of(graph_, call.get());
       if (result < 0) continue;
-      const std::string_view reason = generate(result);
+      policy_ = policy_of(*call, routes, usual);
+      const std::string_view reason =
+          routes.contains(call.get()) && policy_ == MatmulPolicy::Never ? kMeasuredSlower : generate(result);
       if (reason.empty()) continue;
       // A product of few rows has had its reason.
       const Shape& shape = graph_[result].shape;
@@ -85,8 +88,9 @@ class Chooser {
       try_epilogues(remove_dead_nodes(with_sum(*sum)), true);
     if (policy_ == MatmulPolicy::WhereQuicker) {
       if (!best_) return "no work after it can be done a tile at a time, and the library is as quick alone";
-      if (best_cost_.nanoseconds >= cost_of(graph_).nanoseconds)
-        return "the library and a separate kernel are expected to be quicker";
+      const bool is_only_reduced = fitted::kLeastReduction * best_cost_.stored_bytes <= matmul.bytes();
+      const int64_t percent = is_only_reduced ? fitted::kUnstoredProductPercent : 100;
+      if (100 * best_cost_.nanoseconds >= percent * cost_of(graph_).nanoseconds) return kExpectedSlower;
     }
     graph_ = std::move(best_.value());
     ++kernel_;
@@ -167,6 +171,7 @@ class Chooser {
     for (const NodeId id : anchors_of_matmul(graph, kernel_)) {
       const bool is_kept = graph[id].kind == NodeKind::Matmul && parts.is_stored[id] &&
                            std::ranges::count(graph.outputs, id, &Output::node) == 0;
+      cost.stored_bytes += parts.is_stored[id] ? graph[id].bytes() : 0;
       cost.for_memory += is_kept ? 1000 * graph[id].bytes() / bytes_in_microsecond : 0;
     }
     for (const Segment& segment : parts.segments) {
@@ -182,7 +187,8 @@ class Chooser {
 
   Graph graph_;
   const Target& target_;
-  MatmulPolicy policy_;
+  /// It is that of the product in hand.
+  MatmulPolicy policy_ = MatmulPolicy::WhereQuicker;
   /// The number that the next generated kernel gets.
   int32_t kernel_ = 0;
   std::optional<Graph> best_;
@@ -191,8 +197,8 @@ class Chooser {
 
 }  // namespace
 
-Graph choose_matmuls(Graph graph, const Target& target, MatmulPolicy policy) {
-  return Chooser(std::move(graph), target, policy).run();
+Graph choose_matmuls(Graph graph, const Target& target, MatmulPolicy policy, const ProductRoutes& routes) {
+  return Chooser(std::move(graph), target).run(policy, routes);
 }
 
 }  // namespace nvfuser

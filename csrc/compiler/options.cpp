@@ -18,6 +18,7 @@ Options Options::from_environment() {
           .early_starts = !environment_lists("NVFUSER_DISABLE", "early_starts"),
           .fuse_matmul = !environment_lists("NVFUSER_DISABLE", "fuse_matmul"),
           .matmul_expr_eval = !environment_lists("NVFUSER_DISABLE", "matmul_expr_eval"),
+          .autotune = environment_lists("NVFUSER_ENABLE", "autotune"),
           .kernel_lineinfo = environment_lists("NVFUSER_ENABLE", "kernel_lineinfo"),
           .kernel_debug = environment_lists("NVFUSER_ENABLE", "kernel_debug"),
           .dump = {dumps.begin(), dumps.end()}};

@@ -26,6 +26,8 @@ struct Options {
   bool matmul_expr_eval = true;
   /// Scatters give the same bits on every run, whatever their indices. It is also set while the host asks for that.
   bool is_deterministic = false;
+  /// The candidates for each kernel are timed, and the quickest is kept on disk.
+  bool autotune = false;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
   /// The caller never reads these inputs again, and no other tensor shares their memory, so an output may take it over.
@@ -34,6 +36,7 @@ struct Options {
   std::optional<Target> target;
   /// The choices that these fix hold for the first kernel alone.
   Constraints constraints;
+  GraphChoices graph_choices;
   CompileParams compile_params;
   /// These are names as in NVFUSER_DUMP. Their stages go into Program::dump_text.
   std::set<std::string> dump;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compiler/choose_matmuls.h"
+#include "compiler/product_routes.h"
 #include "compiler/write_back.h"
 #include "explain/dump.h"
 #include "explain/transfers.h"
@@ -77,11 +78,7 @@ Draft::Step printed(size_t segment, Lowered kernel, const Options& options) {
 /// Returns the launches of several tasks. The segments that are left without company go into `alone`.
 std::vector<Draft::Step> write_tasks(const Partitioned& fusion, const Bundle& segments, const Options& options,
                                      const Target& target, Constraints constraints, Bundle& alone) {
-  BundleSize& size = constraints.bundle.emplace();
-  for (const size_t position : segments) {
-    const int64_t elements = elements_of(fusion.parts.segments[position]);
-    size = {size.elements + elements, std::max(size.most_in_one, elements)};
-  }
+  constraints.bundle = size_of(fusion, segments);
   std::vector<kir::PrintedKernel> tasks;
   std::vector<std::pair<size_t, Lowered>> sources;
   for (const size_t position : segments) {
@@ -167,11 +164,14 @@ Draft draft_of(ScheduledFusion scheduled, const Options& options, const Target& 
 }  // namespace
 
 Graph rewritten(Graph graph, const Options& options, const Target& target, const GraphChoices& choices) {
+  const ProductRoutes routes = routes_of(graph, choices);
   graph = checked(return_views(checked(std::move(graph))));
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
   if (std::ranges::count(graph.nodes, NodeKind::Library, &Node::kind) != 0) {
-    const auto judge = [&](const ProductSizes& sizes) { return why_library_product(sizes, target); };
+    const auto judge = [&](const LibraryOp& call, const ProductSizes& sizes) {
+      return why_library_product(sizes, target, policy_of(call, routes, MatmulPolicy::WhereQuicker));
+    };
     graph = checked(simplify(generate_products(std::move(graph), judge)));
   }
   const bool scatters = std::ranges::count(graph.nodes, NodeKind::Scatter, &Node::kind) != 0;
@@ -186,7 +186,7 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
   if (choices.may_reorder) graph = checked(reduce_in_two_steps(std::move(graph), target.sm_count));
   if (scatters) graph = checked(choose_scatter_memory(std::move(graph)));
   graph = checked(view_around_library_calls(std::move(graph)));
-  return checked(choose_matmuls(std::move(graph), target, options.matmul_policy()));
+  return checked(choose_matmuls(std::move(graph), target, options.matmul_policy(), routes));
 }
 
 Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
@@ -205,6 +205,15 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
     }
   }
   return {checked(std::move(graph)), std::move(parts), bound.argument_count, choices};
+}
+
+BundleSize size_of(const Partitioned& fusion, const Bundle& segments) {
+  BundleSize size;
+  for (const size_t position : segments) {
+    const int64_t elements = elements_of(fusion.parts.segments[position]);
+    size = {size.elements + elements, std::max(size.most_in_one, elements)};
+  }
+  return size;
 }
 
 Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints) {
@@ -244,7 +253,9 @@ std::vector<Draft::Step> write_kernels(const Partitioned& fusion, const Bundle& 
 Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Options& options, const Target& target) {
   if (!options.auto_schedule) return draft_of(read_schedule(fusion, arguments, target), options, target);
   Constraints constraints = options.constraints;
-  Draft made{partition_fusion(fusion, arguments, options, target, {.may_reorder = !constraints.is_edited()})};
+  GraphChoices choices = options.graph_choices;
+  choices.may_reorder &= !constraints.is_edited();
+  Draft made{partition_fusion(fusion, arguments, options, target, choices)};
   NVF_REQUIRE(!constraints.is_edited() || made.fusion.parts.segments.empty() || has_one_main_kernel(made.fusion),
               "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
   // A fixed kernel cannot honour parameters for the compiler.

@@ -26,6 +26,7 @@ Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arg
 /// Whether the first segment is a kernel, and any others only add up its partial sums.
 bool has_one_main_kernel(const Partitioned& fusion);
 
+BundleSize size_of(const Partitioned& fusion, const Bundle& segments);
 Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints = {});
 Plan plan_kernel(const Graph& graph, Workload work, const Target& target, const Constraints& constraints);
 

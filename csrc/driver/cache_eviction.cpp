@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <functional>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -55,7 +56,7 @@ class Usage {
 };
 
 bool is_entry(std::string_view name) {
-  constexpr std::array kExtensions = {".kernel", ".cu", ".cpp", ".so"};
+  constexpr std::array kExtensions = {".kernel", ".cu", ".cpp", ".so", kRecordExtension};
   return name.find_first_not_of("0123456789abcdef") == 16 && std::ranges::count(kExtensions, name.substr(16)) != 0;
 }
 
@@ -70,6 +71,8 @@ struct Entry {
   fs::file_time_type used;
   uint64_t bytes;
   fs::path path;
+
+  bool is_record() const { return path.extension() == kRecordExtension; }
 };
 
 /// Lists the entries, and deletes what killed writers left behind.
@@ -95,6 +98,7 @@ std::vector<Entry> scan(const fs::path& directory) {
 /// Returns the bytes that remain. It leaves an eighth of the limit free, so that the next scan is many writes away.
 uint64_t evict(const fs::path& directory, uint64_t limit) {
   std::vector<Entry> entries = scan(directory);
+  std::erase_if(entries, std::mem_fn(&Entry::is_record));
   uint64_t total = 0;
   for (const Entry& entry : entries) total += entry.bytes;
   if (total <= limit) return total;
@@ -119,8 +123,10 @@ void account_and_evict(const fs::path& directory, uint64_t added_bytes, uint64_t
 CacheContents cache_contents(const fs::path& directory) {
   CacheContents contents;
   for (const Entry& entry : scan(directory)) {
-    ++(entry.path.extension() == ".kernel" ? contents.kernels : contents.debugging_files);
-    contents.bytes += entry.bytes;
+    ++(entry.is_record()                     ? contents.records
+       : entry.path.extension() == ".kernel" ? contents.kernels
+                                             : contents.debugging_files);
+    contents.bytes += entry.is_record() ? 0 : entry.bytes;
   }
   return contents;
 }
@@ -128,6 +134,10 @@ CacheContents cache_contents(const fs::path& directory) {
 void clear_cache(const fs::path& directory) {
   const Usage usage(directory);
   usage.write(evict(directory, 0));
+  for (const Entry& entry : scan(directory)) {
+    std::error_code ignored;
+    if (entry.is_record()) fs::remove(entry.path, ignored);
+  }
 }
 
 }  // namespace nvfuser

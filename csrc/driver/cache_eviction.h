@@ -8,12 +8,16 @@
 
 namespace nvfuser {
 
+/// The tuner's records have this extension. They are tiny, and neither counted against the limit nor evicted.
+constexpr const char* kRecordExtension = ".tuned";
+
 /// Counts an entry just written. If the entries then exceed `limit`, deletes the least recently used.
 void account_and_evict(const std::filesystem::path& directory, uint64_t added_bytes, uint64_t limit);
 
 struct CacheContents {
   int64_t kernels = 0;
   int64_t debugging_files = 0;
+  int64_t records = 0;
   uint64_t bytes = 0;
 };
 CacheContents cache_contents(const std::filesystem::path& directory);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/compiling.h"
+#include "driver/stream_timer.h"
 #include "graph/arguments.h"
 #include "kernel/cuda_printer.h"
 #include "support/lru_cache.h"
@@ -54,6 +55,8 @@ class Device {
 
   /// Makes it this thread's device for as long as the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> activate() { return nullptr; }
+  /// The result is null if kernels cannot be launched.
+  virtual std::unique_ptr<StreamTimer> timer(Stream /*stream*/) const { return nullptr; }
   /// Sees memory that was just allocated for a kernel to fill.
   virtual void on_allocation(void* /*data*/, const TensorLayout& /*layout*/) const {}
 

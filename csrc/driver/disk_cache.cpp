@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <functional>
 
 #include "driver/cache_eviction.h"
 #include "support/environment.h"
 #include "support/files.h"
+#include "support/lru_cache.h"
 #include "support/paths.h"
 #include "support/require.h"
 
@@ -56,8 +58,8 @@ std::string read_entry(const fs::path& path) {
   return entry;
 }
 
-bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
-  const fs::path directory = path.parent_path();
+/// Writes a file under a name of its own, and has `name_it` give it the real one, so that no reader sees a part.
+bool write_whole(const fs::path& directory, std::string_view entry, const std::function<bool(const char*)>& name_it) {
   std::error_code ignored;
   fs::create_directories(directory.parent_path(), ignored);
   mkdir(directory.c_str(), S_IRWXU);
@@ -65,13 +67,28 @@ bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
   const int descriptor = mkstemp(aside.data());
   if (descriptor < 0) return false;
   close(descriptor);
-  if (write_file(aside, entry) && std::rename(aside.c_str(), path.c_str()) == 0) {
-    mark_used(path);
-    account_and_evict(directory, entry.size(), limit);
-    return true;
-  }
+  const bool is_written = write_file(aside, entry) && name_it(aside.c_str());
   fs::remove(aside, ignored);
-  return false;
+  return is_written;
+}
+
+bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
+  if (!write_whole(path.parent_path(), entry, [&](const char* aside) { return std::rename(aside, path.c_str()) == 0; }))
+    return false;
+  mark_used(path);
+  account_and_evict(path.parent_path(), entry.size(), limit);
+  return true;
+}
+
+/// A record's first line is a checksum of its key and its text.
+std::string record_of(std::string_view key, std::string_view text) {
+  return fmt::format("{:016x}\n{}", hash_of(fmt::format("{}\n{}", key, text)), text);
+}
+
+/// Holds the records that could not be written, by their paths.
+LruCache<std::string, std::string>& unwritten_records() {
+  static LruCache<std::string, std::string> records(1 << 16);
+  return records;
 }
 
 }  // namespace
@@ -118,6 +135,25 @@ bool write_cached(std::string_view key, const Binary& binary) {
   header.checksum = checksum_of(entry);
   std::memcpy(entry.data(), &header, sizeof header);
   return publish(entry_path(directory, key), entry, cache_byte_limit());
+}
+
+std::optional<std::string> read_record(std::string_view key) {
+  const fs::path path = entry_path(cache_directory(), key, kRecordExtension);
+  if (const auto remembered = unwritten_records().find(path)) return *remembered;
+  const std::string entry = path.has_parent_path() ? read_entry(path) : "";
+  std::string text = entry.substr(entry.find('\n') + 1);
+  return entry == record_of(key, text) ? std::optional(std::move(text)) : std::nullopt;
+}
+
+std::string keep_record(std::string_view key, const std::string& text) {
+  const fs::path path = entry_path(cache_directory(), key, kRecordExtension);
+  // A link fails where there is a file already. Only a damaged one is then replaced.
+  const auto name_it = [&](const char* aside) {
+    return link(aside, path.c_str()) == 0 || read_record(key) || std::rename(aside, path.c_str()) == 0;
+  };
+  if (path.has_parent_path()) write_whole(path.parent_path(), record_of(key, text), name_it);
+  if (std::optional<std::string> standing = read_record(key)) return std::move(*standing);
+  return *unwritten_records().insert(path, std::make_shared<std::string>(text));
 }
 
 fs::path keep_for_debugging(std::string_view contents, std::string_view extension) {

@@ -32,6 +32,12 @@ std::optional<Binary> read_cached(std::string_view key);
 /// Evicts old entries to stay within `cache_byte_limit`. Returns false if the folder cannot be written.
 bool write_cached(std::string_view key, const Binary& binary);
 
+/// What the tuner has chosen. A record is never evicted or replaced, since results' last bits depend on it.
+std::optional<std::string> read_record(std::string_view key);
+/// Returns the record that stands, which another process may have written first. If the folder cannot be written, this
+/// process remembers it.
+std::string keep_record(std::string_view key, const std::string& text);
+
 /// Writes a source or a library where debuggers and profilers can find it, until it is evicted like any entry.
 std::filesystem::path keep_for_debugging(std::string_view contents, std::string_view extension);
 

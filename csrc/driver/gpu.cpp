@@ -1,5 +1,3 @@
-// The one file that sees the CUDA driver.
-
 #include "driver/gpu.h"
 
 #include <cuda.h>
@@ -298,6 +296,10 @@ class Gpu final : public Device {
       stream.cluster_size = static_cast<int16_t>(std::min(floor_pow2(together), target().cluster_size));
     }
     return stream;
+  }
+
+  std::unique_ptr<StreamTimer> timer(Stream stream) const override {
+    return gpu_timer(stream.handle, target().bytes_per_second);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 // Users compile this, so it is C++17.
 
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -79,6 +80,10 @@ class Host {
   virtual void while_unlocked(const std::function<void()>& work) { work(); }
   /// It is called every 50 ms or so while this thread waits for the compiler. The last call has `done == total`.
   virtual void show_progress(size_t /*done*/, size_t /*total*/) {}
+  /// It is called as this thread starts to tune `total` kernels, and as it finishes with each.
+  virtual void show_tuning(size_t /*done*/, size_t /*total*/) {}
+  /// Whether an error from one of these functions says that a device has no memory left.
+  virtual bool is_out_of_memory(const std::exception& /*error*/) { return false; }
   /// By default, warnings go to stderr and the rest nowhere.
   virtual void log(LogLevel level, const std::string& message);
   /// Whether the user has asked for deterministic algorithms, which may change between calls.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/host_timer.h"
 #include "emulator/scheduler.h"
 #include "graph/arguments.h"
 #include "support/environment.h"
@@ -69,6 +70,8 @@ void encode_tensor_map(const kir::TensorMap& map, void* first_element, kir::Enco
 class Emulator final : public Device {
  public:
   Emulator() : Device(Argument::kCpu, Target::usual()) {}
+
+  std::unique_ptr<StreamTimer> timer(Stream /*stream*/) const override { return std::make_unique<HostTimer>(); }
 
   void on_allocation(void* data, const TensorLayout& layout) const override {
     const int64_t bytes = product(layout.sizes) * dataTypeSize(layout.dtype);

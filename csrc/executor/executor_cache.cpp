@@ -11,6 +11,7 @@ constexpr std::array kSwitches = {std::pair(&CallOptions::hardware_math, &Option
                                   std::pair(&CallOptions::early_starts, &Options::early_starts),
                                   std::pair(&CallOptions::fuse_matmul, &Options::fuse_matmul),
                                   std::pair(&CallOptions::matmul_expr_eval, &Options::matmul_expr_eval),
+                                  std::pair(&CallOptions::autotune, &Options::autotune),
                                   std::pair(&CallOptions::kernel_lineinfo, &Options::kernel_lineinfo),
                                   std::pair(&CallOptions::kernel_debug, &Options::kernel_debug)};
 

@@ -15,6 +15,7 @@ struct CallOptions {
   std::optional<bool> early_starts;
   std::optional<bool> fuse_matmul;
   std::optional<bool> matmul_expr_eval;
+  std::optional<bool> autotune;
   std::optional<bool> kernel_lineinfo;
   std::optional<bool> kernel_debug;
   CompileParams compile_params;

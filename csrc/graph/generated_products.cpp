@@ -61,7 +61,7 @@ class Call {
         (bias_ >= 0 && !stretches_to(graph[bias_].shape, op_.results[0].shape)))
       return "its operands' sizes do not agree";
     if (graph[input_].elements() == 0 || graph[weight_].elements() == 0) return "an operand has no elements";
-    const std::string_view reason = judge(sizes(is_computed(graph, weight_)));
+    const std::string_view reason = judge(op_, sizes(is_computed(graph, weight_)));
     return reason.empty() ? fault_in_layout(graph, weight_, depth_axis_) : reason;
   }
 
@@ -94,19 +94,19 @@ class Call {
   Shape weight_shape_;
 };
 
-bool is_product(const Node& node) {
+}  // namespace
+
+bool is_product_call(const Node& node) {
   const auto* library = node.if_is<attributes::Library>();
   return library && (library->op->name == "matmul" || library->op->name == "linear");
 }
 
-}  // namespace
-
 Graph generate_products(Graph graph, const ProductJudge& judge) {
   return transform_nodes(std::move(graph), [&](Graph& made, NodeId /*old_id*/, Node& node) {
-    if (is_product(node)) node.as<attributes::Library>().reason = Call(made, node).why_library(made, judge);
+    if (is_product_call(node)) node.as<attributes::Library>().reason = Call(made, node).why_library(made, judge);
     if (node.kind != NodeKind::Result) return;
     const Node& call = made[node.operands[0]];
-    if (!is_product(call) || !call.as<attributes::Library>().reason.empty()) return;
+    if (!is_product_call(call) || !call.as<attributes::Library>().reason.empty()) return;
     node = {.kind = NodeKind::Cast,
             .dtype = node.dtype,
             .shape = node.shape,

@@ -14,7 +14,10 @@ struct ProductSizes {
 };
 
 /// Returns why the library should run a product of 16-bit floats, or nothing if a kernel should be generated.
-using ProductJudge = std::function<std::string_view(const ProductSizes&)>;
+using ProductJudge = std::function<std::string_view(const LibraryOp& call, const ProductSizes&)>;
+
+/// Whether it is a call of `matmul` or `linear`.
+bool is_product_call(const Node& node);
 
 /// Turns each `matmul` and `linear` that has a generated kernel into a Product, and notes in the others why they have
 /// none. Expects `simplify`, and leaves dead nodes.

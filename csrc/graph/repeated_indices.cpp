@@ -19,6 +19,9 @@ namespace {
 constexpr double kMostComparisons = 1 << 24;
 /// Atomics on so few rows would queue up, so each row is a reduction whatever its length.
 constexpr int64_t kFewTargets = 4;
+/// An accumulator gets about this many, if the indices are spread evenly. Real ones are not, so it is well below a
+/// queue that would show.
+constexpr int64_t kAtomicsOnAddress = 128;
 
 /// The axes along which the elements of nodes may differ.
 class VaryingAxes {
@@ -112,8 +115,7 @@ class Settler {
     const Shape shape = graph_[values].shape;
     const NodeId identity = graph_.add(constant_node(graph_[values].dtype, {}, op.identity_in(graph_[values].dtype)));
     if (!compares(shape)) {
-      const NodeId start = expanded(identity, resized(shape, targets()));
-      const NodeId results = add_scatter(graph_, start, axis_, expanded(slots(), shape), values, &op);
+      const NodeId results = by_atomics(op, values, identity);
       return targets_are_in_base() ? results : gather(results, slots());
     }
     Shape pairs = shape;
@@ -129,6 +131,25 @@ class Settler {
     if (targets() > kFewTargets && graph_[values].kind != NodeKind::View)
       values = graph_.add_copy(values, "segment_set");
     return add_reduce(graph_, op, where(matches, paired(values, axis_), identity), {axis_ + 1});
+  }
+
+  /// Atomics on one address take turns. So where many values meet in each target, they go round several copies of the
+  /// accumulators, which a reduction then combines.
+  NodeId by_atomics(const ReductionOp& op, NodeId values, NodeId identity) {
+    Shape shape = graph_[values].shape;
+    const int64_t copies = floor_pow2(std::max<int64_t>(count_ / targets() / kAtomicsOnAddress, 1));
+    const auto size = [&](int64_t value) { return graph_.add(constant_node(DataType::Int, {}, value, true)); };
+    NodeId places = slots();
+    if (copies > 1) {
+      const NodeId copy = apply("bitwise_and", {positions(distinct_), size(copies - 1)});
+      places = apply("add", {places, apply("mul", {copy, size(targets())})});
+    }
+    const NodeId start = expanded(identity, resized(shape, copies * targets()));
+    const NodeId results = add_scatter(graph_, start, axis_, expanded(places, shape), values, &op);
+    if (copies == 1) return results;
+    shape[axis_] = targets();
+    shape.insert(shape.begin() + axis_, copies);
+    return add_reduce(graph_, op, add_reshape(graph_, results, shape), {axis_});
   }
 
   /// The accumulator that each element of the source goes to. Any one position with the same index serves for it.

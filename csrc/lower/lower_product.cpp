@@ -245,12 +245,17 @@ class ProductLowering {
     builder_.add(Barrier{});
   }
 
+  /// All of a warp's loads share one scoreboard. After a branch around a run, ptxas would wait on that again for the
+  /// next run, and so for the loads that were just issued. A step is therefore free of such branches.
+  bool has_whole_steps() const { return shape_.depth % (plan_.cluster * plan_.step()) == 0; }
+  bool multiplies_zeros() const { return plan_.reloads_each_run && !has_whole_steps(); }
+
   /// A lane's weights for one run. A row beyond the features may hold anything, since it goes only into its own sums.
   BufferId weight_fragment(size_t sum, int64_t group, const Index& iteration, const Index& run, const Index& within) {
     const Dataflow& flow = work_.weights[sum];
     const Index feature = feature_at(iteration, group);
     const bool checks_indices = std::ranges::count(flow.values, FlowKind::CheckedIndex, &Flow::kind) != 0;
-    const bool is_guarded = checks_indices || shape_.depth % shape_.run() != 0;
+    const bool is_guarded = checks_indices || shape_.depth % shape_.run() != 0 || multiplies_zeros();
     const BufferId words = builder_.local("weights", DataType::Int32, shape_.width / 2, is_guarded);
     builder_.guard(is_guarded ? below(feature, shape_.features) & is_inside(within) : Condition(), [&] {
       PairEmitter emitter(builder_, graph_, flow, weights_[sum], run * shape_.groups() + group,
@@ -270,8 +275,9 @@ class ProductLowering {
     const std::string text =
         fmt::format("multiply_fragments<{}>({{0}}, {{1}}, {{2}}, {{3}})", typeInfo(work_.dtype).cuda_name);
     const Index number = run_at(step, run);
-    // A whole warp takes this branch, as `mma.sync` needs.
-    builder_.guard(is_inside(number * shape_.run()), [&] {
+    // It is the same in a whole warp, as `mma.sync` needs.
+    const Condition exists = has_whole_steps() ? Condition() : is_inside(number * shape_.run());
+    builder_.guard(multiplies_zeros() ? Condition() : exists, [&] {
       std::vector<BufferId> fragments;
       for (int64_t group = 0; group < shape_.groups(); ++group) {
         for (size_t sum = 0; sum < work_.sums.size(); ++sum)
@@ -282,9 +288,11 @@ class ProductLowering {
         builder_.loop("fragment", shape_.input_fragments(), LoopKind::Unrolled, [&](const Index& fragment) {
           const Index first =
               staged_at(number, piece, fragment * kRows + lane_row_ % shape_.staged_rows(), lane_column_);
-          const BufferId input = builder_.local("inputs", DataType::Int32, kPieceWords);
-          builder_.loop("element", kPieceWords, LoopKind::Vector, [&](const Index& word) {
-            builder_.add(Store{input, word, builder_.load(staged_, first + word)});
+          const BufferId input = builder_.local("inputs", DataType::Int32, kPieceWords, multiplies_zeros());
+          builder_.guard(multiplies_zeros() ? exists : Condition(), [&] {
+            builder_.loop("element", kPieceWords, LoopKind::Vector, [&](const Index& word) {
+              builder_.add(Store{input, word, builder_.load(staged_, first + word)});
+            });
           });
           const auto piece_of = [&](int64_t which) {
             return builder_.whole(fragments[which], false, piece * kPieceWords);

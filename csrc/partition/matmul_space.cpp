@@ -86,7 +86,8 @@ std::vector<Index> MatmulSides::coordinates_at(const Index& row, const Index& co
 
 int64_t MatmulSides::span_within_warp(const Shape& reduced) const {
   int64_t span = 1;
-  for (size_t i = columns.size(); i-- > 0 && std::ranges::count(reduced, columns[i]) != 0;) span *= shape[columns[i]];
+  for (size_t i = columns.size(); i > 0 && std::ranges::count(reduced, columns[i - 1]) != 0; --i)
+    span *= shape[columns[i - 1]];
   if (span == 1 || padding > 0 || span != product(extents_of(reduced)) || span > fitted::kRowPartialColumns) return 0;
   if (span == column_count()) return std::max(ceil_pow2(span), kVector);
   return span >= kVector && span == floor_pow2(span) ? span : 0;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 namespace nvfuser {
 
@@ -25,6 +26,7 @@ struct AttentionChoices {
   std::optional<bool> prefetches;
 
   bool operator==(const AttentionChoices&) const = default;
+  std::string name() const;
 };
 
 }  // namespace nvfuser

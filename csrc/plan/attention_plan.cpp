@@ -1,7 +1,9 @@
 #include "plan/attention_plan.h"
 
 #include <numeric>
+#include <utility>
 
+#include "plan/named_candidate.h"
 #include "plan/reduction_group.h"
 #include "support/counted.h"
 #include "support/require.h"
@@ -162,7 +164,9 @@ int64_t AttentionPlan::shared_bytes() const {
          (split == Split::Cluster ? buffer_bytes(cluster_exchange_words(), kWordBytes) : 0);
 }
 
-AttentionPlan plan_attention(AttentionWorkload work, const Target& target, const Constraints& constraints) {
+AttentionPlan plan_attention(AttentionWorkload work, const Target& target, Constraints constraints) {
+  if (const std::string name = std::exchange(constraints.candidate, {}); !name.empty())
+    constraints.attention = named_candidate(attention_candidates(work, target, constraints), name);
   check_fixed(constraints.attention, target);
   AttentionPlan plan{constraints.attention, std::move(work)};
   const bool may_use_mma = suits_tensor_cores(plan, target);
@@ -174,6 +178,37 @@ AttentionPlan plan_attention(AttentionWorkload work, const Target& target, const
   plan.prefetches = plan.prefetches.value_or(true);
   plan.uses_dependent_launch = target.has_dependent_launch();
   return plan;
+}
+
+std::string AttentionChoices::name() const {
+  return fmt::format("tensor_cores={}, queries={}, keys_in_flight={}, threads={}, blocks={}, prefetches={}",
+                     uses_tensor_cores.value_or(true), queries, keys_in_flight, threads, blocks,
+                     prefetches.value_or(true));
+}
+
+std::vector<AttentionChoices> attention_candidates(const AttentionWorkload& work, const Target& target,
+                                                   Constraints constraints) {
+  const AttentionPlan proposal = plan_attention(work, target, constraints);
+  const AttentionChoices given = constraints.attention;
+  std::vector<AttentionChoices> edits;
+  for (const auto field : {&AttentionChoices::blocks, &AttentionChoices::threads, &AttentionChoices::keys_in_flight}) {
+    for (const int64_t other : {proposal.*field / 2, proposal.*field * 2}) {
+      if (other > 0) edits.emplace_back(given).*field = other;
+    }
+  }
+  if (proposal.queries > 1) edits.emplace_back(given).queries = ceil_div(proposal.queries, 2);
+  if (proposal.is_on_tensor_cores()) edits.emplace_back(given).uses_tensor_cores = false;
+  edits.emplace_back(given).prefetches = false;
+  std::vector<AttentionChoices> all = {given};
+  for (const AttentionChoices& edit : edits) {
+    constraints.attention = edit;
+    try {
+      plan_attention(work, target, constraints);
+      all.push_back(edit);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an edit that is refused is no candidate
+    }
+  }
+  return all;
 }
 
 std::string describe(const AttentionPlan& plan) {

@@ -45,7 +45,11 @@ struct AttentionPlan : AttentionChoices {
   static constexpr int64_t kFields = 3;
 };
 
-AttentionPlan plan_attention(AttentionWorkload work, const Target& target, const Constraints& constraints);
+AttentionPlan plan_attention(AttentionWorkload work, const Target& target, Constraints constraints);
+
+/// The choices that are asked for, and then others that fix one more at a neighbour of the planner's. All can run.
+std::vector<AttentionChoices> attention_candidates(const AttentionWorkload& work, const Target& target,
+                                                   Constraints constraints);
 
 /// The plan in words.
 std::string describe(const AttentionPlan& plan);

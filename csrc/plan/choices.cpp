@@ -36,4 +36,12 @@ std::string Choices::to_string() const {
   return text + ")";
 }
 
+std::string Choices::name() const {
+  Choices general = *this;
+  general.persistent_tiles = 0;
+  general.folds_grid_y = false;
+  if (split != Split::Cluster) general.blocks_per_row = 1;
+  return general.to_string();
+}
+
 }  // namespace nvfuser

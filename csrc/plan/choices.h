@@ -72,6 +72,7 @@ struct Choices {
   }
   bool operator==(const Choices&) const = default;
   std::string to_string() const;
+  std::string name() const;
 };
 
 /// Every free decision about the kernel of a product of few rows. A block takes one tile of features after another, and
@@ -102,6 +103,7 @@ struct ProductChoices {
   int64_t warps() const { return feature_warps * depth_warps; }
   bool operator==(const ProductChoices&) const = default;
   std::string to_string() const;
+  std::string name() const;
 };
 
 }  // namespace nvfuser

@@ -2,6 +2,7 @@
 
 // The one way to steer the planner. A user's edits, a retry after a spill and a tuner all come through here.
 
+#include <map>
 #include <optional>
 #include <variant>
 
@@ -57,6 +58,8 @@ struct Constraints {
   /// It fixes no choice, some, or all. Those are honoured or refused.
   std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices, MatmulChoices>
       fixed;
+  /// The planner takes its candidate of this name, where it has one and nothing is fixed.
+  std::string candidate;
   /// These hold for every kernel of attention.
   AttentionChoices attention;
   /// The unroll factor that the heuristics start from, or 0 for their own. Tests raise it for small tensors.
@@ -79,6 +82,8 @@ struct GraphChoices {
   bool may_reorder = true;
   /// Outer reductions may join the kernel that reduces the same tensor along its rows.
   bool splits_column_sums = true;
+  /// These overrule the options for some classes of products. See compiler/product_routes.h.
+  std::map<size_t, MatmulPolicy> product_policies;
 };
 
 }  // namespace nvfuser

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace nvfuser {
 
@@ -28,9 +29,12 @@ struct MatmulChoices {
   bool prefetches = true;
 
   std::string to_string() const;
+  std::string name() const;
 };
 
-/// Which products of large matrices get a generated kernel.
+/// Which matrix products get a generated kernel.
 enum class MatmulPolicy : uint8_t { Never, WhereQuicker, WherePossible };
+
+constexpr std::string_view kMeasuredSlower = "the tuner has measured that the library is quicker";
 
 }  // namespace nvfuser

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/named_candidate.h"
 #include "support/counted.h"
 #include "support/require.h"
 #include "target/thresholds.h"
@@ -127,6 +128,11 @@ std::string MatmulChoices::to_string() const {
       bands, columns, epilogue_warps, cluster_down, cluster_across, stages, unroll, band, prefetches);
 }
 
+std::string MatmulChoices::name() const {
+  return fmt::format("bands={}, columns={}, epilogue_warps={}, cluster={}x{}", bands, columns, epilogue_warps,
+                     cluster_down, cluster_across);
+}
+
 int64_t MatmulTiling::registers_of(int64_t warpgroup) const {
   constexpr int64_t kForProducer = 40;
   constexpr int64_t kLeastForProducer = 32;
@@ -195,7 +201,8 @@ MatmulPlan plan_matmul(const Graph& graph, const Partition& parts, const Segment
   NVF_ENSURE(work);
   const MatmulShape shape = shape_of(graph, *work);
   const auto* given = std::get_if<MatmulChoices>(&constraints.fixed);
-  const MatmulChoices choices = given ? *given : matmul_candidates(shape, target, constraints).at(0);
+  const MatmulChoices choices =
+      given ? *given : named_candidate(matmul_candidates(shape, target, constraints), constraints.candidate);
   return {tiling_of(choices, shape, target), std::move(*work), target.has_dependent_launch()};
 }
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "plan/named_candidate.h"
 #include "plan/settled.h"
 #include "support/counted.h"
 #include "support/require.h"
@@ -128,6 +129,11 @@ std::string ProductChoices::to_string() const {
       shares_sm, preloads_epilogue);
 }
 
+std::string ProductChoices::name() const {
+  return fmt::format("feature_warps={}, depth_warps={}, cluster={}, shares_sm={}", feature_warps, depth_warps, cluster,
+                     shares_sm);
+}
+
 ReductionGroup ProductTiling::depth_group() const {
   return {.stride = kWarp,
           .size = depth_warps,
@@ -143,8 +149,10 @@ ReductionGroup ProductTiling::input_group() const {
   return {.stride = 1, .size = kWarp * row_warps, .block_threads = threads(), .accumulators = 1};
 }
 
-std::vector<ProductChoices> product_candidates(const ProductShape& shape, const Target& target,
+std::vector<ProductChoices> product_candidates(ProductShape shape, const Target& target,
                                                const Constraints& constraints) {
+  // Siblings plan as if each had the features of them all, so that they agree.
+  if (constraints.bundle) shape.features = constraints.bundle->elements / (shape.rows * shape.depth * shape.sums);
   std::vector<std::pair<int64_t, ProductChoices>> found;
   const int64_t most_warps = std::min(warps_on_sm({{}, shape}, constraints), target.threads_per_block / kWarp);
   const int64_t runs = ceil_div(shape.depth, shape.run());
@@ -172,13 +180,15 @@ int64_t input_unroll(const Dataflow& flow) {
   return std::max<int64_t>(fitted::kInputBytesInFlight / vector_bytes(flow), 1);
 }
 
-std::string_view why_library_product(const ProductSizes& sizes, const Target& target) {
+std::string_view why_library_product(const ProductSizes& sizes, const Target& target, MatmulPolicy policy) {
+  if (policy == MatmulPolicy::Never) return kMeasuredSlower;
   if (!target.has_16_bit_mma()) return "this GPU has no tensor cores for bfloat16";
   if (sizes.rows > fitted::kMostProductRows) return "it has so many rows that the library is quicker";
   if (sizes.depth % ProductWork::kInputWidth != 0) return "its summed axis is not a whole number of vectors";
   // The input must fit whatever the epilogue and the weights turn out to be.
   const ProductShape largest{sizes, fitted::kMostSums - 1, fitted::kMostWeightsInLane};
   if (product_candidates(largest, target).empty()) return "its input does not fit in shared memory";
+  if (policy == MatmulPolicy::WherePossible) return {};
   const ProductShape plain{sizes};
   const int64_t cost = cost_of({product_candidates(plain, target).at(0), plain}, target);
   const int64_t percent = fitted::kSlowProductPercent + (sizes.computes_weight ? fitted::kStoredWeightPercent : 0);
@@ -192,11 +202,9 @@ ProductPlan plan_product(const Graph& graph, const Partition& parts, const Segme
   std::optional<ProductWork> work = product_work(graph, segment.anchors[0].node, segment.inner, parts.is_anchor);
   NVF_ENSURE(work);
   const ProductShape shape = shape_of(*work);
-  // Siblings plan as if each had the features of them all, so that they agree.
-  ProductShape together = shape;
-  if (constraints.bundle) together.features = constraints.bundle->elements / (shape.rows * shape.depth * shape.sums);
   const auto* given = std::get_if<ProductChoices>(&constraints.fixed);
-  ProductChoices choices = given ? *given : product_candidates(together, target, constraints).at(0);
+  ProductChoices choices =
+      given ? *given : named_candidate(product_candidates(shape, target, constraints), constraints.candidate);
   std::vector<NodeId> settled = settled_weights(graph, parts, segment, *work);
   choices.loads_early &= !settled.empty();
   return {{choices, shape}, std::move(*work), std::move(settled)};

@@ -67,14 +67,15 @@ struct ProductPlan : ProductTiling {
 int64_t input_unroll(const Dataflow& flow);
 
 /// Says why the library is expected to be quicker, or else nothing.
-std::string_view why_library_product(const ProductSizes& sizes, const Target& target);
+std::string_view why_library_product(const ProductSizes& sizes, const Target& target,
+                                     MatmulPolicy policy = MatmulPolicy::WhereQuicker);
 
 /// The segment has Form::Product.
 ProductPlan plan_product(const Graph& graph, const Partition& parts, const Segment& segment, const Target& target,
                          const Constraints& constraints);
 
 /// The choices that can run, with those that are expected to be quickest first.
-std::vector<ProductChoices> product_candidates(const ProductShape& shape, const Target& target,
+std::vector<ProductChoices> product_candidates(ProductShape shape, const Target& target,
                                                const Constraints& constraints = {});
 
 std::string describe(const ProductPlan& plan);

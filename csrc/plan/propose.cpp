@@ -1,6 +1,7 @@
 #include "plan/propose.h"
 
 #include "plan/families/families.h"
+#include "plan/named_candidate.h"
 #include "plan/plan.h"
 #include "plan/staging.h"
 #include "support/require.h"
@@ -81,6 +82,8 @@ Choices completed(const Graph& graph, Problem& problem, Choices choices) {
 
 Choices propose(const Graph& graph, const Workload& work, const Target& target, const Constraints& constraints) {
   if (const auto* given = std::get_if<Choices>(&constraints.fixed)) return *given;
+  if (!constraints.candidate.empty() && !constraints.is_edited())
+    return named_candidate(candidates(graph, work, target, constraints), constraints.candidate);
   Problem problem{work, target, constraints, {graph, work}, target.threads_per_block};
   const Choices choices = tiled(problem);
   if (has_expensive_passes(work, choices)) {

@@ -10,6 +10,7 @@ namespace nvfuser {
 Choices propose(const Graph& graph, const Workload& work, const Target& target, const Constraints& constraints = {});
 
 /// What a tuner would try: the proposal first, and then others that differ from it in one respect. All can run.
-std::vector<Choices> candidates(const Graph& graph, const Workload& work, const Target& target);
+std::vector<Choices> candidates(const Graph& graph, const Workload& work, const Target& target,
+                                Constraints constraints = {});
 
 }  // namespace nvfuser

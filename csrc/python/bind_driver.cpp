@@ -37,10 +37,10 @@ void bind_driver(py::module_& module) {
   module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
   module.def("stats", [] {
     const Stats& counts = stats();
-    return py::dict("kernel_launches"_a = counts.kernel_launches.load(),
-                    "library_calls"_a = counts.library_calls.load(), "nvrtc_compiles"_a = counts.nvrtc_compiles.load(),
-                    "emulator_compiles"_a = counts.emulator_compiles.load(),
-                    "disk_cache_hits"_a = counts.disk_cache_hits.load());
+    return py::dict(
+        "kernel_launches"_a = counts.kernel_launches.load(), "library_calls"_a = counts.library_calls.load(),
+        "nvrtc_compiles"_a = counts.nvrtc_compiles.load(), "emulator_compiles"_a = counts.emulator_compiles.load(),
+        "disk_cache_hits"_a = counts.disk_cache_hits.load(), "tuning_trials"_a = counts.tuning_trials.load());
   });
 }
 

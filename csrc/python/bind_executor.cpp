@@ -1,3 +1,5 @@
+#include "compiler/alternatives.h"
+#include "compiler/choose_matmuls.h"
 #include "compiler/compile.h"
 #include "compiler/pipeline.h"
 #include "executor/devices.h"
@@ -86,7 +88,21 @@ py::object first_candidates(const Executor& executor, py::handle inputs, const T
   return py::cast(candidates(fusion.graph, workload_of(fusion, *first), target));
 }
 
-/// For each product that the library would run, this has the name of its result and the reason.
+/// The names of the other candidates for each of a fusion's kernels.
+std::vector<std::vector<std::string>> all_candidate_names(const Executor& executor, py::handle inputs,
+                                                          const Target& target) {
+  std::vector<Shape> storage;
+  const Arguments arguments = TorchReader::instance().describe(inputs, storage);
+  const Draft made = draft(executor.fusion(), arguments.values, executor.options(), target);
+  std::vector<std::vector<std::string>> names;
+  for (const Draft::Step& step : made.steps) {
+    if (step.constraints) names.push_back(candidate_names(made.fusion, step, target));
+  }
+  return names;
+}
+
+/// For each product that the library would run, this has the name of its result and the reason. A tuner
+/// would overrule the model of their times, so for one that verdict is no reason.
 py::dict library_products(const Executor& executor, py::handle inputs, const Target& target) {
   std::vector<Shape> storage;
   const Arguments arguments = TorchReader::instance().describe(inputs, storage);
@@ -94,8 +110,10 @@ py::dict library_products(const Executor& executor, py::handle inputs, const Tar
       rewritten(bind_arguments(executor.fusion(), arguments.values).graph, executor.options(), target, {});
   py::dict reasons;
   for (const Node& node : graph.nodes) {
-    if (node.kind == NodeKind::Result)
-      reasons[py::int_(node.tensor_name)] = py::cast(graph[node.operands[0]].as<attributes::Library>().reason);
+    if (node.kind != NodeKind::Result) continue;
+    const std::string_view reason = graph[node.operands[0]].as<attributes::Library>().reason;
+    if (!executor.options().autotune || reason != kExpectedSlower)
+      reasons[py::int_(node.tensor_name)] = py::cast(reason);
   }
   return reasons;
 }
@@ -110,14 +128,15 @@ void bind_executor_cache(py::module_& module) {
       .def(
           "select",
           [](ExecutorCache& cache, std::optional<CompileParams> params, Switch hardware_math, Switch fma,
-             Switch early_starts, Switch fuse_matmul, Switch matmul_expr_eval, Switch lineinfo,
+             Switch early_starts, Switch fuse_matmul, Switch matmul_expr_eval, Switch autotune, Switch lineinfo,
              Switch debug) -> Executor& {
-            return cache.select({hardware_math, fma, early_starts, fuse_matmul, matmul_expr_eval, lineinfo, debug,
-                                 params.value_or(CompileParams())});
+            return cache.select({hardware_math, fma, early_starts, fuse_matmul, matmul_expr_eval, autotune, lineinfo,
+                                 debug, params.value_or(CompileParams())});
           },
           "compile_params"_a = py::none(), "hardware_math"_a = py::none(), "fma"_a = py::none(),
           "early_starts"_a = py::none(), "fuse_matmul"_a = py::none(), "matmul_expr_eval"_a = py::none(),
-          "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(), py::return_value_policy::reference_internal)
+          "autotune"_a = py::none(), "kernel_lineinfo"_a = py::none(), "kernel_debug"_a = py::none(),
+          py::return_value_policy::reference_internal)
       .def("last_program",
            [](const ExecutorCache& cache) { return std::const_pointer_cast<Program>(cache.last_program()); });
 }
@@ -145,6 +164,7 @@ void bind_executor(py::module_& module) {
       .def("program_for", &program_for)
       .def("compile_for", &compile_for)
       .def("candidates", &first_candidates)
+      .def("candidate_names", &all_candidate_names)
       .def("library_products", &library_products)
       .def("last_program",
            [](Executor& executor) { return std::const_pointer_cast<Program>(executor.last_program()); });

@@ -49,12 +49,14 @@ void bind_options(py::module_& module) {
   py::class_<Constraints>(module, "Constraints")
       .def(py::init())
       .def_readwrite("unroll", &Constraints::unroll)
+      .def_readwrite("candidate", &Constraints::candidate)
       .def_readwrite("attention", &Constraints::attention)
       .def("fix", [](Constraints& self, const Choices& choices) { self.fixed = choices; })
       .def("fix", [](Constraints& self, const ProductChoices& choices) { self.fixed = choices; })
       .def("fix", [](Constraints& self, const MatmulChoices& choices) { self.fixed = choices; })
       .def("__bool__", [](const Constraints& self) {
-        return self.unroll != 0 || self.fixed.index() != 0 || self.attention != AttentionChoices();
+        return self.unroll != 0 || self.fixed.index() != 0 || self.attention != AttentionChoices() ||
+               !self.candidate.empty();
       });
   py::class_<Options>(module, "Options")
       .def(py::init(&Options::from_environment))
@@ -66,6 +68,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("early_starts", &Options::early_starts)
       .def_readwrite("fuse_matmul", &Options::fuse_matmul)
       .def_readwrite("matmul_expr_eval", &Options::matmul_expr_eval)
+      .def_readwrite("autotune", &Options::autotune)
       .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
       .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("spare_inputs", &Options::spare_inputs)

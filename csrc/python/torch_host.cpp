@@ -151,6 +151,15 @@ void TorchHost::show_progress(size_t done, size_t total) {
   py::module_::import("nvfuser._messages").attr("show_progress")(done, total);
 }
 
+void TorchHost::show_tuning(size_t done, size_t total) {
+  py::module_::import("nvfuser._messages").attr("show_tuning")(done, total);
+}
+
+bool TorchHost::is_out_of_memory(const std::exception& error) {
+  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+  return raised && raised->matches(torch_.attr("OutOfMemoryError"));
+}
+
 void TorchHost::log(LogLevel level, const std::string& message) {
   const py::object logger = py::module_::import("nvfuser._messages").attr("logger");
   // It may hold a path, which need not be UTF-8.

@@ -25,6 +25,8 @@ class TorchHost final : public Host {
   GeneratorState reserve_random_draws(int device, int64_t draws) override;
   void while_unlocked(const std::function<void()>& work) override;
   void show_progress(size_t done, size_t total) override;
+  void show_tuning(size_t done, size_t total) override;
+  bool is_out_of_memory(const std::exception& error) override;
   void log(LogLevel level, const std::string& message) override;
   bool is_deterministic() override { return deterministic_algorithms_().cast<bool>(); }
 

@@ -100,6 +100,8 @@ struct Program {
   std::vector<Step> steps;
   std::vector<Operand> results;
   std::vector<Update> updates;
+  /// These are the updated arguments, and the spare ones that kernels overwrite.
+  std::vector<Slot> written_arguments;
   /// What Options::dump asked to see.
   std::string dump_text;
   /// What its steps read of the arguments, and write of the outputs.

@@ -12,6 +12,7 @@ struct Stats {
   std::atomic<int64_t> nvrtc_compiles;
   std::atomic<int64_t> emulator_compiles;
   std::atomic<int64_t> disk_cache_hits;
+  std::atomic<int64_t> tuning_trials;
   std::atomic<int64_t> kernel_unloads;
   std::atomic<int64_t> planned_runs;
   std::atomic<int64_t> graph_captures;

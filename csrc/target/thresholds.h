@@ -232,6 +232,10 @@ constexpr int64_t kLoneEpiloguePercent = 70;  // percent
 constexpr int64_t kHiddenProductPercent = 45;  // percent
 /// The library's time, as a share of that of our steps alone with full waves.
 constexpr int64_t kLibraryPercent = 102;  // percent
+/// A kernel that stores this much less than its product only reduces it, as a loss does.
+constexpr int64_t kLeastReduction = 8;  // times
+/// That saves so much memory that it is generated unless it is expected to take this long.
+constexpr int64_t kUnstoredProductPercent = 125;  // percent of the library's time with a separate kernel
 /// Multicast gains about this much in a long product with a light epilogue. Elsewhere blocks lose as much by waiting
 /// for each other.
 constexpr int64_t kClusterPercent = 3;  // percent
@@ -270,6 +274,23 @@ constexpr int64_t kKeyBytesInFlight = 128;  // bytes for each thread
 constexpr int64_t kFewKeyTiles = 4;  // tiles for each warp
 /// A second launch merges the results of this many in a few trips to L2.
 constexpr int64_t kMostBlocksPerHead = 64;  // blocks
+
+// ---- Tuning
+
+/// The tuner tries this many of the next best for a product of few rows.
+constexpr size_t kTunedProducts = 15;  // candidates
+/// A large product takes several times as long to compile.
+constexpr size_t kTunedMatmuls = 7;  // candidates
+/// A smaller gain may be noise, so the planner's choice stays.
+constexpr int64_t kLeastGainPermille = 7;  // thousandths of a program's time
+/// Events cannot tell less than this.
+constexpr int64_t kLeastGainNanoseconds = 150;  // nanoseconds
+/// Another set of kernels for a graph is not tried if it allocates this much more, as by storing a loss's logits.
+constexpr int64_t kMostMemoryGrowth = 4;  // times
+/// That is, unless it allocates less than this.
+constexpr int64_t kLittleMemory = 32 << 20;  // bytes
+/// It is tuned in its turn only if it takes less than this untuned.
+constexpr int64_t kWorthTuningPercent = 115;  // percent of the best time so far
 
 // ---- Assembling a program
 

@@ -56,15 +56,17 @@ def _cache(action: str) -> None:
     if Path(folder).is_file():
         sys.exit(f"cache: {folder} is a file, so no kernel is kept; set NVFUSER_CACHE_DIR to a folder")
     try:
-        kernels, debugging_files, size, limit = _C.cache_contents()
+        kernels, debugging_files, records, size, limit = _C.cache_contents()
     except RuntimeError as error:
         sys.exit(f"cache: {error}")
     contents = f"{counted(kernels, 'kernel')} and {counted(debugging_files, 'file')} for debuggers, {size / 1e6:.1f} MB"
+    if records:
+        contents = f"{counted(records, 'record')} of tuning, {contents}"
     if action == "info":
         print(f"{folder}: {contents} of at most {limit / 1e6:.1f} MB")
         return
     _C.clear_cache()
-    if left := sum(_C.cache_contents()[:2]):
+    if left := sum(_C.cache_contents()[:3]):
         sys.exit(f"cache: {left} files are still in {folder}; it may be read-only, or in use")
     print(f"{folder}: deleted {contents}")
 

@@ -1,13 +1,15 @@
-"""All that nvfuser says unasked: log records, and a line of progress on a terminal while a long compile lasts."""
+"""All that nvfuser says unasked: log records, and a line of progress on a terminal while compiling or tuning lasts."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sys
 import threading
 import time
+from dataclasses import dataclass, field
 
 from ._support.locks import Lock
 
@@ -21,34 +23,50 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+@dataclass
+class _Count:
+    """The kernels that all threads have got through, and those that they have in hand."""
+
+    waiting: dict[int, tuple[int, int]] = field(default_factory=dict)
+    finished: int = 0
+
+    def update(self, done: int, total: int) -> None:
+        self.waiting[threading.get_ident()] = done, total
+        if done == total:
+            del self.waiting[threading.get_ident()]
+            self.finished += total
+
+    def __str__(self) -> str:
+        done, total = (self.finished + sum(each) for each in zip(*self.waiting.values(), strict=True))
+        return f"{done} of {total}"
+
+
 class _Progress:
-    """One line for all threads. It is erased whenever nothing compiles, so that other output never lands on it."""
+    """One line for all threads. It is erased whenever nothing is in hand, so that other output never lands on it."""
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._waiting: dict[int, tuple[int, int]] = {}
-        self._finished = 0
+        # Tuning compiles too, so it is shown first.
+        self._counts = {"tuned": _Count(), "compiled": _Count()}
         self._began = self._last_heard = -_PATIENCE
         self._line = ""
 
-    def update(self, done: int, total: int) -> None:
+    def update(self, verb: str, done: int, total: int) -> None:
         with self._lock:
             now = time.monotonic()
-            if not self._waiting and now - self._last_heard > _PATIENCE:
-                self._began, self._finished = now, 0
+            if not any(count.waiting for count in self._counts.values()) and now - self._last_heard > _PATIENCE:
+                self._began, self._counts = now, {each: _Count() for each in self._counts}
             self._last_heard = now
-            self._waiting[threading.get_ident()] = done, total
-            if done == total:
-                del self._waiting[threading.get_ident()]
-                self._finished += total
-            if self._waiting and now - self._began >= _PATIENCE:
-                done, total = (self._finished + sum(each) for each in zip(*self._waiting.values(), strict=True))
-                self._show(f"nvfuser: compiled {done} of {total} kernels so far, in {now - self._began:.0f} s")
+            self._counts[verb].update(done, total)
+            busy = [f"{each} {count}" for each, count in self._counts.items() if count.waiting]
+            if busy and now - self._began >= _PATIENCE:
+                self._show(f"nvfuser: {busy[0]} kernels so far, in {now - self._began:.0f} s")
             else:
                 self._show("")
 
     def forget_other_threads(self) -> None:
-        self._waiting.clear()
+        for count in self._counts.values():
+            count.waiting.clear()
 
     def _show(self, line: str) -> None:
         if line == self._line:
@@ -63,5 +81,6 @@ class _Progress:
 _progress = _Progress()
 os.register_at_fork(after_in_child=_progress.forget_other_threads)
 
-#: The core calls this while a thread waits for the compiler.
-show_progress = _progress.update
+#: The core calls these while a thread waits for the compiler, and while it tunes.
+show_progress = functools.partial(_progress.update, "compiled")
+show_tuning = functools.partial(_progress.update, "tuned")

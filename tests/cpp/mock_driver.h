@@ -122,6 +122,7 @@ class MockDriver {
     });
     define("cuModuleGetFunction", [](CUmodule* function, CUmodule module) { return gives(function, module); });
     define("cuFuncGetAttribute", [](int* value) { return gives(value, 90); });
+    define("cuTensorMapEncodeTiled", [] { return CUDA_SUCCESS; });
     define("cuFuncSetAttribute", [] { return CUDA_SUCCESS; });
     define("cuModuleUnload", [](CUmodule module) {
       expect_safe_call();

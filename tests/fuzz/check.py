@@ -1,12 +1,13 @@
 """Runs a graph through generated kernels, and compares each element with the oracle's."""
 
+import random
 import re
 from collections import Counter
 
 import torch
 from support import DEVICE, counting, plan_of, shrunken_target
 
-from nvfuser import DataType, FusionDefinition
+from nvfuser import _C, DataType, FusionDefinition
 
 from . import bounds
 from .generator import generate
@@ -76,20 +77,35 @@ def _check_call(fd, call, inputs, outputs):
         _compare(f"the storage of the input with {views[key]} after call {call}", storage, expected[key], storage.dtype)
 
 
-def _check(g, outputs):
+def _defined(g, outputs):
     scope = {"FusionDefinition": FusionDefinition, "DataType": DataType, "shrunken_target": shrunken_target}
     exec(g.source(outputs), scope)
+    return scope["fd"]
+
+
+def _take_candidate(g, seed):
+    """Have the planner take one of the choices that a tuner would try, in each kernel that has it."""
+    given = [x.arguments[0] for x, _ in g.needed_for(g.outputs) if x.arguments]
+    arguments = [each.of(each.storage) if isinstance(each, View) else each for each in given]
+    fd = _defined(g, g.outputs)
+    target = fd._options.target or _C.target_of(0 if DEVICE == "cuda" else -1)
+    if names := [name for each in fd._executor.candidate_names(arguments, target) for name in each]:
+        g.settings.append(f"constraints.candidate = {random.Random(seed).choice(names)!r}")
+
+
+def _check(g, outputs):
+    fd = _defined(g, outputs)
     inputs = [x for x, _ in g.needed_for(outputs) if x.arguments]
     reached = Counter(graphs=1, ops=len(g.needed_for(outputs)) - len(inputs), calls=g.calls)
     reached["in-place outputs"] = sum(target is not None for _, target in outputs)
     plans = ""
     for call in range(g.calls):
         with counting() as counts:
-            _check_call(scope["fd"], call, inputs, outputs)
+            _check_call(fd, call, inputs, outputs)
         reached["launches"] += counts["kernel_launches"]
         reached["library calls"] += counts["library_calls"]
         reached["compiles"] += counts["emulator_compiles"] + counts["nvrtc_compiles"]
-        plans += plan_of(scope["fd"])
+        plans += plan_of(fd)
     reached.update(f"plan: {kind}" for kind, pattern in PLAN_KINDS.items() if re.search(pattern, plans))
     return reached
 
@@ -127,6 +143,8 @@ def check_graph(seed, op_count, *, shrink=False):
     """Return counts of what the graph reached. A refusal fails like a wrong result, since every graph is valid."""
     g = generate(seed, op_count)
     try:
+        if seed % 3 == 2:
+            _take_candidate(g, seed)
         return _check(g, g.outputs)
     except Exception as error:
         report = _reduced(g, error) if shrink else _report(g, g.outputs, error)

@@ -100,6 +100,10 @@ class AtenHost final : public TensorHost {
 
   bool is_deterministic() override { return at::globalContext().deterministicAlgorithms(); }
 
+  bool is_out_of_memory(const std::exception& error) override {
+    return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr;
+  }
+
   void mark_written(void* handle) override {
     if (!implOf(handle)->is_inference()) implOf(handle)->bump_version();
   }

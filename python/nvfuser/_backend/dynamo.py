@@ -28,11 +28,11 @@ from .inductor_patch import without_inductors_backends
 from .lowering.flex_attention import flex_attention_calls, warn_of_unfused
 from .rereading import reread_if_misread
 
-_USES_CUDA_GRAPHS = {
-    "default": False,
-    "reduce-overhead": True,
-    "max-autotune": True,
-    "max-autotune-no-cudagraphs": False,
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"uses_cuda_graphs": True},
+    "max-autotune": {"uses_cuda_graphs": True, "autotunes": True},
+    "max-autotune-no-cudagraphs": {"autotunes": True},
 }
 
 
@@ -74,8 +74,8 @@ class _Backend:
         mode: str = "default",
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        if mode not in _USES_CUDA_GRAPHS:
-            raise ValueError(f"nvfuser: mode must be one of {', '.join(_USES_CUDA_GRAPHS)}, but got {mode!r}")
+        if mode not in _MODES:
+            raise ValueError(f"nvfuser: mode must be one of {', '.join(_MODES)}, but got {mode!r}")
         if options:
             raise ValueError(f"nvfuser: the backend takes no options, but got {', '.join(map(repr, options))}")
         reread_if_misread(module, inputs)
@@ -94,7 +94,7 @@ class _Backend:
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
             nullcontext() if uses_inductor else without_inductors_backends(),
             keeping_written_scalars(module.graph),
-            aot_settings(_USES_CUDA_GRAPHS[mode]) as settings,
+            aot_settings(**_MODES[mode]) as settings,
         ):
             return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))
 

@@ -65,6 +65,7 @@ class Definition:
         print_repro: bool = False,
         profile: bool = False,
         save_repro_inputs: bool | None = False,
+        autotune: bool = False,
         _enable_options: Iterable[str] = (),
         _disable_options: Iterable[str] = (),
     ) -> list[torch.Tensor]:
@@ -77,12 +78,17 @@ class Definition:
             print_repro: Print `repro_script_for(inputs)` first.
             profile: Time each kernel, wait for them, and keep the result in `profile()`.
             save_repro_inputs: Keep the inputs, without their data, in `fake_inputs`.
+            autotune: Use the kernels that are measured to be quickest. The first such call on this GPU times them.
             _enable_options: Names as in NVFUSER_ENABLE, for this call.
             _disable_options: Names as in NVFUSER_DISABLE, for this call.
         """
         runner = self._only_runner or self._runner_for(inputs, device, override_user_schedule)
         executor = runner._plain
         has_extras = capture_debug_output or print_repro or profile or save_repro_inputs or self._profiles
+        if autotune:
+            if not (has_extras or _enable_options or _disable_options or runner._has_mesh) and device is None:
+                return runner._execute_with(inputs, None, autotune=True)
+            _enable_options = "autotune", *switches(_enable_options or (), ())[0]
         if executor is None or has_extras or watchers or _enable_options or _disable_options:
             self._profiles.clear()
             watcher = self._profiler_for(runner) if profile else None

@@ -124,9 +124,11 @@ class LocalExecutorCache:
         self._plain = executor if executor is self._executor and not executor.dumps else None
         return executor
 
-    def _execute_with(self, inputs: Sequence[Any], params: _C.CompileParams) -> list[torch.Tensor]:
-        """As `execute`, with other compile parameters for this call."""
-        executor = self._select(params)
+    def _execute_with(
+        self, inputs: Sequence[Any], params: _C.CompileParams | None, **fields: bool
+    ) -> list[torch.Tensor]:
+        """As `execute`, with other compile parameters or options for this call."""
+        executor = self._select(params, **fields)
         outputs = None if watchers or executor.dumps else self._scripted(executor.execute, inputs, None)
         return self._guarded(inputs, lambda: self._run_on(executor, inputs)) if outputs is None else outputs
 

@@ -7,7 +7,16 @@ from collections.abc import Hashable
 from .. import _C
 
 #: These names are also fields of `Options`.
-_FIELDS = ("hardware_math", "fma", "early_starts", "fuse_matmul", "matmul_expr_eval", "kernel_lineinfo", "kernel_debug")
+_FIELDS = (
+    "hardware_math",
+    "fma",
+    "early_starts",
+    "fuse_matmul",
+    "matmul_expr_eval",
+    "autotune",
+    "kernel_lineinfo",
+    "kernel_debug",
+)
 ENABLE = ("emulate", *_FIELDS)
 DISABLE = ("nvtx", "cuda_graphs", "planned_runs", *_FIELDS)
 #: The one dump that Python prints. The core prints the others.

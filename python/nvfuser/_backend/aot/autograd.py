@@ -54,7 +54,9 @@ def _partition(reach: Reach, joint: GraphModule, inputs: Any, **options: Any) ->
 
 
 @contextmanager
-def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | None = None) -> Iterator[dict[str, Any]]:
+def aot_settings(
+    uses_cuda_graphs: bool = False, autotunes: bool = False, made: list[CompiledGraph] | None = None
+) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `aot_function` or the like, which must trace within the block. `made` gains the graphs."""
 
     graphs = [] if made is None else made
@@ -68,7 +70,7 @@ def aot_settings(uses_cuda_graphs: bool = False, made: list[CompiledGraph] | Non
             # Saved tensors keep their addresses only if the forward graph is captured.
             captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
             with compile_lock, _without_modes():  # a backward graph may come later, on autograd's thread
-                graphs.append(compile_graph(module, kind, precompiler, captures))
+                graphs.append(compile_graph(module, kind, precompiler, captures, autotunes))
             return graphs[-1]
 
         return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)

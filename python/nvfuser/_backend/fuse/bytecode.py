@@ -69,7 +69,7 @@ class Watcher:
 
     @contextmanager
     def in_torch_op(self) -> Iterator[None]:
-        """What torch asks of the standard library there is its own business, even if the function uses the same code."""
+        """What torch asks of the standard library there is its own business, even if the function uses that too."""
         self._open_ops += 1
         try:
             yield

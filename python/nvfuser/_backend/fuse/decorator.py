@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
@@ -30,8 +30,9 @@ _MOST_SHORTCUTS_OF_A_KEY = 64
 class _Traces:
     """All the traces of one function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], autotunes: bool) -> None:
         self._function = function
+        self._autotunes = autotunes
         self._variants: dict[Hashable, Variants] = {}
         # For the commonest call, of distinct tensors and plain numbers, which then stays in native code.
         self._shortcuts: dict[bytes, tuple[Shortcut, ...]] = {}
@@ -45,7 +46,7 @@ class _Traces:
         if variants is None:
             from .traces import trace_for
 
-            variants = trace_for(self._function, leaves, structure)
+            variants = trace_for(self._function, leaves, structure, self._autotunes)
             if variants is None:
                 return self._function(*args, **kwargs)
             variants = remember(self._variants, key, variants, _MOST_SIGNATURES)
@@ -57,17 +58,25 @@ class _Traces:
         return results
 
 
-def fuse(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+@overload
+def fuse(function: Callable[_Arguments, _Result], *, autotune: bool = False) -> Callable[_Arguments, _Result]: ...
+@overload
+def fuse(*, autotune: bool = False) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]: ...
+def fuse(function: Any = ..., *, autotune: bool = False) -> Any:
     """Run a plain PyTorch function as fusions, with autograd.
 
     It is traced once for each signature: the sizes, strides, dtypes and devices of its tensors, and the values of its
     other arguments, though a float becomes an argument of the kernels where it can. It is traced again when something
     else that it read has changed, such as a global or an attribute. Its Python runs only while it is traced, so it can
     have no side effects, it cannot branch on a tensor's elements, and every tensor that it uses must be an argument.
+
+    With `autotune`, as in `@fuse(autotune=True)`, it uses the kernels that are measured to be quickest.
     """
+    if function is ...:
+        return functools.partial(fuse, autotune=autotune)
     if not callable(function) or isinstance(function, torch.nn.Module):
         raise TypeError(f"fuse: expected a function, but got {type(function).__name__}; use torch.compile for a module")
-    traces = _Traces(function)
+    traces = _Traces(function, bool(autotune))
 
     # It is a Python function so that Dynamo can inline it, and so that it binds as a method.
     @functools.wraps(function)

@@ -67,7 +67,9 @@ def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: Callable[[A
 class _Trace:
     """The tensors among the leaves are its inputs, and the other leaves are constants."""
 
-    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int]) -> None:
+    def __init__(
+        self, function: Any, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int], autotunes: bool
+    ) -> None:
         self.writes = False
         self.uses_offsets = False
         self.version: Version | None = None
@@ -76,6 +78,7 @@ class _Trace:
         self._call = call
         self._leaves = leaves
         self._open_floats = open_floats
+        self._autotunes = autotunes
         self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
         self._runs: list[Supervision] = []
@@ -157,7 +160,11 @@ class _Trace:
         graphs: list[CompiledGraph] = []
         views = ViewsApart(self._on_tensors, tensors)
         try:
-            with aot_settings(made=graphs) as settings, self._backward_watch, _compiled_functions_inlined():
+            with (
+                aot_settings(autotunes=self._autotunes, made=graphs) as settings,
+                self._backward_watch,
+                _compiled_functions_inlined(),
+            ):
                 settings |= {name: self._then(settings[name]) for name in ("partition_fn", "inference_compiler")}
                 wrapped = noting_unused_results(aot_function(views.traced, **settings))
                 results = views.first_call(lambda given: wrapped(*given), tensors)
@@ -199,8 +206,9 @@ class _Trace:
 class Variants:
     """What the signature leaves open: floats' values, which tensors are one, where they lie, and Python's state."""
 
-    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any]) -> None:
+    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any], autotunes: bool) -> None:
         self._function = function
+        self._autotunes = autotunes
         self._call = call
         self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
         self._tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -251,7 +259,7 @@ class Variants:
 
     def _trace_and_run(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> Any:
         keys = list(self._keys(values, leaves))  # the function may change its tensors' strides
-        trace = _Trace(self._function, self._call, leaves, open_floats)
+        trace = _Trace(self._function, self._call, leaves, open_floats, self._autotunes)
         results = trace.trace_and_run()
         if trace.version is not None:
             versions: list[Version] = remember(
@@ -268,7 +276,7 @@ class Variants:
 
 
 def trace_for(
-    function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None
+    function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None, autotunes: bool
 ) -> Variants | None:
     """A function of leaves like these, or None if no kernel runs on their device.
 
@@ -288,6 +296,5 @@ def trace_for(
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     for tensor in tensors:
         require_dense(tensor)
-    return (
-        Variants(function, call, leaves) if not tensors or any(runs_kernels(each.device) for each in tensors) else None
-    )
+    has_kernels = not tensors or any(runs_kernels(each.device) for each in tensors)
+    return Variants(function, call, leaves, autotunes) if has_kernels else None

@@ -51,6 +51,7 @@ class CompiledGraph(OutputCode):
         self.report = report
         self.capture = capture
         self.inputs_of_any_strides = listing.inputs_of_any_strides
+        self.autotunes = any(recipe.autotunes for recipe in listing.fusions)
         self._run: Callable[[list[Any]], Any] | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -107,7 +108,9 @@ def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
                 node.meta["val"] = op(*args, **map_arg(node.kwargs, example))
 
 
-def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool) -> CompiledGraph:
+def compile_graph(
+    module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool, autotunes: bool = False
+) -> CompiledGraph:
     # Torch keeps the backward graph for compiled autograd, so it must not change.
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -129,12 +132,12 @@ def compile_graph(module: GraphModule, kind: str, precompiler: Precompiler, uses
     shorten_chains_of_views(graph)
 
     def compile_body(body: GraphModule) -> tuple[Listing, GraphReport]:
-        compiled = compile_graph(body, "body", precompiler, uses_cuda_graphs=False)
+        compiled = compile_graph(body, "body", precompiler, uses_cuda_graphs=False, autotunes=autotunes)
         return compiled.listing, compiled.report
 
     with_bodies = compile_bodies(module, graph, compile_body)
     notes = dict.fromkeys(with_bodies) | uncompiled_bodies(module, graph) | hand_over_flex_attention(module, graph)
-    roles = Roles(graph)
+    roles = Roles(graph, autotunes)
     steps = absorb_products(roles, place(roles))
     written = ListingWriter(module, roles, steps, may_donate=kind == "backward" and not uses_cuda_graphs)
     absent = set() if uses_cuda_graphs else tangents_that_may_repeat(graph)

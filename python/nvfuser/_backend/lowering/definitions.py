@@ -30,12 +30,14 @@ class Recipe:
     """The positions of the inputs that a result may be written over."""
     saves_memory: bool
     """Whether to generate its large products wherever that is possible."""
+    autotunes: bool
 
     def build(self, values: dict[Ref, Any] | None = None) -> FusionDefinition:
         """`values` gains what each call returns."""
         with FusionDefinition() as fd:
             fd._options.spare_inputs = self.spare_inputs
             fd._options.matmul_expr_eval &= not self.saves_memory
+            fd._options.autotune |= self.autotunes
             fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
 
@@ -70,7 +72,9 @@ class RegionWriter:
             else:
                 self._values[node] = self._term(roles.fused[node].term)
         spare_inputs = [position for position, node in enumerate(self.inputs) if node in spare]
-        self.recipe = Recipe(self.calls, spare_inputs, any(SAVES_MEMORY in node.meta for node in region))
+        self.recipe = Recipe(
+            self.calls, spare_inputs, any(SAVES_MEMORY in node.meta for node in region), roles.autotunes
+        )
         self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
 

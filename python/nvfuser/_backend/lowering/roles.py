@@ -22,7 +22,8 @@ def is_update(node: Node) -> bool:
 
 
 class Roles:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, autotunes: bool) -> None:
+        self.autotunes = autotunes
         self.nodes: list[Node] = list(graph.nodes)
         self.fused: dict[Node, Translation] = {}
         self.left: dict[Node, str] = {}
