@@ -96,7 +96,7 @@ CASES = [
     Case(gate, 4096, 11008, 4096, ("weight",)),
     Case(rotary, 8192, 4096, 4096, ("table", "table")),
     Case(relu_backward, 16384, 2048, 512, ("side",)),
-    Case(loss, 4096, 50257, 768, ("labels",)),
+    Case(loss, 4096, 50304, 768, ("labels",)),
 ]
 _SMALL = [Case(residual, 72, 64, 64, ("side",))]
 _ENGINES = "cuBLAS alone", "Inductor", "Ours with cuBLAS", "Ours"

@@ -14,6 +14,7 @@ from nvfuser import _C, DataType, FusionDefinition
 
 @pytest.fixture(autouse=True)
 def _no_records():
+    """Equal definitions share their programs too, so each test has sizes of its own."""
     yield
     for record in records():
         record.unlink()
@@ -150,11 +151,11 @@ def test_both_graphs_of_a_function_are_tuned(wrap, length):
 
 
 def test_records_outlast_eviction_but_not_clearing(monkeypatch, tmp_path):
-    x = sample(1000)
+    x = sample(968)
     monkeypatch.setenv("NVFUSER_CACHE_DIR", str(tmp_path))
     tuned(define(doubled, [x]), [x])
     monkeypatch.setenv("NVFUSER_CACHE_BYTES", "0")
-    define(doubled, [x]).compile_for([x])
+    define(lambda ops, x: ops.sin(x), [x]).compile_for([x])
     assert _C.cache_contents()[:3] == (0, 0, 1)
     _C.clear_cache()
     assert not records()
@@ -162,7 +163,7 @@ def test_records_outlast_eviction_but_not_clearing(monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_a_capture_runs_no_trial(caplog):
-    x = sample(1000)
+    x = sample(976)
     fd, graph = define(doubled, [x]), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs, trials = tuned(fd, [x])

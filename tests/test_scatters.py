@@ -13,6 +13,7 @@ from support import (
     dtype_name,
     execute,
     on_both_evaluators,
+    plan_of,
     run,
     run_on_reference,
     sample,

@@ -34,11 +34,21 @@ struct Cost {
   int64_t nanoseconds = 0;
   /// A product that is stored only for later kernels takes memory too, which counts as much as writing it again.
   int64_t for_memory = 0;
-  /// What the kernel in hand stores.
+  /// What all the steps move, and what the kernel in hand stores.
+  int64_t moved_bytes = 0;
   int64_t stored_bytes = 0;
 
   int64_t total() const { return nanoseconds + for_memory; }
 };
+
+/// Merely moving bytes from the next kernel to beneath a product gains too little to be sure of, as when a float32
+/// residual leaves a norm. One that is only reduced saves so much memory that it may take a little longer.
+bool gains(const Cost& generated, const Cost& library, int64_t product_bytes) {
+  const bool is_only_reduced = fitted::kLeastReduction * generated.stored_bytes <= product_bytes;
+  const int64_t percent = is_only_reduced ? fitted::kUnstoredProductPercent : 100;
+  return 2 * (library.moved_bytes - generated.moved_bytes) >= product_bytes &&
+         100 * generated.nanoseconds < percent * library.nanoseconds;
+}
 
 class Chooser {
  public:
@@ -88,9 +98,7 @@ class Chooser {
       try_epilogues(remove_dead_nodes(with_sum(*sum)), true);
     if (policy_ == MatmulPolicy::WhereQuicker) {
       if (!best_) return "no work after it can be done a tile at a time, and the library is as quick alone";
-      const bool is_only_reduced = fitted::kLeastReduction * best_cost_.stored_bytes <= matmul.bytes();
-      const int64_t percent = is_only_reduced ? fitted::kUnstoredProductPercent : 100;
-      if (100 * best_cost_.nanoseconds >= percent * cost_of(graph_).nanoseconds) return kExpectedSlower;
+      if (!gains(best_cost_, cost_of(graph_), matmul.bytes())) return kExpectedSlower;
     }
     graph_ = std::move(best_.value());
     ++kernel_;
@@ -177,6 +185,7 @@ class Chooser {
     for (const Segment& segment : parts.segments) {
       int64_t bytes = 0;
       for (const Transfer& transfer : transfers_of(graph, segment, parts.is_stored, reachable)) bytes += transfer.bytes;
+      cost.moved_bytes += bytes;
       const int64_t moving = 1000 * bytes / bytes_in_microsecond;
       const int64_t arithmetic = arithmetic_nanoseconds(graph, parts, segment);
       cost.nanoseconds +=

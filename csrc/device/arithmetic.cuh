@@ -179,7 +179,9 @@ inline float hardware_erf(float x) {
   const float size = fabs(x);
   const float slope =
       fma(fma(fma(fma(-0.0029421244f, size, 0.029633036f), size, -0.14878061f), size, -0.91842818f), size, -1.6279038f);
-  return size < 0.01f ? 1.1283604f * x : copysign(1 - hardware_exp2(size * slope), x);
+  // Within the conditional, the instruction would make a branch of it for each element.
+  const float away_from_zero = copysign(1 - hardware_exp2(size * slope), x);
+  return size < 0.01f ? 1.1283604f * x : away_from_zero;
 }
 
 //: hardware_sigmoid

@@ -45,7 +45,8 @@ int64_t cost_of(const ProductTiling& tiling, const Target& target) {
   const int64_t percent =
       100 + fitted::kScatteredPercent * std::bit_width(static_cast<uint64_t>(tiling.feature_warps - 1) / 2) +
       fitted::kSmallBlockPercent * (most_warps - tiling.warps()) / most_warps +
-      (tiling.shares_sm ? fitted::kSharingPercent : 0);
+      (tiling.shares_sm ? fitted::kSharingPercent : 0) +
+      (tiling.staged_bytes() > fitted::kLargeStagedInput ? fitted::kLargeInputPercent : 0);
   const int64_t exchanges =
       tiling.depth_warps > 1 ? tiling.tiles_in_block * ceil_div(tiling.warps(), fitted::kProductWarps) : 0;
   return streaming * percent / 100 + exchanges * fitted::kTileExchangeBytes +
@@ -190,6 +191,11 @@ std::string_view why_library_product(const ProductSizes& sizes, const Target& ta
   if (product_candidates(largest, target).empty()) return "its input does not fit in shared memory";
   if (policy == MatmulPolicy::WherePossible) return {};
   const ProductShape plain{sizes};
+  if (!sizes.computes_weight && weight_bytes(plain) > fitted::kMostProductBytes)
+    return "its weight is so large that the library's quicker stream outweighs what fusing saves";
+  if (!sizes.computes_weight && sizes.rows > fitted::kFewProductRows &&
+      weight_bytes(plain) > fitted::kSmallProductBytes)
+    return "it has so many rows that the library is quicker";
   const int64_t cost = cost_of({product_candidates(plain, target).at(0), plain}, target);
   const int64_t percent = fitted::kSlowProductPercent + (sizes.computes_weight ? fitted::kStoredWeightPercent : 0);
   const bool is_slow = cost > fitted::kShortProduct * fitted::kRoundTripBytes &&

@@ -30,15 +30,23 @@ Traffic::Traffic(const Graph& graph, const Workload& work) : work_(work) {
            4 * stream.node->elements() < std::min(work.rows * work.columns, largest);
   });
   if (streams_.empty()) widest_ = 4;
+  std::map<ValueId, int> passes_using;
+  std::map<NodeId, size_t> first_passes;
+  // A pass finds in the cache what it reads, at another place, of an earlier pass's tensor, as a rotation does.
+  std::set<const Index*> cached;
+  for (size_t number = 0; const std::vector<ValueId>& pass : work.passes()) {
+    for (const ValueId load : work.element_loads(pass)) {
+      const Flow& value = work.flow[load];
+      const bool follows = first_passes.emplace(value.node, number).first->second < number;
+      const int uses = ++passes_using[load];
+      if (uses == 1 && follows) cached.insert(&value.index);
+      if (uses == 2) kept_bytes_ += dataTypeSize(value.dtype);
+    }
+    ++number;
+  }
   for (const Stream& stream : streams_) {
     widest_ = std::max<int64_t>(widest_, dataTypeSize(stream.node->dtype));
-    read_bytes_ += stream.is_write ? 0 : dataTypeSize(stream.node->dtype);
-  }
-  std::map<ValueId, int> passes_using;
-  for (const std::vector<ValueId>& pass : work.passes()) {
-    for (const ValueId load : work.element_loads(pass)) {
-      if (++passes_using[load] == 2) kept_bytes_ += dataTypeSize(work.flow[load].dtype);
-    }
+    read_bytes_ += stream.is_write || cached.contains(stream.offset) ? 0 : dataTypeSize(stream.node->dtype);
   }
 }
 
@@ -92,6 +100,17 @@ bool Traffic::is_aligned_stream(ValueId load, int64_t row_width, int64_t column_
   const Index across_vector = row_width > 1 ? by_element(offset, Workload::kRow, work_.rows, width)
                                             : by_element(offset, Workload::kColumn, work_.columns, width);
   return alignment > 0 && vector_width(across_vector, "element", width, alignment) == width;
+}
+
+bool Traffic::reads_down_rows() const {
+  return std::ranges::any_of(streams_, [](const Stream& stream) {
+    return !stream.is_write && std::ranges::any_of(stream.offset->terms(), [](const Term& term) {
+      const Atom& atom = *term.atom;
+      const bool is_low_digit = atom.divisor == 1 && atom.modulus != 0 && atom.of.mentions(Workload::kRow) &&
+                                !atom.of.mentions(Workload::kColumn);
+      return term.scale == 1 && (atom.symbol == Workload::kRow || is_low_digit);
+    });
+  });
 }
 
 std::optional<int64_t> Traffic::run_in_row() const {

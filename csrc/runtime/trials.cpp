@@ -88,12 +88,15 @@ std::vector<double> Trials::seconds_of(std::span<const Program> programs) {
   std::iota(left.begin(), left.end(), 0);
   for (const Stage& stage : kStages) {
     for (int turn = 0; turn < stage.runs; ++turn) {
+      // The first run after a wait is slower than the rest, so it does not count.
+      run(programs[left.back()], head_starts[left.back()]);
       for (const size_t i : left) run(programs[i], head_starts[i]);
-      for (size_t at = 0; const double interval : intervals()) samples[left[at++]].push_back(interval);
+      const std::vector<double> timed = intervals();
+      for (size_t at = 0; at < left.size(); ++at) samples[left[at]].push_back(timed[at + 1]);
     }
     for (const size_t i : left) seconds[i] = median(samples[i]);
     const double least = std::ranges::min(seconds);
-    std::erase_if(left, [&](size_t i) { return seconds[i] > stage.margin * least; });
+    std::erase_if(left, [&](size_t i) { return i > 0 && seconds[i] > stage.margin * least; });
     if (left.size() < 2 || least * static_cast<double>(samples[left[0]].size()) > kEnoughSeconds) break;
   }
   return seconds;

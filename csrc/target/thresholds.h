@@ -163,6 +163,12 @@ constexpr int64_t kElementsBetweenPivots = 32;  // elements for each thread
 
 /// Up to this many, reading the weights takes longer than multiplying by them.
 constexpr int64_t kMostProductRows = 64;  // rows
+/// With more, staging the input takes longer than fusing saves, unless the weight is small or has to be converted.
+constexpr int64_t kFewProductRows = 16;  // rows
+/// A weight of up to this size is small.
+constexpr int64_t kSmallProductBytes = 8 << 20;  // bytes
+/// The library streams at least 5% more quickly. Beyond this, that is more than the launches that fusing saves.
+constexpr int64_t kMostProductBytes = 192 << 20;  // bytes
 /// Each takes a lane's loads and accumulators. A gate has two, and so has a rotation.
 constexpr int64_t kMostSums = 4;  // sums for each feature
 /// This many 4-bit weights are one vector.
@@ -183,6 +189,10 @@ constexpr int64_t kSmallBlockPercent = 16;  // percent
 constexpr int64_t kSharingPercent = 8;  // percent
 /// Such a kernel stages no more of its input than this, unless it is short.
 constexpr int64_t kMostSharedInput = 16 << 10;  // bytes
+/// A larger input leaves so little L1 for loads in flight that the stream is slower.
+constexpr int64_t kLargeStagedInput = 96 << 10;  // bytes
+/// It is slower by this much.
+constexpr int64_t kLargeInputPercent = 6;  // percent
 /// At the end of a tile, kProductWarps add up their sums in the time of this much of the stream.
 constexpr int64_t kTileExchangeBytes = 4 << 10;  // bytes
 /// With more, a kernel needs all of an SM's registers.

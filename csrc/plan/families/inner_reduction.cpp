@@ -115,8 +115,9 @@ Choices propose_inner_reduction(const Problem& problem) {
   const std::optional<Index> peeled_for = problem.work.scan ? std::nullopt : problem.traffic.misaligned_rows();
   const int64_t width = problem.width_along_columns(peeled_for);
   const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);
-  const int64_t unroll =
-      problem.unroll_for(width, fitted::kBytesInFlight, width * problem.traffic.widest() < Node::kVectorBytes);
+  // With fewer threads for each row, a block has more rows, and uses more of each sector of a transposed operand.
+  const int64_t bytes = fitted::kBytesInFlight * (problem.traffic.reads_down_rows() ? fitted::kMostUnroll : 1);
+  const int64_t unroll = problem.unroll_for(width, bytes, width * problem.traffic.widest() < Node::kVectorBytes);
   const int64_t threads = threads_along(problem, width, vectors, unroll, peeled_for.has_value());
   const auto one_tile = [&](int64_t row_threads, int64_t blocks, int64_t blocks_per_sm = 0) {
     const int64_t idle =

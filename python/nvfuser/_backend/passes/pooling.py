@@ -54,6 +54,12 @@ def _taps(x: Tensor, fill: float, rows: _Axis, columns: _Axis) -> Iterator[Tenso
         yield padded[..., i : i + spans[0] : rows.stride, j : j + spans[1] : columns.stride]
 
 
+def _maxima(rows: _Axis, columns: _Axis, like: Tensor, x: Tensor) -> Tensor:
+    """Without the places, a tap takes one instruction where it would take three."""
+    maxima: Tensor = laid_out_like(like, functools.reduce(torch.maximum, _taps(x, -math.inf, rows, columns)).clone())
+    return maxima
+
+
 def _pool(rows: _Axis, columns: _Axis, like: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The maxima, and their places in their windows. As in torch, the first maximum wins, or else the last NaN."""
     taps = _taps(x, -math.inf, rows, columns)
@@ -117,8 +123,11 @@ def expand_max_pools(graph: Graph) -> None:
         backward = [each for user in node.users if user.args[1:] == (1,) for each in user.users]
         if axes is None or any(each.target is not aten.max_pool2d_with_indices_backward.default for each in backward):
             continue
-        best, place = insert_traced(node, functools.partial(_pool, *axes, example(node)[0]), node.all_input_nodes[0])
-        forbid_recomputing(place)
+        pool = functools.partial(_pool if backward else _maxima, *axes, example(node)[0])
+        pooled = insert_traced(node, pool, node.all_input_nodes[0])
+        best, place = pooled if backward else (pooled, None)
+        if place:
+            forbid_recomputing(place)
         for each in backward:
             unpool = functools.partial(_unpool, *axes, example(each))
             grad = insert_traced(each, unpool, each.all_input_nodes[0], place)
