@@ -315,3 +315,23 @@ def test_integer_constants_keep_every_bit(device):
     numbers = [-(2**63), 2**63 - 1, 2**53 + 1, -(2**31)]
     outputs = run(lambda ops, x, *scalars: [ops.bitwise_xor(x, each) for each in (*numbers, *scalars)], [x, *numbers])
     assert_equal(outputs, [x ^ number for number in numbers * 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_the_quick_erf_is_within_its_bounds_for_every_input(dtype):
+    """Subtracting the exact value before the cast shows errors that are far below a step of the type."""
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(DEVICE)
+    exact = x.double().erf()
+    parts = [(high := exact.to(dtype)), (exact - high.double()).to(dtype)]
+
+    def body(ops, x, high, low):
+        value = ops.erf(ops.cast(x, DATA_TYPES[torch.float32]))
+        return [ops.cast(each, DATA_TYPES[dtype]) for each in (value, ops.sub(ops.sub(value, high), low))]
+
+    fd = define(body, [x, *parts])
+    value, error = fd.execute([x, *parts])
+    assert "hardware_erf" in fd.last_cuda_code()
+    assert_close(value, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=torch.finfo(dtype).tiny)
+    error = error.double() - (exact - parts[0].double() - parts[1].double())
+    is_within = error.abs() <= (4e-5 * exact.abs()).clamp(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, 2e-6) * 1.05
+    assert (is_within | x.isnan()).all()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from norms import rms_norm
 from support import (
+    DATA_TYPES,
     DEVICE,
     assert_close,
     assert_equal,
@@ -411,6 +412,27 @@ def with_relu(ops, x, w):
 )
 def test_the_plan_says_why_the_library_runs_a_product(body, inputs, target, reason):
     assert reason in str(define(body, inputs).compile_for(inputs, target=target))
+
+
+def test_a_residual_fuses_before_a_norm_only_if_that_saves_traffic():
+    def block(ops, x, w, residual):
+        total = ops.cast(ops.add(ops.linear(x, w), residual), DATA_TYPES[dtype])
+        return total, narrow(ops, ops.softmax(total, 1))
+
+    for dtype, fuses in (BF16, True), (torch.float32, False):
+        inputs = [meta(25216, 1536), meta(384, 1536), meta(25216, 384, dtype=dtype)]
+        assert ("nvfuser_matmul" in str(define(block, inputs).compile_for(inputs))) == fuses
+
+
+@pytest.mark.parametrize(("words", "depth"), [(32000, 4096), (50304, 2048), (152064, 8192)])
+def test_by_default_logits_that_are_only_reduced_are_not_stored(words, depth):
+    def log_sum_exp(ops, x, w):
+        logits = ops.cast(ops.linear(x, w), DataType.Float)
+        peak = ops.max(logits, [1], keepdim=True)
+        return ops.add(ops.log(ops.sum(ops.exp(ops.sub(logits, peak)), [1], keepdim=True)), peak)
+
+    inputs = [meta(8192, depth), meta(words, depth)]
+    assert "library call" not in str(define(log_sum_exp, inputs).compile_for(inputs))
 
 
 def test_the_default_and_its_switch(monkeypatch):

@@ -273,6 +273,14 @@ def test_operands_in_another_order_go_through_shared_memory(rows, columns, dtype
     assert_equal(planned("transposed", body, [a, b, keep]), torch.where(keep, a, b.mT))
 
 
+def test_a_norm_of_a_transposed_operand_gives_each_block_many_rows():
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((64, 196, 768), (64, 768, 196))]
+    fd = define(
+        lambda ops, x, y: ops.cast(ops.softmax(ops.add(x, ops.permute(y, [0, 2, 1])), 2), DataType.BFloat16), inputs
+    )
+    assert "rows by 8 threads" in str(fd.compile_for(inputs))
+
+
 def test_random_numbers_are_drawn_once_for_all_passes():
     fd = define(lambda ops, x: ops.softmax(ops.add(x, ops.rand_like(x)), 1), [x := sample(8, 256)])
     execute(fd, [x], kernels=1)

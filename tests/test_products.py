@@ -334,7 +334,9 @@ def test_weights_from_a_table():
         ([meta(2, 60), meta(32, 60)], "sm_90", "not a whole number of vectors"),
         ([meta(2, 64), meta(64, 32).T], "sm_90", "not stored with the summed axis innermost"),
         ([meta(64, 1 << 16), meta(4096, 1 << 16)], "sm_90", "does not fit in shared memory"),
-        ([meta(32, 8192), meta(2048, 8192)], "sm_90", "so large beside its weight"),
+        ([meta(16, 32768), meta(1024, 32768)], "sm_90", "so large beside its weight"),
+        ([meta(24, 4096), meta(4096, 4096)], "sm_90", "so many rows"),
+        ([meta(1, 2048), meta(128256, 2048)], "sm_90", "its weight is so large"),
         ([meta(2, 64), meta(32, 64)], "sm_75", "no tensor cores"),
     ],
 )
@@ -342,6 +344,23 @@ def test_explain_says_why_the_library_runs_a_product(inputs, target, reason):
     program = define(linear, inputs).compile_for(inputs, target)
     assert not program.kernels
     assert re.search(f"not generated: .*{reason}", str(program))
+
+
+@pytest.mark.parametrize("depth", [8192, 5504], ids=["whole_steps", "ragged"])
+def test_no_branch_surrounds_the_products_of_a_step(depth):
+    """After one, ptxas may wait for the loads that the step has just issued."""
+    inputs = [meta(1, depth), meta(8192, depth)]
+    lines = define(linear, inputs).compile_for(inputs).kernels[0]._text.splitlines()
+    (at,) = (number for number, line in enumerate(lines) if "multiply_fragments" in line)
+    enclosing = []
+    for line in reversed(lines[:at]):
+        if line.endswith("{") and indent(line) < indent((enclosing or [lines[at]])[-1]):
+            enclosing.append(line)
+    assert [line.split()[0] for line in enclosing[:3]] == ["for"] * 3
+
+
+def indent(line):
+    return len(line) - len(line.lstrip())
 
 
 def test_a_weight_that_the_library_would_need_stored_allows_a_larger_input():

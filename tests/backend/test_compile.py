@@ -228,10 +228,11 @@ def test_channels_last_stays_channels_last():
     [(3, 2, 1), (2, 2, 0), (3, 1, 1), ((2, 3), (3, 1), (1, 0)), (3, 2, 1, 1, True), (2, 3, 0, 1, True)],
     ids=str,
 )
-def test_max_pooling_picks_what_torch_picks(options):
+@pytest.mark.parametrize("trains", [True, False])
+def test_max_pooling_picks_what_torch_picks(options, trains):
     x = sample(2, 3, 8, 7, dtype=torch.int32).float()  # with many ties
     x[0, 0], x[0, 1, 3, 2:4] = -torch.inf, torch.nan
-    report = assert_like_eager(lambda x: functional.max_pool2d(x, *options), [x.requires_grad_()])
+    report = assert_like_eager(lambda x: functional.max_pool2d(x, *options), [x.requires_grad_(trains)])
     assert not left_to_torch(report)
 
 
