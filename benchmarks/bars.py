@@ -71,7 +71,7 @@ def _from_pytorch(results: Results) -> Iterator[Bar]:
 
 _LATENCIES = [
     ("warm disk cache", "ms", "First call of a new process with a warm disk cache, ms", 10),
-    ("new shape, layer norm", "ms", "New shape of a layer norm, ms", 0.5),
+    ("new shape, layer norm", "ms", "New shape of a layer norm, ms", 0.25),
     ("new shape, ten kernels", "ms", "New shape of 200 ops in ten kernels, ms", 5),
     ("planning, one kernel", "growth", "Planning 10,000 ops / 1,000, one kernel", 15),
     ("planning, many kernels", "growth", "Planning 10,000 ops / 1,000, many kernels", 15),

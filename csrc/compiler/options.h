@@ -12,6 +12,8 @@
 
 namespace nvfuser {
 
+class History;
+
 struct Options {
   /// If it is false, the fusion's own loop domains are lowered. Reductions across blocks and copies add kernels to
   /// those.
@@ -40,6 +42,8 @@ struct Options {
   CompileParams compile_params;
   /// These are names as in NVFUSER_DUMP. Their stages go into Program::dump_text.
   std::set<std::string> dump;
+  /// An executor sets it for each signature that it compiles. Without it, every kernel is lowered afresh.
+  History* history = nullptr;
 
   DebugInfo debug_info() const {
     return kernel_debug ? DebugInfo::Full : kernel_lineinfo ? DebugInfo::Lines : DebugInfo::None;

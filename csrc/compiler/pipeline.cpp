@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compiler/choose_matmuls.h"
+#include "compiler/history.h"
 #include "compiler/product_routes.h"
 #include "compiler/write_back.h"
 #include "explain/dump.h"
@@ -17,12 +18,15 @@
 #include "lower/lower.h"
 #include "plan/attention_plan.h"
 #include "plan/column_sums.h"
+#include "plan/general.h"
 #include "plan/matmul_plan.h"
 #include "plan/product_plan.h"
 #include "plan/propose.h"
+#include "plan/tabulate_cats.h"
 #include "plan/updates.h"
 #include "support/require.h"
 #include "support/verifying.h"
+#include "target/thresholds.h"
 
 namespace nvfuser {
 namespace {
@@ -48,6 +52,9 @@ Lowered finished(kir::Kernel loops, Program::Kernel about, const Options& option
   return {checked(kir::place_barriers(std::move(loops))), std::move(about), std::move(dumped)};
 }
 
+/// All but its text.
+Program::Kernel about(const Plan& plan) { return {{}, describe(plan), plan.work.kind(), bytes_read_again(plan)}; }
+
 Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options& options, const Target& target,
                 const Constraints& constraints) {
   if (segment.form == Form::Product) {
@@ -64,8 +71,7 @@ Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options
     return finished(kir::lower(fusion.graph, plan), {{}, describe(plan), KernelKind{Family::InnerReduction}}, options);
   }
   const Plan plan = plan_kernel(fusion.graph, workload_of(fusion, segment, constraints), target, constraints);
-  Lowered made =
-      finished(kir::lower(fusion.graph, plan), {{}, describe(plan), plan.work.kind(), bytes_read_again(plan)}, options);
+  Lowered made = finished(kir::lower(fusion.graph, plan), about(plan), options);
   NVF_ENSURE(!is_verifying() || kir::print_cuda(made.loops).shared_bytes == plan.shared_bytes);
   return made;
 }
@@ -73,6 +79,43 @@ Lowered lowered(const Partitioned& fusion, const Segment& segment, const Options
 Draft::Step printed(size_t segment, Lowered kernel, const Options& options) {
   kernel.about.printed = kir::print_cuda(kernel.loops, options.compile_params);
   return {.segments = {segment}, .kernel = std::move(kernel.about), .loop_ir = std::move(kernel.dumped)};
+}
+
+/// The kernel of one segment of sweeps, with as little lowering and compiling as the executor's history allows.
+Draft::Step recalled(const Partitioned& fusion, size_t position, const Options& options, const Target& target,
+                     const Constraints& constraints) {
+  const Graph& graph = fusion.graph;
+  Draft::Step step{.segments = {position}};
+  const LoweringCache::Print print = [&](kir::Kernel loops) {
+    return kir::print_cuda(finished(std::move(loops), {}, options).loops, options.compile_params);
+  };
+  const auto write = [&](const Plan& plan) {
+    step.kernel = about(plan);
+    step.kernel->printed = options.history->lowerings.printed(graph, plan, print);
+    NVF_ENSURE(!is_verifying() || step.kernel->printed.shared_bytes == plan.shared_bytes);
+  };
+  Plan plan =
+      plan_kernel(graph, workload_of(fusion, fusion.parts.segments[position], constraints), target, constraints);
+  write(plan);
+  // Whoever tunes, or asks for some choices, wants each length's own kernel.
+  const bool is_free = std::holds_alternative<std::monostate>(constraints.fixed) && constraints.candidate.empty() &&
+                       !constraints.least_registers && !options.autotune;
+  if (is_free && can_be_general(plan.work, plan) &&
+      options.history->prefers_general(position, plan.work.columns, step.kernel->printed.text)) {
+    const Choices choices = generalized(graph, plan.work, target, plan);
+    plan = make_plan(graph, std::move(plan.work), choices);
+    if (plan.shared_bytes <= target.shared_bytes_per_block) write(plan);
+  }
+  return step;
+}
+
+Draft::Step written_alone(const Partitioned& fusion, size_t position, const Options& options, const Target& target,
+                          const Constraints& constraints) {
+  const Segment& segment = fusion.parts.segments[position];
+  // A replay has no loop IR to dump.
+  if (options.history && segment.form == Form::Sweeps && !Dump(options.dump).name_for(Dump::Stage::LoopIr))
+    return recalled(fusion, position, options, target, constraints);
+  return printed(position, lowered(fusion, segment, options, target, constraints), options);
 }
 
 /// Returns the launches of several tasks. The segments that are left without company go into `alone`.
@@ -191,7 +234,8 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
 
 Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
                              const Target& target, const GraphChoices& choices) {
-  BoundFusion bound = bind_arguments(fusion, arguments);
+  BoundFusion bound =
+      options.history ? bind_arguments(fusion, arguments, options.history->order) : bind_arguments(fusion, arguments);
   Graph graph = rewritten(std::move(bound.graph), options, target, choices);
   Partition parts = partition(graph);
   if (choices.splits_column_sums && split_column_sums(graph, parts, target, options.constraints))
@@ -217,7 +261,9 @@ BundleSize size_of(const Partitioned& fusion, const Bundle& segments) {
 }
 
 Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints) {
-  return flatten(fusion.graph, fusion.parts, segment, fusion.choices, constraints);
+  // A kernel with a table shares no launch, which only a long cat is worth.
+  return tabulate_cats(fusion.graph, flatten(fusion.graph, fusion.parts, segment, fusion.choices, constraints),
+                       constraints.bundle ? fitted::kMostCatPieces + 1 : fitted::kLeastTabledPieces);
 }
 
 Plan plan_kernel(const Graph& graph, Workload work, const Target& target, const Constraints& constraints) {
@@ -243,7 +289,7 @@ std::vector<Draft::Step> write_kernels(const Partitioned& fusion, const Bundle& 
   if (may_share) steps = write_tasks(fusion, segments, options, target, constraints, alone);
   for (Draft::Step& step : steps) step.constraints = constraints;
   for (Constraints own = constraints; const size_t position : alone) {
-    steps.push_back(printed(position, lowered(fusion, fusion.parts.segments[position], options, target, own), options));
+    steps.push_back(written_alone(fusion, position, options, target, own));
     steps.back().constraints = own;
     own.fixed = {};
   }

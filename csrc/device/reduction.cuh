@@ -70,6 +70,43 @@ inline void block_collect(T (&accumulators)[N], const T* partials, Combine combi
   }
 }
 
+//: general_publish general_collect
+// A general kernel's groups are `size` neighbouring threads, a power of two that it takes as an argument. They combine
+// in the very order of the functions above, so the bits are those of a kernel that was compiled for that size.
+template <int Most, class T, class Combine>
+inline T general_butterfly(T own, int count, Combine combine) {
+#pragma unroll
+  for (int distance = Most / 2; distance >= 1; distance /= 2) {
+    if (distance < count) own = combine(own, shuffle(own, distance));
+  }
+  return own;
+}
+
+template <int MostWarps, class T, int N, class Combine>
+inline void general_publish(T (&accumulators)[N], T* partials, int size, Combine combine) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    accumulators[i] = general_butterfly<32>(accumulators[i], size, combine);
+    if (threadIdx.x % 32 == 0) partials[i * MostWarps + threadIdx.x / 32] = accumulators[i];
+  }
+}
+
+template <int MostWarps, class T, int N, class Combine>
+inline void general_collect(T (&accumulators)[N], const T* partials, int size, Combine combine) {
+  if (size <= 32) return;
+  const int warps = size / 32;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const T* own = &partials[i * MostWarps + (threadIdx.x & -size) / 32];
+    if (warps > 4) {
+      accumulators[i] = general_butterfly<MostWarps>(own[threadIdx.x & (warps - 1)], warps, combine);
+    } else {
+      accumulators[i] = combine(own[0], own[1]);
+      if (warps == 4) accumulators[i] = combine(combine(accumulators[i], own[2]), own[3]);
+    }
+  }
+}
+
 //: DsmemBuffer
 // This buffer in distributed shared memory has two mbarriers, then a half for each, which iterations use in turn. A
 // peer cannot get two iterations ahead, since it needs this block's results to finish the one between.

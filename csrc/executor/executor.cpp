@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/compile.h"
+#include "compiler/history.h"
 #include "graph/overlap.h"
 #include "graph/size_operands.h"
 #include "support/require.h"
@@ -45,7 +46,10 @@ void check_evaluated_outputs(const Fusion& fusion, const Program& program) {
 }  // namespace
 
 Executor::Executor(Fusion fusion, const Options& options)
-    : fusion_(std::move(fusion)), options_(options), decides_shapes_(decides_shapes(fusion_)) {
+    : fusion_(std::move(fusion)),
+      options_(options),
+      decides_shapes_(decides_shapes(fusion_)),
+      history_(std::make_shared<History>(fusion_)) {
   for (const Val* input : fusion_.inputs()) {
     if (std::ranges::count(fusion_.updates(), input, &Fusion::Update::input) != 0)
       written_.push_back(is_cpu_scalar_.size());
@@ -150,6 +154,7 @@ std::shared_ptr<const Program> Executor::found_or_compiled(std::span<const Argum
   std::shared_ptr<const Program> program = programs_.find(signature);
   if (!program) {
     Options options = options_;
+    options.history = history_.get();
     options.is_deterministic |= signature.back() != 0;  // another thread may have changed the mode since
     auto compiled = std::make_shared<Program>(compile(fusion_, arguments, options, device, stream, host));
     compiled->origins.reset();  // every signature would hold a graph

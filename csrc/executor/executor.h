@@ -47,6 +47,7 @@ class Executor {
   std::vector<size_t> written_;
   /// Only then does the host's deterministic mode matter.
   bool scatters_ = false;
+  std::shared_ptr<History> history_;
   LruCache<Signature, Program, SignatureHash> programs_{kSignaturesKept};
 };
 

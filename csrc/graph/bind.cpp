@@ -1,8 +1,6 @@
 #include "graph/bind.h"
 
 #include <algorithm>
-#include <memory_resource>
-#include <unordered_set>
 
 #include "graph/composites.h"
 #include "graph/factored_view.h"
@@ -10,6 +8,7 @@
 #include "graph/size_operands.h"
 #include "graph/views.h"
 #include "ops/elementwise.h"
+#include "support/arena.h"
 #include "support/require.h"
 
 namespace nvfuser {
@@ -37,11 +36,11 @@ auto update_returned_as(const Fusion& fusion, const Val* output) {
 
 class Binder {
  public:
-  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor,
-                   std::span<Val* const> also_deciding) && {
-    const std::vector<Expr*> exprs = fusion.exprs();
-    graph_.nodes.reserve(3 * exprs.size());
-    deciding_ = values_deciding_shapes(exprs, also_deciding);
+  explicit Binder(const BindingOrder& order) : exprs_(order.exprs), deciding_(order.deciding) {}
+
+  BoundFusion bind(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor) && {
+    graph_.nodes.reserve(3 * exprs_.size());
+    nodes_.reserve(2 * exprs_.size());
     for (int position = 0; const Val* input : fusion.inputs()) {
       nodes_[input] = bind_input(*input, arguments[position], position);
       ++position;
@@ -55,7 +54,7 @@ class Binder {
       word.alignment = sizeof(int64_t);
       generator_.push_back(graph_.add(std::move(word)));
     }
-    for (const Expr* expr : exprs) {
+    for (const Expr* expr : exprs_) {
       require_table_types(*expr);
       const NodeId id = name(expr->output(0), bind_expr(*expr));
       require_static_sizes(*expr, graph_[id].shape);
@@ -323,21 +322,30 @@ class Binder {
     NVF_UNREACHABLE();
   }
 
+  const std::vector<Expr*>& exprs_;
+  const std::unordered_set<const Val*>& deciding_;
   Graph graph_;
-  std::pmr::monotonic_buffer_resource arena_;
+  Arena arena_;
   std::pmr::unordered_map<const Val*, NodeId> nodes_{&arena_};
-  std::unordered_set<const Val*> deciding_;
   /// The seed and the offset.
   std::vector<NodeId> generator_;
 };
 
 }  // namespace
 
+BindingOrder::BindingOrder(const Fusion& fusion, std::span<Val* const> also_deciding)
+    : exprs(fusion.exprs()), deciding(values_deciding_shapes(exprs, also_deciding)) {}
+
 BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor,
                            std::span<Val* const> also_deciding) {
+  return bind_arguments(fusion, arguments, BindingOrder(fusion, also_deciding), node_for_each_tensor);
+}
+
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, const BindingOrder& order,
+                           bool node_for_each_tensor) {
   const bool has_generator = fusion.randomDraws() > 0 && arguments.size() == fusion.inputs().size() + 2;
   check_arguments(fusion, has_generator ? arguments.first(fusion.inputs().size()) : arguments);
-  return Binder().bind(fusion, arguments, node_for_each_tensor, also_deciding);
+  return Binder(order).bind(fusion, arguments, node_for_each_tensor);
 }
 
 }  // namespace nvfuser

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "graph/arguments.h"
 #include "graph/graph.h"
 
@@ -14,6 +16,14 @@ struct BoundFusion {
   std::unordered_map<const Val*, PolymorphicValue> numbers;
 };
 
+/// What binding needs of a fusion whatever its arguments. It holds until the fusion changes.
+struct BindingOrder {
+  explicit BindingOrder(const Fusion& fusion, std::span<Val* const> also_deciding = {});
+
+  std::vector<Expr*> exprs;
+  std::unordered_set<const Val*> deciding;
+};
+
 /// Gives every extent a number, and checks everything that the definition declares or implies.
 /// Of the scalar arguments it reads only those that `decides_shapes` marks. If the fusion draws from the host's
 /// generator, a seed and an offset may follow the arguments; without them, they are taken to be scalars.
@@ -21,5 +31,7 @@ struct BoundFusion {
 /// The scalars in `also_deciding` are computed as those that decide shapes are.
 BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, bool node_for_each_tensor = false,
                            std::span<Val* const> also_deciding = {});
+BoundFusion bind_arguments(const Fusion& fusion, std::span<const Argument> arguments, const BindingOrder& order,
+                           bool node_for_each_tensor = false);
 
 }  // namespace nvfuser

@@ -1,10 +1,11 @@
 #include "graph/dataflow.h"
 
 #include <algorithm>
+#include <forward_list>
 #include <map>
-#include <memory_resource>
 #include <unordered_map>
 
+#include "support/arena.h"
 #include "support/require.h"
 
 namespace nvfuser {
@@ -12,72 +13,61 @@ namespace {
 
 using Coordinates = std::vector<Index>;
 
-/// A node at some coordinates, under a condition. A lookup borrows those, and a key owns them.
-template <class At, class When>
-struct RequestOf {
-  NodeId node;
-  At at;
-  When when;
+/// Coordinates under a condition. Equal coordinates have equal numbers, and so do equal conditions, so the operands of
+/// an elementwise op are looked up without comparing any index. No coordinates and no condition have the number 0.
+struct Place {
+  Coordinates at;
+  Condition when;
+  int32_t at_number = 0;
+  int32_t when_number = 0;
 };
-using Request = RequestOf<std::span<const Index>, const Condition&>;
-using RequestKey = RequestOf<Coordinates, Condition>;
 
-RequestKey key_of(const Request& request) {
-  return {request.node, {request.at.begin(), request.at.end()}, request.when};
-}
+/// A node, and the two numbers of a place.
+using Request = std::array<int32_t, 3>;
 
 struct RequestHash {
-  using is_transparent = void;
-
-  size_t operator()(const auto& request) const {
-    size_t seed = hash_combine(request.when.hash(), request.node);
-    for (const Index& coordinate : request.at) seed = hash_combine(seed, coordinate.hash());
-    return seed;
-  }
+  size_t operator()(const Request& request) const { return hash_range(0, request); }
 };
 
-struct SameRequest {
-  using is_transparent = void;
-
-  bool operator()(const auto& a, const auto& b) const {
-    return a.node == b.node && std::ranges::equal(a.at, b.at) && a.when == b.when;
-  }
-};
-
-using ByRequest = std::pmr::unordered_map<RequestKey, ValueId, RequestHash, SameRequest>;
+using ByRequest = std::pmr::unordered_map<Request, ValueId, RequestHash>;
 
 class Evaluator {
  public:
-  Evaluator(const Graph& graph, const std::vector<bool>& is_anchor) : graph_(graph), is_anchor_(is_anchor) {}
+  Evaluator(const Graph& graph, const std::vector<bool>& is_anchor) : graph_(graph), is_anchor_(is_anchor) {
+    flow_.values.reserve(std::min<size_t>(graph.size(), 32));
+    memo_.reserve(std::min<size_t>(graph.size(), 64));
+  }
 
   Dataflow run(std::span<const Anchor> anchors) && {
     for (const auto& [id, coordinates] : anchors) {
       const Node& node = graph_[id];
-      Coordinates kept = coordinates;
+      const Place& place = place_of(coordinates, {});
+      Coordinates kept;
       ValueId value = 0;
-      if (node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial) {
+      const bool reduces = node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial;
+      if (reduces) {
         value = add({node.kind == NodeKind::Reduce ? FlowKind::Reduce : FlowKind::Partial,
                      node.dtype,
                      id,
-                     {read(node.operands[0], coordinates, {})}});
-        kept = without_axes(std::move(kept), node.reduction().axes);
+                     {read(node.operands[0], place)}});
+        kept = without_axes(coordinates, node.reduction().axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::Scan) {
-        value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], coordinates, {})}});
+        value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], place)}});
       } else if (node.kind == NodeKind::Scatter) {
-        flow_.writes.push_back(scattered(id, coordinates));
+        flow_.writes.push_back(scattered(id, place));
         continue;
       } else {
-        value = compute(id, coordinates, {});
+        value = compute(id, place);
       }
       own_[id] = value;
-      flow_.writes.push_back({id, value, offset_of(kept, node.strides)});
+      flow_.writes.push_back({id, value, offset_of(reduces ? kept : coordinates, node.strides)});
     }
     return std::move(flow_);
   }
 
   Dataflow run_reads(std::span<const Anchor> reads) && {
-    for (const auto& [id, coordinates] : reads) flow_.writes.push_back({id, read(id, coordinates, {})});
+    for (const auto& [id, coordinates] : reads) flow_.writes.push_back({id, read(id, place_of(coordinates, {}))});
     return std::move(flow_);
   }
 
@@ -97,47 +87,66 @@ class Evaluator {
     return flow_.size() - 1;
   }
 
-  ValueId read(NodeId id, const Coordinates& at, const Condition& when) {
+  /// The number of an equal part of an earlier place, or else a new one.
+  template <class Part>
+  int32_t number_of(const Place& place, Part Place::* part, int32_t Place::* number, size_t hash) {
+    for (auto [at, end] = places_by_hash_.equal_range(hash); at != end; ++at) {
+      if (at->second->*part == place.*part) return at->second->*number;
+    }
+    places_by_hash_.emplace(hash, &place);
+    return static_cast<int32_t>(places_by_hash_.size());
+  }
+
+  const Place& place_of(Coordinates at, Condition when) {
+    Place& place = places_.emplace_front(std::move(at), std::move(when));
+    size_t hash = 0;
+    for (const Index& coordinate : place.at) hash = hash_combine(hash, coordinate.hash() + 1);
+    // The lowest bit keeps the two kinds of hash apart.
+    if (!place.at.empty()) place.at_number = number_of(place, &Place::at, &Place::at_number, 2 * hash);
+    if (!place.when.is_true())
+      place.when_number = number_of(place, &Place::when, &Place::when_number, 2 * place.when.hash() + 1);
+    return place;
+  }
+
+  ValueId read(NodeId id, const Place& asked) {
     if (const auto found = own_.find(id); found != own_.end()) return found->second;
     const Node& node = graph_[id];
     // A lone element is always there to read, and a value known everywhere serves under any condition.
-    const Coordinates& place = node.shape.empty() ? no_coordinates_ : at;
-    const Condition& needed = node.shape.empty() ? always_ : when;
-    auto known = memo_.find(Request{id, place, always_});
-    if (known == memo_.end() && !needed.is_true()) known = memo_.find(Request{id, place, needed});
+    const Place& place = node.shape.empty() ? nowhere_ : asked;
+    const Request request{id, place.at_number, place.when_number};
+    auto known = memo_.find({id, place.at_number, 0});
+    if (known == memo_.end() && place.when_number != 0) known = memo_.find(request);
     if (known != memo_.end()) return known->second;
-    const Request request{id, place, needed};
-    const ValueId value = node.kind == NodeKind::Input || is_anchor_[id] ? load(request) : compute(id, place, needed);
-    memo_.emplace(key_of(request), value);
+    const ValueId value = node.kind == NodeKind::Input || is_anchor_[id] ? load(id, place) : compute(id, place);
+    memo_.emplace(request, value);
     return value;
   }
 
   /// An element that is asked for under several conditions, and is there under any, is loaded once and always.
-  ValueId load(const Request& request) {
-    const Node& node = graph_[request.node];
-    const bool may_share = (!request.when.is_true() || !guarded_loads_.empty()) && is_always_inside(request);
-    if (const auto found =
-            may_share ? guarded_loads_.find(Request{request.node, request.at, always_}) : guarded_loads_.end();
+  ValueId load(NodeId id, const Place& place) {
+    const Node& node = graph_[id];
+    const Request always{id, place.at_number, 0};
+    const bool may_share = (!place.when.is_true() || !guarded_loads_.empty()) && is_always_inside(node, place.at);
+    if (const auto found = may_share ? guarded_loads_.find(always) : guarded_loads_.end();
         found != guarded_loads_.end()) {
       flow_.values[found->second].when = {};
       return found->second;
     }
     // Until layouts are chosen, a computed tensor counts as row-major.
-    const Index offset = node.strides.empty() ? offset_of(request.at, row_major_strides(node.shape))
-                                              : offset_of(request.at, node.strides);
+    const Index offset =
+        node.strides.empty() ? offset_of(place.at, row_major_strides(node.shape)) : offset_of(place.at, node.strides);
     const ValueId value = add({.kind = FlowKind::Load,
                                .dtype = node.dtype,
-                               .node = request.node,
+                               .node = id,
                                .index = offset,
-                               .when = request.when,
-                               .coordinates = {request.at.begin(), request.at.end()}});
-    if (may_share && !request.when.is_true())
-      guarded_loads_.emplace(key_of({request.node, request.at, always_}), value);
+                               .when = place.when,
+                               .coordinates = place.at});
+    if (may_share && !place.when.is_true()) guarded_loads_.emplace(always, value);
     return value;
   }
 
   /// The range of a digit or of a gathered index holds only under its condition.
-  bool is_always_inside(const Request& request) const {
+  bool is_always_inside(const Node& node, const Coordinates& at) const {
     const auto is_inside = [&](const Index& coordinate, int64_t extent) {
       const auto is_plain = [&](const Term& term) {
         return term.atom->is_symbol() && !gathered_.contains(term.atom->symbol);
@@ -145,10 +154,11 @@ class Evaluator {
       const Range range = coordinate.range();
       return std::ranges::all_of(coordinate.terms(), is_plain) && range.min >= 0 && range.max < extent;
     };
-    return std::ranges::equal(request.at, graph_[request.node].shape, is_inside);
+    return std::ranges::equal(at, node.shape, is_inside);
   }
 
-  ValueId compute(NodeId id, const Coordinates& at, const Condition& when) {
+  ValueId compute(NodeId id, const Place& place) {
+    const Coordinates& at = place.at;
     const Node& node = graph_[id];
     switch (node.kind) {
       case NodeKind::Argument:
@@ -160,18 +170,18 @@ class Evaluator {
       case NodeKind::Cast: {
         std::vector<ValueId> operands;
         operands.reserve(node.operands.size());
-        for (const NodeId operand : node.operands) operands.push_back(read(operand, at, when));
+        for (const NodeId operand : node.operands) operands.push_back(read(operand, place));
         if (node.op() && node.op()->result == Result::Moved) return operands[0];
         return add({FlowKind::Apply, node.dtype, id, std::move(operands)});
       }
       case NodeKind::View:
-        return view(id, 0, at_coordinates(at), when);
+        return view(id, 0, at_coordinates(at), place.when);
       case NodeKind::Gather: {
         const int64_t axis = node.as<attributes::Indexed>().axis;
         Coordinates from = at;
-        const ValueId checked = checked_index(id, node.operands[1], graph_[node.operands[0]].shape[axis], at, when);
+        const ValueId checked = checked_index(id, node.operands[1], graph_[node.operands[0]].shape[axis], place);
         from[axis] = flow_[checked].index;
-        return read(node.operands[0], from, when);
+        return read(node.operands[0], place_of(std::move(from), place.when));
       }
       default:
         NVF_UNREACHABLE();
@@ -185,34 +195,35 @@ class Evaluator {
     const bool is_last = piece + 1 == node.maps().size();
     const Condition valid = map.valid.substitute(at);
     if (valid.is_false() && !is_last) return view(id, piece + 1, at, when);
-    const ValueId value = read(node.operands[piece], substitute(map.coordinates, at), when & valid);
+    const ValueId value = read(node.operands[piece], place_of(substitute(map.coordinates, at), when & valid));
     if (is_last || valid.is_true()) return value;
     return add({FlowKind::Choose, node.dtype, id, {value, view(id, piece + 1, at, when)}, {}, valid});
   }
 
-  Write scattered(NodeId id, const Coordinates& at) {
+  Write scattered(NodeId id, const Place& place) {
+    const Coordinates& at = place.at;
     const Node& node = graph_[id];
     const auto& how = node.as<attributes::Scatter>();
     const auto offset_at = [&](const Coordinates& coordinates) {
       return offset_of(substitute(how.place, at_coordinates(coordinates)), node.strides);
     };
-    if (node.operands.size() == 2) return {id, read(node.operands[1], at, {}), offset_at(at)};
-    const ValueId checked = checked_index(id, node.operands[2], how.extent, at, {});
+    if (node.operands.size() == 2) return {id, read(node.operands[1], place), offset_at(at)};
+    const ValueId checked = checked_index(id, node.operands[2], how.extent, place);
     Coordinates to = at;
     to[how.axis] = flow_[checked].index;
     const Index offset = offset_at(to);
     // The index is checked even where the axis has one position, which the offset then does not mention.
     const ValueId address =
         add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset, .gathered = {checked}});
-    return {id, read(node.operands[1], at, {}), offset, address, how.combiner};
+    return {id, read(node.operands[1], place), offset, address, how.combiner};
   }
 
   /// The index of a gather or a scatter, whose symbol stands for the coordinate that it names.
-  ValueId checked_index(NodeId id, NodeId index, int64_t extent, const Coordinates& at, const Condition& when) {
-    const ValueId asked = read(index, at, when);
+  ValueId checked_index(NodeId id, NodeId index, int64_t extent, const Place& place) {
+    const ValueId asked = read(index, place);
     const Symbol name = fmt::format("index{}", flow_.size());
     const Index symbol = Index::symbol(name, {0, extent - 1});
-    const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, when});
+    const ValueId checked = add({FlowKind::CheckedIndex, DataType::Int, id, {asked}, symbol, place.when});
     gathered_[name] = checked;
     return checked;
   }
@@ -220,9 +231,10 @@ class Evaluator {
   const Graph& graph_;
   const std::vector<bool>& is_anchor_;
   Dataflow flow_;
-  const Coordinates no_coordinates_;
-  const Condition always_;
-  std::pmr::monotonic_buffer_resource arena_;
+  const Place nowhere_;
+  Arena arena_;
+  std::pmr::forward_list<Place> places_{&arena_};
+  std::pmr::unordered_multimap<size_t, const Place*> places_by_hash_{&arena_};
   std::pmr::unordered_map<NodeId, ValueId> own_{&arena_};
   ByRequest memo_{&arena_};
   /// The key is a load's request without its condition.
@@ -231,6 +243,11 @@ class Evaluator {
 };
 
 }  // namespace
+
+bool Flow::mentions(Symbol symbol) const {
+  return index.mentions(symbol) || when.mentions(symbol) ||
+         std::ranges::any_of(coordinates, [&](const Index& coordinate) { return coordinate.mentions(symbol); });
+}
 
 const Shape& domain_of(const Graph& graph, NodeId anchor) {
   const Node& node = graph[anchor];

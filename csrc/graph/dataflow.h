@@ -33,9 +33,12 @@ struct Flow {
   Condition when;
   /// The CheckedIndex values whose symbols `index` and `when` mention.
   std::vector<ValueId> gathered;
-  /// A Load keeps the coordinates that its strides turned into `index`.
+  /// A Load keeps the coordinates that its strides turned into `index`. In a workload only one that has a PieceTable
+  /// has any: its position along the cat, and then what the pieces' terms multiply.
   std::vector<Index> coordinates;
 
+  /// Whether its index, its condition or its coordinates do.
+  bool mentions(Symbol symbol) const;
   bool combines() const { return kind == FlowKind::Reduce || kind == FlowKind::Scan || kind == FlowKind::Partial; }
 };
 

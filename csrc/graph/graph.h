@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <variant>
@@ -69,6 +70,8 @@ struct Constant {
   PolymorphicValue value;
   /// It follows from the sizes, so the kernel's text must not hold it.
   bool is_dynamic = false;
+  /// While a lowering is recorded, a dynamic one has these in place of its value: the bytes that the kernel takes.
+  std::optional<std::array<Traced, 2>> words;
 
   friend bool operator==(const Constant& a, const Constant& b) {
     return sameBits(a.value, b.value) && a.is_dynamic == b.is_dynamic;

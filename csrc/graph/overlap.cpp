@@ -32,8 +32,8 @@ class StepSearch {
       rest.max += smaller->first * smaller->second.max;
     }
     const auto floor_div = [](int64_t a, int64_t b) { return (a - floor_mod(a, b)) / b; };
-    const int64_t last = std::min(count.max, floor_div(distance - rest.min, step));
-    for (int64_t taken = std::max(count.min, -floor_div(rest.max - distance, step)); taken <= last; ++taken) {
+    const int64_t last = std::min<int64_t>(count.max, floor_div(distance - rest.min, step));
+    for (int64_t taken = std::max<int64_t>(count.min, -floor_div(rest.max - distance, step)); taken <= last; ++taken) {
       if (++tries_ > kMostTries || reaches(next, distance - taken * step)) return true;
     }
     return false;

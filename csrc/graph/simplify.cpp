@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <memory_resource>
 #include <unordered_map>
 
 #include "graph/rewrites.h"
 #include "graph/views.h"
+#include "support/arena.h"
 
 namespace nvfuser {
 namespace {
@@ -159,7 +159,7 @@ class Simplifier {
 
   Graph graph_;
   std::vector<DataType> narrow_types_;
-  std::pmr::monotonic_buffer_resource arena_;
+  Arena arena_;
   std::pmr::unordered_multimap<size_t, NodeId> by_hash_{&arena_};
 };
 

@@ -1,7 +1,6 @@
 #include "index/condition.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "support/arithmetic.h"
 
@@ -14,13 +13,19 @@ Bound impossible() { return {0, 0, true}; }
 
 Condition Condition::always_tested(const Bound& bound) {
   // The elements of an aligned vector all pass or all fail, so the test need not mention them.
-  Index high = separate_low_part(bound.index, std::abs(bound.limit.value)).high;
+  Index high = separate_low_part(bound.index, magnitude(bound.limit.value)).high;
   if (const Number constant = high.constant(); !constant.is_dynamic && !high.is_constant()) {
-    const int64_t grain = std::gcd((high - constant).multiple(), bound.limit.value);
+    const Traced grain = gcd((high - constant).multiple(), bound.limit.value);
     high += -floor_mod(constant.value, grain);
   }
   Condition condition;
   condition.bounds_.push_back({high, bound.limit, bound.is_upper});
+  return condition;
+}
+
+Condition Condition::of_bounds(std::vector<Bound> bounds) {
+  Condition condition;
+  condition.bounds_ = std::move(bounds);
   return condition;
 }
 

@@ -21,6 +21,9 @@ class Condition {
   /// The bound is kept even where these sizes prove it, so that the kernel's text also serves sizes that do not.
   static Condition always_tested(const Bound& bound);
 
+  /// Puts the bounds of a Condition together again, and simplifies nothing.
+  static Condition of_bounds(std::vector<Bound> bounds);
+
   const std::vector<Bound>& bounds() const { return bounds_; }
   bool is_true() const { return bounds_.empty(); }
   bool is_false() const;

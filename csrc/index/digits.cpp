@@ -9,10 +9,10 @@
 namespace nvfuser {
 namespace {
 
-int64_t step_of(const Term& term) { return std::abs(term.scale.value) * term.atom->multiple; }
+Traced step_of(const Term& term) { return magnitude(term.scale.value) * term.atom->multiple; }
 
 Number remainder_of(Number a, Number b) {
-  const int64_t value = floor_mod(a.value, b.value);
+  const Traced value = floor_mod(a.value, b.value);
   return a.is_dynamic || b.is_dynamic ? Number::dynamic(value) : Number(value);
 }
 
@@ -44,8 +44,8 @@ Index without_multiples_of(const Index& x, Number period) {
 }
 
 Number common_scale(const Index& x, Number with) {
-  int64_t common = std::gcd(with.value, x.constant().value);
-  for (const Term& term : x.terms()) common = std::gcd(common, term.scale.value);
+  Traced common = gcd(with.value, x.constant().value);
+  for (const Term& term : x.terms()) common = gcd(common, term.scale.value);
   return with.is_dynamic ? Number::dynamic(common) : Number(common);
 }
 
@@ -58,25 +58,24 @@ const Atom* lone_digit(const Index& x) {
 Index irreducible_digit(const Index& x, Number divisor, Number modulus) {
   Atom atom{.of = x, .divisor = divisor, .modulus = modulus};
   const Range dividend = x.range();
-  atom.range = {std::max<int64_t>(dividend.min, 0) / divisor.value, std::max<int64_t>(dividend.max, 0) / divisor.value};
-  atom.multiple = x.multiple() % divisor.value == 0 ? x.multiple() / divisor.value : 1;
+  atom.range = {larger(dividend.min, 0) / divisor.value, larger(dividend.max, 0) / divisor.value};
+  atom.multiple = x.multiple() % divisor.value == 0 ? x.multiple() / divisor.value : Traced(1);
   if (modulus != 0) {
-    atom.multiple = std::gcd(atom.multiple, modulus.value);
+    atom.multiple = gcd(atom.multiple, modulus.value);
     atom.range = {0, modulus.value - atom.multiple};
   }
-  atom.hash = hash_combine(hash_combine(x.hash(), divisor.value), modulus.value);
   return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
 }
 
 }  // namespace
 
-HighAndLow separate_low_part(const Index& x, int64_t step) {
+HighAndLow separate_low_part(const Index& x, Traced step) {
   if (x.terms().size() < 2) return {x, 0};
   std::vector<Term> by_step(x.terms().begin(), x.terms().end());
   std::ranges::stable_sort(by_step, std::less(), step_of);
   for (size_t count = by_step.size(); count-- > 1;) {
-    int64_t grain = step;
-    for (size_t i = count; i < by_step.size(); ++i) grain = std::gcd(grain, step_of(by_step[i]));
+    Traced grain = step;
+    for (size_t i = count; i < by_step.size(); ++i) grain = gcd(grain, step_of(by_step[i]));
     if (grain <= 1) continue;
     Index low = remainder_of(x.constant(), grain);
     for (size_t i = 0; i < count; ++i) low += Index(by_step[i]);
@@ -104,14 +103,14 @@ Index digit(Index x, Number divisor, Number modulus) {
 
   // (a + c) / d  ->  a / d, and (a + c) % m  ->  a % m + c, where c numbers an element of an aligned vector at a
   if (const Number constant = x.constant(); !constant.is_dynamic && constant != 0) {
-    const int64_t grain = std::gcd((x - constant).multiple(), (divisor != 1 ? divisor : modulus).value);
-    if (const int64_t low = floor_mod(constant.value, grain); low != 0)
-      return digit(x - low, divisor, modulus) + (divisor != 1 ? 0 : low);
+    const Traced grain = gcd((x - constant).multiple(), (divisor != 1 ? divisor : modulus).value);
+    if (const Traced low = floor_mod(constant.value, grain); low != 0)
+      return digit(x - low, divisor, modulus) + (divisor != 1 ? Traced() : low);
   }
 
   if (divisor != 1) {
-    if (const auto [min, max] = x.range(); std::max<int64_t>(min, 0) / divisor.value >= max / divisor.value) {
-      return digit(Number::dynamic(std::max<int64_t>(max, 0)), divisor, modulus);
+    if (const auto [min, max] = x.range(); larger(min, 0) / divisor.value >= max / divisor.value) {
+      return digit(Number::dynamic(larger(max, 0)), divisor, modulus);
     }
     // (high + low) / d  ->  high / d
     if (auto [high, low] = separate_low_part(x, divisor.value); !low.is_constant())

@@ -10,16 +10,19 @@ Index::Index(Term term) {
   if (term.scale != 0) terms_.push_back(std::move(term));
 }
 
-Index Index::symbol(Symbol name, Range range, int64_t multiple) {
+Index::Index(std::span<const Term> terms, Number constant) : constant_(constant) {
+  for (const Term& term : terms) terms_.push_back(term);
+}
+
+Index Index::symbol(Symbol name, Range range, Traced multiple) {
   auto atom = std::make_shared<Atom>();
   atom->symbol = name;
   atom->range = range;
   atom->multiple = multiple;
-  atom->hash = name.hash();
   return Index(Term{std::move(atom), 1});
 }
 
-Index Index::counter(Symbol name, int64_t extent) { return extent <= 1 ? Index() : symbol(name, {0, extent - 1}); }
+Index Index::counter(Symbol name, Traced extent) { return extent <= 1 ? Index() : symbol(name, {0, extent - 1}); }
 
 bool Index::is_affine() const {
   return std::ranges::all_of(terms_, [](const Term& term) { return term.atom->is_symbol(); });
@@ -33,21 +36,21 @@ Symbol Index::as_symbol() const {
 Range Index::range() const {
   Range total{constant_.value, constant_.value};
   for (const auto& [atom, scale] : terms_) {
-    const int64_t at_min = atom->range.min * scale.value;
-    const int64_t at_max = atom->range.max * scale.value;
-    total.min += std::min(at_min, at_max);
-    total.max += std::max(at_min, at_max);
+    const Traced at_min = atom->range.min * scale.value;
+    const Traced at_max = atom->range.max * scale.value;
+    total.min += smaller(at_min, at_max);
+    total.max += larger(at_min, at_max);
   }
   return total;
 }
 
-int64_t Index::multiple() const {
-  int64_t common = std::abs(constant_.value);
-  for (const auto& [atom, scale] : terms_) common = std::gcd(common, atom->multiple * scale.value);
+Traced Index::multiple() const {
+  Traced common = magnitude(constant_.value);
+  for (const auto& [atom, scale] : terms_) common = gcd(common, atom->multiple * scale.value);
   return common;
 }
 
-int64_t Index::scale_of(Symbol symbol) const {
+Traced Index::scale_of(Symbol symbol) const {
   for (const auto& [atom, scale] : terms_) {
     if (atom->symbol == symbol) return scale.value;
   }
@@ -77,7 +80,7 @@ int64_t Index::evaluate(const std::function<int64_t(const Atom&)>& value_of_symb
   for (const auto& [atom, scale] : terms_) {
     int64_t value = atom->is_symbol() ? value_of_symbol(*atom) : atom->of.evaluate(value_of_symbol);
     value = (value ^ atom->flipped.evaluate(value_of_symbol)) / atom->divisor.value;
-    total += scale.value * (atom->modulus == 0 ? value : value % atom->modulus.value);
+    total += scale.value * (atom->modulus == 0 ? Traced(value) : value % atom->modulus.value);
   }
   return total;
 }
@@ -104,7 +107,12 @@ Index Index::substitute(const Substitution& replacements) const {
 
 size_t Index::hash() const {
   auto sum = static_cast<size_t>(constant_.value);  // a sum, because the order of terms means nothing
-  for (const auto& [atom, scale] : terms_) sum += hash_combine(atom->hash, scale.value);
+  for (const auto& [atom, scale] : terms_) {
+    const size_t own = atom->is_symbol() ? atom->symbol.hash()
+                                         : hash_range(atom->of.hash() + ~atom->flipped.hash() * 3,
+                                                      std::array{atom->divisor.value, atom->modulus.value});
+    sum += hash_combine(own, scale.value);
+  }
   return sum;
 }
 
@@ -135,6 +143,11 @@ Index& Index::scale_by(Number factor) {
 }
 
 void Index::add_scaled(const Index& part, Number scale) {
+  if (!scale.is_dynamic && scale == 1) {
+    for (const Term& term : part.terms_) add_term(term);
+    constant_ = constant_ + part.constant_;
+    return;
+  }
   for (const Term& term : part.terms_) add_term({term.atom, term.scale * scale});
   constant_ = constant_ + part.constant_ * scale;
 }
@@ -155,15 +168,16 @@ bool operator==(const Index& a, const Index& b) {
 }
 
 bool operator==(const Atom& a, const Atom& b) {
-  if (a.hash != b.hash || a.symbol != b.symbol) return false;
-  return a.is_symbol() || (a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of && a.flipped == b.flipped);
+  if (a.symbol != b.symbol) return false;
+  return a.is_symbol() || &a == &b ||
+         (a.divisor == b.divisor && a.modulus == b.modulus && a.of == b.of && a.flipped == b.flipped);
 }
 
 Index bitwise_xor(const Index& a, const Index& b, int64_t extent) {
   if (a == 0 || b == 0) return a + b;
   if (a.terms().size() == 1 && a == Index(Term{a.terms()[0].atom, 1}) && a.terms()[0].atom->flipped == b)
     return a.terms()[0].atom->of;
-  Atom atom{.of = a, .flipped = b, .range = {0, extent - 1}, .hash = hash_combine(a.hash(), ~b.hash())};
+  Atom atom{.of = a, .flipped = b, .range = {0, extent - 1}};
   return Index(Term{std::make_shared<const Atom>(std::move(atom)), 1});
 }
 
@@ -186,9 +200,11 @@ std::vector<Index> unflatten(const Index& flat, std::span<const int64_t> extents
   return coordinates;
 }
 
-std::vector<Index> substitute(std::vector<Index> indices, const Substitution& replacements) {
-  for (Index& index : indices) index = index.substitute(replacements);
-  return indices;
+std::vector<Index> substitute(std::span<const Index> indices, const Substitution& replacements) {
+  std::vector<Index> results;
+  results.reserve(indices.size());
+  for (const Index& index : indices) results.push_back(index.substitute(replacements));
+  return results;
 }
 
 }  // namespace nvfuser

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "index/symbol.h"
+#include "index/traced.h"
 #include "support/small_vector.h"
 
 namespace nvfuser {
@@ -12,12 +13,13 @@ namespace nvfuser {
 /// An integer that the planner knows. A dynamic one reaches the kernel as an argument, so that the
 /// kernel's text serves other sizes too; arithmetic passes the flag on and comparison ignores it.
 struct Number {
-  int64_t value = 0;
+  Traced value;
   bool is_dynamic = false;
 
   Number() = default;
   Number(int64_t literal) : value(literal) {}  // NOLINT(google-explicit-constructor)
-  static Number dynamic(int64_t value) { return Number(value).with_flag(true); }
+  Number(Traced literal) : value(literal) {}   // NOLINT(google-explicit-constructor)
+  static Number dynamic(Traced value) { return Number(value).with_flag(true); }
 
   friend bool operator==(Number a, Number b) { return a.value == b.value; }
   friend Number operator+(Number a, Number b) { return Number(a.value + b.value).with_flag(either(a, b)); }
@@ -28,15 +30,15 @@ struct Number {
   static bool either(Number a, Number b) { return a.is_dynamic || b.is_dynamic; }
   /// Being 0, 1 or -1 is a fact that the text may hold.
   Number with_flag(bool flag) {
-    is_dynamic = flag && (value < -1 || value > 1);
+    is_dynamic = flag && magnitude(value) > 1;
     return *this;
   }
 };
 
 /// Both ends are included.
 struct Range {
-  int64_t min = 0;
-  int64_t max = 0;
+  Traced min;
+  Traced max;
 };
 
 struct Atom;
@@ -56,12 +58,15 @@ class Index {
   Index() = default;
   Index(Number constant) : constant_(constant) {}   // NOLINT(google-explicit-constructor)
   Index(int64_t constant) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  Index(Traced constant) : constant_(constant) {}   // NOLINT(google-explicit-constructor)
   explicit Index(Term term);
+  /// Puts the parts of an Index together again, and simplifies nothing.
+  Index(std::span<const Term> terms, Number constant);
 
   /// A variable within `range` that is a multiple of `multiple`. Its name is its identity.
-  static Index symbol(Symbol name, Range range, int64_t multiple = 1);
+  static Index symbol(Symbol name, Range range, Traced multiple = 1);
   /// A variable that counts from 0 up to `extent`; just 0 if that is 1.
-  static Index counter(Symbol name, int64_t extent);
+  static Index counter(Symbol name, Traced extent);
 
   std::span<const Term> terms() const { return {terms_.begin(), terms_.size()}; }
   Number constant() const { return constant_; }
@@ -73,9 +78,9 @@ class Index {
 
   Range range() const;
   /// The largest number known to divide it; 0 if it is 0.
-  int64_t multiple() const;
+  Traced multiple() const;
   /// The scale of a symbol's own term, not counting its uses under division.
-  int64_t scale_of(Symbol symbol) const;
+  Traced scale_of(Symbol symbol) const;
   bool mentions(Symbol symbol) const;
   void for_each_symbol(const std::function<void(const Atom&)>& visit) const;
   int64_t evaluate(const std::function<int64_t(const Atom&)>& value_of_symbol) const;
@@ -112,8 +117,7 @@ struct Atom {
   Number divisor = 1;
   Number modulus = 0;
   Range range;
-  int64_t multiple = 1;
-  size_t hash = 0;
+  Traced multiple = 1;
 
   bool is_symbol() const { return !symbol.is_empty(); }
   bool is_xor() const { return !flipped.is_constant() || flipped.constant() != 0; }
@@ -134,12 +138,12 @@ struct HighAndLow {
   Index high;
   Index low;
 };
-HighAndLow separate_low_part(const Index& x, int64_t step);
+HighAndLow separate_low_part(const Index& x, Traced step);
 
 /// The sum of `coordinates[i] * strides[i]`, with dynamic strides.
 Index offset_of(std::span<const Index> coordinates, std::span<const int64_t> strides);
 /// The coordinates of row-major position `flat` in a shape of dynamic extents.
 std::vector<Index> unflatten(const Index& flat, std::span<const int64_t> extents);
-std::vector<Index> substitute(std::vector<Index> indices, const Substitution& replacements);
+std::vector<Index> substitute(std::span<const Index> indices, const Substitution& replacements);
 
 }  // namespace nvfuser

@@ -73,14 +73,14 @@ std::optional<Shape> strides_of(const Index& offset, const Shape& shape) {
   return strides;
 }
 
-bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent) {
+bool is_contiguous(const Index& offset, Symbol symbol, Traced extent) {
   return !(offset - Index::counter(symbol, extent)).mentions(symbol);
 }
 
 int64_t vector_width(const Index& offset, Symbol element, int64_t width, int64_t alignment) {
   const Index first = offset - Index::counter(element, width);
   if (first.mentions(element)) return 1;
-  const int64_t common = std::gcd(std::gcd(width, alignment), first.multiple());
+  const int64_t common = gcd(std::gcd(width, alignment), first.multiple());
   return common & -common;
 }
 

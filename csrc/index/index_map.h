@@ -40,7 +40,7 @@ Shape dense_strides_like(const Shape& shape, const Shape& strides);
 std::optional<Shape> strides_of(const Index& offset, const Shape& shape);
 
 /// Whether `offset` goes up by one as `symbol` counts up to `extent`.
-bool is_contiguous(const Index& offset, Symbol symbol, int64_t extent);
+bool is_contiguous(const Index& offset, Symbol symbol, Traced extent);
 
 /// The most elements, a power of two up to `width`, that one aligned access can take from `offset` as the symbol
 /// `element` counts up. `alignment` is that of the buffer, in elements.

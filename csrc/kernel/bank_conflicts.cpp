@@ -97,7 +97,7 @@ class WarpWalker {
         walk(branch->body, where(lanes, branch->condition, true), iterations);
         walk(branch->otherwise, where(lanes, branch->condition, false), iterations);
       } else if (const Loop* loop = statement.as<Loop>()) {
-        const int64_t taken = std::min({loop->end.value, kBanks, std::max<int64_t>(iterations, 2)});
+        const int64_t taken = std::min<int64_t>({loop->end.value, kBanks, std::max<int64_t>(iterations, 2)});
         for (int64_t iteration = 0; iteration < taken; ++iteration) {
           symbols_[loop->counter].fill(iteration);
           walk(loop->body, lanes, iterations / taken);

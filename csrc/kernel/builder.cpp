@@ -32,6 +32,20 @@ BufferId Builder::tensor_map(NodeId node, const TensorMap& map) {
                      .map = std::make_shared<TensorMap>(map)});
 }
 
+std::string Builder::piece_table(const PieceTable& table) {
+  const auto [entry, is_new] = tables_.emplace(&table, tables_.size());
+  if (is_new) kernel_.tables.emplace_back(graph_[table.pieces[0].tensor].dtype, table);
+  return table_name(entry->second);
+}
+
+BufferId Builder::piece_of(const PieceTable& table, Symbol piece) {
+  Buffer buffer{piece_table(table) + ".tensors[" + format_as(piece) + "]", graph_[table.pieces[0].tensor].dtype,
+                Space::Tensor};
+  for (const PieceTable::Piece& each : table.pieces)
+    buffer.alignment = std::min(buffer.alignment, graph_[each.tensor].alignment);
+  return add_buffer(std::move(buffer));
+}
+
 BufferId Builder::local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed) {
   const BufferId id = add_buffer({fresh_name(stem), dtype, Space::Local, elements});
   add(Declare{id, is_zeroed});
@@ -69,10 +83,10 @@ Index Builder::let_computed(std::string_view stem, Value value, Range range) {
   return Index::symbol(name, range);
 }
 
-Index Builder::let_builtin(Symbol name, const char* builtin, int64_t extent) {
+Index Builder::let_builtin(Symbol name, const char* builtin, Traced extent) {
   add(Let{format_as(name), {.kind = Value::Kind::Variable, .text = builtin}});
   // It is never a constant, and never bounded more tightly than this: one more block must not change the text.
-  return Index::symbol(name, {0, std::max<int64_t>(extent - 1, 1)});
+  return Index::symbol(name, {0, larger(extent - 1, 1)});
 }
 
 Block Builder::nested(const std::function<void()>& body) {
@@ -90,7 +104,7 @@ void Builder::loop(Symbol counter, Number extent, LoopKind kind, const std::func
 
 void Builder::strided_loop(Symbol counter, const Index& start, Number end, Number step,
                            const std::function<void(const Index&)>& body) {
-  const Index position = Index::symbol(counter, {0, end.value + step.value}, std::gcd(start.multiple(), step.value));
+  const Index position = Index::symbol(counter, {0, end.value + step.value}, gcd(start.multiple(), step.value));
   add(Loop{counter, start, end, step, LoopKind::Serial, nested([&] { body(position); })});
 }
 

@@ -19,6 +19,11 @@ class Builder {
   BufferId tensor(NodeId node, bool is_output);
   /// A parameter through which TMA reads this node.
   BufferId tensor_map(NodeId node, const TensorMap& map);
+  /// Returns the name of the kernel's one argument for this table, which must outlive the builder.
+  std::string piece_table(const PieceTable& table);
+  /// The tensor in the table that a symbol picks. Each index into it must follow from that symbol, and so stay in its
+  /// scope.
+  BufferId piece_of(const PieceTable& table, Symbol piece);
   /// Declares a local buffer here.
   BufferId local(std::string_view stem, DataType dtype, int64_t elements, bool is_zeroed = false);
   /// Adds a buffer that threads share.
@@ -33,7 +38,7 @@ class Builder {
   /// Names an index that a call computes, and that lies in `range`.
   Index let_computed(std::string_view stem, Value value, Range range);
   /// Names a thread or block index, such as `blockIdx.x`.
-  Index let_builtin(Symbol name, const char* builtin, int64_t extent);
+  Index let_builtin(Symbol name, const char* builtin, Traced extent);
 
   /// With an extent of 1 there is no loop, and the body's counter is 0.
   void loop(Symbol counter, Number extent, LoopKind kind, const std::function<void(const Index&)>& body);
@@ -61,6 +66,7 @@ class Builder {
   std::vector<Block> open_;
   int64_t early_statements_ = 0;
   std::map<NodeId, BufferId> tensors_;
+  std::map<const PieceTable*, size_t> tables_;
   std::map<std::string, int, std::less<>> name_counts_;
 };
 

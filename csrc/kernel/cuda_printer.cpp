@@ -21,11 +21,29 @@ ParameterBytes bytes_of(const T& value) {
   return result;
 }
 
+int64_t shift_for(int64_t divisor, int64_t /*unused*/) {
+  return std::bit_width(static_cast<uint64_t>(divisor - 1)) - 1;
+}
+
+int64_t with_multiplier(int64_t divisor, int64_t shift) {
+  const auto multiplier = static_cast<uint32_t>(ceil_div(int64_t{1} << (32 + shift), divisor));
+  return std::bit_cast<int64_t>(std::array{static_cast<uint32_t>(divisor), multiplier});
+}
+
 /// What device/indexing.cuh needs to divide by a multiplication and a shift.
-ParameterBytes divisor_bytes(int64_t divisor) {
-  const int bits = std::bit_width(static_cast<uint64_t>(divisor - 1));
-  const auto multiplier = static_cast<uint32_t>(ceil_div(int64_t{1} << (31 + bits), divisor));
-  return bytes_of(std::array{static_cast<uint32_t>(divisor), multiplier, static_cast<uint32_t>(bits - 1)});
+Words divisor_words(Traced divisor) {
+  const Traced shift = Traced::apply<shift_for>(divisor);
+  return {Traced::apply<with_multiplier>(divisor, shift), shift};
+}
+
+Parameter fixed_parameter(const Words& words, DataType dtype, int32_t bytes) {
+  const Traced::Result low = words[0].as_result();
+  const Traced::Result high = words[1].as_result();
+  return {.kind = Parameter::Kind::Fixed,
+          .dtype = dtype,
+          .fixed = bytes_of(std::array{low.value, high.value}),
+          .bytes = bytes,
+          .steps = {low.step, high.step}};
 }
 
 const char* type_name(DataType dtype) { return dtype == DataType::Null ? "Index" : typeInfo(dtype).cuda_name; }
@@ -71,10 +89,11 @@ std::string register_limit(const LaunchShape& launch, int64_t maxrregcount) {
   NVF_REQUIRE(kLeastRegisters <= maxrregcount && maxrregcount <= kMostRegisters,
               "maxrregcount: expected {} to {}, but got {}", kLeastRegisters, kMostRegisters, maxrregcount);
   // Each quarter of an SM has 512 registers for each lane, which its warps take by eights.
-  const int64_t warps = ceil_div(launch.threads, 32) * std::max<int64_t>(launch.blocks_per_sm, 1);
+  const int64_t threads = std::max(launch.threads, launch.most_threads);
+  const int64_t warps = ceil_div(threads, 32) * std::max<int64_t>(launch.blocks_per_sm, 1);
   const int64_t room = std::min(512 / ceil_div(warps, 4) / 8 * 8, kMostRegisters);
   if (maxrregcount < room) return fmt::format("__maxnreg__({})", maxrregcount);
-  return fmt::format("__launch_bounds__({}{})", launch.threads,
+  return fmt::format("__launch_bounds__({}{})", threads,
                      launch.blocks_per_sm ? fmt::format(", {}", launch.blocks_per_sm) : "");
 }
 
@@ -111,6 +130,7 @@ class Printer {
       add_parameter(fmt::format("const __grid_constant__ TensorMap {}", buffer.name),
                     {.kind = Parameter::Kind::Tensor, .source = buffer.node, .map = buffer.map});
     } else if (buffer.space == Space::Tensor) {
+      if (buffer.node < 0) return;  // a table has its address
       // Pointers are not __restrict__, which would let loads rise above the wait for the previous kernel, or above an
       // in-place store.
       add_parameter(fmt::format("{}{}* {}", buffer.is_output ? "" : "const ", type, buffer.name),
@@ -129,34 +149,31 @@ class Printer {
 
   /// Uses that agree in role and value share a parameter. Going by value alone would let a coincidence, such as a
   /// square matrix, change the text.
-  std::string shared_parameter(std::string_view stem, std::string_view type, std::string identity,
-                               Parameter parameter) {
-    const auto [entry, is_new] = parameter_names_.try_emplace({stem, type, std::move(identity)});
-    if (is_new) {
-      entry->second = fmt::format("{}{}", stem, stem_counts_[stem]++);
-      add_parameter(fmt::format("const {} {}", type, entry->second), std::move(parameter));
+  std::string shared_parameter(std::string_view stem, std::string_view type, std::string_view role,
+                               const Words& identity, Parameter parameter) {
+    auto& alike = parameter_names_[{stem, type, std::string(role)}];
+    for (const auto& [words, name] : alike) {
+      if (words[0] == identity[0] && words[1] == identity[1]) return name;
     }
-    return entry->second;
+    const std::string& name = alike.emplace_back(identity, fmt::format("{}{}", stem, stem_counts_[stem]++)).second;
+    add_parameter(fmt::format("const {} {}", type, name), std::move(parameter));
+    return name;
   }
 
-  void check_fits(int64_t value) { overflows_ |= std::abs(value) > std::numeric_limits<int32_t>::max(); }
+  void check_fits(Traced value) { overflows_ |= magnitude(value) > std::numeric_limits<int32_t>::max(); }
 
   std::string number(Number given, std::string_view stem, std::string_view role) {
     check_fits(given.value);
-    if (!given.is_dynamic) return std::to_string(given.value);
-    return shared_parameter(stem, "Index", std::to_string(given.value).append(1, ' ').append(role),
-                            {.kind = Parameter::Kind::Fixed,
-                             .dtype = DataType::Int,
-                             .fixed = bytes_of(given.value),
-                             .bytes = has_wide_indices_ ? 8 : 4});
+    if (!given.is_dynamic) return std::to_string(static_cast<int64_t>(given.value));
+    return shared_parameter(stem, "Index", role, {given.value},
+                            fixed_parameter({given.value}, DataType::Int, has_wide_indices_ ? 8 : 4));
   }
 
   std::string divisor(Number given) {
     check_fits(given.value);
     if (!given.is_dynamic || has_wide_indices_ || overflows_) return number(given, "divisor", "");
-    return shared_parameter(
-        "divisor", "Divisor", std::to_string(given.value),
-        {.kind = Parameter::Kind::Fixed, .dtype = DataType::Int32, .fixed = divisor_bytes(given.value), .bytes = 12});
+    return shared_parameter("divisor", "Divisor", "", {given.value},
+                            fixed_parameter(divisor_words(given.value), DataType::Int32, 12));
   }
 
   // ---- expressions
@@ -170,14 +187,14 @@ class Printer {
 
   std::string index(const Index& given) {
     std::string text;
-    int64_t magnitude = std::abs(given.constant().value);
+    Traced most = magnitude(given.constant().value);
     for (const auto& [part, scale] : given.terms()) {
-      magnitude += std::abs(scale.value) * std::max(std::abs(part->range.min), std::abs(part->range.max));
+      most += magnitude(scale.value) * larger(magnitude(part->range.min), magnitude(part->range.max));
       const std::string name = atom(*part);
       text.append(text.empty() ? "" : " + ").append(name);
       if (scale != 1) text.append(" * ").append(number(scale, "stride", name));
     }
-    check_fits(magnitude);
+    check_fits(most);
     if (text.empty()) return number(given.constant(), "offset", "");
     return given.constant() == 0 ? text : text + " + " + number(given.constant(), "offset", "");
   }
@@ -199,13 +216,10 @@ class Printer {
     switch (given.kind) {
       case Value::Kind::Constant:
         if (!given.is_dynamic) return literal(given.constant, given.dtype);
-        return shared_parameter("constant", type_name(given.dtype), toString(given.constant),
-                                {.kind = Parameter::Kind::Fixed,
-                                 .dtype = given.dtype,
-                                 .fixed = encode(given.constant, given.dtype),
-                                 .bytes = size_of(given.dtype)});
+        return shared_parameter("constant", type_name(given.dtype), "", given.words,
+                                fixed_parameter(given.words, given.dtype, size_of(given.dtype)));
       case Value::Kind::Argument:
-        return shared_parameter("scalar", type_name(given.dtype), std::to_string(given.argument),
+        return shared_parameter("scalar", type_name(given.dtype), "", {given.argument},
                                 {.kind = Parameter::Kind::Scalar,
                                  .source = given.argument,
                                  .dtype = given.dtype,
@@ -339,11 +353,42 @@ class Printer {
   bool has_wide_indices_;
   bool overflows_ = false;
   PrintedKernel result_;
-  std::map<std::tuple<std::string_view, std::string_view, std::string>, std::string> parameter_names_;
+  std::map<std::tuple<std::string_view, std::string_view, std::string>, std::vector<std::pair<Words, std::string>>>
+      parameter_names_;
   std::map<std::string_view, int> stem_counts_;
   std::string body_;
   size_t depth_;
 };
+
+/// Appends the parameters that fill the kernel's tables, and returns the definition of their type.
+std::string add_tables(const Kernel& kernel, PrintedKernel& printed) {
+  std::string text = "struct Tables {\n";
+  printed.first_in_table = printed.parameters.size();
+  for (size_t number = 0; const auto& [dtype, table] : kernel.tables) {
+    const int64_t room = table.room();
+    const int64_t tensors = std::ssize(printed.table);
+    const int64_t ends = tensors + room * int64_t{sizeof(void*)};
+    printed.table.resize(tensors + table.bytes());
+    const std::vector<int32_t> beyond(room, std::numeric_limits<int32_t>::max());
+    std::memcpy(&printed.table[ends], beyond.data(), room * sizeof(int32_t));
+    const auto add = [&](Parameter parameter, std::string_view member, int64_t start, int64_t place) {
+      parameter.declaration = fmt::format("{}.{}[{}]", table_name(number), member, place);
+      parameter.offset = static_cast<int32_t>(start + place * parameter.bytes);
+      printed.parameters.push_back(std::move(parameter));
+    };
+    for (int64_t place = 0; const PieceTable::Piece& piece : table.pieces) {
+      add({.kind = Parameter::Kind::Tensor, .source = piece.tensor, .bytes = sizeof(void*)}, "tensors", tensors, place);
+      add(fixed_parameter({piece.end}, DataType::Int32, 4), "ends", ends, place);
+      for (int64_t term = 0; term < table.terms(); ++term) {
+        add(fixed_parameter({piece.terms[term]}, DataType::Int32, 4), fmt::format("terms[{}]", term),
+            ends + (1 + term) * room * 4, place);
+      }
+      ++place;
+    }
+    text += fmt::format("  Pieces<{}, {}, {}> cat{};\n", type_name(dtype), room, table.terms(), number++);
+  }
+  return text + fmt::format("}};\nstatic_assert(sizeof(Tables) == {});\n\n", printed.table.size());
+}
 
 }  // namespace
 
@@ -355,6 +400,11 @@ ParameterBytes encode(const PolymorphicValue& value, DataType dtype) {
   return std::visit([](const auto& number) { return bytes_of(number); }, converted);
 }
 
+Words words_of(const PolymorphicValue& value, DataType dtype) {
+  const auto [low, high] = std::bit_cast<std::array<int64_t, 2>>(encode(value, dtype));
+  return {low, high};
+}
+
 PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params) {
   const DataType index_type = params.index_type.value_or(DataType::Null);
   NVF_REQUIRE(index_type == DataType::Null || index_type == DataType::Int32 || index_type == DataType::Int,
@@ -364,15 +414,22 @@ PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params) {
   const bool is_wide = !printed || index_type == DataType::Int;
   if (!printed) printed = Printer(kernel, true, 1).print();
   NVF_ENSURE(printed);
-  std::string text = fmt::format("using Index = {};\n\n{}(\n    ", is_wide ? "int64" : "int",
-                                 print_heading(kernel.name, kernel.launch, params));
+  std::string arguments;
   for (const char* separator = ""; const Parameter& parameter : printed->parameters)
-    text.append(std::exchange(separator, ",\n    ")).append(parameter.declaration);
-  printed->text = std::move(text.append(") {\n").append(printed->text).append("}\n"));
+    arguments.append(std::exchange(separator, ",\n    ")).append(parameter.declaration);
+  std::string types;
+  if (!kernel.tables.empty()) {
+    arguments += ",\n    const __grid_constant__ Tables tables";
+    types = add_tables(kernel, *printed);
+  }
+  printed->text = fmt::format("using Index = {};\n\n{}{}(\n    {}) {{\n{}}}\n", is_wide ? "int64" : "int", types,
+                              print_heading(kernel.name, kernel.launch, params), arguments, printed->text);
   return std::move(*printed);
 }
 
-std::optional<PrintedKernel> print_statements(const Kernel& kernel) { return Printer(kernel, false, 2).print(); }
+std::optional<PrintedKernel> print_statements(const Kernel& kernel) {
+  return kernel.tables.empty() ? Printer(kernel, false, 2).print() : std::nullopt;
+}
 
 std::string print_heading(std::string_view name, const LaunchShape& launch, const CompileParams& params) {
   return fmt::format("extern \"C\" __global__ void {} {}", register_limit(launch, params.maxrregcount), name);

@@ -10,10 +10,14 @@ namespace nvfuser::kir {
 /// The bytes of one kernel parameter.
 struct alignas(16) ParameterBytes {
   std::array<std::byte, 16> bytes{};
+
+  bool operator==(const ParameterBytes&) const = default;
 };
 
 /// Encodes a scalar as a kernel takes it. The type is not a narrow float.
 ParameterBytes encode(const PolymorphicValue& value, DataType dtype);
+/// The same bytes, as two integers.
+Words words_of(const PolymorphicValue& value, DataType dtype);
 
 struct Parameter {
   enum class Kind : uint8_t {
@@ -35,6 +39,10 @@ struct Parameter {
   int32_t offset = 0;
   /// If it is set for a Tensor, the kernel takes the address as part of this.
   std::shared_ptr<const TensorMap> map;
+  /// If it is printed while a Trace is recorded, these steps give the two halves of `fixed`.
+  std::array<uint32_t, 2> steps{};
+
+  bool operator==(const Parameter&) const = default;
 };
 
 struct PrintedKernel {
@@ -45,14 +53,19 @@ struct PrintedKernel {
   LaunchShape launch;
   int64_t shared_bytes = 0;
   int64_t workspace_bytes = 0;
-  /// If it is not empty, the kernel's one argument is this, with each of `parameters` written into it.
+  /// If it is not empty, the kernel's last argument is this, with each of `parameters` from `first_in_table` on written
+  /// into it.
   std::vector<std::byte> table;
+  size_t first_in_table = 0;
+
+  bool operator==(const PrintedKernel&) const = default;
 };
 
 /// Refuses, naming it, a parameter that the kernel cannot honour.
 PrintedKernel print_cuda(const Kernel& kernel, const CompileParams& params = {});
 
-/// The text is only the kernel's statements, for a member function. It is absent if indices need more than 32 bits.
+/// The text is only the kernel's statements, for a member function. It is absent if indices need more than 32 bits,
+/// or the kernel has tables.
 std::optional<PrintedKernel> print_statements(const Kernel& kernel);
 
 /// `extern "C" __global__ void name`, with what limits the kernel's registers.

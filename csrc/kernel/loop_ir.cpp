@@ -11,10 +11,20 @@ Value constant(const PolymorphicValue& value, DataType dtype) {
   return {.kind = Value::Kind::Constant, .dtype = dtype, .constant = value};
 }
 
+Value dynamic_constant(Words words, DataType dtype) {
+  return {.kind = Value::Kind::Constant, .dtype = dtype, .words = words, .is_dynamic = true};
+}
+
 Value index_value(Index index) { return {.kind = Value::Kind::Index, .index = std::move(index)}; }
 
-Value size_value(std::string role, int64_t size) {
+Value size_value(std::string role, Traced size) {
   return {.kind = Value::Kind::Index, .text = std::move(role), .index = Number::dynamic(size)};
+}
+
+Value opaque_size(std::string role, Traced size) {
+  Number number = size;
+  number.is_dynamic = true;
+  return {.kind = Value::Kind::Index, .text = std::move(role), .index = number};
 }
 
 Value test(Condition condition) {
@@ -34,6 +44,8 @@ Value convert(Value value, DataType dtype) {
   if (value.dtype == dtype) return value;
   return {.kind = Value::Kind::Convert, .dtype = dtype, .operands = {std::move(value)}};
 }
+
+std::string table_name(size_t number) { return "tables.cat" + std::to_string(number); }
 
 void for_each_access(const Statement& statement, const std::function<void(BufferId, bool)>& visit) {
   const auto in_value = [&](const Value& whole) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <variant>
 
-#include "graph/graph.h"
+#include "graph/piece_table.h"
 #include "kernel/tensor_map.h"
 
 namespace nvfuser::kir {
@@ -22,7 +22,7 @@ struct Buffer {
   DataType dtype;
   Space space;
   int64_t elements = 0;
-  /// It is set for a tensor, and for shared memory that a schedule holds one in.
+  /// It is set for a tensor, unless a PieceTable points to that, and for shared memory that a schedule holds one in.
   NodeId node = -1;
   int64_t alignment = Node::kVectorBytes;
   bool is_output = false;
@@ -45,9 +45,12 @@ struct Buffer {
   Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
 };
 
+/// The bytes of a number that a kernel takes as an argument.
+using Words = std::array<Traced, 2>;
+
 struct Value {
   enum class Kind : uint8_t {
-    Constant,  // `constant`, which is a kernel argument if `is_dynamic`
+    Constant,  // `constant`; or if `is_dynamic`, a kernel argument that holds `words`
     Argument,  // the call's scalar number `argument`
     Variable,  // `text`
     Index,     // `index`; if it is a size, `text` tells it from others that happen to be equal
@@ -66,6 +69,7 @@ struct Value {
   Condition condition;
   BufferId buffer = -1;
   PolymorphicValue constant;
+  Words words;
   int argument = -1;
   bool is_dynamic = false;
   bool has_effect = false;
@@ -75,9 +79,12 @@ struct Value {
 };
 
 Value constant(const PolymorphicValue& value, DataType dtype);
+Value dynamic_constant(Words words, DataType dtype);
 Value index_value(Index index);
 /// A number that the kernel takes as an argument.
-Value size_value(std::string role, int64_t size);
+Value size_value(std::string role, Traced size);
+/// The same, even if it is 0 or 1.
+Value opaque_size(std::string role, Traced size);
 Value test(Condition condition);
 Value call(std::string text, DataType dtype, std::vector<Value> operands);
 Value apply(const ElementwiseOp& op, DataType dtype, std::vector<Value> operands);
@@ -264,6 +271,10 @@ struct LaunchShape {
   int64_t blocks_per_sm = 0;
   /// The threads are launched along x alone. This is how the kernel divides them among a y and a z of its own.
   std::array<int64_t, 2> block_yz = {1, 1};
+  /// If it is not 0, the same text serves blocks of up to this many threads.
+  int64_t most_threads = 0;
+
+  bool operator==(const LaunchShape&) const = default;
 };
 
 struct Kernel {
@@ -271,7 +282,11 @@ struct Kernel {
   std::vector<Buffer> buffers;
   Block body;
   LaunchShape launch;
+  /// The kernel takes them together as its last argument. The text calls each by `table_name`.
+  std::vector<std::pair<DataType, PieceTable>> tables;
 };
+
+std::string table_name(size_t number);
 
 template <class... Visitors>
 struct Overloaded : Visitors... {

@@ -12,7 +12,7 @@ constexpr int64_t kWordBytes = 4;
 std::optional<Condition> for_elements(const Condition& condition, const Loop& loop, bool all) {
   Condition whole;
   for (const Bound& bound : condition.bounds()) {
-    const int64_t slope = bound.index.scale_of(loop.counter);
+    const Traced slope = bound.index.scale_of(loop.counter);
     const Index first = bound.index - Index::counter(loop.counter, loop.end.value) * slope;
     if (first.mentions(loop.counter)) return std::nullopt;
     const bool last_is_worst = (slope > 0) == bound.is_upper;

@@ -79,8 +79,25 @@ void exchange_in_cluster(Builder& builder, const ReductionGroup& group, std::spa
   }
 }
 
+/// The group's size is an argument of the kernel.
+void reduce_in_any_group(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators) {
+  const std::string warps = std::to_string(group.most_threads / kWarp);
+  const Value size = opaque_size("group", group.size);
+  std::vector<BufferId> buffers;
+  for (const Accumulator& accumulator : accumulators) {
+    buffers.push_back(exchange_buffer(builder, accumulator, group.block_exchange_elements(), Space::Block));
+    run(builder, "general_publish", warps,
+        {builder.whole(accumulator.buffer, true), builder.whole(buffers.back(), true), size, combining(accumulator)});
+  }
+  for (size_t i = 0; const Accumulator& accumulator : accumulators) {
+    run(builder, "general_collect", warps,
+        {builder.whole(accumulator.buffer, true), builder.whole(buffers[i++], false), size, combining(accumulator)});
+  }
+}
+
 void reduce_in_block(Builder& builder, const ReductionGroup& group, std::span<const Accumulator> accumulators,
                      const Index& iteration = {}) {
+  if (group.most_threads) return reduce_in_any_group(builder, group, accumulators);
   if (group.size == 1) return;
   if (group.stride < kWarp) {
     for (const Accumulator& accumulator : accumulators) {
@@ -145,6 +162,12 @@ class Grouping {
   std::span<const Accumulator> given_;
 };
 
+/// The bits of a float: the count by Average::kScale, or the reciprocal of that.
+int64_t scaled_count(int64_t count, int64_t is_inverse) {
+  const double divisor = static_cast<double>(count) * 0x1p-20;
+  return std::bit_cast<uint32_t>(static_cast<float>(is_inverse ? 1 / divisor : divisor));
+}
+
 }  // namespace
 
 Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataType dtype, int64_t elements) {
@@ -170,10 +193,11 @@ void accumulate(Builder& builder, const Accumulator& accumulator, const Index& s
                     call(accumulator.combiner, dtype, {builder.load(accumulator.buffer, slot), std::move(value)})});
 }
 
-BufferId means_of(Builder& builder, BufferId averages, int64_t count) {
-  const double divisor = static_cast<double>(count) * 0x1p-20;  // by Average::kScale
-  std::vector<Value> operands{{}, constant(divisor, DataType::Float), constant(1 / divisor, DataType::Float)};
-  operands[1].is_dynamic = operands[2].is_dynamic = true;
+BufferId means_of(Builder& builder, BufferId averages, Traced count) {
+  const auto scaled = [&](bool is_inverse) {
+    return dynamic_constant({Traced::apply<scaled_count>(count, is_inverse)}, DataType::Float);
+  };
+  std::vector<Value> operands{{}, scaled(false), scaled(true)};
   const int64_t elements = builder.buffer(averages).elements;
   const BufferId means = builder.local("mean", DataType::Float, elements);
   builder.loop("slot", elements, LoopKind::Unrolled, [&](const Index& slot) {

@@ -19,7 +19,7 @@ Accumulator declare_accumulator(Builder& builder, const ReductionOp& op, DataTyp
 Accumulator declare_record(Builder& builder, const std::string& type, int64_t fields, DataType dtype, int64_t elements);
 void accumulate(Builder& builder, const Accumulator& accumulator, const Index& slot, Value value);
 /// The means in a buffer of `Average` records, each of which has taken in `count` elements.
-BufferId means_of(Builder& builder, BufferId averages, int64_t count);
+BufferId means_of(Builder& builder, BufferId averages, Traced count);
 
 /// Leaves the group's results with every member, combined in a fixed order. Every thread must reach it. The group is
 /// within one block or cluster. In a loop, it must know the iteration.

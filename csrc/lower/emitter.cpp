@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernel/cuda_printer.h"
 #include "support/require.h"
 
 namespace nvfuser::kir {
@@ -11,9 +12,8 @@ Value leaf(const Node& node) {
   if (node.kind == NodeKind::Argument)
     return {.kind = Value::Kind::Argument, .dtype = node.dtype, .argument = node.argument};
   const auto& known = node.as<attributes::Constant>();
-  Value value = constant(known.value, node.dtype);
-  value.is_dynamic = known.is_dynamic;
-  return value;
+  if (!known.is_dynamic) return constant(known.value, node.dtype);
+  return dynamic_constant(known.words ? *known.words : words_of(known.value, node.dtype), node.dtype);
 }
 
 }  // namespace

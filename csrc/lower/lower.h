@@ -13,6 +13,8 @@
 namespace nvfuser::kir {
 
 Kernel lower(const Graph& graph, const Plan& plan);
+/// It leaves out the grid, whose plain numbers would tie a recorded lowering to one size.
+Kernel lower_without_grid(const Graph& graph, const Plan& plan);
 Kernel lower(const Graph& graph, const ProductPlan& plan);
 Kernel lower(const Graph& graph, const MatmulPlan& plan);
 Kernel lower(const Graph& graph, const AttentionPlan& plan);

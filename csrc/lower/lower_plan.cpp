@@ -57,6 +57,7 @@ class PlanLowering {
     for (const Flow& value : flow_.values) {
       if (value.kind != FlowKind::Load) nodes.push_back(value.node);
     }
+    for (const auto& entry : work_.tables) nodes.push_back(entry.second.cat);
     return std::move(builder_).finish(kernel_name(kind, graph_, std::move(nodes)), tile_.launch());
   }
 
@@ -292,6 +293,12 @@ class PlanLowering {
 
 }  // namespace
 
-Kernel lower(const Graph& graph, const Plan& plan) { return PlanLowering(graph, plan).lower(); }
+Kernel lower_without_grid(const Graph& graph, const Plan& plan) { return PlanLowering(graph, plan).lower(); }
+
+Kernel lower(const Graph& graph, const Plan& plan) {
+  Kernel kernel = lower_without_grid(graph, plan);
+  std::ranges::copy(grid_of(plan.work, plan), kernel.launch.grid.begin());
+  return kernel;
+}
 
 }  // namespace nvfuser::kir

@@ -177,7 +177,7 @@ class ScheduleLowering {
     }
     const Index element = vector_loop ? vector_loop->position : Index();
     const BufferId results =
-        builder_.local("result", graph_[stage.node].dtype, vector_loop ? vector_loop->extent.value : 1);
+        builder_.local("result", graph_[stage.node].dtype, vector_loop ? vector_loop->extent.value : Traced(1));
     for_elements(vector_loop, LoopKind::Unrolled, is_needed, [&] { builder_.add(Store{results, element, result()}); });
     for (size_t i = 0; const Storage& storage : stage.storages) {
       const Store copy{buffers[i++], storage.offset, builder_.load(results, element)};

@@ -26,8 +26,17 @@ Emitter Sweeper::emitter_at(const Point& point, Substitution symbols) {
           }};
 }
 
-void Sweeper::copy_in(ValueId id, Emitter emitter, BufferId buffer, const Index& slot) {
-  const Value element = builder_.load(builder_.tensor(flow_[id].node, false), tile_.realigned(emitter.index_of(id)));
+void Sweeper::copy_in(ValueId id, const Point& point, Substitution symbols, BufferId buffer, const Index& slot,
+                      const FoundPiece* piece) {
+  std::optional<BufferId> tensor;
+  if (const auto table = work_.tables.find(id); table != work_.tables.end()) {
+    const FoundPiece found = piece ? *piece : find_piece(builder_, flow_[id], table->second, symbols);
+    symbols.emplace_back(PieceTable::kOffset, found.offset);
+    tensor = found.tensor;
+  }
+  Emitter emitter = emitter_at(point, std::move(symbols));
+  const Index offset = tile_.realigned(emitter.index_of(id));
+  const Value element = builder_.load(tensor ? *tensor : builder_.tensor(flow_[id].node, false), offset);
   builder_.guard(emitter.condition_of(id), [&] { builder_.add(Store{buffer, slot, element}); });
 }
 
@@ -47,10 +56,25 @@ void Sweeper::load_into(BufferId buffer, ValueId id, const Point& vector) {
   const Span span = span_of(id);
   // Indices do not mention a lone row, yet threads beyond it must not read what its own may be overwriting.
   const Span guarded{span.rows || work_.rows == 1, span.columns, span.elements};
-  tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
-    builder_.guard(tile_.is_inside(guarded, point),
-                   [&] { copy_in(id, emitter_at(point, tile_.symbols_at(point)), buffer, tile_.slot(span, point)); });
-  });
+  const auto copy = [&](const FoundPiece* piece) {
+    tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
+      builder_.guard(tile_.is_inside(guarded, point),
+                     [&] { copy_in(id, point, tile_.symbols_at(point), buffer, tile_.slot(span, point), piece); });
+    });
+  };
+  const auto table = work_.tables.find(id);
+  if (table == work_.tables.end() || vector.is_edge) return copy(nullptr);
+  const int64_t width = tile_.width(span);
+  Point any = vector;
+  any.element = Index::counter(kElement, width);
+  if (!may_straddle_pieces(flow_[id], table->second, tile_.symbols_at(any), kElement, width)) return copy(nullptr);
+  // Most vectors lie in one piece all the same.
+  const Substitution first = tile_.symbols_at(vector);
+  const FoundPiece piece = find_piece(builder_, flow_[id], table->second, first);
+  const Value last = index_value(flow_[id].coordinates[0].substitute(first) + (width - 1));
+  const Index straddles =
+      builder_.let_computed("astride", call("{0} >= {1}", DataType::Null, {last, piece.end}), {0, 1});
+  builder_.branch(Condition::below(straddles, 1), [&] { copy(&piece); }, [&] { copy(nullptr); });
 }
 
 void Sweeper::load_in_place_of(ValueId id, ValueId source) {
@@ -76,7 +100,7 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
             const Condition is_inside = Condition::always_tested({first + element, Number::dynamic(work_.rows)}) &
                                         Condition::always_tested({own_column, Number::dynamic(work_.columns)});
             const Substitution symbols{{Workload::kRow, first + element}, {Workload::kColumn, own_column}};
-            builder_.guard(is_inside, [&] { copy_in(id, emitter_at({}, symbols), buffer, step * width + element); });
+            builder_.guard(is_inside, [&] { copy_in(id, {}, symbols, buffer, step * width + element); });
           });
         });
   }
@@ -254,7 +278,9 @@ void Sweeper::prefetch(std::span<const ValueId> targets, Number rows_ahead) {
   for (const ValueId id : work_.backward_slice(targets, [](ValueId) { return false; })) {
     const Flow& value = flow_[id];
     const Span span = span_of(id);
-    if (value.kind != FlowKind::Load || !span.rows || !value.gathered.empty() || !value.when.is_true()) continue;
+    if (value.kind != FlowKind::Load || !span.rows || !value.gathered.empty() || !value.when.is_true() ||
+        work_.tables.contains(id))
+      continue;
     tile_.for_each_vector(span, [&](Point vector) {
       vector.row += rows_ahead;
       const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lower/emitter.h"
+#include "lower/piece_lookup.h"
 #include "lower/tile.h"
 
 namespace nvfuser::kir {
@@ -56,7 +57,9 @@ class Sweeper {
  private:
   Span span_of(ValueId id) const;
   Emitter emitter_at(const Point& point, Substitution symbols);
-  void copy_in(ValueId id, Emitter emitter, BufferId buffer, const Index& slot);
+  /// A tabled load searches for its piece, unless it is given that.
+  void copy_in(ValueId id, const Point& point, Substitution symbols, BufferId buffer, const Index& slot,
+               const FoundPiece* piece = nullptr);
   void load(ValueId id, const Point* only_vector = nullptr);
   void load_transposed(std::span<const ValueId> ids);
   ValueId staged_value(const Write& write) const;

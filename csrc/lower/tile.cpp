@@ -5,26 +5,30 @@
 #include "support/require.h"
 
 namespace nvfuser::kir {
-namespace {
-
-constexpr Symbol kElement = "element";
-
-}  // namespace
 
 Tile::Tile(Builder& builder, const Plan& plan)
     : builder_(builder),
       work_(plan.work),
       plan_(plan),
-      row_blocks_(work_.row_blocks ? work_.row_blocks : ceil_div(work_.rows, plan.rows.tile())),
-      thread_(builder.let_builtin("thread", "threadIdx.x", plan.threads())),
-      row_thread_(digit(thread_, column_group(work_, plan).stride, plan.rows.threads)),
-      column_thread_(digit(thread_, row_group(work_, plan).stride, plan.columns.threads)) {
-  if (!is_flat()) {
+      row_blocks_(row_blocks_of(work_, plan)),
+      thread_(builder.let_builtin("thread", "threadIdx.x", std::max(plan.threads(), plan.most_threads))) {
+  if (plan.most_threads) {
+    // These are not index expressions, which would be simplified differently for each number of threads.
+    const std::vector<Value> operands{index_value(thread_), opaque_size("group", plan.columns.threads),
+                                      opaque_size("bits", std::countr_zero<uint64_t>(plan.columns.threads))};
+    const Range range{0, plan.most_threads - 1};
+    row_thread_ = builder.let_computed("group", call("{0} >> {2}", DataType::Null, operands), range);
+    column_thread_ = builder.let_computed("member", call("{0} & ({1} - 1)", DataType::Null, operands), range);
+  } else {
+    row_thread_ = digit(thread_, column_group(work_, plan).stride, plan.rows.threads);
+    column_thread_ = digit(thread_, row_group(work_, plan).stride, plan.columns.threads);
+  }
+  if (!is_pointwise_in_rows(work_)) {
     block_ = builder.let_builtin(kBlockSymbol, "blockIdx.x", row_blocks_);
     if (plan.blocks_per_row > 1) column_block_ = builder.let_builtin("column_block", "blockIdx.y", plan.blocks_per_row);
     if (plan.split == Split::Grid) launch_ = Index::symbol(kLaunchSymbol, {0, plan.launches() - 1});
   } else if (plan.grid_order != GridOrder::Flat) {
-    const std::array<int64_t, 3> grid = pointwise_grid(work_, plan);
+    const std::array<Traced, 3> grid = grid_of(work_, plan);
     const Index x = builder.let_builtin("tile_x", "blockIdx.x", grid[0]);
     Index y = builder.let_builtin("tile_y", "blockIdx.y", grid[1]);
     if (plan.folds_grid_y) y += builder.let_builtin("tile_z", "blockIdx.z", grid[2]) * Number::dynamic(grid[1]);
@@ -42,15 +46,14 @@ Tile::Tile(Builder& builder, const Plan& plan)
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(column_block_, 1); }
 
 LaunchShape Tile::launch() const {
-  return {
-      .grid = is_flat() ? pointwise_grid(work_, plan_) : std::array<int64_t, 3>{row_blocks_, plan_.blocks_per_row, 1},
-      .threads = plan_.threads(),
-      .cluster = plan_.split == Split::Cluster ? plan_.blocks_per_row : 1,
-      .launches = plan_.launches(),
-      .ends_unsplit = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
-      .uses_dependent_launch = plan_.uses_dependent_launch,
-      .blocks_per_sm = plan_.blocks_per_sm,
-      .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1}};
+  return {.threads = plan_.threads(),
+          .cluster = plan_.split == Split::Cluster ? plan_.blocks_per_row : 1,
+          .launches = plan_.launches(),
+          .ends_unsplit = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
+          .uses_dependent_launch = plan_.uses_dependent_launch,
+          .blocks_per_sm = plan_.blocks_per_sm,
+          .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1},
+          .most_threads = plan_.most_threads};
 }
 
 void Tile::enter_rows(const Index& origin) {
@@ -74,6 +77,12 @@ void Tile::enter_columns(const Index& origin) {
 }
 
 void Tile::for_each_row_tile(const std::function<void()>& body) {
+  if (plan_.most_threads) {
+    const int64_t rows = plan_.rows.tile();
+    const Value origin = call("{0} * {1}", DataType::Null, {index_value(block_), opaque_size("rows", rows)});
+    enter_rows(builder_.let_computed("origin", origin, (block_ * rows).range()));
+    return body();
+  }
   if (!work_.row_blocks) {
     enter_rows(block_ * plan_.rows.tile());
     return body();
@@ -100,7 +109,7 @@ void Tile::for_column_tiles(Number count, bool backwards, const std::function<vo
   const int64_t tile = plan_.columns.tile();
   const Number stride =
       (plan_.split == Split::Grid ? Number::dynamic(plan_.blocks_per_row) : plan_.blocks_per_row) * tile;
-  const int64_t iterations = plan_.column_iterations();
+  const Traced iterations = plan_.column_iterations();
   builder_.strided_loop("iteration", 0, count, 1, [&](const Index& iteration) {
     iteration_ = {iteration, iteration, stride, backwards};
     if (backwards) {
@@ -116,7 +125,7 @@ void Tile::for_each_vector(Span span, const Visit& body) {
   const auto along = [&](bool spans, const char* name, const Tiling& tiling, const Index& first, const auto& inner) {
     if (!spans || tiling.unroll == 1) return inner(Index(), first);
     builder_.loop(fmt::format("{}_step", name), tiling.unroll, LoopKind::Unrolled, [&](const Index& step) {
-      const Index position = first + step * tiling.stride();
+      const Index position = first + step * by_threads(tiling.stride());
       // A name would hide from the simplifier that the iterations advance by whole runs.
       inner(step, tiling.idle ? position : builder_.let_index(name, position));
     });
@@ -134,7 +143,7 @@ int64_t Tile::edge_steps() const {
 
 void Tile::for_each_edge(const Visit& body) {
   builder_.loop("edge_step", edge_steps(), LoopKind::Unrolled, [&](const Index& step) {
-    const Index number = column_thread_ + step * plan_.columns.threads;
+    const Index number = column_thread_ + step * by_threads(plan_.columns.threads);
     const std::string name = builder_.fresh_name("edge");
     builder_.add(
         Let{name, call(fmt::format("edge_column<{}>({{0}}, {{1}}, {{2}})", plan_.columns.vector_width), DataType::Null,
@@ -209,7 +218,7 @@ Index Tile::realigned(const Index& offset) const {
 }
 
 std::vector<bool> Tile::element_variation() const {
-  const auto anywhere = [&](Symbol name, int64_t extent, int64_t count) {
+  const auto anywhere = [&](Symbol name, Traced extent, int64_t count) {
     const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
     return std::pair(name, first + Index::counter(kElement, count));
   };
@@ -218,11 +227,12 @@ std::vector<bool> Tile::element_variation() const {
   std::vector<bool> varies;
   for (ValueId id = 0; const Flow& value : work_.flow.values) {
     const auto inherits = [&](ValueId source) { return varies[source]; };
+    const auto moves = [&](const Index& index) { return index.substitute(symbols).mentions(kElement); };
     // Peeled vectors start anywhere.
     const bool is_peeled = plan_.peeled_for && work_.variations[id].by_column;
     varies.push_back(value.kind == FlowKind::Reduce ? plan_.rows.vector_width > 1
-                                                    : value.kind == FlowKind::Scan || is_peeled ||
-                                                          value.index.substitute(symbols).mentions(kElement) ||
+                                                    : value.kind == FlowKind::Scan || is_peeled || moves(value.index) ||
+                                                          std::ranges::any_of(value.coordinates, moves) ||
                                                           value.when.substitute(symbols).mentions(kElement) ||
                                                           std::ranges::any_of(value.operands, inherits) ||
                                                           std::ranges::any_of(value.gathered, inherits));

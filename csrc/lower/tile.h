@@ -16,6 +16,9 @@ constexpr Span kPerRow{.rows = true, .elements = true};
 constexpr Span kPerColumn{.columns = true, .elements = true};
 constexpr Span kPerElement{true, true, true};
 
+/// It counts the elements of a vector.
+constexpr Symbol kElement = "element";
+
 /// One element of a thread's share.
 struct Point {
   Index row_step;
@@ -82,6 +85,7 @@ class Tile {
   /// Whether this is the one thread that writes the results of its row, or of its column.
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
+  /// It leaves out the grid.
   LaunchShape launch() const;
   /// Where this block is in the grid of a reduction.
   GridPlace place() const { return {block_, column_block_, row_blocks_ * plan_.blocks_per_row}; }
@@ -94,8 +98,8 @@ class Tile {
   const Plan& plan() const { return plan_; }
 
  private:
-  /// Whether the plan's GridOrder applies.
-  bool is_flat() const { return work_.is_pointwise && work_.columns > 1; }
+  /// In a general kernel, a multiple of a number of threads is an argument.
+  Number by_threads(int64_t number) const { return plan_.most_threads ? Number::dynamic(number) : number; }
   /// How many single elements of a peeled row each thread may have.
   int64_t edge_steps() const;
   void for_each_edge(const Visit& body);
@@ -108,7 +112,7 @@ class Tile {
   Builder& builder_;
   const Workload& work_;
   const Plan& plan_;
-  int64_t row_blocks_;
+  Traced row_blocks_;
   Iteration iteration_;
   Index thread_;
   Index block_;

@@ -153,7 +153,7 @@ class Analysis {
   bool add_sums(NodeId matmul, const Index& first, const Condition& when) {
     const Index shift = first - column(0);
     const bool is_own = shift.is_constant() && shift.constant().value % work_.columns == 0;
-    int64_t panel_start = is_own ? shift.constant().value : -1;
+    int64_t panel_start = is_own ? shift.constant().value : Traced(-1);
     for (int64_t own = 0; !is_own && own < work_.columns; own += work_.width) {
       const auto vector = [&](const Atom&) { return own / work_.width; };
       const auto may_hold = [&](const Bound& bound) {

@@ -17,8 +17,12 @@ Symbol axis_name(size_t axis) { return Symbol::coordinate(axis, Segment::kAxisPr
 Index axis_symbol(size_t axis, int64_t extent) { return Index::counter(axis_name(axis), extent); }
 
 void substitute_axes(Segment& segment, const Substitution& replacements) {
-  for (Anchor& anchor : segment.anchors) anchor.coordinates = substitute(std::move(anchor.coordinates), replacements);
-  for (Access& access : segment.accesses) access.offset = access.offset.substitute(replacements);
+  const auto replace = [&](Index& index) {
+    const auto is_mentioned = [&](const auto& replacement) { return index.mentions(replacement.first); };
+    if (!index.is_affine() || std::ranges::any_of(replacements, is_mentioned)) index = index.substitute(replacements);
+  };
+  for (Anchor& anchor : segment.anchors) std::ranges::for_each(anchor.coordinates, replace);
+  for (Access& access : segment.accesses) replace(access.offset);
 }
 
 /// One axis's share of an offset.
@@ -27,8 +31,8 @@ struct Stride {
   int64_t step;
 };
 
-std::vector<Stride> strides_in(const Index& offset) {
-  std::vector<Stride> strides;
+SmallVector<Stride, 4> strides_in(const Index& offset) {
+  SmallVector<Stride, 4> strides;
   for (const auto& [atom, scale] : offset.terms()) {
     if (const auto axis = Segment::axis_of(*atom); axis && scale.value > 0) strides.push_back({*axis, scale.value});
   }
@@ -67,6 +71,8 @@ class Overlay {
  public:
   Overlay(const Segment& first, Segment second) : joint_(first), first_accesses_(first.accesses.size()) {
     Substitution renamed;
+    renamed.reserve(second.axes.size());
+    roles_.reserve(first.axes.size() + second.axes.size());
     for (const Axis& axis : first.axes) roles_.push_back({role_of(axis), Role::Absent});
     for (size_t i = 0; i < second.axes.size(); ++i) {
       renamed.emplace_back(axis_name(i), axis_symbol(joint_.axes.size(), second.axes[i].extent));
@@ -75,6 +81,7 @@ class Overlay {
     }
     substitute_axes(second, renamed);
     std::ranges::move(second.anchors, std::back_inserter(joint_.anchors));
+    joint_.accesses.reserve(first.accesses.size() + second.accesses.size());
     std::ranges::move(second.accesses, std::back_inserter(joint_.accesses));
     joint_.size += second.size;
   }
@@ -188,13 +195,15 @@ class Overlay {
     for (size_t axis = 0; axis < roles_.size(); ++axis) {
       const Role role = std::max(roles_[axis][0], roles_[axis][1]);
       if (role == Role::Absent) continue;
-      renamed.emplace_back(axis_name(axis), axis_symbol(axes.size(), joint_.axes[axis].extent));
+      if (axis != axes.size())
+        renamed.emplace_back(axis_name(axis), axis_symbol(axes.size(), joint_.axes[axis].extent));
       axes.push_back({joint_.axes[axis].extent, role == Role::Reduced});
     }
     joint_.axes = axes;
     substitute_axes(joint_, renamed);
     std::ranges::sort(joint_.anchors, {}, &Anchor::node);
     std::vector<Access> distinct;
+    distinct.reserve(joint_.accesses.size());
     for (Access& access : joint_.accesses) {
       const auto same = std::ranges::find_if(
           distinct, [&](const Access& seen) { return seen.node == access.node && seen.offset == access.offset; });
@@ -266,6 +275,7 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
     ++dim;
   }
   const Dataflow flow = evaluate(graph, segment.anchors, is_anchor);
+  segment.accesses.reserve(2 + std::ranges::count(flow.values, FlowKind::Load, &Flow::kind));
   for (const Flow& value : flow.values) {
     if (value.kind == FlowKind::Load) segment.accesses.push_back({value.node, value.index, false});
   }
@@ -285,12 +295,14 @@ std::variant<Segment, Obstacle> merge(const Graph& graph, const Segment& first, 
     }
   }
   if (first.form != Form::Sweeps || second.form != Form::Sweeps) return Obstacle::OwnForm;
-  std::set<NodeId> tensors;
-  for (const Segment* segment : {&first, &second}) {
-    for (const Access& access : segment->accesses) tensors.insert(access.node);
-  }
   if (first.size + second.size > fitted::kMostOperations) return Obstacle::TooManyOps;
-  if (tensors.size() > fitted::kMostTensors) return Obstacle::TooManyTensors;
+  if (first.accesses.size() + second.accesses.size() > fitted::kMostTensors) {
+    std::set<NodeId> tensors;
+    for (const Segment* segment : {&first, &second}) {
+      for (const Access& access : segment->accesses) tensors.insert(access.node);
+    }
+    if (tensors.size() > fitted::kMostTensors) return Obstacle::TooManyTensors;
+  }
   return Overlay(first, second).merged(graph);
 }
 

@@ -33,6 +33,7 @@ std::string Choices::to_string() const {
   add("regroups_rows", &Choices::regroups_rows);
   add("regroups_columns", &Choices::regroups_columns);
   add("uses_dependent_launch", &Choices::uses_dependent_launch);
+  add("most_threads", &Choices::most_threads);
   return text + ")";
 }
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "support/arithmetic.h"
+#include "index/traced.h"
 
 namespace nvfuser {
 
@@ -64,11 +64,14 @@ struct Choices {
   bool regroups_columns = false;
   /// The kernel uses programmatic dependent launch: it starts while the one before it drains.
   bool uses_dependent_launch = false;
+  /// If it is not 0, the kernel is general: it takes the numbers of threads for the rows and for the columns as
+  /// arguments, and its blocks may have up to this many. See plan/general.h.
+  int64_t most_threads = 0;
 
   int64_t threads() const { return rows.threads * columns.threads; }
   /// How many tiles of a row of this length each block takes.
-  int64_t column_iterations(int64_t length) const {
-    return ceil_div(length - (peels ? length % columns.vector_width : 0), blocks_per_row * columns.tile());
+  Traced column_iterations(Traced length) const {
+    return ceil_div(peels ? length - length % columns.vector_width : length, blocks_per_row * columns.tile());
   }
   bool operator==(const Choices&) const = default;
   std::string to_string() const;

@@ -13,11 +13,13 @@ std::string describe(const Tiling& tiling) {
 
 std::string describe(const Plan& plan) {
   const Workload& work = plan.work;
-  if (work.columns == 1) return fmt::format("{}, in tiles of {}", counted(work.rows, "element"), describe(plan.rows));
-  std::string text =
-      fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ", counted(work.rows, "row"),
-                  work.columns, counted(work.passes().size(), "pass"), describe(plan.rows), describe(plan.columns));
-  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory";
+  const char* const tables = work.tables.empty() ? "" : "; the pieces of a cat come from a table";
+  if (work.columns == 1)
+    return fmt::format("{}, in tiles of {}{}", counted(int64_t{work.rows}, "element"), describe(plan.rows), tables);
+  std::string text = fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ",
+                                 counted(int64_t{work.rows}, "row"), work.columns,
+                                 counted(work.passes().size(), "pass"), describe(plan.rows), describe(plan.columns));
+  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory" + tables;
   text += work.is_pointwise    ? "nothing is reduced"
           : plan.is_persistent ? "rows stay in registers"
                                : "rows are streamed";
@@ -31,8 +33,9 @@ std::string describe(const Plan& plan) {
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";
   if (work.has_online_reductions()) text += "; chained reductions are paired online";
   if (work.row_blocks) text += fmt::format("; {} blocks keep partial sums of the columns", work.row_blocks);
+  if (plan.most_threads) text += "; the kernel is general, and takes its numbers of threads as arguments";
   if (plan.prefetches) text += ", and prefetch their next rows";
-  return text;
+  return text + tables;
 }
 
 }  // namespace nvfuser

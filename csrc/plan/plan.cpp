@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/general.h"
 #include "plan/staging.h"
 #include "plan/traffic.h"
 #include "support/require.h"
@@ -37,7 +38,8 @@ ReductionGroup row_group(const Workload& work, const Choices& choices) {
           .split = choices.split,
           .blocks_per_row = choices.blocks_per_row,
           .is_in_loop = work.row_blocks != 0,
-          .regroups = choices.regroups_rows};
+          .regroups = choices.regroups_rows,
+          .most_threads = choices.most_threads};
 }
 
 ReductionGroup column_group(const Workload& work, const Choices& choices) {
@@ -48,13 +50,18 @@ ReductionGroup column_group(const Workload& work, const Choices& choices) {
           .regroups = choices.regroups_columns};
 }
 
-std::array<int64_t, 3> pointwise_grid(const Workload& work, const Choices& choices) {
-  const int64_t row_tiles = ceil_div(work.rows, choices.rows.tile());
-  const int64_t column_tiles = choices.blocks_per_row;
+Traced row_blocks_of(const Workload& work, const Choices& choices) {
+  return work.row_blocks ? Traced(work.row_blocks) : ceil_div(work.rows, choices.rows.tile());
+}
+
+std::array<Traced, 3> grid_of(const Workload& work, const Choices& choices) {
+  const Traced row_tiles = row_blocks_of(work, choices);
+  const Traced column_tiles = choices.blocks_per_row;
+  if (!is_pointwise_in_rows(work)) return {row_tiles, column_tiles, 1};
   if (choices.grid_order == GridOrder::Flat) return {row_tiles * column_tiles, 1, 1};
   const bool has_rows_in_x = choices.grid_order == GridOrder::RowsInX;
-  const int64_t y = has_rows_in_x ? column_tiles : row_tiles;
-  const int64_t z = choices.folds_grid_y ? ceil_div(y, kMostGridY) : 1;
+  const Traced y = has_rows_in_x ? column_tiles : row_tiles;
+  const Traced z = choices.folds_grid_y ? ceil_div(y, kMostGridY) : Traced(1);
   return {has_rows_in_x ? row_tiles : column_tiles, ceil_div(y, z), z};
 }
 
@@ -105,6 +112,9 @@ std::optional<std::string> fault_in(const Plan& plan, const Target& target) {
       {!plan.regroups_rows || row_group(work, plan).can_regroup(), "the threads of a row can regroup"},
       {!plan.regroups_columns || column_group(work, plan).can_regroup(), "the threads of a column can regroup"},
       {!plan.uses_dependent_launch || target.has_dependent_launch(), "the GPU has programmatic dependent launch"},
+      {!plan.most_threads ||
+           (can_be_general(work, plan) && plan.rows.unroll == 1 && plan.threads() <= plan.most_threads),
+       "a general kernel keeps whole rows in the registers of one block"},
       {plan.shared_bytes <= target.shared_bytes_per_block || plan.threads() == kWarp,
        "shared memory is within the limit"},
   };

@@ -19,7 +19,7 @@ struct Plan : Choices {
   std::vector<std::vector<ValueId>> kept;
   int64_t shared_bytes = 0;
 
-  int64_t column_iterations() const { return Choices::column_iterations(work.columns); }
+  Traced column_iterations() const { return Choices::column_iterations(work.columns); }
   /// How many times the kernel is launched.
   int64_t launches() const;
   /// A streamed variance moves its pivot after this many tiles.
@@ -38,7 +38,11 @@ std::string describe(const Plan& plan);
 /// The threads that share a row, and those of a block that share a column.
 ReductionGroup row_group(const Workload& work, const Choices& choices);
 ReductionGroup column_group(const Workload& work, const Choices& choices);
-std::array<int64_t, 3> pointwise_grid(const Workload& work, const Choices& choices);
+/// Whether the plan's GridOrder applies.
+inline bool is_pointwise_in_rows(const Workload& work) { return work.is_pointwise && work.columns > 1; }
+/// How many blocks share out the rows.
+Traced row_blocks_of(const Workload& work, const Choices& choices);
+std::array<Traced, 3> grid_of(const Workload& work, const Choices& choices);
 
 /// The shared memory that reductions, scans and transposes take, which is all but that of the pipeline stages.
 int64_t exchanged_bytes(const Graph& graph, const Workload& work, const Choices& choices);

@@ -19,6 +19,8 @@ struct ReductionGroup {
   bool is_in_loop = false;
   /// It becomes a smaller group for each accumulator before it combines them. See device/regroup.cuh.
   bool regroups = false;
+  /// If it is not 0, the kernel takes `size` as an argument, and its blocks may have up to this many threads.
+  int64_t most_threads = 0;
 
   int64_t warps() const { return ceil_div(stride * size, std::max(stride, kWarp)); }
   /// How many results the groups of one block have between them.
@@ -31,7 +33,9 @@ struct ReductionGroup {
   ReductionGroup combining() const;
 
   /// The elements that a block's warps exchange, and those that regrouping takes.
-  int64_t block_exchange_elements() const { return warps() * (is_in_loop ? 2 : 1) * results(); }
+  int64_t block_exchange_elements() const {
+    return most_threads ? accumulators * most_threads / kWarp : warps() * (is_in_loop ? 2 : 1) * results();
+  }
   int64_t regrouping_elements() const { return (size / std::min(accumulators, size / warps()) + 1) * results(); }
   /// The 32-bit words of distributed shared memory that a cluster takes, with its two mbarriers.
   int64_t cluster_exchange_words(int64_t element_bytes) const {

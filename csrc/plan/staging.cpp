@@ -18,7 +18,8 @@ std::vector<ValueId> repeated_loads(const Workload& work) {
   std::vector<ValueId> loads;
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     const Flow& value = work.flow[id];
-    if (passes_using[id] < std::max<size_t>(passes.size(), 2) || !value.gathered.empty()) continue;
+    if (passes_using[id] < std::max<size_t>(passes.size(), 2) || !value.gathered.empty() || work.tables.contains(id))
+      continue;
     if (value.when.is_true() && (work.variations[id].by_row || work.rows == 1)) loads.push_back(id);
   }
   return loads;

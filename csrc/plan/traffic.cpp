@@ -17,18 +17,28 @@ Index by_element(const Index& offset, Symbol symbol, int64_t extent, int64_t wid
 }  // namespace
 
 Traffic::Traffic(const Graph& graph, const Workload& work) : work_(work) {
-  for (const Write& write : work.flow.writes) streams_.push_back({&graph[write.node], &write.offset, true});
-  for (ValueId id = 0; const Flow& value : work.flow.values) {
-    const bool is_transposed = std::ranges::count(work.transposed, id++) != 0;
-    if (value.kind == FlowKind::Load) streams_.push_back({&graph[value.node], &value.index, false, is_transposed});
-  }
   int64_t largest = 0;
-  for (const Stream& stream : streams_) largest = std::max(largest, stream.node->elements());
-  std::erase_if(streams_, [&](const Stream& stream) {
-    return (work.rows > 1 && !stream.offset->mentions(Workload::kRow)) ||
-           (work.columns > 1 && !stream.offset->mentions(Workload::kColumn)) ||
-           4 * stream.node->elements() < std::min(work.rows * work.columns, largest);
-  });
+  const auto add = [&](const Stream& stream, const auto& place) {
+    largest = std::max(largest, stream.elements);
+    if ((work.rows == 1 || place.mentions(Workload::kRow)) && (work.columns == 1 || place.mentions(Workload::kColumn)))
+      streams_.push_back(stream);
+  };
+  for (const Write& write : work.flow.writes)
+    add({&graph[write.node], &write.offset, true, false, graph[write.node].elements()}, write.offset);
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    const Flow& value = work.flow[id];
+    if (value.kind != FlowKind::Load) continue;
+    Stream stream{&graph[value.node], &value.index, false, std::ranges::count(work.transposed, id) != 0};
+    if (const auto table = work.tables.find(id); table != work.tables.end()) {
+      for (const PieceTable::Piece& piece : table->second.pieces) stream.elements += graph[piece.tensor].elements();
+      add(stream, value);
+    } else {
+      stream.elements = stream.node->elements();
+      add(stream, value.index);
+    }
+  }
+  std::erase_if(streams_,
+                [&](const Stream& stream) { return 4 * stream.elements < smaller(work.rows * work.columns, largest); });
   if (streams_.empty()) widest_ = 4;
   std::map<ValueId, int> passes_using;
   std::map<NodeId, size_t> first_passes;

@@ -40,6 +40,8 @@ class Traffic {
     const Index* offset;
     bool is_write;
     bool is_transposed;
+    /// For the pieces of a cat, this counts them all.
+    int64_t elements;
   };
 
   int64_t best_width(Symbol symbol, int64_t extent, bool of_transposed) const;

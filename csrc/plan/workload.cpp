@@ -7,7 +7,7 @@ namespace nvfuser {
 std::vector<Variation> variations_of(const Dataflow& flow) {
   std::vector<Variation> variations;
   for (const Flow& value : flow.values) {
-    const auto mentions = [&](Symbol name) { return value.index.mentions(name) || value.when.mentions(name); };
+    const auto mentions = [&](Symbol name) { return value.mentions(name); };
     Variation own{mentions(Workload::kRow), mentions(Workload::kColumn)};
     for (const auto* sources : {&value.operands, &value.gathered}) {
       for (const ValueId source : *sources) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "graph/piece_table.h"
 #include "partition/partition.h"
 #include "plan/constraints.h"
 #include "plan/family.h"
@@ -49,8 +50,8 @@ struct Workload {
   static constexpr Symbol kRow = "row";
   static constexpr Symbol kColumn = "column";
 
-  int64_t rows = 1;
-  int64_t columns = 1;
+  Traced rows = 1;
+  Traced columns = 1;
   /// Whether no axis is reduced or scanned.
   bool is_pointwise = false;
   /// Whether neighbours in memory are in one row.
@@ -67,6 +68,8 @@ struct Workload {
   std::map<ValueId, ValueId> read_back;
   /// With Partial values, this many blocks must share out the rows. Otherwise it is 0.
   int64_t row_blocks = 0;
+  /// Loads that read many pieces of a cat. The node of such a load is only the first of those.
+  std::map<ValueId, PieceTable> tables;
 
   bool is_per_element(const Write& write) const;
   /// The first pass that has both its value and its address.

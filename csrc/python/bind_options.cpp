@@ -19,7 +19,9 @@ void bind_options(py::module_& module) {
       .def_readwrite("shared_bytes_per_block", &Target::shared_bytes_per_block)
       .def_readwrite("cluster_size", &Target::cluster_size)
       .def_readwrite("bytes_per_second", &Target::bytes_per_second);
-  py::class_<Choices>(module, "Choices").def("__repr__", &Choices::to_string);
+  py::class_<Choices>(module, "Choices")
+      .def_readwrite("most_threads", &Choices::most_threads)
+      .def("__repr__", &Choices::to_string);
   py::class_<ProductChoices>(module, "ProductChoices")
       .def_readwrite("runs", &ProductChoices::runs)
       .def_readwrite("tiles_in_block", &ProductChoices::tiles_in_block)

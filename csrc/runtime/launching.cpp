@@ -1,6 +1,7 @@
 #include "runtime/launching.h"
 
 #include <cstring>
+#include <utility>
 
 namespace nvfuser {
 namespace {
@@ -9,8 +10,8 @@ void* filled_table(const kir::PrintedKernel& printed, std::span<const void*> val
   // A warm call reuses it. The driver has copied it by the time the launch returns.
   thread_local std::vector<std::byte> table;
   table = printed.table;
-  for (size_t i = 0; const kir::Parameter& parameter : printed.parameters)
-    std::memcpy(&table[parameter.offset], values[i++], parameter.bytes);
+  for (size_t i = printed.first_in_table; i < printed.parameters.size(); ++i)
+    std::memcpy(&table[printed.parameters[i].offset], values[i], printed.parameters[i].bytes);
   return table.data();
 }
 
@@ -46,8 +47,9 @@ void launch_each(const CompiledKernel& kernel, const kir::PrintedKernel& printed
     if (printed.table.empty()) {
       kernel.launch(shape, printed.shared_bytes, const_cast<void**>(values.data()), stream);
     } else {
-      void* table = filled_table(printed, values);
-      kernel.launch(shape, printed.shared_bytes, &table, stream);
+      const void* const first = std::exchange(values[printed.first_in_table], filled_table(printed, values));
+      kernel.launch(shape, printed.shared_bytes, const_cast<void**>(values.data()), stream);
+      values[printed.first_in_table] = first;
     }
   }
 }

@@ -141,7 +141,7 @@ void unroll_around_registers(Schedule& schedule) {
     for (const LoopId id : stage.loops | std::views::reverse) {
       ScheduledLoop& loop = schedule.loops[id];
       if (loop.type == Serial && loop.extent != 1 && offset.scale_of(loop.position.as_symbol()) != 0 &&
-          std::max(elements, loop.extent.value) <= kMostRegisters && has_room(id))
+          std::max<int64_t>(elements, loop.extent.value) <= kMostRegisters && has_room(id))
         loop.type = Unroll;
     }
   };

@@ -49,6 +49,18 @@ class LruCache {
     return value;
   }
 
+  /// It works as insert does, but replaces what was there.
+  void assign(Key key, Pointer value) {
+    {
+      const std::scoped_lock lock(mutex_);
+      if (const auto found = places_.find(key); found != places_.end()) {
+        found->second->value = std::move(value);
+        return;
+      }
+    }
+    insert(std::move(key), std::move(value));
+  }
+
   void clear() {
     const std::scoped_lock lock(mutex_);
     places_.clear();

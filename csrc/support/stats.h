@@ -14,6 +14,7 @@ struct Stats {
   std::atomic<int64_t> disk_cache_hits;
   std::atomic<int64_t> tuning_trials;
   std::atomic<int64_t> kernel_unloads;
+  std::atomic<int64_t> replayed_lowerings;
   std::atomic<int64_t> planned_runs;
   std::atomic<int64_t> graph_captures;
   std::atomic<int64_t> graph_launches;

@@ -72,6 +72,21 @@ constexpr int64_t kLeastTableRoom = 8;  // tasks
 /// A block of a bundled reduction takes this many, so that large and small tensors spread evenly over the SMs.
 constexpr int64_t kBundledTiles = 4;  // tiles
 
+// ---- Cats. These follow from counts of instructions, and are not yet fitted.
+
+/// For fewer, testing each piece costs no more than searching a table.
+constexpr int64_t kLeastTabledPieces = 4;  // tensors
+/// A warp reads the entries of different pieces one after another, so it should meet few in its elements.
+constexpr int64_t kMostPiecesInWarp = 4;  // tensors
+constexpr int64_t kElementsInWarp = 128;  // elements
+
+// ---- Lengths that vary. These tell the widths of a model from the lengths of its sequences.
+
+/// A model's widths are multiples of this, but for perhaps one.
+constexpr int64_t kRoundWidth = 128;  // elements
+/// One fusion serves no more widths than this.
+constexpr int64_t kMostFixedWidths = 5;  // lengths of row
+
 // ---- Choosing rows and columns
 
 /// Shorter runs in another order are left to the cache.

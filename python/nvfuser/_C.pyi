@@ -269,7 +269,8 @@ class Target:
     bytes_per_second: int
     def __init__(self, name: str) -> None: ...
 
-class Choices: ...
+class Choices:
+    most_threads: int
 
 class ProductChoices:
     runs: int
@@ -591,6 +592,7 @@ def load_launch(
     raise_with_script: Callable[[BaseException, Sequence[Any]], Any],
     /,
 ) -> Callable[[Sequence[Any]], list[torch.Tensor]]: ...
+def replayed_lowerings() -> int: ...
 def kernel_unloads() -> int: ...
 
 MOST_ARGUMENTS: int

@@ -78,9 +78,9 @@ class Generator {
  public:
   explicit Generator(int seed) : random_(seed) {
     for (Symbol& symbol : symbols_) {
-      symbol.multiple = one_in(3) ? factor().value : 1;
+      symbol.multiple = one_in(3) ? int64_t{factor().value} : 1;
       symbol.first = one_in(4) ? between(-3, 3) * symbol.multiple : 0;
-      symbol.count = one_in(3) ? between(2, 200) : factor().value;
+      symbol.count = one_in(3) ? between(2, 200) : int64_t{factor().value};
     }
   }
 

@@ -29,6 +29,8 @@ PLAN_KINDS = {
     "cluster": r"of a cluster",
     "grid": r"blocks of the grid",
     "peeled": r"are peeled",
+    "general": r"is general",
+    "table of pieces": r"from a table",
     "transposed": r"are transposed",
     "online": r"paired online",
     "partial sums": r"partial sums of the columns",
@@ -98,7 +100,7 @@ def _check(g, outputs):
     inputs = [x for x, _ in g.needed_for(outputs) if x.arguments]
     reached = Counter(graphs=1, ops=len(g.needed_for(outputs)) - len(inputs), calls=g.calls)
     reached["in-place outputs"] = sum(target is not None for _, target in outputs)
-    plans = ""
+    plans, replays = "", _C.replayed_lowerings()
     for call in range(g.calls):
         with counting() as counts:
             _check_call(fd, call, inputs, outputs)
@@ -106,6 +108,7 @@ def _check(g, outputs):
         reached["library calls"] += counts["library_calls"]
         reached["compiles"] += counts["emulator_compiles"] + counts["nvrtc_compiles"]
         plans += plan_of(fd)
+    reached["replayed lowerings"] = _C.replayed_lowerings() - replays
     reached.update(f"plan: {kind}" for kind, pattern in PLAN_KINDS.items() if re.search(pattern, plans))
     return reached
 
@@ -139,9 +142,9 @@ def _failure(g, outputs):
     return None
 
 
-def check_graph(seed, op_count, *, shrink=False):
+def check_graph(seed, op_count, *, shrink=False, starts_with_cat=False):
     """Return counts of what the graph reached. A refusal fails like a wrong result, since every graph is valid."""
-    g = generate(seed, op_count)
+    g = generate(seed, op_count, starts_with_cat=starts_with_cat)
     try:
         if seed % 3 == 2:
             _take_candidate(g, seed)
@@ -149,4 +152,6 @@ def check_graph(seed, op_count, *, shrink=False):
     except Exception as error:
         report = _reduced(g, error) if shrink else _report(g, g.outputs, error)
         replay = f"pytest tests/fuzz --fuzz-replay {seed}:{op_count} --fuzz-shrink"
+        if starts_with_cat:
+            replay = f"pytest tests/fuzz -k random_cats --fuzz-seed {seed // 10**7}"
         raise AssertionError(f"{report}\nReplay with: {replay}") from None

@@ -348,7 +348,7 @@ def _add_outputs(g):
     g.outputs += [(x, None) for x in g.random.sample(returned, len(returned))]
 
 
-def generate(seed, op_count):
+def generate(seed, op_count, *, starts_with_cat=False):
     """A graph of about `op_count` ops, which depends on nothing but the arguments."""
     random = Random(f"{seed}:{op_count}")
     g = Graph(random, calls=3 if random.random() < 0.15 else 2)
@@ -360,6 +360,9 @@ def generate(seed, op_count):
         with _attempt(g):
             g.axes = inputs.random_axes(g, is_awkward)
             _add_inputs(g)
+            if starts_with_cat:
+                movement.long_cat(g, g.tensors[0], [unary, convert])
+    op_count += g.op_count if starts_with_cat else 0
 
     # Leaving kinds of step out makes the others meet more often.
     steps = {

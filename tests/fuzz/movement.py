@@ -139,6 +139,26 @@ def cat(g, x):
     return g.moved(f"cat({pieces}, {axis})", lambda _, *tensors: torch.cat(tensors, axis), *pieces)
 
 
+def long_cat(g, x, steps):
+    """Many new inputs and x. Runs of them go through the same one of `steps`, which each add a value."""
+    axis = random_axis(g, x)
+    sizes = g.random.choice([[1], [1, 2, 3], [4, 8], [16, 32], [33, 47], [0, 5, 40]])
+    growth = g.random.choice([0, 0, 1, 8])
+    pieces = [x]
+    for _ in range(g.random.choice([3, 4, 6, 9, 17, 20, 35])):
+        size = g.random.choice(sizes)
+        pieces.append(new_tensor(g, replaced(x.dims, axis, tuple(size + growth * i for i in range(g.calls))), x.dtype))
+    g.random.shuffle(pieces)
+    if g.chance(0.4):
+        step, seed = g.random.choice(steps), g.random.random()
+        for position in range(g.random.choice([0, 0, 1, 5]), len(pieces)):
+            g.random.seed(seed)
+            step(g, pieces[position])
+            pieces[position] = g.tensors[-1]
+        require(len({(each.dtype, *replaced(each.dims, axis)) for each in pieces}) == 1)
+    return g.moved(f"cat({pieces}, {axis})", lambda _, *tensors: torch.cat(tensors, axis), *pieces)
+
+
 def select(g, x):
     axis = random_axis(g, x)
     require(min(x.dims[axis]) > 0)

@@ -84,6 +84,15 @@ class LargeProduct(Case):
         return DEVICE == "cpu" or torch.cuda.get_device_capability() == (9, 0)
 
 
+class General(Case):
+    def definition(self, inputs, **options):
+        choices = super().definition(inputs, **options)._executor.candidates(inputs, _C.Target("sm_80"))[0]
+        choices.most_threads = 512
+        constraints = _C.Constraints()
+        constraints.fix(choices)
+        return super().definition(inputs, constraints=constraints, **options)
+
+
 class InPlace(Case):
     def definition(self, inputs):
         with nvfuser_direct.FusionDefinition() as fd:
@@ -170,6 +179,7 @@ CASES = {
     "flat": Case("elements, in tiles", lambda ops, x: ops.cast(ops.silu(x), DataType.BFloat16), [halves(5003)]),
     "broadcast": Case("nothing is reduced", lambda ops, x, b: ops.add(x, b), [(9, 1001), (1001,)], small_gpu(2)),
     "moved": Case("nothing is reduced|in tiles", moved, [(9, 613), (9, 131)]),
+    "long_cat": Case("in tiles", lambda ops, *each: ops.cat(list(each), 0), [(41 + 7 * i,) for i in range(6)]),
     "transposed": Case("transposed", lambda ops, a, b: ops.add(a, ops.permute(b, [1, 0])), [(67, 131), (131, 67)]),
     "gather": Case("in tiles", lambda ops, x, i: ops.gather(x, i, 0), [(300,), permutation]),
     "scatter": Case("2 kernels", lambda ops, x, i: ops.scatter(x, i, ops.neg(x), 0), [(300,), permutation]),
@@ -179,6 +189,7 @@ CASES = {
     "write_back": InPlace("written back", lambda ops, x: ops.permute(x, [1, 0]), [(36, 36)]),
     "rows_in_a_warp": Case(IN_REGISTERS, norms(1), [(37, 24)], small_gpu(1)),
     "rows_in_a_block": Case(IN_REGISTERS, norms(1), [(3, 1000)], small_gpu(1)),
+    "general_rows": General("the kernel is general", norms(1), [(3, 400)]),
     "peeled_rows": Case("peeled", lambda ops, x, w: ops.layer_norm(x, [x.size(1)], w), [(9, 1023), (1023,)]),
     "rows_in_a_cluster": Case(IN_REGISTERS + CLUSTER, norms(1), [(3, 5000)], small_gpu(8, 8)),
     "streamed_rows": Case(STREAMED + "; chained .* online", norms(1), [(3, 5000)], small_gpu(1, **NO_ROOM)),

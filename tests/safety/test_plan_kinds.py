@@ -18,6 +18,7 @@ KEEPING_INPUT = {
     "product",
     "product_in_a_cluster",
     "gather",
+    "long_cat",
     "moved",
     "random",
     "regrouped",

@@ -138,7 +138,7 @@ class Constrainer {
     } else if (fixed.row_axes.value || choices_.folds_grid_y) {
       choices_.grid_order = GridOrder::ColumnsInX;
     }
-    choices_.folds_grid_y |= pointwise_grid(work_, choices_)[1] > kMostGridY;
+    choices_.folds_grid_y |= grid_of(work_, choices_)[1] > kMostGridY;
   }
 
   /// Makes one tile of each block's share of a row, by whichever means are not fixed.

@@ -23,6 +23,8 @@ struct Problem {
   /// Returns an unroll factor that keeps `bytes` in flight, unless that leaves the GPU short of threads. All or nothing
   /// makes fewer kernels.
   int64_t unroll_for(int64_t width, int64_t bytes, bool is_all_or_nothing = false) const;
+  /// The same, for work of any size.
+  int64_t most_unroll_for(int64_t width, int64_t bytes) const;
   /// The most vectors of each operand that a thread can keep between passes.
   int64_t persistent_unroll(int64_t width) const;
   /// How many neighbouring threads cover a cache line.

@@ -13,15 +13,16 @@ int64_t most_unroll_across(const Problem& problem, int64_t width) {
 /// At least `line` threads lie side by side.
 Choices tile_across(const Problem& problem, int64_t width, int64_t line) {
   const int64_t vectors = ceil_div(problem.work.rows, width);
-  const int64_t unroll = std::min(problem.unroll_for(width, fitted::kBytesInFlight), problem.work.columns);
+  const int64_t unroll = std::min<int64_t>(problem.unroll_for(width, fitted::kBytesInFlight), problem.work.columns);
   // With few rows many blocks share each, and larger blocks leave fewer partial results.
   const bool can_be_large =
       fitted::kLargeBlock * problem.constraints.least_registers <= problem.target.registers_per_sm;
   const int64_t size = problem.block(vectors <= 2 * kWarp && can_be_large ? fitted::kLargeBlock : fitted::kMediumBlock);
   const int64_t to_fill_gpu = ceil_div(2 * fitted::kBusyThreads * problem.target.sm_count, vectors);
   const int64_t to_stay_persistent =
-      problem.traffic.kept_bytes() > 0 ? ceil_div(problem.work.columns, problem.persistent_unroll(width)) : 1;
-  const int64_t wanted = std::max(std::min(to_fill_gpu, ceil_div(problem.work.columns, unroll)), to_stay_persistent);
+      problem.traffic.kept_bytes() > 0 ? ceil_div(problem.work.columns, problem.persistent_unroll(width)) : Traced(1);
+  const int64_t wanted =
+      std::max(std::min<int64_t>(to_fill_gpu, ceil_div(problem.work.columns, unroll)), to_stay_persistent);
   const int64_t threads = std::min(ceil_pow2(wanted), size / std::min(line, ceil_pow2(vectors)));
   return {.rows = {width, size / threads}, .columns = {1, threads, unroll}};
 }

@@ -18,8 +18,8 @@ Choices propose_pointwise(const Problem& problem) {
 Choices propose_pointwise_rows(const Problem& problem) {
   const std::optional<Index> peeled_for = problem.traffic.misaligned_rows();
   const int64_t width = problem.width_along_columns(peeled_for);
-  const int64_t unroll = std::min(problem.unroll_for(width, fitted::kBytesInFlight / 2),
-                                  ceil_div(problem.work.columns, width * fitted::kSmallBlock));
+  const int64_t unroll = std::min<int64_t>(problem.unroll_for(width, fitted::kBytesInFlight / 2),
+                                           ceil_div(problem.work.columns, width * fitted::kSmallBlock));
   Choices choices{.columns = {width, problem.block(fitted::kSmallBlock), unroll}, .peels = peeled_for.has_value()};
   choices.blocks_per_row = choices.column_iterations(problem.work.columns);
   return choices;

@@ -11,16 +11,20 @@ int64_t Problem::small_block(int64_t elements_per_thread) const {
                    : fitted::kSmallBlock);
 }
 
-int64_t Problem::unroll_for(int64_t width, int64_t bytes, bool is_all_or_nothing) const {
-  if (constraints.unroll) return constraints.unroll;
+int64_t Problem::most_unroll_for(int64_t width, int64_t bytes) const {
   int64_t for_memory = bytes / (width * traffic.read_bytes());
   // A block of a bundle first has to find its task, which more work for each thread repays.
   if (constraints.bundle) for_memory = 2 * std::max<int64_t>(for_memory, 1);
-  const int64_t elements = constraints.bundle ? constraints.bundle->elements : work.rows * work.columns;
+  const int64_t for_code = fitted::kMostUnrolledOperations / (width * std::max(work.flow.size(), 1));
+  return floor_pow2(std::clamp<int64_t>(std::min(for_memory, for_code), 1, fitted::kMostUnroll));
+}
+
+int64_t Problem::unroll_for(int64_t width, int64_t bytes, bool is_all_or_nothing) const {
+  if (constraints.unroll) return constraints.unroll;
+  const int64_t elements = constraints.bundle ? constraints.bundle->elements : int64_t{work.rows * work.columns};
   int64_t for_threads = elements / (width * fitted::kBusyThreads * target.sm_count);
   if (is_all_or_nothing) for_threads = for_threads < fitted::kMostUnroll / 2 ? 1 : fitted::kMostUnroll;
-  const int64_t for_code = fitted::kMostUnrolledOperations / (width * std::max(work.flow.size(), 1));
-  return floor_pow2(std::clamp<int64_t>(std::min({for_memory, for_threads, for_code}), 1, fitted::kMostUnroll));
+  return floor_pow2(std::clamp<int64_t>(for_threads, 1, most_unroll_for(width, bytes)));
 }
 
 int64_t Problem::persistent_unroll(int64_t width) const {
@@ -50,7 +54,7 @@ Choices Problem::streamed(Choices choices, int64_t registers) const {
 
 int64_t Problem::blocks_with_room(const Choices& choices, int64_t blocks_per_sm) const {
   const int64_t room = blocks_per_sm * target.sm_count / ceil_div(work.rows, choices.rows.tile());
-  return std::min(room, ceil_div(work.columns, choices.columns.tile()));
+  return std::min<int64_t>(room, ceil_div(work.columns, choices.columns.tile()));
 }
 
 }  // namespace nvfuser
