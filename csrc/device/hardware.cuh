@@ -55,6 +55,28 @@ inline void mma_16x8x16(float* sums, const unsigned (&a)[4], const unsigned (&b)
   }
 }
 
+//: load_matrices
+// A warp loads Count matrices of 8 x 8 narrow elements. Each lane names one row, and gets a pair of each matrix.
+template <int Count, bool Transposes>
+inline void load_matrices(const void* row, unsigned* pairs) {
+#define NVFUSER_LOAD_MATRICES(form, operands, ...)                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8" form ".shared.b16 " operands ";" \
+               : __VA_ARGS__                                                 \
+               : "r"(unsigned(__cvta_generic_to_shared(row)))                \
+               : "memory")
+#define NVFUSER_FOR_COUNT(order)                                                                                  \
+  if constexpr (Count == 1) NVFUSER_LOAD_MATRICES(".x1" order, "{%0}, [%1]", "=r"(pairs[0]));                     \
+  if constexpr (Count == 2) NVFUSER_LOAD_MATRICES(".x2" order, "{%0, %1}, [%2]", "=r"(pairs[0]), "=r"(pairs[1])); \
+  if constexpr (Count == 4)                                                                                       \
+  NVFUSER_LOAD_MATRICES(".x4" order, "{%0, %1, %2, %3}, [%4]", "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]),    \
+                        "=r"(pairs[3]))
+  if constexpr (Transposes) {
+    NVFUSER_FOR_COUNT(".trans");
+  } else {
+    NVFUSER_FOR_COUNT("");
+  }
+}
+
 //: fma_pairs
 template <bool IsBFloat16>
 inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {

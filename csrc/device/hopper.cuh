@@ -40,23 +40,71 @@ inline void arrive_in_block(void* mbarrier, int rank) {
                : "memory");
 }
 
+//: add_bytes
+inline void add_bytes(void* mbarrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(bytes)
+               : "memory");
+}
+
+//: role_sync
+// The first Threads of the block wait for each other. Unlike bar.sync, this allows a warp to have diverged.
+template <int Threads>
+inline void role_sync() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+//: fence_async_proxy
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+//: NVFUSER_FOR_RANK
+// The coordinates of a box are the first five operands of an instruction, which names as many as it has.
+#define NVFUSER_CORNER(at) \
+  "r"(int(at[0])), "r"(int(at[1 % Rank])), "r"(int(at[2 % Rank])), "r"(int(at[3 % Rank])), "r"(int(at[4 % Rank]))
+#define NVFUSER_FOR_RANK(instruction)                             \
+  if constexpr (Rank == 1) instruction("1d", "{%0}");             \
+  if constexpr (Rank == 2) instruction("2d", "{%0, %1}");         \
+  if constexpr (Rank == 3) instruction("3d", "{%0, %1, %2}");     \
+  if constexpr (Rank == 4) instruction("4d", "{%0, %1, %2, %3}"); \
+  if constexpr (Rank == 5) instruction("5d", "{%0, %1, %2, %3, %4}")
+
 //: copy_box
 // The box goes to this block, or to all the Blocks of its cluster.
-template <int Blocks>
-inline void copy_box(void* to, const TensorMap& map, int x, int y, int z, void* mbarrier) {
-#define NVFUSER_COPY(multicast, mask)                                                                       \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
-               " [%0], [%1, {%2, %3, %4}], [%5]" mask ";"                                                   \
-               :                                                                                            \
-               : "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(mbarrier)), \
-                 "h"(static_cast<unsigned short>((1 << Blocks) - 1))                                        \
+template <int Blocks, int Rank>
+inline void copy_box(void* to, const TensorMap& map, const int64 (&corner)[Rank], void* mbarrier) {
+#define NVFUSER_COPY(rank, names, multicast, mask)                                                           \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               " [%5], [%6, " names "], [%7]" mask ";"                                                       \
+               :                                                                                             \
+               : NVFUSER_CORNER(corner), "r"(shared_address(to)), "l"(&map), "r"(shared_address(mbarrier)),  \
+                 "h"(static_cast<unsigned short>((1 << Blocks) - 1))                                         \
                : "memory")
+#define NVFUSER_COPY_TO_ONE(rank, names) NVFUSER_COPY(rank, names, "", "")
+#define NVFUSER_COPY_TO_ALL(rank, names) NVFUSER_COPY(rank, names, ".multicast::cluster", ", %8")
   if constexpr (Blocks == 1) {
-    NVFUSER_COPY("", "");
+    NVFUSER_FOR_RANK(NVFUSER_COPY_TO_ONE);
   } else {
-    NVFUSER_COPY(".multicast::cluster", ", %6");
+    NVFUSER_FOR_RANK(NVFUSER_COPY_TO_ALL);
   }
 }
+
+//: StoreQueue
+// A thread's TMA stores, which read shared memory while it goes on. They are waited for in groups, oldest first.
+struct StoreQueue {
+  template <int Rank>
+  void store_box(const TensorMap& map, const int64 (&corner)[Rank], const void* from) {
+#define NVFUSER_STORE(rank, names)                                                                  \
+  asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%5, " names "], [%6];" \
+               :                                                                                    \
+               : NVFUSER_CORNER(corner), "l"(&map), "r"(shared_address(from))                       \
+               : "memory")
+    NVFUSER_FOR_RANK(NVFUSER_STORE);
+  }
+  void close_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+  template <int Groups>
+  void wait_for_all_but() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Groups) : "memory");
+  }
+};
 
 //: store_matrices
 // A warp stores four matrices of 8 x 8 narrow elements. Each lane names one row, and has a pair of each matrix.

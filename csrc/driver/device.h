@@ -27,7 +27,7 @@ struct CompiledKernel {
   std::string source;
   Binary binary;
   Launcher launch;
-  kir::TensorMapEncoder encode = nullptr;
+  TensorMapEncoder encode = nullptr;
 };
 
 /// Something that kernels are compiled for and run on: a GPU, or the emulator.
@@ -65,7 +65,7 @@ class Device {
   virtual Compiler compiler(DebugInfo debug) const;
   /// By default, kernels cannot be launched.
   virtual Launcher load(const std::string& name, const Binary& binary) const;
-  virtual kir::TensorMapEncoder tensor_map_encoder() const { return nullptr; }
+  virtual TensorMapEncoder tensor_map_encoder() const { return nullptr; }
   /// Returns null if the device cannot run what nvcc built. Otherwise it fills `binary`.
   virtual Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const;
 

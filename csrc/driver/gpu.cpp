@@ -258,20 +258,29 @@ Launcher launcher(std::shared_ptr<Module> module, CUfunction function, bool can_
   };
 }
 
-void encode_tensor_map(const kir::TensorMap& map, void* first_element, kir::EncodedTensorMap& encoded) {
-  std::array<cuuint64_t, 3> sizes{};
-  std::array<cuuint64_t, 2> strides{};
-  std::ranges::copy(map.sizes, sizes.begin());
-  std::ranges::copy(map.strides, strides.begin());
-  const std::array<cuuint32_t, 3> box = {kir::TensorMap::kBoxWidth, static_cast<cuuint32_t>(map.box_rows), 1};
-  constexpr std::array<cuuint32_t, 3> kSteps = {1, 1, 1};
-  // A copy only moves bits, so one type serves both 16-bit floats.
-  driver().check(
-      driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&encoded), CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                                      sizes.size(), first_element, sizes.data(), strides.data(), box.data(),
-                                      kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a matrix for TMA");
+void encode_tensor_map(const TensorMap& map, void* first_element, EncodedTensorMap& encoded) {
+  std::array<cuuint64_t, TensorMap::kMostDimensions> sizes{};
+  std::array<cuuint64_t, TensorMap::kMostDimensions> strides{};
+  std::array<cuuint32_t, TensorMap::kMostDimensions> box{};
+  std::array<cuuint32_t, TensorMap::kMostDimensions> steps{};
+  for (size_t i = 0; i < map.dimensions.size(); ++i) {
+    sizes.at(i) = map.dimensions[i].size;
+    strides[i] = map.dimensions[i].stride;
+    box[i] = map.dimensions[i].box;
+    steps[i] = map.dimensions[i].step;
+  }
+  // A copy only moves bits, so one type serves for each size.
+  constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                 CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  constexpr std::array kSwizzles = {CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B, CU_TENSOR_MAP_SWIZZLE_64B,
+                                    CU_TENSOR_MAP_SWIZZLE_128B};
+  const auto width_of = [](int64_t number) { return std::bit_width(static_cast<uint64_t>(number)); };
+  driver().check(driver().cuTensorMapEncodeTiled(
+                     reinterpret_cast<CUtensorMap*>(&encoded), kTypes.at(width_of(map.element_bytes / 2)),
+                     map.dimensions.size(), first_element, sizes.data(), &strides[1], box.data(), steps.data(),
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzles.at(width_of(map.swizzle_bytes / 32)),
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 "describing a tensor for TMA");
 }
 
 class Gpu final : public Device {
@@ -339,7 +348,7 @@ class Gpu final : public Device {
     return launcher(std::move(owner), function, true);
   }
 
-  kir::TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
+  TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
 
   Launcher load_embedded(const std::string& name, std::string_view fatbin, Binary& binary) const override {
     const auto in_primary = enter_primary_context();

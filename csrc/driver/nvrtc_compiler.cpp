@@ -134,8 +134,9 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
   }
 
   std::vector<std::string> options = api.options(architecture);
+  const bool has_wgmma = source.find("wgmma.") != std::string::npos;
   // These instructions are in sm_90a, whose code runs on no later GPU.
-  if (source.find("wgmma.") != std::string::npos) options.front() += 'a';
+  if (has_wgmma || source.find("setmaxnreg.") != std::string::npos) options.front() += 'a';
   if (debug != DebugInfo::None)
     options.emplace_back(debug == DebugInfo::Lines ? "--generate-line-info" : "--device-debug");
   std::vector<const char*> flags;
@@ -154,7 +155,7 @@ Binary compile_cubin(const std::string& source, int architecture, DebugInfo debu
   }
 
   // The kernel would be right but several times slower, and ptxas says so only in such a note.
-  if (debug != DebugInfo::Full && is_verifying() && log.find("(C75") != std::string::npos)
+  if (debug != DebugInfo::Full && is_verifying() && has_wgmma && log.find("(C75") != std::string::npos)
     throw CompileError(fmt::format("ptxas could not pipeline a kernel's wgmma:\n{}\n{}", log.c_str(), source));
 
   const auto fetch = [&](auto get_size, auto get) {

@@ -11,10 +11,15 @@ constexpr int kWordsInLane = 6;
 
 /// What the emulator keeps in a tensor map. Axes go innermost first, and strides count bytes.
 struct EmulatedTensorMap {
-  const char* address;
-  long long sizes[3];
-  long long strides[3];
-  long long box[2];
+  char* address;
+  long long sizes[5];
+  long long strides[5];
+  /// The elements that a copy takes along each axis, and how far apart they are.
+  short counts[5];
+  short steps[5];
+  short rank;
+  /// An address is flipped in these of its bits 4 to 6 by its bits 7 to 9.
+  short swizzle_mask;
 };
 
 /// The scheduler rewrites the first fields whenever it switches threads.
@@ -23,14 +28,21 @@ struct EmulatedThread {
   EmulatedIndex block;
   EmulatedIndex grid;
   char* shared;
+  /// The block's shared memory as TMA is sure to see it.
+  char* fenced_shared;
+  /// How many of the block's threads have not left.
+  const unsigned long* live_threads;
   /// The registers that the block's threads have given up, and that no other has taken.
   int* spare_registers;
   int block_threads;
+  long shared_bytes;
 
   unsigned (*shuffle)(unsigned word, int lane_mask);
   /// Offers kWordsInLane words to the warp, and returns those of all its lanes, which last until the next exchange.
   const unsigned* (*share_in_warp)(const unsigned* words);
   void (*block_sync)();
+  /// A second barrier of the block, which counts this many threads.
+  void (*role_sync)(int threads);
   void (*cluster_arrive)();
   void (*cluster_wait)();
   char* (*peer_shared)(int rank);

@@ -55,15 +55,22 @@ Binary compile(std::vector<std::string> command, const Source& source, bool keep
 }
 
 /// Refuses what cuTensorMapEncodeTiled would.
-void encode_tensor_map(const kir::TensorMap& map, void* first_element, kir::EncodedTensorMap& encoded) {
-  const auto is_size = [](int64_t size) { return 0 < size && size <= int64_t{1} << 32; };
-  const auto is_stride = [](int64_t bytes) { return bytes % 16 == 0 && 0 < bytes && bytes < int64_t{1} << 40; };
-  NVF_ENSURE(reinterpret_cast<uintptr_t>(first_element) % 16 == 0 && 0 < map.box_rows && map.box_rows <= 256);
-  NVF_ENSURE(std::ranges::all_of(map.sizes, is_size) && std::ranges::all_of(map.strides, is_stride));
-  const EmulatedTensorMap readable{static_cast<const char*>(first_element),
-                                   {map.sizes[0], map.sizes[1], map.sizes[2]},
-                                   {kir::TensorMap::kElementBytes, map.strides[0], map.strides[1]},
-                                   {kir::TensorMap::kBoxWidth, map.box_rows}};
+void encode_tensor_map(const TensorMap& map, void* first_element, EncodedTensorMap& encoded) {
+  const int64_t row_bytes = map.dimensions.at(0).box * map.element_bytes;
+  NVF_ENSURE(reinterpret_cast<uintptr_t>(first_element) % 16 == 0 && map.dimensions.size() <= 5 && row_bytes % 16 == 0);
+  NVF_ENSURE(map.swizzle_bytes == 0 || (row_bytes == map.swizzle_bytes && 128 % row_bytes == 0 && row_bytes >= 32));
+  EmulatedTensorMap readable{.address = static_cast<char*>(first_element),
+                             .rank = static_cast<int16_t>(map.dimensions.size()),
+                             .swizzle_mask = static_cast<int16_t>(std::max<int64_t>(map.swizzle_bytes / 16 - 1, 0))};
+  for (size_t axis = 0; const auto& [size, stride, box, step] : map.dimensions) {
+    NVF_ENSURE(0 < size && size <= int64_t{1} << 32 && 0 < box && box <= 256 && 0 < step && step <= 8);
+    NVF_ENSURE(axis == 0 ? step == 1 : stride % 16 == 0 && 0 < stride && stride < int64_t{1} << 40);
+    readable.sizes[axis] = size;
+    readable.strides[axis] = axis == 0 ? map.element_bytes : stride;
+    readable.counts[axis] = static_cast<int16_t>(ceil_div(box, step));
+    readable.steps[axis++] = static_cast<int16_t>(step);
+  }
+  static_assert(sizeof readable <= sizeof encoded);
   std::memcpy(&encoded, &readable, sizeof readable);
 }
 
@@ -89,7 +96,7 @@ class Emulator final : public Device {
             }};
   }
 
-  kir::TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
+  TensorMapEncoder tensor_map_encoder() const override { return encode_tensor_map; }
 
   Launcher load(const std::string& /*name*/, const Binary& binary) const override {
     const TemporaryFolder folder;

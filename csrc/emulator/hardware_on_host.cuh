@@ -182,6 +182,21 @@ inline void block_sync() { emulated->block_sync(); }
 inline void cluster_announce_start() { emulated->cluster_arrive(); }
 inline void cluster_wait() { emulated->cluster_wait(); }
 
+// Lanes 8 m to 8 m + 7 name the rows of matrix m, and lanes 4 r to 4 r + 3 get its row r, or else its column r.
+template <int Count, bool Transposes>
+__attribute__((noinline)) void load_matrices(const void* row, unsigned* pairs) {
+  const unsigned own[kWordsInLane] = {unsigned(static_cast<const char*>(row) - shared_base())};
+  const unsigned lane = threadIdx.x % 32;
+  if (lane < 8 * Count && (own[0] % 16 != 0 || own[0] + 16L > emulated->shared_bytes))
+    emulated->fail("a row of ldmatrix is misaligned, or outside shared memory");
+  const unsigned* lanes = emulated->share_in_warp(own);
+  for (int i = 0; i < 2 * Count; ++i) {
+    const unsigned along = lane % 4 * 2 + i % 2;
+    const unsigned first = lanes[(i / 2 * 8 + (Transposes ? along : lane / 4)) * kWordsInLane];
+    memcpy(reinterpret_cast<char*>(pairs) + 2 * i, shared_base() + first + 2 * (Transposes ? lane / 4 : along), 2);
+  }
+}
+
 // A copy spoils its place at once, and lands only when it is waited for.
 class CopyQueue {
  public:
@@ -247,33 +262,66 @@ inline T* host_in_block(T* own, int rank) {
   return reinterpret_cast<T*>(emulated->peer_shared(rank) + (reinterpret_cast<char*>(own) - shared_base()));
 }
 
-// A TMA copy spoils its place at once, and lands only when its mbarrier is waited for.
-struct HostBoxCopy {
+// A box of a tensor, and its place in shared memory.
+struct HostBox {
   EmulatedTensorMap map;
-  long long corner[3];
-  char* shared;
+  long long corner[5];
   long offset;
+
+  HostBox(const void* encoded, const long long* coordinates, int rank, const void* place)
+      : offset(static_cast<const char*>(place) - shared_base()) {
+    memcpy(&map, encoded, sizeof map);
+    for (int axis = 0; axis < rank; ++axis) corner[axis] = int(coordinates[axis]);
+    if (rank != map.rank) emulated->fail("a TMA copy has another rank than its map");
+    if (offset % 128 != 0 || corner[0] * map.strides[0] % 16 != 0) emulated->fail("a TMA copy is misaligned");
+    if (offset < 0 || offset + bytes() > emulated->shared_bytes) emulated->fail("a TMA copy overruns shared memory");
+  }
+
+  long bytes() const {
+    long total = map.strides[0];
+    for (int axis = 0; axis < map.rank; ++axis) total *= map.counts[axis];
+    return total;
+  }
+
+  // Calls visit(offset in shared memory, address, bytes inside the tensor) for each 16 bytes of the box.
+  template <class Visit>
+  void for_each_piece(Visit visit) const {
+    for (long byte = 0, total = bytes(); byte < total; byte += 16) {
+      char* address = map.address;
+      long long inside = 16;
+      long position = byte / map.strides[0];
+      for (int axis = 0; axis < map.rank; position /= map.counts[axis++]) {
+        const long long at = corner[axis] + position % map.counts[axis] * map.steps[axis];
+        if (at < 0 || at >= map.sizes[axis]) inside = 0;
+        if (inside > 0) address += at * map.strides[axis];
+        if (axis == 0 && inside > 0 && (map.sizes[0] - at) * map.strides[0] < 16)
+          inside = (map.sizes[0] - at) * map.strides[0];
+      }
+      visit((offset + byte) ^ ((offset + byte) >> 7 & map.swizzle_mask) << 4, address, inside);
+    }
+  }
+};
+
+// A TMA load spoils its place at once, and lands only when its mbarrier is waited for.
+static struct HostBoxCopy* host_pending_loads;
+
+struct HostBoxCopy {
+  HostBox box;
+  char* shared;
   void* mbarrier;
   HostBoxCopy* next;
 
-  static inline HostBoxCopy* pending = nullptr;
-
-  int bytes() const { return 2 * map.box[0] * map.box[1]; }
-
   void land() const {
-    for (long i = 0; i < bytes() / 2; ++i) {
-      const long long at[3] = {corner[0] + i % map.box[0], corner[1] + i / map.box[0], corner[2]};
-      const char* from = map.address;
-      for (int axis = 0; from && axis < 3; ++axis)
-        from = 0 <= at[axis] && at[axis] < map.sizes[axis] ? from + at[axis] * map.strides[axis] : nullptr;
-      const long address = offset + 2 * i;
-      memcpy(shared + (address ^ (address >> 7 & 7) << 4), from ? from : "\0", 2);
-    }
-    static_cast<HostMbarrier*>(mbarrier)->take(0, bytes());
+    box.for_each_piece([&](long offset, const char* address, long inside) {
+      __builtin_memset(shared + offset, 0, 16);
+      memcpy(shared + offset, address, inside);
+      memcpy(emulated->fenced_shared + offset, shared + offset, 16);
+    });
+    static_cast<HostMbarrier*>(mbarrier)->take(0, box.bytes());
   }
 
   static void finish_all(void* mbarrier, bool lands) {
-    for (HostBoxCopy** link = &pending; *link;) {
+    for (HostBoxCopy** link = &host_pending_loads; *link;) {
       HostBoxCopy* copy = *link;
       if (copy->mbarrier != mbarrier) {
         link = &copy->next;
@@ -285,6 +333,12 @@ struct HostBoxCopy {
     }
   }
 };
+
+inline void host_leave() {
+  for (const HostBoxCopy* copy = host_pending_loads; copy && *emulated->live_threads == 1; copy = copy->next) {
+    if (copy->shared == shared_base()) emulated->fail("a block leaves before a TMA load has landed in it");
+  }
+}
 
 inline void init_mbarrier(void* mbarrier, unsigned arrivals = 1) {
   HostBoxCopy::finish_all(mbarrier, false);  // a launch that failed may have left some
@@ -322,4 +376,5 @@ inline void host_launch(void (*kernel)(Parameters...), void** parameters) {
   extern "C" void emulated_kernel(const EmulatedThread* thread, void** parameters) { \
     emulated = thread;                                                               \
     host_launch<>(kernel, parameters);                                               \
+    host_leave();                                                                    \
   }

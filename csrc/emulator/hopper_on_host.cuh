@@ -18,23 +18,89 @@ inline void set_registers() {
 inline void arrive_at(void* mbarrier) { static_cast<HostMbarrier*>(mbarrier)->take(1, 0); }
 inline void arrive_in_block(void* mbarrier, int rank) { arrive_at(host_in_block(mbarrier, rank)); }
 
-template <int Blocks, class Map>
-inline void copy_box(void* to, const Map& map, int x, int y, int z, void* mbarrier) {
-  if (shared_address(to) % 128 != 0 || x % 8 != 0) emulated->fail("a TMA copy is misaligned");
+inline void add_bytes(void* mbarrier, int bytes) { static_cast<HostMbarrier*>(mbarrier)->take(0, -bytes); }
+
+template <int Threads>
+inline void role_sync() {
+  emulated->role_sync(Threads);
+}
+
+template <int Blocks, class Map, int Rank>
+inline void copy_box(void* to, const Map& map, const long long (&corner)[Rank], void* mbarrier) {
+  const HostBox box(&map, corner, Rank, to);
   for (int rank = 0; rank < Blocks; ++rank) {
     auto* copy = static_cast<HostBoxCopy*>(__builtin_malloc(sizeof(HostBoxCopy)));
-    *copy = {{},
-             {x, y, z},
-             Blocks == 1 ? shared_base() : emulated->peer_shared(rank),
-             shared_address(to),
-             Blocks == 1 ? mbarrier : host_in_block(mbarrier, rank),
-             HostBoxCopy::pending};
-    memcpy(&copy->map, &map, sizeof copy->map);
-    __builtin_memset(copy->shared + copy->offset, 0xff, copy->bytes());
-    HostBoxCopy::pending = copy;
+    *copy = {box, Blocks == 1 ? shared_base() : emulated->peer_shared(rank),
+             Blocks == 1 ? mbarrier : host_in_block(mbarrier, rank), host_pending_loads};
+    __builtin_memset(copy->shared + box.offset, 0xff, box.bytes());
+    host_pending_loads = copy;
   }
   emulated->wake_sleepers();
 }
+
+// It cannot tell whose writes are whose, so it takes in those of the whole block so far.
+inline void fence_async_proxy() { memcpy(emulated->fenced_shared, shared_base(), emulated->shared_bytes); }
+
+// A store may read shared memory at any time from its issue to the wait for it, so that must be fenced at the start and
+// the same at the end.
+class StoreQueue {
+ public:
+  ~StoreQueue() {
+    if (oldest_) emulated->fail("a thread leaves before its TMA store has read shared memory");
+  }
+
+  template <class Map, int Rank>
+  void store_box(const Map& map, const long long (&corner)[Rank], const void* from) {
+    issue(HostBox(&map, corner, Rank, from));
+  }
+  void close_group() { ++closed_groups_; }
+  template <int Groups>
+  void wait_for_all_but() {
+    finish_before(closed_groups_ - Groups);
+  }
+
+ private:
+  struct Store {
+    HostBox box;
+    int group;
+    Store* next;
+
+    // What the box held at the issue follows the struct.
+    char* seen_at(long offset) { return reinterpret_cast<char*>(this + 1) + (offset - box.offset); }
+  };
+
+  __attribute__((noinline)) void issue(const HostBox& box) {
+    for (int axis = 0; axis < box.map.rank; ++axis) {
+      if (box.corner[axis] < 0) emulated->fail("a TMA store starts before its tensor");
+    }
+    Store** link = &oldest_;
+    while (*link) link = &(*link)->next;
+    Store* store = *link = static_cast<Store*>(__builtin_malloc(sizeof(Store) + box.bytes()));
+    *store = {box, closed_groups_, nullptr};
+    memcpy(store->seen_at(box.offset), shared_base() + box.offset, box.bytes());
+    box.for_each_piece([](long offset, char*, long inside) {
+      if (inside % 16 != 0) emulated->fail("a TMA store overruns a row that ends within 16 bytes");
+      if (__builtin_memcmp(shared_base() + offset, emulated->fenced_shared + offset, inside) != 0)
+        emulated->fail("a TMA store reads shared memory that was written after the last proxy fence");
+    });
+  }
+
+  __attribute__((noinline)) void finish_before(int group) {
+    while (oldest_ && oldest_->group < group) {
+      Store* store = oldest_;
+      store->box.for_each_piece([&](long offset, char* address, long inside) {
+        if (__builtin_memcmp(shared_base() + offset, store->seen_at(offset), inside) != 0)
+          emulated->fail("shared memory changes while a TMA store reads it");
+        memcpy(address, shared_base() + offset, inside);
+      });
+      oldest_ = store->next;
+      __builtin_free(store);
+    }
+  }
+
+  Store* oldest_ = nullptr;
+  int closed_groups_ = 0;
+};
 
 // Lanes 8 m to 8 m + 7 name the rows of matrix m, and lanes 4 r to 4 r + 3 hold row r of every matrix.
 __attribute__((noinline)) inline void store_matrices(void* row, const unsigned (&pairs)[4]) {

@@ -69,13 +69,16 @@ class Gang {
         random_(random),
         threads_(blocks * block_threads_),
         shared_(blocks, std::vector<char>(shared_bytes)),
+        fenced_shared_(shared_),
         spare_registers_(blocks),
         live_threads_(blocks),
         warps_(threads_.size() / kWarp, {kWarp}),
         blocks_(blocks, {block_threads_}),
+        roles_(blocks),
         everyone_{threads_.size()} {
     running = this;
     view.block_threads = static_cast<int>(block_threads_);
+    view.shared_bytes = shared_bytes;
     view.grid = {static_cast<unsigned>(shape.grid[0]), static_cast<unsigned>(shape.grid[1]),
                  static_cast<unsigned>(shape.grid[2])};
   }
@@ -93,6 +96,7 @@ class Gang {
     first_block_ = first_block;
     phases_before_start_ = everyone_.phase;
     for (std::vector<char>& memory : shared_) std::ranges::fill(memory, kPoison);
+    fenced_shared_ = shared_;
     std::ranges::fill(spare_registers_, 0);
     std::ranges::fill(live_threads_, block_threads_);
     ready_.resize(threads_.size());
@@ -118,6 +122,8 @@ class Gang {
                   static_cast<unsigned>(block % shape_.grid[1]),
                   static_cast<unsigned>(block / shape_.grid[1] / shape_.grid[0])};
     view.shared = shared_[current_ / block_threads_].data();
+    view.fenced_shared = fenced_shared_[current_ / block_threads_].data();
+    view.live_threads = &live_threads_[current_ / block_threads_];
     view.spare_registers = &spare_registers_[current_ / block_threads_];
     if (!thread.stack) {
       thread.stack = stacks.take();
@@ -164,6 +170,14 @@ class Gang {
 
   void sync(Barrier& barrier) { wait(barrier, arrive(barrier)); }
 
+  void sync_role(size_t threads) {
+    Barrier& role = roles_[current_ / block_threads_];
+    if (threads % kWarp != 0 || (role.arrived != 0 && role.expected != threads))
+      fail_launch("the threads at a barrier do not agree on a count of whole warps");
+    role.expected = threads;
+    sync(role);
+  }
+
   unsigned shuffle(unsigned word, int lane_mask) {
     if (block_threads_ % kWarp != 0) fail_launch("it shuffles in a block that is not made of whole warps");
     Barrier& warp = warps_[current_ / kWarp];
@@ -202,12 +216,14 @@ class Gang {
   std::mt19937_64& random_;
   std::vector<Thread> threads_;
   std::vector<std::vector<char>> shared_;
+  std::vector<std::vector<char>> fenced_shared_;
   std::vector<int> spare_registers_;
   std::vector<size_t> live_threads_;
   /// Each warp has two places, for the same reason as a thread's `offered`.
   std::vector<unsigned> shared_words_;
   std::vector<Barrier> warps_;
   std::vector<Barrier> blocks_;
+  std::vector<Barrier> roles_;
   Barrier everyone_;
   Barrier sleepers_{1};
   uint64_t phases_before_start_ = 0;
@@ -226,6 +242,7 @@ EmulatedThread Gang::view{
     .shuffle = [](unsigned word, int lane_mask) { return running->shuffle(word, lane_mask); },
     .share_in_warp = [](const unsigned* words) { return running->share_in_warp(words); },
     .block_sync = [] { running->sync(running->blocks_[running->current_ / running->block_threads_]); },
+    .role_sync = [](int threads) { running->sync_role(threads); },
     .cluster_arrive = [] { running->threads_[running->current_].cluster_phase = running->arrive(running->cluster()); },
     .cluster_wait = [] { running->wait(running->cluster(), running->threads_[running->current_].cluster_phase); },
     .peer_shared = [](int rank) { return running->peer_shared(rank); },

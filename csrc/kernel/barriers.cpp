@@ -8,7 +8,8 @@ namespace {
 
 class BarrierPlacer {
  public:
-  explicit BarrierPlacer(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
+  explicit BarrierPlacer(const std::vector<Buffer>& buffers, Barrier barrier = {})
+      : buffers_(buffers), barrier_(barrier) {}
 
   Block rewrite(Block block) {
     Block result;
@@ -22,6 +23,9 @@ class BarrierPlacer {
         const auto before = pending_;
         branch->body = rewrite(std::move(branch->body));
         pending_ = before;
+      } else if (branch && branch->barrier_threads != 0) {
+        protect(statement, result);
+        branch->body = BarrierPlacer(buffers_, {branch->barrier_threads}).rewrite(std::move(branch->body));
       } else if (Loop* loop = statement.as<Loop>(); loop && exchanges_within(statement)) {
         const auto if_skipped = pending_;
         // The second rewrite finds what one iteration needs of the one before.
@@ -61,13 +65,14 @@ class BarrierPlacer {
       must_wait |= earlier != pending_.end() && (earlier->second || (is_write && !buffers_[buffer].is_alternating));
     }
     if (must_wait) {
-      before.push_back({Barrier{}});
+      before.push_back({barrier_});
       pending_.clear();
     }
     for (const auto& [buffer, is_write] : uses) pending_[buffer] |= is_write;
   }
 
   const std::vector<Buffer>& buffers_;
+  Barrier barrier_;
   /// The buffers used since the last barrier, and whether they were written.
   std::map<BufferId, bool> pending_;
 };

@@ -24,11 +24,12 @@ BufferId Builder::tensor(NodeId node, bool is_output) {
                                       .is_output = is_output});
 }
 
-BufferId Builder::tensor_map(NodeId node, const TensorMap& map) {
+BufferId Builder::tensor_map(NodeId node, const TensorMap& map, bool is_output) {
   return add_buffer({.name = fresh_name("map"),
                      .dtype = graph_[node].dtype,
                      .space = Space::Tensor,
                      .node = node,
+                     .is_output = is_output,
                      .map = std::make_shared<TensorMap>(map)});
 }
 
@@ -119,8 +120,8 @@ void Builder::branch(const Condition& condition, const std::function<void()>& bo
 }
 
 void Builder::split_roles(const Condition& condition, const std::function<void()>& body,
-                          const std::function<void()>& otherwise) {
-  add(If{condition, nested(body), nested(otherwise), true});
+                          const std::function<void()>& otherwise, int64_t barrier_threads) {
+  add(If{condition, nested(body), nested(otherwise), true, barrier_threads});
 }
 
 void Builder::fill(BufferId local, const Value& value) {

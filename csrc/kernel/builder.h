@@ -17,8 +17,8 @@ class Builder {
 
   /// The kernel's one parameter for this node.
   BufferId tensor(NodeId node, bool is_output);
-  /// A parameter through which TMA reads this node.
-  BufferId tensor_map(NodeId node, const TensorMap& map);
+  /// A parameter through which TMA reads or writes this node.
+  BufferId tensor_map(NodeId node, const TensorMap& map, bool is_output = false);
   /// Returns the name of the kernel's one argument for this table, which must outlive the builder.
   std::string piece_table(const PieceTable& table);
   /// The tensor in the table that a symbol picks. Each index into it must follow from that symbol, and so stay in its
@@ -47,9 +47,10 @@ class Builder {
   /// All predication goes through here: the body runs where the condition holds.
   void guard(const Condition& condition, const std::function<void()>& body);
   void branch(const Condition& condition, const std::function<void()>& body, const std::function<void()>& otherwise);
-  /// A branch between whole warps, which work side by side.
+  /// A branch between whole warps, which work side by side. If `body` needs barriers, `barrier_threads` says how many
+  /// threads run it.
   void split_roles(const Condition& condition, const std::function<void()>& body,
-                   const std::function<void()>& otherwise);
+                   const std::function<void()>& otherwise, int64_t barrier_threads = 0);
   void fill(BufferId local, const Value& value);
 
   /// What has been written so far runs before the wait for the previous kernel, which otherwise comes first.

@@ -142,7 +142,7 @@ class Printer {
     } else if (buffer.space != Space::Local) {
       result_.shared_bytes = round_up(result_.shared_bytes, buffer.alignment);
       format_line("{0}* const {1} = {3}_memory<{0}>({2});", type, buffer.name, result_.shared_bytes,
-                  buffer.space == Space::Piped ? "piped" : "shared");
+                  buffer.space == Space::Piped || buffer.alignment > Node::kVectorBytes ? "piped" : "shared");
       result_.shared_bytes += bytes;
     }
   }
@@ -291,7 +291,9 @@ class Printer {
   void print(const Evaluate& evaluate) { line(value(evaluate.call) + ";"); }
 
   void print(const Prefetch& asked) { format_line("prefetch(&{}[{}]);", name(asked.tensor), index(asked.index)); }
-  void print(Barrier /*barrier*/) { line("block_sync();"); }
+  void print(Barrier barrier) {
+    line(barrier.threads ? fmt::format("role_sync<{}>();", barrier.threads) : "block_sync();");
+  }
   void print(ClusterArrive /*arrive*/) { line("cluster_announce_start();"); }
   void print(ClusterWait /*wait*/) { line("cluster_wait();"); }
   void print(MbarrierInit init) { format_line("init_mbarriers({});", name(init.buffer)); }
@@ -309,19 +311,30 @@ class Printer {
   void print(WgmmaFence fence) { line(name(fence.queue) + "->fence();"); }
   void print(SetRegisters change) { format_line("set_registers<{}, {}>();", change.from, change.to); }
 
+  void print(ProxyFence /*fence*/) { line("fence_async_proxy();"); }
+
+  std::string coordinates(const std::vector<Index>& corner) {
+    std::string text;
+    for (const Index& coordinate : corner) text.append(text.empty() ? "{" : ", ").append(index(coordinate));
+    return text + '}';
+  }
+
   void print(const TensorCopy& copy) {
-    std::vector<std::string> corner;
-    corner.reserve(copy.corner.size());
-    for (const Index& coordinate : copy.corner) corner.push_back(index(coordinate));
+    const std::string corner = coordinates(copy.corner);
     const std::string offset = index(copy.offset);
     format_line("copy_box<{}>(&{}[{}], {}, {}, &{}[{}]);", copy.is_multicast ? kernel_.launch.cluster : 1,
-                name(copy.to), offset, name(copy.tensor), fmt::join(corner, ", "), name(copy.mbarriers),
-                index(copy.which));
+                name(copy.to), offset, name(copy.tensor), corner, name(copy.mbarriers), index(copy.which));
+  }
+
+  void print(const TensorStore& store) {
+    const std::string corner = coordinates(store.corner);
+    format_line("{}->store_box({}, {}, &{}[{}]);", name(store.queue), name(store.tensor), corner, name(store.from),
+                index(store.offset));
   }
 
   void print(const Mbarrier& mbarrier) {
-    constexpr std::array functions = {"init_mbarrier", "arrive_at", "arrive_in_block", "expect_bytes",
-                                      "wait_for_phase"};
+    constexpr std::array functions = {"init_mbarrier", "arrive_at", "arrive_in_block",
+                                      "expect_bytes",  "add_bytes", "wait_for_phase"};
     const std::string which = index(mbarrier.which);
     format_line("{}(&{}[{}]{});", functions[static_cast<size_t>(mbarrier.kind)], name(mbarrier.buffer), which,
                 mbarrier.kind == Mbarrier::Kind::Arrive ? "" : ", " + index(mbarrier.operand));

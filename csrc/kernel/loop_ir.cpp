@@ -79,6 +79,12 @@ void for_each_access(const Statement& statement, const std::function<void(Buffer
                    visit(copy.to, true);
                    visit(copy.mbarriers, true);
                  },
+                 [&](const TensorStore& store) {
+                   visit(store.from, false);
+                   visit(store.tensor, true);
+                   visit(store.queue, true);
+                 },
+                 [](ProxyFence) {},
                  [&](const Mbarrier& mbarrier) { visit(mbarrier.buffer, true); },
                  [&](const WgmmaFence& fence) { visit(fence.queue, true); },
                  [](SetRegisters) {},

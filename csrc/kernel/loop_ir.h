@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "graph/piece_table.h"
-#include "kernel/tensor_map.h"
+#include "target/tensor_map.h"
 
 namespace nvfuser::kir {
 
@@ -39,7 +39,7 @@ struct Buffer {
   bool is_read_once = false;
   /// No kernel that may still be running writes it, so it may be read before the wait for the previous one.
   bool is_settled = false;
-  /// It is set for a tensor that only TMA reads.
+  /// It is set for a tensor that only TMA reads or writes.
   std::shared_ptr<const TensorMap> map;
 
   Space sync_scope() const { return is_read_by_block ? Space::Block : space; }
@@ -132,7 +132,10 @@ struct Evaluate {
 };
 
 /// All the threads of a block wait for each other.
-struct Barrier {};
+struct Barrier {
+  /// If it is not 0, only this many do: those of the role that it stands in.
+  int64_t threads = 0;
+};
 
 /// The two halves of a cluster's barrier. Nothing is ordered by it: it only tells that every block has started.
 struct ClusterArrive {};
@@ -154,14 +157,27 @@ struct AsyncCopy {
 /// One thread starts a TMA copy of a box. An mbarrier counts its bytes as they land.
 struct TensorCopy {
   BufferId tensor;
-  std::array<Index, 3> corner;
+  std::vector<Index> corner;
   BufferId to;
   Index offset;
   BufferId mbarriers;
   Index which;
   /// The box lands at the same place in every block of the cluster.
-  bool is_multicast;
+  bool is_multicast = false;
 };
+
+/// One thread starts a TMA copy of a box from shared memory to a tensor, in the open group of its `queue`. Waiting for
+/// the group frees the shared memory.
+struct TensorStore {
+  BufferId tensor;
+  std::vector<Index> corner;
+  BufferId from;
+  Index offset;
+  BufferId queue;
+};
+
+/// Orders a thread's accesses of shared memory ahead of the TMA copies that follow its next barrier or arrival.
+struct ProxyFence {};
 
 /// An operation on one of a buffer of mbarriers, whose phase ends when no arrivals and no bytes are missing.
 struct Mbarrier {
@@ -170,6 +186,7 @@ struct Mbarrier {
     Arrive,         // in this block
     ArriveInBlock,  // in the block of the cluster that has the rank `operand`
     ExpectBytes,    // arrives, and adds `operand` to the missing bytes
+    AddBytes,       // adds them without arriving
     Wait,           // until the phase with the parity `operand` has ended; on a new mbarrier, 1 passes
   };
 
@@ -232,12 +249,14 @@ struct If {
   Block otherwise;
   /// Its sides are the roles of different warps, each with its own registers, so nothing may move out of them.
   bool separates_roles = false;
+  /// If it is not 0, `body` is a role of this many threads, which has barriers of its own.
+  int64_t barrier_threads = 0;
 };
 
 struct Statement {
   std::variant<Declare, Let, Store, VectorCopy, Evaluate, Barrier, ClusterArrive, ClusterWait, MbarrierInit, AsyncCopy,
-               TensorCopy, Mbarrier, SetRegisters, WgmmaFence, CommitGroup, WaitGroup, Prefetch, WaitForPreviousKernel,
-               AdmitNextKernel, Return, Loop, If>
+               TensorCopy, TensorStore, ProxyFence, Mbarrier, SetRegisters, WgmmaFence, CommitGroup, WaitGroup,
+               Prefetch, WaitForPreviousKernel, AdmitNextKernel, Return, Loop, If>
       node;
 
   template <class T>

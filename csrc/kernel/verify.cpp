@@ -14,6 +14,8 @@ struct Scope {
   bool is_divergent = false;
   /// It is in a loop or a branch, so it may not run.
   bool is_nested = false;
+  /// The threads of the role that it is in, if that has barriers of its own.
+  int64_t barrier_threads = 0;
 };
 
 class Verifier {
@@ -25,43 +27,42 @@ class Verifier {
       if (!statement.as<Loop>() && !statement.as<If>() && !statement.as<Declare>())
         for_each_access(statement, [&](BufferId id, bool is_write) { check_access(id, is_write, scope); });
       std::visit(
-          Overloaded{[&](const Declare& declare) { scope.locals.insert(declare.buffer); },
-                     [&](const Let& let) {
-                       // The value of a thread or block index is a name of CUDA's.
-                       if (let.value.kind != Value::Kind::Variable) check(let.value, scope);
-                       scope.names.insert(let.name);
-                     },
-                     [&](const Store& store) {
-                       check(store.index, scope);
-                       check(store.value, scope);
-                     },
-                     [&](const VectorCopy& copy) {
-                       check(copy.tensor_index, scope);
-                       check(copy.local_index, scope);
-                     },
-                     [&](const Evaluate& evaluate) { check(evaluate.call, scope); },
-                     [&](const AsyncCopy& copy) {
-                       check(copy.to, scope);
-                       check(copy.from, scope);
-                     },
-                     [&](const TensorCopy& copy) {
-                       NVF_ENSURE(kernel_.buffers[copy.tensor].map);
-                       NVF_ENSURE(copy.offset.multiple() * TensorMap::kElementBytes % TensorMap::kSwizzlePeriod == 0);
-                       for (const Index& coordinate : copy.corner) check(coordinate, scope);
-                       check(copy.offset + copy.which, scope);
-                     },
-                     [&](const Mbarrier& mbarrier) { check(mbarrier.which + mbarrier.operand, scope); },
-                     [&](Barrier) { NVF_ENSURE(!scope.is_divergent); },
-                     [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
-                     [&](Return) { NVF_ENSURE(!scope.is_divergent && may_touch_tensors_); },
-                     [&](const Prefetch& asked) { check(asked.index, scope); },
-                     [&](WaitForPreviousKernel) {
-                       NVF_ENSURE(!scope.is_nested);
-                       may_touch_tensors_ = true;
-                     },
-                     [&](AdmitNextKernel) { NVF_ENSURE(may_touch_tensors_); },
-                     [&](const Loop& loop) { check(loop, scope); }, [&](const If& branch) { check(branch, scope); },
-                     [](const auto&) {}},
+          Overloaded{
+              [&](const Declare& declare) { scope.locals.insert(declare.buffer); },
+              [&](const Let& let) {
+                // The value of a thread or block index is a name of CUDA's.
+                if (let.value.kind != Value::Kind::Variable) check(let.value, scope);
+                scope.names.insert(let.name);
+              },
+              [&](const Store& store) {
+                check(store.index, scope);
+                check(store.value, scope);
+              },
+              [&](const VectorCopy& copy) {
+                check(copy.tensor_index, scope);
+                check(copy.local_index, scope);
+              },
+              [&](const Evaluate& evaluate) { check(evaluate.call, scope); },
+              [&](const AsyncCopy& copy) {
+                check(copy.to, scope);
+                check(copy.from, scope);
+              },
+              [&](const TensorCopy& copy) {
+                check_box(copy.tensor, copy.corner, copy.to, copy.offset, scope);
+                check(copy.which, scope);
+              },
+              [&](const TensorStore& store) { check_box(store.tensor, store.corner, store.from, store.offset, scope); },
+              [&](const Mbarrier& mbarrier) { check(mbarrier.which + mbarrier.operand, scope); },
+              [&](Barrier barrier) { NVF_ENSURE(!scope.is_divergent && barrier.threads == scope.barrier_threads); },
+              [&](ClusterWait) { NVF_ENSURE(!scope.is_divergent && kernel_.launch.cluster > 1); },
+              [&](Return) { NVF_ENSURE(!scope.is_divergent && may_touch_tensors_); },
+              [&](const Prefetch& asked) { check(asked.index, scope); },
+              [&](WaitForPreviousKernel) {
+                NVF_ENSURE(!scope.is_nested);
+                may_touch_tensors_ = true;
+              },
+              [&](AdmitNextKernel) { NVF_ENSURE(may_touch_tensors_); }, [&](const Loop& loop) { check(loop, scope); },
+              [&](const If& branch) { check(branch, scope); }, [](const auto&) {}},
           statement.node);
     }
   }
@@ -79,9 +80,21 @@ class Verifier {
   void check(const If& branch, Scope scope) {
     check(branch.condition, scope);
     scope.is_nested = true;
+    Scope role = scope;
+    role.barrier_threads = branch.barrier_threads;
     branch.condition.for_each_symbol([&](const Atom& atom) { scope.is_divergent |= atom.symbol != kLaunchSymbol; });
-    check(branch.body, scope);
+    check(branch.body, branch.barrier_threads != 0 ? role : scope);
     check(branch.otherwise, std::move(scope));
+  }
+
+  void check_box(BufferId tensor, const std::vector<Index>& corner, BufferId shared, const Index& offset,
+                 const Scope& scope) const {
+    const TensorMap* map = kernel_.buffers[tensor].map.get();
+    NVF_ENSURE(map && map->dimensions.size() == corner.size());
+    NVF_ENSURE(kernel_.buffers[shared].alignment % map->shared_alignment() == 0 &&
+               offset.multiple() * map->element_bytes % map->shared_alignment() == 0);
+    for (const Index& coordinate : corner) check(coordinate, scope);
+    check(offset, scope);
   }
 
   template <class Expression>

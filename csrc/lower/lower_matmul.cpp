@@ -11,6 +11,7 @@ namespace {
 using Matmul = attributes::Matmul;
 using Sync = Mbarrier::Kind;
 
+constexpr int64_t kElementBytes = 2;
 constexpr int64_t kBox = MatmulShape::kBox;
 constexpr int64_t kWarpgroup = MatmulShape::kWarpgroup;
 constexpr int64_t kConsumerWarps = 2 * kWarpgroup / kWarp;
@@ -163,24 +164,28 @@ class MatmulLowering {
     const Matmul::Matrix& matrix = is_second ? matmul.terms[term].b : matmul.terms[term].a;
     const int64_t count = is_second ? plan_.panel_columns() : plan_.tile_rows();
     const int64_t sharers = is_second ? plan_.cluster_down : plan_.cluster_across;
-    TensorMap map{.offset = TensorMap::kElementBytes * matrix.offset,
-                  .strides = {matrix.stride, matrix.batch_stride == 0 ? matrix.stride : matrix.batch_stride},
-                  .sizes = {matmul.terms[term].depth, is_second ? matmul.columns : matmul.rows,
-                            matrix.batch_stride == 0 ? 1 : matmul.batch},
-                  .box_rows = (matrix.is_transposed ? kBox : count) / sharers};
-    for (int64_t& stride : map.strides) stride *= TensorMap::kElementBytes;
-    if (matrix.is_transposed) std::swap(map.sizes[0], map.sizes[1]);
+    const bool is_batched = matrix.batch_stride != 0;
+    TensorMap map{.element_bytes = kElementBytes,
+                  .offset = kElementBytes * matrix.offset,
+                  .dimensions = {{.size = matmul.terms[term].depth, .box = kBox},
+                                 {.size = is_second ? matmul.columns : matmul.rows,
+                                  .stride = kElementBytes * matrix.stride,
+                                  .box = (matrix.is_transposed ? kBox : count) / sharers},
+                                 {.size = is_batched ? matmul.batch : 1,
+                                  .stride = kElementBytes * (is_batched ? matrix.batch_stride : matrix.stride)}},
+                  .swizzle_bytes = kElementBytes * kBox};
+    if (matrix.is_transposed) std::swap(map.dimensions[0].size, map.dimensions[1].size);
     return {builder_.tensor_map(node.operands[2 * term + (is_second ? 1 : 0)], map), matrix, count, sharers};
   }
 
   void copy(const Operand& operand, const MatmulTile& tile, const Index& first, const Index& depth, const Index& stage,
             int64_t offset) {
     const Index batch = operand.matrix.batch_stride == 0 ? Index() : tile.batch;
-    const Index part = rank_ % operand.sharers * builder_.buffer(operand.map).map->box_rows;
+    const Index part = rank_ % operand.sharers * builder_.buffer(operand.map).map->dimensions[1].box;
     for (int64_t box = 0; box < (operand.matrix.is_transposed ? operand.count : 1); box += kBox) {
       builder_.add(TensorCopy{operand.map,
-                              operand.matrix.is_transposed ? std::array{first + box, depth + part, batch}
-                                                           : std::array{depth, first + part, batch},
+                              operand.matrix.is_transposed ? std::vector{first + box, depth + part, batch}
+                                                           : std::vector{depth, first + part, batch},
                               ring_, stage * plan_.stage_elements() + (part + offset + box) * kBox, filled_, stage,
                               operand.sharers > 1});
     }
@@ -192,7 +197,7 @@ class MatmulLowering {
         for_each_step(iteration, term, [&](const Index& step, const Index& count) {
           const Index stage = builder_.let_index(builder_.fresh_name("stage"), count % plan_.stages);
           sync(Sync::Wait, released_, stage, (count / plan_.stages + 1) % 2);
-          sync(Sync::ExpectBytes, filled_, stage, TensorMap::kElementBytes * plan_.stage_elements());
+          sync(Sync::ExpectBytes, filled_, stage, kElementBytes * plan_.stage_elements());
           copy(operand_of(first_, term, false), tile, tile.first_row, step * kBox, stage, 0);
           for (int64_t offset = plan_.tile_rows(); const MatmulWork::Panel& panel : work_.panels) {
             copy(operand_of(graph_[panel.matmul], term, true), tile,

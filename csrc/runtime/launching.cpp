@@ -18,9 +18,9 @@ void* filled_table(const kir::PrintedKernel& printed, std::span<const void*> val
 /// Puts a tensor map in the place of each address that the kernel takes as one.
 void encode_maps(const CompiledKernel& kernel, const kir::PrintedKernel& printed, std::span<const void*> values) {
   // A launch copies its parameters, so a captured graph keeps maps of its own.
-  thread_local std::vector<kir::EncodedTensorMap> encoded;
+  thread_local std::vector<EncodedTensorMap> encoded;
   for (size_t i = 0; i < values.size(); ++i) {
-    const kir::TensorMap* map = printed.parameters[i].map.get();
+    const TensorMap* map = printed.parameters[i].map.get();
     if (!map) continue;
     encoded.resize(values.size());
     kernel.encode(*map, *static_cast<char* const*>(values[i]) + map->offset, encoded[i]);

@@ -29,6 +29,7 @@ struct Target {
   bool has_16_bit_mma() const { return architecture >= 80; }
   /// Later GPUs have other instructions for their tensor cores.
   bool has_wgmma() const { return architecture == 90; }
+  bool has_tma() const { return architecture >= 90; }
   bool has_async_copies() const { return architecture >= 80; }
   /// Whether a kernel can be launched while the one before it drains.
   bool has_dependent_launch() const { return architecture >= 90 && allows_early_starts; }
