@@ -190,6 +190,10 @@ Draft draft_of(ScheduledFusion scheduled, const Options& options, const Target& 
       continue;
     }
     const auto& schedule = std::get<Schedule>(step);
+    NVF_REQUIRE(!schedule.loaders || !schedule.loaders->registers ||
+                    (!options.kernel_debug && options.compile_params.maxrregcount == CompileParams().maxrregcount),
+                "num_registers cannot be combined with maxrregcount or kernel_debug: warps trade registers only in "
+                "optimised code with no limit on them");
     segments.push_back(segment_of(schedule));
     Draft::Step written = printed(segments.size() - 1,
                                   finished(kir::lower(graph, schedule), {{}, "scheduled by hand"}, options), options);

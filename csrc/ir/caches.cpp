@@ -9,13 +9,13 @@
 namespace nvfuser {
 namespace {
 
-void require_plain_copy(std::string_view op, LoadStoreOpType type) {
-  NVF_REQUIRE(type == LoadStoreOpType::Set || type == LoadStoreOpType::CpAsync,
-              "{}: load_matrix and tma are not available: schedules cannot use MMA or TMA", op);
-}
-
-void define_as_copy(TensorView* copy, TensorView* source) {
-  copy->fusion()->create<Expr>(OpKind::Elementwise, "set", std::vector<Val*>{source}, std::vector<Val*>{copy});
+/// The type is an attribute of the expression, so it follows that when `cacheBefore` hands it to another tensor.
+void define_as_copy(TensorView* copy, TensorView* source, LoadStoreOpType type) {
+  std::vector<int64_t> attributes;
+  if (type == LoadStoreOpType::LdMatrix || type == LoadStoreOpType::CpAsyncBulkTensorTile)
+    attributes.push_back(static_cast<int64_t>(type));
+  copy->fusion()->create<Expr>(OpKind::Elementwise, "set", std::vector<Val*>{source}, std::vector<Val*>{copy},
+                               attributes);
 }
 
 /// Puts an expression in place of `expr`, with `to` wherever that has `from`.
@@ -59,17 +59,22 @@ void TensorView::shapeLike(const TensorView& model, bool with_loops) {
   loop_ = counterparts_of(model.loop_);
 }
 
-TensorView* TensorView::defineCopy(bool with_loops) {
+TensorView* TensorView::defineCopy(bool with_loops, LoadStoreOpType op_type) {
   auto* copy = fusion()->create<TensorView>(Domain(), dtype());
   copy->shapeLike(*this, with_loops);
-  define_as_copy(copy, this);
+  define_as_copy(copy, this, op_type);
   return copy;
+}
+
+std::optional<LoadStoreOpType> TensorView::copyType() const {
+  const Expr* copy = definition();
+  if (!copy || copy->opName() != "set") return std::nullopt;
+  return copy->attributes().empty() ? LoadStoreOpType::Set : static_cast<LoadStoreOpType>(copy->attribute(0));
 }
 
 TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/, bool propagate_allocation_domain,
                                    const std::vector<Expr*>& cached_uses) {
   fusion()->requireOwned("cacheAfter", this);
-  require_plain_copy("cacheAfter", op_type);
   NVF_REQUIRE(compute_at_ == 0, "cacheAfter: {} is inlined already; make its caches first", toString());
   for (const Expr* use : cached_uses) {
     NVF_REQUIRE(std::ranges::count(uses(), use) != 0,
@@ -80,7 +85,7 @@ TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/
     return use->kind() == OpKind::Size || (!cached_uses.empty() && std::ranges::count(cached_uses, use) == 0);
   });
   NVF_REQUIRE(!readers.empty(), "cacheAfter: nothing reads {}", toString());
-  TensorView* cache = defineCopy(false);
+  TensorView* cache = defineCopy(false, op_type);
   if (!propagate_allocation_domain || cache->allocation_ == cache->logical_) {
     cache->setAllocationDomain(cache->logical_, true);
     cache->allocation_.clear();
@@ -91,7 +96,6 @@ TensorView* TensorView::cacheAfter(LoadStoreOpType op_type, CacheOp /*cache_op*/
 
 TensorView* TensorView::cacheBefore(LoadStoreOpType op_type) {
   fusion()->requireOwned("cacheBefore", this);
-  require_plain_copy("cacheBefore", op_type);
   NVF_REQUIRE(definition(), "cacheBefore: {} is an input, so nothing comes before it", toString());
   NVF_REQUIRE(compute_at_ == 0, "cacheBefore: {} is inlined already; make its caches first", toString());
   auto* cache = fusion()->create<TensorView>(logical_, dtype(), root_);
@@ -100,7 +104,7 @@ TensorView* TensorView::cacheBefore(LoadStoreOpType op_type) {
   cache->contiguity_ = contiguity_;
   redefine(*definition(), this, cache);
   shapeLike(*cache, true);
-  define_as_copy(this, cache);
+  define_as_copy(this, cache, op_type);
   return cache;
 }
 
@@ -108,7 +112,7 @@ TensorView* TensorView::cacheFork() {
   fusion()->requireOwned("cacheFork", this);
   NVF_REQUIRE(std::ranges::count(fusion()->outputs(), this) != 0, "cacheFork: {} is not an output", toString());
   NVF_REQUIRE(compute_at_ == 0, "cacheFork: {} is inlined already; make its caches first", toString());
-  TensorView* copy = defineCopy(true);
+  TensorView* copy = defineCopy(true, LoadStoreOpType::Set);
   fusion()->replaceOutput(this, copy);
   return copy;
 }

@@ -42,6 +42,10 @@ Expr::Expr(OpKind kind, std::string op_name, std::vector<Val*> inputs, std::vect
       attributes_(std::move(attributes)) {}
 
 std::string Expr::toString() const {
+  if (op_name_ == "set" && !attributes_.empty()) {
+    const bool is_tma = attributes_[0] == static_cast<int64_t>(LoadStoreOpType::CpAsyncBulkTensorTile);
+    return fmt::format("{} = set({}, {})", listed(outputs_), listed(inputs_), is_tma ? "tma" : "load_matrix");
+  }
   return fmt::format("{} = {}({}{})", listed(outputs_), op_name_, listed(inputs_),
                      attributes_.empty() ? "" : fmt::format(", {}", attributes_));
 }

@@ -28,8 +28,6 @@ std::string IterDomain::toString() const {
 
 void IterDomain::parallelize(ParallelType type) {
   fusion()->requireOwned("parallelize", this);
-  NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk,
-              "parallelize: {} is not available: schedules cannot use MMA or TMA", type);
   NVF_REQUIRE(type != ParallelType::Stream, "parallelize: {} is not available: a fusion runs on one stream", type);
   parallel_type_ = type;
 }

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "ir/circular_buffer.h"
 #include "ir/nodes.h"
 
 namespace nvfuser {
@@ -88,6 +89,8 @@ class TensorView final : public Val {
   TensorView* cacheBefore(LoadStoreOpType op_type = LoadStoreOpType::Set);
   /// Returns a copy that takes the place of this among the outputs.
   TensorView* cacheFork();
+  /// How it is filled, if it is a copy of another tensor.
+  std::optional<LoadStoreOpType> copyType() const;
 
   /// Inputs and outputs are always Global.
   MemoryType getMemoryType() const;
@@ -101,6 +104,12 @@ class TensorView final : public Val {
   /// Gives this and the tensors up to `consumer` the first `position` loops of `consumer`, and inlines them there.
   TensorView* computeAt(TensorView* consumer, int64_t position);
 
+  /// Gives an inlined cache a ring of buffers, which is filled `prefetch_distance` trips ahead of its readers. A
+  /// negative distance has the number of stages added.
+  void circularBuffer(int64_t number_of_stages, int64_t prefetch_distance = -1, CircularBufferType type = Pipelined());
+  bool isCircularBuffered() const { return circular_buffer_.isEnable(); }
+  const CircularBufferOptions& circularBufferOptions() const { return circular_buffer_; }
+
   std::string toString() const override;
 
  private:
@@ -111,7 +120,7 @@ class TensorView final : public Val {
   IterDomain* transformable(std::string_view op, int64_t position) const;
   /// Takes the axes that consumers of `model` see, in its memory order, and perhaps its loops over them.
   void shapeLike(const TensorView& model, bool with_loops);
-  TensorView* defineCopy(bool with_loops);
+  TensorView* defineCopy(bool with_loops, LoadStoreOpType op_type);
 
   Domain root_;
   Domain logical_;
@@ -119,6 +128,7 @@ class TensorView final : public Val {
   Domain allocation_;
   Contiguity contiguity_;
   int64_t compute_at_ = 0;
+  CircularBufferOptions circular_buffer_;
   MemoryType memory_type_ = MemoryType::Local;
   bool is_cpu_scalar_ = false;
 };
@@ -129,6 +139,9 @@ std::vector<Expr*> transformsBetween(const Domain& from, const Domain& to);
 bool derivesFrom(const Domain& from, const Domain& to);
 /// Applies a transform like `model` to other axes, and returns the axes that it makes.
 Domain repeatTransform(const Expr& model, const Domain& inputs);
+
+/// The axis at which its circular buffer starts. Refuses a tensor that has no such loop.
+int64_t circularBufferAxis(const TensorView& tensor);
 
 /// Counts a negative axis from the end, and refuses one out of range in the name of `op`.
 int64_t wrapAxis(std::string_view op, int64_t axis, int64_t rank);

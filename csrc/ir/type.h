@@ -90,9 +90,9 @@ enum class ParallelType : uint8_t {
   BIDz,
   /// It is the same as Serial: tests leave every loop that they do not depend on.
   Unswitch,
-  // `parallelize` refuses Mma, Bulk and Stream. The DIDs are a device mesh's, and only Python runs them.
-  Mma,
-  Bulk,
+  Mma,   // no op that a user can schedule has such an axis
+  Bulk,  // an axis of the tile that one TMA instruction moves
+  // `parallelize` refuses Stream. The DIDs are a device mesh's, and only Python runs them.
   DIDx,
   DIDy,
   DIDz,
@@ -114,7 +114,7 @@ constexpr bool isParallelTypeThread(ParallelType type) {
 /// `setMemoryType` refuses the last two.
 enum class MemoryType : uint8_t { Local, Shared, Global, Tensor, Symmetric };
 
-/// How a cache is filled. CpAsync is accepted and copies as Set does; the others are refused.
+/// How a cache is filled. CpAsync is accepted and copies as Set does.
 enum class LoadStoreOpType : uint8_t { Set, LdMatrix, CpAsync, CpAsyncBulkTensorTile };
 
 /// These are accepted, and have no effect.

@@ -132,7 +132,7 @@ class FormChecker {
     };
     switch (expr_.kind()) {
       case OpKind::Elementwise:
-        expect_counts(operands, 0, 0);
+        expect_counts(operands, 0, expr_.opName() == "set" && !attributes_.empty() ? 1 : 0);
         return check_pointwise(result);
       case OpKind::Cast:
         expect_name({"cast"});

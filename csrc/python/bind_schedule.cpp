@@ -46,8 +46,8 @@ auto left_out(const char* message) {
 }
 
 void parallelize(IterDomain& axis, ParallelType type) {
-  NVF_REQUIRE(type != ParallelType::Mma && type != ParallelType::Bulk && type != ParallelType::Stream,
-              "parallelize: ParallelType.{} is not available", kParallelTypes.at(static_cast<size_t>(type)));
+  NVF_REQUIRE(type != ParallelType::Stream, "parallelize: ParallelType.{} is not available",
+              kParallelTypes.at(static_cast<size_t>(type)));
   axis.parallelize(type);
 }
 
@@ -69,7 +69,8 @@ void bind_axes(NodeClass<IterDomain, Val> axis) {
   axis.def("get_parallel_type", &IterDomain::getParallelType)
       .def("_place", &place_of)
       .def("parallelize", &parallelize, "parallel_type"_a,
-           "Bind this loop to threads, blocks or a dimension of the device mesh, or unroll or vectorize it.");
+           "Bind this loop to threads, blocks or a dimension of the device mesh, or unroll or vectorize it, or "
+           "make it an axis of a TMA copy's tile.");
 }
 
 void bind_transforms(NodeClass<TensorView, Val> tensor) {
@@ -121,7 +122,12 @@ void bind_storage(NodeClass<TensorView, Val> tensor) {
       .def("inline_at", &TensorView::inlineAt, "pos"_a, "best_effort"_a = false,
            "Share its first `pos` loops with its consumers; -1 is all of them.")
       .def("compute_at", &TensorView::computeAt, "consumer"_a, "position"_a,
-           "Give it, and the tensors up to `consumer`, the first loops of `consumer`, and inline them there.");
+           "Give it, and the tensors up to `consumer`, the first loops of `consumer`, and inline them there.")
+      .def(
+          "circular_buffer",
+          [](TensorView& self, int64_t stages, int64_t distance) { self.circularBuffer(stages, distance); },
+          "number_of_stages"_a, "prefetch_distance"_a = -1,
+          "Give an inlined cache a ring of buffers, which the threads that read it fill some trips ahead.");
 }
 
 void bind_propagation(py::module_& module) {
@@ -150,7 +156,15 @@ void bind_propagation(py::module_& module) {
       },
       "reference_tv"_a, "pos"_a = -1, "best_effort"_a = false, "selected_tensors"_a = py::list(),
       "Inline these tensors, or by default all, in the first `pos` loops of `reference_tv`.");
-  module.def("warp_specialize", left_out("warp_specialize: warp specialisation is left out of this nvfuser"));
+  module.def(
+      "warp_specialize",
+      [](TensorView& tensor, int64_t stages, int64_t distance, ParallelType type,
+         std::optional<std::pair<int64_t, int64_t>> registers) {
+        tensor.circularBuffer(stages, distance, WarpSpecialized(type, std::move(registers)));
+      },
+      "tv"_a, "number_of_stages"_a, "prefetch_distance"_a, "parallel_type"_a, "num_registers"_a = py::none(),
+      "Give an inlined TMA load a ring of buffers, which 128 more threads along `parallel_type` fill. "
+      "`num_registers` is the count for each of those, and for each thread that computes.");
 }
 
 }  // namespace

@@ -43,9 +43,11 @@ class Inliner {
   }
 
   /// Sharing an unrolled loop would undo its point, which is that the loads of all its iterations go first.
-  bool stops_inlining(const IterDomain* id) const {
-    return id->getParallelType() == ParallelType::Vectorize ||
-           (best_effort_ && id->getParallelType() == ParallelType::Unroll);
+  const char* stops_inlining(const IterDomain* id) const {
+    const ParallelType type = id->getParallelType();
+    if (type == ParallelType::Vectorize) return "vectorized";
+    if (type == ParallelType::Bulk || type == ParallelType::Mma) return "covered by one instruction there";
+    return best_effort_ && type == ParallelType::Unroll ? "unrolled" : nullptr;
   }
 
   std::string problem_at(const TensorView& tensor, int64_t position) const {
@@ -54,15 +56,15 @@ class Inliner {
     };
     for (int64_t axis = 0; axis < position; ++axis) {
       if (tensor.axis(axis)->isReduction()) return problem(axis, "it is reduced");
-      if (stops_inlining(tensor.axis(axis))) return problem(axis, "it is vectorized");
+      if (const char* how = stops_inlining(tensor.axis(axis))) return problem(axis, fmt::format("it is {}", how));
     }
     for (const TensorView* consumer : graph_.consumers(&tensor)) {
       const std::vector<int64_t> common = common_loops(tensor, *consumer);
       if (std::ssize(common) < position)
         return problem(std::ssize(common), fmt::format("{} has no such loop there", consumer->toString()));
       for (int64_t axis = 0; axis <= common[position - 1]; ++axis) {
-        if (stops_inlining(consumer->axis(axis)))
-          return problem(position - 1, fmt::format("{} is vectorized", consumer->toString()));
+        if (const char* how = stops_inlining(consumer->axis(axis)))
+          return problem(position - 1, fmt::format("{} is {}", consumer->toString(), how));
       }
     }
     // Joining one consumer, with nothing else in tow, cannot tangle the loops.

@@ -166,11 +166,16 @@ std::string PlacedTensor::named(size_t depth) const {
 Schedule read_kernel(const Graph& graph, std::vector<StageDraft> drafts, const std::vector<bool>& is_loaded,
                      const Target& target) {
   Schedule schedule{.uses_dependent_launch = target.has_dependent_launch()};
+  for (const StageDraft& draft : drafts) check_tile_loops(draft.placed);
   size_launch(schedule, drafts, target);
   size_loops(schedule, drafts);
   for (StageDraft& draft : drafts) schedule.stages.push_back(read_stage(schedule, graph, draft, is_loaded));
   place_results(schedule, graph, drafts, target);
   check_vectors(schedule, graph, drafts);
+  read_tile_copies(schedule, graph, drafts, target);
+  read_rings(schedule, drafts, target);
+  read_matrix_loads(schedule, drafts, target);
+  check_shared_memory(schedule, drafts, target);
   unroll_around_registers(schedule);
   return schedule;
 }

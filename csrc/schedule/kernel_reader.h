@@ -49,4 +49,21 @@ void place_results(Schedule& schedule, const Graph& graph, std::span<const Stage
 /// Chooses the stages' `vector_loads`, and refuses a vector that cannot be one. Expects `place_results`.
 void check_vectors(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts);
 
+/// Refuses a TMA copy or a load_matrix between the wrong memories, and axes that no such instruction covers.
+void check_copy_type(const TensorView& tensor);
+/// Refuses what inlining has made of the loops of a TMA tile.
+void check_tile_loops(const PlacedTensor& placed);
+
+/// Gives the TMA copies their `tile`, and refuses a layout that is not the hardware's. Expects `place_results`.
+void read_tile_copies(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, const Target& target);
+
+/// Gives stages their `ring`, and the schedule its `loaders`. Expects `read_tile_copies`.
+void read_rings(Schedule& schedule, std::span<const StageDraft> drafts, const Target& target);
+
+/// Gives stages their `matrices`. Expects `read_rings`.
+void read_matrix_loads(Schedule& schedule, std::span<const StageDraft> drafts, const Target& target);
+
+/// Refuses storages that outgrow shared memory once they have their slots, whole tiles and mbarriers.
+void check_shared_memory(const Schedule& schedule, std::span<const StageDraft> drafts, const Target& target);
+
 }  // namespace nvfuser

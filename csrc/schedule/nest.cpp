@@ -40,6 +40,10 @@ Nest::Nest(const TensorView& tensor, const Shape& root_shape, const LoopPath& pa
   for (Axis axis = 0; axis < std::ssize(extents_); ++axis) {
     if (std::ranges::count(loops_, axis) != (step_from(axis) ? 0 : 1)) refuse_inlining();
   }
+  if (tensor.getMemoryType() != MemoryType::Shared) return;
+  for (const Expr* transform : transformsBetween(tensor.getLogicalDomain(), tensor.getMaybeAllocationDomain())) {
+    if (!axes_.contains(transform->output(0))) add_side_step(*transform);
+  }
 }
 
 void Nest::refuse_inlining() const {
@@ -64,12 +68,7 @@ Nest::Axis Nest::widened(Axis axis) const {
   return widens ? widened(step->out[0]) : axis;
 }
 
-void Nest::add_step(const Expr& transform, bool keeps_units) {
-  Step step{transform.kind()};
-  for (const Val* input : transform.inputs()) {
-    if (keeps_units && axes_.at(input) == kUnit) axes_[input] = add_axis(1);
-    step.in.push_back(widened(axes_.at(input)));
-  }
+std::vector<Number> Nest::results_of(const Expr& transform, Step& step) const {
   const Number first = extent(step.in[0]);
   const Number last = extent(step.in.back());
   std::vector<Number> made = {first, last};
@@ -87,14 +86,40 @@ void Nest::add_step(const Expr& transform, bool keeps_units) {
                 "{}: the second axis of an XOR swizzle needs an extent that is a power of two, but has {}",
                 tensor_->toString(), last.value);
   }
-  if (std::ranges::count(step.in, kUnit) != 0) {
-    step.out = step.in;
-    if (step.kind != OpKind::Swizzle) step.out.assign(made.size(), std::max(step.in[0], step.in.back()));
-  } else if (const Step* followed = step_from(step.in[0])) {
+  return made;
+}
+
+bool Nest::passes_units(Step& step, size_t results) {
+  if (std::ranges::count(step.in, kUnit) == 0) return false;
+  step.out = step.in;
+  if (step.kind != OpKind::Swizzle) step.out.assign(results, std::max(step.in[0], step.in.back()));
+  return true;
+}
+
+void Nest::add_side_step(const Expr& transform) {
+  Step step{transform.kind()};
+  for (const Val* input : transform.inputs()) step.in.push_back(axes_.at(input));
+  const std::vector<Number> made = results_of(transform, step);
+  if (!passes_units(step, made.size())) {
+    for (const Number size : made) step.out.push_back(add_axis(size));
+    side_steps_.push_back(step);
+  }
+  for (size_t i = 0; i < step.out.size(); ++i) axes_[transform.output(i)] = step.out[i];
+}
+
+void Nest::add_step(const Expr& transform, bool keeps_units) {
+  Step step{transform.kind()};
+  for (const Val* input : transform.inputs()) {
+    if (keeps_units && axes_.at(input) == kUnit) axes_[input] = add_axis(1);
+    step.in.push_back(widened(axes_.at(input)));
+  }
+  const std::vector<Number> made = results_of(transform, step);
+  const bool is_trivial = passes_units(step, made.size());
+  if (const Step* followed = is_trivial ? nullptr : step_from(step.in[0])) {
     if (followed->kind != step.kind || followed->in != step.in || extent(followed->out.back()) != made.back())
       refuse_inlining();
     step.out = followed->out;
-  } else {
+  } else if (!is_trivial) {
     for (const Number size : made) step.out.push_back(add_axis(size));
     steps_.push_back(step);
   }
@@ -153,6 +178,7 @@ Nest::Point Nest::backward(std::span<const Index> positions) const {
     }
     if (i >= root_steps_) point.in_logical = point.in_root;
   }
+  for (const Step& step : side_steps_) apply(step, values);
   return point;
 }
 
@@ -205,6 +231,7 @@ std::vector<Index> Nest::forward(std::span<const Index> coordinates, const Nest&
       if (extent(step.out[i]) == 1) values[step.out[i]] = 0;
     }
   }
+  for (const Step& step : side_steps_) apply(step, values);
   return values;
 }
 
@@ -239,15 +266,26 @@ std::vector<Nest::Axis> Nest::storage_axes(const std::vector<bool>& is_kept, con
     const int swizzles = only_orders && step.kind == OpKind::Swizzle ? kSwizzle : 0;
     for (const Axis in : step.in) feeds[in] = feeds[step.out[0]] | feeds[step.out.back()] | swizzles;
   }
+  const auto is_mixed = [&](Axis axis) { return feeds[axis] > kDropped; };
+  std::vector<bool> is_aside(extents_.size());
+  for (const Step& step : side_steps_) {
+    for (const Axis out : step.out) {
+      feeds[out] = feeds[step.in[0]] | feeds[step.in.back()];
+      is_aside[out] = true;
+    }
+  }
   for (size_t i = 0; i < allocation.size(); ++i) {
-    NVF_REQUIRE(axes_.contains(allocation[i]),
-                "{}: axis {} of its allocation domain is not on the way from its logical domain to its loops",
+    const Axis axis = axes_.at(allocation[i]);
+    if (axis == kUnit) continue;
+    NVF_REQUIRE(!is_aside[axis] || !is_mixed(axis),
+                "{}: axis {} of its allocation domain is not on the way from its logical domain to its loops, and "
+                "spans block or inlined loops as well as others",
                 tensor_->toString(), i);
-    if (axes_.at(allocation[i]) != kUnit) order.push_back(widened(axes_.at(allocation[i])));
+    order.push_back(widened(axis));
   }
   for (const Step& step : steps_) {
     const auto is_listed = [&](Axis axis) { return std::ranges::count(order, axis) != 0; };
-    if (feeds[step.in[0]] <= kDropped || std::ranges::none_of(step.in, is_listed)) continue;
+    if (!is_mixed(step.in[0]) || std::ranges::none_of(step.in, is_listed)) continue;
     if (step.kind == OpKind::Swizzle) {
       for (size_t i = 0; i < 2; ++i) std::ranges::replace(order, step.in[i], step.out[i]);
       continue;

@@ -20,6 +20,13 @@ class Nest {
     const Nest& nest;
   };
 
+  struct Step {
+    OpKind kind;
+    std::vector<Axis> in;
+    std::vector<Axis> out;
+    SwizzleType swizzle = SwizzleType::NoSwizzle;
+  };
+
   /// Where the loops are at one moment.
   struct Point {
     std::vector<Index> values;
@@ -33,6 +40,11 @@ class Nest {
 
   /// The axis that each loop of its path counts.
   const std::vector<Axis>& loops() const { return loops_; }
+  /// They lead from the root domain to the loops.
+  const std::vector<Step>& steps() const { return steps_; }
+  /// They lead from axes on that way to a shared tensor's allocation domain, where its loops have since gone another.
+  const std::vector<Step>& side_steps() const { return side_steps_; }
+  Axis axis_of(const IterDomain* id) const { return axes_.at(id); }
   Number extent(Axis axis) const { return axis == kUnit ? 1 : extents_[axis]; }
 
   /// Finds the point from a position for each loop.
@@ -49,18 +61,16 @@ class Nest {
   std::vector<Axis> storage_axes(const std::vector<bool>& is_kept, const Domain& allocation) const;
 
  private:
-  struct Step {
-    OpKind kind;
-    std::vector<Axis> in;
-    std::vector<Axis> out;
-    SwizzleType swizzle = SwizzleType::NoSwizzle;
-  };
-
   Axis add_axis(Number extent, bool is_lacking = false);
   const Step* step_from(Axis axis) const;
   /// What an axis has become by merges with axes that this tensor lacks.
   Axis widened(Axis axis) const;
+  /// Sets the step's swizzle, and returns the extents of its results.
+  std::vector<Number> results_of(const Expr& transform, Step& step) const;
+  /// A transform of a unit makes no step, and hands on its other operand. Returns whether this is one.
+  static bool passes_units(Step& step, size_t results);
   void add_step(const Expr& transform, bool keeps_units);
+  void add_side_step(const Expr& transform);
   /// Returns this tensor's axis, if it has one, for each of the loops that they share.
   std::vector<Axis> follow(const Host& host, size_t shared_loops);
   void apply(const Step& step, std::vector<Index>& values) const;
@@ -72,6 +82,7 @@ class Nest {
   std::vector<Number> extents_;
   std::vector<bool> is_lacking_;
   std::vector<Step> steps_;
+  std::vector<Step> side_steps_;
   /// The first steps lead from the root domain to the logical one.
   size_t root_steps_ = 0;
   std::unordered_map<const Val*, Axis> axes_;

@@ -30,6 +30,7 @@ class ScheduleReader {
   ScheduledFusion read(const Target& target) && {
     const std::vector<ParallelType> types = loop_types();
     for (Tensor tensor : tensors_.tensors() | std::views::reverse) {
+      check_copy_type(*tensor);
       if (tensor->definition()) place(*tensor, types);
     }
     int kernels = 0;
@@ -133,7 +134,8 @@ class ScheduleReader {
   /// Whether nothing that the user asked for is lost if it is computed where it is used.
   bool is_plain(const PlacedTensor& placed) const {
     const TensorView& tensor = *placed.tensor;
-    if (tensor.getMemoryType() != MemoryType::Local || is_reduction(tensor)) return false;
+    if (tensor.getMemoryType() != MemoryType::Local || is_reduction(tensor) || tensor.isCircularBuffered())
+      return false;
     for (int64_t axis = placed.path.inlined_axes; axis < tensor.nDims(); ++axis) {
       if (placed.types[placed.path.depths[axis]] != ParallelType::Serial ||
           std::ranges::count(tensor.getLogicalDomain(), tensor.axis(axis)) == 0)
@@ -183,7 +185,8 @@ class ScheduleReader {
     std::vector<StageDraft> drafts;
     for (Tensor tensor : stages) {
       drafts.push_back({placed_.at(tensor), is_stored(tensor)});
-      is_loaded[nodes_.at(tensor)] = true;
+      // What TMA stores is not in memory until the kernel ends, so its readers go on to the tile that it comes from.
+      is_loaded[nodes_.at(tensor)] = tensor->copyType() != LoadStoreOpType::CpAsyncBulkTensorTile || !is_stored(tensor);
       if (is_stored(tensor)) stored_.push_back(nodes_.at(tensor));
     }
     if (!drafts.empty()) result_.steps.emplace_back(read_kernel(graph(), std::move(drafts), is_loaded, target));

@@ -2,6 +2,7 @@
 
 // A user's schedule, read into numbers and checked. It skips rewriting, partitioning and planning.
 
+#include <algorithm>
 #include <map>
 #include <variant>
 
@@ -9,6 +10,7 @@
 #include "graph/dataflow.h"
 #include "plan/reduction_group.h"
 #include "schedule/loop_tree.h"
+#include "target/tensor_map.h"
 
 namespace nvfuser {
 
@@ -17,6 +19,9 @@ struct ScheduledLoop {
   Index position;
   Number extent = 1;
   ParallelType type = ParallelType::Serial;
+
+  /// Whether a thread goes through its body more than once.
+  bool has_trips() const { return extent != 1 && (type == ParallelType::Serial || type == ParallelType::Unroll); }
 };
 
 /// Somewhere that a stage leaves its results.
@@ -32,6 +37,8 @@ struct Storage {
   Condition is_writer;
   /// Some thread reads what another wrote.
   bool is_exchanged = false;
+  /// It counts bytes.
+  int64_t alignment = Node::kVectorBytes;
 };
 
 struct Accumulators {
@@ -43,6 +50,52 @@ struct Accumulators {
   Index slot;
   /// The threads along each reduced thread index combine their results, one index after another.
   std::vector<ReductionGroup> groups;
+};
+
+/// The TMA instruction that a stage issues at each position of its loops. Those bound to Bulk have no positions.
+struct TileCopy {
+  bool is_store;
+  /// The side in global memory.
+  NodeId node;
+  TensorMap map;
+  std::vector<Index> corner;
+  /// Where the tile starts in shared memory.
+  Index offset;
+  /// Where the tile has any element of the tensor.
+  Condition is_inside;
+};
+
+/// The slots that a stage's storage has for the trips of the loops around it.
+struct Ring {
+  int64_t slots = 1;
+  /// By how many trips it may be filled ahead of its readers.
+  int64_t distance = 0;
+  /// The schedule's loaders fill it.
+  bool is_specialized = false;
+  /// How many loops are outside the first that has trips.
+  size_t depth = 0;
+  /// These count through all the loops around the storage.
+  Index trip;
+  Number trips = 1;
+  /// Offsets into the storage mention this symbol, which stands for `trip % slots`. With one slot it is 0.
+  Index slot;
+};
+
+/// An `ldmatrix` that takes the place of a vectorized loop.
+struct MatrixLoad {
+  /// The offset of the row that this thread names.
+  Index row;
+  bool transposes;
+};
+
+/// The warpgroup that fills the specialised rings. It follows the threads that compute.
+struct Loaders {
+  static constexpr int64_t kThreads = 128;
+
+  ParallelType along;
+  /// For each of its threads, and for each of the others.
+  std::optional<std::pair<int64_t, int64_t>> registers;
+  int64_t registers_at_launch = 0;
 };
 
 /// A tensor that is computed in loops of its own, and not merely where it is used.
@@ -69,7 +122,22 @@ struct Stage {
   std::map<ValueId, Read> reads;
   /// The loads that its vectorized loop makes first, a vector at a time.
   std::vector<ValueId> vector_loads;
+  std::optional<TileCopy> tile;
+  /// Every TMA load has one.
+  std::optional<Ring> ring;
+  std::optional<MatrixLoad> matrices;
+
+  bool is_tile_load() const { return tile && !tile->is_store; }
+  bool is_tile_store() const { return tile && tile->is_store; }
+  bool reads_from(size_t stage) const {
+    return std::ranges::any_of(reads, [&](const auto& entry) { return entry.second.stage == stage; });
+  }
 };
+
+/// How many outer loops two stages share.
+inline size_t common_loops_of(const Stage& a, const Stage& b) {
+  return std::ranges::mismatch(a.loops, b.loops).in1 - a.loops.begin();
+}
 
 /// One kernel.
 struct Schedule {
@@ -78,6 +146,8 @@ struct Schedule {
   std::vector<ScheduledLoop> loops;
   /// The extent of each thread and block index in use.
   std::map<ParallelType, int64_t> launch;
+  /// `launch` and `threads` leave them out.
+  std::optional<Loaders> loaders;
   bool uses_dependent_launch = false;
   /// It names each axis that is reduced across threads.
   std::vector<std::string> exchangers;

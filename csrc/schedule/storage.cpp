@@ -119,9 +119,11 @@ class Placer {
 
   /// An element is there for a reader in the block that made it, and in the same iteration of any loop they share.
   void check(const Read& read) {
-    const std::vector<LoopId>& theirs = schedule_.stages[read.stage].loops;
-    const size_t common = std::ranges::mismatch(stage_.loops, theirs).in1 - stage_.loops.begin();
-    NVF_ENSURE(common >= stage_.scope);
+    const size_t common = common_loops_of(stage_, schedule_.stages[read.stage]);
+    NVF_REQUIRE(common >= stage_.scope,
+                "{} is inlined in a loop that {} is outside of, which reads it in place of its TMA store; inline the "
+                "stored tensor as far",
+                placed_.named(common), drafts_[read.stage].placed.tensor->toString());
     for (const size_t depth : placed_.path.depths) {
       if (!tells_apart(depth) || read.values[placed_.nest.loops()[depth]] == position(depth)) continue;
       const ParallelType type = placed_.types[depth];
@@ -139,13 +141,14 @@ class Placer {
     }
   }
 
-  /// The loops whose positions all have their elements stored at once.
+  /// The loops whose positions all have their elements stored at once. An extent of 1 counts like any other, so that
+  /// the layout does not depend on it.
   std::vector<bool> kept_loops(bool for_whole_block) const {
     std::vector<bool> is_kept;
     for (size_t depth = 0; const ParallelType type : placed_.types) {
       const bool is_inside =
           isParallelTypeThread(type) ? for_whole_block && isParallelTypeThreadDim(type) : depth >= stage_.scope;
-      is_kept.push_back(is_inside && tells_apart(depth));
+      is_kept.push_back(is_inside && !placed_.reduces(depth));
       ++depth;
     }
     return is_kept;
@@ -203,6 +206,24 @@ class Placer {
 void place_results(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, const Target& target) {
   int64_t shared_bytes = target.shared_bytes_per_block;
   for (size_t stage = 0; stage < drafts.size(); ++stage) Placer(schedule, graph, drafts, stage).place(shared_bytes);
+}
+
+void check_shared_memory(const Schedule& schedule, std::span<const StageDraft> drafts, const Target& target) {
+  constexpr int64_t kMbarrierBytes = 8;
+  int64_t bytes = 0;
+  for (size_t number = 0; const Stage& stage : schedule.stages) {
+    const TensorView& tensor = *drafts[number++].placed.tensor;
+    const Storage& storage = stage.storages[0];
+    if (storage.place != Place::Shared) continue;
+    // At worst, nearly all of its alignment is lost ahead of it.
+    bytes += round_up(storage.elements * dataTypeSize(tensor.dtype()), Node::kVectorBytes) + storage.alignment -
+             Node::kVectorBytes;
+    if (stage.is_tile_load()) bytes += 2 * round_up(stage.ring->slots * kMbarrierBytes, Node::kVectorBytes);
+    NVF_REQUIRE(bytes <= target.shared_bytes_per_block,
+                "{}: with it, the tiles and circular buffers need {} bytes of shared memory in a block, but the GPU "
+                "has {}; use fewer stages or smaller tiles",
+                tensor.toString(), bytes, target.shared_bytes_per_block);
+  }
 }
 
 }  // namespace nvfuser

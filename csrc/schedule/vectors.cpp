@@ -29,12 +29,14 @@ class VectorChecker {
     }
     bool gathers = false;
     for (ValueId id = 0; id < stage_.flow.size(); ++id) gathers |= !choose(id);
-    NVF_REQUIRE(!gathers || stores || !stage_.vector_loads.empty(),
+    NVF_REQUIRE(!gathers || loads_matrices() || stores || !stage_.vector_loads.empty(),
                 "{} is vectorized, but the elements that it reads along that axis are not neighbours in memory",
                 named());
   }
 
  private:
+  /// Its elements lie in pairs, or down a column.
+  bool loads_matrices() const { return placed_.tensor->copyType() == LoadStoreOpType::LdMatrix; }
   Symbol element() const { return loop_.position.as_symbol(); }
   int64_t width() const { return loop_.extent.value; }
   std::string named() const { return placed_.named(depth_); }
@@ -65,7 +67,8 @@ class VectorChecker {
     const Index& offset = is_held ? read->second.offset : load.index;
     if (place == Storage::Place::Registers || !offset.mentions(element())) return true;
     if (!load.gathered.empty()) return is_contiguous(offset, element(), width());
-    if (stage_.flow.size() == 1 && !stage_.accumulators && stage_.storages.back().place == Storage::Place::Registers)
+    if (!loads_matrices() && stage_.flow.size() == 1 && !stage_.accumulators &&
+        stage_.storages.back().place == Storage::Place::Registers)
       require_vector(offset, load.node, "the elements that it copies");
     // A misaligned vector is cut out of two aligned ones, which only global memory is sure to have room for.
     if (!is_contiguous(offset, element(), width()) || (is_held && !is_aligned(offset, graph_[load.node]))) return false;

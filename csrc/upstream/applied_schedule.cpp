@@ -48,7 +48,8 @@ const TensorView* first_scheduled_by_hand(const Fusion& fusion) {
   for (const TensorView* tensor : fusion.allTvs()) {
     if (tensor->hasRoot() || tensor->getLoopDomain() != tensor->getLogicalDomain() ||
         std::ranges::any_of(tensor->getLoopDomain(), is_bound) || tensor->getComputeAtPosition() > 0 ||
-        tensor->getMemoryType() == MemoryType::Shared)
+        tensor->getMemoryType() == MemoryType::Shared ||
+        tensor->copyType().value_or(LoadStoreOpType::Set) != LoadStoreOpType::Set)
       return tensor;
   }
   return nullptr;

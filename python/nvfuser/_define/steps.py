@@ -25,9 +25,9 @@ NAMES = (
     *_MAKE_TENSORS,
     *(f"tensor.{name}" for name in ("split", "inner_split", "outer_split", "merge", "reorder", "swizzle")),
     *(f"tensor.{name}" for name in ("set_device_mesh", "set_memory_type", "set_allocation_domain")),
-    *("tensor.inline_at", "tensor.compute_at", "axis.parallelize"),
+    *("tensor.inline_at", "tensor.compute_at", "tensor.circular_buffer", "axis.parallelize"),
     *(f"schedule.{name}" for name in ("transform_like", "parallelize_like", "bounded_transform_backward")),
-    *("schedule.inline_most", "schedule.inline_at"),
+    *("schedule.inline_most", "schedule.inline_at", "schedule.warp_specialize"),
 )
 #: Stands for a step whose arguments no calls lead to.
 UNRECORDED = "step.unrecorded"
