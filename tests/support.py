@@ -17,6 +17,8 @@ import nvfuser
 from nvfuser import _C, DataType, FusionDefinition
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_TMA = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
+needs_tma = pytest.mark.skipif(not HAS_TMA, reason="this GPU has no TMA")
 
 DATA_TYPES = {
     torch.float64: DataType.Double,

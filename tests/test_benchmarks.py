@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from support import HAS_TMA
 
 import nvfuser
 
@@ -90,7 +91,8 @@ def test_every_kind_of_the_sweep_takes_the_shapes_that_it_draws():
 def test_hand_schedules_are_measured():
     run = benchmark("--small", module="benchmarks.schedules")
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count(" 9x72 |") == 4
+    assert run.stdout.count(" 12x72 |") == (6 if HAS_TMA else 4)
+    assert run.stdout.count("(a copy)") == HAS_TMA
 
 
 @pytest.mark.parametrize("name", ["softmax", "dropout_add_layer_norm"])

@@ -171,12 +171,7 @@ def test_caches_memory_and_inlining():
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (NotImplementedError, "warp specialisation is left out", lambda x: direct.schedule.warp_specialize(x, 2, 1)),
         (NotImplementedError, "swizzle1d: .* one", lambda x: x.swizzle1d(0, ParallelType.mesh_x)),
-        (RuntimeError, "tma is not available", lambda x: x.axis(0).parallelize(ParallelType.tma)),
-        (RuntimeError, "mma is not available", lambda x: x.axis(0).parallelize(ParallelType.mma)),
-        (RuntimeError, "TMA", lambda x: x.cache_after(direct.LoadStoreOpType.tma)),
-        (RuntimeError, "MMA", lambda x: x.cache_after(direct.LoadStoreOpType.load_matrix)),
         (TypeError, r"(?s)incompatible.*\[None\]", lambda x: direct.schedule.transform_like(x, [None])),
         (TypeError, "incompatible", lambda x: direct.schedule.parallelize_like(None)),
     ],

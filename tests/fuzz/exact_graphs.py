@@ -9,7 +9,6 @@ from support import DEVICE
 from nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 
 SIZES = [1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 33, 64, 100]
-STORED_TYPES = [torch.int8, torch.float16, torch.int32, torch.int32, torch.float32, torch.int64]
 MOST_ELEMENTS = 6000
 
 
@@ -26,17 +25,14 @@ class Value:
 class ExactGraph:
     """Defines itself in `fd`. Afterwards `expected` holds the outputs, and `updated` the inputs that it writes."""
 
+    stored_types = (torch.int8, torch.float16, torch.int32, torch.int32, torch.float32, torch.int64)
+    output_types = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8)
+
     def __init__(self, fd, random):
         self.fd, self.ops, self.random = fd, fd.ops, random
         self.inputs, self.expected, self.updated = [], [], []
-        shape = [MOST_ELEMENTS + 1]
-        while math.prod(shape) > MOST_ELEMENTS:
-            shape = random.choices(SIZES, k=random.choice([1, 2, 2, 2, 3]))
-        self.values = [self.operand(shape)]
-        steps = {
-            self.unary: 4, self.binary: 5, self.stretched: 4, self.reduce: 4, self.normalize: 3, self.permute: 2,
-            self.reshape: 2, self.slice: 0.7, self.pad: 0.7, self.cat: 0.5, self.gather: 0.5,
-        }  # fmt: skip
+        self.values = [self.operand(self.first_shape())]
+        steps = self.steps()
         for step in random.choices(list(steps), list(steps.values()), k=random.randint(1, 5)):
             x = self.values[-1] if random.random() < 0.85 else random.choice(self.values)
             self.values.append(step(x) if x.shape else self.unary(x))
@@ -46,6 +42,18 @@ class ExactGraph:
         if random.random() < 0.05:
             self.update(random.choice([value for value in self.values if value.shape]))
 
+    def first_shape(self):
+        while True:
+            shape = self.random.choices(SIZES, k=self.random.choice([1, 2, 2, 2, 3]))
+            if math.prod(shape) <= MOST_ELEMENTS:
+                return shape
+
+    def steps(self):
+        return {
+            self.unary: 4, self.binary: 5, self.stretched: 4, self.reduce: 4, self.normalize: 3, self.permute: 2,
+            self.reshape: 2, self.slice: 0.7, self.pad: 0.7, self.cat: 0.5, self.gather: 0.5,
+        }  # fmt: skip
+
     def declare(self, tensor):
         self.inputs.append(tensor)
         return self.fd.from_pytorch(tensor, static_sizes=self.random.random() < 0.3)
@@ -53,13 +61,16 @@ class ExactGraph:
     def integers(self, shape, low, high):
         return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(self.random.getrandbits(32)))
 
-    def operand(self, shape):
-        tensor = self.integers(shape, -9, 10).to(DEVICE, self.random.choice(STORED_TYPES))
+    def laid_out(self, tensor):
         layout = self.random.random()
-        if layout < 0.06 and len(shape) > 1:
-            tensor = tensor.mT.contiguous().mT
-        elif layout < 0.12:
-            tensor = torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(shape)
+        if layout < 0.06 and tensor.ndim > 1:
+            return tensor.mT.contiguous().mT
+        if layout < 0.12:
+            return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+        return tensor
+
+    def operand(self, shape):
+        tensor = self.laid_out(self.integers(shape, -9, 10).to(DEVICE, self.random.choice(self.stored_types)))
         return self.cast(Value(self.declare(tensor), tensor.cpu()), torch.int64)
 
     def cast(self, x, dtype):
@@ -68,7 +79,7 @@ class ExactGraph:
         return Value(self.ops.cast(x.view, torch_dtype_to_nvfuser_dtype(dtype)), x.expected.to(dtype))
 
     def output(self, x):
-        x = self.cast(x, self.random.choice([torch.int64, torch.int64, torch.int32, torch.int16, torch.int8]))
+        x = self.cast(x, self.random.choice(self.output_types))
         self.fd.add_output(x.view)
         self.expected.append(x.expected)
 

@@ -19,6 +19,16 @@ MATMUL_FAULTS = {
     "leaves_its_cluster_early": (r"cluster_\w+\(\);\s*cluster_wait\(\);(\s*}\s*HOST_ENTRY)", r"\1"),
     "too_many_registers": (r"set_registers<168, 232>", "set_registers<168, 240>"),
 }
+#: Each must be found in the kernel itself.
+TILE_FAULTS = {
+    "no_proxy_fence": (r"fence_async_proxy\(\);", ""),
+    "no_barrier_before_store": (r"(fence_async_proxy\(\);\s*)role_sync<128>\(\);", r"\1"),
+    "store_not_drained": (r"stores_0->wait_for_all_but<0>\(\);(\s*role_sync)", r"\1"),
+    "leaves_before_store": (r"stores_0->wait_for_all_but<0>\(\);(\s*} else)", r"\1"),
+    "load_not_waited_for": (r"wait_for_phase\(&full_1.*", ""),
+    "slot_not_waited_for": (r"wait_for_phase\(&empty_.*", ""),
+    "barrier_with_loaders": (r"role_sync<128>", "block_sync"),
+}
 
 
 def command_with(fault):
@@ -32,7 +42,9 @@ def damaged(text, fault):
         assert count == 1, f"{fault} has {count} places in the kernel"
         return text
     library, marker, kernel = text.rpartition('extern "C" __global__')
-    return library + marker + re.sub(*FAULTS[fault], kernel)
+    kernel, count = re.subn(*(FAULTS | TILE_FAULTS)[fault], kernel)
+    assert count > 0 or fault in FAULTS, f"{fault} has no place in the kernel"
+    return library + marker + kernel
 
 
 if __name__ == "__main__":

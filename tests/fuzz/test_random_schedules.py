@@ -5,14 +5,16 @@ from collections import Counter
 from random import Random
 
 import pytest
-from support import assert_equal, counting
+from support import assert_equal, counting, needs_tma
 
 from nvfuser_direct import FusionDefinition
 
 from .exact_graphs import ExactGraph
 from .schedules import Refusal, Scheduler, refusing
+from .tile_schedules import TiledGraph, TileScheduler
 
-AXIS = r"T\d+_\w+\[.*\]: axis \d+ "
+TENSOR = r"T\d+_\w+\[.*\]: "
+AXIS = TENSOR + r"axis \d+ "
 REASONS = {
     "other threads": AXIS + "is bound to .* from other threads",
     "other blocks": AXIS + "is bound to .* from other blocks|no axis is bound to .* from another block",
@@ -20,22 +22,42 @@ REASONS = {
     "two bindings": AXIS + r"is (not the only one bound|\w+, but a tensor that is inlined)",
     "threads": r"needs \d+ threads in a block.*" + AXIS,
     "registers": AXIS + ".*each thread (would )?hold over",
-    "shared memory": AXIS + "makes it outgrow",
+    "shared memory": AXIS + "makes it outgrow|" + TENSOR + "(its TMA tile outgrows|with it, the tiles and circular)",
     "vector": AXIS + "is vectorized",
     "unrolling": AXIS + r"is \w+, so its extent may be at most",
     "inlining": AXIS + "cannot be inlined",
     "swizzle": "XOR swizzle needs",
     "allocation": AXIS + "of its allocation domain",
+    "a tile's layout": TENSOR + "(its layout in shared memory|in shared memory each TMA tile)",
+    "a tensor map's limits": TENSOR + ".*its tensor map has sizes",
+    "no tensor map": TENSOR + "(its TMA (box|tile) (is cut|comes)|a split that makes two|a TMA copy can swizzle|the "
+    "innermost dimension of a TMA|the element stride of a TMA store)",
+    "a copy's sides": TENSOR
+    + "(TMA (copies|cannot)|.*in place of its TMA store|load_matrix copies|axis . is bound to tma, but)",
+    "a ring": TENSOR + ".*circular buffer",
+    "loaders": TENSOR + ".*(warp specialisation adds|the warps that load it|num_registers)",
 }
-FEATURES = {"barrier": "block_sync", "shared memory": "shared_memory<", "vector": "_vector<", "shuffle": "warp_reduce<"}
+FEATURES = {
+    "barrier": r"(block|role)_sync",
+    "shared memory": "shared_memory<",
+    "vector": "_vector<",
+    "shuffle": "warp_reduce<",
+    "TMA load": "copy_box<",
+    "TMA store": "->store_box",
+    "swizzled tile": r"(?s)TensorMap map.* \^ \(",
+    "ring": r"slot\d+ = ",
+    "loads ahead": "ahead_",
+    "specialised warps": r"if \(thread < \d*(129|257|385|513)\)",
+    "shared registers": r"set_registers<\d",
+}
 
 
-def check_schedule(seed):
+def check_schedule(seed, graph_type=ExactGraph, scheduler_type=Scheduler):
     """Return what became of it."""
     random = Random(seed)
     with FusionDefinition() as fd:
-        graph = ExactGraph(fd, random)
-        Scheduler(fd.fusion, random).run()
+        graph = graph_type(fd, random)
+        scheduler_type(fd.fusion, random).run()
     try:
         with counting() as counts:
             outputs = refusing(fd.manual_execute, graph.inputs)
@@ -51,20 +73,34 @@ def check_schedule(seed):
     assert_equal(outputs, graph.expected)
     for tensor, expected in graph.updated:
         assert_equal(tensor, expected)
-    features = [name for name, text in FEATURES.items() if text in source]
+    if scheduler_type is TileScheduler and seed % 10 == 0:  # on a GPU, it has been compiled already
+        assert all(kernel.cubin for kernel in fd.compile_for(graph.inputs, target="sm_90").kernels)
+    features = [name for name, text in FEATURES.items() if re.search(text, source)]
     return ["accepted", *(f"with {name}" for name in features + ["several kernels"] * (counts["kernel_launches"] > 1))]
 
 
-def test_random_schedules(seeds, request, capsys):
+def check_each(seeds, flag, request, capsys, *types):
     outcomes, failures = Counter(), []
     for seed in seeds:
         try:
-            outcomes.update(check_schedule(seed))
+            outcomes.update(check_schedule(seed, *types))
         except (AssertionError, RuntimeError) as failure:
-            failures.append(f"--fuzz-replay-schedule {seed}: {failure}\n{capsys.readouterr().out}")
+            failures.append(f"{flag} {seed}: {failure}\n{capsys.readouterr().out}")
         capsys.readouterr()
     request.node.user_properties.append(("schedules", dict(outcomes)))
     if failures:
         pytest.fail("\n\n".join(failures), pytrace=False)
+    return outcomes
+
+
+def test_random_schedules(seeds, request, capsys):
+    outcomes = check_each(seeds, "--fuzz-replay-schedule", request, capsys)
     # One batch in many may fall short by chance, so a longer run's share is read from its summary.
     assert seeds != range(100) or outcomes["accepted"] >= 50, outcomes
+
+
+@needs_tma
+def test_random_tile_schedules(tile_seeds, request, capsys):
+    outcomes = check_each(tile_seeds, "--fuzz-replay-tiles", request, capsys, TiledGraph, TileScheduler)
+    wanted = ["TMA load", "TMA store", "swizzled tile", "loads ahead", "specialised warps"]
+    assert tile_seeds != range(50) or all(outcomes[f"with {name}"] for name in wanted), outcomes

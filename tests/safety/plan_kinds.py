@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from attending import narrowed, up_to_position
 from norms import softmax, standardize
-from support import DEVICE, define, shrunken_target
+from support import DEVICE, HAS_TMA, define, shrunken_target
+from test_schedules import bind, output
+from tiling import through_a_ring, tma_load, tma_store
 
 import nvfuser_direct
 from nvfuser import _C, DataType
@@ -52,7 +54,11 @@ class Case:
         return DEVICE == "cpu" or not self.limits or torch.cuda.get_device_capability() >= (9, 0)
 
 
+@dataclass
 class ByHand(Case):
+    #: The result in torch.
+    formula: Callable | None = None
+
     def definition(self, inputs):
         with nvfuser_direct.FusionDefinition() as fd:
             self.body(fd, *map(fd.from_pytorch, inputs))
@@ -60,6 +66,12 @@ class ByHand(Case):
 
     def run(self, definition, inputs):
         return definition.manual_execute(inputs)
+
+
+class ByTma(ByHand):
+    @property
+    def fits_the_device(self):
+        return HAS_TMA
 
 
 @dataclass
@@ -132,6 +144,46 @@ def sum_through_shared_memory(fd, x):
     partial.axis(0).parallelize(ParallelType.grid_x)
     partial.axis(2).parallelize(ParallelType.block_x)
     schedule.parallelize_like(partial)
+
+
+def swizzled_tiles(fd, x):
+    """The load's swizzle is 128 bytes wide and the store's 64, and the threads read by ldmatrix."""
+    out = output(fd, fd.ops.cast(fd.ops.neg(x), DataType.BFloat16))
+    load, result = tma_load(x), tma_store(out)
+    fragments = load.cache_after(nvfuser_direct.LoadStoreOpType.load_matrix)
+    schedule.transform_like(out.split(1, 64).split(0, 8).reorder({1: 2}))
+    bind(load.split(3, 8).swizzle(2, 3), "grid_x", "serial", "tma", "tma", "tma")
+    bind(out.split(3, 32).reorder({3: 2}), "grid_x", "serial", "serial", "tma", "tma")
+    result.split(3, 32).reorder({3: 2}).split(4, 8).split(3, 2).swizzle(3, 5)
+    bind(result, "grid_x", "serial", "block_y", "serial", "serial", "serial", "block_x")
+    (negated,) = result.definition().inputs()
+    negated.set_memory_type(MemoryType.shared)
+    for tensor in fragments, negated.definition().input(0), negated:
+        tensor.split(3, 2).split(3, 4).split(3, 4).reorder({3: 2, 2: 3, 5: 4}).merge(5).merge(3)
+        bind(tensor, "grid_x", "serial", "block_y", "block_x", "vectorize" if tensor is fragments else "serial")
+    schedule.inline_at(out, 2)
+
+
+def strided_boxes(fd, x):
+    out = output(fd, fd.ops.neg(x))
+    load, result = tma_load(x), tma_store(out)
+    out.split(2, 32).split(1, 8).split(2, 2).split(0, 2).reorder({0: 0, 2: 1, 5: 2, 4: 3})
+    schedule.transform_like(out)
+    for tensor in load, out:
+        bind(tensor, "grid_x", "serial", "serial", "block_y", "tma", "tma", "tma")
+    bind(result, "grid_x", "serial", "serial", "block_y", "serial", "serial", "block_x")
+    schedule.inline_most()
+
+
+def ragged_end(fd, x):
+    out = output(fd, fd.ops.neg(x))
+    load, result = tma_load(x), tma_store(out)
+    for tensor in load, result, out:
+        bind(tensor.split(0, 128), "grid_x", "block_x" if tensor is result else "tma")
+
+
+def ring(words, add_ring, threads):
+    return ByTma(words, through_a_ring(add_ring, threads), [(3, 2500)] * 2, formula=torch.add)
 
 
 def halves(*sizes):
@@ -231,7 +283,14 @@ CASES = {
     "attention": attending("lanes each; keys that", torch.float32, 2, 75, 13, {}),
     "attention_in_a_cluster": attending("tensor cores; .* of a cluster", torch.bfloat16, 2, 203, 40, small_gpu(4, 4)),
     "attention_in_a_grid": attending("tensor cores; .* of the grid", torch.float16, 1, 1003, 72, small_gpu(3)),
-    "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)]),
+    "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)], formula=lambda x: x.sum(1)),
+    "tma_swizzles": ByTma("by hand", swizzled_tiles, [halves(24, 192)], formula=torch.neg),
+    "tma_element_strides": ByTma("by hand", strided_boxes, [(3, 21, 40)], formula=torch.neg),
+    "tma_ragged_end": ByTma("by hand", ragged_end, [(1001,)], formula=torch.neg),
+    "pipelined_ring": ring("by hand", lambda load: load.circular_buffer(3), 64),
+    "specialised_ring": ring(
+        "by hand", lambda load: schedule.warp_specialize(load, 3, 1, ParallelType.block_x, (40, 232)), 256
+    ),
 }
 
 

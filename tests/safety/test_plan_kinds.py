@@ -74,7 +74,7 @@ def test_each_kind_of_plan_is_right_and_gives_the_same_bits(name, monkeypatch):
     monkeypatch.setenv("NVFUSER_ENABLE", "")
     on_cpu = [each.cpu() for each in inputs]
     if isinstance(case, ByHand):
-        expected = on_cpu[0].sum(1)
+        expected = case.formula(*on_cpu)
     elif isinstance(case, InPlace):
         expected = on_cpu[0].T
     else:
