@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +22,28 @@ from .timing import gpu_microseconds
 
 TUTORIAL = ROOT / "docs" / "scheduling.md"
 BAR = 1.25
-# A definition and a schedule of the page, their dtype, and whether they take a vector as well as a matrix.
+COPY_BAR = 1.10
+
+
+class Kernel(NamedTuple):
+    #: The names of a definition and a schedule of the page.
+    define: str
+    arrange: str
+    dtype: torch.dtype = torch.float32
+    #: It takes a vector as well as a matrix.
+    takes_vector: bool = False
+    uses_tma: bool = False
+    #: It is timed beside a copy, and not beside its own automatic plan.
+    races_copy: bool = False
+
+
 KERNELS = [
-    ("biased_relu", "in_vectors", torch.float32, True),
-    ("row_sums", "block_for_each_row", torch.float32, False),
-    ("rms_norm", "row_in_registers", torch.bfloat16, True),
-    ("transpose", "through_tiles", torch.float32, False),
+    Kernel("biased_relu", "in_vectors", takes_vector=True),
+    Kernel("row_sums", "block_for_each_row"),
+    Kernel("rms_norm", "row_in_registers", torch.bfloat16, takes_vector=True),
+    Kernel("transpose", "through_tiles"),
+    Kernel("transpose", "through_swizzled_boxes", uses_tma=True, races_copy=True),
+    Kernel("rms_norm", "rows_through_a_ring", torch.bfloat16, takes_vector=True, uses_tma=True),
 ]
 SHAPES = [(16384, 4096), (5000, 6000)]
 
@@ -51,26 +67,33 @@ def main() -> int:
     if DEVICE != "cuda" and not options.small:
         sys.exit("there is no GPU to time; --small tries the benchmark without one")
     tutorial = _run_tutorial()
-    lines, ratios = [], []
-    for define, arrange, dtype, takes_vector in KERNELS:
-        by_hand = tutorial["scheduled"](tutorial[define], tutorial[arrange])
+    lines, has_missed = [], False
+    for kernel in KERNELS:
+        if kernel.uses_tma and not tutorial["has_tma"]:
+            continue
+        by_hand = tutorial["scheduled"](tutorial[kernel.define], tutorial[kernel.arrange])
         with FusionDefinition() as automatic:
-            tutorial[define](automatic)
-        for shape in [(9, 72)] if options.small else SHAPES:
-            inputs = [torch.randn(size, device=DEVICE).to(dtype) for size in [shape, shape[1:]][: 1 + takes_vector]]
-            planned_us, expected = _measure(automatic.execute, inputs)
+            tutorial[kernel.define](automatic)
+        for shape in [(12, 72)] if options.small else SHAPES:
+            sizes = [shape, shape[1:]][: 1 + kernel.takes_vector]
+            inputs = [torch.randn(size, device=DEVICE).to(kernel.dtype) for size in sizes]
+            rival_us, expected = _measure(automatic.execute, inputs)
+            if kernel.races_copy:
+                rival_us, _ = _measure(lambda given: [given[0].clone()], inputs)
             scheduled_us, outputs = _measure(by_hand.manual_execute, inputs)
-            torch.testing.assert_close(outputs, expected, atol=1e-3, rtol=2 * torch.finfo(dtype).eps)
-            ratios.append(scheduled_us / planned_us)
-            name = f"`{define}` {shape[0]}x{shape[1]}"
-            lines.append([name, f"{scheduled_us:.1f}", f"{planned_us:.1f}", f"{ratios[-1]:.2f}"])
+            torch.testing.assert_close(outputs, expected, atol=1e-3, rtol=2 * torch.finfo(kernel.dtype).eps)
+            ratio = scheduled_us / rival_us
+            has_missed |= ratio > (COPY_BAR if kernel.races_copy else BAR)
+            name = f"`{kernel.define}`{' by TMA' * kernel.uses_tma} {shape[0]}x{shape[1]}"
+            rival = f"{rival_us:.1f}{' (a copy)' * kernel.races_copy}"
+            lines.append([name, f"{scheduled_us:.1f}", rival, f"{ratio:.2f}"])
     results = table(["", "By hand, µs", "Automatic, µs", "Ratio"], lines)
     print(results)
     if options.small:
         return 0
     setting = f"Measured on {torch.cuda.get_device_name()}, torch {torch.__version__}."
     replace_results(options.page, "benchmarks.schedules", [setting, results])
-    return max(ratios) > BAR
+    return has_missed
 
 
 if __name__ == "__main__":
