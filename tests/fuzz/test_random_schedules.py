@@ -23,6 +23,7 @@ REASONS = {
     "threads": r"needs \d+ threads in a block.*" + AXIS,
     "registers": AXIS + ".*each thread (would )?hold over",
     "shared memory": AXIS + "makes it outgrow|" + TENSOR + "(its TMA tile outgrows|with it, the tiles and circular)",
+    "partial results": r"axis \d+: with the partial results that threads exchange",
     "vector": AXIS + "is vectorized",
     "unrolling": AXIS + r"is \w+, so its extent may be at most",
     "inlining": AXIS + "cannot be inlined",
