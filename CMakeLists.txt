@@ -44,8 +44,8 @@ endif()
 
 # A part of the device library may use only what comes before it.
 set(device_library
-  types hardware hopper conversions float8 complex memory indexing arithmetic random reduction regroup average online scan
-  mma matmul attention tasks pieces)
+  types hardware hopper conversions float8 float4 complex memory indexing arithmetic random reduction regroup average
+  online scan mma matmul attention tasks pieces)
 list(TRANSFORM device_library REPLACE ".+" "csrc/device/\\0.cuh")
 nvfuser_embed_files("${generated}/device_library.inc" ${device_library})
 nvfuser_embed_files("${generated}/emulator_prelude.inc"

@@ -24,7 +24,7 @@ SECTIONS = {
     "Shapes, indexing and factories": ["movement", "indexing", "inputs"],
     "Random numbers": ["sampling"],
     "Matrix products and attention": ["products", "attention"],
-    "Left out": ["left_out"],
+    "Block quantisation": ["quantization"],
 }
 
 PAGE = """\
@@ -45,7 +45,7 @@ STUB = """\
 
 import builtins
 from collections.abc import Sequence
-from typing import NoReturn, Protocol, TypeAlias, overload
+from typing import Protocol, TypeAlias, overload
 
 {values}
 _Number: TypeAlias = builtins.complex

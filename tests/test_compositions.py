@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from nvfuser import DataType
 from nvfuser._ops import OPS
-from nvfuser._upstream.left_out import BLOCK_QUANTIZATION
 
 both_ways = pytest.mark.parametrize("evaluate", [run, run_on_reference])
 
@@ -197,9 +196,3 @@ MISTAKES = {
 def test_mistake_is_named(message):
     with pytest.raises(RuntimeError, match=message):
         define(MISTAKES[message], [sample(3, 4), sample(4, dtype=torch.int64)], static_sizes=True)
-
-
-@pytest.mark.parametrize("name", BLOCK_QUANTIZATION)
-def test_block_quantization_says_that_it_is_left_out(name):
-    with pytest.raises(NotImplementedError, match=f"{name}: .* left out"):
-        define(lambda ops, x: getattr(ops, name)(x), [sample(4)])

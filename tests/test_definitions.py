@@ -44,8 +44,6 @@ def test_both_modules_load_together_without_a_warning():
 def test_data_types():
     assert nvfuser_direct.DataType is DataType
     assert DataType.Index == DataType.Int
-    with pytest.raises(RuntimeError, match="left out"), FusionDefinition() as fd:
-        fd.define_tensor([-1], dtype=DataType.Float4_e2m1fn_x2)
 
 
 def test_layout_helpers():
@@ -318,8 +316,6 @@ def test_what_is_not_available_says_so():
     for module in nvfuser._C, _C_DIRECT:
         with pytest.raises(NotImplementedError, match="MatmulParams: the matmul scheduler is left out"):
             module.MatmulParams()
-    with pytest.raises(NotImplementedError, match="left out"):
-        nvfuser_direct.nvf_cutlass.nvfp4_scaled_mm()
 
 
 def test_enums_and_native_modules():
@@ -328,8 +324,6 @@ def test_enums_and_native_modules():
     assert getattr(nvfuser.MemoryType, "global") == _C_DIRECT.MemoryType["global"] != nvfuser.CacheOp["global"]
     assert nvfuser.SchedulerType.pointwise != nvfuser_direct.SchedulerType.reduction
     assert nvfuser.ParallelType.tma != nvfuser.LoadStoreOpType.tma
-    with nvfuser_direct.FusionDefinition() as fd, pytest.raises(RuntimeError, match="stream is not available"):
-        fd.define_tensor([-1]).axis(0).parallelize(nvfuser_direct.ParallelType.stream)
 
 
 def test_print_kernel_makes_up_inputs_that_fit():

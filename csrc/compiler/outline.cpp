@@ -75,10 +75,10 @@ void fields(auto& archive, Is<PieceTable> auto& table) {
 }
 
 void fields(auto& archive, Is<Workload> auto& work) {
-  auto& [rows, columns, is_pointwise, columns_are_inner, flow, variations, scan, transposed, softmaxes, moments,
+  auto& [rows, columns, is_pointwise, columns_are_inner, least_vector_width, flow, variations, scan, transposed, softmaxes, moments,
          read_back, row_blocks, tables] = work;
   auto& [values, writes] = flow;
-  archive(rows, columns, is_pointwise, columns_are_inner, values, writes, variations, scan, transposed, softmaxes,
+  archive(rows, columns, is_pointwise, columns_are_inner, least_vector_width, values, writes, variations, scan, transposed, softmaxes,
           moments, read_back, row_blocks, tables);
 }
 
@@ -107,8 +107,10 @@ void fields(auto& archive, Is<Node> auto& node) {
     case NodeKind::Reduce:
     case NodeKind::Partial:
     case NodeKind::Scan:
+    case NodeKind::VectorReduce:
       return archive(archive.template attributes<attributes::Reduction>(node).op);
     case NodeKind::Scatter:
+    case NodeKind::Placed:
       return archive(archive.template attributes<attributes::Scatter>(node).combiner);
     case NodeKind::View: {
       auto& maps = archive.template attributes<attributes::View>(node).maps;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "graph/overlap.h"
+#include "ir/packing.h"
 #include "ir/sharding.h"
 #include "support/counted.h"
 
@@ -37,15 +38,16 @@ void check_tensor(size_t position, const TensorView& declared, const Argument& g
   NVF_REQUIRE(given.is_tensor, "input {}: expected a tensor, but got the number {}", position, toString(given.scalar));
   NVF_REQUIRE(std::ssize(given.sizes) == declared.rank(), "input {}: expected rank {}, but got rank {} (sizes {})",
               position, declared.rank(), given.sizes.size(), given.sizes);
-  NVF_REQUIRE(given.dtype == declared.dtype(), "input {}: expected dtype {}, but got {}", position, declared.dtype(),
-              given.dtype);
+  NVF_REQUIRE(unpackedType(given.dtype) == declared.dtype(), "input {}: expected dtype {}, but got {}", position,
+              declared.dtype(), given.dtype);
   NVF_REQUIRE(!declared.isCpuScalar() || given.device == Argument::kCpu,
               "input {}: it is declared is_cpu, but got a tensor on cuda:{}", position, given.device);
-  for (size_t axis = 0; const IterDomain* id : declared.dims()) {
-    const int64_t size = given.sizes[axis];
+  const int64_t packed_axis = isPacked(declared) ? packedAxis(declared) : -1;
+  for (int64_t axis = 0; const IterDomain* id : declared.dims()) {
+    const int64_t size = given.sizes[axis] * (axis == packed_axis ? 2 : 1);
     NVF_REQUIRE(id->extent()->constantInt().value_or(size) == size,
-                "input {}: expected size {} on axis {}, but got sizes {}", position, id->extent()->toString(), axis,
-                given.sizes);
+                "input {}: expected size {} on axis {}, but got sizes {}{}", position, id->extent()->toString(), axis,
+                given.sizes, axis == packed_axis ? ", with two elements in each byte of that axis" : "");
     NVF_REQUIRE(given.strides[axis] >= 0, "input {}: strides must not be negative, but got {}", position,
                 given.strides);
     ++axis;

@@ -1,12 +1,16 @@
 #include "graph/bind.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "graph/composites.h"
 #include "graph/factored_view.h"
+#include "graph/float4.h"
 #include "graph/host_arithmetic.h"
 #include "graph/size_operands.h"
+#include "graph/tiled_scales.h"
 #include "graph/views.h"
+#include "ir/packing.h"
 #include "ops/elementwise.h"
 #include "support/arena.h"
 #include "support/require.h"
@@ -94,18 +98,33 @@ class Binder {
         const auto* tensor = dynamic_cast<const TensorView*>(value);
         if (tensor && tensor->hasAllocation() && !tensor->isFusionInput()) output.memory_order = tensor->memoryOrder();
         output.node = id;
+        if (isPacked(*value)) pack(output, packedAxis(*tensor));
+        NVF_REQUIRE(tensor || value->dtype() != DataType::Float4_e2m1fn,
+                    "output {}: a lone Float4 has no byte to share", graph_.outputs.size());
       }
       graph_.outputs.push_back(std::move(output));
     }
     for (int i = 0; const auto& [value, input] : fusion.updates()) {
-      const NodeId id = cast(node(value), input->dtype());
+      NodeId id = cast(node(value), input->dtype());
       NVF_REQUIRE(graph_[id].shape == graph_[node(input)].shape,
                   "add_output: a value of sizes {} cannot be written to input {} of sizes {}", graph_[id].shape,
                   destinations[i].argument, graph_[node(input)].shape);
+      if (isPacked(*input)) id = add_packed(graph_, "add_output", id, packedAxis(*input));
       graph_.outputs.push_back(
           {.node = id, .shape = graph_[id].shape, .destination = destinations[i], .identity = -1 - i});
       ++i;
     }
+  }
+
+  /// Makes pairs of an output's elements along an axis, which is then its innermost.
+  void pack(Output& output, int64_t axis) {
+    const NodeId pairs = add_packed(graph_, fmt::format("output {}", graph_.outputs.size()), *output.node, axis);
+    output.node = pairs;
+    output.shape = graph_[pairs].shape;
+    if (output.memory_order || graph_[pairs].kind == NodeKind::View) return;
+    std::vector<int64_t>& order = output.memory_order.emplace(output.shape.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
   }
 
   NodeId constant(const PolymorphicValue& value, DataType dtype, bool is_dynamic) {
@@ -133,12 +152,13 @@ class Binder {
     if (deciding_.contains(&input)) return scalar(given.scalar, input.dtype(), true);
     if (!given.is_tensor) return cast(graph_.add(argument_node(computeType(input.dtype()), position)), input.dtype());
     if (input.as<TensorView>()->isCpuScalar()) return graph_.add(argument_node(given.dtype, position, true));
-    return graph_.add({.kind = NodeKind::Input,
-                       .dtype = given.dtype,
-                       .shape = {given.sizes.begin(), given.sizes.end()},
-                       .argument = position,
-                       .strides = {given.strides.begin(), given.strides.end()},
-                       .alignment = given.alignment()});
+    const NodeId id = graph_.add({.kind = NodeKind::Input,
+                                  .dtype = given.dtype,
+                                  .shape = {given.sizes.begin(), given.sizes.end()},
+                                  .argument = position,
+                                  .strides = {given.strides.begin(), given.strides.end()},
+                                  .alignment = given.alignment()});
+    return isPacked(input) ? add_unpacked(graph_, id, packedAxis(*input.as<TensorView>())) : id;
   }
 
   Shape sizes(const Expr& expr) {
@@ -248,7 +268,9 @@ class Binder {
     std::vector<NodeId> operands;
     for (const Val* input : std::span(expr.inputs()).first(expr.attribute(0))) {
       op->is_scalar.push_back(!input->isA<TensorView>());
-      operands.push_back(node(input));
+      const NodeId id = node(input);
+      operands.push_back(isPacked(*input) ? add_packed(graph_, op->name, id, packedAxis(*input->as<TensorView>()))
+                                          : id);
     }
     const NodeId call = graph_.add({.kind = NodeKind::Library,
                                     .dtype = DataType::Bool,
@@ -310,6 +332,9 @@ class Binder {
         return add_scatter(graph_, x, expr.attribute(0), node(expr.input(1)), node(expr.input(2)),
                            expr.opName() == "scatter" ? nullptr : &reduction_named("sum"),
                            expr.opName() == "reproducible_scatter_add");
+      case OpKind::TileScales:
+        return expr.inputs().size() == 1 ? add_tiled_scales(graph_, x)
+                                         : add_tiled_scales(graph_, x, node(expr.input(1)), node(expr.input(2)));
       case OpKind::Random:
         return bind_random(expr);
       case OpKind::Library:

@@ -64,7 +64,11 @@ NodeId add_reduce(Graph& graph, const ReductionOp& op, NodeId x, const Shape& ax
   const Shape shape = without_axes(graph[x].shape, axes);
   if (graph[x].elements() == 0) return graph.add(constant_node(dtype, shape, op.identity_in(dtype)));
   if (op.has(Trait::Sums) && product(shape) == graph[x].elements()) x = add_reduction_of_one(graph, op, x);
-  return graph.add({NodeKind::Reduce, dtype, shape, {x}, attributes::Reduction{&op, axes}});
+  const int64_t count = graph[x].elements() / product(shape);
+  const bool fits_vector = op.has(Trait::WithinVector) && axes == Shape{std::ssize(shape)} && count > 1 &&
+                           count <= Node::kMostInVector && count == floor_pow2(count);
+  return graph.add(
+      {fits_vector ? NodeKind::VectorReduce : NodeKind::Reduce, dtype, shape, {x}, attributes::Reduction{&op, axes}});
 }
 
 NodeId add_scan(Graph& graph, const ReductionOp& op, NodeId x, int64_t axis) {

@@ -52,16 +52,19 @@ class Evaluator {
                      {read(node.operands[0], place)}});
         kept = without_axes(coordinates, node.reduction().axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
+      } else if (node.kind == NodeKind::VectorReduce) {
+        value = add({FlowKind::VectorReduce, node.dtype, id, {read(node.operands[0], place)}, graph_[node.operands[0]].shape.back()});
+        kept = without_axes(coordinates, node.reduction().axes);
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], place)}});
-      } else if (node.kind == NodeKind::Scatter) {
+      } else if (node.kind == NodeKind::Scatter || node.kind == NodeKind::Placed) {
         flow_.writes.push_back(scattered(id, place));
         continue;
       } else {
         value = compute(id, place);
       }
       own_[id] = value;
-      flow_.writes.push_back({id, value, offset_of(reduces ? kept : coordinates, node.strides)});
+      flow_.writes.push_back({id, value, offset_of(reduces || node.kind == NodeKind::VectorReduce ? kept : coordinates, node.strides)});
     }
     return std::move(flow_);
   }
@@ -207,15 +210,16 @@ class Evaluator {
     const auto offset_at = [&](const Coordinates& coordinates) {
       return offset_of(substitute(how.place, at_coordinates(coordinates)), node.strides);
     };
-    if (node.operands.size() == 2) return {id, read(node.operands[1], place), offset_at(at)};
-    const ValueId checked = checked_index(id, node.operands[2], how.extent, place);
+    const auto operands = std::span(node.operands).subspan(node.kind == NodeKind::Scatter ? 1 : 0);
+    if (operands.size() == 1) return {id, read(operands[0], place), offset_at(at)};
+    const ValueId checked = checked_index(id, operands[1], how.extent, place);
     Coordinates to = at;
     to[how.axis] = flow_[checked].index;
     const Index offset = offset_at(to);
     // The index is checked even where the axis has one position, which the offset then does not mention.
     const ValueId address =
         add({.kind = FlowKind::Position, .dtype = DataType::Int, .node = id, .index = offset, .gathered = {checked}});
-    return {id, read(node.operands[1], place), offset, address, how.combiner};
+    return {id, read(operands[0], place), offset, address, how.combiner};
   }
 
   /// The index of a gather or a scatter, whose symbol stands for the coordinate that it names.
@@ -252,7 +256,8 @@ bool Flow::mentions(Symbol symbol) const {
 const Shape& domain_of(const Graph& graph, NodeId anchor) {
   const Node& node = graph[anchor];
   if (node.kind == NodeKind::Scatter) return graph[node.operands[1]].shape;
-  return node.kind == NodeKind::Reduce || node.kind == NodeKind::Partial ? graph[node.operands[0]].shape : node.shape;
+  const bool has_own_shape = node.kind != NodeKind::Placed && !node.if_is<attributes::Reduction>();
+  return has_own_shape ? node.shape : graph[node.operands[0]].shape;
 }
 
 Dataflow evaluate(const Graph& graph, std::span<const Anchor> anchors, const std::vector<bool>& is_anchor) {

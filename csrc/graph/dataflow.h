@@ -22,6 +22,7 @@ enum class FlowKind : uint8_t {
   Reduce,        // the operand combined by the node's op over the reduced axes
   Scan,          // its running combination along them
   Partial,       // the operand combined over those of the parallel axes' elements that one block takes
+  VectorReduce,  // the operand combined over `index` neighbours in a vector
 };
 
 struct Flow {
@@ -45,7 +46,7 @@ struct Flow {
 /// A node that a kernel computes in its own right, not merely on behalf of a consumer.
 struct Anchor {
   NodeId node;
-  /// A reduction has the coordinates of its operand here, and a scatter those of its source.
+  /// A reduction has the coordinates of its operand here, and a Scatter or Placed node those of its source.
   std::vector<Index> coordinates;
 };
 

@@ -21,6 +21,8 @@ bool Node::is_always_anchor() const {
     case NodeKind::Partial:
     case NodeKind::Scan:
     case NodeKind::Scatter:
+    case NodeKind::VectorReduce:
+    case NodeKind::Placed:
     case NodeKind::Product:
     case NodeKind::Matmul:
     case NodeKind::Library:
@@ -84,8 +86,9 @@ Graph transform_nodes(Graph old, const std::function<void(Graph&, NodeId, Node&)
 
 std::string_view name_of(const Node& node) {
   if (node.op()) return node.op()->name;
-  constexpr std::array names = {"input",  "argument", "constant", "position", "",        "cast",   "view",    "gather",
-                                "reduce", "partial",  "scan",     "scatter",  "product", "matmul", "library", "result"};
+  constexpr std::array names = {"input",         "argument", "constant", "position", "",        "cast",
+                                "view",          "gather",   "reduce",   "partial",  "scan",    "scatter",
+                                "vector_reduce", "placed",   "product",  "matmul",   "library", "result"};
   return names[static_cast<size_t>(node.kind)];
 }
 
@@ -107,7 +110,7 @@ std::string Graph::to_string() const {
     if (const auto* scatter = node.if_is<attributes::Scatter>()) {
       std::vector<std::string> place;
       for (const Index& coordinate : scatter->place) place.push_back(coordinate.to_string());
-      if (node.operands.size() > 2) parts.push_back(fmt::format("[{}]", scatter->axis));
+      if (scatter->extent > 0) parts.push_back(fmt::format("[{}]", scatter->axis));
       parts.push_back(
           fmt::format("{} [{}]", scatter->combiner ? scatter->combiner->name : "to", fmt::join(place, ", ")));
     }

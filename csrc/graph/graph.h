@@ -20,12 +20,14 @@ enum class NodeKind : uint8_t {
   Position,     // each element's own coordinate; rank 1
   Elementwise,  // Elementwise: an op of operands that have the node's shape or rank 0
   Cast,
-  View,     // View: the operand whose map is valid; the last one where no other is
-  Gather,   // Indexed: (source, index); the source, with its coordinate on the axis read from the index
-  Reduce,   // Reduction: the operand combined over the axes
-  Partial,  // Reduction: as Reduce, but with a first axis of blocks that each take some share of the elements
-  Scan,     // Reduction: the operand's running combination along the one axis
-  Scatter,  // Scatter: (base, source) and any index; the base, with the source written into its own memory
+  View,          // View: the operand whose map is valid; the last one where no other is
+  Gather,        // Indexed: (source, index); the source, with its coordinate on the axis read from the index
+  Reduce,        // Reduction: the operand combined over the axes
+  Partial,       // Reduction: as Reduce, but with a first axis of blocks that each take some share of the elements
+  Scan,          // Reduction: the operand's running combination along the one axis
+  Scatter,       // Scatter: (base, source) and any index; the base, with the source written into its own memory
+  VectorReduce,  // Reduction: as Reduce, over a last axis so short that it lies within one thread's vector
+  Placed,        // Scatter: (source) and any index; new memory, of which only the source's places are written
   Product,  // (input, weight) of [rows, depth] and [features, depth], in one 16-bit type; their Float sums over the
             // depth
   Matmul,   // Matmul: a sum of products of large matrices and any bias, rounded once to the operands' type
@@ -244,6 +246,8 @@ struct Node {
   }
 
   static constexpr int64_t kVectorBytes = 16;
+  /// A VectorReduce combines a power of two of elements, up to this.
+  static constexpr int64_t kMostInVector = 32;
 };
 
 Node argument_node(DataType dtype, int position, bool is_cpu_tensor = false);

@@ -29,6 +29,7 @@ Shape inherited_strides(const Graph& graph, const Node& node, const std::vector<
       return strides_of(offset_of(node.maps()[0].coordinates, inherited[node.operands[0]]), node.shape)
           .value_or(row_major_strides(node.shape));
     case NodeKind::Reduce:
+    case NodeKind::VectorReduce:
       return without_axes(inherited[node.operands[0]], node.reduction().axes);
     case NodeKind::Scan:
     case NodeKind::Scatter:

@@ -28,6 +28,7 @@ std::string op_name_of(const Node& node) {
       return std::string(node.op()->shown_as);
     case NodeKind::Reduce:
     case NodeKind::Partial:
+    case NodeKind::VectorReduce:
       return std::string(node.reduction().op->name);
     case NodeKind::Scan:
       return std::string(node.reduction().op->scan_name);
@@ -40,6 +41,8 @@ std::string op_name_of(const Node& node) {
       const ReductionOp* combiner = node.as<attributes::Scatter>().combiner;
       return combiner ? fmt::format("scatter_{}", combiner->combiner().name) : "scatter";
     }
+    case NodeKind::Placed:
+      return "place";
     case NodeKind::Library:
       return node.as<attributes::Library>().op->name;
     default:

@@ -51,7 +51,8 @@ Graph reduce_in_two_steps(Graph graph, int64_t sm_count);
 /// copy. Whatever else reads that base then precedes the scatter. Expects `choose_layouts`, and leaves dead nodes.
 Graph choose_scatter_memory(Graph graph);
 
-/// Lets library calls read views without a copy, and outputs view their results. Expects `choose_layouts`.
+/// Lets library calls read views without a copy, and outputs view their results and Placed nodes. Expects
+/// `choose_layouts`.
 Graph view_around_library_calls(Graph graph);
 
 }  // namespace nvfuser

@@ -80,6 +80,8 @@ class Simplifier {
         node.operands[0] = without_round_trips(first, false);
         if (puts_back_unchanged(node)) return node.operands[0];
         break;
+      case NodeKind::Placed:  // each may be returned with all of its storage
+        return graph_.add(std::move(node));
       case NodeKind::View:
         if (node.maps()[0].valid.is_true() && operand.shape == node.shape &&
             node.maps()[0].coordinates == coordinates_of(node.shape)) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 #include "graph/rewrites.h"
@@ -74,9 +75,16 @@ Graph view_around_library_calls(Graph graph) {
       call.as<attributes::Library>().views.push_back(viewed.view);
     }
   }
+  std::map<NodeId, int> owners;
   for (Output& output : graph.outputs) {
     const std::optional<Viewed> viewed =
         may_be_strided_view(output) ? as_strided_view(graph, *output.node) : std::nullopt;
+    if (viewed && graph[viewed->base].kind == NodeKind::Placed) {
+      // Its storage may hold more than the view shows, so the first output to view it gets no copy.
+      if (owners.emplace(viewed->base, output.identity).first->second != output.identity) continue;
+      output.node = viewed->base;
+      output.view = viewed->view;
+    }
     if (!viewed || graph[viewed->base].kind != NodeKind::Result) continue;
     // Distinct outputs never share memory, and none repeats or skips its elements.
     const StridedView& view = viewed->view;

@@ -53,6 +53,7 @@ void verify_node(const Graph& graph, const Node& node) {
                  operand(1).shape == node.shape);
       break;
     case NodeKind::Reduce:
+    case NodeKind::VectorReduce:
       NVF_ENSURE(reduction && has_same_type(operand(0)) &&
                  without_axes(operand(0).shape, reduction->axes) == node.shape);
       break;
@@ -69,6 +70,10 @@ void verify_node(const Graph& graph, const Node& node) {
       NVF_ENSURE(node.operands.size() == 2
                      ? !scatter->combiner
                      : is_axis_of(scatter->axis, operand(1)) && operand(2).shape == operand(1).shape);
+      break;
+    case NodeKind::Placed:
+      NVF_ENSURE(scatter && !scatter->combiner && scatter->place.size() == node.shape.size() &&
+                 has_same_type(operand(0)) && (node.operands.size() == 1 || operand(1).shape == operand(0).shape));
       break;
     case NodeKind::Product:
       NVF_ENSURE(is_bare && node.dtype == DataType::Float && operand(0).dtype == operand(1).dtype &&

@@ -14,10 +14,11 @@ std::string listed(const std::vector<Val*>& vals) {
 
 }  // namespace
 
-Val::Val(DataType dtype) : dtype_(typeInfo(dtype).type) {}
+Val::Val(DataType dtype) : dtype_(unpackedType(typeInfo(dtype).type)) {}
 
 Val::Val(const PolymorphicValue& value, DataType dtype)
-    : dtype_(dtype == DataType::Null ? widestType(kindOf(value)) : dtype), value_(convertValue(value, dtype_)) {}
+    : dtype_(dtype == DataType::Null ? widestType(kindOf(value)) : unpackedType(dtype)),
+      value_(convertValue(value, dtype_)) {}
 
 bool Val::isScalar() const { return !isA<TensorView>() && !isA<IterDomain>(); }
 

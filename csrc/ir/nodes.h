@@ -95,6 +95,7 @@ enum class OpKind : uint8_t {
   Cat,          // (pieces...) [axis]
   Gather,       // (x, index) [axis]
   Scatter,      // (x, index, src) [axis]
+  TileScales,   // (x), or (x, first row of each group, first padded row of each group)
   Full,         // (fill, sizes...)
   Iota,         // (length)
   Random,       // (seed, offset, sizes...) [-1, or the number of an implicit draw, which ignores seed and offset]

@@ -45,6 +45,7 @@ const std::vector<DataTypeInfo>& dataTypes() {
       {Int32, "Int32", "int32", "int", TypeKind::Integer, 4},
       {Int, "Int", "int64", "int64", TypeKind::Integer, 8},
       {UInt64, "UInt64", "uint64", "uint64", TypeKind::Integer, 8},
+      {Float4_e2m1fn, "Float4_e2m1fn", "float4_e2m1fn_x2", "Float4E2M1", TypeKind::Floating, 1},
       {Float8_e4m3fn, "Float8_e4m3fn", "float8_e4m3fn", "Float8E4M3", TypeKind::Floating, 1},
       {Float8_e5m2, "Float8_e5m2", "float8_e5m2", "Float8E5M2", TypeKind::Floating, 1},
       {Float8_e8m0fnu, "Float8_e8m0fnu", "float8_e8m0fnu", "Float8E8M0", TypeKind::Floating, 1},
@@ -54,13 +55,14 @@ const std::vector<DataTypeInfo>& dataTypes() {
       {Double, "Double", "float64", "double", TypeKind::Floating, 8},
       {ComplexFloat, "ComplexFloat", "complex64", "Complex<float>", TypeKind::Complex, 8},
       {ComplexDouble, "ComplexDouble", "complex128", "Complex<double>", TypeKind::Complex, 16},
+      {Float4_e2m1fn_x2, "Float4_e2m1fn_x2", "float4_e2m1fn_x2", "uint8", TypeKind::Integer, 1},
   };
   return table;
 }
 
 const DataTypeInfo& typeInfo(DataType type) {
   NVF_REQUIRE(type != DataType::Null, "expected a data type, but got DataType.Null");
-  NVF_REQUIRE(type < DataType::Null, "the 4-bit floats serve only block quantisation on Blackwell, which is left out");
+  NVF_REQUIRE(type < DataType::Null, "there is no data type with the number {}", static_cast<int>(type));
   return dataTypes()[static_cast<size_t>(type)];
 }
 
@@ -113,10 +115,7 @@ const char* format_as(ParallelType type) {
   return names[static_cast<size_t>(type)];
 }
 
-std::ostream& operator<<(std::ostream& os, DataType type) {
-  if (type <= DataType::Null) return os << format_as(type);
-  return os << (type == DataType::Float4_e2m1fn ? "Float4_e2m1fn" : "Float4_e2m1fn_x2");
-}
+std::ostream& operator<<(std::ostream& os, DataType type) { return os << format_as(type); }
 
 std::ostream& operator<<(std::ostream& os, IterType type) {
   return os << std::array{"Iteration", "Reduction", "Broadcast", "Symbolic"}[static_cast<size_t>(type)];

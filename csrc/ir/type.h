@@ -17,6 +17,8 @@ enum class DataType : uint8_t {
   Int32,
   Int,
   UInt64,
+  /// Arguments and results hold two of these in each byte; see ir/packing.h. Between kernels each has a byte.
+  Float4_e2m1fn,
   Float8_e4m3fn,
   Float8_e5m2,
   Float8_e8m0fnu,
@@ -26,10 +28,9 @@ enum class DataType : uint8_t {
   Double,
   ComplexFloat,
   ComplexDouble,
-  Null,
-  // These are known by name alone: no op or input accepts them.
-  Float4_e2m1fn,
+  /// Such a byte, with the even element in its low half. A value that is given this type has Float4_e2m1fn.
   Float4_e2m1fn_x2,
+  Null,
   /// The type of sizes.
   Index = Int,
 };
@@ -56,6 +57,10 @@ inline int dataTypeSize(DataType type) { return typeInfo(type).bytes; }
 /// Floating types that are only stored: arithmetic on them happens in Float.
 inline bool isNarrowFloat(DataType type) { return kindOf(type) == TypeKind::Floating && dataTypeSize(type) < 4; }
 inline DataType computeType(DataType type) { return isNarrowFloat(type) ? DataType::Float : type; }
+/// The type of each number in an element. Only Float4_e2m1fn_x2 has more than one.
+inline DataType unpackedType(DataType type) {
+  return type == DataType::Float4_e2m1fn_x2 ? DataType::Float4_e2m1fn : type;
+}
 /// The type of a complex number's parts; any other type is its own.
 DataType realType(DataType type);
 
@@ -92,7 +97,7 @@ enum class ParallelType : uint8_t {
   Unswitch,
   Mma,   // no op that a user can schedule has such an axis
   Bulk,  // an axis of the tile that one TMA instruction moves
-  // `parallelize` refuses Stream. The DIDs are a device mesh's, and only Python runs them.
+  // The DIDs are a device mesh's. Only Python runs them, or a loop over streams.
   DIDx,
   DIDy,
   DIDz,

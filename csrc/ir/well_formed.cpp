@@ -191,6 +191,11 @@ class FormChecker {
         expect_type(in_[1], rank, DataType::Int);
         expect_type(in_[2], in_[2]->isScalar() ? kScalar : rank, dtype);
         return expect_tensors(rank);
+      case OpKind::TileScales:
+        expect_counts(operands == 1 ? 1 : 3, 0, 0);
+        expect_type(in_[0], 2, dtype);
+        for (const Val* offsets : std::span(in_).subspan(1)) expect_type(offsets, 1, DataType::Int32);
+        return expect_tensors(2);
       case OpKind::Full:
         expect_counts(1, result_rank, 0);
         expect_type(in_[0], kScalar, dtype);

@@ -64,6 +64,7 @@ Value Emitter::compute(ValueId id, std::vector<Value> operands) {
     case FlowKind::Reduce:
     case FlowKind::Scan:
     case FlowKind::Partial:
+    case FlowKind::VectorReduce:
       break;
   }
   NVF_UNREACHABLE();

@@ -15,14 +15,32 @@ std::vector<ValueId> Sinks::values() const {
 }
 
 Span Sweeper::span_of(ValueId id) const {
-  return {work_.variations[id].by_row, work_.variations[id].by_column, varies_by_element_[id]};
+  Span span{work_.variations[id].by_row, work_.variations[id].by_column, varies_by_element_[id]};
+  const Flow& value = flow_[id];
+  if (value.kind != FlowKind::Load || !span.elements || value.index.is_affine()) return span;
+  span.sharing = tile_.sharing_in(value.index);
+  for (const Bound& bound : value.when.bounds()) {
+    if (span.sharing > 1) span.sharing = std::min(span.sharing, tile_.sharing_in(bound.index));
+  }
+  if (std::ranges::any_of(value.gathered, [&](ValueId index) { return varies_by_element_[index]; })) span.sharing = 1;
+  return span;
+}
+
+// An anchor that leaves out axes within a vector has one element for the neighbours along them.
+Span Sweeper::span_of(const Write& write, Span swept) const {
+  if (work_.least_vector_width > 1 && tile_.width(swept) > 1) swept.sharing = tile_.sharing_in(write.offset);
+  return swept;
+}
+
+Index Sweeper::slot_in(const Fragment& fragment, const Point& point) const {
+  return fragment.is_one_vector ? point.element / fragment.span.sharing : tile_.slot(fragment.span, point);
 }
 
 Emitter Sweeper::emitter_at(const Point& point, Substitution symbols) {
   return {builder_, graph_, flow_, std::move(symbols), [this, point](Emitter&, ValueId id) -> std::optional<Value> {
             const auto found = fragments.find(id);
             if (found == fragments.end()) return std::nullopt;
-            return builder_.load(found->second.buffer, tile_.slot(found->second.span, point));
+            return builder_.load(found->second.buffer, slot_in(found->second, point));
           }};
 }
 
@@ -182,13 +200,43 @@ void Sweeper::add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Po
   builder_.add(Store{buffer, slot, apply(op_named("fma"), dtype, std::move(operands))});
 }
 
-void Sweeper::compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point) {
+// It makes the VectorReduce values of one vector, and returns all that it has added fragments for.
+std::vector<ValueId> Sweeper::reduce_within(const Point& vector, Span span, std::span<const ValueId> needed) {
+  std::vector<ValueId> added;
+  for (const ValueId id : needed) {
+    if (flow_[id].kind != FlowKind::VectorReduce) continue;
+    const Node& node = graph_[flow_[id].node];
+    const ValueId operand = flow_[id].operands[0];
+    const auto uses_operand = [&](ValueId user) {
+      return user != id && std::ranges::count(flow_[user].operands, operand) != 0;
+    };
+    std::optional<Fragment> kept;
+    if (!fragments.contains(operand) && std::ranges::any_of(needed, uses_operand))
+      kept = {builder_.local("kept", flow_[operand].dtype, tile_.width(span)), span, true};
+    Span combined = span;
+    combined.sharing = flow_[id].index.constant().value;
+    const Accumulator accumulator =
+        declare_accumulator(builder_, *node.reduction().op, node.dtype, tile_.width(combined));
+    const Fragment result{accumulator.buffer, combined, true};
+    tile_.for_each_element(span, vector, LoopKind::Unrolled, [&](const Point& point) {
+      const Value element = emitter_at(point, tile_.symbols_at(point)).value(operand);
+      if (kept) builder_.add(Store{kept->buffer, point.element, element});
+      accumulate(builder_, accumulator, slot_in(result, point), element);
+    });
+    if (kept) fragments[added.emplace_back(operand)] = *kept;
+    fragments[added.emplace_back(id)] = result;
+  }
+  return added;
+}
+
+void Sweeper::compute_element(const Sinks& sinks, std::span<const Fragment> staged, const Point& point) {
   Emitter emitter = emitter_at(point, tile_.symbols_at(point));
   for (size_t i = 0; const Write* write : sinks.written) {
     if (is_stored_singly(*write)) {
       store_singly(*write, emitter);
     } else {
-      builder_.add(Store{staged[i++], point.element, emitter.value(staged_value(*write))});
+      const Fragment& result = staged[i++];
+      builder_.add(Store{result.buffer, slot_in(result, point), emitter.value(staged_value(*write))});
     }
   }
   for (const auto& [id, fragment] : sinks.kept)
@@ -200,10 +248,12 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
   std::vector<const Write*> in_order = sinks.written;
   std::erase_if(in_order, [&](const Write* write) { return is_stored_singly(*write); });
   const bool may_be_partial = tile_.has_partial_vectors() && tile_.width(span) > 1;
-  std::vector<BufferId> staged;
+  std::vector<Fragment> staged;
   staged.reserve(in_order.size());
   for (const Write* write : in_order) {
-    staged.push_back(builder_.local("result", flow_[staged_value(*write)].dtype, tile_.width(span), may_be_partial));
+    const Span written = span_of(*write, span);
+    staged.push_back({builder_.local("result", flow_[staged_value(*write)].dtype, tile_.width(written), may_be_partial),
+                      written, true});
   }
   const auto compute = [&](bool tests_each_element) {
     tile_.for_each_element(span, vector, LoopKind::Unrolled, [&](const Point& point) {
@@ -220,12 +270,13 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
   for (size_t i = 0; const Write* write : in_order) {
     const BufferId tensor = builder_.tensor(write->node, true);
     const Substitution gathered = gathered_for(*write, vector);
-    tile_.for_each_element(span, vector, LoopKind::Vector, [&](const Point& point) {
+    tile_.for_each_element(staged[i].span, vector, LoopKind::Vector, [&](const Point& point) {
       builder_.guard(may_be_partial ? tile_.is_inside(span, point) : Condition(), [&] {
         Substitution symbols = tile_.symbols_at(point);
         symbols.insert(symbols.end(), gathered.begin(), gathered.end());
-        builder_.add(Store{tensor, tile_.realigned(write->offset.substitute(symbols)),
-                           convert(builder_.load(staged[i], point.element), graph_[write->node].dtype)});
+        builder_.add(
+            Store{tensor, tile_.realigned(write->offset.substitute(symbols)),
+                  convert(builder_.load(staged[i].buffer, slot_in(staged[i], point)), graph_[write->node].dtype)});
       });
     });
     ++i;
@@ -255,7 +306,9 @@ void Sweeper::sweep(const Sinks& sinks, Span span) {
   tile_.for_each_vector(span, [&](const Point& vector) {
     builder_.guard(tile_.is_inside(span, vector), [&] {
       for (const ValueId id : late) load(id, &vector);
+      const std::vector<ValueId> held = reduce_within(vector, span, needed);
       compute_vector(sinks, span, vector, checks_indices);
+      for (const ValueId id : held) fragments.erase(id);
     });
   });
   for (const ValueId id : late) fragments.erase(id);

@@ -10,6 +10,8 @@ namespace nvfuser::kir {
 struct Fragment {
   BufferId buffer;
   Span span;
+  /// It holds only the current vector.
+  bool is_one_vector = false;
 };
 
 /// What a sweep does with the values that it computes.
@@ -56,6 +58,7 @@ class Sweeper {
 
  private:
   Span span_of(ValueId id) const;
+  Index slot_in(const Fragment& fragment, const Point& point) const;
   Emitter emitter_at(const Point& point, Substitution symbols);
   /// A tabled load searches for its piece, unless it is given that.
   void copy_in(ValueId id, const Point& point, Substitution symbols, BufferId buffer, const Index& slot,
@@ -67,7 +70,9 @@ class Sweeper {
   void store_singly(const Write& write, Emitter& emitter);
   Substitution gathered_for(const Write& write, const Point& vector);
   void add_to(const Sinks::Accumulation& sink, Emitter& emitter, const Point& point);
-  void compute_element(const Sinks& sinks, std::span<const BufferId> staged, const Point& point);
+  std::vector<ValueId> reduce_within(const Point& vector, Span span, std::span<const ValueId> needed);
+  Span span_of(const Write& write, Span swept) const;
+  void compute_element(const Sinks& sinks, std::span<const Fragment> staged, const Point& point);
   void compute_vector(const Sinks& sinks, Span span, const Point& vector, bool checks_indices);
 
   Builder& builder_;

@@ -157,7 +157,7 @@ void Tile::for_each_edge(const Visit& body) {
 
 void Tile::for_each_element(Span span, Point vector, LoopKind kind, const Visit& body) {
   builder_.loop(kElement, vector.is_edge ? 1 : width(span), kind, [&](const Index& element) {
-    vector.element = element;
+    vector.element = element * span.sharing;
     body(vector);
   });
 }
@@ -175,7 +175,7 @@ void Tile::for_each_vector_down_rows(int64_t width,
 }
 
 int64_t Tile::width(Span span) const {
-  return span.elements ? plan_.rows.vector_width * (span.columns ? plan_.columns.vector_width : 1) : 1;
+  return span.elements ? plan_.rows.vector_width * (span.columns ? plan_.columns.vector_width : 1) / span.sharing : 1;
 }
 
 int64_t Tile::elements(Span span) const {
@@ -190,7 +190,7 @@ Index Tile::slot(Span span, const Point& point) const {
   if (point.is_edge && span.columns) return point.column_step + vector_elements(span);
   Index vector = span.rows ? point.row_step : 0;
   if (span.columns) vector = vector * plan_.columns.unroll + point.column_step;
-  return vector * width(span) + (width(span) > 1 ? point.element : 0);
+  return vector * width(span) + (width(span) > 1 ? point.element / span.sharing : 0);
 }
 
 Index Tile::row_at(const Point& point) const {
@@ -217,13 +217,21 @@ Index Tile::realigned(const Index& offset) const {
   return rest.mentions(Workload::kRow) ? offset : rest + boundary_;
 }
 
-std::vector<bool> Tile::element_variation() const {
+Substitution Tile::at_any_element() const {
   const auto anywhere = [&](Symbol name, Traced extent, int64_t count) {
     const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);
     return std::pair(name, first + Index::counter(kElement, count));
   };
-  const Substitution symbols = {anywhere(Workload::kRow, work_.rows, plan_.rows.vector_width),
-                                anywhere(Workload::kColumn, work_.columns, plan_.columns.vector_width)};
+  return {anywhere(Workload::kRow, work_.rows, plan_.rows.vector_width),
+          anywhere(Workload::kColumn, work_.columns, plan_.columns.vector_width)};
+}
+
+int64_t Tile::sharing_in(const Index& index) const {
+  return plan_.peeled_for ? 1 : elements_sharing(index.substitute(at_any_element()), kElement, width(kPerElement));
+}
+
+std::vector<bool> Tile::element_variation() const {
+  const Substitution symbols = at_any_element();
   std::vector<bool> varies;
   for (ValueId id = 0; const Flow& value : work_.flow.values) {
     const auto inherits = [&](ValueId source) { return varies[source]; };

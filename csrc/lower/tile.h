@@ -10,6 +10,8 @@ struct Span {
   bool rows = false;
   bool columns = false;
   bool elements = false;
+  /// This many neighbours in a vector have one element between them.
+  int64_t sharing = 1;
 };
 
 constexpr Span kPerRow{.rows = true, .elements = true};
@@ -77,6 +79,9 @@ class Tile {
   /// For each value of the workload, whether the elements of a vector differ in it.
   std::vector<bool> element_variation() const;
 
+  /// How many neighbours in a vector are alike in an index.
+  int64_t sharing_in(const Index& index) const;
+
   bool has_partial_vectors() const;
   /// For a vector, it tests whether any element is inside.
   Condition is_inside(Span span, Point point) const;
@@ -100,6 +105,8 @@ class Tile {
  private:
   /// In a general kernel, a multiple of a number of threads is an argument.
   Number by_threads(int64_t number) const { return plan_.most_threads ? Number::dynamic(number) : number; }
+  /// Replaces the row and the column by those of any element of any vector.
+  Substitution at_any_element() const;
   /// How many single elements of a peeled row each thread may have.
   int64_t edge_steps() const;
   void for_each_edge(const Visit& body);

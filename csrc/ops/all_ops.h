@@ -6,5 +6,6 @@
 #include "ops/indexing.h"
 #include "ops/normalization.h"
 #include "ops/products.h"
+#include "ops/quantization.h"
 #include "ops/random.h"
 #include "ops/tensor_view_builder.h"

@@ -13,6 +13,8 @@ std::vector<TensorView*> libraryCall(const std::string& name, const std::vector<
   std::vector<TensorView*> tensors;
   for (const auto& [sizes, dtype, like] : results) {
     NVF_REQUIRE(-1 <= like && like < std::ssize(operands), "{}: there is no operand {}", name, like);
+    NVF_REQUIRE(unpackedType(dtype) != DataType::Float4_e2m1fn, "{}: its result cannot be of {}; cast first", name,
+                dtype);
     tensors.push_back(IrBuilder::create<TensorView>(new_axes(name, sizes), dtype));
     inputs = joined(inputs, sizes);
     attributes.push_back(like);

@@ -12,6 +12,13 @@ namespace {
 using enum Trait;
 using namespace host;
 
+int64_t whole_blocks(int64_t size, int64_t block) {
+  NVF_REQUIRE(block > 0 && size % block == 0,
+              "block quantisation: the last axis has {} elements, which is no multiple of the block size {}", size,
+              block);
+  return size / block;
+}
+
 #define HOST(...) []([[maybe_unused]] auto a, [[maybe_unused]] auto b) -> Answer { return __VA_ARGS__; }
 #define NVF_OP(op, operands, type_rule, kinds, for_floats, for_integers, text, ...) \
   {.name = #op,                                                                     \
@@ -45,6 +52,25 @@ NVF_OP(random_normal_float, 4, Promoted, "i", "normal_float(philox({0}, {1}, {2}
        .traits = Random, .shown_as = "normal")
 NVF_OP(random_normal_double, 4, Promoted, "i", "normal_double(philox({0}, {1}, {2}), {3})", "", "",
        .traits = Random, .shown_as = "normal")
+// Block quantisation has the same bits on every GPU, so its divisions have no form in hardware.
+NVF_OP(rounded_div, 2, Promoted, "f", "{0} / {1}", "", "a / b, correctly rounded.", .traits = Commonplace,
+       .shown_as = "div", .torch_formula = "a / b")
+NVF_OP(finite_reciprocal, 1, Promoted, "f", "fmin(1 / {0}, 0x1.fffffep127f)", "",
+       "1 / x, or the largest Float in place of anything larger and of NaN.", .traits = Commonplace,
+       .shown_as = "reciprocal", .torch_formula = "torch.fmin(1 / a, a.new_tensor(torch.finfo(torch.float32).max))")
+NVF_OP(power_of_two_above, 1, Promoted, "f", "power_of_two_above({0})", "", "Rounds up to a Float8_e8m0fnu.",
+       .traits = Commonplace, .torch_formula = "power_of_two_above(a)")
+NVF_OP(larger_magnitude, 2, Promoted, "f", "fmax(fabs({0}), fabs({1}))", "", "The larger size, ignoring NaN.",
+       .torch_formula = "torch.fmax(a.abs(), b.abs())")
+NVF_OP(whole_blocks, 2, Promoted, "i", "", "{0} / {1}", "How many blocks of b elements make a size of a.",
+       .traits = Exact, .torch_formula = "a // b", .on_integers = HOST(whole_blocks(a, b)))
+// Binding introduces the rest. The first two take a position in a pair of Float4 elements.
+NVF_OP(unpack_float4, 2, Promoted, "i", "Float4E2M1::in_pair({0}, {1})", "", "", .traits = Commonplace,
+       .shown_as = "unpack")
+NVF_OP(place_float4, 2, Promoted, "i", "{0}.placed_in_pair({1})", "", "", .traits = Commonplace, .shown_as = "pack")
+NVF_OP(search_step, 4, Promoted, "i", "{0} <= {1} ? {2} : {3}", "", "", .traits = EndsSearchStep | Commonplace,
+       .shown_as = "search")
+NVF_OP(tiled_row_start, 4, Promoted, "i", "tiled_row_start({0}, {1}, {2}, {3})", "", "", .traits = Commonplace)
 };
 // clang-format on
 

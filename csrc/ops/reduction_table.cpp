@@ -15,11 +15,16 @@ constexpr ReductionOp kReductions[] = {
 #define NVF_REDUCTION(reduction, scan, ...) {.name = #reduction, .scan_name = #scan, __VA_ARGS__},
 #include "ops/reductions.def"
 #undef NVF_REDUCTION
+    {.name = "block_amax",
+     .combiner_name = "larger_magnitude",
+     .torch_formula = "x.abs().where(x == x, 0).amax(axes)",
+     .traits = WithinVector},
+    {.name = "pack", .combiner_name = "bitwise_or", .traits = WithinVector},
 };
 
 const ReductionOp& find(std::string_view name, std::string_view ReductionOp::* field, const char* what) {
   const ReductionOp* found = std::ranges::find(kReductions, name, field);
-  NVF_REQUIRE(found != std::end(kReductions), "there is no {} named '{}'", what, name);
+  NVF_REQUIRE(found != std::end(kReductions) && !name.empty(), "there is no {} named '{}'", what, name);
   return *found;
 }
 

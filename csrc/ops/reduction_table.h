@@ -28,7 +28,7 @@ struct ReductionOp {
   PolymorphicValue identity_in(DataType dtype) const;
 };
 
-/// The reductions that users call.
+/// The reductions that users call, and last those that builders and binding introduce, which have no scan.
 std::span<const ReductionOp> reduction_ops();
 const ReductionOp& reduction_named(std::string_view name);
 const ReductionOp& scan_named(std::string_view name);

@@ -28,6 +28,7 @@ constexpr StructuralOp kStructuralOps[] = {
     {"scatter", OpKind::Scatter, Moves | Indexed},
     {"scatter_add", OpKind::Scatter, Indexed | PassesError},
     {"reproducible_scatter_add", OpKind::Scatter, Indexed | PassesError},
+    {"tile_scales", OpKind::TileScales, Exact | PassesError},
     {"cast", OpKind::Cast, PassesError},
     {"iota", OpKind::Iota, Exact},
     {"size", OpKind::Size, Exact},

@@ -1,10 +1,30 @@
 #include "ops/tensor_view_builder.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ops/building.h"
 
 namespace nvfuser {
+namespace {
+
+/// Doubles the innermost axis that is not expanded, whose declared size counts pairs.
+void unpack_innermost(Domain& axes, Domain& allocation, Contiguity& flags) {
+  for (size_t position = allocation.size(); position-- > 0;) {
+    IterDomain*& id = allocation[position];
+    const std::optional<int64_t> pairs = id->extent()->constantInt();
+    if (pairs != 1 && (id->isBroadcast() || !flags[position])) continue;
+    NVF_REQUIRE(pairs.value_or(0) <= std::numeric_limits<int64_t>::max() / 2, "define_tensor: size {} is too large",
+                *pairs);
+    IterDomain*& in_logical = *std::ranges::find(axes, id);
+    id = in_logical = IrBuilder::create<IterDomain>(pairs ? literal(2 * *pairs) : id->extent(), IterType::Iteration);
+    if (pairs == 1) flags[position] = true;
+    return;
+  }
+  fail("define_tensor: a tensor of Float4_e2m1fn_x2 needs an axis that is not expanded, to hold its pairs");
+}
+
+}  // namespace
 
 Domain inMemoryOrder(std::string_view op, const Domain& axes, const std::vector<int64_t>& stride_order) {
   if (stride_order.empty()) return axes;
@@ -43,6 +63,7 @@ TensorView* TensorViewBuilder::build() const {
   Contiguity flags = listed ? *listed : Contiguity(axes.size(), std::get<bool>(contiguity_));
   NVF_REQUIRE(flags.size() == axes.size(), "{}: expected {} contiguity flags, one for each axis, but got {}", op,
               axes.size(), flags.size());
+  if (dtype_ == DataType::Float4_e2m1fn_x2) unpack_innermost(axes, allocation, flags);
   for (size_t position = 0; position < flags.size(); ++position) {
     IterDomain*& id = allocation[position];
     if (id->isBroadcast()) {

@@ -43,6 +43,10 @@ enum class Trait : uint32_t {
   EndsKernel = 1U << 16U,
   /// Nearly every kernel has it, so it says little in a kernel's name.
   Commonplace = 1U << 17U,
+  /// A reduction of a few neighbours, which one thread makes within its vector.
+  WithinVector = 1U << 18U,
+  /// It ends a step of a binary search. Its operands share the earlier steps, so those are not counted for each.
+  EndsSearchStep = 1U << 19U,
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

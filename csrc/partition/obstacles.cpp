@@ -36,6 +36,8 @@ std::string in_words(Obstacle obstacle, const Graph& graph, const Segment& first
       return "an input that is updated in place may be overwritten only after every read of it";
     case Obstacle::ScanAndReduction:
       return "a scan shares no kernel with a reduction or another scan";
+    case Obstacle::UnlikeVectors:
+      return "one quantises or packs neighbours along an axis that the other's vectors cannot follow";
     case Obstacle::UnlikePartials:
       return "they keep partial sums in different numbers of blocks";
     case Obstacle::TooManyOps:

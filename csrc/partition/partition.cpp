@@ -29,6 +29,7 @@ int64_t mentions_in(const IndexMap& map) {
 
 /// The operations that recomputing a value takes, counted as if nothing under it were shared.
 int64_t cost_of(const Node& node, const std::vector<int64_t>& costs) {
+  if (node.has(Trait::EndsSearchStep)) return fitted::kLoadCost;
   // A gather or a cat asks for each operand at coordinates of its own.
   const bool shares_operands = node.kind != NodeKind::Gather && node.kind != NodeKind::View;
   int64_t cost = node.operands.empty() ? 0 : 1;

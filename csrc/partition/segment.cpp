@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 #include <tuple>
 
@@ -45,7 +46,8 @@ bool split_at(Segment& segment, Stride stride, int64_t boundary) {
   const int64_t inner = boundary / stride.step;
   if (boundary % stride.step != 0 || inner <= 1 || inner >= whole.extent || whole.extent % inner != 0) return false;
   segment.axes[stride.axis].extent /= inner;
-  segment.axes.push_back({inner, whole.is_reduced});
+  segment.axes[stride.axis].vector_step *= inner;
+  segment.axes.push_back({inner, whole.is_reduced, whole.vector_step});
   const Index outer_part = axis_symbol(stride.axis, whole.extent / inner) * Number::dynamic(inner);
   substitute_axes(segment, {{axis_name(stride.axis), outer_part + axis_symbol(segment.axes.size() - 1, inner)}});
   return true;
@@ -64,6 +66,22 @@ bool split_for_reshape(Segment& segment) {
     }
   }
   return false;
+}
+
+/// Whether the axes that lie within a vector fill one between them, and it runs along the rows of any reductions.
+bool has_one_vector(const Graph& graph, const Segment& segment) {
+  std::vector<Axis> within = segment.axes;
+  std::erase_if(within, [](const Axis& axis) { return axis.vector_step == 0; });
+  if (within.empty()) return true;
+  std::ranges::sort(within, {}, &Axis::vector_step);
+  const bool reduces = std::ranges::any_of(segment.axes, &Axis::is_reduced);
+  for (int64_t step = 1; const Axis& axis : within) {
+    if (axis.vector_step != step || axis.is_reduced != reduces) return false;
+    step *= axis.extent;
+  }
+  return std::ranges::none_of(segment.anchors, [&](const Anchor& anchor) {
+    return graph[anchor.node].kind == NodeKind::Scan || graph[anchor.node].kind == NodeKind::Partial;
+  });
 }
 
 /// Two segments side by side, whose axes become one wherever they step alike through a tensor that both touch.
@@ -100,6 +118,7 @@ class Overlay {
     if (!roles_agree()) return Obstacle::UnlikeSpaces;
     if (const std::optional<Obstacle> obstacle = obstacle_among_results(graph)) return *obstacle;
     tidy();
+    if (!has_one_vector(graph, joint_)) return Obstacle::UnlikeVectors;
     return std::move(joint_);
   }
 
@@ -145,6 +164,10 @@ class Overlay {
   bool unify(size_t in_first, size_t in_second) {
     const int64_t extent = joint_.axes[in_first].extent;
     if (extent != joint_.axes[in_second].extent) return false;
+    int64_t& step = joint_.axes[in_first].vector_step;
+    const int64_t other_step = joint_.axes[in_second].vector_step;
+    if (step && other_step && step != other_step) return false;
+    step = std::max(step, other_step);
     std::swap(roles_[in_first][1], roles_[in_second][1]);
     substitute_axes(joint_, {{axis_name(in_second), axis_symbol(in_first, extent)}});
     return true;
@@ -164,13 +187,20 @@ class Overlay {
     return std::ranges::any_of(roles_, [&](const auto& roles) { return roles[side] == role; });
   }
 
+  /// Whether a side lacks an axis within a vector, and so can do its work once for the neighbours along that.
+  bool may_leave_out(size_t side, size_t axis) const {
+    return joint_.axes[axis].vector_step != 0 && is_only_in(1 - side, axis) && !has_role(side, Role::Reduced);
+  }
+
   /// Both reduce the same axes; or one reduces none, and covers all the other's axes or just its parallel ones.
   bool roles_agree() const {
     const size_t leader = has_role(0, Role::Reduced) ? 0 : 1;
     const bool both_reduce = has_role(1 - leader, Role::Reduced);
     const auto every_axis = [&](Role role_if_reduced) {
-      return std::ranges::all_of(roles_, [&](const auto& roles) {
-        return roles[1 - leader] == (roles[leader] == Role::Reduced ? role_if_reduced : roles[leader]);
+      return std::ranges::all_of(std::views::iota(size_t{0}, roles_.size()), [&](size_t axis) {
+        const std::array<Role, 2>& roles = roles_[axis];
+        return roles[1 - leader] == (roles[leader] == Role::Reduced ? role_if_reduced : roles[leader]) ||
+               may_leave_out(0, axis) || may_leave_out(1, axis);
       });
     };
     return both_reduce ? every_axis(Role::Reduced) : every_axis(Role::Parallel) || every_axis(Role::Absent);
@@ -183,7 +213,7 @@ class Overlay {
       for (const Access& read : joint_.accesses) {
         if (read.is_write || read.node != write.node) continue;
         if (name_of(graph[write.node]) == "segment_set") return Obstacle::SegmentSet;
-        if (read.offset != write.offset) return Obstacle::OthersResults;
+        if (read.offset != write.offset || graph[write.node].kind == NodeKind::Placed) return Obstacle::OthersResults;
       }
     }
     return std::nullopt;
@@ -197,7 +227,7 @@ class Overlay {
       if (role == Role::Absent) continue;
       if (axis != axes.size())
         renamed.emplace_back(axis_name(axis), axis_symbol(axes.size(), joint_.axes[axis].extent));
-      axes.push_back({joint_.axes[axis].extent, role == Role::Reduced});
+      axes.push_back({joint_.axes[axis].extent, role == Role::Reduced, joint_.axes[axis].vector_step});
     }
     joint_.axes = axes;
     substitute_axes(joint_, renamed);
@@ -252,6 +282,12 @@ std::optional<Obstacle> obstacle_in(const Graph& graph, const Node& node, const 
 
 std::optional<size_t> Segment::axis_of(const Atom& atom) { return atom.symbol.axis_in(kAxisPrefix); }
 
+int64_t Segment::least_vector_width() const {
+  int64_t width = 1;
+  for (const Axis& axis : axes) width *= axis.vector_step ? axis.extent : 1;
+  return width;
+}
+
 void split_for_reshapes(Segment& segment) {
   while (split_for_reshape(segment)) {
   }
@@ -271,7 +307,8 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
     // A Partial joins a kernel whose rows it sums down, so the axes that it keeps are that kernel's reduced ones.
     const bool is_listed = reduction && std::ranges::count(reduction->axes, dim) != 0;
     const bool is_reduced = is_listed != (node.kind == NodeKind::Partial);
-    if (extent > 1) segment.axes.push_back({extent, is_reduced});
+    const bool is_in_vector = is_listed && node.kind == NodeKind::VectorReduce;
+    if (extent > 1) segment.axes.push_back({extent, is_reduced && !is_in_vector, is_in_vector ? 1 : 0});
     ++dim;
   }
   const Dataflow flow = evaluate(graph, segment.anchors, is_anchor);
@@ -279,8 +316,14 @@ Segment segment_of(const Graph& graph, NodeId anchor, const std::vector<bool>& i
   for (const Flow& value : flow.values) {
     if (value.kind == FlowKind::Load) segment.accesses.push_back({value.node, value.index, false});
   }
-  segment.accesses.push_back({anchor, flow.writes[0].offset, true});
-  split_for_reshapes(segment);
+  if (node.kind == NodeKind::Placed) {
+    // No other anchor can read it here, so the digits in its offset need no axes.
+    split_for_reshapes(segment);
+    segment.accesses.push_back({anchor, evaluate(graph, segment.anchors, is_anchor).writes[0].offset, true});
+  } else {
+    segment.accesses.push_back({anchor, flow.writes[0].offset, true});
+    split_for_reshapes(segment);
+  }
   for (const Flow& value : flow.values) segment.size += is_branch(value) ? fitted::kBranchSize : 1;
   for (const Access& access : segment.accesses) {
     for (const Term& term : access.offset.terms()) term.atom->of.for_each_symbol([&](const Atom&) { ++segment.size; });

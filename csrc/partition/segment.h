@@ -9,6 +9,8 @@ namespace nvfuser {
 struct Axis {
   int64_t extent;
   bool is_reduced;
+  /// Unless it is 0, all of the axis lies within one thread's vector, where its elements are this far apart.
+  int64_t vector_step = 0;
 };
 
 struct Access {
@@ -30,7 +32,8 @@ enum class Form : uint8_t {
 };
 
 /// The anchors of one kernel, in one iteration space. Each covers either all the axes or just the
-/// parallel ones, and reads the others only at their own coordinates.
+/// parallel ones, and reads the others only at their own coordinates. One that reduces nothing may also leave out axes
+/// that lie within a vector.
 struct Segment {
   static constexpr char kAxisPrefix = 'a';
 
@@ -49,6 +52,8 @@ struct Segment {
 
   /// The axis that an atom stands for, if it does.
   static std::optional<size_t> axis_of(const Atom& atom);
+  /// How many neighbours must be in one vector.
+  int64_t least_vector_width() const;
   /// A library call is no kernel: its one anchor is the call, and its accesses have no offsets.
   bool is_library_call(const Graph& graph) const { return graph[anchors[0].node].kind == NodeKind::Library; }
 };
@@ -65,6 +70,8 @@ enum class Obstacle : uint8_t {
   Scatter,
   WriteBack,
   ScanAndReduction,
+  /// One combines neighbours within a vector, which the other's work would not keep together.
+  UnlikeVectors,
   UnlikePartials,
   TooManyOps,
   TooManyTensors,

@@ -16,7 +16,7 @@ struct Extents {
 
 Extents extents_of(const Segment& segment) {
   Extents extents;
-  if (segment.form != Form::Sweeps) return extents;
+  if (segment.form != Form::Sweeps || segment.least_vector_width() > 1) return extents;
   for (const Axis& axis : segment.axes) (axis.is_reduced ? extents.reduced : extents.parallel) *= axis.extent;
   return extents;
 }

@@ -159,8 +159,9 @@ void split_after_axes(const Graph& graph, const Segment& segment, std::span<cons
   const Shape sizes = written_sizes(graph, work);
   NVF_REQUIRE(0 < row_axes && row_axes < std::ssize(sizes), "{}: expected 0 to {} for a result of rank {}, but got {}",
               name, std::max<int64_t>(std::ssize(sizes) - 1, 0), sizes.size(), row_axes);
-  NVF_REQUIRE(std::ranges::none_of(work.flow.writes,
-                                   [&](const Write& write) { return graph[write.node].kind == NodeKind::Scatter; }),
+  NVF_REQUIRE(std::ranges::none_of(
+                  work.flow.writes,
+                  [&](const Write& write) { return graph[write.node].if_is<attributes::Scatter>() != nullptr; }),
               "{}: a scatter cannot have one", name);
   const int64_t columns = product(std::span(sizes).subspan(row_axes));
   if (columns == 1) return;
@@ -190,16 +191,25 @@ Sides choose_sides(const Graph& graph, const Segment& segment, const GraphChoice
   std::iota(order.begin(), order.end(), 0);
   const std::vector<Walk> walks = walks_of(segment, work.flow);
   if (!walks.empty()) sort_outermost_first(order, most_common(walks));
+  // The axes within a vector come last, whatever their place in memory.
+  std::ranges::stable_sort(order, std::greater(), [&](size_t axis) {
+    return std::pair(segment.axes[axis].vector_step == 0, segment.axes[axis].vector_step);
+  });
   work.columns_are_inner = work.row_blocks || (!order.empty() && segment.axes[order.back()].is_reduced);
   Sides sides;
   for (const size_t axis : order) (segment.axes[axis].is_reduced ? sides.columns : sides.rows).push_back(axis);
   order_as_scanned(graph, segment, sides.columns);
   work.is_pointwise = sides.columns.empty();
   if (!work.is_pointwise) return sides;
+  const auto* fixed = std::get_if<PointwiseConstraints>(&constraints.fixed);
+  if (work.least_vector_width > 1) {
+    NVF_REQUIRE(!fixed || fixed->row_axes.value.value_or(0) == 0,
+                "{}: a kernel that quantises or packs cannot have one", fixed->row_axes.name);
+    return sides;
+  }
   const bool writes_in_order = !walks.empty() && walks[0].load < 0;
   if (writes_in_order) split_for_transpose(segment, walks, sides, work);
   if (!sides.columns.empty()) return sides;
-  const auto* fixed = std::get_if<PointwiseConstraints>(&constraints.fixed);
   if (fixed && fixed->row_axes.value) {
     split_after_axes(graph, segment, walks, fixed->row_axes.name, *fixed->row_axes.value, sides, work);
   } else if (writes_in_order) {
@@ -214,7 +224,8 @@ Sides choose_sides(const Graph& graph, const Segment& segment, const GraphChoice
 
 Workload flatten(const Graph& graph, const Partition& partition, const Segment& segment, const GraphChoices& choices,
                  const Constraints& constraints) {
-  Workload work{.flow = evaluate(graph, segment.anchors, partition.is_anchor)};
+  Workload work{.least_vector_width = segment.least_vector_width(),
+                .flow = evaluate(graph, segment.anchors, partition.is_anchor)};
   std::erase_if(work.flow.writes, [&](const Write& write) { return !partition.is_stored[write.node]; });
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     if (work.flow[id].kind == FlowKind::Scan) work.scan = id;
@@ -223,11 +234,19 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
   const Sides sides = choose_sides(graph, segment, choices, constraints, work);
   Substitution flat;
   const auto flatten_side = [&](Symbol symbol, std::span<const size_t> axes) {
-    const Shape extents = extents_of(segment, axes);
-    for (size_t i = 0; Index& coordinate : unflatten(Index::counter(symbol, product(extents)), extents)) {
+    const int64_t count = product(extents_of(segment, axes));
+    const Index position = Index::counter(symbol, count);
+    int64_t in_vector = 1;
+    // These digits are not dynamic, so that a vector's elements find theirs at compile time.
+    for (; !axes.empty() && segment.axes[axes.back()].vector_step; axes = axes.first(axes.size() - 1)) {
+      const int64_t extent = segment.axes[axes.back()].extent;
+      flat.emplace_back(Symbol::coordinate(axes.back(), Segment::kAxisPrefix), digit(position, in_vector, extent));
+      in_vector *= extent;
+    }
+    for (size_t i = 0; Index& coordinate : unflatten(position / in_vector, extents_of(segment, axes))) {
       flat.emplace_back(Symbol::coordinate(axes[i++], Segment::kAxisPrefix), std::move(coordinate));
     }
-    return product(extents);
+    return count;
   };
   work.rows = flatten_side(Workload::kRow, sides.rows);
   work.columns = flatten_side(Workload::kColumn, sides.columns);
@@ -235,6 +254,10 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
     value.index = value.index.substitute(flat);
     value.when = value.when.substitute(flat);
     value.coordinates.clear();
+    // It is made where the vectors are, even if its operand only repeats along them.
+    if (value.kind == FlowKind::VectorReduce)
+      value.index = work.is_pointwise ? Index::counter(Workload::kRow, work.rows)
+                                      : Index::counter(Workload::kColumn, work.columns);
   }
   for (Write& write : work.flow.writes) write.offset = write.offset.substitute(flat);
   work.variations = variations_of(work.flow);

@@ -88,10 +88,14 @@ std::optional<std::string> fault_in(const Plan& plan, const Target& target) {
   const Workload& work = plan.work;
   const auto is_pow2 = [](int64_t number) { return number == floor_pow2(number); };
   const bool is_reduced = !work.is_pointwise;
+  const Tiling& inner = is_reduced ? plan.columns : plan.rows;
   const std::initializer_list<std::pair<bool, const char*>> rules = {
       {plan.threads() % kWarp == 0 && plan.threads() <= target.threads_per_block,
        "a block is whole warps, within the limit"},
       {plan.rows.vector_width == 1 || plan.columns.vector_width == 1, "vectors run along only one side"},
+      {work.least_vector_width == 1 || (inner.vector_width % work.least_vector_width == 0 && !plan.peels &&
+                                        (is_reduced ? work.columns : work.rows) % inner.vector_width == 0),
+       "neighbours that are combined lie in one whole vector"},
       {!is_reduced || (is_pow2(plan.rows.threads) && is_pow2(plan.columns.threads)),
        "reductions take powers of two of threads"},
       {!plan.is_persistent || plan.column_iterations() <= 1, "persistent blocks cover a whole row between them"},

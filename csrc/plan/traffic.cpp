@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "target/thresholds.h"
@@ -71,13 +72,17 @@ int64_t Traffic::distinct_bytes() const {
 bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool of_transposed) const {
   int64_t balance = 0;
   for (const Stream& stream : streams_) {
-    const Index offset = by_element(*stream.offset, symbol, extent, width);
+    Index offset = by_element(*stream.offset, symbol, extent, width);
     if (stream.is_transposed != of_transposed || !offset.mentions("element")) continue;
     const int64_t bytes = dataTypeSize(stream.node->dtype);
+    // Neighbours that share an element, as packed ones do, need a shorter vector between them.
+    const int64_t sharing = of_transposed ? 1 : elements_sharing(offset, "element", width);
+    const int64_t moved = width / sharing;
+    if (sharing > 1) offset = offset.substitute({{"element", Index::counter("element", moved) * sharing}});
     // A load that is only misaligned can still be a vector, at twice the cost.
-    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "element", width) &&
+    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "element", moved) &&
                            extent >= fitted::kLongVectorRun * width;
-    if (vector_width(offset, "element", width, stream.node->alignment / bytes) == width) {
+    if (vector_width(offset, "element", moved, stream.node->alignment / bytes) == moved) {
       balance += bytes;
     } else if (!can_shift) {
       balance -= stream.is_write ? 2 * bytes : bytes;
@@ -87,6 +92,9 @@ bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool o
 }
 
 int64_t Traffic::best_width(Symbol symbol, int64_t extent, bool of_transposed) const {
+  // Eight elements fill a word of the narrowest result. No vector is partial, since its elements are combined.
+  if (work_.least_vector_width > 1)
+    return std::max(work_.least_vector_width, std::gcd(extent, std::max<int64_t>(Node::kVectorBytes / widest_, 8)));
   // Narrower vectors of a row would gain too little to be worth another family of kernels.
   const int64_t least = work_.columns_are_inner ? std::max<int64_t>(Node::kVectorBytes / 2 / widest_, 2) : 2;
   for (int64_t width = std::min(Node::kVectorBytes / widest_, floor_pow2(extent)); width >= least; width /= 2) {
@@ -134,6 +142,7 @@ std::optional<int64_t> Traffic::run_in_row() const {
 
 std::optional<Index> Traffic::misaligned_rows() const {
   const int64_t width = Node::kVectorBytes / widest_;
+  if (work_.least_vector_width > 1) return std::nullopt;
   // Narrow elements are so slow one at a time that rows of them are peeled sooner.
   if (streams_.empty() || work_.columns < (widest_ > 2 ? fitted::kLongVectorRun : fitted::kLongVectorRun / 4) * width)
     return std::nullopt;

@@ -22,6 +22,16 @@ std::vector<Variation> variations_of(const Dataflow& flow) {
   return variations;
 }
 
+int64_t elements_sharing(const Index& offset, Symbol element, int64_t width) {
+  if (offset.scale_of(element) != 0) return 1;
+  int64_t count = width;
+  for (; count > 1; count /= 2) {
+    const Index position = Index::counter(element, width / count) * count + Index::counter("neighbour", count);
+    if (!offset.substitute({{element, position}}).mentions("neighbour")) break;
+  }
+  return count;
+}
+
 Family Workload::family() const {
   if (columns == 1) return Family::Pointwise;
   if (!transposed.empty()) return Family::Transpose;
@@ -32,8 +42,9 @@ Family Workload::family() const {
 
 bool Workload::is_per_element(const Write& write) const {
   // A scatter's offset names its index by a symbol, which hides how that varies.
-  if (write.address >= 0 && (variations[write.address].by_column || variations[write.value].by_column)) return true;
-  return write.offset.mentions(kColumn) && flow[write.value].kind != FlowKind::Partial;
+  if (write.address >= 0 && variations[write.address].by_column) return true;
+  return (write.offset.mentions(kColumn) || variations[write.value].by_column) &&
+         flow[write.value].kind != FlowKind::Partial;
 }
 
 size_t Workload::phase_of(const Write& write) const {

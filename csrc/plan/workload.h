@@ -56,6 +56,8 @@ struct Workload {
   bool is_pointwise = false;
   /// Whether neighbours in memory are in one row.
   bool columns_are_inner = false;
+  /// A vector holds a multiple of this many neighbours, which VectorReduce values combine.
+  int64_t least_vector_width = 1;
   /// Its indices are over the symbols kRow and kColumn, and its writes are those that reach memory.
   Dataflow flow;
   std::vector<Variation> variations;
@@ -101,6 +103,9 @@ Workload flatten(const Graph& graph, const Partition& partition, const Segment& 
 int64_t row_axes_of(const Graph& graph, const Workload& work);
 
 std::vector<Variation> variations_of(const Dataflow& flow);
+
+/// How many neighbours have the same offset, as the symbol `element` counts up to `width`. It is a power of two.
+int64_t elements_sharing(const Index& offset, Symbol element, int64_t width);
 
 /// What each pass of a persistent kernel should leave in registers, beyond its loads. Later ones recompute the rest.
 std::vector<std::vector<ValueId>> values_to_keep(const Graph& graph, const Workload& work);

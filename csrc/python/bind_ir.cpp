@@ -1,5 +1,6 @@
 #include "graph/size_operands.h"
 #include "ir/fusion_guard.h"
+#include "ir/packing.h"
 #include "ir/size_limits.h"
 #include "ops/alias.h"
 #include "python/bindings.h"
@@ -18,7 +19,6 @@ struct TensorDomain {
 void bind_data_types(py::module_& module) {
   py::enum_<DataType> data_type(module, "DataType");
   for (const DataTypeInfo& info : dataTypes()) data_type.value(info.name, info.type);
-  data_type.value("Float4_e2m1fn", DataType::Float4_e2m1fn).value("Float4_e2m1fn_x2", DataType::Float4_e2m1fn_x2);
   data_type.value("Index", DataType::Int).value("Null", DataType::Null);
   module.def("torch_names", [] {
     py::dict names;
@@ -84,6 +84,7 @@ void bind_nodes(py::module_& module) {
       .def("is_cpu_scalar", &TensorView::isCpuScalar)
       .def("has_allocation", &TensorView::hasAllocation)
       .def("memory_order", &TensorView::memoryOrder)
+      .def("_packed_axis", &packedAxis)
       .def("has_root", &TensorView::hasRoot)
       .def("get_root_domain", &TensorView::getRootDomain)
       .def("get_logical_domain", &TensorView::getLogicalDomain)

@@ -72,6 +72,21 @@ void bind_normalizations(py::module_& ops) {
   });
 }
 
+void bind_quantization(py::module_& ops) {
+  using Tensor = std::optional<TensorView*>;
+  ops.def("block_quantize", [](TensorView* x, Tensor global_scale, int64_t block_size, bool swizzles, DataType dtype) {
+    const auto [values, scales] = blockQuantize(x, global_scale.value_or(nullptr), block_size, swizzles, dtype);
+    return std::pair(values, scales);
+  });
+  ops.def("grouped_block_quantize", [](TensorView* x, TensorView* input_offsets, TensorView* output_offsets,
+                                       Tensor global_scale, int64_t block_size, DataType dtype) {
+    const auto [values, scales] =
+        groupedBlockQuantize(x, input_offsets, output_offsets, global_scale.value_or(nullptr), block_size, dtype);
+    return std::pair(values, scales);
+  });
+  ops.def("tile_scales_by_group", &preprocessGroupedMatmulInputSf);
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
@@ -80,6 +95,7 @@ void bind_ops(py::module_& module) {
   bind_values(ops);
   bind_with_optional_operands(ops);
   bind_normalizations(ops);
+  bind_quantization(ops);
   ops.def("elementwise", &elementwise);
   ops.def("cast", py::overload_cast<DataType, Val*>(&castOp));
   ops.def("addcmul", static_cast<Val* (*)(Val*, Val*, Val*, Val*)>(&addcmul));

@@ -43,6 +43,8 @@ DataType from_dlpack(DLDataType type) {
       return Float8_e5m2;
     case kDLFloat8_e8m0fnu:
       return Float8_e8m0fnu;
+    case kDLFloat4_e2m1fn:
+      return with_bits({Float4_e2m1fn_x2});
     default:
       return Null;
   }
@@ -115,7 +117,8 @@ DataType TorchReader::dtype_of(py::handle tensor, size_t position) const {
   const auto found = std::ranges::find_if(dtypes_, [&](const py::object& known) { return known.is(dtype); });
   NVF_REQUIRE(found != dtypes_.end(), "input {}: nvfuser has no data type for {}", position,
               std::string(py::str(dtype)));
-  return static_cast<DataType>(found - dtypes_.begin());
+  const auto type = static_cast<DataType>(found - dtypes_.begin());
+  return type == DataType::Float4_e2m1fn ? DataType::Float4_e2m1fn_x2 : type;
 }
 
 py::object TorchReader::zeros_like(py::handle tensor, const Argument& layout) const {

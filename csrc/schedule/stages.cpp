@@ -6,6 +6,8 @@
 #include "graph/bind.h"
 #include "graph/rewrites.h"
 #include "graph/views.h"
+#include "ir/packing.h"
+#include "ir/sharding.h"
 #include "schedule/kernel_reader.h"
 #include "support/require.h"
 
@@ -235,6 +237,16 @@ ScheduledFusion read_schedule(const Fusion& fusion, std::span<const Argument> ar
   for (const Expr* expr : fusion.exprs()) {
     NVF_REQUIRE(expr->kind() != OpKind::Scan && expr->kind() != OpKind::Scatter && expr->kind() != OpKind::Library,
                 "{} cannot be scheduled by hand", expr->opName());
+    NVF_REQUIRE(expr->kind() != OpKind::TileScales && expr->opName() != "block_amax",
+                "block quantisation and its layouts of scales cannot be scheduled by hand");
+  }
+  for (const TensorView* tensor : fusion.allTvs()) {
+    NVF_REQUIRE(!isPacked(*tensor) || tensor->getMemoryType() != MemoryType::Global,
+                "{}: Float4 elements share bytes in global memory, so they cannot be scheduled by hand",
+                tensor->toString());
+    NVF_REQUIRE(std::ranges::none_of(tensor->getLoopDomain(), isOnStreams),
+                "{} has a loop over streams, which execute runs, and a kernel that is scheduled by hand cannot",
+                tensor->toString());
   }
   return ScheduleReader(fusion, bind_arguments(fusion, arguments, /*node_for_each_tensor=*/true)).read(target);
 }

@@ -6,6 +6,7 @@
 #include "graph/bind.h"
 #include "graph/size_operands.h"
 #include "graph/views.h"
+#include "ir/packing.h"
 #include "support/require.h"
 
 namespace nvfuser {
@@ -56,6 +57,7 @@ Argument tensor_for(const TensorView& declared, const Guess& guess, std::deque<S
     const std::optional<int64_t> known = dims[axis]->extent()->constantInt();
     sizes[axis] = known ? *known : std::exchange(is_inner, false) ? guess.inner : guess.outer;
   }
+  if (isPacked(declared)) sizes[packedAxis(declared)] /= 2;
   require_countable("input", sizes);
 
   Shape& strides = storage.emplace_back(dims.size());
@@ -68,7 +70,7 @@ Argument tensor_for(const TensorView& declared, const Guess& guess, std::deque<S
     dense_stride *= sizes[order[place]];
   }
   return {.is_tensor = true,
-          .dtype = declared.dtype(),
+          .dtype = isPacked(declared) ? DataType::Float4_e2m1fn_x2 : declared.dtype(),
           .sizes = sizes,
           .strides = strides,
           .device = declared.isCpuScalar() ? Argument::kCpu : 0};

@@ -118,7 +118,7 @@ TEST(numbers_come_plain_or_as_torch_holds_them) {
 TEST(every_data_type_is_torchs) {
   for (const DataTypeInfo& info : dataTypes()) {
     const c10::ScalarType type = data_type_to_aten(info.type);
-    CHECK(aten_to_data_type(type) == info.type);
+    CHECK(unpackedType(aten_to_data_type(type)) == unpackedType(info.type));
     CHECK_EQ(c10::getDtypeNames(type).first, info.torch_name);
   }
   CHECK_ERROR(aten_to_data_type(at::kQInt8), "no data type for torch's QInt8");

@@ -216,6 +216,17 @@ def with_totals(ops, scale, a, b):
     return [ops.cast(y, DataType.BFloat16), ops.sum(y, [0]), ops.max(y, [1])]
 
 
+def quantized_norm(ops, x):
+    """It dequantises in a second kernel, since torch computes nothing of Float4."""
+    values, scales = ops.nv_block_quantize(ops.rms_norm(x, [x.size(1)]))
+    return [ops.cast(ops.segment_set(each), DataType.Float) for each in (values, scales)]
+
+
+def quantized_groups(ops, x, offsets):
+    """The groups are whole tiles, so their scales have no padding."""
+    return ops.cast(ops.nv_grouped_block_quantize(x, offsets, offsets)[1], DataType.Float)
+
+
 def attending(words, dtype, heads, keys, depth, limits):
     """Three queries share each head, and the last keys are hidden."""
     sizes = (3 * heads, 1), (heads, keys), (heads, keys)
@@ -283,6 +294,8 @@ CASES = {
     "attention": attending("lanes each; keys that", torch.float32, 2, 75, 13, {}),
     "attention_in_a_cluster": attending("tensor cores; .* of a cluster", torch.bfloat16, 2, 203, 40, small_gpu(4, 4)),
     "attention_in_a_grid": attending("tensor cores; .* of the grid", torch.float16, 1, 1003, 72, small_gpu(3)),
+    "quantized_norm": Case("block_amax", quantized_norm, [halves(37, 272)], small_gpu(2)),
+    "quantized_groups": Case("block_amax", quantized_groups, [halves(256, 64), lambda: torch.tensor([0, 128]).int()]),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)], formula=lambda x: x.sum(1)),
     "tma_swizzles": ByTma("by hand", swizzled_tiles, [halves(24, 192)], formula=torch.neg),
     "tma_element_strides": ByTma("by hand", strided_boxes, [(3, 21, 40)], formula=torch.neg),

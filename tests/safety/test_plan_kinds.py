@@ -20,6 +20,8 @@ KEEPING_INPUT = {
     "gather",
     "long_cat",
     "moved",
+    "quantized_groups",
+    "quantized_norm",
     "random",
     "regrouped",
     "scan",

@@ -101,7 +101,9 @@ class Constrainer {
   void vectorize(const Fixed<int64_t>& asked) {
     int64_t& width = inner_tiling().vector_width;
     const int64_t own = width;
-    width = power_of_two(asked, own, Node::kVectorBytes / problem_.traffic.widest());
+    const bool combines_neighbours = work_.least_vector_width > 1;
+    width = power_of_two(asked, own, combines_neighbours ? own : Node::kVectorBytes / problem_.traffic.widest(),
+                         work_.least_vector_width);
     if (width == 1) choices_.peels = false;
     const Symbol symbol = has_vectors_along_columns() ? Workload::kColumn : Workload::kRow;
     const int64_t extent = has_vectors_along_columns() ? work_.columns : work_.rows;

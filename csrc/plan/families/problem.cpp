@@ -32,7 +32,7 @@ int64_t Problem::persistent_unroll(int64_t width) const {
 }
 
 int64_t Problem::threads_in_line(int64_t width) const {
-  return std::min(kWarp, kCacheLineBytes / (width * traffic.widest()));
+  return std::clamp<int64_t>(kCacheLineBytes / (width * traffic.widest()), 1, kWarp);
 }
 
 int64_t Problem::width_along_columns(const std::optional<Index>& peeled_for) const {

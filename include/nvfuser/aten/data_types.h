@@ -26,6 +26,8 @@ inline constexpr std::pair<DataType, c10::ScalarType> kAtenTypes[] = {
     {DataType::Float8_e4m3fn, c10::ScalarType::Float8_e4m3fn},
     {DataType::Float8_e5m2, c10::ScalarType::Float8_e5m2},
     {DataType::Float8_e8m0fnu, c10::ScalarType::Float8_e8m0fnu},
+    {DataType::Float4_e2m1fn_x2, c10::ScalarType::Float4_e2m1fn_x2},
+    {DataType::Float4_e2m1fn, c10::ScalarType::Float4_e2m1fn_x2},
     {DataType::ComplexFloat, c10::ScalarType::ComplexFloat},
     {DataType::ComplexDouble, c10::ScalarType::ComplexDouble},
 };

@@ -37,7 +37,10 @@ def _random_like(tensor: torch.Tensor, device: str | None = None) -> str:
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     stored = sizes if is_plain else (last + 1 if tensor.numel() else offset,)
     place = f"device={device or ('cuda:0' if tensor.device.type == 'meta' else str(tensor.device))!r}"
-    if tensor.is_floating_point() or tensor.is_complex():
+    if tensor.dtype == torch.float4_e2m1fn_x2:  # torch converts nothing to it
+        drawn_as = tensor.dtype
+        text = f"torch.randint(256, {stored}, dtype=torch.uint8, {place}).view({drawn_as})"
+    elif tensor.is_floating_point() or tensor.is_complex():
         drawn_as = torch.float32 if tensor.element_size() == 1 else tensor.dtype
         text = f"torch.randn({stored}, dtype={drawn_as}, {place})"
     else:

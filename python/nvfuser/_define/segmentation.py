@@ -59,7 +59,8 @@ def segments(fusion: Fusion, options: _C.Options, inputs: Sequence[Any]) -> list
     """Each segment, with the index in `fusion` of each of its inputs and outputs."""
     record, held = fusion._record(), _held_back(fusion)
     named = ((fusion._refs.get(identity(value)), value) for value in fusion.vals() if value.is_tensor())
-    tensors = {ref: value for ref, value in named if ref is not None}
+    # A later segment would not know along which axis Float4 is packed.
+    tensors = {ref: value for ref, value in named if ref is not None and value.dtype() != _C.DataType.Float4_e2m1fn}
     groups = _C.segment(fusion, inputs, options, {value.name() for value in tensors.values()})
     cuts = {identity(value): ref for ref, value in tensors.items() if ref not in held}
     stored = ([cuts[each] for each in map(identity, group) if each in cuts] for group in groups[:-1])

@@ -113,6 +113,10 @@ def _needed(ops: list[Op], roots: Sequence[Value]) -> list[Op]:
 def graph_for(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layout]) -> Graph:
     """`inputs` stand for the whole tensors, so every rank refuses the same ones. `pins` are by tensor name."""
     binding = _C.bind(fusion, inputs, _attention_settings(fusion))
+    for tensor in fusion.all_tvs():
+        is_tiled = (definition := tensor.definition()) is not None and definition.op_name() == "tile_scales"
+        if is_tiled or tensor.dtype() == DataType.Float4_e2m1fn:
+            raise RuntimeError(f"{tensor}: a fusion with Float4 or tiled scales cannot be cut into shards or chunks")
     shapes, known = binding.sizes, binding.numbers
     values: dict[tuple[bool, int], Value] = {}
     ops: list[Op] = []

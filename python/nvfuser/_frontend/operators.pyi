@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Sequence
-from typing import NoReturn, Protocol, TypeAlias, overload
+from typing import Protocol, TypeAlias, overload
 
 from .._C import DataType
 from .handles import Owner, Scalar, Tensor, Vector
@@ -128,8 +128,11 @@ class Operators:
         """The product up to and including each element of an axis, starting from `init`. Keeps the dtype."""
     def cumsum(self, arg: _TensorView, dim: int, init: _ScalarLike | None = ...) -> _TensorView:
         """The sum up to and including each element of an axis, starting from `init`. Keeps the dtype."""
-    def cutlass_nvfp4_grouped_mm(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def cutlass_nvfp4_grouped_mm(self, mat1: _TensorView, mat2: _TensorView, scale1: _TensorView, scale2: _TensorView, alpha: _TensorView, problem_sizes: _TensorView, expert_offsets: _TensorView, sf_offsets: _TensorView, dtype: DataType = ...) -> _TensorView:
+        """Multiplies each group of rows of [m,k] by its matrix of [g,k,n] and its `alpha`.
+
+        Both are Float4, with tiled scales. `problem_sizes` holds each group's (rows, n, k), and the offsets its first row
+        in `mat1` and in `scale1`."""
     div: _Elementwise2
     """a / b; integers truncate toward zero."""
     def embedding_fwd(self, input: _TensorView, weight: _TensorView, padding_idx: _ScalarLike | None = ..., max_norm: _ScalarLike | None = ..., norm_type: _ScalarLike | None = ..., scale_grad_by_freq: _ScalarLike | None = ..., sparse: _ScalarLike | None = ...) -> _TensorView:
@@ -254,18 +257,23 @@ class Operators:
     """The next Float or Double after a, toward b."""
     def normal(self, mean: _ScalarLike, std: _ScalarLike, shape: _Sizes, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ..., dtype: DataType = ...) -> _TensorView:
         """Normally distributed, from Philox. Without a seed and offset, torch's default generator gives them."""
-    def nv_block_quantize(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
-    def nv_grouped_block_quantize(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def nv_block_quantize(self, input: _TensorView, global_scale: _TensorView | None = ..., swizzle_block_scales: bool = ..., block_size: int = ..., dtype: DataType = ...) -> tuple[_TensorView, _TensorView]:
+        """The values, and a scale for each block of the last axis: Float8_e4m3fn for 16 of Float4, or Float8_e8m0fnu for 32
+        of Float8_e4m3fn.
+
+        Float4 may have a `global_scale`, and with `swizzle_block_scales` the scales of a matrix are stored in tiles."""
+    def nv_grouped_block_quantize(self, input: _TensorView, input_offsets: _TensorView, output_offsets: _TensorView, global_scale: _TensorView | None = ..., block_size: int = ..., dtype: DataType = ...) -> tuple[_TensorView, _TensorView]:
+        """A matrix as Float4, and its scales as `preprocess_grouped_matmul_input_sf` stores them."""
     def pad(self, arg: _TensorView, pad_widths: _Sizes, value: _ScalarLike | None = ...) -> _TensorView:
         """Add `value`, by default 0, in (before, after) widths, last axis first. Negative widths trim."""
     def permute(self, arg: _TensorView, dims: Sequence[int]) -> _TensorView:
         """Reorder axes: axis i of the result is axis `dims[i]`."""
     pow: _Elementwise2
     """a to the power b; for integers and b < 0, 0 unless a is 1 or -1."""
-    def preprocess_grouped_matmul_input_sf(self, *args: object, **kwargs: object) -> NoReturn:
-        """Left out, like all of Blackwell's block quantisation: calling it raises NotImplementedError."""
+    def preprocess_grouped_matmul_input_sf(self, input: _TensorView, input_offsets: _TensorView, output_offsets: _TensorView) -> _TensorView:
+        """Stores each group of rows of scales in tiles. The offsets hold each group's first row, before and after padding.
+
+        The result has the sizes of `input`, and its storage goes on beyond those."""
     def prod(self, arg: _TensorView, dims: _Axes | DataType | None = ..., keepdim: bool = ..., dtype: DataType = ..., *, dim: _Axes | None = ...) -> _TensorView:
         """The product along axes. Bool and integers give Int; `dtype` casts the operand first. Without `dims` or `dim`, over all axes, and then `dtype` may come second."""
     def rand_like(self, arg: _TensorView, *, rng_seed: _ScalarLike | None = ..., rng_offset: _ScalarLike | None = ...) -> _TensorView:
@@ -291,6 +299,7 @@ class Operators:
     def scaled_mm(self, mat1: _TensorView, mat2: _TensorView, scale1: _TensorView, scale2: _TensorView, alpha: _Operand | None = ..., bias: _TensorView | None = ..., beta: _Operand | None = ..., dtype: DataType = ..., output_block_scale_size: int = ..., output_block_scale_dtype: DataType = ..., output_gamma: bool = ...) -> tuple[_TensorView, None, None]:
         """`alpha * (mat1 * scale1) @ (mat2 * scale2) + beta * bias`, with scales as `torch._scaled_mm` takes them.
 
+        The matrices may be Float4, and scales of an 8-bit float are those of blocks, stored in tiles.
         Returns (output, None, None): the output has no scales of its own."""
     def scatter(self, arg: _TensorView, index: _TensorView, src: _Operand, dim: int) -> _TensorView:
         """As `torch.scatter`: a copy of `arg` with `src`, a tensor or a scalar, written at `index` along an axis."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from . import attention, products
+from .. import _C
+from . import attention, block_scaled, products
 
 Layout: TypeAlias = tuple[Sequence[int], Sequence[int] | None, torch.dtype]
 
@@ -24,16 +25,17 @@ def _topk(x: Tensor, k: int | Tensor, dim: int, largest: bool, is_sorted: bool) 
 
 FUNCTIONS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "argsort": _argsort,
+    "cutlass_nvfp4_grouped_mm": block_scaled.nvfp4_grouped_mm,
     "grouped_mm": products.grouped_mm,
     "linear": products.linear,
     "matmul": products.matmul,
-    "scaled_mm": products.scaled_mm,
+    "scaled_mm": block_scaled.scaled_mm,
     "sdpfa_bwd": attention.backward,
     "sdpfa_fwd": attention.forward,
     "topk": _topk,
 }
 #: These sum products, and take the dtype of their result.
-PRODUCTS = ("grouped_mm", "linear", "matmul", "scaled_mm")
+PRODUCTS = ("cutlass_nvfp4_grouped_mm", "grouped_mm", "linear", "matmul", "scaled_mm")
 
 
 def spread_arguments(operands: Sequence[Any]) -> list[Any]:
@@ -59,11 +61,21 @@ def _laid_out(name: str, result: Tensor, layout: Layout) -> Tensor:
     return torch.empty_strided(sizes, strides, dtype=dtype, device=result.device).copy_(result)
 
 
+def _without_autocast(place: str) -> AbstractContextManager[object]:
+    return torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext()
+
+
+def multiply_into(result: Tensor, name: str, operands: Sequence[Tensor]) -> None:
+    """Run `matmul` or `linear` as a library call, whose result may have any strides."""
+    with torch.no_grad(), _without_autocast(result.device.type):
+        (products.matmul_into if name == "matmul" else products.linear_into)(result, *operands)
+    _C.count_library_call()
+
+
 def call(name: str, operands: Sequence[Any], layouts: Sequence[Layout]) -> list[Tensor]:
     """Return fresh tensors with exactly these layouts. Strides of None accept any."""
-    place = operands[0].device.type
     options = {"dtype": layouts[0][2]} if name in PRODUCTS else {}
-    with torch.no_grad(), torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext():
+    with torch.no_grad(), _without_autocast(operands[0].device.type):
         try:
             results = FUNCTIONS[name](*spread_arguments(operands), **options)
         except RuntimeError as error:

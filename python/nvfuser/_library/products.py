@@ -12,7 +12,7 @@ ALIGNMENT = 16
 
 def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
     """The float32 accumulators of a product of narrow operands, for ranks to add up."""
-    if not a.is_cuda or a.itemsize != 2 or _capability(a) < (8, 0) or 0 in (*a.shape, *b.shape):
+    if not a.is_cuda or a.itemsize != 2 or capability(a) < (8, 0) or 0 in (*a.shape, *b.shape):
         return torch.matmul(a.float(), b.float())
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])  # type: ignore[no-untyped-call]
@@ -37,7 +37,31 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: torc
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def _capability(x: Tensor) -> tuple[int, int]:
+def _as_matrix(out: Tensor) -> Tensor | None:
+    """A view with all but the last axis flattened, if strides allow one."""
+    outer = [(size, stride) for size, stride in zip(out.shape[:-1], out.stride(), strict=False) if size > 1]
+    is_even = all(stride == size * step for (_, stride), (size, step) in itertools.pairwise(outer))
+    return out.view(-1, out.shape[-1]) if is_even else None
+
+
+def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`torch.matmul` resizes its `out` if an operand is a vector, so that never gets one. `out` has elements."""
+    if b.ndim == 2 and (matrix := _as_matrix(out)) is not None:
+        return torch.mm(a.reshape(len(matrix), a.shape[-1]), b, out=matrix)
+    if a.ndim == b.ndim == 3 and len(a) == len(b):
+        return torch.bmm(a, b, out=out)
+    return out.copy_(torch.matmul(a, b))
+
+
+def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None:
+        return matmul_into(out, x, weight.t())
+    if weight.ndim == 2 and bias.ndim <= 1 and (matrix := _as_matrix(out)) is not None:
+        return torch.addmm(bias, x.reshape(len(matrix), x.shape[-1]), weight.t(), out=matrix)
+    return out.copy_(linear(x, weight, bias))
+
+
+def capability(x: Tensor) -> tuple[int, int]:
     return torch.cuda.get_device_capability(x.device) if x.is_cuda else (0, 0)
 
 
@@ -53,7 +77,7 @@ def _is_aligned(x: Tensor) -> bool:
     )
 
 
-def _row_major(x: Tensor) -> Tensor:
+def row_major(x: Tensor) -> Tensor:
     is_ready = x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
     return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
@@ -68,13 +92,12 @@ def _suits_float8_kernels(a: Tensor, b: Tensor) -> bool:
 
 
 def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, dtype: torch.dtype) -> Tensor:
+    """Each scale is for its whole matrix, or for each of the result's rows or columns."""
     rows, columns = a.shape[0], b.shape[1]
-    if scale_a.numel() not in (1, rows) or scale_b.numel() not in (1, columns):  # scales for blocks
-        return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
-    scale_a, scale_b = _row_major(scale_a.float().reshape(-1, 1)), _row_major(scale_b.float().reshape(1, -1))
-    if _capability(a) < (8, 9) or not _suits_float8_kernels(a, b):
+    scale_a, scale_b = row_major(scale_a.float().reshape(-1, 1)), row_major(scale_b.float().reshape(1, -1))
+    if capability(a) < (8, 9) or not _suits_float8_kernels(a, b):
         return a.float() @ b.float() * scale_a * scale_b
-    a, b = _row_major(a), _row_major(b.t()).t()
+    a, b = row_major(a), row_major(b.t()).t()
     counts = scale_a.numel(), scale_b.numel()
     if counts == (1, 1) or (counts == (rows, columns) and dtype == torch.bfloat16 and b.dtype == torch.float8_e4m3fn):
         return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype)
@@ -84,7 +107,7 @@ def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, dtype: 
 
 def _suits_grouped_kernels(a: Tensor, b: Tensor) -> bool:
     """Every group must start aligned, wherever the offsets put it: torch asserts that on the device."""
-    if _capability(a)[0] != 9 or a.ndim == 3 or not (_is_aligned(a) and _is_aligned(b)):
+    if capability(a)[0] != 9 or a.ndim == 3 or not (_is_aligned(a) and _is_aligned(b)):
         return False
     return a.stride(0) != 1 if b.ndim == 3 else a.stride(1) != 1 and b.stride(0) != 1
 
@@ -126,6 +149,6 @@ def grouped_mm(
             return torch._grouped_mm(a, b, offsets.contiguous())
         return _group_by_group(a, b, offsets, None, dtype)
     if is_native and b.ndim == 3 and a.dtype == b.dtype and _suits_float8_kernels(a, b):
-        scale_a, scale_b = _row_major(scale_a.float().flatten()), _row_major(scale_b.float().reshape(len(b), -1))
-        return torch._scaled_grouped_mm(a, _row_major(b.mT).mT, scale_a, scale_b, offsets.contiguous(), out_dtype=dtype)
+        scale_a, scale_b = row_major(scale_a.float().flatten()), row_major(scale_b.float().reshape(len(b), -1))
+        return torch._scaled_grouped_mm(a, row_major(b.mT).mT, scale_a, scale_b, offsets.contiguous(), out_dtype=dtype)
     return _group_by_group(a.float(), b.float(), offsets, (scale_a.float(), scale_b.float()), torch.float32)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from .. import _C
 from .._C import DataType, TensorView, Val
 from .._messages import counted
-from .._support.op_tables import ACCUMULATING, ELEMENTWISE, REDUCTIONS
+from .._support.op_tables import ACCUMULATING, ELEMENTWISE, SCANS
 from .building import is_complex, value_of
 from .signatures import OPS, Axes, Operand, converted, op
 
@@ -74,7 +74,7 @@ def _reduction(name: str, noun: str) -> Callable[..., TensorView]:
     return op(reduce)
 
 
-for _row in REDUCTIONS.values():
+for _row in SCANS.values():
     _reduction(_row.name, _row.noun)
 
 

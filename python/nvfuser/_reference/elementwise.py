@@ -55,6 +55,11 @@ def whole_size(x: Tensor) -> Tensor:
     return x
 
 
+def power_of_two_above(x: Tensor) -> Tensor:
+    fraction, exponent = torch.frexp(x.double().clamp(2.0**-127, 2.0**127))
+    return torch.ldexp(torch.ones_like(fraction), exponent - (fraction == 0.5).int()).to(x.dtype)
+
+
 def erfcinv(x: Tensor) -> Tensor:
     quantile: Tensor = torch.special.ndtri(x.double() / 2)
     return (quantile * -math.sqrt(0.5)).to(x.dtype)

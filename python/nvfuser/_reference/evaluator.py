@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .. import _C, _library, _random
+from .._support import float4
 from .._support.devices import CPU
 from .._support.dtypes import NUMBER_TYPES, TO_TORCH
 from .._support.op_tables import RANDOM, VIEWS
@@ -29,10 +30,20 @@ def scalar_tensor(number: complex, dtype: _C.DataType, device: torch.device) -> 
     )
 
 
+def _is_packed(value: _C.Val) -> TypeGuard[_C.TensorView]:
+    return isinstance(value, _C.TensorView) and value.dtype() == _C.DataType.Float4_e2m1fn
+
+
+def _as_stored(value: _C.Val, x: Tensor) -> Tensor:
+    """As the caller and torch's kernels have it."""
+    return float4.packed(x, value._packed_axis()) if _is_packed(value) else x
+
+
 def _call_library(expr: _C.Expr, operands: list[Tensor]) -> list[Tensor]:
     count = expr.attributes()[0]
     arguments = [
-        x if value.is_tensor() else x.item() for value, x in zip(expr.inputs()[:count], operands, strict=False)
+        _as_stored(value, x) if value.is_tensor() else x.item()
+        for value, x in zip(expr.inputs()[:count], operands, strict=False)
     ]
     sizes = map(int, operands[count:])
     layouts = [
@@ -66,12 +77,16 @@ def _memory_of(x: Tensor) -> int:
 
 
 def _as_output(value: _C.Val, result: Tensor, written: Sequence[Tensor]) -> Tensor:
+    if (definition := value.definition()) is not None and definition.op_name() == "tile_scales":
+        return result  # with all of its storage
+    result = _as_stored(value, result)
     if _only_views_input(value) and _memory_of(result) not in map(_memory_of, written):
         return result if value.definition() is None else result.detach()
     if isinstance(value, _C.TensorView) and value.has_allocation():
         laid_out = torch.empty_permuted(result.shape, value.memory_order(), dtype=result.dtype, device=result.device)
-        return laid_out.copy_(result)
-    return result.clone()
+        float4.copyable(laid_out).copy_(float4.copyable(result))
+        return laid_out
+    return result if _is_packed(value) else result.clone()
 
 
 def _compute(
@@ -119,14 +134,17 @@ def evaluate(
         value: each.to(device) if isinstance(each, Tensor) else scalar_tensor(each, value.dtype(), device)
         for value, each in zip(fusion.inputs(), arguments, strict=True)
     }
-    results = _compute(fusion, given, device, observe)
+    unpacked = {value: float4.unpacked(x, value._packed_axis()) for value, x in given.items() if _is_packed(value)}
+    results = _compute(fusion, given | unpacked, device, observe)
     updates = [(value, given[target]) for value, target in fusion.updates()]
     written = [target for _, target in updates]
     outputs = {value: _as_output(value, results[value], written) for value in fusion.outputs()}
     # A value may view an input that is written, so all are copied before any write.
-    new_values = [convert(results[value], target.dtype).clone() for value, target in updates]
+    new_values = [
+        _as_stored(target, convert(results[value], given[target].dtype).clone()) for value, target in fusion.updates()
+    ]
     for target, new_value in zip(written, new_values, strict=True):
-        target.copy_(new_value)
+        float4.copyable(target).copy_(float4.copyable(new_value))
     outputs |= {value: target for value, target in reversed(updates) if target.dtype == TO_TORCH[value.dtype()]}
     outputs |= {target: given[target] for _, target in fusion.updates()}
     return [outputs[value] for value in fusion.outputs()]

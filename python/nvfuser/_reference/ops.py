@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._support import philox
+from .._support import float4, philox, scale_tiles
 from .._support.op_tables import ADDING_SCATTERS, MOVING, REDUCTIONS, SCANS, VIEWS
 from .elementwise import elementwise
 from .reductions import reduction, scan
@@ -60,6 +60,23 @@ def _scatter_add(attributes: list[int], x: Tensor, index: Tensor, source: Tensor
     return convert(x.to(wide).contiguous().scatter_add(attributes[0], index, terms), x.dtype)
 
 
+def _tile_scales(_: list[int], x: Tensor, *offsets: Tensor) -> Tensor:
+    """The padding, which kernels do not write, holds zeros."""
+    rows, columns = x.shape
+    height, pitch = scale_tiles.padded(rows, columns)
+    if offsets:
+        height = rows + (scale_tiles.ROWS - 1) * len(offsets[0])
+    places = scale_tiles.places(rows, columns, x.device, *offsets)
+    if places.numel() and not 0 <= places.min() <= places.max() < height * pitch:
+        raise RuntimeError(
+            f"the offsets {offsets[0].tolist()} and {offsets[1].tolist()} put some of {rows} rows of scales outside "
+            f"the {height} that are stored"
+        )
+    bits = _SAME_WIDTH.get(x.dtype, x.dtype)
+    storage = x.new_zeros(height * pitch, dtype=bits).index_put_((places,), x.view(bits)).view(height, pitch)
+    return (storage[:rows, :columns] if offsets else storage).view(x.dtype)
+
+
 # Each takes the expression's attributes, then its operands.
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(reduction, name) for name in REDUCTIONS},
@@ -81,6 +98,7 @@ _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     "select": lambda attributes, x, position: x.select(attributes[0], int(position)),
     "scatter": _scatter,
     **dict.fromkeys(ADDING_SCATTERS, _scatter_add),
+    "tile_scales": _tile_scales,
     "iota": lambda _, length: torch.arange(int(length), device=length.device),
 }
 
@@ -94,8 +112,11 @@ _RANDOM = {"random_uniform": philox.uniform, "random_normal": philox.normal}
 
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float4 comes unpacked."""
     if x.is_complex() and not dtype.is_complex and dtype != torch.bool:
         x = x.real
+    if dtype == float4.PACKED:
+        return float4.rounded(x)
     if dtype == torch.float8_e4m3fn:  # older versions of torch overflow to NaN
         x = x.float().clamp(-448, 448)
     return x.to(dtype)
@@ -105,6 +126,9 @@ def compute(name: str, attributes: list[int], operands: Sequence[Tensor], dtype:
     """The result, of this dtype, of one expression. Scalars are tensors of rank 0."""
     if name == "cast":
         return convert(operands[0], dtype)
+    if dtype == float4.PACKED:  # only moves and sums of scatters have such operands, and Float holds those exactly
+        wide = [x.float() if x.dtype == float4.UNPACKED else x for x in operands]
+        return convert(compute(name, attributes, wide, torch.float32), dtype)
     if name in _RANDOM:
         return _RANDOM[name](operands[0], operands[1], _ints(operands[2:]), dtype)
     if dtype in _SAME_WIDTH and name in MOVING - VIEWS:  # torch has few kernels for these

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _library
+from .._support import float4
 from .._support.dtypes import TO_TORCH
 from .._support.op_tables import ALL_ELEMENTWISE, EXACT, INDEXED, REDUCTIONS, SCANS, SUMMING
 from .ops import convert
@@ -44,8 +45,8 @@ def _widened(x: Tensor) -> Tensor:
 
 def _step(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The distance between the numbers of this type that are next to `x`."""
-    limits = torch.finfo(dtype)
-    return x.abs().clamp(min=limits.tiny).log2().floor().exp2() * limits.eps
+    tiny, eps = (1, 0.5) if dtype == float4.PACKED else (torch.finfo(dtype).tiny, torch.finfo(dtype).eps)
+    return x.abs().clamp(min=tiny).log2().floor().exp2() * eps
 
 
 def _unrounded(expr: _C.Expr, operands: list[Tensor], apply: _Apply) -> tuple[Tensor, Tensor]:
@@ -94,6 +95,8 @@ class RandomRounding:
 
     def _moved(self, expr: _C.Expr, operands: list[Tensor], apply: _Apply, result: Tensor) -> Tensor:
         name, dtype = expr.op_name(), result.dtype
+        if expr.output(0).dtype() == _C.DataType.Float4_e2m1fn:
+            dtype = float4.PACKED
         is_opaque = name == "random_normal" or (name in _library.FUNCTIONS and name not in _PRODUCTS)
         if name == "cast" or is_opaque:
             precise = convert(result if is_opaque else operands[0], _widened(result.new_empty(0)).dtype)

@@ -11,6 +11,7 @@ import torch
 from .. import _C
 from .._C import TensorView, Val
 from .._library import PRODUCTS
+from .._support import float4, scale_tiles
 from .._support.devices import Device, device_of_run
 from .._support.dtypes import TO_TORCH
 from .._support.op_tables import ACCUMULATING, ADDING_SCATTERS, REDUCTIONS
@@ -41,6 +42,8 @@ class _Reference:
         is_cuda = self.device.type == "cuda"
         self._generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
         self._state = self._generator.get_state()
+        #: For each tensor of tiled scales that a run has made, where they lie in its storage.
+        self.places: dict[tuple[bool, int], torch.Tensor] = {}
 
     def results(self, observe: evaluator.Observer | None = None) -> list[torch.Tensor]:
         """The outputs, and then the inputs that are written."""
@@ -55,7 +58,10 @@ class _Reference:
 
 
 def _copied(given: Any) -> Any:
-    return given.detach().clone() if isinstance(given, torch.Tensor) else given
+    if not isinstance(given, torch.Tensor):
+        return given
+    copy = float4.copyable(given.detach()).clone()
+    return copy.view(given.dtype) if given.dtype == float4.PACKED else copy
 
 
 def check_inputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> None:
@@ -89,6 +95,11 @@ def _results_and_tolerances(reference: _Reference) -> tuple[list[torch.Tensor], 
     def observe(expr: _C.Expr, operands: list[torch.Tensor], apply: Any) -> list[torch.Tensor]:
         results: list[torch.Tensor] = apply(operands)
         scales.observe(expr, operands, results)
+        if expr.op_name() == "tile_scales":
+            rows, columns = operands[0].shape
+            reference.places[identity(expr.output(0))] = scale_tiles.places(
+                rows, columns, operands[0].device, *operands[1:]
+            )
         if expr.op_name() in _SUMMING_OPS:
             summed = operands[1] if expr.op_name() in ADDING_SCATTERS else operands[0]
             terms[expr.name()] = _terms_per_result(expr, list(summed.shape))
@@ -122,25 +133,42 @@ def get_val_tolerances(fusion: _C.Fusion, args: Sequence[Any]) -> list[tuple[flo
 class _Pair:
     """A result and what was expected, with the elements that still count as wrong."""
 
-    def __init__(self, name: str, actual: torch.Tensor, expected: Any, atol: float, rtol: float) -> None:
+    def __init__(
+        self, name: str, actual: torch.Tensor, expected: Any, places: torch.Tensor | None, atol: float, rtol: float
+    ) -> None:
         expected = torch.as_tensor(expected, device=actual.device)
         if actual.shape != expected.shape:
             raise RuntimeError(f"validate: {name} has shape {list(actual.shape)}, but expected {list(expected.shape)}")
+        self._name, self._places = name, places
+        if actual.dtype == float4.PACKED and expected.dtype == torch.uint8:
+            expected = expected.view(float4.PACKED)
+        actual, expected = self._numbers(actual), self._numbers(expected)
         self._is_whole = not (actual.is_floating_point() or actual.is_complex())
         if actual.is_complex() or expected.is_complex():
             wide = torch.complex128
         else:
             wide = torch.int64 if self._is_whole and not expected.is_floating_point() else torch.float64
-        self._name, self._atol, self._rtol = name, atol, rtol
+        self._atol, self._rtol = atol, rtol
         self._actual, self._expected = actual.detach().to(wide), expected.detach().to(wide)
         if wide == torch.int64:
             self.wrong = self._actual != self._expected
         else:
             self.wrong = ~torch.isclose(self._actual, self._expected, rtol, atol, equal_nan=True)
 
+    def _numbers(self, x: torch.Tensor) -> torch.Tensor:
+        """Float4 is unpacked, and tiled scales lose their padding, which is not written."""
+        if x.dtype == float4.PACKED:
+            return float4.unpacked(x, -1)
+        if self._places is None or not self._places.numel():
+            return x
+        stored = scale_tiles.storage_from(x.detach())
+        if len(stored) <= self._places.max():
+            raise RuntimeError(f"validate: {self._name} holds tiles of scales, but a tensor's storage is too short")
+        return stored.double()[self._places.to(x.device)]
+
     def allow(self, first: torch.Tensor, second: torch.Tensor) -> None:
         """These two results are both right, so a difference of their size is no fault."""
-        first, second = (each.to(self._actual) for each in (first, second))
+        first, second = (self._numbers(each).to(self._actual) for each in (first, second))
         is_at_limit = (first.isnan() != second.isnan()) | (first.isinf() != second.isinf())
         allowed = (first - second).abs() * (1 if self._is_whole else _MARGIN)
         self.wrong &= ~(((self._actual - self._expected).abs() <= allowed) | is_at_limit)
@@ -169,9 +197,10 @@ class Expectation:
     def check(self, outputs: Sequence[torch.Tensor], written_inputs: bool = True) -> None:
         if len(outputs) != len(self._outputs):
             raise RuntimeError(f"validate: got {len(outputs)} outputs, but expected {len(self._outputs)}")
-        named = [(f"output {i}", *pair) for i, pair in enumerate(zip(outputs, self._outputs, strict=True))]
+        places = [self._reference.places.get(identity(value)) for value in self._reference.fusion.outputs()]
+        named = [(f"output {i}", *each) for i, each in enumerate(zip(outputs, self._outputs, places, strict=False))]
         if written_inputs:
-            named += [(f"input {i}, written in place,", actual, result) for i, actual, result in self._written]
+            named += [(f"input {i}, written in place,", actual, result, None) for i, actual, result in self._written]
         pairs = [_Pair(*each, *tolerances) for each, tolerances in zip(named, self._tolerances, strict=False)]
         rounding = RandomRounding(self._reference.fusion, self._reference.device)
         for _ in range(_ROUNDINGS):

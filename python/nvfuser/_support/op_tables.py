@@ -7,8 +7,9 @@ from .._C import ops
 ELEMENTWISE = ops.elementwise_ops(False)
 #: These include the ops that only builders and passes introduce.
 ALL_ELEMENTWISE = ops.elementwise_ops(True)
+#: Those that only builders introduce have no scan.
 REDUCTIONS = ops.reduction_ops()
-SCANS = {row.scan_name: row for row in REDUCTIONS.values()}
+SCANS = {row.scan_name: row for row in REDUCTIONS.values() if row.scan_name}
 
 # csrc/ops/traits.h says what each means.
 MOVING = frozenset(ops.names_with(ops.Trait.Moves))
