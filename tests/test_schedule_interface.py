@@ -171,7 +171,6 @@ def test_caches_memory_and_inlining():
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (NotImplementedError, "swizzle1d: .* one", lambda x: x.swizzle1d(0, ParallelType.mesh_x)),
         (TypeError, r"(?s)incompatible.*\[None\]", lambda x: direct.schedule.transform_like(x, [None])),
         (TypeError, "incompatible", lambda x: direct.schedule.parallelize_like(None)),
     ],

@@ -28,7 +28,6 @@ std::string IterDomain::toString() const {
 
 void IterDomain::parallelize(ParallelType type) {
   fusion()->requireOwned("parallelize", this);
-  NVF_REQUIRE(type != ParallelType::Stream, "parallelize: {} is not available: a fusion runs on one stream", type);
   parallel_type_ = type;
 }
 
@@ -50,7 +49,7 @@ void TensorView::setAllocationDomain(Domain allocation, Contiguity contiguity) {
   NVF_REQUIRE(derivesFrom(logical_, allocation), "the allocation domain of {} must hold each of its logical axes once",
               toString());
   NVF_REQUIRE(getMemoryType() != MemoryType::Global || std::ranges::is_permutation(allocation, logical_) ||
-                  std::ranges::any_of(allocation, isOnMesh),
+                  std::ranges::any_of(allocation, isOnMesh) || std::ranges::any_of(allocation, isOnStreams),
               "{} is in global memory, so its allocation domain may only reorder its logical axes", toString());
   NVF_REQUIRE(contiguity.size() == allocation.size(), "expected {} contiguity flags for {}, but got {}",
               allocation.size(), toString(), contiguity.size());

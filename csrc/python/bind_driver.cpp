@@ -43,6 +43,7 @@ void bind_driver(py::module_& module) {
         "nvrtc_compiles"_a = counts.nvrtc_compiles.load(), "emulator_compiles"_a = counts.emulator_compiles.load(),
         "disk_cache_hits"_a = counts.disk_cache_hits.load(), "tuning_trials"_a = counts.tuning_trials.load());
   });
+  module.def("count_library_call", [] { ++stats().library_calls; });
 }
 
 }  // namespace nvfuser::python

@@ -38,17 +38,13 @@ void bind_enums(py::module_& module) {
   bind_enum<CacheOp>(module, "CacheOp", {"unspecified", "all_levels", "streaming", "global"});
 }
 
-auto left_out(const char* message) {
-  return [message](const py::args&, const py::kwargs&) {
-    py::set_error(PyExc_NotImplementedError, message);
-    throw py::error_already_set();
-  };
-}
-
-void parallelize(IterDomain& axis, ParallelType type) {
-  NVF_REQUIRE(type != ParallelType::Stream, "parallelize: ParallelType.{} is not available",
+/// Only the order of a loop's trips could change, and no result depends on that.
+TensorView* swizzle1d(TensorView& tensor, int64_t x, ParallelType type) {
+  wrapAxis("swizzle1d", x, tensor.nDims());
+  NVF_REQUIRE(ParallelType::DIDx <= type && type <= ParallelType::DIDz,
+              "swizzle1d: expected mesh_x, mesh_y or mesh_z, but got ParallelType.{}",
               kParallelTypes.at(static_cast<size_t>(type)));
-  axis.parallelize(type);
+  return &tensor;
 }
 
 py::object owner_of(const Val& value) { return py::cast(value.fusion(), py::return_value_policy::reference); }
@@ -68,7 +64,7 @@ std::optional<std::pair<TensorView*, int64_t>> place_of(const IterDomain& axis) 
 void bind_axes(NodeClass<IterDomain, Val> axis) {
   axis.def("get_parallel_type", &IterDomain::getParallelType)
       .def("_place", &place_of)
-      .def("parallelize", &parallelize, "parallel_type"_a,
+      .def("parallelize", &IterDomain::parallelize, "parallel_type"_a,
            "Bind this loop to threads, blocks or a dimension of the device mesh, or unroll or vectorize it, or "
            "make it an axis of a TMA copy's tile.");
 }
@@ -94,7 +90,8 @@ void bind_transforms(NodeClass<TensorView, Val> tensor) {
       .def(
           "swizzle", [](TensorView& self, int64_t x, int64_t y) { return self.swizzle(SwizzleType::XOR, x, y); }, "x"_a,
           "y"_a, "Visit loop y in the order of x XOR y.")
-      .def("swizzle1d", left_out("swizzle1d: it orders a pipeline over streams, and a fusion runs on one"))
+      .def("swizzle1d", &swizzle1d, "x"_a, "parallel_type"_a,
+           "Start loop x at this rank's place along a dimension of the mesh, which on one GPU is 0.")
       .def(
           "set_device_mesh",
           [](TensorView& self, py::handle mesh) { owner_of(self).attr("_set_device_mesh")(&self, mesh); }, "mesh"_a,
@@ -177,6 +174,11 @@ void bind_schedule(py::module_& module) {
   bind_storage(module.attr("TensorView"));
   bind_propagation(module);
   module.def("is_sharded", &isSharded);
+  module.def("has_stream_loops", [](const Fusion& fusion) {
+    return std::ranges::any_of(fusion.tensors(), [](const TensorView* tensor) {
+      return std::ranges::any_of(tensor->getLoopDomain(), isOnStreams);
+    });
+  });
 }
 
 }  // namespace nvfuser::python

@@ -154,7 +154,7 @@ class FusionDefinition(Definition):
     def _runner_to_compile(self, inputs: Sequence[Any]) -> FusionExecutorCache:
         if hasattr(self, "ke") and self.ke._runner is not None:
             return self.ke._runner
-        if self._runner is not None or not _C.is_scheduled(self.fusion):
+        if self._runner is not None or not _C.is_scheduled(self.fusion) or _C.has_stream_loops(self.fusion):
             return self._ready()
         self._require_defined()
         return as_scheduled(self.fusion, self._options)
@@ -163,7 +163,7 @@ class FusionDefinition(Definition):
         if hasattr(self, "ke"):
             raise AssertionError("execute: this FusionDefinition has run with manual_execute; make another one")
         self._require_defined()
-        if _C.is_scheduled(self.fusion) and not self.fusion._has_mesh():
+        if _C.is_scheduled(self.fusion) and not (self.fusion._has_mesh() or _C.has_stream_loops(self.fusion)):
             warnings.warn("execute plans automatically; manual_execute follows this fusion's schedule", stacklevel=4)
 
     def _require_defined(self) -> None:

@@ -34,6 +34,17 @@ def test_a_mesh_of_one_rank_needs_no_process_group():
     assert fd.fusion == negation(lambda x, y: on_mesh(x, 1)).fusion
 
 
+def test_a_loop_over_streams_on_a_mesh_changes_nothing():
+    def annotate(x, y):
+        on_mesh(x.outer_split(0, 1))
+        y.set_device_mesh(ALONE)
+        y.outer_split(0, 2).swizzle1d(0, ParallelType.mesh_x).axis(0).parallelize(ParallelType.stream)
+        y.set_allocation_domain(y.get_loop_domain(), True)
+
+    x = sample(4, 4)
+    assert_close(negation(annotate).execute([x]), -x)
+
+
 def test_equal_definitions_share_plans_but_each_describes_its_own_call():
     def product(rows, columns):
         with nvfuser_direct.FusionDefinition() as fd:

@@ -66,7 +66,7 @@ class Fusion(_C.Fusion):
         self._meshes[tensor.name()] = mesh
 
     def _digest(self) -> bytes:
-        return digest(self, self._meshes if self._has_mesh() else None)
+        return digest(self, self._meshes if self._has_mesh() or _C.has_stream_loops(self) else None)
 
     def _has_mesh(self) -> bool:
         return bool(self._meshes) or _C.is_sharded(self)

@@ -23,7 +23,7 @@ _OWNERS = {"tensor": TensorView, "axis": IterDomain, "schedule": _C}
 _MAKE_TENSORS = [f"tensor.{name}" for name in ("rfactor", "cache_after", "cache_before", "cache_fork")]
 NAMES = (
     *_MAKE_TENSORS,
-    *(f"tensor.{name}" for name in ("split", "inner_split", "outer_split", "merge", "reorder", "swizzle")),
+    *(f"tensor.{name}" for name in ("split", "inner_split", "outer_split", "merge", "reorder", "swizzle", "swizzle1d")),
     *(f"tensor.{name}" for name in ("set_device_mesh", "set_memory_type", "set_allocation_domain")),
     *("tensor.inline_at", "tensor.compute_at", "tensor.circular_buffer", "axis.parallelize"),
     *(f"schedule.{name}" for name in ("transform_like", "parallelize_like", "bounded_transform_backward")),

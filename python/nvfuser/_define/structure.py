@@ -30,7 +30,7 @@ def _sharding(meshes: Mapping[int, DeviceMesh], tensor: _C.TensorView) -> object
 def digest(fusion: _C.Fusion, meshes: Mapping[int, DeviceMesh] | None) -> bytes:
     """A hash of all that a run depends on. Names, dead code and the way that the calls were spelled are left out.
 
-    `meshes` has the mesh of each tensor by its name, and is None unless the fusion is sharded.
+    `meshes` has the mesh of each tensor by its name, and is None unless the fusion is sharded or on streams.
     """
     numbers: dict[tuple[bool, int], int] = {}
 

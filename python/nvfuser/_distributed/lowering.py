@@ -43,8 +43,8 @@ class _Call:
 
     choice: Choice
     operands: list[Node]
-    given: list[Layout]
-    made: list[Layout]
+    given: Sequence[Layout]
+    made: Sequence[Layout]
     grid: Grid
 
     @property
@@ -233,6 +233,14 @@ _LOWERINGS: dict[str, Callable[[_Call], Node]] = {
 }
 
 
+def lower_op(
+    choice: Choice, operands: list[Node], given: Sequence[Layout], made: Sequence[Layout], grid: Grid
+) -> list[Node]:
+    """This rank's part of each result, from its parts of the operands. `given` and `made` are their layouts."""
+    call, name = _Call(choice, operands, given, made, grid), choice.op.name
+    return _library_call(call) if name in _library.FUNCTIONS else [_LOWERINGS.get(name, _unchanged)(call)]
+
+
 @dataclass
 class Local:
     inputs: list[Node]
@@ -269,7 +277,7 @@ class _Lowering:
         return versions[layout]
 
 
-def _next_offset(offset: Node, draw: int) -> Node:
+def next_offset(offset: Node, draw: int) -> Node:
     return nodes.like(offset, Kind.SCALAR, functools.partial(apply, "add"), nodes.number(draw))
 
 
@@ -292,11 +300,9 @@ def lower(graph: Graph, layouts: Sequence[Layout], sharded: Sharded, grid: Grid)
     for choice, wanted in zip(sharded.choices, asks, strict=True):
         op, operands = choice.op, list(itertools.starmap(lowering.get, wanted))
         if op.name in RANDOM and op.attributes[0] >= 0:
-            operands = [seed, _next_offset(offset, op.attributes[0])]
+            operands = [seed, next_offset(offset, op.attributes[0])]
         given, made = ([*map(grid.without_idle, choice.layouts(is_result))] for is_result in (False, True))
-        call = _Call(choice, operands, given, made, grid)
-        results = _library_call(call) if op.name in _library.FUNCTIONS else [_LOWERINGS.get(op.name, _unchanged)(call)]
-        for value, layout, node in zip(op.results, made, results, strict=True):
+        for value, layout, node in zip(op.results, made, lower_op(choice, operands, given, made, grid), strict=True):
             lowering.define(value, layout, node)
 
     outputs: dict[Value, Node] = {}

@@ -24,7 +24,7 @@ def _cut_axis(tensor: TensorView, loop: IterDomain, mesh: DeviceMesh) -> int:
                     f"{tensor}: a loop on {loop.get_parallel_type().name} must be the outer part of a split into "
                     f"{mesh.shape[dim]}, as split(axis, {mesh.shape[dim]}, inner_split=False) makes it"
                 )
-        elif outer.get_parallel_type() not in MESH_TYPES[len(mesh.shape) - dim :]:
+        elif mesh.shape[dim] > 1 and outer.get_parallel_type() not in MESH_TYPES[len(mesh.shape) - dim :]:
             raise RuntimeError(f"{tensor}: an axis is split twice only for mesh_z, mesh_y and mesh_x, in that order")
         axis = split.input(0)
     return names.index(axis.name())
@@ -34,7 +34,7 @@ def layout_of(tensor: TensorView, mesh: DeviceMesh) -> Layout:
     layout: list[Shard | None] = [None] * len(mesh.shape)
     for loop in tensor.get_loop_domain():
         kind = loop.get_parallel_type()
-        if kind == ParallelType.serial:
+        if kind in (ParallelType.serial, ParallelType.stream):  # a shard is not cut into chunks
             continue
         if kind not in MESH_TYPES:
             raise RuntimeError(

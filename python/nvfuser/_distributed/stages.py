@@ -37,7 +37,7 @@ class Program:
     outputs: list[int]
 
 
-def _reached(roots: Iterable[Node]) -> list[Node]:
+def reached(roots: Iterable[Node]) -> list[Node]:
     """The nodes that `roots` depend on, and the roots, with operands before their users."""
     found, waiting = set(), list(roots)
     while waiting:
@@ -45,6 +45,17 @@ def _reached(roots: Iterable[Node]) -> list[Node]:
             found.add(node)
             waiting += node.operands
     return sorted(found, key=lambda node: node.serial_number)
+
+
+def declared(fusion: Fusion, node: Node, is_cpu: bool) -> Any:
+    """The next input of the active fusion, for this node with any strides."""
+    value = (
+        _C.ops.tensor(node.shape, [False] * len(node.shape), node.dtype, is_cpu, [])
+        if node.is_tensor
+        else _C.ops.scalar(node.dtype)
+    )
+    fusion.add_input(value)
+    return value
 
 
 def _worth_repeating(ordered: Sequence[Node]) -> set[Node]:
@@ -65,7 +76,7 @@ class _Cutter:
     def __init__(self, local: Local, cpu_scalars: set[int], options: _C.Options) -> None:
         self.local, self.cpu_scalars, self.options = local, cpu_scalars, options
         roots = [*local.outputs, *(value for value, _ in local.updates)]
-        self.ordered = _reached(roots)
+        self.ordered = reached(roots)
         self.uses = Counter([*roots, *(each for node in self.ordered for each in node.operands)])
         self.earliest: dict[Node, int] = {}
         for node in self.ordered:
@@ -123,7 +134,10 @@ class _Cutter:
         taken = [node for node in dict.fromkeys(taken) if node not in made]
         fusion = Fusion()
         with FusionGuard(fusion):
-            values = {node: self._declare(fusion, node) for node in taken}
+            values = {
+                node: declared(fusion, node, node.kind == Kind.INPUT and node.detail in self.cpu_scalars)
+                for node in taken
+            }
             for node in computed:
                 values[node] = node.detail(*(values[each] for each in node.operands))
             for node in stored:
@@ -134,16 +148,6 @@ class _Cutter:
         # A product that one stage contracted and another did not would have two values.
         options.fma &= not any(node.is_product and node in self.repeated for node in computed)
         return Stage(LocalExecutorCache(fusion, _settings=options), [*map(self.slot, taken)], [*map(self.slot, stored)])
-
-    def _declare(self, fusion: Fusion, node: Node) -> Any:
-        is_cpu = node.kind == Kind.INPUT and node.detail in self.cpu_scalars
-        value = (
-            _C.ops.tensor(node.shape, [False] * len(node.shape), node.dtype, is_cpu, [])
-            if node.is_tensor
-            else _C.ops.scalar(node.dtype)
-        )
-        fusion.add_input(value)
-        return value
 
     def is_spare(self, node: Node) -> bool:
         while node.kind == Kind.VIEW and self.uses[node] == 1:

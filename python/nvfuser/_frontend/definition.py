@@ -86,7 +86,7 @@ class Definition:
         executor = runner._plain
         has_extras = capture_debug_output or print_repro or profile or save_repro_inputs or self._profiles
         if autotune:
-            if not (has_extras or _enable_options or _disable_options or runner._has_mesh) and device is None:
+            if not (has_extras or _enable_options or _disable_options or runner._division) and device is None:
                 return runner._execute_with(inputs, None, autotune=True)
             _enable_options = "autotune", *switches(_enable_options or (), ())[0]
         if executor is None or has_extras or watchers or _enable_options or _disable_options:
@@ -118,10 +118,17 @@ class Definition:
         if not isinstance(target, str):
             raise TypeError(f"compile_for: target must be a string such as 'sm_90', but got {target!r}")
         runner = self._runner_to_compile(inputs)
+        if runner._has_streams:
+            runner._require_one_program()
         self._dump_definition()
         program = runner._scripted(runner._executor.compile_for, inputs, _C.Target(target))
         print(program._dump_text, end="")
         return program
+
+    @property
+    def profiled(self) -> bool:
+        """Whether the latest call had `profile=True`."""
+        return bool(self._profiles)
 
     def profile(self) -> FusionProfile:
         """What was measured of the latest call, which must have had `profile=True`."""
@@ -179,8 +186,10 @@ class Definition:
             return self._runner
 
     def _profiler_for(self, runner: FusionExecutorCache) -> Watcher:
-        if runner._has_mesh:
-            raise RuntimeError("profile=True: a fusion on a device mesh runs as several; PythonProfiler profiles each")
+        if runner._division:
+            raise RuntimeError(
+                f"profile=True: a fusion {runner._division} runs as several; PythonProfiler profiles each"
+            )
         if profiling.is_capturing():
             raise RuntimeError("profile=True: nothing runs while a CUDA graph is captured, so nothing can be timed")
         return profiling.profiler(self._profiles.append)

@@ -1,4 +1,4 @@
-"""FusionExecutorCache, which runs a fusion on one device or on the shards of a mesh."""
+"""FusionExecutorCache, which runs a fusion on one device, in chunks on several streams, or on the shards of a mesh."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .._upstream.options import switches
 
 if TYPE_CHECKING:
     from .._distributed.runner import ShardedRunner
+    from .._streams.runner import StreamRunner
 
 
 class FusionExecutorCache(LocalExecutorCache):
@@ -37,7 +38,12 @@ class FusionExecutorCache(LocalExecutorCache):
                 "a fusion on a device mesh is planned automatically, so it cannot run as it is scheduled"
             )
         super().__init__(fusion, fusion_id, auto_schedule, _settings=_settings)
-        if self._has_mesh:
+        self._has_streams = not (self._has_mesh or self._is_as_scheduled) and _C.has_stream_loops(fusion)
+        #: What makes it run as several fusions, in words; empty if it runs as one.
+        self._division = (
+            "on a device mesh" if self._has_mesh else "with loops over streams" if self._has_streams else ""
+        )
+        if self._division:
             self._plain = None
 
     def get_output_shardings(self) -> list[Sharding]:
@@ -50,12 +56,25 @@ class FusionExecutorCache(LocalExecutorCache):
 
         return ShardedRunner(self._fusion, self._options)
 
-    def _last_program(self) -> _C.Program:
-        if self._has_mesh:
+    @functools.cached_property
+    def _streamed(self) -> StreamRunner:
+        from .._streams.runner import StreamRunner  # late, to keep `import nvfuser` quick
+
+        return StreamRunner(self._fusion, self._executor)
+
+    def _require_one_program(self) -> None:
+        if self._division:
             raise RuntimeError(
-                "a fusion on a device mesh runs as several; NVFUSER_DUMP=cuda_kernel prints their kernels"
+                f"a fusion {self._division} runs as several; NVFUSER_DUMP=cuda_kernel prints their kernels"
             )
+
+    def _last_program(self) -> _C.Program:
+        self._require_one_program()
         return super()._last_program()
+
+    def _program_for(self, inputs: Sequence[Any], device: Device) -> _C.Program:
+        self._require_one_program()
+        return super()._program_for(inputs, device)
 
     def _run_with_options(
         self,
@@ -67,6 +86,7 @@ class FusionExecutorCache(LocalExecutorCache):
         watcher: Watcher | None = None,
     ) -> list[torch.Tensor]:
         on, off = switches(enable or (), disable or ())
-        if not self._has_mesh:
+        if not self._division:
             return super()._run_with_options(inputs, device, on, off, debug_output, watcher)
-        return self._sharded.run_on_shards(inputs, device, lambda part, *call: part._run(*call, on, off, debug_output))
+        run = self._sharded.run_on_shards if self._has_mesh else self._streamed.run
+        return run(inputs, device, lambda part, *call: part._run(*call, on, off, debug_output))
