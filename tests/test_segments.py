@@ -1,5 +1,7 @@
 """`segment` cuts a definition into definitions that, run in order, do what the whole does."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import assert_close, define, sample
@@ -49,17 +51,35 @@ def running_statistics(fd):
 def test_segments_in_order_do_what_the_whole_does(body):
     with FusionDefinition() as fd:
         inputs = body(fd)
-    copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
+    copies, others = ([each.clone() if torch.is_tensor(each) else each for each in inputs] for _ in range(2))
     values = dict(zip(fd.inputs(), copies, strict=True))
     segments = fd.segment(inputs)
     assert len(segments) >= 2
     for segment in segments:
         results = segment.execute([values[segment.original_indices[index]] for index in segment.inputs()])
         values.update(zip([segment.original_indices[index] for index in segment.outputs()], results, strict=True))
-    assert_close([values[index] for index in fd.outputs()], fd.execute(inputs))
-    for copy, given in zip(copies, inputs, strict=True):
-        if isinstance(given, torch.Tensor):
-            assert_close(copy, given)
+    for definition, given in ((FusionDefinition(id=fd.id()), inputs), (fd, others)):
+        assert_close([values[index] for index in fd.outputs()], definition.execute(given))
+        assert_close(copies, given)
+
+
+def test_the_definition_keeps_its_segments_and_runs_them():
+    with FusionDefinition() as fd:
+        x, sizes = fd.define_tensor([-1, -1], True), fd.define_vector(2)
+        negated = fd.ops.segment_set(-x)
+        fd.add_output(total := fd.ops.reshape(negated + x * 3, sizes))
+    assert (fd.segments, fd.segment_index_space_maps, fd.map_value_to_last_used_segment) == ([], {}, {})
+    first, second = fd.segment([sample(1, 6), [2, 3]])
+    assert fd.segments == [first, second]
+    assert sorted(fd.segment_index_space_maps[first].values()) == [x.index, negated.index]
+    assert fd.segment_index_space_maps[second][second.outputs()[0]] == total.index
+    assert fd.map_value_to_last_used_segment == dict.fromkeys([*fd.inputs(), negated.index], 1)
+    for rows, has_same_unit_axes in ((1, True), (2, False)):
+        given = sample(rows, 8)
+        with mock.patch.object(first, "execute", wraps=first.execute) as spy:
+            assert_close(fd.execute([given, [2 * rows, 4]]), 2 * given.view(-1, 4))
+        assert spy.called == has_same_unit_axes
+        assert fd.last_cuda_code().count("__global__") == 2
 
 
 def test_one_step_has_no_segments():

@@ -36,12 +36,15 @@ std::string LaunchParams::toString() const {
 
 bool CompileParams::operator==(const CompileParams& other) const {
   return index_type == other.index_type && maxrregcount == other.maxrregcount &&
-         enable_magic_zero == other.enable_magic_zero && enable_ptxas_verbose == other.enable_ptxas_verbose;
+         enable_magic_zero == other.enable_magic_zero && enable_ptxas_verbose == other.enable_ptxas_verbose &&
+         device == other.device && include_paths == other.include_paths;
 }
 
 std::string CompileParams::toString() const {
-  return fmt::format("CompileParams(index_type={}, maxrregcount={}, enable_magic_zero={}, enable_ptxas_verbose={})",
-                     index_type.value_or(DataType::Null), maxrregcount, enable_magic_zero, enable_ptxas_verbose);
+  return fmt::format("CompileParams(index_type={}, maxrregcount={}, enable_magic_zero={}, enable_ptxas_verbose={}{}{})",
+                     index_type.value_or(DataType::Null), maxrregcount, enable_magic_zero, enable_ptxas_verbose,
+                     device ? fmt::format(", device={}", *device) : "",
+                     include_paths.empty() ? "" : fmt::format(", include_paths={}", include_paths));
 }
 
 }  // namespace nvfuser

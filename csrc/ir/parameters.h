@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ir/type.h"
 
@@ -50,6 +51,10 @@ struct CompileParams {
   /// It is accepted, and has no effect.
   bool enable_magic_zero = true;
   bool enable_ptxas_verbose = false;
+  /// The GPU to run on, which the inputs must agree with. Without it, they decide.
+  std::optional<int> device;
+  /// These are accepted, and have no effect: kernels include no headers.
+  std::vector<std::string> include_paths;
 
   bool operator==(const CompileParams& other) const;
   bool operator!=(const CompileParams& other) const { return !(*this == other); }

@@ -21,6 +21,7 @@ namespace {
 using namespace py::literals;
 
 int device_for(const Executor& executor, const Arguments& arguments, std::optional<int> requested) {
+  if (!requested) requested = executor.options().compile_params.device;
   const std::optional<int> found = executor.device_of(arguments.values, requested);
   return found ? *found : TorchHost::instance().device_without_tensors(requested);
 }

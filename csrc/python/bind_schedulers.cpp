@@ -12,6 +12,15 @@ namespace {
 
 using namespace py::literals;
 
+template <class Params>
+size_t hash_of(const Params& params) {
+  return std::hash<std::string>()(params.toString());
+}
+
+std::optional<int> device_index(py::handle device) {
+  return py::module_::import("nvfuser._support.devices").attr("device_index")(device).cast<std::optional<int>>();
+}
+
 void bind_launch_params(py::module_& module) {
   py::class_<LaunchParams> launch(module, "LaunchParams",
                                   "The sizes of a grid and its blocks. An unset one reads as 1.");
@@ -31,9 +40,24 @@ void bind_launch_params(py::module_& module) {
 void bind_compile_params(py::module_& module) {
   const CompileParams defaults;
   py::class_<CompileParams>(module, "CompileParams")
-      .def(py::init<std::optional<DataType>, int64_t, bool, bool>(), "index_type"_a = defaults.index_type,
-           "maxrregcount"_a = defaults.maxrregcount, "enable_magic_zero"_a = defaults.enable_magic_zero,
-           "enable_ptxas_verbose"_a = defaults.enable_ptxas_verbose)
+      .def(py::init([](std::optional<DataType> index_type, int64_t maxrregcount, bool enable_magic_zero,
+                       bool enable_ptxas_verbose, py::handle device, std::vector<std::string> include_paths) {
+             return CompileParams{index_type,           maxrregcount,         enable_magic_zero,
+                                  enable_ptxas_verbose, device_index(device), std::move(include_paths)};
+           }),
+           "index_type"_a = defaults.index_type, "maxrregcount"_a = defaults.maxrregcount,
+           "enable_magic_zero"_a = defaults.enable_magic_zero, "enable_ptxas_verbose"_a = defaults.enable_ptxas_verbose,
+           "device"_a = py::none(), "include_paths"_a = defaults.include_paths)
+      .def_property(
+          "device",
+          [](const CompileParams& self) -> py::object {
+            const py::object device = py::module_::import("torch").attr("device");
+            if (!self.device) return py::none();
+            return *self.device == Argument::kCpu ? device("cpu") : device("cuda", *self.device);
+          },
+          [](CompileParams& self, py::handle device) { self.device = device_index(device); })
+      .def_readwrite("include_paths", &CompileParams::include_paths)
+      .def("hash", &hash_of<CompileParams>, "It is the same for equal parameters.")
       .def_readwrite("index_type", &CompileParams::index_type)
       .def_readwrite("maxrregcount", &CompileParams::maxrregcount)
       .def_readwrite("enable_magic_zero", &CompileParams::enable_magic_zero)
@@ -48,6 +72,7 @@ void bind_heuristic_params(py::module_& module) {
       .def_readonly("scheduler_type", &HeuristicParams::scheduler_type)
       .def_readwrite("lparams", &HeuristicParams::lparams)
       .def_readwrite("cparams", &HeuristicParams::cparams)
+      .def("hash", &hash_of<HeuristicParams>, "It is the same for equal parameters.")
       .def("__copy__", &HeuristicParams::clone)
       .def("__eq__", &HeuristicParams::sameAs, py::is_operator())
       .def("__repr__", &HeuristicParams::toString);

@@ -58,6 +58,8 @@ void bind_program(py::module_& module) {
       .def_property_readonly("cubin", [](const Kernel& kernel) { return py::bytes(kernel.compiled->binary.image); })
       .def_property_readonly("registers", [](const Kernel& kernel) { return kernel.compiled->binary.registers; })
       .def_property_readonly("spill_bytes", [](const Kernel& kernel) { return kernel.compiled->binary.spill_bytes; })
+      .def_property_readonly("_starts_early",
+                             [](const Kernel& kernel) { return kernel.printed.launch.uses_dependent_launch; })
       .def("__repr__", [](const Kernel& kernel) { return "<Kernel " + kernel.printed.name + ">"; })
       .def_property_readonly("_text", [](const Kernel& kernel) { return kernel.compiled->text; });
   py::class_<Program, std::shared_ptr<Program>>(

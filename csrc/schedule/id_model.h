@@ -54,6 +54,7 @@ class IdModel {
 
   /// A graph that extends EXACT starts from it as it is then, with what mapVals has added.
   ValGraph& maybeBuildGraph(IdMappingMode mode);
+  bool hasIdGraph(IdMappingMode mode) const { return graphs_.count(mode) != 0; }
   /// Refuses a graph that has not been built.
   const ValGraph& idGraph(IdMappingMode mode) const;
 

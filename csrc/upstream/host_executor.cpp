@@ -22,6 +22,7 @@ int device_without_inputs(const KernelArgumentHolder& outputs, TensorHost& host)
 
 Device& device_for(const Executor& executor, std::span<const Argument> inputs, const KernelArgumentHolder& outputs,
                    std::optional<int> requested, TensorHost& host) {
+  if (!requested) requested = executor.options().compile_params.device;
   std::optional<int> index = executor.device_of(inputs, requested);
   if (!index) index = requested ? *requested : device_without_inputs(outputs, host);
   return device_at(*index);

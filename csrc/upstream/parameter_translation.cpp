@@ -103,7 +103,8 @@ LaunchParams launch_params_of(const kir::LaunchShape& launch) {
 CompileParams merged(const CompileParams& first, const CompileParams& second) {
   return {.index_type = first.index_type ? first.index_type : second.index_type,
           .maxrregcount = changed(first.maxrregcount, CompileParams().maxrregcount).value_or(second.maxrregcount),
-          .enable_ptxas_verbose = first.enable_ptxas_verbose || second.enable_ptxas_verbose};
+          .enable_ptxas_verbose = first.enable_ptxas_verbose || second.enable_ptxas_verbose,
+          .device = first.device ? first.device : second.device};
 }
 
 }  // namespace nvfuser

@@ -60,6 +60,11 @@ class KernelExecutor:
     def is_compiled(self) -> bool:
         return self._runner is not None
 
+    def is_programmatic_dependent_launch_enabled(self) -> bool:
+        """Whether the kernel that was last compiled or run may start before the one ahead of it has ended."""
+        program = None if self._runner is None else self._runner._executors.last_program()
+        return program is not None and any(kernel._starts_early for kernel in program.kernels)
+
     def run(
         self,
         args: Sequence[Any],

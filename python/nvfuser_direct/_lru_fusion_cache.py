@@ -23,7 +23,7 @@ class LruFusionCache:
     """Decorates a function that returns a FusionDefinition. The result has the cache's `stats` and `num_fusions`."""
 
     def __init__(self, max_fusions: int = DEFAULT_CAPACITY) -> None:
-        self._cache = LRUCache(max_fusions)
+        self.cache = LRUCache(max_fusions)
 
     def __call__(self, define: Callable[_Arguments, FusionDefinition]) -> _Cached[_Arguments]:
         @functools.wraps(define)
@@ -32,8 +32,8 @@ class LruFusionCache:
             if not isinstance(fd, FusionDefinition):
                 raise TypeError(f"{define.__name__} must return a FusionDefinition, but returned {type(fd).__name__}")
             fd._define()
-            fd.fec = self._cache._executor_for(fd.fusion, fd._options)
+            fd.fec = self.cache._executor_for(fd.fusion, fd._options)
             return fd
 
-        vars(cached).update(stats=self._cache.stats, num_fusions=self._cache.num_fusions)
+        vars(cached).update(stats=self.cache.stats, num_fusions=self.cache.num_fusions)
         return cast(_Cached[_Arguments], cached)

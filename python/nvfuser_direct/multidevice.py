@@ -59,12 +59,25 @@ def shard_tensor(tensor: torch.Tensor, tv: _C.TensorView) -> torch.Tensor:
 
 
 class MultiDeviceExecutorParams:
-    """`nccl` stands for the backend of torch's process group, and is the only one."""
+    """`nccl` stands for the backend of torch's process group, and is the only one.
 
-    __slots__ = ("backend_type",)
+    The other fields tune upstream's overlap of collectives with streams, and have no effect.
+    """
+
+    __slots__ = (
+        "backend_type",
+        "inter_stream_synchronization",
+        "number_of_streams",
+        "offset_stream_indexing_by_rank",
+        "use_allocation_cache",
+    )
 
     def __init__(self) -> None:
         self.backend_type = _enums.CommunicatorBackend.nccl
+        self.number_of_streams = 4
+        self.use_allocation_cache = False
+        self.offset_stream_indexing_by_rank = False
+        self.inter_stream_synchronization = False
 
 
 class MultiDeviceExecutor:

@@ -22,6 +22,7 @@ from .executor_cache import FusionExecutorCache
 from .handles import Scalar, Tensor, Vector, handles
 from .operators import Operators
 from .sched import SchedOperators
+from .segmented import SegmentedRunner
 from .user_schedules import UserSchedules
 
 
@@ -59,6 +60,13 @@ class FusionDefinition(Definition):
         self._on_mesh: FusionExecutorCache | None = None
         #: In a definition that `segment` made: for each input's and output's index, its index in the original.
         self.original_indices: dict[int, int] = {}
+        #: What the latest call of `segment` returned.
+        self.segments: list[FusionDefinition] = []
+        #: The `original_indices` of each of those.
+        self.segment_index_space_maps: dict[FusionDefinition, dict[int, int]] = {}
+        #: For an index here, the position of the last segment that reads it.
+        self.map_value_to_last_used_segment: dict[int, int] = {}
+        self._segmented: SegmentedRunner | None = None
         self._max_length = max_length
         if id is not None:
             self._become(FusionCache.get()._fusion_with_id(id))
@@ -143,13 +151,21 @@ class FusionDefinition(Definition):
         """A definition for each step that these inputs take, in order; none if they take one.
 
         A segment's `original_indices` say which of this definition's values its inputs and outputs are.
+        From now on `execute` runs these in turn, unless this definition has a schedule of its own.
         """
-        self._ready()
+        runner = self._ready()
         segments = []
         for fusion, original_indices in segmentation.segments(self._fusion, self._options, inputs):
             segments.append(FusionDefinition())
             segments[-1]._become(fusion)
             segments[-1].original_indices = original_indices
+        self.segments = segments
+        self.segment_index_space_maps = {each: each.original_indices for each in segments}
+        self.map_value_to_last_used_segment = {
+            each.original_indices[index]: position for position, each in enumerate(segments) for index in each.inputs()
+        }
+        self._segmented = SegmentedRunner(runner, self, segments, inputs) if segments else None
+        self._only_runner = None
         return segments
 
     def id(self) -> int | None:
@@ -229,7 +245,7 @@ class FusionDefinition(Definition):
     ) -> FusionExecutorCache:
         runner = self._runner_for_shards()
         if not hasattr(self, "schedule"):
-            self._only_runner = runner
+            runner = self._only_runner = runner if runner._has_mesh else self._segmented or runner
         elif not override_user_schedule:
             key = self.schedule, runner._executor.signature_of(inputs, device_index(device))
             runner = self._schedules.find(key, lambda: self._runner_to_compile(inputs))
