@@ -312,12 +312,6 @@ def test_generated_text():
     assert fd.scheduled_fusion_ir_for([x]) == fd.last_scheduled_fusion_ir()
 
 
-def test_what_is_not_available_says_so():
-    for module in nvfuser._C, _C_DIRECT:
-        with pytest.raises(NotImplementedError, match="MatmulParams: the matmul scheduler is left out"):
-            module.MatmulParams()
-
-
 def test_enums_and_native_modules():
     assert nvfuser._C.FusionDefinition is FusionDefinition
     assert _C_DIRECT.Fusion is nvfuser_direct.Fusion

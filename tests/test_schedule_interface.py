@@ -175,7 +175,7 @@ def test_caches_memory_and_inlining():
         (TypeError, "incompatible", lambda x: direct.schedule.parallelize_like(None)),
     ],
 )
-def test_what_is_left_out_or_wrong_says_so(error, message, call):
+def test_what_is_wrong_says_so(error, message, call):
     with direct.FusionDefinition() as fd:
         x = fd.define_tensor([8])
         fd.add_output(fd.ops.neg(x))

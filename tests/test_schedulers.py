@@ -133,6 +133,21 @@ REDUCTION_EDITS = [
     (centred, {"cluster_size": 2}, "registers, each shared by 2 blocks of a cluster"),
     (centred, {"cluster_size": 4, "threads_per_row": 32, "is_resident": False}, "streamed, each shared by 4 blocks"),
     (column_sum, {"threads_per_row": 2, "threads_per_block": 64}, "by 32 threads .* by 2 threads x 6 steps"),
+    # These are upstream's fields.
+    (
+        row_sum,
+        {"unroll_factor_inner_reduction": 2, "bdimx": 32, "bdimy": 2},
+        "by 2 threads .* by 32 threads .* 2 lanes",
+    ),
+    (row_sum, {"vectorize_inner_reduction": False, "unroll_factor_inner_reduction": 8}, "x 8 steps x 1 lane;"),
+    (
+        centred,
+        {"batches_per_block_inner_reduction": 4, "unroll_factor_iter_dom": 2},
+        "x 2 steps x 1 lane and .* 4 steps",
+    ),
+    (centred, {"persistent_kernel": False}, "streamed"),
+    (column_sum, {"vectorize_iter_dom": False, "unroll_factor_iter_dom": 2}, r"rows by \d+ threads x 2 steps x 1 lane"),
+    (column_sum, {"cross_block_inner_reduction": False}, "columns by 1 thread"),
 ]
 
 
@@ -161,7 +176,18 @@ def test_reduction_edit_takes_effect(body, edits, in_plan):
         (ops.neg, {"bdimx": 2048}, "lparams.bdimx: expected 1 to 1024"),
         (ops.neg, {"bdimx": 7}, "lparams.bdimx: a block must be whole warps"),
         (ops.neg, {"gdimx": 3}, "lparams.gdimx: .* follows from"),
-        (row_sum, {"bdimx": 3}, "lparams.bdimx: .* follows from"),
+        (row_sum, {"bdimx": 3}, "lparams.bdimx: expected a power of two"),
+        (row_sum, {"gdimy": 3}, "lparams.gdimy: .* follows from"),
+        (row_sum, {"fastest_dim": False}, "fastest_dim: this kernel cannot honour"),
+        (row_sum, {"persistent_kernel": True}, "persistent_kernel: this kernel cannot honour"),
+        (row_sum, {"vectorization_factor_outer": 2}, "vectorization_factor_outer: this kernel cannot honour"),
+        (row_sum, {"multiple_reds_per_blk": True}, "multiple_reds_per_blk: say how many too, in lparams.bdimy"),
+        (row_sum, {"unroll_factor_iter_dom": 2}, "unroll_factor_iter_dom: expected 1 to 1"),
+        (
+            row_sum,
+            {"bdimx": 64, "threads_per_row": 32},
+            "lparams.bdimx: it asks for 64, but threads_per_row asks for 32",
+        ),
         (row_sum, {"threads_per_row": 48}, "threads_per_row: expected a power of two"),
         (row_sum, {"threads_per_block": 64, "threads_per_row": 128}, "threads_per_row: expected 1 to 64"),
         (row_sum, {"cluster_size": 32}, "cluster_size: expected 1 to 8"),
@@ -252,7 +278,7 @@ def test_older_generation_edits_parameters_and_hyperparameters():
             fd.sched.schedule()
         with pytest.raises(RuntimeError, match="the pointwise scheduler cannot"):
             fd.sched.compute_pointwise_heuristics()
-        with pytest.raises(NotImplementedError, match="matmul scheduler is left out"):
+        with pytest.raises(RuntimeError, match="the matmul scheduler cannot"):
             fd.sched.compute_matmul_heuristics()
         params = fd.sched.compute_reduction_heuristics()
         params.vectorization_factor, params.threads_per_block = 2, 64

@@ -216,7 +216,9 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
   if (std::ranges::count(graph.nodes, NodeKind::Library, &Node::kind) != 0) {
-    const auto judge = [&](const LibraryOp& call, const ProductSizes& sizes) {
+    const auto judge = [&](const LibraryOp& call, const ProductSizes& sizes) -> std::string_view {
+      if (std::holds_alternative<MatmulConstraints>(options.constraints.fixed))
+        return "the kernel of large products is asked for";
       return why_library_product(sizes, target, policy_of(call, routes, MatmulPolicy::WhereQuicker));
     };
     graph = checked(simplify(generate_products(std::move(graph), judge)));
@@ -308,6 +310,10 @@ Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Opt
   Draft made{partition_fusion(fusion, arguments, options, target, choices)};
   NVF_REQUIRE(!constraints.is_edited() || made.fusion.parts.segments.empty() || has_one_main_kernel(made.fusion),
               "a scheduler's parameters are for one kernel, which the planner does not make for these inputs");
+  if (std::holds_alternative<MatmulConstraints>(constraints.fixed)) {
+    const std::string_view fault = why_not_one_matmul(made.fusion);
+    NVF_REQUIRE(fault.empty(), "the matmul scheduler cannot take these inputs: {}", fault);
+  }
   // A fixed kernel cannot honour parameters for the compiler.
   const bool may_be_fixed = options.compile_params == CompileParams();
   for (const Bundle& bundle : bundle_segments(made.fusion.graph, made.fusion.parts)) {
@@ -329,9 +335,17 @@ Draft draft(const Fusion& fusion, std::span<const Argument> arguments, const Opt
   return made;
 }
 
-bool has_one_main_kernel(const Partitioned& fusion) {
+std::string_view why_not_one_matmul(const Partitioned& fusion) {
+  for (const Node& node : fusion.graph.nodes) {
+    const auto* call = node.if_is<attributes::Library>();
+    if (call && !call->reason.empty()) return call->reason;
+  }
+  return has_one_main_kernel(fusion, Form::Matmul) ? "" : "its work is not one product and an epilogue";
+}
+
+bool has_one_main_kernel(const Partitioned& fusion, Form form) {
   const std::vector<Segment>& segments = fusion.parts.segments;
-  if (segments.empty() || segments[0].is_library_call(fusion.graph) || segments[0].form != Form::Sweeps) return false;
+  if (segments.empty() || segments[0].is_library_call(fusion.graph) || segments[0].form != form) return false;
   return std::all_of(segments.begin() + 1, segments.end(), [&](const Segment& segment) {
     return std::ranges::any_of(segment.accesses, [&](const Access& access) {
       return !access.is_write && fusion.graph[access.node].kind == NodeKind::Partial;

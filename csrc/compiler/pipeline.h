@@ -23,8 +23,10 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
 Partitioned partition_fusion(const Fusion& fusion, std::span<const Argument> arguments, const Options& options,
                              const Target& target, const GraphChoices& choices);
 
-/// Whether the first segment is a kernel, and any others only add up its partial sums.
-bool has_one_main_kernel(const Partitioned& fusion);
+/// Whether the first segment is a kernel of this form, and any others only add up its partial sums.
+bool has_one_main_kernel(const Partitioned& fusion, Form form = Form::Sweeps);
+/// The result is empty if that kernel is a large product's.
+std::string_view why_not_one_matmul(const Partitioned& fusion);
 
 BundleSize size_of(const Partitioned& fusion, const Bundle& segments);
 Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints = {});

@@ -42,8 +42,8 @@ struct StageDescriptor {
   }
 };
 
-// Issues a stage's products for Bands of 64 rows.
-template <int Bands, int Columns, bool TransposesA, bool TransposesB, class Queue, class T>
+// Issues a stage's products for Bands of 64 rows, in instructions of Width columns.
+template <int Bands, int Columns, int Width, bool TransposesA, bool TransposesB, class Queue, class T>
 inline void multiply_stage(Queue* queue, float* sums, const T* a, const T* b) {
   using A = StageDescriptor<TransposesA>;
   using B = StageDescriptor<TransposesB>;
@@ -53,8 +53,12 @@ inline void multiply_stage(Queue* queue, float* sums, const T* a, const T* b) {
   for (int k = 0; k < 4; ++k) {
 #pragma unroll
     for (int band = 0; band < Bands; ++band) {
-      queue->template multiply<is_same<T, BFloat16>, Columns, TransposesA, TransposesB>(
-          sums + band * Columns / 2, first_a + band * A::kBlock + k * A::kDepthOf16, first_b + k * B::kDepthOf16);
+#pragma unroll
+      for (int column = 0; column < Columns; column += Width) {
+        queue->template multiply<is_same<T, BFloat16>, Width, TransposesA, TransposesB>(
+            sums + (band * Columns + column) / 2, first_a + band * A::kBlock + k * A::kDepthOf16,
+            first_b + column / 64 * B::kBlock + k * B::kDepthOf16);
+      }
     }
   }
 }

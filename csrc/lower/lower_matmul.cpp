@@ -223,8 +223,9 @@ class MatmulLowering {
 
   /// A stage is released one step late, so that the tensor cores always have the next one's products queued.
   void multiply(const Index& iteration, size_t term, BufferId queue, BufferId sums) {
-    const std::string text = fmt::format("multiply_stage<{}, {}, {}, {}>({{0}}, {{1}}, {{2}}, {{3}})", plan_.bands,
-                                         plan_.columns, terms_[term].a.is_transposed, terms_[term].b.is_transposed);
+    const std::string text =
+        fmt::format("multiply_stage<{}, {}, {}, {}, {}>({{0}}, {{1}}, {{2}}, {{3}})", plan_.bands, plan_.columns,
+                    plan_.instruction_columns(), terms_[term].a.is_transposed, terms_[term].b.is_transposed);
     run("pin_registers({0})", {builder_.whole(sums, true)});
     for_each_step(iteration, term, [&](const Index& step, const Index& count) {
       const Index stage = builder_.let_index(builder_.fresh_name("stage"), count % plan_.stages);

@@ -44,6 +44,20 @@ struct ReductionConstraints {
   Fixed<int64_t> threads_per_block;
   Fixed<int64_t> cluster_size;
   Fixed<bool> is_persistent;
+  Fixed<int64_t> row_unroll;
+};
+
+/// A kernel with these is a large product's, whatever its sizes.
+struct MatmulConstraints {
+  /// These count rows and then columns.
+  Fixed<std::pair<int64_t, int64_t>> tile;
+  Fixed<std::pair<int64_t, int64_t>> cluster;
+  /// The consumers play ping-pong.
+  Fixed<bool> takes_turns;
+  Fixed<int64_t> instruction_columns;
+  Fixed<int64_t> stages;
+  Fixed<int64_t> band;
+  bool is_persistent = true;
 };
 
 /// The work that shares a launch with a kernel, its own included. Kernels that plan for this in place of their own
@@ -56,7 +70,8 @@ struct BundleSize {
 /// What is asked of one kernel. The planner adapts its other choices to these.
 struct Constraints {
   /// It fixes no choice, some, or all. Those are honoured or refused.
-  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, Choices, ProductChoices, MatmulChoices>
+  std::variant<std::monostate, PointwiseConstraints, ReductionConstraints, MatmulConstraints, Choices, ProductChoices,
+               MatmulChoices>
       fixed;
   /// The planner takes its candidate of this name, where it has one and nothing is fixed.
   std::string candidate;

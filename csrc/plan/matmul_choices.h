@@ -27,6 +27,8 @@ struct MatmulChoices {
   int64_t band = 1;
   /// What the epilogue reads is asked of L2 before the tile's sums are ready.
   bool prefetches = true;
+  /// Otherwise there is a block for each tile.
+  bool is_persistent = true;
 
   std::string to_string() const;
   std::string name() const;

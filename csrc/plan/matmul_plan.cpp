@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "plan/named_candidate.h"
 #include "support/counted.h"
@@ -16,6 +17,8 @@ constexpr int64_t kBox = MatmulShape::kBox;
 constexpr int64_t kProductsInClock = 2048;
 constexpr int64_t kMostStages = 8;
 constexpr int64_t kLeastStages = 3;
+constexpr int64_t kMostAccumulators = 192;
+constexpr int64_t kLeastEpilogueRegisters = 64;
 constexpr int64_t kMbarrierBytes = 256;
 
 struct Arrangement {
@@ -26,8 +29,7 @@ struct Arrangement {
   int64_t percent;
 };
 
-// ptxas takes a `wgmma` only if its accumulators fit the registers that a thread starts with, so wide tiles leave room
-// for few warps.
+// The planner chooses among these. A user may ask for others.
 constexpr std::array<Arrangement, 8> kArrangements = {{{2, 192, 0, 100},
                                                        {3, 128, 0, 101},
                                                        {1, 256, 0, 105},
@@ -36,6 +38,19 @@ constexpr std::array<Arrangement, 8> kArrangements = {{{2, 192, 0, 100},
                                                        {1, 192, 4, 103},
                                                        {2, 128, 8, 109},
                                                        {1, 128, 8, 111}}};
+
+const Arrangement* arrangement_of(const MatmulChoices& choices) {
+  const auto* const found = std::ranges::find_if(kArrangements, [&](const Arrangement& each) {
+    return each.bands == choices.bands && each.columns == choices.columns &&
+           each.epilogue_warps == choices.epilogue_warps;
+  });
+  return found == kArrangements.end() ? nullptr : found;
+}
+
+std::string shown(int64_t number) { return std::to_string(number); }
+std::string shown(const std::pair<int64_t, int64_t>& sides) {
+  return fmt::format("{} x {}", sides.first, sides.second);
+}
 
 int64_t instructions_for(const Graph& graph, const Flow& value) {
   const Node& node = graph[value.node];
@@ -93,8 +108,6 @@ bool complete(MatmulTiling& tiling, const Target& target, const Constraints& con
   if (tiling.columns % (shape.panels * shape.least_panel) != 0 || tiling.cluster() > target.cluster_size ||
       tiling.cluster() > target.sm_count)
     return false;
-  // Sharing the far smaller operand would save little.
-  if (tiling.cluster_across > 1 && tiling.columns > 2 * tiling.tile_rows()) return false;
   const int64_t room = target.shared_bytes_per_block - kMbarrierBytes - 2 * tiling.tile_rows() * tiling.columns;
   tiling.stages = std::min(room / (2 * tiling.stage_elements()), kMostStages);
   constexpr int64_t kOtherRegisters = 40;
@@ -108,12 +121,69 @@ bool complete(MatmulTiling& tiling, const Target& target, const Constraints& con
   const double square = std::sqrt(static_cast<double>(tiling.most_clusters * tiling.columns * tiling.cluster_across) /
                                   static_cast<double>(tiling.tile_rows() * tiling.cluster_down));
   tiling.band = std::max<int64_t>(std::llround(square), 1);
-  return tiling.stages >= kLeastStages &&
+  return true;
+}
+
+/// Whether a tiling that can run may also be quick.
+bool is_worth_trying(const MatmulTiling& tiling, const Constraints& constraints) {
+  // Sharing the far smaller operand would save little.
+  return tiling.stages >= kLeastStages && (tiling.cluster_across == 1 || tiling.columns <= 2 * tiling.tile_rows()) &&
          (constraints.least_registers == 0 || tiling.epilogue_registers() > fitted::kManyRegisters);
 }
 
 MatmulTiling tiling_of(const MatmulChoices& choices, const MatmulShape& shape, const Target& target) {
-  return {choices, shape, target.sm_count / (choices.cluster_down * choices.cluster_across)};
+  const int64_t clusters = target.sm_count / (choices.cluster_down * choices.cluster_across);
+  return {choices, shape, choices.is_persistent ? clusters : INT32_MAX};
+}
+
+/// Every tiling that can run, with those that are expected to be quickest first.
+std::vector<MatmulTiling> all_tilings(const MatmulShape& shape, const Target& target, const Constraints& constraints) {
+  std::vector<MatmulTiling> found;
+  for (const int64_t warps : {0, 4, 8}) {
+    for (int64_t columns = kBox; columns <= 4 * kBox; columns += kBox) {
+      for (int64_t bands = 1; bands <= (warps == 0 ? 4 : 2); ++bands) {
+        for (const auto& [down, across] : {std::pair(1, 1), std::pair(2, 1), std::pair(1, 2)}) {
+          MatmulTiling tiling = tiling_of({bands, columns, warps, down, across}, shape, target);
+          const bool has_registers = warps == 0 ? tiling.accumulators() <= kMostAccumulators
+                                                : tiling.epilogue_registers() >= kLeastEpilogueRegisters &&
+                                                      tiling.instruction_columns() % kBox == 0;
+          if (has_registers && complete(tiling, target, constraints) && tiling.stages >= 2) found.push_back(tiling);
+        }
+      }
+    }
+  }
+  std::ranges::stable_sort(found, {}, [&](const MatmulTiling& each) {
+    return std::pair(!arrangement_of(each) || !is_worth_trying(each, constraints), expected_nanoseconds(each));
+  });
+  return found;
+}
+
+/// The best tiling that has what is asked.
+MatmulChoices constrained(const MatmulShape& shape, const MatmulConstraints& fixed, const Target& target,
+                          const Constraints& constraints) {
+  std::vector<MatmulTiling> left = all_tilings(shape, target, constraints);
+  const auto keep = [&](const auto& asked, const auto& value_of, const auto& suits) {
+    if (!asked.value) return;
+    std::set<std::string> possible;
+    for (const MatmulTiling& each : left) possible.insert(shown(value_of(each)));
+    std::erase_if(left, [&](const MatmulTiling& each) { return !suits(value_of(each), *asked.value); });
+    NVF_REQUIRE(!left.empty(),
+                "{}: it asks for {}, but with this epilogue and the other parameters there is room for {}", asked.name,
+                shown(*asked.value), fmt::join(possible, ", "));
+  };
+  const std::equal_to<> equal;
+  keep(fixed.takes_turns, [](const MatmulTiling& each) { return each.is_ping_pong(); }, equal);
+  keep(fixed.tile, [](const MatmulTiling& each) { return std::pair(each.tile_rows(), each.columns); }, equal);
+  keep(fixed.instruction_columns, [](const MatmulTiling& each) { return each.instruction_columns(); }, equal);
+  keep(
+      fixed.cluster, [](const MatmulTiling& each) { return std::pair(each.cluster_down, each.cluster_across); }, equal);
+  NVF_REQUIRE(fixed.stages.value.value_or(2) >= 2, "{}: a ring has at least 2 stages", fixed.stages.name);
+  keep(fixed.stages, [](const MatmulTiling& each) { return each.stages; }, std::greater_equal());
+  MatmulTiling chosen = left.at(0);
+  chosen.stages = fixed.stages.value.value_or(chosen.stages);
+  if (fixed.band.value) chosen.band = std::min(*fixed.band.value, chosen.tiles_down());
+  chosen.is_persistent = fixed.is_persistent;
+  return chosen;
 }
 
 int64_t nanoseconds_of(int64_t clocks) { return clocks * 1000 / fitted::kLoadedMegahertz; }
@@ -153,10 +223,9 @@ int64_t MatmulTiling::pieces() const {
 int64_t expected_nanoseconds(const MatmulTiling& tiling) {
   const MatmulShape& shape = tiling.shape;
   const int64_t elements = tiling.tile_rows() * tiling.columns;
-  const Arrangement& arrangement = *std::ranges::find_if(kArrangements, [&](const Arrangement& each) {
-    return each.bands == tiling.bands && each.columns == tiling.columns && each.epilogue_warps == tiling.epilogue_warps;
-  });
-  const int64_t products = shape.steps * elements * kBox / kProductsInClock * arrangement.percent / 100;
+  const Arrangement* arrangement = arrangement_of(tiling);
+  const int64_t products =
+      shape.steps * elements * kBox / kProductsInClock * (arrangement ? arrangement->percent : 100) / 100;
   // A warp that has a scheduler to itself issues in two clocks of three, and two warps keep it nearly busy.
   const int64_t warps = tiling.warps_in_epilogue();
   const int64_t rows = ceil_div(tiling.pieces(), warps) * rows_of_lane(shape);
@@ -187,7 +256,7 @@ std::vector<MatmulChoices> matmul_candidates(const MatmulShape& shape, const Tar
   for (const Arrangement& each : kArrangements) {
     for (const auto& [down, across] : {std::pair(1, 1), std::pair(2, 1), std::pair(1, 2)}) {
       MatmulTiling tiling = tiling_of({each.bands, each.columns, each.epilogue_warps, down, across}, shape, target);
-      if (complete(tiling, target, constraints)) found.push_back(tiling);
+      if (complete(tiling, target, constraints) && is_worth_trying(tiling, constraints)) found.push_back(tiling);
     }
   }
   std::ranges::stable_sort(found, {}, expected_nanoseconds);
@@ -201,8 +270,11 @@ MatmulPlan plan_matmul(const Graph& graph, const Partition& parts, const Segment
   NVF_ENSURE(work);
   const MatmulShape shape = shape_of(graph, *work);
   const auto* given = std::get_if<MatmulChoices>(&constraints.fixed);
+  const auto* edits = std::get_if<MatmulConstraints>(&constraints.fixed);
   const MatmulChoices choices =
-      given ? *given : named_candidate(matmul_candidates(shape, target, constraints), constraints.candidate);
+      given   ? *given
+      : edits ? constrained(shape, *edits, target, constraints)
+              : named_candidate(matmul_candidates(shape, target, constraints), constraints.candidate);
   return {tiling_of(choices, shape, target), std::move(*work), target.has_dependent_launch()};
 }
 

@@ -53,6 +53,8 @@ struct MatmulTiling : MatmulChoices {
   int64_t threads() const { return 3 * MatmulShape::kWarpgroup + epilogue_warps * kWarp; }
   int64_t registers_at_start() const { return 65536 / threads() / 8 * 8; }
   int64_t registers_of(int64_t warpgroup) const;
+  /// ptxas takes a `wgmma` only if its accumulators fit the registers that a thread starts with.
+  int64_t instruction_columns() const { return columns / 2 < registers_at_start() - 16 ? columns : columns / 2; }
   int64_t epilogue_registers() const { return registers_of(is_ping_pong() ? 0 : 2); }
 
   /// A warp of the epilogue takes one piece of the tile after another.

@@ -92,6 +92,10 @@ void bind_heuristic_params(py::module_& module) {
       .def_readwrite("threads_per_row", &ReductionParams::threads_per_row)
       .def_readwrite("threads_per_block", &ReductionParams::threads_per_block)
       .def_readwrite("cluster_size", &ReductionParams::cluster_size)
+#define NVF_FIELD(Type, name, initial) .def_readwrite(#name, &ReductionParams::name)
+#include "upstream/reduction_fields.def"
+#undef NVF_FIELD
+      .def_readwrite("schedule_3D", &ReductionParams::schedule_3d)
       .def_readwrite("is_resident", &ReductionParams::is_resident);
 }
 

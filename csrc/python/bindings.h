@@ -50,6 +50,7 @@ void bind_executor(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_ir(py::module_& module);
 void bind_id_model(py::module_& module);
+void bind_matmul_params(py::module_& module);
 void bind_op_tables(py::module_& ops);
 void bind_ops(py::module_& module);
 void bind_options(py::module_& module);

@@ -36,6 +36,7 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_ops(module);
   nvfuser::python::bind_schedule(module);
   nvfuser::python::bind_schedulers(module);
+  nvfuser::python::bind_matmul_params(module);
   nvfuser::python::bind_errors(module);
   nvfuser::python::bind_options(module);
   nvfuser::python::bind_executor(module);

@@ -54,11 +54,18 @@ std::string PointwiseParams::toString() const {
 }
 
 std::string ReductionParams::toString() const {
-  return described(
-      "ReductionParams", *this,
-      fmt::format("vectorization_factor={}, unroll_factor={}, threads_per_row={}, threads_per_block={}, "
-                  "cluster_size={}, is_resident={}, ",
-                  vectorization_factor, unroll_factor, threads_per_row, threads_per_block, cluster_size, is_resident));
+  // Upstream's fields repeat ours, unless they are edited.
+  const ReductionParams before = proposed ? *proposed->as<ReductionParams>() : ReductionParams();
+  std::string edits;
+#define NVF_FIELD(Type, name, initial) \
+  if ((name) != before.name) edits += fmt::format(#name "={}, ", name);
+#include "upstream/reduction_fields.def"
+#undef NVF_FIELD
+  return described("ReductionParams", *this,
+                   fmt::format("vectorization_factor={}, unroll_factor={}, threads_per_row={}, threads_per_block={}, "
+                               "cluster_size={}, is_resident={}, {}",
+                               vectorization_factor, unroll_factor, threads_per_row, threads_per_block, cluster_size,
+                               is_resident, edits));
 }
 
 std::pair<bool, std::string> SchedulerEntry::canSchedule(const Fusion* fusion, SchedulerType type,

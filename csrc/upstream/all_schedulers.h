@@ -16,7 +16,6 @@ enum class SchedulerType : uint8_t {
   None,
   NoOp,
   PointWise,
-  /// It is left out, and so is compatible with no fusion.
   Matmul,
   Reduction,
   InnerPersistent,
@@ -87,6 +86,11 @@ class ReductionParams final : public HeuristicParams {
   int64_t cluster_size = 0;
   /// A row is loaded once and stays in registers. Otherwise it is streamed.
   bool is_resident = true;
+
+  // These describe the same choices in upstream's terms.
+#define NVF_FIELD(Type, name, initial) Type name = initial;
+#include "upstream/reduction_fields.def"
+#undef NVF_FIELD
 };
 
 /// These plan for the GPU that the inputs are on, or without one for an H100.

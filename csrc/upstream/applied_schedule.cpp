@@ -40,6 +40,10 @@ Options options_as_scheduled(const Fusion& fusion, Options options) {
   if (!params) return options;
   require_no_hand_schedule(fusion, params->scheduler_type);
   add_edits(options.constraints, *params);
+  if (params->scheduler_type == SchedulerType::Matmul) {
+    options.fuse_matmul = true;
+    options.matmul_expr_eval = false;
+  }
   return options;
 }
 

@@ -1,11 +1,14 @@
 #include "upstream/classification.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "driver/gpu.h"
+#include "graph/generated_products.h"
 #include "lower/lower.h"
 #include "support/require.h"
 #include "upstream/applied_schedule.h"
+#include "upstream/matmul_translation.h"
 #include "upstream/parameter_translation.h"
 
 namespace nvfuser {
@@ -43,6 +46,25 @@ Schedulers::Schedulers(const Fusion& fusion, std::span<const Argument> arguments
   }
   partitioned_ = partition_fusion(fusion, arguments, options, target_, {.may_reorder = false});
   classify(fusion);
+  why_not_matmul_ = try_matmul(fusion, arguments, options);
+  if (with_matmul_) compatible_ = {Matmul};
+}
+
+std::string_view Schedulers::try_matmul(const Fusion& fusion, std::span<const Argument> arguments, Options options) {
+  const auto is_product = [](const Node& node) {
+    return is_product_call(node) || node.kind == NodeKind::Product || node.kind == NodeKind::Matmul;
+  };
+  if (std::ranges::none_of(partitioned_.graph.nodes, is_product)) return "the fusion has no matmul or linear";
+  const bool may_use_library = std::exchange(options.matmul_expr_eval, false);
+  options.constraints.fixed = MatmulConstraints();
+  Partitioned cut = partition_fusion(fusion, arguments, options, target_, {});
+  if (const std::string_view fault = why_not_one_matmul(cut); !fault.empty()) return fault;
+  const MatmulPlan plan = plan_matmul(cut.graph, cut.parts, cut.parts.segments[0], target_, {});
+  const bool is_alone = plan.work.results.size() == 1 && cut.graph[plan.work.results[0].node].kind == NodeKind::Matmul;
+  if (is_alone && may_use_library)
+    return "the library runs a product that has no epilogue, unless matmul_expr_eval is disabled";
+  with_matmul_ = std::move(cut);
+  return {};
 }
 
 void Schedulers::classify(const Fusion& fusion) {
@@ -85,7 +107,8 @@ void Schedulers::classify(const Fusion& fusion) {
 std::pair<bool, std::string> Schedulers::can_schedule(SchedulerType type) const {
   if (std::ranges::count(compatible_, type) != 0) return {true, ""};
   if (type == None) return {false, "`none` names no scheduler"};
-  if (type == Matmul) return {false, "the matmul scheduler is left out: matrix products are library calls"};
+  if (type == Matmul && !why_not_matmul_.empty()) return {false, std::string(why_not_matmul_)};
+  if (with_matmul_) return {false, "the fusion is one product and its epilogue"};
   const bool lacks_resize = type == Resize && std::ranges::count(compatible_, PointWise) != 0;
   return {false, lacks_resize ? "the fusion has no slice, pad or cat" : made_};
 }
@@ -94,7 +117,12 @@ std::unique_ptr<HeuristicParams> Schedulers::propose(SchedulerType type) const {
   const auto [can, reason] = can_schedule(type);
   NVF_REQUIRE(can, "the {} scheduler cannot schedule this fusion: {}", type, reason);
   auto params = std::make_unique<HeuristicParams>(type);
-  if (work_) {
+  if (with_matmul_) {
+    const auto& [graph, parts, argument_count, choices] = *with_matmul_;
+    const MatmulPlan plan = plan_matmul(graph, parts, parts.segments[0], target_, {.fixed = MatmulConstraints()});
+    params = params_of(plan);
+    params->lparams = launch_params_of(kir::lower(graph, plan).launch);
+  } else if (work_) {
     const Plan plan = plan_kernel(partitioned_.graph, *work_, target_, constraints_);
     params = params_of(type, partitioned_.graph, plan);
     params->lparams = launch_params_of(kir::lower(partitioned_.graph, plan).launch);

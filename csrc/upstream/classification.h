@@ -24,12 +24,17 @@ class Schedulers {
 
  private:
   void classify(const Fusion& fusion);
+  /// Returns why the matmul scheduler cannot take the fusion, or nothing.
+  std::string_view try_matmul(const Fusion& fusion, std::span<const Argument> arguments, Options options);
 
   Target target_;
   Constraints constraints_;
   Partitioned partitioned_;
   /// The workload of the main kernel, if there is one.
   std::optional<Workload> work_;
+  /// This is the fusion with its product generated, if the matmul scheduler takes it.
+  std::optional<Partitioned> with_matmul_;
+  std::string_view why_not_matmul_;
   std::vector<SchedulerType> compatible_;
   /// What the planner makes, in words.
   std::string made_;

@@ -1,6 +1,8 @@
 #include "upstream/parameter_translation.h"
 
 #include "support/require.h"
+#include "upstream/matmul_translation.h"
+#include "upstream/reduction_translation.h"
 
 namespace nvfuser {
 namespace {
@@ -41,54 +43,29 @@ void constrain(Constraints& constraints, const PointwiseParams& params) {
   if (is_edited) constraints.fixed = fixed;
 }
 
-void constrain(Constraints& constraints, const ReductionParams& params) {
-  const ReductionParams before = params.proposed ? *params.proposed->as<ReductionParams>() : ReductionParams();
-  bool is_edited = false;
-  const auto edit = [&]<class T>(const char* name, T ReductionParams::* field) {
-    is_edited |= params.*field != before.*field;
-    return Fixed<T>{name, changed(params.*field, before.*field)};
-  };
-  const ReductionConstraints fixed{.name = "ReductionParams",
-                                   .vector_width = edit("vectorization_factor", &ReductionParams::vectorization_factor),
-                                   .unroll = edit("unroll_factor", &ReductionParams::unroll_factor),
-                                   .threads_per_row = edit("threads_per_row", &ReductionParams::threads_per_row),
-                                   .threads_per_block = edit("threads_per_block", &ReductionParams::threads_per_block),
-                                   .cluster_size = edit("cluster_size", &ReductionParams::cluster_size),
-                                   .is_persistent = edit("is_resident", &ReductionParams::is_resident)};
-  if (is_edited) constraints.fixed = fixed;
-}
-
 }  // namespace
 
 std::unique_ptr<HeuristicParams> params_of(SchedulerType type, const Graph& graph, const Plan& plan) {
   if (type == SchedulerType::Transpose) return std::make_unique<HeuristicParams>(type);
-  const int64_t vector_width = plan.rows.vector_width * plan.columns.vector_width;
-  if (plan.work.is_pointwise) {
-    auto params = std::make_unique<PointwiseParams>(type);
-    params->break_point = row_axes_of(graph, plan.work);
-    params->vectorization_factor = vector_width;
-    params->unroll_factor_inner = plan.rows.unroll * plan.columns.unroll;
-    return params;
-  }
-  auto params = std::make_unique<ReductionParams>(type);
-  params->vectorization_factor = vector_width;
-  params->unroll_factor = plan.columns.unroll;
-  params->threads_per_row = plan.columns.threads;
-  params->threads_per_block = plan.threads();
-  params->cluster_size = plan.split == Split::Cluster ? plan.blocks_per_row : 1;
-  params->is_resident = plan.is_persistent;
+  if (!plan.work.is_pointwise) return reduction_params_of(type, plan);
+  auto params = std::make_unique<PointwiseParams>(type);
+  params->break_point = row_axes_of(graph, plan.work);
+  params->vectorization_factor = plan.rows.vector_width * plan.columns.vector_width;
+  params->unroll_factor_inner = plan.rows.unroll * plan.columns.unroll;
   return params;
 }
 
 void add_edits(Constraints& constraints, const HeuristicParams& params) {
   if (params.isA<PointwiseParams>()) constrain(constraints, *params.as<PointwiseParams>());
-  if (params.isA<ReductionParams>()) constrain(constraints, *params.as<ReductionParams>());
+  if (params.isA<MatmulParams>()) constraints.fixed = constraints_of(*params.as<MatmulParams>());
+  if (!params.isA<ReductionParams>()) return;
+  if (const auto fixed = constraints_of(*params.as<ReductionParams>())) constraints.fixed = *fixed;
 }
 
 void require_derived_sizes_unchanged(const HeuristicParams& params) {
   for (const auto& [name, type] : kLaunchSizes) {
-    const bool is_editable =
-        params.isA<PointwiseParams>() && (type == ParallelType::TIDx || type == ParallelType::TIDy);
+    const bool has_threads = params.isA<PointwiseParams>() || (params.isA<ReductionParams>() && params.proposed);
+    const bool is_editable = has_threads && (type == ParallelType::TIDx || type == ParallelType::TIDy);
     NVF_REQUIRE(is_editable || !changed_size(params, type),
                 "lparams.{}: for the {} scheduler it follows from the inputs and the other parameters", name,
                 params.scheduler_type);

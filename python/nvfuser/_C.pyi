@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Any, ClassVar, Final, NoReturn, TypeAlias, overload
+from typing import Any, ClassVar, Final, TypeAlias, overload
 
 import torch
 
@@ -260,6 +260,137 @@ class ReductionParams(HeuristicParams):
     threads_per_block: int
     cluster_size: int
     is_resident: bool
+    fastest_dim: bool
+    persistent_kernel: bool
+    project_persistent_buffers: bool
+    schedule_3d: bool
+    flip_grid: bool
+    multiple_reds_per_blk: bool
+    static_bdimx: bool
+    static_bdimy: bool
+    combined_inner_outer: bool
+    combined_split_grid_inner_dim: bool
+    tidx_for_outer_reduction: bool
+    compute_persistent_buffer_with_first_consumer: bool
+    cross_block_inner_reduction: bool
+    cross_grid_inner_reduction: bool
+    unroll_factor_inner_reduction: int
+    unroll_factor_top_of_vectorization: int
+    batches_per_block_inner_reduction: int
+    block_dim_inner_reduction: ParallelType
+    block_dim_inner_reduction_extra: ParallelType
+    grid_dim_inner_reduction: ParallelType
+    pad_inner_reduction_to_warp: bool
+    vectorize_inner_reduction: bool
+    split_grid_dim_inner_reduction: bool
+    unroll_factor_iter_dom: int
+    vectorize_iter_dom: bool
+    block_dim_iter_dom: ParallelType
+    grid_dim_iter_dom: ParallelType
+    split_grid_dim_iter_dom_inner: bool
+    split_grid_dim_iter_dom_outer: bool
+    cross_block_outer_reduction: bool
+    cross_grid_outer_reduction: bool
+    unroll_factor_outer_reduction: int
+    batches_per_block_outer_reduction: int
+    block_dim_outer_reduction: ParallelType
+    grid_dim_outer_reduction: ParallelType
+    pad_outer_reduction_to_warp: bool
+    vectorization_factor_outer: int
+    vectorization_factor_tmp_gmem_write: int
+    schedule_3D: bool
+
+class MmaMacroArch(Enum):
+    no_mma = 0
+    volta = 1
+    turing = 2
+    ampere = 3
+    hopper = 4
+    blackwell_1cta = 5
+    blackwell_2cta = 6
+
+class MatmulCircularBufferingStrategy(Enum):
+    pipelined = 0
+    warp_specialized = 1
+
+class MatmulTilingStrategy(Enum):
+    one_tile_per_cta = 0
+    distribute_tiles_across_sms = 1
+    distribute_stages_across_sms = 2
+
+class MatmulBufferingLoopLevel(Enum):
+    cta_tiles = 0
+    warp_tiles = 1
+
+class MatmulTileRasterizationOrder(Enum):
+    row_major = 0
+    column_major = 1
+
+class GemmTile:
+    m: int
+    n: int
+    k: int
+    def __init__(self, m: int, n: int, k: int) -> None: ...
+
+class MatMulTileOptions:
+    cta_tile: GemmTile
+    warp_tile: GemmTile
+    def __init__(self, cta_tile: GemmTile, warp_tile: GemmTile) -> None: ...
+
+class MmaMacro:
+    arch: MmaMacroArch
+    m: int
+    n: int
+    k: int
+    def __init__(self, arch: MmaMacroArch, m: int, n: int, k: int) -> None: ...
+    def mma_macro(self) -> MmaMacro: ...
+
+MmaMacroEncode = MmaMacro
+
+class CircularBufferOptions:
+    circular_buffer_smem_write: bool
+    circular_buffer_smem_read: bool
+    smem_circular_buffer_stage: int
+    smem_circular_buffer_prefetch_gap: int
+    def __init__(
+        self,
+        circular_buffer_smem_write: bool,
+        circular_buffer_smem_read: bool,
+        smem_circular_buffer_stage: int,
+        smem_circular_buffer_prefetch_gap: int = 1,
+    ) -> None: ...
+
+class SupportedVectorization:
+    a: int
+    b: int
+    epilogue: int
+    def __init__(self, a: int, b: int, epilogue: int) -> None: ...
+
+class ClusterDims:
+    m: int
+    n: int
+    x: int
+    y: int
+    z: int
+    def __init__(self, m: int, n: int) -> None: ...
+
+class MatmulParams(HeuristicParams):
+    tile_sizes: MatMulTileOptions
+    mma_macro: MmaMacro
+    circular_buffer_options: CircularBufferOptions
+    circular_buffering_strategy: MatmulCircularBufferingStrategy
+    async_gmem_load_operands: bool
+    supported_vec_size: SupportedVectorization
+    tiling_strategy: MatmulTilingStrategy
+    buffering_loop_level: MatmulBufferingLoopLevel
+    splitk_factor: int
+    cta_order: MatmulTileRasterizationOrder
+    grid_traversal_factor: tuple[int, int]
+    grid_swizzle_factor: int
+    cluster_dims: ClusterDims
+    use_smem_epilogue: bool
+    promote_prologue_smem_reuse: bool
+    use_ldst_matrix: bool
 
 class Schedulers:
     def __init__(self, fusion: Fusion, inputs: Sequence[Any], options: Options, device: int, /) -> None: ...

@@ -10,13 +10,21 @@ from . import _C, nvfuser_version, pytorch_utils, utils
 from ._backend.common.report import report
 from ._backend.fuse.decorator import fuse
 from ._C import (
+    CircularBufferOptions,
+    ClusterDims,
     CompileParams,
     DataType,
+    GemmTile,
     HeuristicParams,
     LaunchParams,
+    MatmulParams,
+    MatMulTileOptions,
+    MmaMacro,
+    MmaMacroEncode,
     ParallelType,
     PointwiseParams,
     ReductionParams,
+    SupportedVectorization,
     stats,
 )
 from ._define import steps as _steps
@@ -38,12 +46,23 @@ from ._support.meshes import Communicator, DeviceMesh, DistributedTensor
 from ._upstream import native_names as _native_names
 from ._upstream import numbering as _numbering
 from ._upstream import options as _options
-from ._upstream.enums import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
-from ._upstream.left_out import MatmulParams
+from ._upstream.enums import (
+    CacheOp,
+    LoadStoreOpType,
+    MatmulBufferingLoopLevel,
+    MatmulCircularBufferingStrategy,
+    MatmulTileRasterizationOrder,
+    MatmulTilingStrategy,
+    MemoryType,
+    MmaMacroArch,
+    SchedulerType,
+)
 from .nvfuser_version import __version__, version
 
 __all__ = [
     "CacheOp",
+    "CircularBufferOptions",
+    "ClusterDims",
     "Communicator",
     "CompileParams",
     "DataType",
@@ -52,12 +71,21 @@ __all__ = [
     "FusionCache",
     "FusionDefinition",
     "FusionProfile",
+    "GemmTile",
     "HeuristicParams",
     "KernelProfile",
     "LaunchParams",
     "LoadStoreOpType",
+    "MatMulTileOptions",
+    "MatmulBufferingLoopLevel",
+    "MatmulCircularBufferingStrategy",
     "MatmulParams",
+    "MatmulTileRasterizationOrder",
+    "MatmulTilingStrategy",
     "MemoryType",
+    "MmaMacro",
+    "MmaMacroArch",
+    "MmaMacroEncode",
     "ParallelType",
     "PointwiseParams",
     "PythonProfiler",
@@ -65,6 +93,7 @@ __all__ = [
     "Scalar",
     "SchedulerHyperParameters",
     "SchedulerType",
+    "SupportedVectorization",
     "Tensor",
     "Vector",
     "__version__",

@@ -3,18 +3,26 @@
 from nvfuser import DataType, ParallelType, __version__, compute_tensor_descriptor, stats, version
 from nvfuser._C import (
     CacheOp,
+    CircularBufferOptions,
+    ClusterDims,
     CompileParams,
     Expr,
+    GemmTile,
     HeuristicParams,
     IdMappingMode,
     IterDomain,
     LaunchParams,
     LoadStoreOpType,
+    MatmulParams,
+    MatMulTileOptions,
     MemoryType,
+    MmaMacro,
+    MmaMacroEncode,
     PointwiseParams,
     ReductionParams,
     SchedulerType,
     Statement,
+    SupportedVectorization,
     TensorDomain,
     TensorView,
     Val,
@@ -25,8 +33,14 @@ from nvfuser._frontend.executor_cache import FusionExecutorCache
 from nvfuser._reference.validation import get_val_tolerances, validate_with_auto_inferred_outputs
 from nvfuser._runtime.profiles import FusionProfile, KernelProfile
 from nvfuser._runtime.profiling import PythonProfiler, get_fusion_profile, reset_profiler
-from nvfuser._upstream.enums import CommunicatorBackend
-from nvfuser._upstream.left_out import MatmulParams
+from nvfuser._upstream.enums import (
+    CommunicatorBackend,
+    MatmulBufferingLoopLevel,
+    MatmulCircularBufferingStrategy,
+    MatmulTileRasterizationOrder,
+    MatmulTilingStrategy,
+    MmaMacroArch,
+)
 
 from . import (
     _equality,
@@ -48,6 +62,8 @@ from .multidevice import execute_with_dtensors
 __all__ = [
     "BroadcastOp",
     "CacheOp",
+    "CircularBufferOptions",
+    "ClusterDims",
     "CommunicatorBackend",
     "CompileParams",
     "DataType",
@@ -57,6 +73,7 @@ __all__ = [
     "FusionExecutorCache",
     "FusionGuard",
     "FusionProfile",
+    "GemmTile",
     "HeuristicParams",
     "IdMappingMode",
     "IterDomain",
@@ -66,9 +83,17 @@ __all__ = [
     "LaunchParams",
     "LoadStoreOpType",
     "LruFusionCache",
+    "MatMulTileOptions",
+    "MatmulBufferingLoopLevel",
+    "MatmulCircularBufferingStrategy",
     "MatmulParams",
+    "MatmulTileRasterizationOrder",
+    "MatmulTilingStrategy",
     "MemoryType",
     "Merge",
+    "MmaMacro",
+    "MmaMacroArch",
+    "MmaMacroEncode",
     "ParallelType",
     "PointwiseParams",
     "PythonProfiler",
@@ -78,6 +103,7 @@ __all__ = [
     "Split",
     "SqueezeOp",
     "Statement",
+    "SupportedVectorization",
     "TensorDomain",
     "TensorView",
     "Val",

@@ -23,7 +23,7 @@ TEST(schedule_with_takes_only_the_kind_of_kernel_that_is_planned) {
   RowSum f;
   CHECK(SchedulerEntry::findCompatibleSchedulers(&f.fusion, f.given) == std::vector{SchedulerType::Reduction});
   CHECK_CONTAINS(SchedulerEntry::canSchedule(&f.fusion, SchedulerType::PointWise, f.given).second, "a reduction");
-  CHECK_ERROR(SchedulerEntry::scheduleWith(&f.fusion, SchedulerType::Matmul, f.given), "left out");
+  CHECK_ERROR(SchedulerEntry::scheduleWith(&f.fusion, SchedulerType::Matmul, f.given), "no matmul or linear");
   CHECK_ERROR(SchedulerEntry::scheduleWith(nullptr, SchedulerType::Reduction, f.given), "null");
   CHECK(!is_scheduled(f.fusion));
   const auto params = SchedulerEntry::scheduleWith(&f.fusion, SchedulerType::Reduction, f.given);

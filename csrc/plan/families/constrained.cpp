@@ -74,6 +74,10 @@ class Constrainer {
                                      target_.cluster_size);
     if (choices_.is_persistent) cover_row(fixed, most_threads);
     if (!choices_.is_persistent || fixed.unroll.value) choices_.rows.unroll = 1;
+    const bool may_unroll_rows = choices_.is_persistent && !choices_.peels && !work_.row_blocks;
+    choices_.rows.unroll =
+        within(fixed.row_unroll, choices_.rows.unroll,
+               may_unroll_rows ? std::max<int64_t>(fitted::kMostFixedUnroll / columns.unroll, 1) : 1);
     choices_.rows.threads = std::max<int64_t>(block / columns.threads, 1);
     choices_.split = choices_.blocks_per_row > 1 ? Split::Cluster : Split::Block;
 

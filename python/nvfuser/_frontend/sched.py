@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from .. import _C
 from .._C import CacheOp, LoadStoreOpType, MemoryType, ParallelType, SchedulerType, TensorView
@@ -172,10 +172,9 @@ class SchedOperators:
         """The planner's choices for a reduction or a persistent kernel, to edit before `schedule()`."""
         return cast(_C.ReductionParams, self._propose("compute_reduction_heuristics", _REDUCING))
 
-    def compute_matmul_heuristics(self) -> NoReturn:
-        raise NotImplementedError(
-            "compute_matmul_heuristics: the matmul scheduler is left out, and matrix products are library calls"
-        )
+    def compute_matmul_heuristics(self) -> _C.MatmulParams:
+        """The planner's choices for a product and its epilogue, to edit before `schedule()`."""
+        return cast(_C.MatmulParams, self._propose("compute_matmul_heuristics", [SchedulerType.matmul]))
 
     def schedule_hyperparameters(self) -> SchedulerHyperParameters:
         """Settings to edit before `schedule`."""

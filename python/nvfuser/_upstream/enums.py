@@ -2,9 +2,30 @@
 
 from enum import Enum
 
-from .._C import CacheOp, LoadStoreOpType, MemoryType, SchedulerType
+from .._C import (
+    CacheOp,
+    LoadStoreOpType,
+    MatmulBufferingLoopLevel,
+    MatmulCircularBufferingStrategy,
+    MatmulTileRasterizationOrder,
+    MatmulTilingStrategy,
+    MemoryType,
+    MmaMacroArch,
+    SchedulerType,
+)
 
-__all__ = ["CacheOp", "CommunicatorBackend", "LoadStoreOpType", "MemoryType", "SchedulerType"]
+__all__ = [
+    "CacheOp",
+    "CommunicatorBackend",
+    "LoadStoreOpType",
+    "MatmulBufferingLoopLevel",
+    "MatmulCircularBufferingStrategy",
+    "MatmulTileRasterizationOrder",
+    "MatmulTilingStrategy",
+    "MemoryType",
+    "MmaMacroArch",
+    "SchedulerType",
+]
 
 CommunicatorBackend = Enum("CommunicatorBackend", "nccl ucc cuda", start=0)
 
