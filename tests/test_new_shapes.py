@@ -139,6 +139,18 @@ def test_a_general_kernel_gives_the_bits_of_each_length_s_own(dtype, sm_count, l
         assert_equal(outputs, new_executor(body, [x], target=target).execute([x], None))
 
 
+def test_separate_definitions_and_fixed_sizes_keep_their_own_kernels():
+    rows = [sample(3, length) for length in (49, 196, 96)]
+    for x in rows:
+        fd = define(lambda ops, x: ops.max(x, [1]), [x])
+        execute(fd, [x])
+        assert "general" not in plan_of(fd)
+    fd = define(lambda ops, x: ops.max(x, [1]), rows[:1], has_fixed_sizes=True)
+    for x in rows:
+        execute(fd, [x])
+        assert "general" not in plan_of(fd)
+
+
 def test_edited_parameters_are_never_replaced():
     x = sample(3, 100)
     constraints = _C.Constraints()

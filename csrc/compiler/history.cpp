@@ -20,4 +20,9 @@ bool History::prefers_general(size_t segment, int64_t length, const std::string&
   return false;
 }
 
+void History::forget_lengths() {
+  const std::scoped_lock lock(mutex_);
+  lengths_.clear();
+}
+
 }  // namespace nvfuser

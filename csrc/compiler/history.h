@@ -22,6 +22,7 @@ class History {
   /// Notes that the segment at this position has rows of this length, and would get this kernel. Returns whether a
   /// general kernel should stand in: the segment's lengths have been seen to vary, and the kernel would be a new one.
   bool prefers_general(size_t segment, int64_t length, const std::string& text);
+  void forget_lengths();
 
  private:
   struct Lengths {

@@ -30,6 +30,8 @@ struct Options {
   bool is_deterministic = false;
   /// The candidates for each kernel are timed, and the quickest is kept on disk.
   bool autotune = false;
+  /// Calls bring only the few sizes of a model's layers, so each gets its own kernels however many there are.
+  bool has_fixed_sizes = false;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
   /// The caller never reads these inputs again, and no other tensor shares their memory, so an output may take it over.

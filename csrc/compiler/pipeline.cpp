@@ -99,7 +99,7 @@ Draft::Step recalled(const Partitioned& fusion, size_t position, const Options& 
   write(plan);
   // Whoever tunes, or asks for some choices, wants each length's own kernel.
   const bool is_free = std::holds_alternative<std::monostate>(constraints.fixed) && constraints.candidate.empty() &&
-                       !constraints.least_registers && !options.autotune;
+                       !constraints.least_registers && !options.autotune && !options.has_fixed_sizes;
   if (is_free && can_be_general(plan.work, plan) &&
       options.history->prefers_general(position, plan.work.columns, step.kernel->printed.text)) {
     const Choices choices = generalized(graph, plan.work, target, plan);

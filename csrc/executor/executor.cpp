@@ -58,6 +58,8 @@ Executor::Executor(Fusion fusion, const Options& options)
   scatters_ = std::ranges::count(fusion_.exprs(), OpKind::Scatter, &Expr::kind) != 0;
 }
 
+void Executor::forget_lengths() { history_->forget_lengths(); }
+
 std::optional<int> Executor::device_of(std::span<const Argument> arguments, std::optional<int> requested) const {
   if (arguments.size() != is_cpu_scalar_.size()) check_arguments(fusion_, arguments);
   std::optional<size_t> first;

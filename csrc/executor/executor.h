@@ -23,6 +23,8 @@ class Executor {
   std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.
   std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, Device& device, Host& host);
+  /// Another caller starts to share it, whose sizes do not show that the lengths of its rows vary.
+  void forget_lengths();
   /// Returns what the latest call ran, or null before the first.
   std::shared_ptr<const Program> last_program() { return programs_.most_recent(); }
 

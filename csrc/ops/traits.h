@@ -47,6 +47,8 @@ enum class Trait : uint32_t {
   WithinVector = 1U << 18U,
   /// It ends a step of a binary search. Its operands share the earlier steps, so those are not counted for each.
   EndsSearchStep = 1U << 19U,
+  /// For floats its exact form branches at each element, so a thread cannot overlap its elements' instructions.
+  Branches = 1U << 20U,
 };
 
 constexpr Trait operator|(Trait a, Trait b) {

@@ -58,7 +58,7 @@ int64_t instructions_for(const Graph& graph, const Flow& value) {
   if (!node.op()) return 1;
   const int64_t width = dataTypeSize(value.dtype) > 4 ? 2 : 1;
   if (node.op()->approximates) return node.computes("erf") ? fitted::kMathFunctionCost : fitted::kMathFunctionCost / 3;
-  if (node.has(Trait::LongCode)) return width * 10 * fitted::kMathFunctionCost;
+  if (node.has(Trait::LongCode | Trait::Branches)) return width * 10 * fitted::kMathFunctionCost;
   const bool is_function = node.has(Trait::MediumCode | Trait::Random) || node.op()->result == Result::Floating;
   return width * (is_function ? 2 * fitted::kMathFunctionCost : 1);
 }

@@ -161,6 +161,7 @@ void bind_executor(py::module_& module) {
              return run(executor, inputs, requested, emulates, recorder.is_none() ? nullptr : observer_for(recorder));
            })
       .def("prepare", &prepare)
+      .def("forget_lengths", &Executor::forget_lengths)
       .def("signature_of", &signature_of)
       .def("program_for", &program_for)
       .def("compile_for", &compile_for)

@@ -71,6 +71,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("fuse_matmul", &Options::fuse_matmul)
       .def_readwrite("matmul_expr_eval", &Options::matmul_expr_eval)
       .def_readwrite("autotune", &Options::autotune)
+      .def_readwrite("has_fixed_sizes", &Options::has_fixed_sizes)
       .def_readwrite("kernel_lineinfo", &Options::kernel_lineinfo)
       .def_readwrite("kernel_debug", &Options::kernel_debug)
       .def_readwrite("spare_inputs", &Options::spare_inputs)

@@ -75,6 +75,7 @@ class LRUCache:
                 self._hits += 1
                 self._entries.move_to_end(structure)
                 executor = entry.executors.get(key) or FusionExecutorCache(fusion, entry.id, _settings=options)
+                executor._executor.forget_lengths()
             if key is not None:
                 entry.executors[key] = executor
         return _with_own_latest_call(executor) if executor._has_mesh else executor

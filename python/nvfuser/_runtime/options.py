@@ -33,4 +33,5 @@ def sharing_key(options: _C.Options) -> Hashable | None:
     """Equal fusions share an executor if these are equal. None if it is planned or scheduled in a way of its own."""
     if not options.auto_schedule or options.target is not None or options.constraints:
         return None
-    return tuple(getattr(options, name) for name in _FIELDS), frozenset(options.dump), tuple(options.spare_inputs)
+    switches = tuple(getattr(options, name) for name in (*_FIELDS, "has_fixed_sizes"))
+    return switches, frozenset(options.dump), tuple(options.spare_inputs)

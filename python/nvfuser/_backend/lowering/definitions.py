@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..._define.record import Call, Ref
 from ..._frontend.fusion_definition import FusionDefinition
@@ -31,6 +32,7 @@ class Recipe:
     saves_memory: bool
     """Whether to generate its large products wherever that is possible."""
     autotunes: bool
+    has_fixed_sizes: bool
 
     def build(self, values: dict[Ref, Any] | None = None) -> FusionDefinition:
         """`values` gains what each call returns."""
@@ -38,6 +40,7 @@ class Recipe:
             fd._options.spare_inputs = self.spare_inputs
             fd._options.matmul_expr_eval &= not self.saves_memory
             fd._options.autotune |= self.autotunes
+            fd._options.has_fixed_sizes = self.has_fixed_sizes
             fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
 
@@ -72,9 +75,9 @@ class RegionWriter:
             else:
                 self._values[node] = self._term(roles.fused[node].term)
         spare_inputs = [position for position, node in enumerate(self.inputs) if node in spare]
-        self.recipe = Recipe(
-            self.calls, spare_inputs, any(SAVES_MEMORY in node.meta for node in region), roles.autotunes
-        )
+        saves_memory = any(SAVES_MEMORY in node.meta for node in region)
+        has_fixed_sizes = not free_symbols([each for node in self.inputs if torch.is_tensor(each := example(node))])
+        self.recipe = Recipe(self.calls, spare_inputs, saves_memory, roles.autotunes, has_fixed_sizes)
         self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
 
