@@ -75,11 +75,11 @@ void fields(auto& archive, Is<PieceTable> auto& table) {
 }
 
 void fields(auto& archive, Is<Workload> auto& work) {
-  auto& [rows, columns, is_pointwise, columns_are_inner, least_vector_width, flow, variations, scan, transposed, softmaxes, moments,
-         read_back, row_blocks, tables] = work;
+  auto& [rows, columns, is_pointwise, columns_are_inner, least_vector_width, flow, variations, scan, transposed,
+         softmaxes, moments, read_back, row_blocks, tables] = work;
   auto& [values, writes] = flow;
-  archive(rows, columns, is_pointwise, columns_are_inner, least_vector_width, values, writes, variations, scan, transposed, softmaxes,
-          moments, read_back, row_blocks, tables);
+  archive(rows, columns, is_pointwise, columns_are_inner, least_vector_width, values, writes, variations, scan,
+          transposed, softmaxes, moments, read_back, row_blocks, tables);
 }
 
 void fields(auto& archive, Is<Plan> auto& plan) {
@@ -146,8 +146,8 @@ class Writer {
 
  private:
   void put_bytes(const auto& value) {
-    std::array<int64_t, ceil_div(sizeof value, 8)> words{};
-    std::memcpy(words.data(), &value, sizeof value);  // NOLINT(bugprone-sizeof-expression)
+    std::array<int64_t, ceil_div(sizeof value, 8)> words{};  // NOLINT(bugprone-sizeof-expression)
+    std::memcpy(words.data(), &value, sizeof value);         // NOLINT(bugprone-sizeof-expression)
     for (const int64_t word : words) words_.push_back(word);
   }
 

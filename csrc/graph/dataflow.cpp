@@ -53,7 +53,11 @@ class Evaluator {
         kept = without_axes(coordinates, node.reduction().axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::VectorReduce) {
-        value = add({FlowKind::VectorReduce, node.dtype, id, {read(node.operands[0], place)}, graph_[node.operands[0]].shape.back()});
+        value = add({FlowKind::VectorReduce,
+                     node.dtype,
+                     id,
+                     {read(node.operands[0], place)},
+                     graph_[node.operands[0]].shape.back()});
         kept = without_axes(coordinates, node.reduction().axes);
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], place)}});
@@ -64,7 +68,8 @@ class Evaluator {
         value = compute(id, place);
       }
       own_[id] = value;
-      flow_.writes.push_back({id, value, offset_of(reduces || node.kind == NodeKind::VectorReduce ? kept : coordinates, node.strides)});
+      flow_.writes.push_back(
+          {id, value, offset_of(reduces || node.kind == NodeKind::VectorReduce ? kept : coordinates, node.strides)});
     }
     return std::move(flow_);
   }
@@ -101,7 +106,7 @@ class Evaluator {
   }
 
   const Place& place_of(Coordinates at, Condition when) {
-    Place& place = places_.emplace_front(std::move(at), std::move(when));
+    Place& place = places_.emplace_front(Place{std::move(at), std::move(when)});
     size_t hash = 0;
     for (const Index& coordinate : place.at) hash = hash_combine(hash, coordinate.hash() + 1);
     // The lowest bit keeps the two kinds of hash apart.

@@ -17,7 +17,9 @@ std::vector<ValueId> Sinks::values() const {
 Span Sweeper::span_of(ValueId id) const {
   Span span{work_.variations[id].by_row, work_.variations[id].by_column, varies_by_element_[id]};
   const Flow& value = flow_[id];
-  if (value.kind != FlowKind::Load || !span.elements || value.index.is_affine()) return span;
+  // Equal offsets through a table may be in different tensors.
+  if (value.kind != FlowKind::Load || !span.elements || value.index.is_affine() || !value.coordinates.empty())
+    return span;
   span.sharing = tile_.sharing_in(value.index);
   for (const Bound& bound : value.when.bounds()) {
     if (span.sharing > 1) span.sharing = std::min(span.sharing, tile_.sharing_in(bound.index));

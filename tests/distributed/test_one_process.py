@@ -36,7 +36,8 @@ def test_a_mesh_of_one_rank_needs_no_process_group():
 
 def test_a_loop_over_streams_on_a_mesh_changes_nothing():
     def annotate(x, y):
-        on_mesh(x.outer_split(0, 1))
+        on_mesh(x.outer_split(0, 2).outer_split(1, 1), 1)
+        x.axis(0).parallelize(ParallelType.stream)
         y.set_device_mesh(ALONE)
         y.outer_split(0, 2).swizzle1d(0, ParallelType.mesh_x).axis(0).parallelize(ParallelType.stream)
         y.set_allocation_domain(y.get_loop_domain(), True)

@@ -24,7 +24,9 @@ def _cut_axis(tensor: TensorView, loop: IterDomain, mesh: DeviceMesh) -> int:
                     f"{tensor}: a loop on {loop.get_parallel_type().name} must be the outer part of a split into "
                     f"{mesh.shape[dim]}, as split(axis, {mesh.shape[dim]}, inner_split=False) makes it"
                 )
-        elif mesh.shape[dim] > 1 and outer.get_parallel_type() not in MESH_TYPES[len(mesh.shape) - dim :]:
+        elif outer.get_parallel_type() == ParallelType.stream and mesh.shape[dim] == 1:
+            pass  # one rank holds all of every chunk
+        elif outer.get_parallel_type() not in MESH_TYPES[len(mesh.shape) - dim :]:
             raise RuntimeError(f"{tensor}: an axis is split twice only for mesh_z, mesh_y and mesh_x, in that order")
         axis = split.input(0)
     return names.index(axis.name())

@@ -123,11 +123,12 @@ def expand_max_pools(graph: Graph) -> None:
         backward = [each for user in node.users if user.args[1:] == (1,) for each in user.users]
         if axes is None or any(each.target is not aten.max_pool2d_with_indices_backward.default for each in backward):
             continue
-        pool = functools.partial(_pool if backward else _maxima, *axes, example(node)[0])
-        pooled = insert_traced(node, pool, node.all_input_nodes[0])
-        best, place = pooled if backward else (pooled, None)
-        if place:
+        arguments, x = (*axes, example(node)[0]), node.all_input_nodes[0]
+        if backward:
+            best, place = insert_traced(node, functools.partial(_pool, *arguments), x)
             forbid_recomputing(place)
+        else:
+            best = insert_traced(node, functools.partial(_maxima, *arguments), x)
         for each in backward:
             unpool = functools.partial(_unpool, *axes, example(each))
             grad = insert_traced(each, unpool, each.all_input_nodes[0], place)
