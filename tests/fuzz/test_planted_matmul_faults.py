@@ -1,16 +1,15 @@
 """The emulator's twins of Hopper's instructions notice when a large product's kernel misuses them."""
 
-import json
-import os
 
 import pytest
-from support import DEVICE, define, run_python
+from support import DEVICE, define
 from test_candidates import fixed
 from test_matmuls import FORCED, SMALL_GPU, check, matrix
 
 from nvfuser import DataType
 
-from .faulty_compiler import MATMUL_FAULTS, command_with
+from .faulty_compiler import MATMUL_FAULTS
+from .symptoms import symptoms_of
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="only the emulator takes its compiler from CXX")
 
@@ -40,31 +39,9 @@ def multiply():
     assert "6 tiles of 128 x 64, in 3 steps through 8 stages" in plan
 
 
-def symptom_of(fault):
-    os.environ["CXX"] = command_with(fault)
-    try:
-        multiply()
-    except (AssertionError, RuntimeError) as failure:
-        return str(failure)
-    return "it went unnoticed"
-
-
 @pytest.fixture(scope="module")
 def symptoms(tmp_path_factory):
-    """A process keeps the kernels that it has loaded, so each fault gets a fork of one that has loaded none."""
-    finished = run_python(
-        """
-        import json, multiprocessing
-        from fuzz.test_planted_matmul_faults import MATMUL_FAULTS, symptom_of
-
-        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-            print(json.dumps({fault: pool.apply(symptom_of, [fault]) for fault in MATMUL_FAULTS}))
-        """,
-        NVFUSER_CACHE_DIR=str(tmp_path_factory.mktemp("damaged_kernels")),
-        OMP_NUM_THREADS="1",
-    )
-    assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout)
+    return symptoms_of(multiply, MATMUL_FAULTS, tmp_path_factory.mktemp("damaged_kernels"))
 
 
 def test_the_kernel_is_right_without_a_fault():

@@ -1,16 +1,15 @@
 """The emulator's twins of TMA notice when a kernel leaves out a fence, a barrier or a wait."""
 
-import json
-import os
 
 import pytest
-from support import DEVICE, assert_equal, run_python
+from support import DEVICE, assert_equal
 from test_schedules import scheduled
 from tiling import numbered, through_a_ring
 
 from nvfuser_direct import ParallelType, schedule
 
-from .faulty_compiler import TILE_FAULTS, command_with
+from .faulty_compiler import TILE_FAULTS
+from .symptoms import symptoms_of
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="only the emulator takes its compiler from CXX")
 
@@ -32,31 +31,9 @@ def add():
     assert_equal(scheduled(body, [x, y]).manual_execute([x, y]), x + y)
 
 
-def symptom_of(fault):
-    os.environ["CXX"] = command_with(fault)
-    try:
-        add()
-    except (AssertionError, RuntimeError) as failure:
-        return str(failure)
-    return "it went unnoticed"
-
-
 @pytest.fixture(scope="module")
 def symptoms(tmp_path_factory):
-    """A process keeps the kernels that it has loaded, so each fault gets a fork of one that has loaded none."""
-    finished = run_python(
-        """
-        import json, multiprocessing
-        from fuzz.test_planted_tile_faults import TILE_FAULTS, symptom_of
-
-        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-            print(json.dumps({fault: pool.apply(symptom_of, [fault]) for fault in TILE_FAULTS}))
-        """,
-        NVFUSER_CACHE_DIR=str(tmp_path_factory.mktemp("damaged_kernels")),
-        OMP_NUM_THREADS="1",
-    )
-    assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout)
+    return symptoms_of(add, TILE_FAULTS, tmp_path_factory.mktemp("damaged_kernels"))
 
 
 def test_the_kernel_is_right_without_a_fault():
