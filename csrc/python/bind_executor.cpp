@@ -128,7 +128,7 @@ void bind_executor_cache(py::module_& module) {
       .def("usual", &ExecutorCache::usual, py::return_value_policy::reference_internal)
       .def(
           "select",
-          [](ExecutorCache& cache, std::optional<CompileParams> params, Switch hardware_math, Switch fma,
+          [](ExecutorCache& cache, const std::optional<CompileParams>& params, Switch hardware_math, Switch fma,
              Switch early_starts, Switch fuse_matmul, Switch matmul_expr_eval, Switch autotune, Switch lineinfo,
              Switch debug) -> Executor& {
             return cache.select({hardware_math, fma, early_starts, fuse_matmul, matmul_expr_eval, autotune, lineinfo,
