@@ -36,9 +36,9 @@ void fields(auto& archive, Is<Bound> auto& bound) {
 }
 
 void fields(auto& archive, Is<Flow> auto& flow) {
-  auto& [kind, dtype, node, operands, index, when, gathered, coordinates] = flow;
+  auto& [kind, dtype, node, operands, index, when, gathered, coordinates, neighbours] = flow;
   archive.node(node);
-  archive(kind, dtype, operands, index, when, gathered, coordinates);
+  archive(kind, dtype, operands, index, when, gathered, coordinates, neighbours);
 }
 
 void fields(auto& archive, Is<Write> auto& write) {

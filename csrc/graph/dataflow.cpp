@@ -53,11 +53,11 @@ class Evaluator {
         kept = without_axes(coordinates, node.reduction().axes);
         if (node.kind == NodeKind::Partial) kept.insert(kept.begin(), Index::counter(kBlockSymbol, node.shape[0]));
       } else if (node.kind == NodeKind::VectorReduce) {
-        value = add({FlowKind::VectorReduce,
-                     node.dtype,
-                     id,
-                     {read(node.operands[0], place)},
-                     graph_[node.operands[0]].shape.back()});
+        value = add({.kind = FlowKind::VectorReduce,
+                     .dtype = node.dtype,
+                     .node = id,
+                     .operands = {read(node.operands[0], place)},
+                     .neighbours = graph_[node.operands[0]].shape.back()});
         kept = without_axes(coordinates, node.reduction().axes);
       } else if (node.kind == NodeKind::Scan) {
         value = add({FlowKind::Scan, node.dtype, id, {read(node.operands[0], place)}});

@@ -22,7 +22,7 @@ enum class FlowKind : uint8_t {
   Reduce,        // the operand combined by the node's op over the reduced axes
   Scan,          // its running combination along them
   Partial,       // the operand combined over those of the parallel axes' elements that one block takes
-  VectorReduce,  // the operand combined over `index` neighbours in a vector
+  VectorReduce,  // the operand combined over some neighbours in a vector
 };
 
 struct Flow {
@@ -37,6 +37,8 @@ struct Flow {
   /// A Load keeps the coordinates that its strides turned into `index`. In a workload only one that has a PieceTable
   /// has any: its position along the cat, and then what the pieces' terms multiply.
   std::vector<Index> coordinates;
+  /// How many elements a VectorReduce combines.
+  int64_t neighbours = 1;
 
   /// Whether its index, its condition or its coordinates do.
   bool mentions(Symbol symbol) const;

@@ -216,7 +216,7 @@ std::vector<ValueId> Sweeper::reduce_within(const Point& vector, Span span, std:
     if (!fragments.contains(operand) && std::ranges::any_of(needed, uses_operand))
       kept = {builder_.local("kept", flow_[operand].dtype, tile_.width(span)), span, true};
     Span combined = span;
-    combined.sharing = flow_[id].index.constant().value;
+    combined.sharing = flow_[id].neighbours;
     const Accumulator accumulator =
         declare_accumulator(builder_, *node.reduction().op, node.dtype, tile_.width(combined));
     const Fragment result{accumulator.buffer, combined, true};
