@@ -190,7 +190,7 @@ def test_a_nested_region_that_writes_its_operand(on_reference):
 def graph_of(function, *inputs):
     module = make_fx(function, tracing_mode="symbolic")(*inputs)
     with Precompiler() as precompiler:
-        return module, compile_graph(module, "inference", precompiler, False)
+        return module, compile_graph(module, "inference", precompiler, False, {})
 
 
 def raw_branch(x):

@@ -493,12 +493,26 @@ def test_a_cpu_graph_runs_as_it_is(monkeypatch):
     ("options", "message"),
     [
         ({"mode": "fastest"}, "mode must be one of .* 'fastest'"),
-        ({"options": {"tile": 1}}, "no options, but got 'tile'"),
+        ({"options": {"tile": 1}}, "no option 'tile'. The options are .*hardware_math"),
+        ({"options": {"autotuned": True}}, "no option 'autotuned'. Did you mean 'autotune'"),
+        ({"options": {"fma": "off"}}, "'fma' must be True or False, but got 'off'"),
     ],
 )
 def test_unknown_settings_are_refused(options, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: x + 1, **options)(sample(3))
+
+
+def test_options_reach_the_kernels_of_both_graphs_and_no_other_model(monkeypatch, capsys):
+    monkeypatch.setenv("NVFUSER_DUMP", "cuda_kernel")
+
+    def kernels_with_fma(**settings):
+        x = leaf(64)
+        compiled(lambda x: (x * x.roll(1) + x).sum(), **settings)(x).backward()
+        return ["fma" in kernel for kernel in capsys.readouterr().out.split("__global__")[1:]]
+
+    assert kernels_with_fma(options={"fma": False}) == [False, False]
+    assert kernels_with_fma() == [True, True]
 
 
 def test_a_new_process_reuses_graphs_and_kernels(tmp_path):

@@ -19,7 +19,7 @@ from nvfuser._backend.running.steps import Step
 def listing_of(function, *inputs):
     module = make_fx(function, tracing_mode="symbolic")(*inputs)
     with Precompiler() as precompiler:
-        return pickle.loads(pickle.dumps(compile_graph(module, "inference", precompiler, False).listing))
+        return pickle.loads(pickle.dumps(compile_graph(module, "inference", precompiler, False, {}).listing))
 
 
 def test_values_reach_torch_in_lists_and_keywords():

@@ -147,6 +147,14 @@ def test_random_numbers_are_those_of_the_single_steps(monkeypatch):
     assert_close(results, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+def test_an_option_overrides_the_environment(monkeypatch, is_on):
+    monkeypatch.setenv("NVFUSER_DISABLE", "planned_runs" if is_on else "")
+    fast, inputs = compiled(layers, options={"planned_runs": is_on}), inputs_of()
+    _, count, *_ = counted(lambda: [fast(*inputs) for _ in range(4)])
+    assert (count > 0) == is_on
+
+
 def test_changing_sizes_and_numbers_get_their_own_results():
     def sliced(x, w, b, start, scale):
         return layers(x[:, start:] * scale, w, b).flatten(0, 1)

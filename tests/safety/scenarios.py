@@ -123,7 +123,7 @@ def a_child_can_trace_though_another_thread_was_tracing():
     is_tracing = threading.Event()
 
     def trace():
-        with aot_settings():
+        with aot_settings({}):
             is_tracing.set()
             threading.Event().wait(0.5)
 

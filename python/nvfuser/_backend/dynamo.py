@@ -23,17 +23,11 @@ from .aot.autograd import aot_settings
 from .aot.unused import noting_unused_results
 from .assumptions import cache_key, has_custom_ops, install_guards
 from .common.report import GraphReport, note_run, open_reports
+from .common.switches import switches_of
 from .common.tensors import runs_kernels
 from .inductor_patch import without_inductors_backends
 from .lowering.flex_attention import flex_attention_calls, warn_of_unfused
 from .rereading import reread_if_misread
-
-_MODES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "reduce-overhead": {"uses_cuda_graphs": True},
-    "max-autotune": {"uses_cuda_graphs": True, "autotunes": True},
-    "max-autotune-no-cudagraphs": {"autotunes": True},
-}
 
 
 @functools.cache
@@ -74,17 +68,14 @@ class _Backend:
         mode: str = "default",
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        if mode not in _MODES:
-            raise ValueError(f"nvfuser: mode must be one of {', '.join(_MODES)}, but got {mode!r}")
-        if options:
-            raise ValueError(f"nvfuser: the backend takes no options, but got {', '.join(map(repr, options))}")
+        switches = switches_of(mode, options or {})
         reread_if_misread(module, inputs)
         if not _has_work(module):
             return _as_it_is(module)
         install_guards(module)
         with_views = take_views_out(module)
         # Torch's cache key knows neither which backend made an entry nor how.
-        maker = f"nvfuser {_own_digest()} {mode} {_C.is_emulating()}"
+        maker = f"nvfuser {_own_digest()} {switches} {_C.is_emulating()}"
         tag = f"{torch.compiler.config.cache_key_tag} {maker} {cache_key(inputs)}"
         # Inductor keeps its kernels in its own cache, and a graph that calls one cannot be pickled.
         uses_inductor = bool(flex_attention_calls(module))
@@ -94,7 +85,7 @@ class _Backend:
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
             nullcontext() if uses_inductor else without_inductors_backends(),
             keeping_written_scalars(module.graph),
-            aot_settings(**_MODES[mode]) as settings,
+            aot_settings(switches) as settings,
         ):
             return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))
 

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from ..aliasing.writes import FaithfulWrites
 from ..attention.steering import Steering
+from ..common.switches import Switches
 from ..decompose.decompositions import decompositions
 from ..decompose.intercepts import Intercepting
 from ..lowering.compiled import CompiledGraph, compile_graph
@@ -54,12 +55,11 @@ def _partition(reach: Reach, joint: GraphModule, inputs: Any, **options: Any) ->
 
 
 @contextmanager
-def aot_settings(
-    uses_cuda_graphs: bool = False, autotunes: bool = False, made: list[CompiledGraph] | None = None
-) -> Iterator[dict[str, Any]]:
+def aot_settings(switches: Switches, made: list[CompiledGraph] | None = None) -> Iterator[dict[str, Any]]:
     """Yield the arguments of `aot_function` or the like, which must trace within the block. `made` gains the graphs."""
 
     graphs = [] if made is None else made
+    uses_cuda_graphs = switches.get("reduce_overhead", False)
 
     def compiler(kind: str) -> Any:
         def compile_kind(module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
@@ -70,7 +70,7 @@ def aot_settings(
             # Saved tensors keep their addresses only if the forward graph is captured.
             captures = uses_cuda_graphs and all(each.capture and each.capture.is_possible for each in graphs)
             with compile_lock, _without_modes():  # a backward graph may come later, on autograd's thread
-                graphs.append(compile_graph(module, kind, precompiler, captures, autotunes))
+                graphs.append(compile_graph(module, kind, precompiler, captures, switches))
             return graphs[-1]
 
         return SerializableAOTDispatchCompiler(CompiledGraph, compile_kind)

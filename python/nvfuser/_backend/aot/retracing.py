@@ -72,7 +72,7 @@ class Retraced:
         self._seen = [tuple(old if old == new else None for old, new in sizes) for sizes in pairs]
         shapes = ShapeEnv()
         mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
-        with aot_settings():
+        with aot_settings({}):
             examples = [self._example(mode, place, each) for place, each in enumerate(inputs)]
             with mode, enable_python_dispatcher():
                 traced = make_fx(self._module)(*examples)

@@ -170,8 +170,8 @@ class _Pruning:
                     node.meta[IS_DONATED] = True
             fake_mode = detect_fake_mode([*map(example, inputs)])
             budget = torch._functorch.config.patch(activation_memory_budget=absence.budget)
-            autotunes = getattr(function.compiled_bw, "autotunes", False)
-            with tracing(TracingContext(fake_mode)), budget, aot_settings(autotunes=autotunes) as settings:
+            switches = getattr(function.compiled_bw, "switches", {})
+            with tracing(TracingContext(fake_mode)), budget, aot_settings(switches) as settings:
                 compiled = settings["bw_compiler"](without_zeros(module, absence.by_place, may_be_none), [])
             compiled.capture = getattr(function.compiled_bw, "capture", None)
             return compiled

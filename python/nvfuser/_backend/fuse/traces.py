@@ -161,7 +161,7 @@ class _Trace:
         views = ViewsApart(self._on_tensors, tensors)
         try:
             with (
-                aot_settings(autotunes=self._autotunes, made=graphs) as settings,
+                aot_settings({"autotune": True} if self._autotunes else {}, made=graphs) as settings,
                 self._backward_watch,
                 _compiled_functions_inlined(),
             ):

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node, map_arg
 from ..common.attention import FORMULA_REASON
 from ..common.donation import note_saving
 from ..common.report import GraphReport, note_run, open_reports
+from ..common.switches import Switches
 from ..common.tensors import SYMBOLS, example
 from ..passes.attention import skip_copies_around_attention
 from ..passes.batched_padding import pad_batched_products
@@ -51,7 +52,7 @@ class CompiledGraph(OutputCode):
         self.report = report
         self.capture = capture
         self.inputs_of_any_strides = listing.inputs_of_any_strides
-        self.autotunes = any(recipe.autotunes for recipe in listing.fusions)
+        self.switches = listing.switches
         self._run: Callable[[list[Any]], Any] | None = None
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -109,7 +110,7 @@ def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
 
 
 def compile_graph(
-    module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool, autotunes: bool = False
+    module: GraphModule, kind: str, precompiler: Precompiler, uses_cuda_graphs: bool, switches: Switches
 ) -> CompiledGraph:
     # Torch keeps the backward graph for compiled autograd, so it must not change.
     graph = torch.fx.Graph()
@@ -132,12 +133,12 @@ def compile_graph(
     shorten_chains_of_views(graph)
 
     def compile_body(body: GraphModule) -> tuple[Listing, GraphReport]:
-        compiled = compile_graph(body, "body", precompiler, uses_cuda_graphs=False, autotunes=autotunes)
+        compiled = compile_graph(body, "body", precompiler, uses_cuda_graphs=False, switches=switches)
         return compiled.listing, compiled.report
 
     with_bodies = compile_bodies(module, graph, compile_body)
     notes = dict.fromkeys(with_bodies) | uncompiled_bodies(module, graph) | hand_over_flex_attention(module, graph)
-    roles = Roles(graph, autotunes)
+    roles = Roles(graph, switches)
     steps = absorb_products(roles, place(roles))
     written = ListingWriter(module, roles, steps, may_donate=kind == "backward" and not uses_cuda_graphs)
     absent = set() if uses_cuda_graphs else tangents_that_may_repeat(graph)

@@ -19,6 +19,7 @@ from ..aten.products import PRODUCTS
 from ..aten.table import name_of
 from ..aten.terms import Operand, Stored, Term
 from ..common.rewriting import ENDS_KERNEL, SAVES_MEMORY, WRITES_IN_PLACE
+from ..common.switches import Switches, of_fusions
 from ..common.tensors import computed_in, example, inverse, is_always, memory_order
 from .liveness import Region
 from .roles import Roles, is_update
@@ -31,15 +32,16 @@ class Recipe:
     """The positions of the inputs that a result may be written over."""
     saves_memory: bool
     """Whether to generate its large products wherever that is possible."""
-    autotunes: bool
+    switches: Switches
     has_fixed_sizes: bool
 
     def build(self, values: dict[Ref, Any] | None = None) -> FusionDefinition:
         """`values` gains what each call returns."""
         with FusionDefinition() as fd:
+            for name, is_on in self.switches.items():
+                setattr(fd._options, name, is_on)
             fd._options.spare_inputs = self.spare_inputs
             fd._options.matmul_expr_eval &= not self.saves_memory
-            fd._options.autotune |= self.autotunes
             fd._options.has_fixed_sizes = self.has_fixed_sizes
             fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
@@ -77,7 +79,7 @@ class RegionWriter:
         spare_inputs = [position for position, node in enumerate(self.inputs) if node in spare]
         saves_memory = any(SAVES_MEMORY in node.meta for node in region)
         has_fixed_sizes = not free_symbols([each for node in self.inputs if torch.is_tensor(each := example(node))])
-        self.recipe = Recipe(self.calls, spare_inputs, saves_memory, roles.autotunes, has_fixed_sizes)
+        self.recipe = Recipe(self.calls, spare_inputs, saves_memory, of_fusions(roles.switches), has_fixed_sizes)
         self.key = repr(self.recipe)
         """Equal for equal fusions. Comparing the calls themselves would take 1 for 1.0, and 0.0 for -0.0."""
 

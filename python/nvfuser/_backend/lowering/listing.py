@@ -19,6 +19,7 @@ from ..._frontend.fusion_definition import FusionDefinition
 from ..._runtime.watching import watchers
 from ..._support.devices import Device, device_index
 from ..common.donation import still_in_use
+from ..common.switches import Switches
 from ..running.planned import planning
 from ..running.steps import Step
 from .definitions import Recipe
@@ -83,6 +84,7 @@ class Listing:
     """The inputs that fusions may overwrite, in a call where nothing else refers to them."""
     inputs_of_any_strides: frozenset[int] = frozenset()
     """The inputs that only fusions read, and that nothing writes."""
+    switches: Switches = field(default_factory=dict)
 
     def load(self, may_plan: bool) -> Callable[[list[Any]], Sequence[Any]]:
         """The function that runs the steps. Without `may_plan`, torch's CUDA graphs may replay one call for all others.
@@ -94,7 +96,9 @@ class Listing:
         @functools.lru_cache(_MOST_VARIANTS)
         def keeping(kept: Container[int]) -> Callable[[list[Any]], Sequence[Any]]:
             steps, initial = [self._callable(step, build, kept) for step in self.steps], [*map(_resolved, self.slots)]
-            return planning(steps, initial, self.outputs) if may_plan else load_steps(steps, initial, self.outputs, [])
+            if may_plan:
+                return planning(steps, initial, self.outputs, self.switches)
+            return load_steps(steps, initial, self.outputs, [])
 
         donated = frozenset(self.donated)
 

@@ -52,7 +52,7 @@ def _call_with(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
 class ListingWriter:
     def __init__(self, module: GraphModule, roles: Roles, steps: list[Node | Region], may_donate: bool) -> None:
-        self.listing = Listing()
+        self.listing = Listing(switches=roles.switches)
         self.regions: list[RegionWriter] = []
         self._module = module
         self._roles = roles

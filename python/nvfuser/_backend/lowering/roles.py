@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..aten import Kind, Translation, translate
 from ..common.collectives import is_wait, started_by
 from ..common.rewriting import IS_INLINED, WRITES_IN_PLACE
+from ..common.switches import Switches
 from ..common.tensors import SYMBOLS, bytes_of, example, storage_of, written_by
 
 _MOST_REPEATED_OPS = 24
@@ -22,8 +23,8 @@ def is_update(node: Node) -> bool:
 
 
 class Roles:
-    def __init__(self, graph: Graph, autotunes: bool) -> None:
-        self.autotunes = autotunes
+    def __init__(self, graph: Graph, switches: Switches) -> None:
+        self.switches = switches
         self.nodes: list[Node] = list(graph.nodes)
         self.fused: dict[Node, Translation] = {}
         self.left: dict[Node, str] = {}

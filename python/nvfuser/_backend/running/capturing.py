@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ... import _C
+from ..common.switches import Switches, is_on
 
 # Torch gives cuBLAS a workspace of up to this size for each handle and stream, and keeps it. Those of our streams may
 # take at most this share of the memory that torch has reserved.
@@ -46,9 +47,11 @@ def _workspace_pool(index: int, device: _Device, stream: int) -> AbstractContext
     return context
 
 
-def prepare_capture(index: int, stream: int, has_products: bool) -> tuple[int, AbstractContextManager[Any]] | None:
+def prepare_capture(
+    switches: Switches, index: int, stream: int, has_products: bool
+) -> tuple[int, AbstractContextManager[Any]] | None:
     """The stream to capture a run on, and a context to do so in; or None if it is not to be captured."""
-    if _C.environment_lists("NVFUSER_DISABLE", "cuda_graphs"):
+    if not is_on(switches, "cuda_graphs"):
         return None
     device = _devices.setdefault(index, _Device())
     context = _workspace_pool(index, device, stream) if has_products else nullcontext()

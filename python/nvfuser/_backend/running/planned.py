@@ -12,6 +12,7 @@ from ... import _C
 from ..._runtime.watching import watchers
 from ..._support.bounded import remember
 from ..common.settings import precision
+from ..common.switches import Switches, is_on
 from .capturing import prepare_capture
 from .recording import PRODUCTS, Recording
 from .runs import runs_of
@@ -27,7 +28,8 @@ _SIZES_REMEMBERED = 64
 
 
 class _Planner:
-    def __init__(self, steps: list[Step], initial: list[Any], outputs: list[int]) -> None:
+    def __init__(self, steps: list[Step], initial: list[Any], outputs: list[int], switches: Switches) -> None:
+        self._switches = switches
         self._steps, self._initial, self._outputs = steps, initial, outputs
         self._singly = _C.load_steps(steps, initial, outputs, [])
         self._plans: dict[Hashable, _Function] = {}
@@ -51,15 +53,15 @@ class _Planner:
         outputs = recording.run(inputs, self._outputs)
         runs = list(runs_of(recording))
         for run in runs:
-            run.function = _C.load_run(run, functools.partial(prepare_capture, run.device))
+            run.function = _C.load_run(run, functools.partial(prepare_capture, self._switches, run.device))
         self._plans[key] = _C.load_steps(self._steps, self._initial, self._outputs, runs)
         return outputs
 
 
-def planning(steps: list[Step], initial: list[Any], outputs: list[int]) -> _Function:
+def planning(steps: list[Step], initial: list[Any], outputs: list[int], switches: Switches) -> _Function:
     """The function that runs the steps. It plans them when it gets inputs of some sizes for the second time."""
     work = [step for step in steps if step.executor or step.function in tuple(PRODUCTS)]
     is_small = len(work) < _LEAST_STEPS and sum(len(step.operands) for step in work) < _LEAST_OPERANDS
-    if is_small or _C.environment_lists("NVFUSER_DISABLE", "planned_runs"):
+    if is_small or not is_on(switches, "planned_runs"):
         return _C.load_steps(steps, initial, outputs, [])
-    return _Planner(steps, initial, outputs).run
+    return _Planner(steps, initial, outputs, switches).run
