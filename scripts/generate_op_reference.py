@@ -32,12 +32,20 @@ PAGE = """\
 
 <!-- {notice} -->
 
-`nvfuser` and `nvfuser_direct` both have all of these under `fd.ops`. [Numerics](numerics.md) gives the type promotion
-rules, and [Compatibility](compatibility.md) the other spellings that are accepted.
+This page lists every op that a [fusion](fusions.md) can contain. Call them through `fd.ops`, in `nvfuser` or
+`nvfuser_direct`:
 
-- A Python number may stand wherever a scalar may. A shape is a list of ints and scalars.
-- Negative axes count from the end.
-- Operands of lower rank gain leading axes. Only an axis known to have size 1 stretches; an input's -1 does not.
+```python
+from nvfuser import FusionDefinition
+
+with FusionDefinition() as fd:
+    x = fd.define_tensor([-1, -1])
+    fd.add_output(fd.ops.sum(fd.ops.mul(x, 2), dims=[-1]))
+```
+
+A Python number may stand wherever a scalar may, a shape is a list of ints and scalars, and negative axes count from the
+end. An operand of lower rank gains leading axes. Only an axis that is known to have size 1 broadcasts; an input's -1
+does not. [Numerics](numerics.md#promotion) gives the dtypes of results.
 """
 
 STUB = """\
