@@ -1,6 +1,7 @@
 #include "python/program.h"
 
 #include "explain/explain.h"
+#include "support/require.h"
 #include "upstream/classification.h"
 
 namespace nvfuser::python {
@@ -35,6 +36,33 @@ py::dict facts_of(const Program& program, const Program::Step& step) {
   return facts;
 }
 
+int64_t flops_of(const attributes::Matmul& product) {
+  int64_t depth = 0;
+  for (const attributes::Matmul::Term& term : product.terms) depth += term.depth;
+  return 2 * product.batch * product.rows * product.columns * depth;
+}
+
+/// For each kernel or library call, its facts and what it computes. The program must have its origins.
+py::list steps_of(const Program& program) {
+  NVF_REQUIRE(program.origins, "only a program from compile_for knows what each of its steps computes");
+  py::list steps;
+  for (const Program::Step& step : program.steps) {
+    if (!step.runs_something()) continue;
+    std::vector<int64_t> tensor_names;
+    int64_t flops = 0;
+    for (const NodeId id : program.origins->nodes_of(steps.size())) {
+      const Node& node = program.origins->graph[id];
+      if (node.tensor_name >= 0 && node.kind != NodeKind::View) tensor_names.push_back(node.tensor_name);
+      if (const auto* product = node.if_is<attributes::Matmul>()) flops += flops_of(*product);
+    }
+    py::dict facts = facts_of(program, step);
+    facts["tensor_names"] = tensor_names;
+    facts["flops"] = flops;
+    steps.append(facts);
+  }
+  return steps;
+}
+
 }  // namespace
 
 Program::Observer observer_for(py::handle recorder) {
@@ -66,6 +94,7 @@ void bind_program(py::module_& module) {
       module, "Program", "The kernels for one signature. str() explains them, and a notebook draws them.")
       .def_readonly("kernels", &Program::kernels)
       .def_readonly("_dump_text", &Program::dump_text)
+      .def_property_readonly("_steps", &steps_of)
       .def("__str__", &explain)
       .def("__repr__", &explain)
       .def("to_dot", &draw, "The graph in Graphviz's language, with a cluster for each kernel and shapes on the edges.")

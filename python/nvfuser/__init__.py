@@ -38,6 +38,8 @@ from ._frontend.fusion_definition import FusionDefinition, clone
 from ._frontend.handles import Scalar, Tensor, Vector
 from ._frontend.sched import SchedulerHyperParameters
 from ._messages import logger
+from ._profile.entry import profile
+from ._profile.result import StepProfile
 from ._runtime import profiling as _profiling
 from ._runtime.profiles import FusionProfile, KernelProfile
 from ._runtime.profiling import PythonProfiler
@@ -93,6 +95,7 @@ __all__ = [
     "Scalar",
     "SchedulerHyperParameters",
     "SchedulerType",
+    "StepProfile",
     "SupportedVectorization",
     "Tensor",
     "Vector",
@@ -105,6 +108,7 @@ __all__ = [
     "fuse",
     "logger",
     "nvfuser_version",
+    "profile",
     "pytorch_utils",
     "report",
     "serialize",

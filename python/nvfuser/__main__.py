@@ -1,4 +1,4 @@
-"""`python -m nvfuser`: doctor, explain and cache."""
+"""`python -m nvfuser`: doctor, profile, explain and cache."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from . import _C
 from ._messages import counted
+from ._profile.session import target_named
 from ._tools.doctor import doctor
 from ._tools.explain_script import Explainer
+from ._tools.profile_script import ScriptProfiler
 
 
 def _path(text: str) -> Path:
@@ -23,6 +27,13 @@ def _parser() -> argparse.ArgumentParser:
     add_command = parser.add_subparsers(dest="command", required=True).add_parser
     add_command("doctor", help="report what nvfuser finds on this machine, and test that it works")
 
+    add = add_command("profile", help="run a script, and show where the time of one of its steps goes").add_argument
+    add("--html", type=_path, metavar="FILE", help="write a page with a timeline there")
+    add("--stop", action="store_true", help="end the script once its step has been profiled")
+    add("--target", metavar="ARCH", help="without a GPU, estimate for this, such as sm_80; by default sm_90")
+    add("script", type=_path, metavar="SCRIPT")
+    add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
+
     add = add_command("explain", help="run a script, and explain every fusion that it runs; needs no GPU").add_argument
     add("--target", metavar="ARCH", help="plan for this, such as sm_80; by default for the script's GPU, or sm_90")
     add("--source", action="store_true", help="print each kernel too")
@@ -33,6 +44,29 @@ def _parser() -> argparse.ArgumentParser:
     add = add_command("cache", help="describe the folder of compiled kernels, or delete them").add_argument
     add("action", choices=["info", "clear"])
     return parser
+
+
+def _profile(options: argparse.Namespace) -> None:
+    if not options.script.is_file():
+        sys.exit(f"profile: there is no file {options.script}")
+    page = options.html and options.html.absolute()  # the script may change the folder
+    if page and (page.is_dir() or not page.parent.is_dir() or (page.exists() and page.samefile(options.script))):
+        sys.exit(f"profile: cannot write {options.html}: it is a folder or the script, or its folder does not exist")
+    try:
+        profiler = ScriptProfiler(target_named(options.target), page, options.stop)
+    except RuntimeError as error:
+        sys.exit(f"profile: {error}")
+    try:
+        profiler.run(options.script.absolute(), options.arguments)
+    except SystemExit as end:
+        if end.code or profiler.is_done:
+            raise
+    if not profiler.is_done:
+        sys.exit(
+            f"profile: {options.script} ended too soon. It must call something from torch.compile in a loop, at "
+            f"least {12 if torch.cuda.is_available() else 3} times after the last compile. "
+            "Otherwise call nvfuser.profile(step) in it"
+        )
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -75,6 +109,8 @@ if __name__ == "__main__":
     chosen = _parser().parse_args()
     if chosen.command == "doctor":
         sys.exit(0 if doctor() else 1)
+    elif chosen.command == "profile":
+        _profile(chosen)
     elif chosen.command == "explain":
         _explain(chosen)
     else:

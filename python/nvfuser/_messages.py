@@ -23,6 +23,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def in_bytes(count: float) -> str:
+    power = sum(count >= 999.5 * 1000**each for each in range(4))
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 @dataclass
 class _Count:
     """The kernels that all threads have got through, and those that they have in hand."""

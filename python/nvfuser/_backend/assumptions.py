@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .common.dynamo_graphs import written_storages
 from .common.memory import addresses_storage, offsets, overlaps, overloads
 from .common.settings import MEMORY_BUDGET, settings
+from .common.tensors import stand_ins
 
 _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _TORCHS_NAMESPACES |= {"c10d_functional", "_dtensor", "device_mesh", "fsdp", "inductor", "streams"}
@@ -80,6 +81,17 @@ def _training_settings(_inputs: list[Any]) -> list[Any]:
 def _memory(inputs: list[Any], *, are_plain: bool, written: frozenset[int], has_offsets: bool) -> Hashable:
     tensors = inputs if are_plain else _parts(inputs)
     return overlaps(tensors, written), has_offsets and offsets(tensors)
+
+
+def _stands_in(_inputs: list[Any], *, types: frozenset[str]) -> Hashable:
+    return types.intersection(stand_ins)
+
+
+def guard_stand_ins(devices: Collection[torch.device]) -> None:
+    """A graph with no tensor on a GPU is compiled in one way for an estimate, and in another to be used."""
+    types = frozenset(each.type for each in devices)
+    if TracingContext.try_get() is not None and "cuda" not in types:
+        _guard(partial(_stands_in, types=types), (), "an estimated profile began or ended")
 
 
 def install_guards(module: GraphModule) -> None:

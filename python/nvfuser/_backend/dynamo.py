@@ -15,13 +15,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from .. import _C
 from .aliasing.returned_views import take_views_out
 from .aliasing.shared_inputs import compile_merged
 from .aliasing.written_scalars import keeping_written_scalars
 from .aot.autograd import aot_settings
 from .aot.unused import noting_unused_results
-from .assumptions import cache_key, has_custom_ops, install_guards
+from .assumptions import cache_key, guard_stand_ins, has_custom_ops, install_guards
+from .common.origins import noting_origins
 from .common.report import GraphReport, note_run, open_reports
 from .common.switches import switches_of
 from .common.tensors import runs_kernels
@@ -36,9 +36,9 @@ def _own_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
 
 
-def _has_work(module: GraphModule) -> bool:
+def _devices_of(module: GraphModule) -> set[torch.device]:
     values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes])
-    return any(isinstance(value, torch.Tensor) and runs_kernels(value.device) for value in values)
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
 def _as_it_is(module: GraphModule) -> Callable[..., Any]:
@@ -70,12 +70,14 @@ class _Backend:
     ) -> Callable[..., Any]:
         switches = switches_of(mode, options or {})
         reread_if_misread(module, inputs)
-        if not _has_work(module):
+        devices = _devices_of(module)
+        guard_stand_ins(devices)
+        if not any(map(runs_kernels, devices)):
             return _as_it_is(module)
         install_guards(module)
         with_views = take_views_out(module)
         # Torch's cache key knows neither which backend made an entry nor how.
-        maker = f"nvfuser {_own_digest()} {switches} {_C.is_emulating()}"
+        maker = f"nvfuser {_own_digest()} {switches} {sorted(each.type for each in devices if runs_kernels(each))}"
         tag = f"{torch.compiler.config.cache_key_tag} {maker} {cache_key(inputs)}"
         # Inductor keeps its kernels in its own cache, and a graph that calls one cannot be pickled.
         uses_inductor = bool(flex_attention_calls(module))
@@ -85,6 +87,7 @@ class _Backend:
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
             nullcontext() if uses_inductor else without_inductors_backends(),
             keeping_written_scalars(module.graph),
+            noting_origins(module),
             aot_settings(switches) as settings,
         ):
             return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))

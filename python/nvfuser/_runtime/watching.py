@@ -30,13 +30,15 @@ class Call:
     #: A watcher sets `wants_profile` before it proceeds, and finds `profile` afterwards.
     wants_profile: bool = False
     profile: FusionProfile | None = None
+    #: A watcher may set this to hear of each step, as a `Recorder` does. The call then has no `profile`.
+    recorder: object = None
     #: What a watcher that does not proceed has compiled instead.
     unrun_program: _C.Program | None = None
 
     def run(self) -> list[torch.Tensor]:
-        recorder = Recorder(self.fusion_id, self._place) if self.wants_profile else None
+        recorder = Recorder(self.fusion_id, self._place) if self.wants_profile and not self.recorder else None
         emulates = self.is_as_scheduled or "emulate" in self.enabled
-        outputs = self.executor.run(self.inputs, self.device, emulates, recorder)
+        outputs = self.executor.run(self.inputs, self.device, emulates, self.recorder or recorder)
         if outputs is None:
             outputs = evaluator.evaluate(self.fusion, self.inputs)
         self.profile = recorder.finish() if recorder else None

@@ -1,6 +1,6 @@
-"""Letting a script that was written for a GPU run without one, so that its fusions can be explained.
+"""Letting a script that was written for a GPU run without one, so that it can be explained or profiled.
 
-This patches torch for the whole process, since the script calls it directly. Only the `explain` command uses it.
+This patches torch for the whole process, since the script calls it directly. Only the command line uses it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 from torch import overrides
 
 from .._ops import inputs
+from .patching import replaced, wrapping_compiled
 
 
 def _on_cpu(argument: Any) -> Any:
@@ -79,11 +80,13 @@ def _naming_the_cause() -> Iterator[None]:
         if not re.search(r"\bcuda\b|\bnvidia\b", str(error), re.IGNORECASE):
             raise
         raise RuntimeError(
-            "explain: there is no GPU, and the CPU may be unable to stand in for this use of one; see the error above"
+            "there is no GPU, and the CPU may be unable to stand in for this use of one; see the error above"
         ) from error
 
 
 def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under a mode Dynamo breaks some graphs, and so would make other fusions."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         mode = overrides._get_current_function_mode()  # type: ignore[no-untyped-call]
         if not isinstance(mode, _CudaMeansCpu):
@@ -92,32 +95,6 @@ def _outside_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return call
-
-
-def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-    """`torch.compile`, with a result that runs outside our mode.
-
-    Under a mode Dynamo breaks some graphs, and so would make other fusions.
-    """
-    if model is None:
-        return functools.partial(_compile, original, **options)
-    compiled = original(model, **options)
-    if not isinstance(compiled, torch.nn.Module):
-        return _outside_the_mode(compiled)
-    compiled.forward = _outside_the_mode(compiled.forward)
-    return compiled
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, **replacements: object) -> Iterator[None]:
-    originals = {name: getattr(owner, name) for name in replacements}
-    try:
-        for name, replacement in replacements.items():
-            setattr(owner, name, replacement)
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(owner, name, original)
 
 
 @contextlib.contextmanager
@@ -139,13 +116,14 @@ def cpu_for_cuda() -> Iterator[None]:
     set_default_device = torch.set_default_device
     with (
         _emulating(),
-        _replaced(torch, compile=functools.partial(_compile, torch.compile), load=functools.partial(_load, torch.load)),
-        _replaced(torch, set_default_device=lambda device: set_default_device(_on_cpu(device))),
-        _replaced(torch.autocast, __init__=_autocast_init(torch.autocast.__init__)),
-        _replaced(inputs, is_cpu_scalar=lambda _: False),
-        _replaced(torch.cuda, current_device=lambda: 0, device=_AnyDevice, Event=_UntimedEvent),
-        _replaced(torch.cuda, **_idle("synchronize", "set_device", "reset_peak_memory_stats")),
-        _replaced(torch.cuda.nvtx, **_idle("range_push", "range_pop", "mark")),
+        wrapping_compiled(_outside_the_mode),
+        replaced(torch, load=functools.partial(_load, torch.load)),
+        replaced(torch, set_default_device=lambda device: set_default_device(_on_cpu(device))),
+        replaced(torch.autocast, __init__=_autocast_init(torch.autocast.__init__)),
+        replaced(inputs, is_cpu_scalar=lambda _: False),
+        replaced(torch.cuda, current_device=lambda: 0, device=_AnyDevice, Event=_UntimedEvent),
+        replaced(torch.cuda, **_idle("synchronize", "set_device", "reset_peak_memory_stats")),
+        replaced(torch.cuda.nvtx, **_idle("range_push", "range_pop", "mark")),
         _CudaMeansCpu(),
         _naming_the_cause(),
     ):

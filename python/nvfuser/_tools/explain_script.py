@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import runpy
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +14,7 @@ from .._reference import evaluator
 from .._runtime.watching import Call, Proceed, watchers
 from .._support.devices import target_for
 from .._support.locks import Lock
-from .cpu_for_cuda import cpu_for_cuda
+from .scripts import run_script
 
 
 def _described(given: Any) -> str:
@@ -39,12 +36,8 @@ class Explainer:
     _lock: Lock = field(default_factory=Lock)
 
     def run(self, script: Path, arguments: Sequence[str]) -> None:
-        """As `python SCRIPT ARGUMENTS` would."""
-        sys.argv = [str(script), *arguments]
-        sys.path[0] = str(script.resolve().parent)
         watchers.append(self._watch)
-        with contextlib.nullcontext() if torch.cuda.is_available() else cpu_for_cuda():
-            runpy.run_path(str(script), run_name="__main__")
+        run_script(script, arguments)
 
     def _watch(self, call: Call, proceed: Proceed) -> list[torch.Tensor]:
         has_gpu = torch.cuda.is_available()

@@ -32,6 +32,7 @@ from .calls import (
 from .formula import attend_by_formula, is_generated
 from .masks import Proved, prove
 from .remedies import Remedy
+from .stand_in import attend_as_on_a_gpu, has_stand_in
 
 _Function = Callable[..., Any]
 
@@ -73,11 +74,14 @@ class Steering:
         return copy
 
     def _attend(self, function: _Function, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(*args, **kwargs)
+        if runs_kernels(call.query.device) and has_stand_in(call) and not is_generated(call):
+            self._may_be_replayed |= is_under_saving_hooks()
+            return attend_as_on_a_gpu(call)
         # AOTAutograd's first run records no graph. It learns the layout of eager's result, which we keep.
         mode = get_proxy_mode()
         if mode is None:
             return function(*args, **kwargs)
-        call = Call(*args, **kwargs)
         nodes = {name: node for name, x in call.tensors().items() if (node := traced_node(x))}
         is_empty = any(is_always(x.numel(), 0) for x in call.tensors().values())
         if len(nodes) < len(call.tensors()) or is_empty or not runs_kernels(call.query.device):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..._messages import counted
+from ..._messages import counted, in_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,10 @@ class GraphReport:
     """How many bodies of each higher-order op, such as `cond`, were compiled. The other counts include theirs."""
     formulas: Mapping[str, int] = field(default_factory=dict)
     """How many calls of attention run as the formula, which stores every score, by reason."""
+    fused_bytes: int = 0
+    """What its fusions read and write, at the sizes that it was traced with."""
+    left_bytes: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """The same for each entry of `left`."""
 
     def including(self, op: str, body: GraphReport) -> GraphReport:
         return GraphReport(
@@ -34,6 +38,8 @@ class GraphReport:
             dict(Counter(self.left) + Counter(body.left)),
             dict(Counter(self.bodies) + Counter(body.bodies) + Counter([op])),
             dict(Counter(self.formulas) + Counter(body.formulas)),
+            self.fused_bytes + body.fused_bytes,
+            dict(Counter(self.left_bytes) + Counter(body.left_bytes)),
         )
 
     def __str__(self) -> str:
@@ -41,11 +47,16 @@ class GraphReport:
             f"{self.kind} graph: {counted(sum(self.fused.values()), 'op')} in {counted(self.fusions, 'fusion')}, "
             f"{sum(self.left.values())} left to torch"
         ]
+        total = self.fused_bytes + sum(self.left_bytes.values())
+        if total:
+            lines.append(f"  moves {in_bytes(total)}, of which the fusions move {self.fused_bytes / total:.0%}")
         if self.bodies:
             lines.append("  bodies: " + ", ".join(f"{count} of {op}" for op, count in sorted(self.bodies.items())))
         if self.fused:
             lines.append("  fused: " + ", ".join(f"{count} {op}" for op, count in sorted(self.fused.items())))
-        lines += (f"  left: {count} {op}, because {reason}" for (op, reason), count in sorted(self.left.items()))
+        for op, reason in sorted(self.left, key=lambda each: (-self.left_bytes.get(each, 0), each)):
+            share = f"{self.left_bytes.get((op, reason), 0) / total:.0%} of the bytes in " if total else ""
+            lines.append(f"  left: {share}{self.left[op, reason]} {op}, because {reason}")
         for reason, count in sorted(self.formulas.items()):
             lines.append(f"  slow: {count} attention as the formula, which stores every score, because {reason}")
         return "\n".join(lines)

@@ -31,8 +31,12 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in _NARROW_FLOATS else dtype
 
 
+#: The types of device that are compiled for as if they were a GPU, while a profile is estimated.
+stand_ins: list[str] = []
+
+
 def runs_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating())
+    return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating()) or device.type in stand_ins
 
 
 def objection(result: Tensor, operands: Iterable[Tensor]) -> str | None:

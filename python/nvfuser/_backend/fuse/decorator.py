@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._C import load_shortcuts, shortcut_key
 from ..._support.bounded import remember
+from ..common.onlookers import may_a_mode_interfere
 from ..common.report import open_reports
 from .arguments import described
 from .modes import current_modes, default_devices
@@ -83,7 +84,7 @@ def fuse(function: Any = ..., *, autotune: bool = False) -> Any:
     def fused(*args: Any, **kwargs: Any) -> Any:
         if (
             is_dynamo_compiling()
-            or _len_torch_dispatch_stack()
+            or (_len_torch_dispatch_stack() and may_a_mode_interfere())
             or (_len_torch_function_stack() and not default_devices())
         ):
             return function(*args, **kwargs)  # an outer trace or a mode must see its ops

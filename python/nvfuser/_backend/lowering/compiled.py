@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._inductor.output_code import OutputCode
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, map_arg
 
-from ..common.attention import FORMULA_REASON
 from ..common.donation import note_saving
+from ..common.origins import Origin, being_compiled
 from ..common.report import GraphReport, note_run, open_reports
 from ..common.switches import Switches
-from ..common.tensors import SYMBOLS, example
+from ..common.tensors import example
 from ..passes.attention import skip_copies_around_attention
 from ..passes.batched_padding import pad_batched_products
 from ..passes.channels_last import keep_images_channels_last
@@ -30,6 +28,7 @@ from ..passes.tuples import split_tuples
 from ..passes.view_copies import respell_view_copies
 from ..passes.views import shorten_chains_of_views
 from ..passes.zeros import tangents_that_may_repeat
+from ..running.following import is_followed
 from .absorbing import absorb_products
 from .bodies import compile_bodies, uncompiled_bodies
 from .cuda_graphs import Capture
@@ -38,6 +37,7 @@ from .listing import Listing
 from .listing_writer import ListingWriter
 from .placement import place
 from .precompile import Precompiler
+from .reporting import report_on
 from .roles import Roles
 
 
@@ -54,17 +54,25 @@ class CompiledGraph(OutputCode):
         self.inputs_of_any_strides = listing.inputs_of_any_strides
         self.switches = listing.switches
         self._run: Callable[[list[Any]], Any] | None = None
+        self._run_followed: Callable[[list[Any]], Any] | None = None
+        self._origins = being_compiled.get()
+        self._moved: dict[Origin, Origin] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         if open_reports:
             note_run(self.report)
-        if self._run is None:
-            run = self.listing.load(may_plan=self.capture is None)
-            self._run = self.capture.wrap(run, inputs) if self.capture else run
-        outputs = self._run(inputs)  # type: ignore[arg-type]
+        if is_followed():
+            run = self._run_followed = self._run_followed or self.listing.load(False, self._moved, is_followed=True)
+        else:
+            run = self._run = self._run or self._loaded(inputs)
+        outputs = run(inputs)  # type: ignore[arg-type]
         if self.report.kind == "forward":
             note_saving(outputs)
         return outputs
+
+    def _loaded(self, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        run = self.listing.load(self.capture is None, self._moved)
+        return self.capture.wrap(run, inputs) if self.capture else run
 
     @property
     def unreported(self) -> Callable[[list[Any]], Any]:
@@ -72,32 +80,14 @@ class CompiledGraph(OutputCode):
         return self._run or self
 
     def prepare_for_serialization(self) -> None:
-        self._run = None
+        self._run = self._run_followed = None
 
     def post_compile(self, *_: Any) -> None:
-        """Nothing is left to do once it is unpickled."""
-
-
-def _op_name(node: Node) -> str:
-    target: Any = node.target
-    return str(target.overloadpacket if isinstance(target, torch._ops.OpOverload) else target.__name__)
-
-
-def _is_free(node: Node) -> bool:
-    """Whether the node needs no kernel: it is a view, or arithmetic on sizes."""
-    is_size = isinstance(example(node), SYMBOLS) and node.target is not torch.ops.aten._local_scalar_dense.default
-    return is_size or node.target is operator.getitem or getattr(node.target, "is_view", False)
-
-
-def _report_on(
-    kind: str, module: GraphModule, roles: Roles, fusions: int, notes: dict[Node, tuple[str, str] | None]
-) -> GraphReport:
-    """`notes` has the name and reason of the calls that `roles` cannot explain, or None for one that is not left."""
-    fused = Counter(_op_name(node) for node in roles.fused if not roles.is_view(node))
-    calls = (notes.get(node, (_op_name(node), reason)) for node, reason in roles.left.items() if not _is_free(node))
-    left = Counter(filter(None, calls))
-    formulas = Counter(node.meta[FORMULA_REASON] for node in module.graph.nodes if FORMULA_REASON in node.meta)
-    return GraphReport(kind, fusions, dict(fused), dict(left), formulas=dict(formulas))
+        """Torch calls this once it has taken the graph from its cache."""
+        present = being_compiled.get()
+        if len(present) == len(self._origins):
+            pairs = zip(reversed(self._origins), reversed(present), strict=True)
+            self._moved = {old: new for old, new in dict(pairs).items() if old != new}
 
 
 def _describe_replayed_draws(graph: torch.fx.Graph) -> None:
@@ -149,7 +139,7 @@ def compile_graph(
     capture = Capture.of(module, kind) if uses_cuda_graphs else None
     outputs: Any = graph.output_node().args[0]
     arity = len(graph.find_nodes(op="placeholder")), len(outputs)
-    report = _report_on(kind, module, roles, len(written.regions), notes)
+    report = report_on(kind, module, roles, written.regions, notes)
     for name, bodies in with_bodies.values():
         for body in bodies:
             report = report.including(name, body)

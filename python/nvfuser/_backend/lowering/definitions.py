@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -46,6 +47,13 @@ class Recipe:
             fd._fusion._replay(self.calls, {} if values is None else values)
         return fd
 
+    def tensor_names(self) -> list[int]:
+        """The greatest name of a tensor that has been made, after each call."""
+        values: dict[Ref, Any] = {}
+        self.build(values)
+        made = ([values[each]._value for each in call.results()] for call in self.calls)
+        return [*accumulate((max((x.name() for x in each if x.is_tensor()), default=-1) for each in made), max)]
+
 
 def _scalar_type(number: Any) -> torch.dtype:
     if isinstance(number, bool | torch.SymBool):
@@ -59,6 +67,7 @@ class RegionWriter:
         self.outputs: list[Node] = []
         self.calls: list[Call] = []
         self.device: torch.device = example(region[0]).device
+        self.nodes_of_calls: list[Node] = []
         self._roles = roles
         self._ref_count = 0
         self._declared: dict[Node, Ref] = {}
@@ -76,6 +85,7 @@ class RegionWriter:
                 self._values[node] = self._widened(self._stored(node), example(node).dtype)
             else:
                 self._values[node] = self._term(roles.fused[node].term)
+            self.nodes_of_calls += [node] * (len(self.calls) - len(self.nodes_of_calls))
         spare_inputs = [position for position, node in enumerate(self.inputs) if node in spare]
         saves_memory = any(SAVES_MEMORY in node.meta for node in region)
         has_fixed_sizes = not free_symbols([each for node in self.inputs if torch.is_tensor(each := example(node))])

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
-from torch._functorch._aot_autograd import runtime_wrappers
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..._C import load_launch, load_steps
 from ..._define import repro
@@ -19,16 +17,18 @@ from ..._frontend.fusion_definition import FusionDefinition
 from ..._runtime.watching import watchers
 from ..._support.devices import Device, device_index
 from ..common.donation import still_in_use
+from ..common.onlookers import may_a_mode_interfere
+from ..common.origins import Origin
 from ..common.switches import Switches
+from ..running.following import followed
 from ..running.planned import planning
 from ..running.steps import Step
 from .definitions import Recipe
+from .output_code import log_steps, logging_kernels, logs_code
 
 _EVERY_SLOT = range(sys.maxsize)
 # A graph is loaded once for each set of tensors that its calls must keep.
 _MOST_VARIANTS = 8
-# From 2.11 on, torch makes a graph's first call under this mode, which keeps nothing.
-_FIRST_CALL_MODE = getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", ())
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,14 @@ def _launcher(definition: FusionDefinition, device: Device = None) -> Callable[[
     return load_launch(runner._executor, device_index(device), watchers, execute, raise_with_script)
 
 
-def _may_mode_keep_tensors() -> bool:
-    """A dispatch mode may keep what a torch call takes or gives, as that of selective checkpointing does."""
-    return not all(isinstance(mode, _FIRST_CALL_MODE) for mode in _get_current_dispatch_mode_stack())
-
-
 def _resolved(value: Any) -> Any:
     return attrgetter(value.path)(torch) if isinstance(value, TorchName) else value
+
+
+def _moved(step: Step, moved: Mapping[Origin, Origin]) -> Step:
+    if step.place is None:
+        return step
+    return replace(step, place=replace(step.place, origins=[moved.get(each, each) for each in step.place.origins]))
 
 
 @dataclass
@@ -86,16 +87,28 @@ class Listing:
     """The inputs that only fusions read, and that nothing writes."""
     switches: Switches = field(default_factory=dict)
 
-    def load(self, may_plan: bool) -> Callable[[list[Any]], Sequence[Any]]:
+    def load(
+        self, may_plan: bool, moved: Mapping[Origin, Origin] | None = None, is_followed: bool = False
+    ) -> Callable[[list[Any]], Sequence[Any]]:
         """The function that runs the steps. Without `may_plan`, torch's CUDA graphs may replay one call for all others.
 
-        It empties its list of inputs, to free each at its last use and as CUDA graph trees require.
+        It empties its list of inputs, to free each at its last use and as CUDA graph trees require. `moved` has the
+        present origin for each that the steps were written with, if that differs.
         """
+        own_steps = [_moved(step, moved) for step in self.steps] if moved else self.steps
+        if logs_code() and not is_followed:
+            log_steps(own_steps)
+        names = functools.cache(lambda number: self.fusions[number].tensor_names())
         build = functools.cache(lambda number, spare: replace(self.fusions[number], spare_inputs=[*spare]).build())
 
         @functools.lru_cache(_MOST_VARIANTS)
         def keeping(kept: Container[int]) -> Callable[[list[Any]], Sequence[Any]]:
-            steps, initial = [self._callable(step, build, kept) for step in self.steps], [*map(_resolved, self.slots)]
+            steps, initial = [self._callable(step, build, kept) for step in own_steps], [*map(_resolved, self.slots)]
+            for written, step in zip(own_steps, steps, strict=True) if is_followed else ():
+                if place := step.place:
+                    if isinstance(written.function, FusionNumber):
+                        place = replace(place, tensor_names=names(written.function.number))
+                    step.function = followed(step.function, place)
             if may_plan:
                 return planning(steps, initial, self.outputs, self.switches)
             return load_steps(steps, initial, self.outputs, [])
@@ -103,7 +116,7 @@ class Listing:
         donated = frozenset(self.donated)
 
         def run(inputs: list[Any]) -> Sequence[Any]:
-            if torch._C._len_torch_dispatch_stack() and _may_mode_keep_tensors():
+            if torch._C._len_torch_dispatch_stack() and may_a_mode_interfere():
                 return keeping(_EVERY_SLOT)(inputs)
             return keeping(still_in_use(inputs, donated) if donated and may_plan else donated)(inputs)
 
@@ -116,4 +129,6 @@ class Listing:
         spare = (each for each in self.fusions[step.function.number].spare_inputs if step.operands[each] not in kept)
         definition = build(step.function.number, tuple(spare))
         launch, executor = _launcher(definition, **step.keywords), definition._executor
+        if logs_code():
+            launch = logging_kernels(launch, executor, f"fusion {step.function.number}")
         return replace(step, function=launch, keywords={}, executor=None if executor.dumps else executor)

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..common.origins import origins_in
 from ..common.tensors import storage_of
-from ..running.steps import Step
+from ..running.steps import Place, Step
 from .definitions import RegionWriter
 from .listing import FusionNumber, Listing, TorchName
 from .liveness import Region
+from .reporting import is_free, op_name
 from .roles import Roles, is_update
 from .spare import spare_tensors
 
@@ -56,6 +58,7 @@ class ListingWriter:
         self.regions: list[RegionWriter] = []
         self._module = module
         self._roles = roles
+        self._origins = origins_in(roles.nodes[-1].graph)
         self._fusion_numbers: dict[str, int] = {}
         self._constant_slots: set[int] = set()
 
@@ -113,8 +116,9 @@ class ListingWriter:
         first = self._next_slot()
         self._slots |= {node: self._new_slot() for node in region.outputs}
         fusion = FusionNumber(self._fusion_numbers[region.key])
+        place = Place(f"fusion {fusion.number}", region.device, [self._origins[each] for each in region.nodes_of_calls])
         self.listing.steps.append(
-            Step(fusion, operands, slice(first, self._next_slot()), keywords, takes_sequence=True)
+            Step(fusion, operands, slice(first, self._next_slot()), keywords, takes_sequence=True, place=place)
         )
 
     def _write_call(self, node: Node) -> None:
@@ -126,6 +130,8 @@ class ListingWriter:
             self._slots[node] = self._add_step(function, node.args, keywords=keywords, is_view=self._is_view(node))
         else:
             self._slots[node] = self._add_step(_call_with, [node.target, node.args, node.kwargs])
+        if node in self._roles.left and node.op != "get_attr" and not is_free(node):
+            self.listing.steps[-1].place = Place(op_name(node), None, [self._origins[node]], self._roles.left[node])
 
     def _is_view(self, node: Node) -> bool:
         """`as_strided` counts from the start of the storage, and not from its operand."""

@@ -5,7 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ..._C import Executor
+from ..common.origins import Origin
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a step that does work on the device stands for in the user's program."""
+
+    name: str
+    device: torch.device | None
+    origins: list[Origin]
+    """A torch call has one. A fusion has one for each call of its definition."""
+    reason: str = ""
+    """Why a call is left to torch."""
+    tensor_names: list[int] = field(default_factory=list)
+    """Once a fusion is loaded to be followed, the greatest name of a tensor that was made up to each call."""
 
 
 @dataclass
@@ -25,6 +42,7 @@ class Step:
     """Whether it only views its first operand, at a distance that follows from the sizes and strides."""
     executor: Executor | None = None
     """The executor of its fusion, once that is loaded."""
+    place: Place | None = None
 
     @property
     def filled(self) -> range:
