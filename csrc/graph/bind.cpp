@@ -247,7 +247,7 @@ class Binder {
     const auto& result = *expr.output(0)->as<TensorView>();
     const ReductionOp& op = reduction_named(expr.opName());
     NodeId x = node(expr.input(0));
-    if (result.hasRoot())
+    if (is_factored(result))
       x = add_factored_view(graph_, x, constant(op.identity_in(result.dtype()), result.dtype(), false), result);
     return add_reduce(graph_, op, x, expr.attributes());
   }

@@ -1,10 +1,15 @@
 #include "graph/factored_view.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "graph/views.h"
 
 namespace nvfuser {
+
+bool is_factored(const TensorView& tensor) {
+  return std::ranges::any_of(tensor.getRootDomain(), &IterDomain::isReduction);
+}
 
 NodeId add_factored_view(Graph& graph, NodeId x, NodeId fill, const TensorView& partial) {
   const Domain& root = partial.getRootDomain();

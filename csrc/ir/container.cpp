@@ -13,6 +13,7 @@ namespace {
 bool is_part_of(const TensorView& tensor, const Val* val) {
   Domain axes = tensor.getMaybeRootDomain();
   for (const Domain* end : {&tensor.getLogicalDomain(), &tensor.getLoopDomain(), &tensor.getMaybeAllocationDomain()}) {
+    axes.insert(axes.end(), end->begin(), end->end());
     for (const Expr* transform : transformsBetween(tensor.getMaybeRootDomain(), *end)) {
       for (Val* made : transform->outputs()) axes.push_back(made->as<IterDomain>());
     }

@@ -36,7 +36,7 @@ using Domain = std::vector<IterDomain*>;
 using Contiguity = std::vector<std::optional<bool>>;
 
 /// A tensor, seen through four domains that Split, Merge and Swizzle expressions connect:
-///   root        the axes of its operand, where they differ from the logical ones (after rFactor)
+///   root        the axes of its operand, if it is the result of a reshape, permute, slice, pad or rFactor
 ///   logical     the axes that it has, and those that it reduced
 ///   loop        its loop nest, which only a user's schedule changes
 ///   allocation  its axes in memory order, outermost first

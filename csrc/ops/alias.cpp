@@ -1,6 +1,7 @@
 #include "ops/alias.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "ops/arith.h"
@@ -32,19 +33,10 @@ TensorView* expand_for(std::string_view op, TensorView* x, const std::vector<Val
   return define(OpKind::Expand, op, joined({x}, sizes), axes, x->dtype());
 }
 
-std::optional<int64_t> constant_product(const std::vector<Val*>& sizes) {
-  int64_t total = 1;
-  for (const Val* size : sizes) {
-    const std::optional<int64_t> value = size->constantInt();
-    if (!value || __builtin_mul_overflow(total, *value, &total)) return std::nullopt;
-  }
-  return total;
-}
-
-std::vector<Val*> literals(const std::vector<int64_t>& numbers) {
-  std::vector<Val*> values;
-  for (const int64_t number : numbers) values.push_back(literal(number));
-  return values;
+bool takes_whole_axis(const IterDomain* id, const Val* start, const Val* stop, const Val* step) {
+  const int64_t length = id->extent()->constantInt().value_or(std::numeric_limits<int64_t>::max());
+  return start->constantInt() == 0 && step->constantInt() == 1 &&
+         (is_extent_of(stop, id) || stop->constantInt().value_or(-1) >= length);
 }
 
 }  // namespace
@@ -102,12 +94,11 @@ TensorView* permute(TensorView* x, const std::vector<int64_t>& new2old) {
   require_values("permute", {x});
   NVF_REQUIRE(std::ssize(new2old) == x->rank(), "permute: expected {} axes, but got {}", x->rank(), new2old);
   require_distinct_axes("permute", new2old, x->rank());
-  const Domain dims = x->dims();
+  const Domain root = axes_like(x->dims());
   Domain axes;
   std::vector<int64_t> order;
-  for (const int64_t axis : new2old)
-    axes.push_back(axis_like(dims[order.emplace_back(wrapAxis("permute", axis, x->rank()))]));
-  return define(OpKind::Permute, "permute", {x}, axes, x->dtype(), order);
+  for (const int64_t axis : new2old) axes.push_back(root[order.emplace_back(wrapAxis("permute", axis, x->rank()))]);
+  return define(OpKind::Permute, "permute", {x}, axes, x->dtype(), order, root);
 }
 
 TensorView* transpose(TensorView* x, int64_t a, int64_t b) {
@@ -158,63 +149,13 @@ TensorView* squeeze(TensorView* x, const std::vector<int64_t>& axes, bool squeez
   return define(OpKind::Squeeze, "squeeze", {x}, kept, x->dtype(), dropped);
 }
 
-TensorView* reshape(TensorView* x, const std::vector<Val*>& given_sizes) {
-  require_values("reshape", {x});
-  const std::vector<Val*> sizes = as_sizes("reshape", "new_shape", given_sizes);
-  const auto is_inferred = [](const Val* size) { return size->constantInt() == -1; };
-  NVF_REQUIRE(std::ranges::count_if(sizes, is_inferred) <= 1, "reshape: at most one size may be -1");
-  std::vector<Val*> extents;
-  for (const IterDomain* id : x->dims()) extents.push_back(id->extent());
-  const std::optional<int64_t> elements = constant_product(extents);
-  const int64_t others = -constant_product(sizes).value_or(0);
-  Domain axes;
-  for (Val* size : sizes) {
-    NVF_REQUIRE(size->constantInt().value_or(0) >= -1, "reshape: expected sizes of -1 or more, but got {}",
-                size->toString());
-    if (is_inferred(size)) size = elements && others > 0 ? literal(*elements / others) : unknown_extent();
-    axes.push_back(axis_of_extent(size));
-  }
-  return define(OpKind::Reshape, "reshape", joined({x}, sizes), axes, x->dtype());
-}
-
-TensorView* reshape(TensorView* x, const std::vector<int64_t>& old_sizes, const std::vector<int64_t>& new_sizes) {
-  require_values("reshape", {x});
-  const Domain dims = x->dims();
-  const auto fits = [](const IterDomain* id, int64_t size) {
-    return size >= 0 && id->extent()->constantInt().value_or(size) == size;
-  };
-  NVF_REQUIRE(std::ranges::equal(dims, old_sizes, fits), "reshape: {} are not the sizes of {}", old_sizes,
-              x->toString());
-  std::vector<Val*> sizes = literals(new_sizes);
-  const std::optional<int64_t> elements = constant_product(literals(old_sizes));
-  if (const int64_t others = -constant_product(sizes).value_or(0); elements && others > 0) {
-    if (const auto inferred = std::ranges::find(new_sizes, -1); inferred != new_sizes.end())
-      sizes[inferred - new_sizes.begin()] = literal(*elements / others);
-  }
-  NVF_REQUIRE(elements && constant_product(sizes) == elements, "reshape: cannot make the sizes {} of {}", new_sizes,
-              old_sizes);
-  return reshape(x, sizes);
-}
-
-TensorView* flatten(TensorView* x, int64_t first, int64_t last) {
-  require_values("flatten", {x});
-  std::vector<Val*> sizes = x->rank() == 0 ? std::vector{literal(1)} : shape(x);
-  first = wrapAxis("flatten", first, std::ssize(sizes));
-  last = wrapAxis("flatten", last, std::ssize(sizes));
-  NVF_REQUIRE(first <= last, "flatten: the first axis, {}, is after the last, {}", first, last);
-  for (; last > first; --last) {
-    const std::optional<int64_t> known = constant_product({sizes[last - 1], sizes[last]});
-    sizes[last - 1] = known ? literal(*known) : mul(sizes[last - 1], sizes[last]);
-    sizes.erase(sizes.begin() + last);
-  }
-  return reshape(x, sizes);
-}
-
 TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_normalization) {
   require_values("slice", {x});
   NVF_REQUIRE(std::ssize(ranges) == x->rank(), "slice: expected a range for each of {} axes, but got {}", x->rank(),
               ranges.size());
   std::vector<Val*> inputs(1 + 3 * ranges.size(), x);
+  const Domain dims = x->dims();
+  Domain root;
   Domain axes;
   for (size_t axis = 0; auto [start, stop, step] : ranges) {
     if (!start) start = literal(0);
@@ -231,7 +172,13 @@ TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_n
     NVF_REQUIRE(first >= 0, "slice: a constant start must not be negative, but got {} on axis {}", first, axis);
     NVF_REQUIRE(!start->constantInt() || last >= first, "slice: the end {} is below the start {} on axis {}", last,
                 first, axis);
-    const std::optional<int64_t> whole = x->dims()[axis++]->extent()->constantInt();
+    const IterDomain* id = dims[axis++];
+    if (takes_whole_axis(id, start, stop, step)) {
+      axes.push_back(root.emplace_back(axis_of_extent(id->extent())));
+      continue;
+    }
+    root.push_back(axis_like(id));
+    const std::optional<int64_t> whole = id->extent()->constantInt();
     if (whole && start->constantInt() && stop->constantInt() && step->constantInt()) {
       const int64_t span = std::min(last, *whole) - std::min(first, *whole);
       axes.push_back(axis_of_extent(literal(span == 0 ? 0 : 1 + (span - 1) / *step->constantInt())));
@@ -239,7 +186,7 @@ TensorView* slice(TensorView* x, const std::vector<Slice>& ranges, bool manual_n
       axes.push_back(axis_of_extent(unknown_extent()));
     }
   }
-  return define(OpKind::Slice, "slice", inputs, axes, x->dtype(), {manual_normalization});
+  return define(OpKind::Slice, "slice", inputs, axes, x->dtype(), {manual_normalization}, root);
 }
 
 TensorView* slice(TensorView* x, const std::vector<int64_t>& starts, const std::vector<int64_t>& stops) {
@@ -259,7 +206,8 @@ TensorView* pad(TensorView* x, const std::vector<Val*>& widths, Val* value) {
   require_scalar("pad", "value", value);
   NVF_REQUIRE(kindOf(value->dtype()) <= kindOf(x->dtype()), "pad: a tensor of dtype {} cannot hold the {} value {}",
               x->dtype(), value->dtype(), value->toString());
-  Domain axes = axes_like(x->dims());
+  const Domain root = axes_like(x->dims());
+  Domain axes = root;
   for (size_t pair = 0; pair < pad_widths.size() / 2; ++pair) {
     IterDomain*& id = axes[axes.size() - 1 - pair];
     const auto before = pad_widths[2 * pair]->constantInt();
@@ -269,7 +217,8 @@ TensorView* pad(TensorView* x, const std::vector<Val*>& widths, Val* value) {
     const bool is_known = whole && before && after && *whole + *before + *after >= 0;
     id = axis_of_extent(is_known ? literal(*whole + *before + *after) : unknown_extent());
   }
-  return define(OpKind::Pad, "pad", joined({x, maybeCastOp(x->dtype(), value)}, pad_widths), axes, x->dtype());
+  return define(OpKind::Pad, "pad", joined({x, maybeCastOp(x->dtype(), value)}, pad_widths), axes, x->dtype(), {},
+                root);
 }
 
 TensorView* cat(const std::vector<TensorView*>& pieces, int64_t axis) {

@@ -7,6 +7,18 @@
 #include "support/arithmetic.h"
 
 namespace nvfuser {
+namespace {
+
+/// The extent that a size was asked of, if it was.
+const Val* origin_of(const Val* size) {
+  while (size->definition() && size->definition()->kind() == OpKind::Size) {
+    const Expr& query = *size->definition();
+    size = query.input(0)->as<TensorView>()->dims()[query.attribute(0)]->extent();
+  }
+  return size;
+}
+
+}  // namespace
 
 IterDomain* axis_like(const IterDomain* id) { return IrBuilder::create<IterDomain>(id->extent(), id->getIterType()); }
 
@@ -33,13 +45,18 @@ Domain new_axes(std::string_view op, const std::vector<Val*>& sizes) {
   return axes;
 }
 
+bool is_extent_of(const Val* size, const IterDomain* id) {
+  if (size->constantInt()) return size->constantInt() == id->extent()->constantInt();
+  return origin_of(size) == origin_of(id->extent());
+}
+
 TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, Domain axes, DataType dtype,
-                   std::vector<int64_t> attributes) {
+                   std::vector<int64_t> attributes, Domain root) {
   NVF_REQUIRE(axes.size() <= kMaxRank, "{}: tensors have at most {} axes, but the result would have {}", op, kMaxRank,
               axes.size());
   NVF_ENSURE(kind == OpKind::Elementwise || kind == OpKind::Reduce || kind == OpKind::Scan ||
              is_structural_op(kind, op));
-  auto* result = IrBuilder::create<TensorView>(std::move(axes), dtype);
+  auto* result = IrBuilder::create<TensorView>(std::move(axes), dtype, std::move(root));
   IrBuilder::create<Expr>(kind, std::string(op), std::move(inputs), std::vector<Val*>{result}, std::move(attributes));
   return result;
 }

@@ -17,10 +17,12 @@ Domain axes_like(const Domain& domain);
 /// A broadcast axis if `extent` is 1, or may turn out to be.
 IterDomain* axis_of_extent(Val* extent);
 Domain new_axes(std::string_view op, const std::vector<Val*>& sizes);
+/// Whether a size that an op was given is known to be the extent of this axis.
+bool is_extent_of(const Val* size, const IterDomain* id);
 
 /// Adds an expression with one tensor as its result.
 TensorView* define(OpKind kind, std::string_view op, std::vector<Val*> inputs, Domain axes, DataType dtype,
-                   std::vector<int64_t> attributes = {});
+                   std::vector<int64_t> attributes = {}, Domain root = {});
 
 /// Each checks an argument of `op`, which must belong to the active fusion.
 void require_values(std::string_view op, const std::vector<Val*>& values);

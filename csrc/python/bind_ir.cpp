@@ -1,3 +1,4 @@
+#include "graph/factored_view.h"
 #include "graph/size_operands.h"
 #include "ir/fusion_guard.h"
 #include "ir/packing.h"
@@ -52,6 +53,20 @@ Val* side_of(const Expr& expr) {
   return expr.kind() == OpKind::Split ? expr.output(Position) : expr.input(Position);
 }
 
+template <OpKind Kind>
+void bind_expr_class(py::module_& module, const char* name, const char* doc) {
+  const py::object base = module.attr("Expr");
+  NodeClass<ExprClass<Kind>>(module, name, base, py::is_final()).doc() = doc;
+}
+
+void bind_expr_classes(py::module_& module) {
+  bind_expr_class<OpKind::Split>(module, "Split", "Makes the axes `outer()` and `inner()` of `input(0)`.");
+  bind_expr_class<OpKind::Merge>(module, "Merge", "Makes the axis `output(0)` of `outer()` and `inner()`.");
+  bind_expr_class<OpKind::Broadcast>(module, "BroadcastOp", "Adds axes of size 1 to a tensor.");
+  bind_expr_class<OpKind::Reshape>(module, "ReshapeOp", "Splits and merges the axes of a tensor.");
+  bind_expr_class<OpKind::Squeeze>(module, "SqueezeOp", "Drops axes of size 1 from a tensor.");
+}
+
 void bind_nodes(py::module_& module) {
   NodeClass<Statement>(module, "Statement").def("name", &Statement::name).def("__repr__", &Statement::toString);
   NodeClass<Val, Statement> val(module, "Val");
@@ -85,6 +100,7 @@ void bind_nodes(py::module_& module) {
       .def("has_allocation", &TensorView::hasAllocation)
       .def("memory_order", &TensorView::memoryOrder)
       .def("_packed_axis", &packedAxis)
+      .def("_is_factored", &is_factored)
       .def("has_root", &TensorView::hasRoot)
       .def("get_root_domain", &TensorView::getRootDomain)
       .def("get_logical_domain", &TensorView::getLogicalDomain)
@@ -110,6 +126,7 @@ void bind_ir(py::module_& module) {
   bind_data_types(module);
   bind_domain(module);
   bind_nodes(module);
+  bind_expr_classes(module);
   py::class_<Fusion>(module, "Fusion")
       .def(py::init<>())
       .def(py::init<const Fusion&>())

@@ -6,6 +6,31 @@
 
 #include "ir/fusion.h"
 
+namespace nvfuser::python {
+
+/// Names the Python class for one kind of Expr. Its objects hold an Expr, so none of this type is ever made.
+template <OpKind Kind>
+struct ExprClass {};
+
+}  // namespace nvfuser::python
+
+template <>
+struct pybind11::polymorphic_type_hook<nvfuser::Expr> {
+  static const void* get(const nvfuser::Expr* expr, const std::type_info*& type) {
+    using enum nvfuser::OpKind;
+    type = expr ? class_among<Split, Merge, Broadcast, Reshape, Squeeze>(expr->kind()) : nullptr;
+    return expr;
+  }
+
+ private:
+  template <nvfuser::OpKind... Kinds>
+  static const std::type_info* class_among(nvfuser::OpKind kind) {
+    const std::type_info* found = nullptr;
+    ((found = kind == Kinds ? &typeid(nvfuser::python::ExprClass<Kinds>) : found), ...);
+    return found;
+  }
+};
+
 namespace pybind11::detail {
 
 /// Whether it is a class of our namespace, which only its name can tell. So a class that is bound later is covered.

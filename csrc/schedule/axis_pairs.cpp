@@ -1,9 +1,9 @@
 #include "schedule/axis_pairs.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
+#include "graph/factored_view.h"
 #include "schedule/reshapes.h"
 
 namespace nvfuser {
@@ -12,49 +12,11 @@ namespace {
 constexpr int64_t kUnshared = -1;
 constexpr int64_t kChanged = -2;
 
-/// The extent that a size was asked of, if it was.
-const Val* origin_of(const Val* size) {
-  const Expr* query = size->definition();
-  if (!query || query->kind() != OpKind::Size) return size;
-  return origin_of(query->input(0)->as<TensorView>()->dims()[query->attribute(0)]->extent());
-}
-
-/// Whether a size that an op was given is known to be the extent of this axis.
-bool is_extent_of(const Val* size, const IterDomain* id) {
-  if (size->constantInt()) return size->constantInt() == id->extent()->constantInt();
-  return origin_of(size) == origin_of(id->extent());
-}
-
-bool takes_whole_axis(const Expr& slice, const Domain& from, size_t axis) {
-  const Val* stop = slice.input(1 + from.size() + axis);
-  const int64_t length = from[axis]->extent()->constantInt().value_or(std::numeric_limits<int64_t>::max());
-  return slice.input(1 + axis)->constantInt() == 0 && slice.input(1 + 2 * from.size() + axis)->constantInt() == 1 &&
-         (is_extent_of(stop, from[axis]) || stop->constantInt().value_or(-1) >= length);
-}
-
-bool is_padded(const Expr& pad, int64_t axes_after) {
-  const size_t before = 2 + 2 * axes_after;
-  return before < pad.inputs().size() &&
-         (pad.input(before)->constantInt() != 0 || pad.input(before + 1)->constantInt() != 0);
-}
-
-/// A reshape keeps the axes at either end that it gives their own sizes.
-void keep_ends(const Expr& reshape, const Domain& from, std::vector<int64_t>& sources) {
-  const int64_t most = std::min(std::ssize(from), std::ssize(sources));
-  int64_t front = 0;
-  for (; front < most && is_extent_of(reshape.input(1 + front), from[front]); ++front) sources[front] = front;
-  for (int64_t back = 1; front + back <= most; ++back) {
-    if (!is_extent_of(*(reshape.inputs().end() - back), *(from.end() - back))) break;
-    *(sources.end() - back) = std::ssize(from) - back;
-  }
-}
-
 /// Returns the operand's axis for each of the result's.
 std::vector<int64_t> source_axes(const Expr& expr, const TensorView& operand, int64_t rank) {
   const Domain from = operand.dims();
   const std::vector<int64_t>& attributes = expr.attributes();
   std::vector<int64_t> sources(rank, kChanged);
-  if (expr.kind() == OpKind::Reshape) keep_ends(expr, from, sources);
   for (int64_t axis = 0, next = 0; axis < rank; ++axis) {
     const auto unless = [&](bool is_changed) { return is_changed ? kChanged : axis; };
     int64_t& source = sources[axis];
@@ -68,19 +30,10 @@ std::vector<int64_t> source_axes(const Expr& expr, const TensorView& operand, in
       case OpKind::Broadcast:
         source = attributes[axis] ? kUnshared : next++;
         break;
-      case OpKind::Permute:
-        source = attributes[axis];
-        break;
       case OpKind::Squeeze:
       case OpKind::Select:
         while (std::ranges::count(attributes, next) != 0) ++next;
         source = next++;
-        break;
-      case OpKind::Slice:
-        source = unless(!takes_whole_axis(expr, from, axis));
-        break;
-      case OpKind::Pad:
-        source = unless(is_padded(expr, rank - 1 - axis));
         break;
       case OpKind::Cat:
       case OpKind::Scan:
@@ -146,11 +99,33 @@ bool AxisPairs::are_paired(IterDomain* producer, IterDomain* consumer) const {
   return std::ranges::find(same, Pair{producer, consumer}) != same.end();
 }
 
+const Domain& evaluated_domain(const TensorView& tensor) {
+  return is_factored(tensor) ? tensor.getRootDomain() : tensor.getLogicalDomain();
+}
+
+std::vector<AxisPairs::Pair> pair_with_root(const TensorView& producer, const TensorView& consumer) {
+  using enum OpKind;
+  const OpKind kind = consumer.definition()->kind();
+  const Domain& root = consumer.getRootDomain();
+  // A program may have given the tensor another definition, which knows nothing of its root domain.
+  if ((kind != Reshape && kind != Permute && kind != Slice && kind != Pad) || std::ssize(root) != producer.rank())
+    return {};
+  std::vector<AxisPairs::Pair> pairs;
+  for (IterDomain* id : producer.dims()) pairs.push_back({id, root[pairs.size()]});
+  return pairs;
+}
+
 AxisPairs pair_logical_axes(const TensorView& producer, const TensorView& consumer) {
   const Expr& expr = *consumer.definition();
   const Domain from = producer.dims();
-  const Domain& to = consumer.getMaybeRootDomain();
-  AxisPairs pairs;
+  AxisPairs pairs{pair_with_root(producer, consumer)};
+  if (!pairs.same.empty()) {
+    std::erase_if(pairs.same, [&](const AxisPairs::Pair& pair) {
+      return pair.consumer->uses().empty() && std::ranges::count(consumer.getLogicalDomain(), pair.consumer) == 0;
+    });
+    return pairs;
+  }
+  const Domain& to = evaluated_domain(consumer);
   for (size_t axis = 0; const int64_t source : source_axes(expr, producer, std::ssize(to))) {
     if (source >= 0) pairs.same.push_back({from[source], to[axis]});
     if (source == kUnshared) pairs.unshared.insert(to[axis]);

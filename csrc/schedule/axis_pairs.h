@@ -17,7 +17,7 @@ struct AxisPairs {
   };
 
   /// Axes that count together, or of which the producer's is stretched. An axis that a slice, a pad, a cat, a gather
-  /// or a reshape changes has no pair.
+  /// or a reshape of run-time sizes changes has no pair.
   std::vector<Pair> same;
   /// Axes that the other tensor lacks: those along which the consumer repeats the producer, and those it squeezes.
   std::unordered_set<const IterDomain*> unshared;
@@ -25,7 +25,14 @@ struct AxisPairs {
   bool are_paired(IterDomain* producer, IterDomain* consumer) const;
 };
 
-/// Pairs the producer's logical axes with the consumer's root axes.
+/// The axes along which a tensor's op is evaluated. A view takes its own coordinates, and only rFactor its root's.
+const Domain& evaluated_domain(const TensorView& tensor);
+
+/// Pairs each of the producer's axes with one of the root domain of a reshape, permute, slice or pad. For any other
+/// consumer it returns nothing.
+std::vector<AxisPairs::Pair> pair_with_root(const TensorView& producer, const TensorView& consumer);
+
+/// Pairs the producer's logical axes with those of the consumer's root axes that lead on to its loops.
 AxisPairs pair_logical_axes(const TensorView& producer, const TensorView& consumer);
 
 /// Goes on to the loop domains, through the transforms that both have. Merging with an unshared axis leaves an axis

@@ -35,6 +35,7 @@ std::vector<const Expr*> add_axes(const std::vector<TensorView*>& tensors, Sets&
         if (!sets.mappingExists(transform->output(0))) transforms.push_back(transform);
         for (Val* made : transform->outputs()) sets.initializeSet(made);
       }
+      for (IterDomain* id : *domain) sets.initializeSet(id);
     }
   }
   return transforms;
@@ -48,6 +49,7 @@ bool may_be_stretched(const IterDomain* producer, const IterDomain* consumer) {
 }
 
 void map_exact_axes(const TensorView& producer, const TensorView& consumer, Sets& sets) {
+  for (const auto& [from, to] : pair_with_root(producer, consumer)) sets.mapEntries(from, to);
   for (const auto& [from, to] : pair_logical_axes(producer, consumer).same) {
     if (!may_be_stretched(from, to)) sets.mapEntries(from, to);
   }
@@ -110,20 +112,40 @@ void ValGraph::mapVals(Val* val0, Val* val1) {
   if (sets_.mapEntries(val0, val1)) followSteps();
 }
 
-void ValGraph::addReshape(const TensorView& operand, const TensorView& result) {
-  const Domain dims = operand.dims();
-  const AxisPairs kept = pair_logical_axes(operand, result);
-  Step step{OpKind::Reshape, {}, {dims.begin(), dims.end()}, {}};
-  for (const AxisPairs::Pair& pair : kept.same) std::erase(step.inputs, pair.producer);
-  for (size_t operand_index = 1; IterDomain* id : result.getLogicalDomain()) {
-    const Val* size = result.definition()->input(operand_index++);
-    if (std::ranges::count(kept.same, id, &AxisPairs::Pair::consumer) != 0) continue;
-    step.outputs.push_back(id);
+void ValGraph::addResizes(const TensorView& result) {
+  const Expr& expr = *result.definition();
+  const Domain& root = result.getRootDomain();
+  const Domain& logical = result.getLogicalDomain();
+  const auto add = [&](const Domain& from, const Domain& to, const std::vector<Val*>& sizes) {
+    Step step{expr.kind(), expr.attributes(), {from.begin(), from.end()}, {to.begin(), to.end()}};
     // Two sizes are equal if they are the same number or the same scalar.
-    const std::optional<int64_t> known = id->extent()->constantInt();
-    step.settings.insert(step.settings.end(), {known || size->isConst() ? -1 : size->name(), known.value_or(-1)});
+    for (const Val* size : sizes)
+      step.settings.insert(step.settings.end(), {size->isConst(), size->constantInt().value_or(size->name())});
+    steps_.push_back(std::move(step));
+  };
+  if (expr.kind() == OpKind::Reshape) {
+    if (derivesFrom(root, logical)) return;
+    Domain from = root;
+    Domain to;
+    std::vector<Val*> sizes;
+    for (size_t axis = 0; axis < logical.size(); ++axis) {
+      if (std::erase(from, logical[axis]) != 0) continue;
+      to.push_back(logical[axis]);
+      sizes.push_back(expr.input(1 + axis));
+    }
+    if (!from.empty()) add(from, to, sizes);
+    return;
   }
-  if (!step.inputs.empty()) steps_.push_back(std::move(step));
+  for (size_t axis = 0, rank = root.size(); expr.kind() != OpKind::Permute && axis < rank; ++axis) {
+    const size_t widths = 2 * (rank - axis);
+    if (root[axis] == logical[axis]) continue;
+    if (expr.kind() == OpKind::Slice) {
+      add({root[axis]}, {logical[axis]},
+          {expr.input(1 + axis), expr.input(1 + rank + axis), expr.input(1 + 2 * rank + axis)});
+    } else if (widths < expr.inputs().size()) {
+      add({root[axis]}, {logical[axis]}, {expr.input(widths), expr.input(widths + 1)});
+    }
+  }
 }
 
 void ValGraph::followSteps() {
@@ -172,7 +194,7 @@ ValGraph IdModel::build(IdMappingMode mode) {
   for (const auto& [producer, consumer] : edges_of(live)) {
     if (mode == EXACT) {
       map_exact_axes(*producer, *consumer, sets);
-      if (consumer->definition()->kind() == OpKind::Reshape) graph.addReshape(*producer, *consumer);
+      if (!pair_with_root(*producer, *consumer).empty()) graph.addResizes(*consumer);
     } else if (mode == BROADCAST || mode == PERMISSIVE) {
       const auto pair_axes = mode == BROADCAST ? pair_logical_axes : pair_loop_axes;
       for (const auto& [from, to] : pair_axes(*producer, *consumer).same) sets.mapEntries(from, to);

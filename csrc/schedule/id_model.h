@@ -19,7 +19,8 @@ enum class IdMappingMode : uint8_t {
   LOOP,
 };
 
-/// The axes of a fusion, in sets. Except among loops, equal transforms or reshapes of mapped axes give mapped axes.
+/// The axes of a fusion, in sets. Except among loops, equal transforms, reshapes, slices or pads of mapped axes
+/// give mapped axes.
 class ValGraph {
  public:
   /// Joins the sets of two axes, and those of what is made of them.
@@ -29,7 +30,7 @@ class ValGraph {
  private:
   friend class IdModel;
 
-  /// A transform, or the part of a reshape that changes axes.
+  /// A transform, or the part of a slice, a pad or a reshape of run-time sizes that changes axes.
   struct Step {
     OpKind kind;
     std::vector<int64_t> settings;
@@ -37,7 +38,8 @@ class ValGraph {
     std::vector<Val*> outputs;
   };
 
-  void addReshape(const TensorView& operand, const TensorView& result);
+  /// Adds the steps from a root domain to the logical one that are no transforms.
+  void addResizes(const TensorView& result);
   void followSteps();
 
   DisjointSets<Val*> sets_;

@@ -22,15 +22,15 @@ std::vector<std::pair<IterDomain*, IterDomain*>> crossings(const TensorEdge& edg
   return found;
 }
 
-/// What is known of an rFactor's reduced axes is known of their parts, and the reverse.
+/// What is known of the root axes that an rFactor or a reshape transforms is known of their parts, and the reverse.
 void spread_through_root(const TensorView& tensor, AxisSet& known) {
-  Domain reduced;
+  Domain transformed;
   for (const Expr* step : transformsBetween(tensor.getMaybeRootDomain(), tensor.getLogicalDomain())) {
-    std::ranges::copy(as_axes(step->inputs()), std::back_inserter(reduced));
-    std::ranges::copy(as_axes(step->outputs()), std::back_inserter(reduced));
+    std::ranges::copy(as_axes(step->inputs()), std::back_inserter(transformed));
+    std::ranges::copy(as_axes(step->outputs()), std::back_inserter(transformed));
   }
-  if (std::ranges::any_of(reduced, [&](const IterDomain* id) { return known.contains(id); }))
-    known.insert(reduced.begin(), reduced.end());
+  if (std::ranges::any_of(transformed, [&](const IterDomain* id) { return known.contains(id); }))
+    known.insert(transformed.begin(), transformed.end());
 }
 
 std::vector<TensorView*> neighbours(const TensorGraph& graph, const TensorView* tensor) {

@@ -21,7 +21,7 @@ Index swizzled(SwizzleType type, const Index& x, const Index& y, Number extent, 
 
 Nest::Nest(const TensorView& tensor, const Shape& root_shape, const LoopPath& path, const std::optional<Host>& host)
     : tensor_(&tensor) {
-  const Domain& root = tensor.getMaybeRootDomain();
+  const Domain& root = evaluated_domain(tensor);
   for (size_t i = 0; i < root.size(); ++i) {
     const Number size = root[i]->extent()->constantInt() ? root_shape[i] : Number::dynamic(root_shape[i]);
     axes_[root[i]] = size.value > 1 ? add_axis(size) : kUnit;
@@ -237,7 +237,7 @@ std::vector<Index> Nest::forward(std::span<const Index> coordinates, const Nest&
 
 std::vector<Index> Nest::root_coordinates(const Point& point) const {
   std::vector<Index> found;
-  for (const IterDomain* id : tensor_->getMaybeRootDomain())
+  for (const IterDomain* id : evaluated_domain(*tensor_))
     found.push_back(axes_.at(id) == kUnit ? Index() : point.values[axes_.at(id)]);
   return found;
 }

@@ -30,7 +30,8 @@ class Replay {
     const Domain model(from_.getLoopDomain().begin(), from_.getLoopDomain().begin() + position);
     const std::vector<Expr*> steps =
         transformsBetween(is_forward_ ? from_.getLogicalDomain() : from_.getMaybeRootDomain(), model);
-    if (const auto sides = is_forward_ ? ReshapeSide::of(from_, to_) : ReshapeSide::of(to_, from_))
+    const auto sides = is_forward_ ? ReshapeSide::of(from_, to_) : ReshapeSide::of(to_, from_);
+    if (sides && !(is_forward_ ? has_root_transforms(model, steps) : derivesFrom(from_.getRootDomain(), from_.dims())))
       bridge(is_forward_ ? sides->first : sides->second, is_forward_ ? sides->second : sides->first, steps);
     for (const Expr* step : steps) repeat(*step);
     Domain loop;
@@ -64,6 +65,31 @@ class Replay {
     return made;
   }
 
+  /// Whether the operand of a reshape gets to the loops `model` by that one's own transforms, as far as it needs any.
+  bool has_root_transforms(const Domain& model, const std::vector<Expr*>& steps) const {
+    std::unordered_map<const Val*, Val*> on_the_way;
+    const auto note = [&](const Val* own, Val* other) {
+      if (std::ranges::count(to_.getLogicalDomain(), other) == 0) on_the_way[own] = other;
+    };
+    const auto is_on_the_way = [&](const Val* id) { return on_the_way.contains(id); };
+    for (const auto& [own, root] : pair_with_root(from_, to_)) note(own, root);
+    for (const Expr* step : steps) {
+      if (std::ranges::none_of(step->inputs(), is_on_the_way)) continue;
+      std::vector<Val*> inputs;
+      for (const Val* id : step->inputs()) inputs.push_back(is_on_the_way(id) ? on_the_way.at(id) : nullptr);
+      const Expr* same = existing_like(*step, inputs);
+      if (!same) return false;
+      for (size_t i = 0; i < step->outputs().size(); ++i) note(step->output(i), same->output(i));
+    }
+    return std::ranges::none_of(model, is_on_the_way);
+  }
+
+  const Expr* existing_like(const Expr& step, const std::vector<Val*>& inputs) const {
+    const auto found = std::ranges::find_if(
+        existing_, [&](const Expr* own) { return are_alike(*own, step) && own->inputs() == inputs; });
+    return found == existing_.end() ? nullptr : *found;
+  }
+
   /// Flattens what a reshape changed, and unless the model does so too, cuts that into the model's axes.
   void bridge(const ReshapeSide& model, const ReshapeSide& own, const std::vector<Expr*>& steps) {
     const auto flats = model.flattenings(steps);
@@ -77,6 +103,7 @@ class Replay {
     IterDomain* flat = nullptr;
     for (IterDomain* id : own.axes(run)) flat = flat ? apply(Expr(OpKind::Merge, "merge", {}, {}), {flat, id})[0] : id;
     if (!flats.empty()) {
+      for (const IterDomain* id : changed) counterparts_.erase(id);
       counterparts_[flats.at(run)] = flat;
       return;
     }
@@ -100,9 +127,7 @@ class Replay {
 
   /// Returns nothing if this tensor cannot have the transform.
   Domain transformed(const Expr& step, const Domain& inputs) const {
-    for (const Expr* own : existing_) {
-      if (are_alike(*own, step) && as_axes(own->inputs()) == inputs) return as_axes(own->outputs());
-    }
+    if (const Expr* own = existing_like(step, {inputs.begin(), inputs.end()})) return as_axes(own->outputs());
     const auto reduced = std::ranges::count_if(inputs, &IterDomain::isReduction);
     const bool is_legal = reduced == 0 || (reduced == std::ssize(inputs) && step.kind() != OpKind::Swizzle);
     return is_legal && are_leaves(inputs) ? repeatTransform(step, inputs) : Domain();

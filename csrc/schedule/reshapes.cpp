@@ -7,13 +7,13 @@ namespace nvfuser {
 std::optional<std::pair<ReshapeSide, ReshapeSide>> ReshapeSide::of(const TensorView& producer,
                                                                    const TensorView& consumer) {
   if (consumer.definition()->kind() != OpKind::Reshape) return std::nullopt;
-  const AxisPairs kept = pair_logical_axes(producer, consumer);
+  const Domain& root = consumer.getRootDomain();
   const Domain from = producer.dims();
   const Domain to = consumer.dims();
-  if (kept.same.size() == std::min(from.size(), to.size())) return std::nullopt;
-  size_t before = 0;
-  while (kept.are_paired(from[before], to[before])) ++before;
-  const Run changed = {before, kept.same.size() - before};
+  if (root.size() != from.size()) return std::nullopt;
+  const Run changed = {std::ranges::mismatch(root, to).in1 - root.begin(),
+                       std::mismatch(root.rbegin(), root.rend(), to.rbegin(), to.rend()).first - root.rbegin()};
+  if (changed.first + changed.second >= std::min(from.size(), to.size())) return std::nullopt;
   return std::pair(ReshapeSide(from, changed), ReshapeSide(to, changed));
 }
 

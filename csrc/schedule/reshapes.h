@@ -1,6 +1,7 @@
 #pragma once
 
-// Following loops through a reshape, whose two sides have the same elements in the same order.
+// Following loops through a reshape where its root domain's transforms do not lead: it has none if a size is unknown,
+// and its operand's loops may have gone another way. The two sides still have the same elements in the same order.
 
 #include <functional>
 #include <map>

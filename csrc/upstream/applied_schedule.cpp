@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/factored_view.h"
 #include "support/require.h"
 #include "upstream/parameter_translation.h"
 
@@ -50,7 +51,7 @@ Options options_as_scheduled(const Fusion& fusion, Options options) {
 const TensorView* first_scheduled_by_hand(const Fusion& fusion) {
   const auto is_bound = [](const IterDomain* id) { return id->getParallelType() != ParallelType::Serial; };
   for (const TensorView* tensor : fusion.allTvs()) {
-    if (tensor->hasRoot() || tensor->getLoopDomain() != tensor->getLogicalDomain() ||
+    if (is_factored(*tensor) || tensor->getLoopDomain() != tensor->getLogicalDomain() ||
         std::ranges::any_of(tensor->getLoopDomain(), is_bound) || tensor->getComputeAtPosition() > 0 ||
         tensor->getMemoryType() == MemoryType::Shared ||
         tensor->copyType().value_or(LoadStoreOpType::Set) != LoadStoreOpType::Set)

@@ -2,6 +2,7 @@
 
 from nvfuser import DataType, ParallelType, __version__, compute_tensor_descriptor, stats, version
 from nvfuser._C import (
+    BroadcastOp,
     CacheOp,
     CircularBufferOptions,
     ClusterDims,
@@ -16,11 +17,15 @@ from nvfuser._C import (
     MatmulParams,
     MatMulTileOptions,
     MemoryType,
+    Merge,
     MmaMacro,
     MmaMacroEncode,
     PointwiseParams,
     ReductionParams,
+    ReshapeOp,
     SchedulerType,
+    Split,
+    SqueezeOp,
     Statement,
     SupportedVectorization,
     TensorDomain,
@@ -54,7 +59,6 @@ from . import (
     schedule,
 )
 from ._definition import FusionDefinition, define_scalar, define_tensor, translate_fusion
-from ._expr_kinds import BroadcastOp, Merge, ReshapeOp, Split, SqueezeOp
 from ._kernel_executor import KernelExecutor
 from ._lru_fusion_cache import LruFusionCache
 from .multidevice import execute_with_dtensors

@@ -43,7 +43,7 @@ def digest(fusion: _C.Fusion, meshes: Mapping[int, DeviceMesh] | None) -> bytes:
         return value.dtype().value, bits
 
     def defined(value: _C.Val) -> object:
-        if isinstance(value, _C.TensorView) and value.has_root():  # the partial result of an rfactor
+        if isinstance(value, _C.TensorView) and value._is_factored():  # the partial result of an rfactor
             roots = [axis.name() for axis in value.get_root_domain()]
             return named(value), [_derivation(axis, roots) for axis in value.get_logical_domain()]
         if isinstance(value, _C.TensorView) and (value.has_allocation() or value.definition() is None):

@@ -95,7 +95,7 @@ def cpu_scalars(fusion: _C.Fusion) -> set[int]:
 def _before_rfactor(expr: _C.Expr) -> tuple[list[_C.Val], list[int]]:
     """A reduction's operand and axes. Each rank reduces its own part first anyway."""
     operand, axes = expr.input(0), expr.attributes()
-    while isinstance(operand, TensorView) and operand.has_root() and (first := operand.definition()) is not None:
+    while isinstance(operand, TensorView) and operand._is_factored() and (first := operand.definition()) is not None:
         axes = [axis for axis, each in enumerate(operand.get_root_domain()) if each.is_reduction()]
         operand = first.input(0)
     return [operand], axes
@@ -141,11 +141,11 @@ def graph_for(fusion: _C.Fusion, inputs: Sequence[Any], pins: Mapping[int, Layou
     for expr in fusion.exprs():
         name, result, attributes = expr.op_name(), expr.output(0), expr.attributes()
         operands, sizes = _split_operands(expr)
-        if name == "size" or (isinstance(result, TensorView) and result.has_root()):
+        if name == "size" or (isinstance(result, TensorView) and result._is_factored()):
             continue
         if name in REDUCTIONS:
             operands, attributes = _before_rfactor(expr)
-        if any(isinstance(each, TensorView) and each.has_root() for each in operands):
+        if any(isinstance(each, TensorView) and each._is_factored() for each in operands):
             raise RuntimeError(f"{name}: on shards, only its own reduction can read the result of rfactor")
         numbers = [value_of(each).number for each in sizes]
         ops.append(Op(name, [*map(value_of, operands)], [*map(value_of, expr.outputs())], attributes, numbers))

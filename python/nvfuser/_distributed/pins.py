@@ -59,7 +59,7 @@ def _is_on_mesh(tensor: TensorView) -> bool:
 
 def read_pins(fusion: Fusion) -> tuple[DeviceMesh | None, dict[int, Layout]]:
     """Its mesh, and by name the layout of each tensor that has one."""
-    tensors = [each for each in fusion.all_tvs() if not each.has_root()]
+    tensors = [each for each in fusion.all_tvs() if not each._is_factored()]
     meshes = list(dict.fromkeys(fusion._meshes.values()))
     if len(meshes) > 1:
         raise RuntimeError(f"a fusion runs on one mesh, but its tensors are on {meshes[0]} and {meshes[1]}")

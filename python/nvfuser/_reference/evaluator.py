@@ -61,7 +61,7 @@ def _apply(expr: _C.Expr, operands: list[Tensor], random_state: Sequence[Tensor]
     if name in RANDOM and attributes[0] >= 0:
         operands = [random_state[0], random_state[1] + attributes[0], *operands[2:]]
     result = expr.output(0)
-    if isinstance(result, _C.TensorView) and result.has_root():
+    if isinstance(result, _C.TensorView) and result._is_factored():
         operands = [with_logical_axes(operands[0], result, name)]
     return [compute(name, attributes, operands, TO_TORCH[result.dtype()])]
 

@@ -71,7 +71,9 @@ def check_inputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> None:
 
 def _terms_per_result(expr: _C.Expr, operand_sizes: list[int]) -> int:
     result = expr.output(0)
-    if isinstance(result, TensorView) and result.has_root():  # at most, since it is the partial result of an rfactor
+    if (
+        isinstance(result, TensorView) and result._is_factored()
+    ):  # at most, since it is the partial result of an rfactor
         axes = zip(operand_sizes, result.get_root_domain(), strict=True)
         return math.prod(size for size, axis in axes if axis.is_reduction())
     if expr.op_name() in REDUCTIONS:
