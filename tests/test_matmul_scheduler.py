@@ -134,6 +134,57 @@ def test_inputs_that_the_kernel_cannot_take_are_refused():
         scheduled(LARGE, {}).compile_for([meta(128, 60), meta(128, 60)])
 
 
+def summed_mul(a, b, a_is_new=(False, True, False), b_is_new=(True, False, False), axis=-1, dtype=DataType.BFloat16):
+    terms = ops.mul(ops.broadcast(a, a_is_new), ops.broadcast(b, b_is_new))
+    return ops.cast(ops.sum(terms, [axis]), dtype)
+
+
+def expanded_and_swapped(a, b):
+    sizes = [a.size(0), a.size(1), b.size(1)]
+    terms = ops.mul(ops.broadcast_in_dim(b, sizes, [1, 2]), ops.broadcast_in_dim(a, sizes, [0, 1]))
+    return ops.cast(ops.relu(ops.cast(ops.sum(terms, [1]), DataType.BFloat16)), DataType.BFloat16)
+
+
+def batched(a, b):
+    return summed_mul(a, b, [False, False, False, True, False], [False, True, True, False, False])
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes", "formula"),
+    [
+        (summed_mul, [(72, 40), (24, 40)], lambda a, b: a @ b.T),
+        (expanded_and_swapped, [(72, 40), (40, 24)], lambda a, b: (a @ b).relu()),
+        (batched, [(2, 3, 8, 40), (2, 24, 40)], lambda a, b: a @ b.mT[:, None]),
+    ],
+)
+def test_a_sum_of_a_mul_is_a_product(body, shapes, formula):
+    inputs = [whole(*shape) for shape in shapes]
+    fd = scheduled(inputs, {}, body)
+    assert_equal(fd.manual_execute(inputs), formula(*(x.float() for x in inputs)).bfloat16())
+    assert "warpgroups" in str(last_program(fd))
+
+
+def test_a_sum_of_a_mul_is_still_a_reduction():
+    fusion = define(summed_mul, LARGE).fusion
+    assert schedule.find_compatible_schedulers(fusion, LARGE) == [SchedulerType.matmul, SchedulerType.reduction]
+    assert isinstance(schedule.compute_heuristics(fusion, SchedulerType.reduction, LARGE), direct.ReductionParams)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda a, b: summed_mul(a, b, dtype=DataType.Float),
+        lambda a, b: summed_mul(a, b, dtype=DataType.Half),
+        lambda a, b: summed_mul(a, b, axis=0),
+        lambda a, b: summed_mul(ops.exp(a), b),
+    ],
+    ids=["unrounded", "another type", "an axis of one operand", "a Float operand"],
+)
+def test_other_sums_of_a_mul_are_no_products(body):
+    can, reason = schedule.can_schedule(define(body, LARGE).fusion, SchedulerType.matmul, LARGE)
+    assert (can, "nor a sum of a mul" in reason) == (False, True)
+
+
 def test_the_older_interface():
     class Product(nvfuser.FusionDefinition):
         def definition(self):

@@ -12,6 +12,7 @@
 #include "graph/bind.h"
 #include "graph/outline_functions.h"
 #include "graph/rewrites.h"
+#include "graph/summed_products.h"
 #include "graph/verify.h"
 #include "kernel/passes.h"
 #include "kernel/tasks.h"
@@ -215,10 +216,11 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
   graph = checked(return_views(checked(std::move(graph))));
   graph = checked(average_in_float(std::move(graph)));
   graph = checked(simplify(std::move(graph)));
+  const bool asks_for_matmul = std::holds_alternative<MatmulConstraints>(options.constraints.fixed);
+  if (asks_for_matmul) graph = checked(simplify(call_summed_products(std::move(graph))));
   if (std::ranges::count(graph.nodes, NodeKind::Library, &Node::kind) != 0) {
     const auto judge = [&](const LibraryOp& call, const ProductSizes& sizes) -> std::string_view {
-      if (std::holds_alternative<MatmulConstraints>(options.constraints.fixed))
-        return "the kernel of large products is asked for";
+      if (asks_for_matmul) return "the kernel of large products is asked for";
       return why_library_product(sizes, target, policy_of(call, routes, MatmulPolicy::WhereQuicker));
     };
     graph = checked(simplify(generate_products(std::move(graph), judge)));

@@ -25,6 +25,12 @@ bool resizes(const Expr* expr) {
   return expr->kind() == OpKind::Slice || expr->kind() == OpKind::Pad || expr->kind() == OpKind::Cat;
 }
 
+bool has_product(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return is_product_call(node) || node.kind == NodeKind::Product || node.kind == NodeKind::Matmul;
+  });
+}
+
 }  // namespace
 
 SchedulerType scheduler_of(const KernelKind& kind) {
@@ -47,21 +53,30 @@ Schedulers::Schedulers(const Fusion& fusion, std::span<const Argument> arguments
   partitioned_ = partition_fusion(fusion, arguments, options, target_, {.may_reorder = false});
   classify(fusion);
   why_not_matmul_ = try_matmul(fusion, arguments, options);
-  if (with_matmul_) compatible_ = {Matmul};
+  if (!with_matmul_) return;
+  // A sum of a mul is still a reduction too.
+  if (has_product(partitioned_.graph)) compatible_.clear();
+  compatible_.insert(compatible_.begin(), Matmul);
 }
 
 std::string_view Schedulers::try_matmul(const Fusion& fusion, std::span<const Argument> arguments, Options options) {
-  const auto is_product = [](const Node& node) {
-    return is_product_call(node) || node.kind == NodeKind::Product || node.kind == NodeKind::Matmul;
+  constexpr std::string_view kNoProduct =
+      "the fusion has no matmul or linear, nor a sum of a mul of broadcast 16-bit operands, with axes in the order "
+      "batch, M, N, that is cast straight back to their type";
+  const Graph& planned = partitioned_.graph;
+  const auto sums_a_mul = [&](const Node& node) {
+    return node.reduces_by("sum") && planned[node.operands[0]].computes("mul");
   };
-  if (std::ranges::none_of(partitioned_.graph.nodes, is_product)) return "the fusion has no matmul or linear";
+  const bool is_called = has_product(planned);
+  if (!is_called && std::ranges::none_of(planned.nodes, sums_a_mul)) return kNoProduct;
   const bool may_use_library = std::exchange(options.matmul_expr_eval, false);
   options.constraints.fixed = MatmulConstraints();
   Partitioned cut = partition_fusion(fusion, arguments, options, target_, {});
+  if (!has_product(cut.graph)) return kNoProduct;
   if (const std::string_view fault = why_not_one_matmul(cut); !fault.empty()) return fault;
   const MatmulPlan plan = plan_matmul(cut.graph, cut.parts, cut.parts.segments[0], target_, {});
   const bool is_alone = plan.work.results.size() == 1 && cut.graph[plan.work.results[0].node].kind == NodeKind::Matmul;
-  if (is_alone && may_use_library)
+  if (is_alone && is_called && may_use_library)
     return "the library runs a product that has no epilogue, unless matmul_expr_eval is disabled";
   with_matmul_ = std::move(cut);
   return {};
@@ -108,7 +123,7 @@ std::pair<bool, std::string> Schedulers::can_schedule(SchedulerType type) const 
   if (std::ranges::count(compatible_, type) != 0) return {true, ""};
   if (type == None) return {false, "`none` names no scheduler"};
   if (type == Matmul && !why_not_matmul_.empty()) return {false, std::string(why_not_matmul_)};
-  if (with_matmul_) return {false, "the fusion is one product and its epilogue"};
+  if (compatible_ == std::vector{Matmul}) return {false, "the fusion is one product and its epilogue"};
   const bool lacks_resize = type == Resize && std::ranges::count(compatible_, PointWise) != 0;
   return {false, lacks_resize ? "the fusion has no slice, pad or cat" : made_};
 }
@@ -117,7 +132,7 @@ std::unique_ptr<HeuristicParams> Schedulers::propose(SchedulerType type) const {
   const auto [can, reason] = can_schedule(type);
   NVF_REQUIRE(can, "the {} scheduler cannot schedule this fusion: {}", type, reason);
   auto params = std::make_unique<HeuristicParams>(type);
-  if (with_matmul_) {
+  if (type == Matmul && with_matmul_) {
     const auto& [graph, parts, argument_count, choices] = *with_matmul_;
     const MatmulPlan plan = plan_matmul(graph, parts, parts.segments[0], target_, {.fixed = MatmulConstraints()});
     params = params_of(plan);
