@@ -54,6 +54,29 @@ def test_ops_that_are_cut_alike_share_a_loop():
     assert_close(outputs, x @ w @ v)
 
 
+@pytest.mark.parametrize("shape", [(12, 8), (2, 6, 8)])
+def test_a_cut_that_transform_like_takes_back_through_a_reshape(shape):
+    x, w = inputs = [sample(*shape), sample(8, 5)]
+    with FusionDefinition() as fd:
+        rows = cut(fd.ops.reshape(fd.ops.neg(fd.from_pytorch(x, static_sizes=True)), [4, 3, 8]), 0, 2)
+        fd.add_output(fd.ops.matmul(rows, fd.from_pytorch(w)))
+        fd.sched.transform_like(rows)
+        fd.sched.parallelize_like(rows)
+    outputs, shapes = products_of(fd, inputs)
+    assert shapes == [[[6, 8], [8, 5], [6, 5]]] * 2
+    assert_close(outputs, -x.view(4, 3, 8) @ w)
+
+
+def test_an_rfactor_that_leaves_a_reduced_axis_whole():
+    def body(fd, ops, cut, x):
+        total = ops.sum(cut(x, 0, 2), [1, 2])
+        total.rfactor([1])
+        return total
+
+    x = sample(4, 6, 8)
+    assert_close(define(body, [x]).execute([x]), x.sum((1, 2)))
+
+
 def test_another_axis_starts_another_loop_and_the_weights_cut_wins():
     x, w, v = inputs = [sample(6, 2), sample(2, 4), sample(4, 5)]
 

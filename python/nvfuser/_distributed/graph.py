@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from .. import _C, _library
 from .._C import DataType, TensorView
@@ -96,7 +96,9 @@ def _before_rfactor(expr: _C.Expr) -> tuple[list[_C.Val], list[int]]:
     """A reduction's operand and axes. Each rank reduces its own part first anyway."""
     operand, axes = expr.input(0), expr.attributes()
     while isinstance(operand, TensorView) and operand._is_factored() and (first := operand.definition()) is not None:
-        axes = [axis for axis, each in enumerate(operand.get_root_domain()) if each.is_reduction()]
+        # A reduced axis that rfactor left whole is no reduction in the root domain.
+        kept = operand.get_logical_domain()[: cast(TensorView, expr.output(0)).ndim]
+        axes = [axis for axis, each in enumerate(operand.get_root_domain()) if each not in kept]
         operand = first.input(0)
     return [operand], axes
 

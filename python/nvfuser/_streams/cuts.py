@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
-from .._C import ParallelType, TensorView
+from .._C import IterDomain, ParallelType, TensorView, Val
 from .._distributed.graph import Graph, Op, Value
 from .._distributed.layouts import Shard
 from .._distributed.rules import Rule, rule_for
@@ -20,6 +21,18 @@ class Cut(Shard):
     count: int = 0
 
 
+def _with_same_chunks(axis: Val, count: int, logical: list[int]) -> Val:
+    """Go back along the outer axes of the even splits and merges that `transform_like` brings from a reshape."""
+    while axis.name() not in logical and (step := axis.definition()) is not None and step.op_name() != "swizzle":
+        whole = step.input(0) if step.op_name() == "split" else axis
+        outer, inner, size = (cast(IterDomain, each).extent().value() for each in (step.outer(), step.inner(), whole))
+        is_even = isinstance(outer, int) and isinstance(inner, int) and outer * inner == size and outer % count == 0
+        if not is_even or axis is step.inner():
+            break
+        axis = step.input(0)
+    return axis
+
+
 def bound_cut(tensor: TensorView) -> Cut | None:
     """A reduced axis has no chunks in the tensor, so it cuts nothing."""
     loops = [each for each in tensor.get_loop_domain() if each.get_parallel_type() == ParallelType.stream]
@@ -33,8 +46,8 @@ def bound_cut(tensor: TensorView) -> Cut | None:
     split = loop.definition()
     if split is not None and split.op_name() == "split" and split.outer().name() == loop.name():
         count, sizes_inner = split.attributes()
-        if not sizes_inner and split.input(0).name() in names:
-            return Cut(names.index(split.input(0).name()), count=count)
+        if not sizes_inner and (axis := _with_same_chunks(split.input(0), count, names)).name() in names:
+            return Cut(names.index(axis.name()), count=count)
     raise RuntimeError(
         f"{tensor}: a loop on stream must be a logical axis, or the outer part of its split as outer_split makes it"
     )
