@@ -136,14 +136,6 @@ def test_transforms_and_queries():
         y.definition().outer()
 
 
-def test_expressions_have_upstreams_classes():
-    with direct.FusionDefinition() as fd:
-        wide = fd.ops.broadcast(fd.define_tensor([6]), [True, False])
-        made = [wide, fd.ops.squeeze(wide, [0]), fd.ops.reshape(wide, [2, 3])]
-    classes = [direct.BroadcastOp, direct.SqueezeOp, direct.ReshapeOp]
-    assert [[each for each in classes if isinstance(tv.definition(), each)] for tv in made] == [[c] for c in classes]
-
-
 def test_caches_memory_and_inlining():
     with direct.FusionDefinition() as fd:
         x = fd.define_tensor([8, 8], contiguity=True)

@@ -147,6 +147,18 @@ AxisPairs pair_loop_axes(const TensorView& producer, const TensorView& consumer)
   return pairs;
 }
 
+std::vector<AxisPairs::Pair> pair_evaluated_axes(const TensorView& producer, const TensorView& consumer) {
+  if (consumer.definition()->kind() != OpKind::Reshape) return pair_logical_axes(producer, consumer).same;
+  const std::vector<AxisPairs::Pair> all = pair_loop_axes(producer, consumer).same;
+  std::vector<AxisPairs::Pair> pairs;
+  for (const IterDomain* id : consumer.getLogicalDomain()) {
+    // The last is the nearest to the producer's loops.
+    const auto found = std::ranges::find(all.rbegin(), all.rend(), id, &AxisPairs::Pair::consumer);
+    if (found != all.rend()) pairs.push_back(*found);
+  }
+  return pairs;
+}
+
 std::vector<int64_t> common_loops(const TensorView& producer, const TensorView& consumer) {
   const AxisPairs pairs = pair_loop_axes(producer, consumer);
   std::vector<int64_t> positions;

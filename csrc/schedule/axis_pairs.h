@@ -39,6 +39,10 @@ AxisPairs pair_logical_axes(const TensorView& producer, const TensorView& consum
 /// paired, so it may have several pairs, of which the first is exact.
 AxisPairs pair_loop_axes(const TensorView& producer, const TensorView& consumer);
 
+/// Pairs the consumer's evaluated domain with axes of the producer: its logical ones, or for a reshape those on the way
+/// to its loops. An axis of the consumer has at most one pair.
+std::vector<AxisPairs::Pair> pair_evaluated_axes(const TensorView& producer, const TensorView& consumer);
+
 /// For each of the producer's first loops, as far as the two agree, its position among the consumer's.
 std::vector<int64_t> common_loops(const TensorView& producer, const TensorView& consumer);
 

@@ -112,6 +112,8 @@ Stage read_stage(const Schedule& schedule, const Graph& graph, StageDraft& draft
   if (graph[placed.evaluated].elements() > 0) {
     const Anchor anchor{placed.evaluated, placed.nest.root_coordinates(draft.point)};
     stage.flow = evaluate(graph, {&anchor, 1}, is_loaded);
+    const Anchor anywhere{placed.evaluated, coordinates_of(graph[placed.evaluated].shape)};
+    draft.general_flow = evaluate(graph, {&anywhere, 1}, is_loaded);
   }
   if (!is_reduction(*placed.tensor)) return stage;
   stage.accumulators = accumulators_of(schedule, placed);

@@ -37,6 +37,8 @@ struct StageDraft {
   Nest::Point point;
   /// This is the point with every reduced loop at 0.
   Nest::Point result_point;
+  /// The stage's flow over its root coordinates, in place of its loops' positions.
+  Dataflow general_flow;
 };
 
 /// `is_loaded` marks the nodes that a stage reads, and does not compute on its own behalf.

@@ -30,8 +30,9 @@ Nest::Nest(const TensorView& tensor, const Shape& root_shape, const LoopPath& pa
   for (const Expr* transform : transformsBetween(root, tensor.getLogicalDomain())) add_step(*transform, true);
   root_steps_ = steps_.size();
   const std::vector<Axis> shared = host ? follow(*host, path.scope) : std::vector<Axis>();
-  for (const Expr* transform : transformsBetween(tensor.getLogicalDomain(), tensor.getLoopDomain()))
-    add_step(*transform, false);
+  for (const Expr* transform : transformsBetween(tensor.getLogicalDomain(), tensor.getLoopDomain())) {
+    if (!axes_.contains(transform->output(0))) add_step(*transform, false);
+  }
   loops_.assign(path.loops.size(), kUnit);
   for (int64_t axis = 0; axis < tensor.nDims(); ++axis)
     loops_[path.depths[axis]] = widened(axes_.at(tensor.axis(axis)));
@@ -135,7 +136,11 @@ std::vector<Nest::Axis> Nest::follow(const Host& host, size_t shared_loops) {
       is_needed.insert(step.in.begin(), step.in.end());
   }
   std::unordered_map<Axis, Axis> own;
-  for (const auto& [producer, consumer] : pair_logical_axes(*tensor_, host.tensor).same) {
+  for (const auto& [producer, consumer] : pair_evaluated_axes(*tensor_, host.tensor)) {
+    // The host's steps start where this tensor's have repeated a reshape.
+    for (const Expr* transform : transformsBetween(tensor_->getLogicalDomain(), {producer})) {
+      if (!axes_.contains(transform->output(0))) add_step(*transform, false);
+    }
     if (extent(axes_.at(producer)) != 1) own[theirs.axes_.at(consumer)] = axes_.at(producer);
   }
   const auto is_own = [&](Axis axis) { return own.contains(axis); };
@@ -208,10 +213,24 @@ Index Nest::respelt(const Index& coordinate, const Point& point) const {
   return coordinate;
 }
 
-std::vector<Index> Nest::forward(std::span<const Index> coordinates, const Nest& reader, const Point& point) const {
+std::vector<Index> Nest::forward(std::span<const Index> coordinates, std::span<const Index> in_general,
+                                 const Nest& reader, const Point& point) const {
   std::vector<Index> values(extents_.size());
+  // A reshape's divisions cancel with the steps that undo it only within the reader's domain, which its loops may
+  // overshoot. So the steps are taken in general too, as far as they involve no axis that this tensor lacks.
+  std::vector<bool> has_general(extents_.size());
+  const Substitution at_point = at_coordinates(reader.root_coordinates(point));
+  std::vector<Index> general(extents_.size());
+  const auto respell = [&](Axis axis) {
+    if (has_general[axis] && general[axis].is_affine()) values[axis] = general[axis].substitute(at_point);
+  };
   for (size_t i = 0; const IterDomain* id : tensor_->dims()) {
-    if (extent(axes_.at(id)) != 1) values[axes_.at(id)] = reader.respelt(coordinates[i], point);
+    if (const Axis axis = axes_.at(id); extent(axis) != 1) {
+      values[axis] = reader.respelt(coordinates[i], point);
+      has_general[axis] = !in_general.empty();
+      if (has_general[axis]) general[axis] = in_general[i];
+      if (!values[axis].is_affine()) respell(axis);
+    }
     ++i;
   }
   // Where the reader took the same step on the same values, it has the answer in its simplest form. On an axis that
@@ -226,9 +245,12 @@ std::vector<Index> Nest::forward(std::span<const Index> coordinates, const Nest&
              std::ranges::equal(step.in, other.in, is_same_input);
     });
     if (same == reader.steps_.end()) apply(step, values);
+    apply(step, general);
     for (size_t i = 0; i < step.out.size(); ++i) {
+      has_general[step.out[i]] = has_general[step.in[0]] && has_general[step.in.back()];
+      respell(step.out[i]);
       if (same != reader.steps_.end()) values[step.out[i]] = point.values[same->out[i]];
-      if (extent(step.out[i]) == 1) values[step.out[i]] = 0;
+      if (extent(step.out[i]) == 1) values[step.out[i]] = general[step.out[i]] = 0;
     }
   }
   for (const Step& step : side_steps_) apply(step, values);

@@ -2,6 +2,8 @@
 
 // One tensor's transforms in numbers: how the positions of its loops give its coordinates, and the reverse.
 
+#include <algorithm>
+
 #include "index/index_map.h"
 #include "schedule/loop_tree.h"
 
@@ -44,13 +46,17 @@ class Nest {
   const std::vector<Step>& steps() const { return steps_; }
   /// They lead from axes on that way to a shared tensor's allocation domain, where its loops have since gone another.
   const std::vector<Step>& side_steps() const { return side_steps_; }
+  /// Whether it has taken over a step of its host's on an axis that it lacks.
+  bool is_repeated() const { return std::ranges::count(is_lacking_, true) != 0; }
   Axis axis_of(const IterDomain* id) const { return axes_.at(id); }
   Number extent(Axis axis) const { return axis == kUnit ? 1 : extents_[axis]; }
 
   /// Finds the point from a position for each loop.
   Point backward(std::span<const Index> positions) const;
   /// The value of each axis at an element, spelt as far as can be as `reader` spells it at `point`.
-  std::vector<Index> forward(std::span<const Index> coordinates, const Nest& reader, const Point& point) const;
+  /// `in_general`, unless it is empty, has the same coordinates in terms of the reader's root coordinates.
+  std::vector<Index> forward(std::span<const Index> coordinates, std::span<const Index> in_general, const Nest& reader,
+                             const Point& point) const;
   std::vector<Index> root_coordinates(const Point& point) const;
   /// The reduced axes are left out.
   std::vector<Index> coordinates(const Point& point) const;

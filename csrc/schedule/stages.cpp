@@ -8,6 +8,7 @@
 #include "graph/views.h"
 #include "ir/packing.h"
 #include "ir/sharding.h"
+#include "schedule/axis_pairs.h"
 #include "schedule/kernel_reader.h"
 #include "support/require.h"
 
@@ -91,8 +92,11 @@ class ScheduleReader {
     const PlacedTensor* best = nullptr;
     double most = 0;
     for (Tensor consumer : scope > 0 ? tensors_.consumers(&tensor) : std::vector<TensorView*>()) {
-      // A reshape repeats nothing, and its loops come of other axes.
-      if (consumer->definition()->kind() == OpKind::Reshape) continue;
+      // A reshape repeats nothing of itself, and its loops may come of other axes than its operand's.
+      const bool is_followed = consumer->definition()->kind() != OpKind::Reshape ||
+                               (placed_.at(consumer).nest.is_repeated() &&
+                                std::ssize(pair_evaluated_axes(tensor, *consumer)) == consumer->rank());
+      if (!is_followed) continue;
       double iterations = 1;
       for (size_t depth = 0; depth < scope; ++depth)
         iterations *= static_cast<double>(placed_.at(consumer).extent(depth));

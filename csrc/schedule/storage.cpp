@@ -14,6 +14,21 @@ constexpr int64_t kMostHeld = 1024;
 /// Of a tensor in global memory, a thread keeps this many elements for its own later use.
 constexpr int64_t kMostKept = 64;
 
+/// Where a load of a stage's flow is in its general flow. It is empty unless that has one load which this must be.
+std::span<const Index> general_coordinates(const StageDraft& draft, const Dataflow& flow, const Flow& load) {
+  const auto is_alike = [&](const Flow& value) { return value.kind == FlowKind::Load && value.node == load.node; };
+  const std::vector<Flow>& general = draft.general_flow.values;
+  const bool is_only =
+      std::ranges::count_if(flow.values, is_alike) == 1 && std::ranges::count_if(general, is_alike) == 1;
+  const Substitution at_point = at_coordinates(draft.placed.nest.root_coordinates(draft.point));
+  for (const Flow& value : general) {
+    if (!is_alike(value) || !value.gathered.empty()) continue;
+    if (is_only || std::ranges::equal(substitute(value.coordinates, at_point), load.coordinates))
+      return value.coordinates;
+  }
+  return {};
+}
+
 class Placer {
  public:
   Placer(Schedule& schedule, const Graph& graph, std::span<const StageDraft> drafts, size_t number)
@@ -111,7 +126,9 @@ class Placer {
       for (ValueId id = 0; id < flow.size(); ++id) {
         if (flow[id].kind != FlowKind::Load || flow[id].node != placed_.node) continue;
         const StageDraft& draft = drafts_[reader];
-        reads_.push_back({reader, id, placed_.nest.forward(flow[id].coordinates, draft.placed.nest, draft.point)});
+        const std::span<const Index> in_general = general_coordinates(draft, flow, flow[id]);
+        reads_.push_back(
+            {reader, id, placed_.nest.forward(flow[id].coordinates, in_general, draft.placed.nest, draft.point)});
         check(reads_.back());
       }
     }

@@ -118,6 +118,23 @@ TEST(id_model_honours_registered_mappings) {
   CHECK_EQ(modes_mapping(a->axis(0), b->axis(0)), "EABP");
 }
 
+TEST(id_model_joins_an_operand_to_the_root_domain) {
+  FusionFixture f;
+  TensorView* x = f.declared_input({4, 6});
+  TensorView* y = reshape(x, {4, 6}, {6, 4});
+  TensorView* head = slice(x, {0, 0}, {4, 3});
+  TensorView* same = slice(x, {0, 0}, {4, 3});
+  TensorView* tail = slice(x, {0, 3}, {4, 6});
+  for (TensorView* output : {y, head, same, tail}) f.fusion.addOutput(output);
+  CHECK_EQ(modes_mapping(x->axis(1), y->getRootDomain()[1]), "EABP");
+  CHECK_EQ(modes_mapping(x->axis(1), y->axis(0)), "");
+  CHECK_EQ(modes_mapping(x->axis(1), tail->getRootDomain()[1]), "EABP");
+  CHECK_EQ(modes_mapping(head->axis(1), same->axis(1)), "EABP");
+  CHECK_EQ(modes_mapping(head->axis(1), tail->axis(1)), "");
+  x->merge(0)->split(0, 6, /*inner_split=*/false);
+  CHECK_EQ(modes_mapping(x->axis(0), y->axis(0)), "EABP");
+}
+
 TEST(id_model_carries_a_mapping_by_hand_through_equal_reshapes) {
   FusionFixture f;
   TensorView* x = f.declared_input({10, 20});

@@ -131,6 +131,23 @@ TEST(split_merge_and_reorder_change_the_loop_domain_alone) {
   CHECK(transformsBetween(logical, y->getLoopDomain()).size() == 3);
 }
 
+TEST(a_reshape_of_stated_sizes_has_transforms_even_if_its_operand_declares_none) {
+  FusionFixture f;
+  TensorView* x = f.input({4, 1, 6});
+  const TensorView* y = reshape(x, {4, 1, 6}, {2, -1, 1});
+  CHECK_EQ(kinds(y->getLogicalDomain()), "iib");
+  const auto* reshaped = y->definition()->input(0)->as<TensorView>();
+  CHECK(!y->hasRoot() && reshaped->definition()->input(0)->definition()->kind() == OpKind::Squeeze);
+  const std::vector<Expr*> steps = transformsBetween(reshaped->getRootDomain(), reshaped->getLogicalDomain());
+  CHECK(steps.size() == 2 && steps[0]->kind() == OpKind::Split && steps[1]->kind() == OpKind::Merge);
+  CHECK(reshaped->axis(1)->extent()->constantInt() == 12);
+  CHECK_ERROR(f.fusion.removeExpr(steps[0]), "makes axes of");
+
+  const Fusion copy = f.fusion;
+  const TensorView* twin = copy.tensors().at(reshaped->name());
+  CHECK(derivesFrom(twin->getRootDomain(), twin->getLogicalDomain()) && twin->getRootDomain()[0]->fusion() == &copy);
+}
+
 TEST(rfactor_makes_a_producer_with_a_root_domain) {
   FusionFixture f;
   TensorView* x = f.input({4, 256});

@@ -14,6 +14,8 @@ def pytest_addoption(parser):
     group.addoption("--fuzz-schedules", type=int, metavar="N", help="run N random schedules, and no other test")
     group.addoption("--fuzz-tiles", type=int, metavar="N", help="run N random schedules with TMA, and no other test")
     group.addoption("--fuzz-replay-tiles", type=int, metavar="SEED", help="run the one of those that a failure names")
+    group.addoption("--fuzz-reshapes", type=int, metavar="N", help="run N schedules of reshapes, and no other test")
+    group.addoption("--fuzz-replay-reshapes", type=int, metavar="SEED", help="run the one that a failure names")
     group.addoption("--fuzz-matmuls", type=int, metavar="N", help="run N random large products, and no other test")
     group.addoption("--fuzz-replay-matmul", type=int, metavar="SEED", help="run the one product that a failure names")
     group.addoption(
@@ -39,6 +41,12 @@ def pytest_generate_tests(metafunc):
         if (replay := metafunc.config.getoption("fuzz_replay_tiles")) is not None:
             seeds = [replay]
         metafunc.parametrize("tile_seeds", in_batches(seeds, BATCH))
+    if "reshape_seeds" in metafunc.fixturenames:
+        first = metafunc.config.getoption("fuzz_seed") * 10**7
+        seeds = range(first, first + (metafunc.config.getoption("fuzz_reshapes") or 30))
+        if (replay := metafunc.config.getoption("fuzz_replay_reshapes")) is not None:
+            seeds = [replay]
+        metafunc.parametrize("reshape_seeds", in_batches(seeds, BATCH))
     if "matmul_seeds" in metafunc.fixturenames:
         first = metafunc.config.getoption("fuzz_seed") * 10**7
         seeds = range(first, first + (metafunc.config.getoption("fuzz_matmuls") or 40))
@@ -54,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
         keep_only(items, "seeds")
     elif config.getoption("fuzz_tiles") or config.getoption("fuzz_replay_tiles") is not None:
         keep_only(items, "tile_seeds")
+    elif config.getoption("fuzz_reshapes") or config.getoption("fuzz_replay_reshapes") is not None:
+        keep_only(items, "reshape_seeds")
     elif config.getoption("fuzz_matmuls") or config.getoption("fuzz_replay_matmul") is not None:
         keep_only(items, "matmul_seeds")
 

@@ -158,3 +158,31 @@ class ExactGraph:
         axis = self.axis(x)
         index = self.integers(x.shape, 0, x.shape[axis])
         return Value(self.ops.gather(x.view, self.declare(index.to(DEVICE)), axis), x.expected.gather(axis, index))
+
+
+class ReshapedGraph(ExactGraph):
+    """Half of its steps are reshapes of any kind, and most of its sizes are constants."""
+
+    def steps(self):
+        return {**super().steps(), self.reshape: 20}
+
+    def declare(self, tensor):
+        self.inputs.append(tensor)
+        return self.fd.from_pytorch(tensor, static_sizes=self.random.random() < 0.8)
+
+    def factors(self, size, count):
+        sizes = []
+        for _ in range(count - 1):
+            sizes.append(self.random.choice([each for each in range(1, size + 1) if size % each == 0]))
+            size //= sizes[-1]
+        return [*sizes, size]
+
+    def reshape(self, x):
+        first, last = sorted([self.axis(x), self.axis(x)])
+        kept = len(x.shape) - (last + 1 - first)
+        middle = self.factors(math.prod(x.shape[first : last + 1]), self.random.randint(1, min(3, 4 - kept) or 1))
+        shape = [*x.shape[:first], *middle, *x.shape[last + 1 :]]
+        sizes = [*x.view.shape()[:first], *middle, *x.view.shape()[last + 1 :]]
+        if self.random.random() < 0.3:
+            sizes[self.random.randrange(len(sizes))] = -1
+        return Value(self.ops.reshape(x.view, sizes), x.expected.reshape(shape))

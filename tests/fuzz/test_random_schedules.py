@@ -9,7 +9,7 @@ from support import assert_equal, counting, needs_tma
 
 from nvfuser_direct import FusionDefinition
 
-from .exact_graphs import ExactGraph
+from .exact_graphs import ExactGraph, ReshapedGraph
 from .schedules import Refusal, Scheduler, refusing
 from .tile_schedules import TiledGraph, TileScheduler
 
@@ -98,6 +98,11 @@ def test_random_schedules(seeds, request, capsys):
     outcomes = check_each(seeds, "--fuzz-replay-schedule", request, capsys)
     # One batch in many may fall short by chance, so a longer run's share is read from its summary.
     assert seeds != range(100) or outcomes["accepted"] >= 50, outcomes
+
+
+def test_random_schedules_of_reshapes(reshape_seeds, request, capsys):
+    outcomes = check_each(reshape_seeds, "--fuzz-replay-reshapes", request, capsys, ReshapedGraph)
+    assert reshape_seeds != range(30) or outcomes["accepted"] >= 15, outcomes
 
 
 @needs_tma
