@@ -72,16 +72,16 @@ def _install_torch(requirement: str) -> None:
 
 
 def _install_tools(listed: Path) -> None:
-    # A tool that pip found beside a borrowed torch would have no command in `.venv`.
     borrowed = _site_packages() / BORROWED
-    hidden = borrowed.with_suffix(".hidden")
     if borrowed.exists():
-        borrowed.replace(hidden)
-    try:
-        _pip_install("-r", listed)
-    finally:
-        if hidden.exists():
+        # A tool that pip found beside a borrowed torch would have no command in `.venv`. What the tools depend on
+        # comes once that torch is in sight again, or pip would install a second one.
+        hidden = borrowed.replace(borrowed.with_suffix(".hidden"))
+        try:
+            _pip_install("--no-deps", "-r", listed)
+        finally:
             hidden.replace(borrowed)
+    _pip_install("-r", listed)
 
 
 def _install_package() -> None:
