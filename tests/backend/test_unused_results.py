@@ -124,6 +124,19 @@ def test_it_holds_for_changing_sizes_and_for_a_graph_from_disk(function):
     assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_from_disk_keeps_its_factories(dynamic):
+    def function(x, _):
+        """The gradient of `round` is zeros, whose sizes start with a plain number."""
+        return x * 2, torch.stack([x, x]).sqrt().round()
+
+    for _ in range(2):
+        torch.compiler.reset()
+        assert_same_gradients(compiled(function, dynamic=dynamic), function, [0])
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
 def test_it_holds_where_the_compiled_function_calls_backward():
     def step(x):
         used, root = x * 2, x.sqrt()

@@ -16,6 +16,7 @@ from .complex_pairs import split_complex_values
 from .one_hots import compare_for_one_hots, skip_sums_of_one_hots
 from .pooling import expand_max_pools
 from .recomputing import save_copies_of_inputs, save_draws, save_what_is_matched
+from .reloading import reload_every_op
 from .saved_values import save_before_overwriting, save_random_states_among_tensors
 from .views import respell_views, save_bases_of_views
 from .zeros import keep_constant_gradients_in_backward
@@ -43,6 +44,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     save_random_states_among_tensors(forward, backward)
     save_before_overwriting(forward, options["num_fwd_outputs"])
     mark_donated(forward, backward, options["num_fwd_outputs"])
+    reload_every_op(backward)
     # The graph may be pruned and compiled again when the setting has gone.
     backward.nvfuser_budget = budget  # type: ignore[assignment]
     return forward, backward
