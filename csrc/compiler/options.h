@@ -32,6 +32,8 @@ struct Options {
   bool autotune = false;
   /// Calls bring only the few sizes of a model's layers, so each gets its own kernels however many there are.
   bool has_fixed_sizes = false;
+  /// A general kernel stands in wherever one can, as it would once the lengths of rows had been seen to vary.
+  bool prefers_general = false;
   bool kernel_lineinfo = false;
   bool kernel_debug = false;
   /// The caller never reads these inputs again, and no other tensor shares their memory, so an output may take it over.
@@ -46,6 +48,8 @@ struct Options {
   std::set<std::string> dump;
   /// An executor sets it for each signature that it compiles. Without it, every kernel is lowered afresh.
   History* history = nullptr;
+  /// If it is set, a kernel whose text it accepts is preferred to an equivalent one that would have to be compiled.
+  std::function<bool(const std::string&)> is_built;
 
   DebugInfo debug_info() const {
     return kernel_debug ? DebugInfo::Full : kernel_lineinfo ? DebugInfo::Lines : DebugInfo::None;

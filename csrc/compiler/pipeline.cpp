@@ -101,13 +101,18 @@ Draft::Step recalled(const Partitioned& fusion, size_t position, const Options& 
   // Whoever tunes, or asks for some choices, wants each length's own kernel.
   const bool is_free = std::holds_alternative<std::monostate>(constraints.fixed) && constraints.candidate.empty() &&
                        !constraints.least_registers && !options.autotune && !options.has_fixed_sizes;
-  if (is_free && can_be_general(plan.work, plan) &&
-      options.history->prefers_general(position, plan.work.columns, step.kernel->printed.text)) {
-    const Choices choices = generalized(graph, plan.work, target, plan);
-    plan = make_plan(graph, std::move(plan.work), choices);
-    if (plan.shared_bytes <= target.shared_bytes_per_block) write(plan);
-  }
-  return step;
+  if (!is_free || !can_be_general(plan.work, plan)) return step;
+  const auto is_built = [&] { return options.is_built && options.is_built(step.kernel->printed.text); };
+  if (!options.prefers_general && is_built()) return step;
+  const bool is_wanted = options.prefers_general ||
+                         options.history->prefers_general(position, plan.work.columns, step.kernel->printed.text);
+  if (!is_wanted && !options.is_built) return step;
+  Draft::Step own = step;
+  const Choices choices = generalized(graph, plan.work, target, plan);
+  plan = make_plan(graph, std::move(plan.work), choices);
+  if (plan.shared_bytes <= target.shared_bytes_per_block) write(plan);
+  if (is_wanted || is_built()) return step;
+  return own;
 }
 
 Draft::Step written_alone(const Partitioned& fusion, size_t position, const Options& options, const Target& target,

@@ -105,6 +105,7 @@ class Tuner {
     Draft made = loader_.loaded_draft(options_);
     if (stream_.is_capturing) obstacle_ = "the stream is capturing a CUDA graph; call it once before the capture";
     if (draws_in_library(made.fusion.graph)) obstacle_ = "its attention could draw from torch's generator";
+    if (!loader_.device.why_no_compiling().empty()) obstacle_ = "its candidates cannot be compiled here";
     const std::vector<GraphAlternative> alternatives =
         graph_alternatives(bind_arguments(loader_.fusion, loader_.arguments).graph, made, options_);
     const std::string names = alternatives.empty() ? "" : graph_record(made, alternatives);

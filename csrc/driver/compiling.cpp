@@ -6,6 +6,10 @@
 #include <thread>
 #include <utility>
 
+#include "driver/kernel_packs.h"
+#include "driver/missing_kernels.h"
+#include "driver/trusted_files.h"
+#include "support/environment.h"
 #include "support/require.h"
 #include "support/stats.h"
 
@@ -31,6 +35,35 @@ class Busy {
   }
 };
 
+std::string key_of(std::string_view release, std::string_view toolchain, std::string_view source) {
+  return fmt::format("{}\n{}\n{}", release, toolchain, source);
+}
+
+struct Found {
+  std::string key;
+  Binary binary;
+};
+
+/// Any release's binary is right. But a user who updates the compiler expects new ones, so the cache folder gives those
+/// of another release only where there is no compiler. A pack's are taken without even loading that.
+std::optional<Found> find_binary(const Compiler& compiler, const std::string& toolchain, const std::string& source) {
+  if (toolchain.empty()) return std::nullopt;
+  for (const auto& pack : loaded_packs()) {
+    for (const std::string& release : compiler.runnable_releases()) {
+      std::string key = key_of(release, toolchain, source);
+      const auto entry = pack->entries.find(entry_name(key, kKernelExtension));
+      if (std::optional<Binary> binary = entry == pack->entries.end() ? std::nullopt : binary_in(entry->second, key))
+        return Found{std::move(key), std::move(*binary)};
+    }
+  }
+  for (const std::string& release :
+       compiler.why_unavailable().empty() ? std::vector{compiler.release()} : compiler.runnable_releases()) {
+    std::string key = key_of(release, toolchain, source);
+    if (std::optional<Binary> binary = read_cached(key)) return Found{std::move(key), std::move(*binary)};
+  }
+  return std::nullopt;
+}
+
 /// What a caller shares with the threads that compile for it.
 struct Batch {
   Compiler compiler;
@@ -48,20 +81,36 @@ struct Batch {
   size_t working = 0;
   std::exception_ptr failure;
 
-  std::string key(size_t i) const { return toolchain + '\n' + sources[i].text; }
-
   void read_disk() {
     const Busy busy;
     toolchain = compiler.toolchain();
     binaries.resize(sources.size());
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (std::optional<Binary> cached = toolchain.empty() ? std::nullopt : read_cached(key(i))) {
+      if (std::optional<Found> found = find_binary(compiler, toolchain, sources[i].text)) {
         ++stats().disk_cache_hits;
-        binaries[i] = std::move(*cached);
+        note_used(kernel_entry(found->key, found->binary));
+        binaries[i] = std::move(found->binary);
       } else {
         missing.push_back(i);
       }
     }
+    if (!missing.empty()) require_compiler();
+  }
+
+  void require_compiler() const {
+    const std::string obstacle = compiler.why_unavailable();
+    if (obstacle.empty()) return;
+    const Source& first = sources[missing[0]];
+    throw MissingKernel(
+        fmt::format("the kernel {}{} was not built beforehand, and cannot be compiled: {}.\n{}", first.name,
+                    toolchain.starts_with("sm_") ? " for " + toolchain.substr(0, toolchain.find(' ')) : "", obstacle,
+                    why_missing(first, toolchain, compiler.runnable_releases())));
+  }
+
+  void keep(size_t i) {
+    const std::string key = key_of(compiler.release(), toolchain, sources[i].text);
+    note_used(kernel_entry(key, binaries[i]));
+    if (!write_cached(key, binaries[i])) was_not_written = true;
   }
 
   void work() {
@@ -72,7 +121,7 @@ struct Batch {
         const double start = Period::now();
         binaries[i] = compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
         binaries[i].compiling = {start, Period::now()};
-        if (!toolchain.empty() && !write_cached(key(i), binaries[i])) was_not_written = true;
+        if (!toolchain.empty()) keep(i);
         ++done;
       }
     } catch (...) {
@@ -98,12 +147,27 @@ void log_outcome(const Batch& batch, Host& host) {
   }
   static std::atomic_flag has_warned;
   if (!batch.was_not_written || has_warned.test_and_set()) return;
+  const std::string unread = why_not_read(cache_directory());
   host.log(LogLevel::Warning,
-           fmt::format("cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR",
-                       cache_directory().string()));
+           fmt::format("cannot write to {}, so each process will compile its kernels afresh; set NVFUSER_CACHE_DIR{}",
+                       cache_directory().string(), unread.empty() ? "" : ". Nor is it read: " + unread));
 }
 
 }  // namespace
+
+std::string Compiler::why_unavailable() const {
+  if (environment_lists("NVFUSER_DISABLE", "compile")) return "NVFUSER_DISABLE has `compile`";
+  try {
+    release();
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+bool is_built(const Compiler& compiler, const std::string& source) {
+  return find_binary(compiler, compiler.toolchain(), source).has_value();
+}
 
 std::vector<Binary> binaries_for(const Compiler& compiler, std::vector<Source> sources, Host& host) {
   const auto batch = std::make_shared<Batch>();

@@ -3,14 +3,32 @@
 #include <map>
 
 #include "driver/fixed_kernels.h"
+#include "driver/gpu.h"
 #include "driver/nvrtc_compiler.h"
 #include "kernel/device_library.h"
+#include "support/require.h"
 
 namespace nvfuser {
+namespace {
+
+/// A driver runs the cubins of any release up to the last of its own major version.
+std::vector<std::string> runnable_nvrtc_releases() {
+  constexpr int kOldestMajor = 12;
+  constexpr int kNewestMajor = 13;
+  constexpr int kLastMinor = 9;
+  static const int driver_major = driver_version() / 1000;
+  std::vector<std::string> releases;
+  for (int major = driver_major == 0 ? kNewestMajor : driver_major; major >= kOldestMajor; --major) {
+    for (int minor = kLastMinor; minor >= 0; --minor) releases.push_back(fmt::format("NVRTC {}.{}", major, minor));
+  }
+  return releases;
+}
+
+}  // namespace
 
 Target Device::target_of(Stream stream) const {
-  if (stream.sm_count == 0) return target_;
-  Target share = target_;
+  Target share = planned_target();
+  if (stream.sm_count == 0) return share;
   share.sm_count = stream.sm_count;
   share.cluster_size = stream.cluster_size;
   return share;
@@ -21,7 +39,12 @@ Compiler Device::compiler(DebugInfo debug) const {
   return {[=] { return debug == DebugInfo::None ? nvrtc_toolchain(architecture) : ""; },
           [=](const Source& source, const IsAbandoned& is_abandoned) {
             return compile_cubin(source.text, architecture, debug, nullptr, is_abandoned);
-          }};
+          },
+          [] { return "NVRTC " + nvrtc_version(); }, runnable_nvrtc_releases};
+}
+
+bool Device::has_built(const std::string& text) {
+  return kernels_.peek(text) || is_built(compiler(DebugInfo::None), kir::with_device_library(text));
 }
 
 Launcher Device::load(const std::string& /*name*/, const Binary& /*binary*/) const { return nullptr; }

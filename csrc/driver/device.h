@@ -40,15 +40,22 @@ class Device {
   int index() const { return index_; }
   const Target& target() const { return target_; }
 
-  /// The part of it that work on this stream may use.
+  /// What kernels are planned for: its own target, unless a kernel pack was built for one that is like it.
+  virtual Target planned_target() const { return target_; }
+  /// The part of that which work on this stream may use.
   Target target_of(Stream stream) const;
   /// The stream that the host is working on. The device must be active.
   virtual Stream current_stream(Host& /*host*/) const { return {}; }
 
-  /// Each kernel is taken from memory, from the embedded ones or from disk, or else compiled. Compiling runs in
-  /// parallel, with the host unlocked.
+  /// Each kernel is taken from memory, from the embedded ones, from a pack or from disk, or else compiled. Compiling
+  /// runs in parallel, with the host unlocked.
   std::vector<std::shared_ptr<const CompiledKernel>> kernels_for(std::span<const kir::PrintedKernel* const> printed,
                                                                  Host& host, DebugInfo debug = DebugInfo::None);
+
+  /// The result is empty if a kernel that is found nowhere can be compiled.
+  std::string why_no_compiling() const { return compiler(DebugInfo::None).why_unavailable(); }
+  /// Whether `kernels_for` would not have to compile the kernel with this text.
+  bool has_built(const std::string& text);
 
   /// Drops those in memory, as if newer ones had pushed them out.
   void forget_kernels() { kernels_.clear(); }

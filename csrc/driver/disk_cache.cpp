@@ -1,15 +1,15 @@
 #include "driver/disk_cache.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
 #include <functional>
 
 #include "driver/cache_eviction.h"
+#include "driver/kernel_packs.h"
+#include "driver/trusted_files.h"
 #include "support/environment.h"
 #include "support/files.h"
 #include "support/lru_cache.h"
@@ -21,41 +21,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// This precedes the key and the image. The checksum covers everything after itself.
-struct Header {
-  uint64_t checksum;
-  uint64_t key_bytes;
-  int64_t registers;
-  int64_t spill_bytes;
-};
-
-uint64_t hash_of(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
-
-uint64_t checksum_of(std::string_view entry) { return hash_of(entry.substr(sizeof Header::checksum)); }
-
-fs::path entry_path(const fs::path& directory, std::string_view key, std::string_view extension = ".kernel") {
-  return directory / fmt::format("{:016x}{}", hash_of(key), extension);
-}
-
 /// A file's time of modification is its time of last use. The file system's own clock is too coarse to order uses.
 void mark_used(const fs::path& path) {
   std::error_code ignored;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
 }
 
-/// An entry is code that we will run, so it is empty unless it is a plain file of this user's or of root's.
-std::string read_entry(const fs::path& path) {
-  constexpr off_t kMostBytes = 1 << 28;
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return "";
-  std::string entry;
-  if (struct stat file{}; fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) && file.st_size <= kMostBytes &&
-                          (file.st_uid == geteuid() || file.st_uid == 0)) {
-    entry.resize(file.st_size);
-    if (read(descriptor, entry.data(), entry.size()) != file.st_size) entry.clear();
-  }
-  close(descriptor);
-  return entry;
+/// Reads an entry that `torch.compiler.load_cache_artifacts` has put in torch's cache. Torch sets this variable when it
+/// first uses that.
+std::string read_carried(const std::string& name) {
+  const fs::path torchs = environment("TORCHINDUCTOR_CACHE_DIR");
+  return torchs.empty() ? "" : read_trusted(torchs / "nvfuser" / name);
 }
 
 /// Writes a file under a name of its own, and has `name_it` give it the real one, so that no reader sees a part.
@@ -80,15 +56,23 @@ bool publish(const fs::path& path, std::string_view entry, uint64_t limit) {
   return true;
 }
 
-/// A record's first line is a checksum of its key and its text.
-std::string record_of(std::string_view key, std::string_view text) {
-  return fmt::format("{:016x}\n{}", hash_of(fmt::format("{}\n{}", key, text)), text);
-}
-
 /// Holds the records that could not be written, by their paths.
 LruCache<std::string, std::string>& unwritten_records() {
   static LruCache<std::string, std::string> records(1 << 16);
   return records;
+}
+
+std::optional<std::string> find_record(std::string_view key) {
+  const std::string name = entry_name(key, kRecordExtension);
+  // A record that was brought here goes first, since the kernel that it chooses came with it.
+  for (const auto& pack : loaded_packs()) {
+    const auto found = pack->entries.find(name);
+    if (auto text = found == pack->entries.end() ? std::nullopt : record_in(found->second, key)) return text;
+  }
+  if (auto text = record_in(read_carried(name), key)) return text;
+  const fs::path path = cache_directory() / name;
+  if (const auto remembered = unwritten_records().find(path)) return *remembered;
+  return path.has_parent_path() ? record_in(read_trusted(path), key) : std::nullopt;
 }
 
 }  // namespace
@@ -111,56 +95,44 @@ uint64_t cache_byte_limit() {
 }
 
 std::optional<Binary> read_cached(std::string_view key) {
-  const fs::path directory = cache_directory();
-  if (directory.empty()) return std::nullopt;
   cache_byte_limit();  // refuses a bad value whether or not this is a hit
-  const fs::path path = entry_path(directory, key);
-  const std::string entry = read_entry(path);
-  Header header{};
-  if (entry.size() < sizeof header || entry.size() - sizeof header < key.size()) return std::nullopt;
-  std::memcpy(&header, entry.data(), sizeof header);
-  const std::string_view rest = std::string_view(entry).substr(sizeof header);
-  if (header.checksum != checksum_of(entry) || header.key_bytes != key.size() || !rest.starts_with(key))
-    return std::nullopt;
+  const fs::path path = cache_directory() / entry_name(key, kKernelExtension);
+  std::optional<Binary> binary = path.has_parent_path() ? binary_in(read_trusted(path), key) : std::nullopt;
+  if (!binary) return binary_in(read_carried(path.filename()), key);
   mark_used(path);
-  return Binary{std::string(rest.substr(key.size())), header.registers, header.spill_bytes};
+  return binary;
 }
 
 bool write_cached(std::string_view key, const Binary& binary) {
   const fs::path directory = cache_directory();
   if (directory.empty()) return true;
-  Header header{0, key.size(), binary.registers, binary.spill_bytes};
-  std::string entry(reinterpret_cast<const char*>(&header), sizeof header);
-  entry.append(key).append(binary.image);
-  header.checksum = checksum_of(entry);
-  std::memcpy(entry.data(), &header, sizeof header);
-  return publish(entry_path(directory, key), entry, cache_byte_limit());
+  const CacheEntry entry = kernel_entry(key, binary);
+  return publish(directory / entry.name, entry.bytes, cache_byte_limit());
 }
 
 std::optional<std::string> read_record(std::string_view key) {
-  const fs::path path = entry_path(cache_directory(), key, kRecordExtension);
-  if (const auto remembered = unwritten_records().find(path)) return *remembered;
-  const std::string entry = path.has_parent_path() ? read_entry(path) : "";
-  std::string text = entry.substr(entry.find('\n') + 1);
-  return entry == record_of(key, text) ? std::optional(std::move(text)) : std::nullopt;
+  std::optional<std::string> text = find_record(key);
+  if (text) note_used(record_entry(key, *text));
+  return text;
 }
 
 std::string keep_record(std::string_view key, const std::string& text) {
-  const fs::path path = entry_path(cache_directory(), key, kRecordExtension);
+  const CacheEntry entry = record_entry(key, text);
+  const fs::path path = cache_directory() / entry.name;
   // A link fails where there is a file already. Only a damaged one is then replaced.
   const auto name_it = [&](const char* aside) {
-    return link(aside, path.c_str()) == 0 || read_record(key) || std::rename(aside, path.c_str()) == 0;
+    return link(aside, path.c_str()) == 0 || find_record(key) || std::rename(aside, path.c_str()) == 0;
   };
-  if (path.has_parent_path()) write_whole(path.parent_path(), record_of(key, text), name_it);
-  if (std::optional<std::string> standing = read_record(key)) return std::move(*standing);
-  return *unwritten_records().insert(path, std::make_shared<std::string>(text));
+  if (path.has_parent_path()) write_whole(path.parent_path(), entry.bytes, name_it);
+  if (!find_record(key)) unwritten_records().insert(path, std::make_shared<std::string>(text));
+  return read_record(key).value_or(text);
 }
 
 fs::path keep_for_debugging(std::string_view contents, std::string_view extension) {
   // A small limit would evict the file before its compiler or its debugger has read it.
   const uint64_t limit = std::max(cache_byte_limit(), uint64_t{256} << 20);
   const fs::path directory = cache_directory();
-  const fs::path path = fs::absolute(entry_path(directory, contents, extension));
+  const fs::path path = fs::absolute(directory / entry_name(contents, extension));
   NVF_REQUIRE(!directory.empty() && publish(path, contents, limit),
               "kernel_lineinfo and kernel_debug keep each kernel's source in the cache folder, but '{}' cannot be "
               "written; set NVFUSER_CACHE_DIR",

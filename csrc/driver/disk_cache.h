@@ -1,7 +1,6 @@
 #pragma once
 
-// Compiled kernels that outlive the process. An entry holds its whole key and a checksum, so a hash
-// collision or a damaged file is only a miss.
+// Compiled kernels that outlive the process.
 
 #include <filesystem>
 #include <optional>

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "driver/capture.h"
+#include "driver/kernel_packs.h"
 #include "support/shared_library.h"
 #include "support/stats.h"
 
@@ -295,6 +296,8 @@ class Gpu final : public Device {
     if (current == context_ || (current && is_own_green_context())) return nullptr;
     return enter_primary_context();
   }
+
+  Target planned_target() const override { return target_in_packs(target()); }
 
   Stream current_stream(Host& host) const override {
     auto* handle = static_cast<CUstream>(host.current_stream(index()));

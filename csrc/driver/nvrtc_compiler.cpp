@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <memory>
 
@@ -33,6 +34,9 @@ namespace fs = std::filesystem;
   X(nvrtcGetPTXSize)           \
   X(nvrtcGetPTX)               \
   X(nvrtcGetErrorString)
+
+// Contraction would let two computations of one value round differently.
+constexpr std::array kMeaningOptions = {"--std=c++17", "--fmad=false", "--device-as-default-execution-space"};
 
 struct Nvrtc {
 #define NVF_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
@@ -86,10 +90,9 @@ struct Nvrtc {
   bool makes_cubin_for(int architecture) const { return nearest(architecture) / 10 == architecture / 10; }
 
   std::vector<std::string> options(int architecture) const {
-    // Contraction would let two computations of one value round differently.
-    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", nearest(architecture)), "--std=c++17",
-                                      "--fmad=false", "--device-as-default-execution-space",
-                                      "--ptxas-options=--verbose"};
+    std::vector<std::string> flags = {fmt::format("--gpu-architecture=sm_{}", nearest(architecture))};
+    flags.insert(flags.end(), kMeaningOptions.begin(), kMeaningOptions.end());
+    flags.emplace_back("--ptxas-options=--verbose");
     if (std::pair(major, minor) >= std::pair(12, 4)) flags.emplace_back("--minimal");
     // We keep our own cache, and a hit in NVRTC's would not report registers. That one also starts CUDA.
     if (std::pair(major, minor) >= std::pair(12, 9)) flags.emplace_back("--no-cache");
@@ -113,8 +116,7 @@ int64_t number_before(std::string_view log, std::string_view unit) {
 }  // namespace
 
 std::string nvrtc_toolchain(int architecture) {
-  return fmt::format("NVRTC {}.{} {}{}", nvrtc().major, nvrtc().minor, fmt::join(nvrtc().options(architecture), " "),
-                     nvrtc().makes_cubin_for(architecture) ? "" : " as PTX");
+  return fmt::format("sm_{} {}", architecture, fmt::join(kMeaningOptions, " "));
 }
 
 std::string nvrtc_version() { return fmt::format("{}.{}", nvrtc().major, nvrtc().minor); }

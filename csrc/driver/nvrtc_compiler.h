@@ -4,7 +4,7 @@
 
 namespace nvfuser {
 
-/// The version and options: all that decides a cubin besides its source.
+/// The architecture, and the options that decide what a cubin computes. It does not load NVRTC.
 std::string nvrtc_toolchain(int architecture);
 /// Fills `ptx`, if given, with what the cubin was assembled from.
 Binary compile_cubin(const std::string& source, int architecture, DebugInfo debug = DebugInfo::None,

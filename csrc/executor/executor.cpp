@@ -141,6 +141,32 @@ std::shared_ptr<const Program> Executor::prepare(std::span<const Argument> argum
   return found_or_compiled(with_generator(arguments, state, device.index()), device, stream, host);
 }
 
+std::shared_ptr<const Program> Executor::rehearse(std::span<const Argument> arguments, Device& device, Host& host) {
+  check_arguments(fusion_, arguments);
+  std::vector<std::vector<Argument>> variants = {{arguments.begin(), arguments.end()}};
+  if (fusion_.randomDraws() > 0) {
+    variants = {with_generator(arguments, {}, device.index()), variants[0]};
+    const Argument word{.is_tensor = true, .dtype = DataType::Int, .device = device.index()};
+    variants[1].insert(variants[1].end(), {word, word});
+  }
+  Signature signature = signature_on(variants[0], device, {}, host);
+  if (auto known = programs_.find(signature)) return known;
+  std::shared_ptr<Program> first;
+  for (const std::vector<Argument>& variant : variants) {
+    for (const bool is_general : {false, true}) {
+      if (is_general && options_.has_fixed_sizes) continue;
+      Options options = options_;
+      options.history = history_.get();
+      options.has_fixed_sizes = !is_general;
+      options.prefers_general = is_general;
+      Program made = compile(fusion_, variant, options, device, {}, host);
+      made.origins.reset();
+      if (!first) first = std::make_shared<Program>(std::move(made));
+    }
+  }
+  return programs_.insert(std::move(signature), std::move(first));
+}
+
 std::shared_ptr<const Program> Executor::program_for(std::span<const Argument> arguments, Device& device, Host& host) {
   check_arguments(fusion_, arguments);
   const auto activation = device.activate();

@@ -21,6 +21,9 @@ class Executor {
                                   const Program::Observer& observer = nullptr);
   /// What a call with these arguments would run, which it compiles if need be.
   std::shared_ptr<const Program> prepare(std::span<const Argument> arguments, Device& device, Host& host);
+  /// Compiles what a call with these arguments would run, with the general kernels and those for a CUDA graph that
+  /// might take their place. It leaves the host's generator alone.
+  std::shared_ptr<const Program> rehearse(std::span<const Argument> arguments, Device& device, Host& host);
   /// What a call with these arguments would run, if that is compiled already.
   std::shared_ptr<const Program> program_for(std::span<const Argument> arguments, Device& device, Host& host);
   /// Another caller starts to share it, whose sizes do not show that the lengths of its rows vary.

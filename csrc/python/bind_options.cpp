@@ -1,5 +1,5 @@
 #include "compiler/options.h"
-#include "driver/gpu.h"
+#include "executor/devices.h"
 #include "explain/dump.h"
 #include "plan/product_plan.h"
 #include "python/bindings.h"
@@ -81,7 +81,7 @@ void bind_options(py::module_& module) {
   module.def("why_library_product",
              [](int64_t rows, int64_t features, int64_t depth, bool computes_weight, int device) {
                return why_library_product({rows, features, depth, computes_weight},
-                                          device < 0 ? Target::usual() : gpu(device).target());
+                                          device_at(std::max(device, Host::kCpu)).planned_target());
              });
   module.def("dump_names", &Dump::names);
   module.def("environment_lists", &environment_lists);

@@ -69,6 +69,7 @@ using NodeClass = py::class_<Node, Bases..., std::unique_ptr<Node, py::nodelete>
 
 void bind_analyses(py::module_& module);
 void bind_disk_cache(py::module_& module);
+void bind_kernel_packs(py::module_& module);
 void bind_driver(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_executor(py::module_& module);

@@ -43,6 +43,7 @@ PYBIND11_MODULE(_C, module) {
   nvfuser::python::bind_analyses(module);
   nvfuser::python::bind_driver(module);
   nvfuser::python::bind_disk_cache(module);
+  nvfuser::python::bind_kernel_packs(module);
   nvfuser::python::bind_steps(module);
   nvfuser::python::bind_runs(module);
   nvfuser::python::bind_guards(module);

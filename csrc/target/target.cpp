@@ -1,6 +1,7 @@
 #include "target/target.h"
 
 #include <algorithm>
+#include <cctype>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,23 @@ constexpr Target kKnown[] = {
     gpu(120, 170, 1536, 99, 1792),   // RTX 5090
 };
 
+constexpr std::pair<std::string_view, Target> kModels[] = {
+    {"T4", kKnown[0]},
+    {"A100", kKnown[1]},
+    {"A100-40GB", gpu(80, 108, 2048, 163, 1555)},
+    {"A10", gpu(86, 72, 1536, 99, 600)},
+    {"A10G", gpu(86, 80, 1536, 99, 600)},
+    {"A40", kKnown[2]},
+    {"L4", gpu(89, 58, 1536, 99, 300)},
+    {"L40S", kKnown[3]},
+    {"RTX-4090", gpu(89, 128, 1536, 99, 1008)},
+    {"H100", kKnown[4]},
+    {"H100-PCIe", gpu(90, 114, 2048, 227, 2039)},
+    {"H200", gpu(90, 132, 2048, 227, 4800)},
+    {"B200", kKnown[5]},
+    {"RTX-5090", kKnown[6]},
+};
+
 }  // namespace
 
 int64_t Target::blocks_per_sm_with(int64_t registers, int64_t threads) const {
@@ -46,6 +64,10 @@ Target Target::named(std::string_view name) {
   std::vector<std::string> names;
   for (const Target& target : kKnown) {
     if (names.emplace_back(fmt::format("sm_{}", target.architecture)) == name) return target;
+  }
+  const auto is_alike = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
+  for (const auto& [model, target] : kModels) {
+    if (std::ranges::equal(names.emplace_back(model), name, is_alike)) return target;
   }
   fail("expected a target among {}, but got '{}'", fmt::join(names, ", "), name);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "driver/gpu.h"
+#include "executor/devices.h"
 #include "graph/generated_products.h"
 #include "lower/lower.h"
 #include "support/require.h"
@@ -18,7 +18,7 @@ using enum SchedulerType;
 
 Target target_for(const Options& options, int device) {
   if (options.target) return *options.target;
-  return device == Argument::kCpu ? Target::usual() : gpu(device).target();
+  return device_at(device).planned_target();
 }
 
 bool resizes(const Expr* expr) {

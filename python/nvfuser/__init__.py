@@ -19,6 +19,7 @@ from ._C import (
     LaunchParams,
     MatmulParams,
     MatMulTileOptions,
+    MissingKernelError,
     MmaMacro,
     MmaMacroEncode,
     ParallelType,
@@ -40,7 +41,10 @@ from ._frontend.sched import SchedulerHyperParameters
 from ._messages import logger
 from ._profile.entry import profile
 from ._profile.result import StepProfile
+from ._runtime import kernel_packs as _kernel_packs
 from ._runtime import profiling as _profiling
+from ._runtime import torch_artifacts as _torch_artifacts
+from ._runtime.kernel_packs import load_kernels, save_kernels
 from ._runtime.profiles import FusionProfile, KernelProfile
 from ._runtime.profiling import PythonProfiler
 from ._support.layout import compute_contiguity, compute_tensor_descriptor
@@ -85,6 +89,7 @@ __all__ = [
     "MatmulTileRasterizationOrder",
     "MatmulTilingStrategy",
     "MemoryType",
+    "MissingKernelError",
     "MmaMacro",
     "MmaMacroArch",
     "MmaMacroEncode",
@@ -106,11 +111,13 @@ __all__ = [
     "disable_automatic_serialization",
     "enable_automatic_serialization",
     "fuse",
+    "load_kernels",
     "logger",
     "nvfuser_version",
     "profile",
     "pytorch_utils",
     "report",
+    "save_kernels",
     "serialize",
     "stats",
     "utils",
@@ -122,4 +129,6 @@ _native_names.install({name: globals()[name] for name in __all__})
 _numbering.install()
 _steps.install()
 _options.warn_of_unknown_names()
+_torch_artifacts.install()
+_kernel_packs.load_as_the_environment_asks()
 _profiling.watch_as_the_environment_asks()

@@ -12,6 +12,7 @@ import torch
 from . import _C
 from ._messages import counted
 from ._profile.session import target_named
+from ._tools.build_kernels import build
 from ._tools.doctor import doctor
 from ._tools.explain_script import Explainer
 from ._tools.profile_script import ScriptProfiler
@@ -38,6 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", metavar="ARCH", help="plan for this, such as sm_80; by default for the script's GPU, or sm_90")
     add("--source", action="store_true", help="print each kernel too")
     add("--draw", type=_path, metavar="DIR", help="write each fusion's graph there, for Graphviz")
+    add("script", type=_path, metavar="SCRIPT")
+    add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
+
+    add = add_command("build", help="run a script, and pack the kernels that it needs; needs no GPU").add_argument
+    add("--target", action="append", required=True, metavar="GPU", help="such as H100 or sm_80; it may be repeated")
+    add("-o", "--output", type=_path, required=True, metavar="FILE", help="the kernel pack to write")
     add("script", type=_path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
 
@@ -113,5 +120,7 @@ if __name__ == "__main__":
         _profile(chosen)
     elif chosen.command == "explain":
         _explain(chosen)
+    elif chosen.command == "build":
+        build(chosen.target, chosen.output, chosen.script, chosen.arguments)
     else:
         _cache(chosen.action)

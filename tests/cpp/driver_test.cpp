@@ -8,11 +8,14 @@
 
 #include "driver/described_arguments.h"
 #include "driver/gpu.h"
+#include "driver/kernel_packs.h"
+#include "driver/nvrtc_compiler.h"
 #include "executor/executor.h"
 #include "float_host.h"
 #include "fusion_fixture.h"
 #include "mock_driver.h"
 #include "support/environment.h"
+#include "support/stats.h"
 
 namespace nvfuser::testing {
 namespace {
@@ -84,6 +87,59 @@ DRIVER_TEST(rows_shared_by_the_grid_take_a_launch_for_each_pass) {
   normalize_rows(1 << 22, nullptr);
   CHECK_EQ(std::ssize(driver.launches), 2);
   CHECK(driver.launches[0].blocks > 132);
+}
+
+/// Packs the kernels of `normalize_rows` for a GPU that is not there, and then forbids compiling and hides the cache.
+KernelPack pack_for(const Target& target, int64_t length) {
+  FusionFixture built;
+  TensorView* x = built.input({-1, -1});
+  built.fusion.addOutput(div(x, sum(x, {1}, true)));
+  FloatHost host;
+  const KernelArgumentHolder given{host.counting({2, length})};
+  Device absent(0, target);
+  Executor(built.fusion, Options()).rehearse(DescribedArguments(given).values(), absent, host);
+  KernelPack pack = used_entries().pack;
+  pack.origin = "of the test";
+  // NOLINTBEGIN(concurrency-mt-unsafe): the test has this process to itself
+  setenv("NVFUSER_DISABLE", "compile", 1);
+  setenv("NVFUSER_CACHE_DIR", "/dev/null/cache", 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+  return pack;
+}
+
+DRIVER_TEST(a_pack_for_another_model_of_the_architecture_is_planned_for_and_launched) {
+  const KernelPack pack = pack_for(Target::named("H100-PCIe"), 1 << 22);
+  CHECK_ERROR(normalize_rows(1 << 22, nullptr), "No kernel pack is loaded");
+  add_pack(pack);
+  const int64_t compiles = stats().nvrtc_compiles;
+  normalize_rows(1 << 22, nullptr);
+  CHECK_EQ(stats().nvrtc_compiles.load(), compiles);
+  CHECK_EQ(std::ssize(driver.launches), 2);
+  CHECK_EQ(gpu(0).target_of({}).sm_count, 114);
+  CHECK_EQ(gpu(0).target().sm_count, 132);
+}
+
+DRIVER_TEST(the_nearest_target_that_the_gpu_can_run_is_planned_for) {
+  Target too_large = gpu(0).target();
+  too_large.shared_bytes_per_block += 1024;
+  add_pack({.origin = "a", .targets = {Target::named("A100"), too_large}});
+  CHECK_EQ(gpu(0).planned_target().shared_bytes_per_block, gpu(0).target().shared_bytes_per_block);
+  add_pack({.origin = "b", .targets = {Target::named("H100-PCIe"), Target::named("H200"), Target::named("H100")}});
+  CHECK_EQ(gpu(0).planned_target().bytes_per_second, Target::named("H100").bytes_per_second);
+}
+
+DRIVER_TEST(a_cubin_that_is_too_new_for_the_driver_is_not_loaded) {
+  driver.version = 12080;
+  setenv("NVFUSER_DISABLE", "compile", 1);  // NOLINT(concurrency-mt-unsafe)
+  KernelPack pack{.origin = "of the test"};
+  const std::string source = "__global__ void nothing() {}";
+  const CacheEntry entry = kernel_entry(fmt::format("NVRTC 13.0\n{}\n{}", nvrtc_toolchain(90), source), {"cubin"});
+  pack.entries[entry.name] = entry.bytes;
+  add_pack(pack);
+  const kir::PrintedKernel printed{"nothing", source};
+  FloatHost host;
+  CHECK_ERROR(gpu(0).kernels_for(std::array{&printed}, host), "compiled by NVRTC 13.0, which is too new for this driver");
+  CHECK_EQ(driver.loaded_modules(), 0);
 }
 
 #if CUDA_VERSION >= 13000

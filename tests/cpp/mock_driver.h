@@ -67,6 +67,7 @@ class MockDriver {
   };
   std::vector<Launch> launches;
   std::string faults;
+  int version = 13000;
   int64_t live_events = 0;
   int64_t capture_queries = 0;
   bool is_out_of_memory = false;
@@ -83,7 +84,7 @@ class MockDriver {
       if (self->started_in == 0) self->started_in = getpid();
       return self->started_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
     });
-    define("cuDriverGetVersion", [](int* version) { return gives(version, 13000); });
+    define("cuDriverGetVersion", [](int* version) { return gives(version, self->version); });
     define("cuGetErrorString", [](CUresult, const char** text) { return gives(text, "the mock refuses"); });
     define("cuDeviceGetCount", [](int* count) { return gives(count, 2); });
     define("cuDeviceGet", [](CUdevice* device, int index) { return gives(device, index); });
@@ -169,7 +170,7 @@ class MockDriver {
 
   /// A second copy of the library stands in for NVRTC, which the C++ tests do not need. All that it makes is one byte.
   void define_compiler() {
-    define("nvrtcVersion", [](int* major) { return gives(major, 1); });
+    define("nvrtcVersion", [](int* major) { return gives(major, 13); });
     define("nvrtcGetNumSupportedArchs", [](int* count) { return gives(count, 1); });
     define("nvrtcGetSupportedArchs", [](int* architectures) { return gives(architectures, 90); });
     for (const std::string result : {"ProgramLog", "CUBIN", "PTX"}) {

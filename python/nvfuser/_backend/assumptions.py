@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +18,20 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from .. import _C
 from .common.dynamo_graphs import written_storages
 from .common.memory import addresses_storage, offsets, overlaps, overloads
-from .common.settings import MEMORY_BUDGET, settings
+from .common.settings import MEMORY_BUDGET, settings, users_settings
 from .common.tensors import stand_ins
 
 _TORCHS_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _TORCHS_NAMESPACES |= {"c10d_functional", "_dtensor", "device_mesh", "fsdp", "inductor", "streams"}
+
+
+@cache
+def own_digest() -> str:
+    package = Path(__file__).parent.parent
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
 
 
 def _calls(module: GraphModule) -> Iterator[Any]:
@@ -55,7 +65,10 @@ def cache_key(inputs: Sequence[Any]) -> str:
     tensors = [
         each for each in _parts(inputs) if not isinstance(each, FakeTensor) or not each._has_symbolic_sizes_strides
     ]
-    return repr((settings(), offsets(tensors), overlaps(tensors)))
+    # Which products a graph fuses depends on the GPU that is planned for, and a kernel pack may change that.
+    gpus = sorted({each.device.index for each in _parts(inputs) if each.is_cuda and torch.cuda.is_available()})
+    figures = [(each.architecture, each.sm_count, each.bytes_per_second) for each in map(_C.target_of, gpus)]
+    return repr((settings(), offsets(tensors), overlaps(tensors), figures))
 
 
 def _add_guard(builder: GuardBuilder, _guard: Guard, *, describe: Any, sources: Sequence[Any], complaint: str) -> None:
@@ -63,11 +76,6 @@ def _add_guard(builder: GuardBuilder, _guard: Guard, *, describe: Any, sources: 
     expected = describe([builder.get(source) for source in sources])
     code = f"describe([{', '.join(builder.arg_ref(source.name) for source in sources)}]) == expected"
     builder.add_python_lambda_leaf_guard_to_root([code], [complaint], {"describe": describe, "expected": expected})
-
-
-def _guard(describe: Callable[[list[Any]], Any], sources: Sequence[Any], complaint: str) -> None:
-    create = partial(_add_guard, describe=describe, sources=sources, complaint=f"nvfuser: {complaint}")
-    install_guard(GlobalStateSource().make_guard(create))
 
 
 def _settings(_inputs: list[Any]) -> list[Any]:
@@ -94,16 +102,30 @@ def guard_stand_ins(devices: Collection[torch.device]) -> None:
         _guard(partial(_stands_in, types=types), (), "an estimated profile began or ended")
 
 
-def install_guards(module: GraphModule) -> None:
-    """Make Dynamo compile again when a setting changes, or when the inputs lie otherwise in a way that matters."""
-    if TracingContext.try_get() is None:
-        return
+def _users_settings(_inputs: list[Any]) -> list[Any]:
+    return users_settings()
+
+
+@dataclass(frozen=True)
+class Assumption:
+    describe: Callable[[list[Any]], Any]
+    places: Sequence[int]
+    """Those of the inputs that it describes."""
+    complaint: str
+
+    def value_for(self, inputs: Sequence[Any]) -> Any:
+        return self.describe([inputs[place] for place in self.places])
+
+
+def assumptions_of(module: GraphModule, can_recompile: bool) -> Iterator[Assumption]:
+    """A graph that cannot be compiled again assumes only the settings that its users change and its results show."""
     made = _parts([_example(node) for node in module.graph.nodes])
     getter = _training_settings if any(each.requires_grad for each in made) else _settings
-    _guard(getter, (), "a setting of torch changed, such as a backend of attention")
+    complaint = "a setting of torch changed, such as a backend of attention"
+    yield Assumption(getter if can_recompile else _users_settings, (), complaint)
 
-    nodes = module.graph.find_nodes(op="placeholder")
-    nodes = [node for node in nodes if getattr(node, "_dynamo_source", None) and _dense_parts(_example(node))]
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    nodes = {x: place for place, x in inputs if getattr(x, "_dynamo_source", None) and _dense_parts(_example(x))}
     tensors = _parts([_example(node) for node in nodes])
     # Dynamo has run the graph on its examples. A write through `.data` counts in another tensor's version.
     storage = torch._C._storage_id  # type: ignore[attr-defined]
@@ -114,5 +136,15 @@ def install_guards(module: GraphModule) -> None:
     if has_offsets or (written and len(tensors) > 1):
         are_plain = not any(is_traceable_wrapper_subclass(_example(node)) for node in nodes)
         describe = partial(_memory, are_plain=are_plain, written=written, has_offsets=has_offsets)
-        sources = [node._dynamo_source for node in nodes]
-        _guard(describe, sources, "the inputs overlap otherwise, or start elsewhere in their storage")
+        yield Assumption(describe, [*nodes.values()], "the inputs overlap otherwise, or start elsewhere in their storage")
+
+
+def install_guards(module: GraphModule) -> None:
+    """Make Dynamo compile again when a setting changes, or when the inputs lie otherwise in a way that matters."""
+    if TracingContext.try_get() is None:
+        return
+    inputs = module.graph.find_nodes(op="placeholder")
+    for each in assumptions_of(module, can_recompile=True):
+        sources = [inputs[place]._dynamo_source for place in each.places]
+        create = partial(_add_guard, describe=each.describe, sources=sources, complaint=f"nvfuser: {each.complaint}")
+        install_guard(GlobalStateSource().make_guard(create))

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,20 +17,15 @@ from .aliasing.shared_inputs import compile_merged
 from .aliasing.written_scalars import keeping_written_scalars
 from .aot.autograd import aot_settings
 from .aot.unused import noting_unused_results
-from .assumptions import cache_key, guard_stand_ins, has_custom_ops, install_guards
+from .assumptions import assumptions_of, cache_key, guard_stand_ins, has_custom_ops, install_guards, own_digest
 from .common.origins import noting_origins
 from .common.report import GraphReport, note_run, open_reports
 from .common.switches import switches_of
 from .common.tensors import runs_kernels
 from .inductor_patch import without_inductors_backends
 from .lowering.flex_attention import flex_attention_calls, warn_of_unfused
-from .rereading import reread_if_misread
-
-
-@functools.cache
-def _own_digest() -> str:
-    package = Path(__file__).parent.parent
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+from .rereading import refuse_if_misread, reread_if_misread
+from .saving import Saveable, Traced, is_for_saving
 
 
 def _devices_of(module: GraphModule) -> set[torch.device]:
@@ -69,19 +61,22 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         switches = switches_of(mode, options or {})
-        reread_if_misread(module, inputs)
+        will_be_saved = is_for_saving()
+        (refuse_if_misread if will_be_saved else reread_if_misread)(module, inputs)
         devices = _devices_of(module)
         guard_stand_ins(devices)
-        if not any(map(runs_kernels, devices)):
+        if not will_be_saved and not any(map(runs_kernels, devices)):
             return _as_it_is(module)
         install_guards(module)
+        expected = [(each, each.value_for(inputs)) for each in assumptions_of(module, False)] if will_be_saved else []
         with_views = take_views_out(module)
         # Torch's cache key knows neither which backend made an entry nor how.
-        maker = f"nvfuser {_own_digest()} {switches} {sorted(each.type for each in devices if runs_kernels(each))}"
+        maker = f"nvfuser {own_digest()} {switches} {sorted(each.type for each in devices if runs_kernels(each))}"
         tag = f"{torch.compiler.config.cache_key_tag} {maker} {cache_key(inputs)}"
         # Inductor keeps its kernels in its own cache, and a graph that calls one cannot be pickled.
         uses_inductor = bool(flex_attention_calls(module))
         is_cached = torch._functorch.config.enable_autograd_cache and not has_custom_ops(module) and not uses_inductor
+        is_cached |= will_be_saved  # what is saved is the cache's entry, under a key that nothing else finds
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),
@@ -90,7 +85,11 @@ class _Backend:
             noting_origins(module),
             aot_settings(switches) as settings,
         ):
-            return with_views(noting_unused_results(compile_merged(module, inputs, compiler=aot_autograd(**settings))))
+            compiler = aot_autograd(**settings)
+            if not will_be_saved:
+                return with_views(noting_unused_results(compile_merged(module, inputs, compiler=compiler)))
+            run = compile_merged(module, inputs, compiler=lambda *given: Traced(compiler(*given)))
+            return Saveable(run, with_views, expected)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -84,14 +84,15 @@ def _graphs(module: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Graph,
     )
 
 
-def _may_be_misread(module: GraphModule, inputs: Sequence[Any], context: TracingContext) -> bool:
+def _may_be_misread(module: GraphModule, inputs: Sequence[Any], context: TracingContext | None) -> bool:
+    """Without Dynamo's context, the code that it has read is not known."""
     nodes = [node for graph, _ in _graphs(module, inputs) for node in graph.nodes]
     if any(reshapes_in_place(name_of_call(node)) for node in nodes):
         return True
-    asks = any(not _ASKING_ABOUT_GRADIENTS.isdisjoint(code.co_names) for code in context.traced_code)
+    asks = not context or any(not _ASKING_ABOUT_GRADIENTS.isdisjoint(code.co_names) for code in context.traced_code)
     if asks and any(_comes_to_need_gradient(*each) for each in _graphs(module, inputs)):
         return True
-    fake_mode = next((x.fake_mode for x in map(example_value, nodes) if is_plain(x)), context.fake_mode)
+    fake_mode = next((x.fake_mode for x in map(example_value, nodes) if is_plain(x)), context and context.fake_mode)
     return any(_is_misdescribed(node, fake_mode) for node in nodes)
 
 
@@ -133,6 +134,16 @@ class _CorrectedLog(SpeculationLog):
             corrected.enter_context(_Corrections(output))
             output.add_cleanup_hook(corrected.close)  # it runs before the backend does, or when the reading fails
         return super().next(*args, **kwargs)
+
+
+def refuse_if_misread(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """`aot_compile` calls a backend once Dynamo has finished, and can no longer start again."""
+    if _may_be_misread(module, inputs, None):
+        raise RuntimeError(
+            "nvfuser: aot_compile cannot take this function, which changes a tensor's shape in place, writes a value "
+            "that needs a gradient into one that does not, or calls an op whose result torch misdescribes; use "
+            "torch.compile with a kernel pack"
+        )
 
 
 def reread_if_misread(module: GraphModule, inputs: Sequence[Any]) -> None:

@@ -19,6 +19,8 @@ FIELDS = (
 )
 ENABLE = ("emulate", *FIELDS)
 DISABLE = ("nvtx", "cuda_graphs", "planned_runs", *FIELDS)
+#: This holds for the whole process, so no call takes it.
+DISABLE_IN_ENVIRONMENT = ("compile", *DISABLE)
 #: The one dump that Python prints. The core prints the others.
 DEFINITION_DUMP = "python_definition"
 DUMPS = (DEFINITION_DUMP, *_C.dump_names())

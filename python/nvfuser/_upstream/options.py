@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from .._messages import logger
-from .._runtime.options import DISABLE, DUMPS, ENABLE
+from .._runtime.options import DISABLE, DISABLE_IN_ENVIRONMENT, DUMPS, ENABLE
 
 IGNORED_ENABLE = (
     "cutlass_scheduler",
@@ -64,7 +64,7 @@ def warn_of_unknown_names() -> None:
     """An unknown name is no error, since an environment that was set up for upstream may hold any of its names."""
     for variable, ours, ignored in (
         ("NVFUSER_ENABLE", ENABLE, IGNORED_ENABLE),
-        ("NVFUSER_DISABLE", DISABLE, IGNORED_DISABLE),
+        ("NVFUSER_DISABLE", DISABLE_IN_ENVIRONMENT, IGNORED_DISABLE),
         ("NVFUSER_DUMP", DUMPS, IGNORED_DUMPS),
     ):
         for name in re.findall(r"[^\s,]+", os.environ.get(variable, "")):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -165,6 +166,13 @@ def _forks(graph: Graph, roots: list[Node]) -> set[Node]:
     return forks
 
 
+def _finishing(epilogue: GraphModule | None, run: _Run) -> _Run:
+    if epilogue is None:
+        return run
+    finish = epilogue.forward
+    return lambda *inputs: finish(inputs, run(*inputs))
+
+
 def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     """Make `module` return the bases instead. The result wraps what is compiled of it, so as to return the views."""
     output, chains = module.graph.output_node(), _Chains(module.graph)
@@ -176,7 +184,7 @@ def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     roots = forks | shared | {root for root in counts if root.op == "placeholder"}
     reshapes = reshapes_of_written_inputs(module.graph)
     if not roots and not reshapes:
-        return lambda run: run
+        return partial(_finishing, None)
     epilogue = _Epilogue(module.graph, chains, roots)
     # Torch would move such an input to the start of its storage. So the graph reshapes an alias, and we the input.
     for node in reshapes:
@@ -187,5 +195,4 @@ def take_views_out(module: GraphModule) -> Callable[[_Run], _Run]:
     for node in dict.fromkeys(map(chains.maker, reshapes)):
         _replace_with_alias(node)
     module.recompile()
-    finish = GraphModule(torch.nn.Module(), epilogue.graph).forward
-    return lambda run: lambda *inputs: finish(inputs, run(*inputs))
+    return partial(_finishing, GraphModule(torch.nn.Module(), epilogue.graph))

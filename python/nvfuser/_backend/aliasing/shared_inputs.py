@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -133,6 +134,10 @@ class Merger:
         return [inputs[place] for place in range(len(inputs))]
 
 
+def _run_gathered(merger: Merger, run: _Run, /, *given: Any) -> Any:
+    return run(*merger.gather(given))
+
+
 def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Callable[..., _Run]) -> _Run:
     """Compile a graph of Dynamo, with bases in place of those of its inputs that need one."""
     graph = module.graph
@@ -165,5 +170,4 @@ def compile_merged(module: GraphModule, inputs: Sequence[Any], *, compiler: Call
     gathered, fake_mode = merger.gather(inputs), TracingContext.get().fake_mode
     assert fake_mode is not None
     gathered[-len(bases) :] = [fake_mode.from_tensor(x, static_shapes=True) for x in gathered[-len(bases) :]]
-    run = compiler(module, gathered)
-    return lambda *given: run(*merger.gather(given))
+    return partial(_run_gathered, merger, compiler(module, gathered))
