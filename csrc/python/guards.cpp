@@ -80,10 +80,17 @@ class Check {
   static constexpr const char* kName = "check";
   static constexpr int kArity = 1;
 
-  Check(const py::iterable& guards, const py::type& read_type, py::handle missing, Owners& owners)
-      : missing_(owners.keep(missing)) {
+  /// With `fetches`, the records are reads, and a call returns their values in a list, or None if one fails.
+  Check(const py::iterable& records, bool fetches, const py::type& read_type, py::handle missing, Owners& owners)
+      : missing_(owners.keep(missing)), fetches_(fetches) {
     Parsing parsing{read_type, owners, {}, py::list()};
-    for (const py::handle guard : guards) add(guard, false, owners.keep(guard.attr("label")), parsing);
+    for (const py::handle record : records) {
+      if (fetches) {
+        fetched_.push_back(operand(record, owners.keep(py::str()), parsing));
+      } else {
+        add(record, false, owners.keep(record.attr("label")), parsing);
+      }
+    }
   }
 
   PyObject* operator()(PyObject* const* arguments) const {
@@ -111,8 +118,14 @@ class Check {
         changed = nullptr;
       }
     }
+    PyObject* result = nullptr;
+    if (changed && fetches_) {
+      result = changed == Py_None ? list_fetched(values) : Py_NewRef(Py_None);
+    } else {
+      result = Py_XNewRef(changed);
+    }
     while (count > 0) Py_DECREF(values[--count]);
-    return Py_XNewRef(changed);
+    return result;
   }
 
  private:
@@ -142,6 +155,12 @@ class Check {
   };
 
   static bool is_read(Kind kind) { return kind <= Kind::Call; }
+
+  PyObject* list_fetched(PyObject* const* values) const {
+    PyObject* list = PyList_New(std::ssize(fetched_));
+    for (size_t i = 0; list && i < fetched_.size(); ++i) PyList_SET_ITEM(list, i, Py_NewRef(fetched_[i].in(values)));
+    return list;
+  }
 
   Operand operand(py::handle given, PyObject* label, Parsing& parsing) {
     if (!py::type::handle_of(given).is(parsing.read_type)) return {parsing.owners.keep(given)};
@@ -231,18 +250,23 @@ class Check {
   }
 
   PyObject* missing_;
+  bool fetches_;
   std::vector<Instruction> instructions_;
+  std::vector<Operand> fetched_;
   size_t reads_ = 0;
 };
 
 }  // namespace
 
 void bind_guards(py::module_& module) {
-  module.def("load_guards", [](const py::iterable& guards, const py::type& read_type, py::handle missing) {
-    Owners owners;
-    Check check(guards, read_type, missing, owners);
-    return native_function(std::move(check), owners);
-  });
+  for (const bool fetches : {false, true}) {
+    module.def(fetches ? "load_reads" : "load_guards",
+               [fetches](const py::iterable& records, const py::type& read_type, py::handle missing) {
+                 Owners owners;
+                 Check check(records, fetches, read_type, missing, owners);
+                 return native_function(std::move(check), owners);
+               });
+  }
 }
 
 }  // namespace nvfuser::python

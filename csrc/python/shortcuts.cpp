@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <tuple>
 
 #include "python/native_function.h"
 #include "python/torch_reader.h"
@@ -14,7 +15,8 @@ namespace {
 /// The arguments of one call, with the keyword arguments last, and the words that describe them.
 class PlainCall {
  public:
-  /// It is plain if each argument is None, a real number, or a distinct, dense, real tensor of no subclass.
+  /// It is plain if each argument is None, a real number, a distinct, dense, real tensor of no subclass, or a class or
+  /// an object of Python's making. Guards check those two.
   bool read(PyObject* args, PyObject* kwargs) {
     if (!std::ranges::all_of(items_of(args), [&](PyObject* each) { return add_argument(each); })) return false;
     PyObject* name = nullptr;
@@ -22,8 +24,18 @@ class PlainCall {
     for (Py_ssize_t position = 0; PyDict_Next(kwargs, &position, &name, &value) != 0;) {
       if (!add_name(name) || !add_argument(value)) return false;
     }
+    own_ = {argument_count_, tensor_count_, word_count_};
     return true;
   }
+
+  /// Puts the tensors that the objects hold after the arguments, in place of any that were there.
+  bool hold(PyObject* tensors) {
+    std::tie(argument_count_, tensor_count_, word_count_) = own_;
+    return std::ranges::all_of(items_of(tensors), [&](PyObject* each) { return add_argument(each); }) &&
+           tensor_count_ - std::get<1>(own_) == items_of(tensors).size();
+  }
+
+  bool has_objects() const { return has_objects_; }
 
   /// Bytes that are equal for the same names and numbers, and for tensors of equal sizes, strides, dtypes, devices and
   /// `requires_grad`.
@@ -40,10 +52,10 @@ class PlainCall {
   }
 
  private:
-  static constexpr size_t kMostArguments = 16;  // telling tensors apart is quadratic
-  static constexpr size_t kMostWords = 384;
+  static constexpr size_t kMostArguments = 64;  // telling tensors apart is quadratic
+  static constexpr size_t kMostWords = 1024;
   /// What starts a description. For a tensor, that is its rank.
-  enum Tag : int8_t { kNone = -1, kBool = -2, kFloat = -3, kInt = -4, kName = -5 };
+  enum Tag : int8_t { kNone = -1, kBool = -2, kFloat = -3, kInt = -4, kName = -5, kObject = -6 };
 
   bool add(std::span<const int64_t> words) {
     if (word_count_ + words.size() > kMostWords) return false;
@@ -74,10 +86,17 @@ class PlainCall {
     if (argument == Py_None) return add(kNone, 0);
     if (PyBool_Check(argument)) return add(kBool, argument == Py_True ? 1 : 0);
     if (PyFloat_CheckExact(argument)) return add(kFloat, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(argument)));
-    if (!PyLong_CheckExact(argument)) return false;
+    if (!PyLong_CheckExact(argument)) return add_object(argument);
     int overflow = 0;
     const int64_t integer = PyLong_AsLongLongAndOverflow(argument, &overflow);
     return overflow == 0 && add(kInt, integer);
+  }
+
+  bool add_object(PyObject* object) {
+    has_objects_ = true;
+    if (PyType_Check(object)) return add(kObject, reinterpret_cast<int64_t>(object));
+    PyTypeObject* type = Py_TYPE(object);
+    return PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0 && add(kObject, reinterpret_cast<int64_t>(type));
   }
 
   bool add_tensor(PyObject* tensor) {
@@ -103,6 +122,9 @@ class PlainCall {
   size_t argument_count_ = 0;
   size_t tensor_count_ = 0;
   size_t word_count_ = 0;
+  /// Those three counts, without the tensors that the objects hold.
+  std::tuple<size_t, size_t, size_t> own_;
+  bool has_objects_ = false;
   PyObject* arguments_[kMostArguments];
   PyObject* tensors_[kMostArguments];
   int64_t words_[kMostWords];
@@ -115,19 +137,49 @@ struct TakeShortcut {
 
   /// It maps each key to a tuple of `nvfuser._backend.fuse.versions.Shortcut`.
   PyObject* shortcuts;
+  /// For calls with objects, it lists pairs: a function that fetches the tensors that those hold, and such a map.
+  PyObject* holdings;
 
   PyObject* operator()(PyObject* const* arguments) const {
     if (!PyTuple_Check(arguments[0]) || !PyDict_Check(arguments[1]))
       return PyErr_Format(PyExc_TypeError, "%s takes a tuple and a dict", kName);
     PlainCall call;
     if (!call.read(arguments[0], arguments[1])) Py_RETURN_NOTIMPLEMENTED;
+    if (!call.has_objects())
+      return look_up(shortcuts, call, PyDict_GET_SIZE(arguments[1]) == 0 ? arguments[0] : nullptr);
+    PyObject* leaves = call.list(false);
+    PyObject* result = leaves ? Py_NewRef(Py_NotImplemented) : nullptr;
+    // Another thread may change the list meanwhile.
+    for (Py_ssize_t i = 0; result == Py_NotImplemented && i < PyList_GET_SIZE(holdings); ++i) {
+      Py_DECREF(result);
+      PyObject* holding = Py_NewRef(PyList_GET_ITEM(holdings, i));
+      result = look_up_with(holding, call, leaves);
+      Py_DECREF(holding);
+    }
+    Py_XDECREF(leaves);
+    return result;
+  }
+
+  static PyObject* look_up_with(PyObject* holding, PlainCall& call, PyObject* leaves) {
+    if (!PyTuple_Check(holding) || PyTuple_GET_SIZE(holding) != 2 || !PyDict_Check(PyTuple_GET_ITEM(holding, 1)))
+      return PyErr_Format(PyExc_TypeError, "expected a function and a dict, but got %R", holding);
+    PyObject* held = PyObject_CallOneArg(PyTuple_GET_ITEM(holding, 0), leaves);
+    if (!held) return nullptr;
+    const bool is_plain = PyList_Check(held) && call.hold(held);
+    PyObject* result = is_plain ? look_up(PyTuple_GET_ITEM(holding, 1), call, nullptr) : Py_NewRef(Py_NotImplemented);
+    Py_DECREF(held);
+    return result;
+  }
+
+  /// `all` has the call's arguments, or is null if no sequence has them yet.
+  static PyObject* look_up(PyObject* table, const PlainCall& call, PyObject* all) {
     PyObject* key = call.key();
     if (!key) return nullptr;
     // Another thread may replace the entry meanwhile.
-    PyObject* candidates = Py_XNewRef(PyDict_GetItem(shortcuts, key));
+    PyObject* candidates = Py_XNewRef(PyDict_GetItem(table, key));
     Py_DECREF(key);
     if (!candidates) Py_RETURN_NOTIMPLEMENTED;
-    PyObject* leaves = PyDict_GET_SIZE(arguments[1]) == 0 ? Py_NewRef(arguments[0]) : call.list(false);
+    PyObject* leaves = all ? Py_NewRef(all) : call.list(false);
     PyObject* result = leaves ? run_first_that_fits(candidates, leaves, call) : nullptr;
     Py_XDECREF(leaves);
     Py_DECREF(candidates);
@@ -156,9 +208,9 @@ struct TakeShortcut {
   }
 };
 
-py::object shortcut_key(const py::tuple& args, const py::dict& kwargs) {
+py::object shortcut_key(const py::tuple& args, const py::dict& kwargs, const py::list& held) {
   PlainCall call;
-  if (!call.read(args.ptr(), kwargs.ptr())) return py::none();
+  if (!call.read(args.ptr(), kwargs.ptr()) || !call.hold(held.ptr())) return py::none();
   return checked(call.key());
 }
 
@@ -166,9 +218,9 @@ py::object shortcut_key(const py::tuple& args, const py::dict& kwargs) {
 
 void bind_shortcuts(py::module_& module) {
   module.def("shortcut_key", &shortcut_key);
-  module.def("load_shortcuts", [](const py::dict& shortcuts) {
+  module.def("load_shortcuts", [](const py::dict& shortcuts, const py::list& holdings) {
     Owners owners;
-    const TakeShortcut take{owners.keep(shortcuts)};
+    const TakeShortcut take{owners.keep(shortcuts), owners.keep(holdings)};
     return native_function(take, owners);
   });
 }

@@ -68,6 +68,7 @@ class FusionDefinition(Definition):
     def fec(self, executor: FusionExecutorCache) -> None:
         if not isinstance(executor, FusionExecutorCache):
             raise TypeError(f"fec must be a FusionExecutorCache, but got {type(executor).__name__}")
+        self._forget_runner()
         self._runner = self._only_runner = executor
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:

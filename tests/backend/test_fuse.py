@@ -145,10 +145,10 @@ def test_what_it_cannot_trace_is_named():
         nvfuser.fuse(lambda y: y + x)(sample(4))
     with pytest.raises(RuntimeError, match="changes a list or dict"):
         nvfuser.fuse(lambda y, kept: kept.append(y * 2))(x, [])
-    with pytest.raises(TypeError, match=r"but got torch\.nn\..*ReLU"):
-        nvfuser.fuse(lambda module, y: module(y))(torch.nn.ReLU(), x)
-    with pytest.raises(TypeError, match=r"use torch\.compile for a module"):
-        nvfuser.fuse(torch.nn.ReLU())
+    with pytest.raises(TypeError, match=r"but got numpy\.ndarray"):
+        nvfuser.fuse(lambda array, y: y * len(array))(np.ones(2), x)
+    with pytest.raises(TypeError, match="expected a function, a method or a module, but got Tensor"):
+        nvfuser.fuse(x)
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.vmap(nvfuser.fuse(torch.sin))(x)
 
@@ -259,8 +259,10 @@ def test_a_warm_call_is_seen_by_a_report_and_refused_under_a_transform():
 
 
 def test_arguments_that_are_too_many_for_a_key_have_none():
-    many, deep = (1,) * 17, tuple(torch.empty([1] * 20) for _ in range(16))
-    assert [nvfuser._C.shortcut_key(*each) for each in ((many, {}), (deep, {}), ((), {"a" * 4000: 1}))] == [None] * 3
+    many, deep = (1,) * 65, tuple(torch.empty([1] * 20) for _ in range(32))
+    assert [nvfuser._C.shortcut_key(*each, []) for each in ((many, {}), (deep, {}), ((), {"a" * 9000: 1}))] == [
+        None
+    ] * 3
 
 
 def test_a_warm_call_of_plain_tensors_tells_every_difference(device):
@@ -349,7 +351,7 @@ def test_a_trace_made_in_inference_mode_serves_no_other(device):
 
 def test_dtypes_that_dlpack_confuses_have_their_own_keys():
     dtypes = torch.uint8, torch.uint4, torch.int8, torch.bool, torch.float16, torch.bfloat16
-    keys = {nvfuser._C.shortcut_key((torch.empty(2, dtype=each),), {}) for each in dtypes}
+    keys = {nvfuser._C.shortcut_key((torch.empty(2, dtype=each),), {}, []) for each in dtypes}
     assert len(keys) == len(dtypes)
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import os
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, TextIO, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .. import _C
 from .._define import repro
 from .._define.fusion import Fusion
 from .._reference.validation import Expectation
 from .._runtime import profiling
-from .._runtime.options import DEFINITION_DUMP
+from .._runtime.options import DEFINITION_DUMP, sharing_key
 from .._runtime.profiles import FusionProfile
 from .._runtime.watching import Watcher, watchers
 from .._support.devices import Device, device_index
@@ -22,8 +25,17 @@ from .._support.locks import Lock
 from .._upstream.options import switches
 from .caches import FusionCache
 from .executor_cache import FusionExecutorCache
+from .in_graphs import execute_in_graph, run_while_tracing, traced_definitions
 
 _Self = TypeVar("_Self", bound="Definition")
+
+
+def _break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=f"nvfuser: {reason}")
+
+
+def _names(given: Iterable[str] | None) -> Iterable[str]:
+    return given if isinstance(given, str) else tuple(sorted(given or ()))
 
 
 class Definition:
@@ -71,6 +83,8 @@ class Definition:
     ) -> list[torch.Tensor]:
         """Run on tensors and numbers, in the order that they were declared, on torch's current stream.
 
+        Under `torch.compile` the call is one op of the graph, unless it asks for a profile, a repro or debug output.
+
         Args:
             device: Where to run when no input says.
             override_user_schedule: Plan automatically, even if there is a `schedule` method.
@@ -82,6 +96,21 @@ class Definition:
             _enable_options: Names as in NVFUSER_ENABLE, for this call.
             _disable_options: Names as in NVFUSER_DISABLE, for this call.
         """
+        if is_dynamo_compiling():
+            if capture_debug_output or print_repro or profile or save_repro_inputs:
+                _break_graph("execute reports on a call only outside a graph")
+            elif not self._join_graphs():
+                _break_graph("a fusion on a device mesh cannot be part of a graph")
+            else:
+                return execute_in_graph(
+                    self._graph_key,
+                    inputs,
+                    device=device,
+                    override_user_schedule=override_user_schedule,
+                    autotune=autotune,
+                    _enable_options=_names(_enable_options),
+                    _disable_options=_names(_disable_options),
+                )
         runner = self._only_runner or self._runner_for(inputs, device, override_user_schedule)
         executor = runner._plain
         has_extras = capture_debug_output or print_repro or profile or save_repro_inputs or self._profiles
@@ -160,6 +189,38 @@ class Definition:
     def _runner_for(self, inputs: Sequence[Any], device: Device, override_user_schedule: bool) -> FusionExecutorCache:
         self._only_runner = self._ready()
         return self._only_runner
+
+    def _runs_as_defined(self) -> bool:
+        """Whether it runs as any equal definition would."""
+        runner = self._ready()
+        return not runner._is_as_scheduled and sharing_key(runner._options) is not None
+
+    @functools.cached_property
+    def _graph_key(self) -> str:
+        """What a graph of `torch.compile` knows it by. Dynamo's guards ask other definitions for theirs."""
+        runner = self._runner_for_shards()
+        if not self._runs_as_defined():
+            return os.urandom(16).hex()
+        return f"{runner._fusion._digest().hex()} {sharing_key(runner._options)}"
+
+    def _forget_runner(self) -> None:
+        """For when something else decides what a call runs."""
+        self._only_runner = None
+        vars(self).pop("_graph_key", None)
+
+    @run_while_tracing
+    def _join_graphs(self) -> bool:
+        """Make `_graph_key` lead to this fusion, if it can be an op."""
+        runner = self._runner_for_shards()
+        if runner._has_mesh:
+            return False
+        self._dump_definition()
+        definition = self
+        if self._runs_as_defined():  # equal definitions share the graph, and this one may change or die
+            definition = Definition()
+            definition._runner, definition._is_dumped = runner, True
+        traced_definitions[self._graph_key] = runner._fusion, definition.execute
+        return True
 
     def _runner_for_shards(self) -> FusionExecutorCache:
         """The runner that has the mesh and the shardings, if there are any."""

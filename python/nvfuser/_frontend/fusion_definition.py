@@ -165,7 +165,7 @@ class FusionDefinition(Definition):
             each.original_indices[index]: position for position, each in enumerate(segments) for index in each.inputs()
         }
         self._segmented = SegmentedRunner(runner, self, segments, inputs) if segments else None
-        self._only_runner = None
+        self._forget_runner()
         return segments
 
     def id(self) -> int | None:
@@ -221,7 +221,8 @@ class FusionDefinition(Definition):
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)
             if name in ("schedule", "multidevice_schedule"):
-                self._only_runner = self._on_mesh = None
+                self._on_mesh = None
+                self._forget_runner()
 
     def __repr__(self) -> str:
         """A Python function that rebuilds this fusion exactly, with its sharding."""
@@ -252,6 +253,9 @@ class FusionDefinition(Definition):
         if runs:
             self._schedules.latest = runner
         return runner
+
+    def _runs_as_defined(self) -> bool:
+        return super()._runs_as_defined() and not hasattr(self, "schedule") and self._segmented is None
 
     def _runner_for_shards(self) -> FusionExecutorCache:
         whole = self._ready()

@@ -16,6 +16,7 @@ from .._support.values import flattened
 _Result = TypeVar("_Result", bound=Tensor)
 
 _REMEDY = "To train, use nvfuser.fuse or torch.compile; if no gradient is wanted, call execute under torch.no_grad()"
+NO_BACKWARD = f"this gradient passes through a fusion's execute, which has no backward pass. {_REMEDY}"
 
 
 class _Execute(torch.autograd.Function):
@@ -30,7 +31,7 @@ class _Execute(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(f"this gradient passes through a fusion's execute, which has no backward pass. {_REMEDY}")
+        raise RuntimeError(NO_BACKWARD)
 
 
 def _is_leaf_parameter(tensor: Tensor) -> bool:
@@ -60,7 +61,8 @@ def _with_history(tensor: Tensor, is_written: bool, sources: Iterable[Tensor]) -
 class GradientGuard:
     """Knows which inputs each result of a fusion is a differentiable function of."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, link: Callable[[Tensor, bool, Iterable[Tensor]], Any] = _with_history) -> None:
+        self._link = link
         outputs, writes = _C.gradient_sources(fusion)
         self._input_count = len(fusion.inputs())
         self._outputs = [frozenset(sources) for sources in outputs]
@@ -91,12 +93,12 @@ class GradientGuard:
         # After a write to its base, autograd may refuse to tell a view's history. So an empty tensor takes that first.
         before = dict(tensors)
         for position in [each for each in needy if self._writes and tensors[each]._is_view()]:
-            before[position] = _with_history(torch.empty(0, device="cpu"), False, [tensors[position]])
+            before[position] = self._link(torch.empty(0, device="cpu"), False, [tensors[position]])
         with torch.no_grad():
             outputs = call()
 
         def with_history(tensor: Tensor, is_written: bool, sources: frozenset[int]) -> Any:
-            return _with_history(tensor, is_written, [before[each] for each in sources])
+            return self._link(tensor, is_written, [before[each] for each in sources])
 
         # Outputs come first, so that theirs leads to what the inputs were before the call.
         replaced: dict[int, Any] = {id(each): each for each in tensors.values()}

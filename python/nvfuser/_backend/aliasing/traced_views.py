@@ -5,10 +5,11 @@ It mishandles a tensor that is given twice, and what `shared_inputs` and `return
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch._C import _functionalization
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_map_only
 
 from ..common.tensors import storage_id
 from .returned_views import LOSES_HISTORY
@@ -146,6 +148,18 @@ class ViewsApart:
             self._first_arguments = []
         self._merger = Merger(distinct, groups, outcome)
         return self._call(run, arguments)
+
+    def with_numbers(self, value_of: Callable[[torch.SymInt], int]) -> ViewsApart:
+        """A copy for real tensors, whose views have numbers where the trace had symbols."""
+
+        def settled(step: Any) -> Any:
+            if not step.has_symbolic_inputs:
+                return step
+            return type(step)((False, *tree_map_only(torch.SymInt, value_of, step.as_tuple()[1:])))
+
+        views = copy.copy(self)
+        views._views = [replace(view, steps=[*map(settled, view.steps)]) for view in self._views or ()]
+        return views
 
     def around(self, run: _Run) -> _Run:
         """The function, given what was compiled of `traced`."""

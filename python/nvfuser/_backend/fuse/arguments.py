@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from .objects import is_object
+
 _TENSORS = {Tensor, torch.nn.Parameter}
 CONSTANTS = {bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.Size}
+_NUMBERS = {bool, int, float, complex}
+_NO_OBJECTS = _TENSORS | CONSTANTS | _NUMBERS
+_HAVE_NATIVE_KEYS = _TENSORS | {bool, int, float, type(None)}
 
 
 def require_dense(tensor: Tensor) -> None:
@@ -42,9 +47,46 @@ def _signature(leaves: Sequence[Any]) -> list[Hashable] | None:
             parts.append((kind, leaf))
         elif kind is complex:
             parts.append(repr(leaf))  # equality overlooks the sign of a zero
+        elif _is_object_leaf(kind):
+            parts.append((object, id(kind)))  # guards check it, and can do so without keeping it alive
         else:
             return None
     return parts
+
+
+def _is_object_leaf(kind: type) -> bool:
+    return kind not in pytree.SUPPORTED_NODES and is_object(kind)
+
+
+def signature_of_held(values: Sequence[Any]) -> list[Hashable] | None:
+    """None unless all are still tensors that can be inputs."""
+    if not _TENSORS.issuperset(map(type, values)):
+        return None
+    try:
+        return _signature(values)
+    except TypeError:
+        return None
+
+
+def signature_without_sizes(leaves: Sequence[Any]) -> list[Hashable]:
+    """Parameters keep their sizes, which tell one layer from another and do not change."""
+    parts: list[Hashable] = []
+    for leaf in leaves:
+        if type(leaf) in _TENSORS:
+            sizes = leaf.shape if type(leaf) is torch.nn.Parameter else leaf.ndim
+            parts.append((sizes, leaf.dtype, leaf.device, leaf.requires_grad, leaf.is_conj()))
+        else:
+            parts += [int] if type(leaf) is int else _signature([leaf]) or ()
+    return parts
+
+
+def has_objects(leaves: Sequence[Any]) -> bool:
+    return not _NO_OBJECTS.issuperset(map(type, leaves))
+
+
+def may_have_shortcut(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Native code takes any object for one whose guards say all, even one that is opened into leaves here."""
+    return all(kind in _HAVE_NATIVE_KEYS or _is_object_leaf(kind) for kind in map(type, (*args, *kwargs.values())))
 
 
 def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[Any], pytree.TreeSpec]:
@@ -59,5 +101,8 @@ def described(args: Any, kwargs: Any) -> tuple[Sequence[Any], pytree.TreeSpec | 
     leaves = [_without_numpy(leaf) for leaf in leaves]
     if (signature := _signature(leaves)) is None:
         kind = next(torch.typename(type(leaf)) for leaf in leaves if _signature([leaf]) is None)
-        raise TypeError(f"fuse: an argument must be a tensor, a number, or a list or dict of those, but got {kind}")
+        raise TypeError(
+            "fuse: an argument must be a tensor, a number, a module, an object of a class of your own, or a list or "
+            f"dict of those, but got {kind}"
+        )
     return leaves, structure, signature

@@ -45,8 +45,8 @@ class Observer(Protocol):
     def on_attribute(self, owner: Any, name: str) -> None:
         """This attribute is about to be read or written."""
 
-    def on_library(self, frame: types.FrameType) -> None:
-        """The function calls Python code that is not watched."""
+    def on_library(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
+        """The function calls Python code that is not watched. It may return a function, as `on_enter` does."""
 
     def on_enter(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
         """The function calls other Python code, which is watched unless this returns a function.
@@ -62,6 +62,8 @@ class Watcher:
         self.calls = CallListener(self._on_heard_call)
         self.missed_calls = False
         """A profiler may have the listener's place."""
+        self.route = 0
+        """A hash of the instructions that have run, but for those of the standard library, which caches may skip."""
         self._was_displaced = False
         self._instructions: dict[types.CodeType, dict[int, dis.Instruction]] = {}
         self._is_paused = False
@@ -112,20 +114,22 @@ class Watcher:
         if caller is None or type(caller.f_trace) is not _FrameTracer:
             if id(code) not in self.reads.codes:
                 return None
-            if self._open_ops and str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+            if self._open_ops and _is_standard(frame):
                 return None
-        if is_library(frame.f_globals.get("__name__")):
-            self.observer.on_library(frame)
-            return None
-        if caller and type(caller.f_trace) is _FrameTracer and (then := self.observer.on_enter(frame)):
+        is_unwatched = is_library(frame.f_globals.get("__name__"))
+        callers_tracer = caller.f_trace if caller and type(caller.f_trace) is _FrameTracer else None
+        then = self.observer.on_library(frame) if is_unwatched else callers_tracer and self.observer.on_enter(frame)
+        if callers_tracer and then:
             result: list[Any] = []
-            caller.f_trace.pending.append(functools.partial(then, result))
+            callers_tracer.pending.append(functools.partial(then, result))
             return self._pause(result)
+        if is_unwatched:
+            return None
         self.reads.enter(code)
         self.calls.enter(code)
         if code not in self._instructions:
             self._instructions[code] = _instructions_of(code)
-        frame.f_trace = tracer = _FrameTracer(self, self._instructions[code])
+        frame.f_trace = tracer = _FrameTracer(self, self._instructions[code], not _is_standard(frame))
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return tracer
 
@@ -140,6 +144,10 @@ class Watcher:
 
         self._is_paused = True
         return until_returned
+
+
+def _is_standard(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
 
 
 def _writes_to_console(frame: types.FrameType) -> bool:
@@ -162,8 +170,9 @@ def _instructions_of(code: types.CodeType) -> dict[int, dis.Instruction]:
 
 
 class _FrameTracer:
-    def __init__(self, watcher: Watcher, instructions: dict[int, dis.Instruction]) -> None:
+    def __init__(self, watcher: Watcher, instructions: dict[int, dis.Instruction], is_on_route: bool) -> None:
         self.watcher = watcher
+        self._is_on_route = is_on_route
         self.pending: list[Callable[[], None]] = []
         """What to do once the present instruction is over."""
         self._reads = watcher.reads
@@ -185,6 +194,8 @@ class _FrameTracer:
         elif (instruction := self._instructions.get(frame.f_lasti)) and instruction.opname not in _IDLE:
             if frame.f_lineno != self._line:
                 self._line, self._namespaces = frame.f_lineno, []
+            if self._is_on_route:
+                self.watcher.route = hash((self.watcher.route, frame.f_lasti))
             self._step(frame, instruction)
         return self
 

@@ -16,7 +16,10 @@ _TAKE_A_TENSOR |= {f"{side}{name}" for side in "ri" for name in ("add", "sub", "
 
 
 class NeedsValue(BaseException):
-    """The function used the float in a way that depends on which it is. Its `except Exception` must not hide that."""
+    """The function used the float, or an open size, in a way that depends on which it is.
+
+    Its `except Exception` must not hide that.
+    """
 
 
 def _arithmetic(op: Callable[[Any, Any], Tensor], is_reflected: bool = False) -> Callable[[OpenFloat, Any], Any]:

@@ -10,13 +10,13 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
 
-from ..._C import load_guards
+from ..._C import load_guards, load_reads
 
 #: Takes a call's arguments, and returns the label of the first guard that fails, or None.
 Check: TypeAlias = Callable[[Sequence[Any]], "str | None"]
@@ -67,6 +67,11 @@ def check_of(guards: Iterable[Guard]) -> Check:
     return load_guards(guards, Read, MISSING)
 
 
+def fetch_of(reads: Iterable[Read]) -> Callable[[Sequence[Any]], list[Any] | None]:
+    """A function of a call's arguments that gives the values of the reads, or None if one raises an exception."""
+    return load_reads(reads, Read, MISSING)
+
+
 def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind is tuple or kind is frozenset:
@@ -106,15 +111,36 @@ class Known:
 
 
 class GuardWriter:
-    def __init__(self) -> None:
+    def __init__(self, is_interchangeable: Callable[[type], bool]) -> None:
+        """An object of such a class that the arguments lead to may be another in a later call."""
         self.known: dict[int, Known] = {}
+        self.originals: dict[int, Any] = {}
+        """By the id of each example input, the tensor that guards will find in its place."""
+        self.needs_identities = False
+        """Whether the function may have told objects apart by more than `is`."""
+        self._is_interchangeable = is_interchangeable
+        self._interchanged: dict[int, Known] = {}
+        self._from_arguments: set[Read] = set()
         self._guards: dict[Hashable, Guard] = {}
         self._reads: dict[Hashable, Read] = {}
         self._noted: set[Read] = set()
+        self._noted_values: set[int] = set()
 
     @property
     def guards(self) -> list[Guard]:
-        return list(self._guards.values())
+        if self.needs_identities:
+            for each in self._interchanged.values():
+                self.require_identity(each.source, each.value, each.label)
+        return [*self._guards.values(), *self._guards_of_distinctness()]
+
+    def _guards_of_distinctness(self) -> Iterator[Guard]:
+        alike: dict[type, list[Known]] = {type(each.value): [] for each in self._interchanged.values()}
+        for each in self.known.values():
+            alike.get(type(each.value), []).append(each)
+        for kind, group in alike.items():
+            if len(group) > 1:
+                read = Read("call", (_are_distinct, *[self.source(each.value) for each in group]))
+                yield Guard("is", (read, True), f"which of its {kind.__name__} objects are the same")
 
     def root(self, value: Any, label: str, source: Any = None) -> Known:
         """Make an object known. Without a source, guards start from the object itself."""
@@ -129,12 +155,20 @@ class GuardWriter:
         return value if reference is None else self.read("call", reference)
 
     def read(self, kind: _ReadKind, *operands: Any) -> Read:
-        return self._reads.setdefault(_identity(kind, operands), Read(kind, operands))
+        read = self._reads.setdefault(_identity(kind, operands), Read(kind, operands))
+        if kind == "argument" or any(type(each) is Read and each in self._from_arguments for each in operands):
+            self._from_arguments.add(read)
+        return read
+
+    def was_noted(self, value: Any) -> bool:
+        return id(value) in self._noted_values
 
     def require(self, value: Any, kind: _GuardKind, expected: Any, label: str) -> None:
         self._guards.setdefault(_identity(kind, (value, expected)), Guard(kind, (value, expected), label))
 
     def require_identity(self, read: Read, value: Any, label: str) -> None:
+        if (interchanged := self._interchanged.get(id(value))) and interchanged.source is not read:
+            self.require(read, "is", interchanged.source, label)
         if (reference := _weak_reference(value)) is None:
             self.require(read, "is", value, label)
         else:
@@ -145,6 +179,8 @@ class GuardWriter:
         if read in self._noted:
             return value
         self._noted.add(read)
+        found, value = value, self.originals.get(id(value), value)
+        self._noted_values.add(id(value))
         kind, known = type(value), self.known.get(id(value))
         if is_constant(value):
             self.require(read, "same", value, label)
@@ -152,11 +188,18 @@ class GuardWriter:
             self.require(read, "is", known.source, label)
         elif known is None and _is_told_by_parts(kind):
             self.require(read, "type_is", kind, label)
+        elif known is None and read in self._from_arguments and self._is_interchangeable(kind):
+            self.require(read, "type_is", kind, label)
+            self._interchanged[id(value)] = self.root(value, label, read)
         else:
             self.require_identity(read, value, label)
         if known is None and not is_constant(value):
             self.root(value, label, read)
-        return value
+        return found
+
+
+def _are_distinct(*objects: Any) -> bool:
+    return len(set(map(id, objects))) == len(objects)
 
 
 def _is_told_by_parts(kind: type) -> bool:

@@ -38,7 +38,7 @@ class Refusal(BaseException):
 _LIBRARIES = {"torch", "numpy", "nvfuser", "logging", "warnings", "_py_warnings", "importlib", "typing", "abc", "re"}
 _LIBRARIES |= {"_frozen_importlib", "_frozen_importlib_external", "inspect", "linecache", "traceback"}
 _LIBRARIES |= {"loguru", "structlog", "rich", "tqdm", "sympy"}
-_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim.", "torch.amp.grad_scaler"
+_PROGRAMS_OWN = "torch.nn.modules.", "torch.optim.", "torch.amp.grad_scaler", "nvfuser._backend.fuse.modules"
 
 # Compiled modules of the standard library, without their leading underscores. The objects of the first never change.
 _IMMUTABLE_MODULES = {"operator", "re", "sre", "json", "struct", "datetime", "zoneinfo", "abc", "typing", "types"}
@@ -111,7 +111,7 @@ def _class_of_member(member: Any) -> Any:
     return member.__self__ if _is_builtin(member) and issubclass(type(member.__self__), type) else None
 
 
-def _compiled_base(kind: type) -> type | None:
+def compiled_base(kind: type) -> type | None:
     """The first of its classes, other than `object`, that has a compiled constructor or method of its own."""
     return next((each for each in kind.__mro__[:-1] if each in map(_class_of_member, vars(each).values())), None)
 
@@ -150,10 +150,10 @@ def _is_stream(kind: type) -> bool:
 
 
 def _hides_state(kind: type) -> bool:
-    base = None if issubclass(kind, _TRANSPARENT) else _compiled_base(kind)
+    base = None if issubclass(kind, _TRANSPARENT) else compiled_base(kind)
     if base is None or _is_generator(kind):
         return base is not None
-    if any(is_library(each.__module__) and _compiled_base(each) for each in kind.__mro__):
+    if any(is_library(each.__module__) and compiled_base(each) for each in kind.__mro__):
         return False
     is_immutable = _package(base.__module__) in _IMMUTABLE_MODULES or base.__name__ == "Decimal"
     return not is_immutable and not any("__entries" in vars(each) for each in kind.__mro__)  # an enum of pybind11
@@ -220,7 +220,7 @@ def why_not_used(value: Any, label: str | None) -> str | None:
 
 def why_not_made(kind: type) -> str | None:
     """For a class that is called."""
-    base = _compiled_base(kind)
+    base = compiled_base(kind)
     if base is None or is_library(kind.__module__):
         return _why_not_called(kind, kind.__module__, is_compiled=False)
     is_plain = issubclass(kind, _TRANSPARENT) or any(is_library(each.__module__) for each in kind.__mro__)

@@ -21,10 +21,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
+from torch.jit import ScriptModule
+from torch.nn import Module
 
 from .caches import entries_of
 from .guards import CONTAINERS, MISSING, GuardWriter, Read, check_of, is_constant
 from .lookups import cell_value, in_classes, is_a, is_array, is_compiled_field, is_reflective, is_wrapper_of_fx, vars_of
+from .objects import is_interchangeable
 from .opaque import (
     BUFFERS,
     QUESTIONS,
@@ -59,10 +62,18 @@ def _is_open(value: Any) -> bool:
     return not is_a(value, (*CONTAINERS, types.FunctionType, *_PARTS))
 
 
+def _is_read_unwatched(value: Any) -> bool:
+    """Libraries' Python reads the attributes of NumPy's polynomials, and of modules such as a parametrization."""
+    kind = type(value)
+    if is_a(value, Module):
+        return any(is_library(each.__module__) and issubclass(each, Module) for each in kind.__mro__)
+    return str(kind.__module__).startswith("numpy") and not is_a(value, type)
+
+
 class Reads(GuardWriter):
     def __init__(self, at_rest: Contents, is_first_run: bool) -> None:
         """What a run puts in place only for a while is its own doing, so the check expects what is there `at_rest`."""
-        super().__init__()
+        super().__init__(is_interchangeable)
         self.met_reflection = False
         """Set when a function like `getattr` escapes, for the frame that let it escape."""
         self.needs_calls = False
@@ -345,6 +356,7 @@ class Reads(GuardWriter):
                 self.global_variable(namespace, name)
 
     def escape(self, value: Any) -> None:
+        value = self.originals.get(id(value), value)
         if not self._is_in_bulk and id(value) in self._bystanders:
             self._bystanders.remove(id(value))
             if _is_open(value):
@@ -405,8 +417,9 @@ class Reads(GuardWriter):
             self.escape(self._note_call(label, value))
         elif is_a(value, functools._lru_cache_wrapper):
             self._reach_cached(value)
-        # NumPy's Python is not watched, and reads the attributes of its polynomials and masked arrays.
-        if str(kind.__module__).startswith("numpy") and not is_a(value, type) and vars_of(value):
+        elif is_a(value, ScriptModule) and self.source(value) in self._from_arguments:
+            self.refuse(f"uses {label}, but no guard can see the state of a ScriptModule")
+        if _is_read_unwatched(value) and vars_of(value):
             self.escape(self.attribute(value, "__dict__"))
         self._reach_methods(value if is_a(value, type) else kind)
 
@@ -524,6 +537,7 @@ class Reads(GuardWriter):
         if (count := info.hits - self._hits[id(cached)]) > 0:
             table, entries = entries_of(cached)
             for key, result in entries if info.maxsize is None else entries[-count:]:
+                self.needs_identities |= not is_constant(tuple(key) if is_a(key, list) else key)
                 is_its_value = info.maxsize is None and is_constant(result)
                 self.require(self.read("entry", table, key), "same" if is_its_value else "is", table[key], label)
                 if is_a(result, CONTAINERS):

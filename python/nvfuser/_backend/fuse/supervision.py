@@ -18,15 +18,18 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx._symbolic_trace import _orig_module_getattr
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ..common.memory import addresses_storage
 from ..common.settings import GETTERS, MATMUL_PRECISION, MEMORY_BUDGET, precision, users_settings
+from ..common.tensors import SYMBOLS, estimate
 from .bytecode import Watcher
 from .floats import OpenFloat
 from .guards import Guard, is_constant
+from .holdings import Loan
+from .objects import is_object
 from .opaque import DRAWS_ENTROPY, READS_A_CLOCK, Refusal, why_it_varies, why_not_made, why_not_used
 from .reads import UNKNOWN, Reads
 
@@ -49,11 +52,16 @@ _COPIES_ELEMENTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _IS_QUESTION = re.compile(r"_?(get|is|are|current)_.*|.*_enabled|device_count").fullmatch
 _IS_PRODUCT = re.compile(r"(.*mm|.*matmul_*|.*linear|conv.*d|convolution|einsum|tensordot|.*attention.*)").fullmatch
 
+_MODULES_OF_SYMBOLS = "torch", "torch.fx.experimental.sym_node"
+_GATHER_BACKWARD_HOOKS = Module._get_backward_hooks.__code__, Module._get_backward_pre_hooks.__code__
 _ASK_A_LOGGER = logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__
 
 _STORES = "stores a tensor outside itself; return it instead"
 _ENLARGES = "enlarges an argument by out= or resize_, and a trace cannot replace its memory; give it its final size"
-NOT_AN_ARGUMENT = "uses a tensor that is not one of its arguments"
+NOT_AN_ARGUMENT = (
+    "uses a tensor that is not one of its arguments, nor a plain, dense one that an argument holds; "
+    "pass it, or the module that has it"
+)
 
 
 def _name(function: Any) -> str:
@@ -68,13 +76,26 @@ def _is_example(value: Any) -> bool:
 def _holds_example(value: Any) -> bool:
     if issubclass(type(value), dict):
         value = list(dict.values(value))
-    return any(map(_is_example, tree_leaves(list(value) if issubclass(type(value), list | set) else value)))
+    leaves = tree_leaves(list(value) if issubclass(type(value), list | set) else value)
+    return any(_is_example(each) or is_symbolic(each) for each in leaves)
+
+
+def is_symbolic(value: Any) -> bool:
+    return any(map(is_symbolic, value)) if type(value) is torch.Size else type(value) in SYMBOLS
 
 
 def _fingerprint(value: Any) -> Any:
     if type(value).__name__ == "ndarray":
         return value.tobytes()
-    return repr(value) if is_constant(value) else None
+    if type(value) in (torch.Size, slice):
+        return [*map(_fingerprint, value if type(value) is torch.Size else (value.start, value.stop, value.step))]
+    return repr(estimate(value)) if is_constant(value) or is_symbolic(value) else None
+
+
+def _settle(result: list[Any]) -> None:
+    """A trace holds only while a comparison of sizes comes out the same, even if Python never asks for its truth."""
+    if type(result[0]) is torch.SymBool:
+        bool(result[0])
 
 
 def _is_some_gpu(value: Any) -> bool:
@@ -94,7 +115,12 @@ class _TypeOfExample:
 
 class Supervision(TorchFunctionMode):
     def __init__(
-        self, function: Callable[..., Any], originals: Sequence[Any], examples: Sequence[Any], last: Supervision | None
+        self,
+        function: Callable[..., Any],
+        originals: Sequence[Any],
+        examples: Sequence[Any],
+        loan: Loan,
+        last: Supervision | None,
     ) -> None:
         super().__init__()
         self.calls: list[Any] = []
@@ -103,11 +129,16 @@ class Supervision(TorchFunctionMode):
         """The calls of `manual_seed`, which come before all of those."""
         self.saw_offsets_used = False
         self.saw_type_of_float = False
+        self.saw_text_of_size = False
         self.needs_all_settings = False
+        self.loan = loan
+        self._operands: set[int] = set()
+        """The ids of the arguments whose examples were computed with or returned."""
         self._saw_hook = False
         self._makes_random_state = False
         self._is_first = last is None
-        self._reads: Reads = Reads(last._reads.contents() if last else {}, self._is_first)
+        with loan:
+            self._reads: Reads = Reads(last._reads.contents() if last else {}, self._is_first)
         self.watcher = Watcher(self._reads, self)
         self._originals = originals
         self._tensors = {
@@ -115,13 +146,20 @@ class Supervision(TorchFunctionMode):
             for place, example in enumerate(examples)
             if type(example) is not OpenFloat and isinstance(example, Tensor)
         }
+        self._reads.originals = {key: original for key, (_, original) in self._tensors.items()}
         for place, original in enumerate(originals):
+            read = self._reads.read("argument", place)
             if isinstance(original, Tensor):
-                self._reads.root(original, f"argument {place}", self._reads.read("argument", place))
+                self._reads.root(original, f"argument {place}", read)
+            elif is_object(type(original)):
+                self._reads.note(read, original, (original if isinstance(original, type) else type(original)).__name__)
         self._questions: list[tuple[Any, list[Any]]] = []
         self._precision = precision()
         self._reads.root(function, getattr(function, "__name__", "function"), function)
-        self._reads.escape(function)
+        with loan:
+            self._reads.escape(function)
+            for each in originals:  # the function may hand it on before any of its instructions has named it
+                self._reads.escape(None if isinstance(each, Tensor) else each)
         # FX puts a wrapper of its own in the place of a module's `__getattr__` while it traces.
         self._reads.codes.update({id(code): [] for code in (*_SEEDERS, _orig_module_getattr.__code__)})
 
@@ -134,20 +172,37 @@ class Supervision(TorchFunctionMode):
             lent.append((vars(example), own, dict(vars(example))))
         before = users_settings()
         try:
-            with self, self.watcher.watching():
+            with self.loan, self, self.watcher.watching():
                 yield
         finally:
-            stores = self._reads.undo_where(_holds_example)  # they would break whatever met them later
+            stores = self._take_out_examples()
             sets = [name for now, _, then in lent for name in {*now, *then} if now.get(name) is not then.get(name)]
             for now, own, _ in lent:
                 now.clear()
                 now.update(own)
-        if stores:
-            raise Refusal(_STORES)
+        self._refuse_stores(stores)
         if sets:
             raise Refusal(f"sets the attribute {sets[0]} of an argument; do that outside")
         if users_settings() != before:
             raise Refusal("leaves a setting of torch changed; change it outside, or in a with block")
+
+    def _take_out_examples(self) -> bool:
+        """They would break whatever met them later."""
+        stores = self._reads.undo_where(_holds_example)
+        if stores:
+            with self.loan:  # what has been put back may be what was lent
+                pass
+        return stores
+
+    def _refuse_stores(self, stores: bool) -> None:
+        if self.loan.replaced:
+            raise Refusal(f"replaces the tensor {self.loan.replaced} of an argument; write it in place, as by copy_")
+        if stores:
+            raise Refusal(_STORES)
+
+    def may_use(self, original: Tensor) -> bool:
+        """Whether the function, or its gradient, may need one of the tensors that its arguments hold."""
+        return self._reads.was_noted(original) or id(original) in self._operands or self.has_own_gradients
 
     @property
     def has_own_gradients(self) -> bool:
@@ -156,12 +211,15 @@ class Supervision(TorchFunctionMode):
         return self._saw_hook or any(issubclass(each, torch.autograd.Function) for each in classes)
 
     def note_results(self, results: list[Any]) -> None:
+        self._operands.update(id(self.original(each)) for each in results if id(each) in self._tensors)
         self.calls += [self.seeds, [_fingerprint(each) for each in results]]
 
+    def first_change(self) -> str | None:
+        return self._reads.first_change(self._originals)
+
     def require_no_change(self) -> None:
-        if self._reads.undo_where(_holds_example):
-            raise Refusal(_STORES)
-        if changed := self._reads.first_change(self._originals):
+        self._refuse_stores(self._take_out_examples())
+        if changed := self.first_change():
             raise Refusal(f"changes {changed} each time it runs, which a trace would not repeat; do that outside")
 
     def guards(self, torch_calls: Collection[str], trains: bool) -> list[Guard]:
@@ -189,6 +247,7 @@ class Supervision(TorchFunctionMode):
         reads = self._reads
         for value, following in zip(values, [*values[1:], object], strict=False):
             self.saw_type_of_float |= value is type
+            reads.needs_identities |= value is id or value is hash
             known = reads.known.get(id(value))
             if reason := why_it_varies(value, known.label if known else None):
                 raise Refusal(reason)
@@ -228,19 +287,25 @@ class Supervision(TorchFunctionMode):
         if issubclass(type(owner), types.ModuleType) and owner.__name__.startswith("torch.backends."):
             self._questions.append((getattr, [owner, name]))
 
-    def on_library(self, frame: types.FrameType) -> None:
+    def on_library(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
         module = frame.f_globals["__name__"]
+        if module in _MODULES_OF_SYMBOLS and type(frame.f_locals.get("self")) in SYMBOLS:
+            self.saw_text_of_size |= frame.f_code.co_name in ("__repr__", "__str__", "__format__")
+            return _settle
         if frame.f_code in _SEEDERS and (frame.f_back is None or frame.f_back.f_globals is not vars(torch.random)):
             if self.calls:
                 raise Refusal("calls manual_seed after it has begun to compute; seed first, or outside")
-            self.seeds.append((_SEEDERS[frame.f_code], frame.f_locals["seed"]))
+            seed = frame.f_locals["seed"]
+            self.seeds.append((_SEEDERS[frame.f_code], int(seed) if is_symbolic(seed) else seed))
         self.needs_all_settings |= module.startswith(("torch.backends", "torch.amp", "torch.nn.attention"))
         if frame.f_code in _ASK_A_LOGGER:
             logger = frame.f_locals["self"]
             self._questions += [(logging.Logger.getEffectiveLevel, [logger]), (getattr, [logger, "disabled"])]
             self._questions.append((getattr, [logger.manager, "disable"]))
+        return None
 
     def on_enter(self, frame: types.FrameType) -> Callable[[list[Any]], None] | None:
+        self._saw_hook |= frame.f_code in _GATHER_BACKWARD_HOOKS
         if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
             self._reads.refuse(DRAWS_ENTROPY)
         if frame.f_code is random.SystemRandom.getrandbits.__code__ and self._makes_random_state:
@@ -264,6 +329,7 @@ class Supervision(TorchFunctionMode):
         if _IS_PRODUCT(name) and precision() != self._precision:
             raise Refusal(f"changes the precision of {name}, which is read as the trace runs; do that outside")
         operands = tree_leaves((args, kwargs))
+        self._operands.update(id(self.original(each)) for each in operands if id(each) in self._tensors)
         if name in _COPIES_ELEMENTS and any(
             isinstance(each, Tensor) and id(each) in self._reads.known for each in operands[name == "new_tensor" :]
         ):

@@ -1,47 +1,61 @@
-"""The traces of a function under `fuse`, for one signature."""
+"""Making one trace of a function under `fuse`."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
-from torch._functorch.aot_autograd import aot_function
+from torch._functorch.aot_autograd import aot_function, aot_module_simplified
+from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 
-from ..._messages import logger
-from ..._support.bounded import remember
 from ..aliasing.traced_views import ViewsApart
 from ..aot.autograd import aot_settings
 from ..aot.unused import noting_unused_results
-from ..common.memory import offsets, overlaps
-from ..common.tensors import runs_kernels
 from ..lowering.compiled import CompiledGraph
-from .arguments import CONSTANTS, flatten_arguments, require_dense
+from .arguments import CONSTANTS, flatten_arguments
 from .floats import NeedsValue, OpenFloat
 from .guards import check_of
+from .holdings import Loan, Path
 from .modes import guards_of_modes
 from .opaque import Refusal
-from .supervision import NOT_AN_ARGUMENT, Supervision
+from .sizes import OpenSizes
+from .supervision import NOT_AN_ARGUMENT, Supervision, is_symbolic
 from .versions import Shortcut, Version
 
-_Call: TypeAlias = Callable[[Sequence[Any]], Any]
 
-_MOST_VARIANTS = 64
-_MOST_VERSIONS = 64
-_VERSIONS_BEFORE_WARNING = 8
+@dataclass(frozen=True)
+class Subject:
+    """A function, and how to call it on leaves. The last of those are the tensors at the `paths` from the others."""
 
+    function: Callable[..., Any]
+    structure: pytree.TreeSpec | None
+    """Without one, the other leaves are the positional arguments."""
+    paths: tuple[Path, ...]
+    autotunes: bool
 
-def _first_uses(tensors: Sequence[Any]) -> tuple[int, ...]:
-    """The position at which each tensor was first given, or nothing if all are distinct."""
-    identities = list(map(id, tensors))
-    return tuple(map(identities.index, identities)) if len(set(identities)) < len(identities) else ()
+    def call(self, leaves: Sequence[Any]) -> Any:
+        leaves = leaves[: len(leaves) - len(self.paths)]
+        if self.structure is None:
+            return self.function(*leaves)
+        args, kwargs = self.structure.unflatten(leaves)
+        result = self.function(*args, **kwargs)
+        after, structure_after = flatten_arguments(args, kwargs)
+        if structure_after != self.structure or any(map(operator.is_not, after, leaves)):
+            raise RuntimeError("fuse: the function changes a list or dict that it was given; return the value instead")
+        return result
+
+    def loan(self, leaves: Sequence[Any]) -> Loan:
+        return Loan(leaves, dict(zip(self.paths, leaves[len(leaves) - len(self.paths) :], strict=True)))
 
 
 @contextmanager
@@ -51,8 +65,29 @@ def _compiled_functions_inlined() -> Iterator[None]:
         yield
 
 
+def _without_dynamo(function: Callable[[], Any]) -> Any:
+    """Dynamo must not compile the watcher, and lets its stance change only outside its own frames."""
+    return torch.compiler.disable(function)()  # type: ignore[no-untyped-call]
+
+
 class _MustSeed(BaseException):
     """AOTAutograd undoes what tracing does to the generators before it runs the graph, so we seed and start over."""
+
+
+class _Rehearsed(BaseException):
+    """Ends a trace that was begun only to watch the function run."""
+
+
+class _Traced(torch.nn.Module):
+    """AOTAutograd compiles without running only if it is given a module."""
+
+    def __init__(self, function: Callable[..., Any], sizes: int) -> None:
+        super().__init__()
+        self.forward = lambda *inputs: function(*inputs[sizes:])
+
+
+def _after(sizes: list[int], run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    return (lambda tensors: run([*sizes, *tensors])) if sizes else run
 
 
 def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -64,21 +99,27 @@ def _seeding(seeds: Sequence[tuple[Callable[[int], Any], int]], run: Callable[[A
     return seed_and_run if seeds else run
 
 
-class _Trace:
-    """The tensors among the leaves are its inputs, and the other leaves are constants."""
+def _require_like(rehearsal: Supervision, run: Supervision, results: list[Any]) -> None:
+    """A symbol is no `int`, so the function may have taken another course with it than with the size itself."""
+    is_like = run.calls == rehearsal.calls and run.watcher.route == rehearsal.watcher.route
+    if not is_like or run.saw_text_of_size or any(map(is_symbolic, results)):
+        raise NeedsValue
 
-    def __init__(
-        self, function: Any, call: _Call, leaves: Sequence[Any], open_floats: Sequence[int], autotunes: bool
-    ) -> None:
+
+class Trace:
+    """The tensors among the leaves are its inputs, and the other leaves are constants. Each object is used once."""
+
+    def __init__(self, subject: Subject, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> None:
         self.writes = False
         self.uses_offsets = False
-        self.version: Version | None = None
-        """Set once it is traced, unless what the function read is not known."""
-        self._function = function
-        self._call = call
+        self.version_for: Callable[[list[int]], Version] | None = None
+        """Set once it is traced, unless what the function read is not known. It takes the sizes that are open."""
+        self._subject = subject
         self._leaves = leaves
         self._open_floats = open_floats
-        self._autotunes = autotunes
+        self._open_integers: dict[int, Any] = {}
+        self._is_rehearsal = False
+        self._rehearsal: Supervision | None = None
         self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._rebuild: Callable[[Sequence[Tensor]], Any] = list
         self._runs: list[Supervision] = []
@@ -88,28 +129,34 @@ class _Trace:
     def _run_function(self, leaves: Sequence[Any]) -> tuple[list[Any], pytree.TreeSpec]:
         """AOTAutograd runs it at least twice. The first run may fill a cache; a later one must change nothing."""
         self._backward_watch.close()
-        run = Supervision(self._function, self._leaves, leaves, self._runs[-1] if self._runs else None)
+        subject = self._subject
+        run = Supervision(
+            subject.function, self._leaves, leaves, subject.loan(leaves), self._runs[-1] if self._runs else None
+        )
         with run.supervising():
-            returned = self._call(leaves)
+            returned = subject.call(leaves)
         results, structure = pytree.tree_flatten(returned, is_leaf=lambda each: type(each) is torch.Size)
         if self._open_floats and run.saw_type_of_float:
             raise NeedsValue
         run.note_results(results)
+        if self._rehearsal and not self._runs:
+            _require_like(self._rehearsal, run, results)
         if self._runs:
             run.require_no_change()
             if run.calls != self._runs[0].calls:
                 raise Refusal("does something else each time it runs, with the same arguments; pass what varies")
+            self._backward_watch.enter_context(run.loan)  # checkpointing runs a module again
             if run.has_own_gradients:
                 self._backward_watch.enter_context(run.watcher.watching())
         self._runs.append(run)
-        if run.seeds and not self._seeds:
+        if run.seeds and not self._seeds and not self._is_rehearsal:
             self._seeds = run.seeds
             raise _MustSeed
         self.uses_offsets |= run.saw_offsets_used
         return results, structure
 
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
-        leaves = list(self._leaves)
+        leaves = [self._open_integers.get(place, leaf) for place, leaf in enumerate(self._leaves)]
         for place, tensor in zip(self._places, tensors, strict=True):
             leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
         results, structure = self._run_function(leaves)
@@ -121,6 +168,8 @@ class _Trace:
             if type(each) not in CONSTANTS and not isinstance(each, Number):
                 kind = type(each).__name__
                 raise TypeError(f"fuse: a result must be a tensor, a number, or a list or dict of those, not {kind}")
+        if self._is_rehearsal:
+            raise _Rehearsed
         count = len(results)
 
         def rebuild(made: Sequence[Tensor]) -> Any:
@@ -138,36 +187,22 @@ class _Trace:
 
         def watched_no_more(*args: Any, **kwargs: Any) -> Any:
             self._backward_watch.close()
-            if self._runs[-1].has_own_gradients and len(self._runs) > 1:
+            if (self._runs[-1].has_own_gradients or self._subject.paths) and len(self._runs) > 1:
                 self._runs[-1].require_no_change()
             return stage(*args, **kwargs)
 
         return watched_no_more
 
-    def trace_and_run(self) -> Any:
-        # Dynamo must not compile the watcher, and lets its stance change only outside its own frames.
-        attempt = torch.compiler.disable(self._trace_and_run)  # type: ignore[no-untyped-call]
-        try:
-            return attempt()
-        except _MustSeed:
-            return _seeding(self._seeds, lambda _: attempt())(())
-        finally:
-            self._leaves, self._runs = (), []  # torch's wrapper keeps this object alive
-
-    def _trace_and_run(self) -> Any:
-        places = self._places
-        tensors = [self._leaves[place] for place in places]
-        graphs: list[CompiledGraph] = []
-        views = ViewsApart(self._on_tensors, tensors)
+    @contextmanager
+    def _tracing(self, graphs: list[CompiledGraph]) -> Iterator[dict[str, Any]]:
+        """Yield the arguments for AOTAutograd."""
         try:
             with (
-                aot_settings({"autotune": True} if self._autotunes else {}, made=graphs) as settings,
+                aot_settings({"autotune": True} if self._subject.autotunes else {}, made=graphs) as settings,
                 self._backward_watch,
                 _compiled_functions_inlined(),
             ):
-                settings |= {name: self._then(settings[name]) for name in ("partition_fn", "inference_compiler")}
-                wrapped = noting_unused_results(aot_function(views.traced, **settings))
-                results = views.first_call(lambda given: wrapped(*given), tensors)
+                yield settings | {name: self._then(settings[name]) for name in ("partition_fn", "inference_compiler")}
         except Refusal as refusal:
             raise RuntimeError(f"fuse: the function {refusal}").with_traceback(refusal.__traceback__) from None
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
@@ -179,122 +214,85 @@ class _Trace:
             if "convert all Tensors to FakeTensors" not in str(error):
                 raise
             raise RuntimeError(f"fuse: the function {NOT_AN_ARGUMENT}") from error
-        if self._runs[-1].watcher.saw_everything:
-            self.version = self._version(graphs[0], views, lambda given: wrapped(*given), tensors)
+
+    def _forget_arguments(self) -> None:
+        """Torch's wrapper keeps this object alive."""
+        self._leaves, self._runs, self._rehearsal = (), [], None
+
+    def rehearse(self, fills_caches: bool = False) -> Supervision:
+        """Watch the function run, and compile nothing. A run that changes something is repeated, to compare the two."""
+        self._is_rehearsal = True
+        for _ in range(2):
+            with suppress(_Rehearsed):
+                _without_dynamo(self._trace_and_run)
+            if not fills_caches and not self._runs[-1].first_change():
+                break
+        return self._runs[-1]
+
+    def trace_and_run(self) -> Any:
+        try:
+            return _without_dynamo(self._trace_and_run)
+        except _MustSeed:
+            return _seeding(self._seeds, lambda _: _without_dynamo(self._trace_and_run))(())
+        finally:
+            self._forget_arguments()
+
+    def _trace_and_run(self) -> Any:
+        tensors = [self._leaves[place] for place in self._places]
+        graphs: list[CompiledGraph] = []
+        views = ViewsApart(self._on_tensors, tensors)
+        with self._tracing(graphs) as settings:
+            wrapped = noting_unused_results(aot_function(views.traced, **settings))
+            results = views.first_call(lambda given: wrapped(*given), tensors)
+        self._finish(graphs[0], views, wrapped)
         return self._rebuild(results)
 
-    def _version(self, graph: CompiledGraph, views: ViewsApart, wrapped: _Call, tensors: list[Tensor]) -> Version:
-        places, rebuild = self._places, self._rebuild
-        records = graph.report.kind != "inference" or (
-            torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        )
+    def trace_with(self, sizes: OpenSizes, rehearsal: Supervision) -> None:
+        """Trace with open sizes, and run nothing. The `rehearsal` had the sizes themselves."""
+        self._rehearsal, self._seeds = rehearsal, rehearsal.seeds
+        self._open_integers = {place: symbol for (place, axis), symbol in sizes.symbols.items() if axis is None}
+        try:
+            _without_dynamo(partial(self._trace_with, sizes))
+        finally:
+            self._forget_arguments()
+
+    def _trace_with(self, sizes: OpenSizes) -> None:
+        tensors = [sizes.examples[place] for place in self._places]
+        graphs: list[CompiledGraph] = []
+        views = ViewsApart(self._on_tensors, tensors)
+        inputs = [*sizes.symbols.values(), *{id(each): each for each in tensors}.values()]
+        with tracing(TracingContext(sizes.mode)), self._tracing(graphs) as settings:
+            # Torch would look in its cache, whose key knows only graphs, for a compiler of its own class.
+            settings["fw_compiler"] = partial(settings["fw_compiler"])
+            module: Any = _Traced(views.traced, len(sizes.symbols))
+            wrapped = noting_unused_results(aot_module_simplified(module, inputs, **settings))
+        self._finish(graphs[0], views, wrapped, sizes)
+
+    def _finish(
+        self, graph: CompiledGraph, views: ViewsApart, wrapped: Callable[..., Any], sizes: OpenSizes | None = None
+    ) -> None:
+        if not self._runs[-1].watcher.saw_everything:
+            return
+        places, rebuild, seeds = self._places, self._rebuild, self._seeds
+        trains = graph.report.kind != "inference"
+        records = trains or (torch.is_grad_enabled() and any(self._leaves[place].requires_grad for place in places))
         # Torch's wrapper costs more than the launch, and has nothing to do if the graph's ends are the function's.
-        has_other_ends = graph.arity != views.arity or (self.writes and views.leaves_views_of_arguments)
+        has_other_ends = graph.arity != ((len(sizes.symbols) if sizes else 0) + views.arity[0], views.arity[1])
+        has_other_ends |= self.writes and views.leaves_views_of_arguments
         is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
-        run, run_unreported = (
-            _seeding(self._seeds, views.around(wrapped if is_wrapped else each))
-            for each in (graph.__call__, graph.unreported)
-        )
-        guards = self._runs[-1].guards([op for op, _ in graph.report.left], trains=graph.report.kind != "inference")
-        return Version(
-            check_of(guards),
-            lambda leaves: rebuild(run([leaves[place] for place in places])),
-            Shortcut(check_of(guards_of_modes() + guards), run_unreported, rebuild),
-        )
+        guards = self._runs[-1].guards([op for op, _ in graph.report.left], trains)
+        check, check_with_modes = check_of(guards), check_of(guards_of_modes() + guards)
 
-
-class Variants:
-    """What the signature leaves open: floats' values, which tensors are one, where they lie, and Python's state."""
-
-    def __init__(self, function: Any, call: _Call, leaves: Sequence[Any], autotunes: bool) -> None:
-        self._function = function
-        self._autotunes = autotunes
-        self._call = call
-        self._floats = [place for place, leaf in enumerate(leaves) if type(leaf) is float]
-        self._tensors = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._first_values: Hashable = None
-        self._traces: dict[Hashable, list[Version]] = {}
-        """The newest version comes first."""
-        self._floats_can_be_open = True
-
-    def __call__(self, leaves: Sequence[Any]) -> Any:
-        values = self._float_values(leaves)
-        if values and self._first_values is None:
-            self._first_values = values
-        if values and values != self._first_values and self._floats_can_be_open:
-            general = list(leaves)
-            for place in self._floats:
-                general[place] = torch.scalar_tensor(leaves[place], dtype=torch.float64, device="cpu")
-            if run := self._find(None, general):
-                return run(general)
-            try:
-                return self._trace_and_run(None, general, self._floats)
-            except (Exception, NeedsValue):
-                # However tracing failed, nothing has run, and the next trace raises any fault of the function's own.
-                self._floats_can_be_open = False
-        run = self._find(values, leaves)
-        return run(leaves) if run else self._trace_and_run(values, leaves)
-
-    def shortcuts(self, leaves: Sequence[Any]) -> list[Shortcut]:
-        """Those of the traces for these floats and distinct tensors, wherever those lie."""
-        return [each.shortcut for each in self._traces.get((self._float_values(leaves), (), None, None), ())]
-
-    def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
-        return tuple([leaves[place].hex() for place in self._floats]) if self._floats else ()
-
-    def _keys(self, values: Hashable, leaves: Sequence[Any]) -> Iterator[Hashable]:
-        """The keys of a trace that serves any memory, of one that writes, and of one that addresses storage."""
-        tensors = [leaves[place] for place in self._tensors]
-        first_uses = _first_uses(tensors)
-        yield values, first_uses, None, None
-        yield values, first_uses, (shared := overlaps(tensors)), None
-        yield values, first_uses, shared, offsets(tensors)
-
-    def _find(self, values: Hashable, leaves: Sequence[Any]) -> _Call | None:
-        for key in self._keys(values, leaves):
-            for changed, run, _ in self._traces.get(key, ()):
-                if changed(leaves) is None:
-                    return run
-        return None
-
-    def _trace_and_run(self, values: Hashable, leaves: Sequence[Any], open_floats: Sequence[int] = ()) -> Any:
-        keys = list(self._keys(values, leaves))  # the function may change its tensors' strides
-        trace = _Trace(self._function, self._call, leaves, open_floats, self._autotunes)
-        results = trace.trace_and_run()
-        if trace.version is not None:
-            versions: list[Version] = remember(
-                self._traces, keys[2 if trace.uses_offsets else trace.writes], [], _MOST_VARIANTS
+        def version_for(values: list[int]) -> Version:
+            around = (views.with_numbers(partial(sizes.value_of, values)) if sizes else views).around
+            run, run_unreported = (
+                _seeding(seeds, around(_after(values, (lambda given: wrapped(*given)) if is_wrapped else each)))
+                for each in (graph.__call__, graph.unreported)
             )
-            if len(versions) == _VERSIONS_BEFORE_WARNING:
-                logger.warning(
-                    "fuse: %s is traced again whenever %s changes, which is slow; pass that as an argument",
-                    getattr(self._function, "__name__", "a function"),
-                    versions[0].check(leaves),
-                )
-            versions[:] = [trace.version, *versions[: _MOST_VERSIONS - 1]]
-        return results
+            return Version(
+                check,
+                lambda leaves: rebuild(run([leaves[place] for place in places])),
+                Shortcut(check_with_modes, run_unreported, rebuild),
+            )
 
-
-def trace_for(
-    function: Callable[..., Any], leaves: Sequence[Any], structure: pytree.TreeSpec | None, autotunes: bool
-) -> Variants | None:
-    """A function of leaves like these, or None if no kernel runs on their device.
-
-    Without a `structure`, the leaves are the positional arguments.
-    """
-
-    def call(leaves: Sequence[Any]) -> Any:
-        if structure is None:
-            return function(*leaves)
-        args, kwargs = structure.unflatten(leaves)
-        result = function(*args, **kwargs)
-        after, structure_after = flatten_arguments(args, kwargs)
-        if structure_after != structure or any(map(operator.is_not, after, leaves)):
-            raise RuntimeError("fuse: the function changes a list or dict that it was given; return the value instead")
-        return result
-
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    for tensor in tensors:
-        require_dense(tensor)
-    has_kernels = not tensors or any(runs_kernels(each.device) for each in tensors)
-    return Variants(function, call, leaves, autotunes) if has_kernels else None
+        self.version_for = version_for
