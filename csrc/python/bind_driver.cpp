@@ -33,6 +33,7 @@ void bind_driver(py::module_& module) {
   module.def("driver_version", &driver_version);
   module.def("embedded_architectures", &embedded_architectures);
   module.def("target_of", [](int device) { return device_at(device).planned_target(); });
+  module.def("real_target_of", [](int device) { return device_at(device).target(); });
   module.def("forget_kernels", [](int device) { device_at(device).forget_kernels(); });
   module.def("replayed_lowerings", [] { return stats().replayed_lowerings.load(); });
   module.def("kernel_unloads", [] { return stats().kernel_unloads.load(); });
