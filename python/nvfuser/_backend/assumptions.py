@@ -78,6 +78,11 @@ def _add_guard(builder: GuardBuilder, _guard: Guard, *, describe: Any, sources: 
     builder.add_python_lambda_leaf_guard_to_root([code], [complaint], {"describe": describe, "expected": expected})
 
 
+def _guard(describe: Callable[[list[Any]], Any], sources: Sequence[Any], complaint: str) -> None:
+    create = partial(_add_guard, describe=describe, sources=sources, complaint=f"nvfuser: {complaint}")
+    install_guard(GlobalStateSource().make_guard(create))
+
+
 def _settings(_inputs: list[Any]) -> list[Any]:
     return settings()
 
@@ -136,7 +141,9 @@ def assumptions_of(module: GraphModule, can_recompile: bool) -> Iterator[Assumpt
     if has_offsets or (written and len(tensors) > 1):
         are_plain = not any(is_traceable_wrapper_subclass(_example(node)) for node in nodes)
         describe = partial(_memory, are_plain=are_plain, written=written, has_offsets=has_offsets)
-        yield Assumption(describe, [*nodes.values()], "the inputs overlap otherwise, or start elsewhere in their storage")
+        yield Assumption(
+            describe, [*nodes.values()], "the inputs overlap otherwise, or start elsewhere in their storage"
+        )
 
 
 def install_guards(module: GraphModule) -> None:
@@ -145,6 +152,4 @@ def install_guards(module: GraphModule) -> None:
         return
     inputs = module.graph.find_nodes(op="placeholder")
     for each in assumptions_of(module, can_recompile=True):
-        sources = [inputs[place]._dynamo_source for place in each.places]
-        create = partial(_add_guard, describe=each.describe, sources=sources, complaint=f"nvfuser: {each.complaint}")
-        install_guard(GlobalStateSource().make_guard(create))
+        _guard(each.describe, [inputs[place]._dynamo_source for place in each.places], each.complaint)

@@ -64,9 +64,10 @@ class _Backend:
         will_be_saved = is_for_saving()
         (refuse_if_misread if will_be_saved else reread_if_misread)(module, inputs)
         devices = _devices_of(module)
-        guard_stand_ins(devices)
-        if not will_be_saved and not any(map(runs_kernels, devices)):
-            return _as_it_is(module)
+        if not will_be_saved:
+            guard_stand_ins(devices)
+            if not any(map(runs_kernels, devices)):
+                return _as_it_is(module)
         install_guards(module)
         expected = [(each, each.value_for(inputs)) for each in assumptions_of(module, False)] if will_be_saved else []
         with_views = take_views_out(module)

@@ -64,7 +64,9 @@ class _Pickler(pickle.Pickler):
 class Saveable(SerializableCallable):
     """Torch does not save the guards that a backend adds, so this checks them at each call."""
 
-    def __init__(self, run: _Run, with_views: Callable[[_Run], _Run], expected: Sequence[tuple[Assumption, Any]]) -> None:
+    def __init__(
+        self, run: _Run, with_views: Callable[[_Run], _Run], expected: Sequence[tuple[Assumption, Any]]
+    ) -> None:
         self._parts = run, with_views, expected
         self._run, self._expected = with_views(noting_unused_results(run)), expected
 
