@@ -58,7 +58,8 @@ def on_new_executor(fd, inputs, **options):
 @pytest.fixture
 def pack(tmp_path):
     cubin()
-    assert nvfuser.save_kernels(path := tmp_path / "model.kernels") == 1
+    path = tmp_path / "model.kernels"
+    assert nvfuser.save_kernels(path) == 1
     return path
 
 
@@ -237,7 +238,8 @@ def test_a_server_without_nvrtc_takes_a_pack_a_cache_and_artifacts_loaded_before
           void* (*real)(const char*, int) = dlsym(RTLD_NEXT, "dlopen");
           static __thread Dl_info caller;
           dladdr(__builtin_return_address(0), &caller);
-          return real(name && strstr(name, "libnvrtc") && strstr(caller.dli_fname, "libnvfuser") ? "/none" : name, flags);
+          int is_hidden = name && strstr(name, "libnvrtc") && strstr(caller.dli_fname, "libnvfuser");
+          return real(is_hidden ? "/none" : name, flags);
         }
     """)
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "hide.c", "-o", "hide.so", "-ldl"], cwd=tmp_path, check=True)

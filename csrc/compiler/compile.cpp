@@ -78,7 +78,8 @@ Program compile(const Fusion& fusion, std::span<const Argument> arguments, const
   }
   Program program = assemble(std::move(made), !options.auto_schedule);
   check_shared_memory(fusion, program);
-  program.bytes_per_second = target.bytes_per_second;
+  // A floor is that of the real GPU, whichever a pack was planned for.
+  program.bytes_per_second = options.target.value_or(device.target()).bytes_per_second;
   program.compiling = {start, Period::now()};
   dump.finish(program, arguments, target);
   return program;

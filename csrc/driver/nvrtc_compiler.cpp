@@ -10,6 +10,7 @@
 #include "driver/gpu.h"
 #include "driver/nvrtc_search.h"
 #include "driver/nvrtc_signals.h"
+#include "support/environment.h"
 #include "support/paths.h"
 #include "support/shared_library.h"
 #include "support/stats.h"
@@ -125,6 +126,9 @@ fs::path nvrtc_folder() { return nvrtc().folder; }
 
 Binary compile_cubin(const std::string& source, int architecture, DebugInfo debug, std::string* ptx,
                      const IsAbandoned& is_abandoned) {
+  // A kernel that is missing is refused earlier, with the cause. This stops every other route.
+  if (environment_lists("NVFUSER_DISABLE", "compile"))
+    throw MissingKernel("this needs NVRTC, as the dumps `ptx` and `sass` do, but NVFUSER_DISABLE has `compile`");
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = nullptr;
   const fs::path file = debug == DebugInfo::None ? "kernel.cu" : keep_for_debugging(source, ".cu");

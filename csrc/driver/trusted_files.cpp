@@ -18,17 +18,22 @@ bool is_ours(const struct stat& file) { return file.st_uid == geteuid() || file.
 
 bool is_allowed(const fs::path& path, int use) { return faccessat(AT_FDCWD, path.c_str(), use, AT_EACCESS) == 0; }
 
-/// Returns the folder on this path in which a stranger could have put the next one, or nothing.
+/// Returns a folder on this path, or on that of a link on the way, in which a stranger could have put the next one. It
+/// starts at the root, so that no stranger can change what it has passed.
 fs::path open_ancestor(const fs::path& absolute, uid_t owner) {
+  if (!absolute.has_relative_path()) return {};
+  fs::path above = absolute.parent_path();
+  if (fs::path open = open_ancestor(above, owner); !open.empty()) return open;
   struct stat child{};
-  for (fs::path path = absolute; path.has_relative_path(); path = path.parent_path()) {
-    struct stat parent{};
-    if (lstat(path.c_str(), &child) != 0 || stat(path.parent_path().c_str(), &parent) != 0) return path.parent_path();
-    // In a folder such as /tmp, anyone can take a name first, but nobody can replace what another has made.
-    const bool is_shut = (parent.st_mode & kOthersWrite) == 0 || ((parent.st_mode & S_ISVTX) != 0 && is_ours(child));
-    if (!is_shut || !(is_ours(parent) || parent.st_uid == owner)) return path.parent_path();
-  }
-  return {};
+  struct stat parent{};
+  if (lstat(absolute.c_str(), &child) != 0 || stat(above.c_str(), &parent) != 0) return above;
+  // In a folder such as /tmp, anyone can take a name first, but nobody can replace what another has made.
+  const bool is_shut = (parent.st_mode & kOthersWrite) == 0 || ((parent.st_mode & S_ISVTX) != 0 && is_ours(child));
+  if (!is_shut || !(is_ours(parent) || parent.st_uid == owner)) return above;
+  if (!S_ISLNK(child.st_mode)) return {};
+  std::error_code failure;
+  const fs::path target = fs::read_symlink(absolute, failure);
+  return failure ? above : open_ancestor(above / target, owner);
 }
 
 /// The result is empty if the folder is lent.
@@ -38,13 +43,10 @@ std::string why_not_lent(const fs::path& directory, const struct stat& folder) {
     return "NVFUSER_CACHE_DIR does not name it";
   const bool is_writable = (folder.st_mode & S_IWUSR) != 0 && is_allowed(directory, W_OK);
   if (is_writable || (folder.st_mode & kOthersWrite) != 0) return "it is not read-only; run `chmod -R a-w` on it";
-  // A link on the way counts twice: where it lies, and where it leads.
   const fs::path named = fs::absolute(directory, failure);
-  for (const fs::path& path : {named.has_filename() ? named : named.parent_path(), fs::canonical(directory, failure)}) {
-    if (const fs::path open = open_ancestor(path, folder.st_uid); !open.empty())
-      return fmt::format("other users can write to {}; move it to a place such as /opt", open.string());
-  }
-  return failure ? failure.message() : "";
+  if (failure) return failure.message();
+  const fs::path open = open_ancestor(named, folder.st_uid);
+  return open.empty() ? "" : fmt::format("other users can write to {}; move it to a place such as /opt", open.string());
 }
 
 bool is_trusted(const fs::path& path, const struct stat& file) {

@@ -138,7 +138,8 @@ DRIVER_TEST(a_cubin_that_is_too_new_for_the_driver_is_not_loaded) {
   add_pack(pack);
   const kir::PrintedKernel printed{"nothing", source};
   FloatHost host;
-  CHECK_ERROR(gpu(0).kernels_for(std::array{&printed}, host), "compiled by NVRTC 13.0, which is too new for this driver");
+  CHECK_ERROR(gpu(0).kernels_for(std::array{&printed}, host),
+              "compiled by NVRTC 13.0, which is too new for this driver");
   CHECK_EQ(driver.loaded_modules(), 0);
 }
 

@@ -72,7 +72,9 @@ class Pack:
         """Raises ValueError with what is wrong."""
         if not content.startswith(b"PK"):
             pointer = content.startswith(b"version https://git-lfs")
-            raise ValueError("it is a pointer of Git LFS" if pointer else "it is not a kernel pack" if content else "it is empty")
+            raise ValueError(
+                "it is a pointer of Git LFS" if pointer else "it is not a kernel pack" if content else "it is empty"
+            )
         try:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None

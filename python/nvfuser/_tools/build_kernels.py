@@ -44,7 +44,9 @@ def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[
     if not script.is_file():
         raise RuntimeError(f"there is no file {script}")
     if output.is_dir() or not output.absolute().parent.is_dir() or (output.exists() and output.samefile(script)):
-        raise RuntimeError(f"--output must name a file, other than the script, in a folder that exists, but is {output}")
+        raise RuntimeError(
+            f"--output must name a file, other than the script, in a folder that exists, but is {output}"
+        )
     whole = Pack()
     for gpu in dict.fromkeys(gpus):
         part = _pack_for(gpu, script, arguments)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -156,17 +155,23 @@ def _attend(
     kernel, operands = _choose(architecture, params), params.operands
     bias = _as_bias(attn_mask, query.dtype, _LEAST_HALF if kernel == _CUDNN else -math.inf)
     if kernel == _CUDNN:
-        return aten._scaled_dot_product_cudnn_attention(*operands, bias, params.trains, dropout_p, is_causal, scale=scale)[0]
+        return aten._scaled_dot_product_cudnn_attention(
+            *operands, bias, params.trains, dropout_p, is_causal, scale=scale
+        )[0]
     if kernel == _EFFICIENT:
         bias = None if bias is None else _with_aligned_rows(bias).expand(*query.shape[:3], key.shape[2])
-        return aten._scaled_dot_product_efficient_attention(*operands, bias, params.trains, dropout_p, is_causal, scale=scale)[0]
+        return aten._scaled_dot_product_efficient_attention(
+            *operands, bias, params.trains, dropout_p, is_causal, scale=scale
+        )[0]
     if kernel == _FLASH:
         width = int(query.shape[-1])
         padded = [functional.pad(x, [0, -width % _ALIGNMENT]) if width % _ALIGNMENT else x for x in operands]
         scale = 1 / math.sqrt(width) if scale is None else scale
         result = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
         return result.narrow(-1, 0, width) if width % _ALIGNMENT else result
-    return aten._scaled_dot_product_attention_math(*operands, bias, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+    return aten._scaled_dot_product_attention_math(
+        *operands, bias, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
 
 
 def install(target: _C.Target) -> None:

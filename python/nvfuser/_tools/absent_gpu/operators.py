@@ -38,10 +38,8 @@ _ALSO_REPLACED = (
     "mish_backward",
     "silu_backward",
 )
-_WITHOUT_DATA = (
-    "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
-    "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
-).split()
+_WITHOUT_DATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"}
+_WITHOUT_DATA |= {"set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"}
 _NO_FAKE_RESULT = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

@@ -30,7 +30,9 @@ class _Event(torch.Event):
         return super().__new__(cls, "cpu")
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
-        vars(self).update(_idle("record", "wait", "synchronize"), query=_returning(True), elapsed_time=_returning(math.nan))
+        vars(self).update(
+            _idle("record", "wait", "synchronize"), query=_returning(True), elapsed_time=_returning(math.nan)
+        )
 
 
 class _Stream(torch.Stream):
@@ -40,7 +42,9 @@ class _Stream(torch.Stream):
         return super().__new__(cls, stream_id=0, device_index=0, device_type=CUDA)
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
-        vars(self).update(_idle("wait_stream", "wait_event", "synchronize"), query=_returning(True), record_event=_Event)
+        vars(self).update(
+            _idle("wait_stream", "wait_event", "synchronize"), query=_returning(True), record_event=_Event
+        )
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
