@@ -1,10 +1,10 @@
-"""Charts in SVG of each engine's time over the copy's."""
+"""Charts in SVG of the jobs' and the kernels' times."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from html import escape
-from statistics import geometric_mean
 
 from .results import OURS, Results
 
@@ -36,22 +36,23 @@ def _picture(height: int, parts: list[str]) -> str:
     return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
 
-def headline(results: Results) -> str:
-    """A bar for each engine's geometric mean."""
-    labels = {"eager": "PyTorch eager", "inductor": "Inductor", "upstream": "NVIDIA's nvFuser", OURS: "nvfuser"}
-    means = {engine: geometric_mean(found.values()) for engine, found in _ratios(results).items()}
-    left, top, row = 120, 26, 20
-    scale = (_RIGHT - left - 30) / max([1, *means.values()])
-    title = f"Time over that of a plain copy, in {len(results.figures('copy'))} memory-bound cases on {results.gpu}"
-    parts = [_text(8, 16, f"{title}; shorter is faster")]
-    for index, engine in enumerate(sorted(means, key=means.__getitem__)):
-        y, length = top + row * index, round(scale * means[engine])
-        parts += [
-            _text(left - 8, y + 12, labels[engine], "end"),
-            f'<rect x="{left}" y="{y}" width="{length}" height="{row - 4}" fill="{_COLOURS[engine]}"/>',
-            _text(left + length + 6, y + 12, f"{means[engine]:.2f}"),
-        ]
-    return _picture(top + row * len(means) + 4, parts)
+def headline(steps: Mapping[str, Mapping[str, float]], setting: str) -> str:
+    """Two bars for each job, from its milliseconds under each backend. Inductor's bars are equally long."""
+    labels = {"inductor": "Inductor", OURS: "nvfuser"}
+    left, top, bar, row = 150, 46, 10, 26
+    scale = (_RIGHT - left - 110) / max([1, *(each[OURS] / each["inductor"] for each in steps.values())])
+    parts = [_text(8, 16, f"Time for one step on {setting}; shorter is faster")]
+    for index, (backend, label) in enumerate(labels.items()):
+        parts += [_dot(left + 90 * index + 4, 32, backend), _text(left + 90 * index + 12, 36, label)]
+    for index, (job, times) in enumerate(steps.items()):
+        parts.append(_text(left - 8, top + row * index + bar + 4, job, "end"))
+        for place, backend in enumerate(labels):
+            ratio = times[backend] / times["inductor"]
+            y, length = top + row * index + (bar + 1) * place, round(scale * ratio)
+            words = f"{times[backend]:.3g} ms" + f", {ratio:.2f} of that" * (backend == OURS)
+            parts.append(f'<rect x="{left}" y="{y}" width="{length}" height="{bar}" fill="{_COLOURS[backend]}"/>')
+            parts.append(_text(left + length + 6, y + bar - 1, words))
+    return _picture(top + row * len(steps) + 4, parts)
 
 
 def chart(results: Results) -> str:

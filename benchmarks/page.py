@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from .bars import bars
-from .chart import chart, headline
+from .chart import chart
 from .results import Results
 from .tables import figures_table, kernel_table, summary_table
 
@@ -23,7 +23,7 @@ def replace_results(page: Path, module: str, blocks: list[str]) -> None:
 
 
 def write_page(results: Results, page: Path) -> None:
-    """Write the results, and beside them the chart and the README's."""
+    """Write the results, and beside them their chart."""
     picture = page.with_suffix(".svg")
     blocks = [
         f"Measured on {results.setting}.",
@@ -34,4 +34,3 @@ def write_page(results: Results, page: Path) -> None:
     ]
     replace_results(page, "benchmarks", blocks)
     picture.write_text(chart(results), encoding="utf-8")
-    page.with_name("headline.svg").write_text(headline(results), encoding="utf-8")

@@ -178,4 +178,3 @@ def test_the_page_is_written_from_json_alone(tmp_path):
         part in texts[0] for part in ("NVIDIA H100, torch 2.11", "| b | 10.0 | 10.0 | 10.0 | 12.5 |", "## Method")
     )
     ElementTree.parse(page.with_suffix(".svg"))
-    assert "nvfuser" in ElementTree.parse(page.with_name("headline.svg")).getroot().itertext()

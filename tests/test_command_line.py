@@ -144,3 +144,32 @@ def test_clearing_the_cache_deletes_only_kernels(monkeypatch, tmp_path):
     assert re.fullmatch(rf"{folder}: {contents} of at most 1073\.7 MB\n", command("cache", "info").stdout)
     assert re.fullmatch(rf"{folder}: deleted {contents}\n", command("cache", "clear").stdout)
     assert {file.name for file in folder.iterdir()} == {"fusions.json", "kernels.usage", "mine.kernel"}
+
+
+def test_a_scripts_step_is_profiled(tmp_path):
+    script, page = tmp_path / "train.py", tmp_path / "step.html"
+    script.write_text(
+        textwrap.dedent("""
+            import sys
+            import torch
+
+            model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
+            fast = torch.compile(model, backend="nvfuser")
+            for _ in range(int(sys.argv[1])):
+                fast(torch.randn(32, 64, device="cuda")).sum().backward()
+            print("the end")
+        """)
+    )
+    result = command("profile", "--html", page, "--stop", script, "30")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"generated +forward .* Sequential\.1 +train\.py:8", result.stdout)
+    assert "the end" not in result.stdout
+    assert "Sequential.1" in page.read_text(encoding="utf-8")
+
+
+def test_profile_names_what_is_wrong(tmp_path):
+    script = tmp_path / "short.py"
+    script.write_text("print('no step')")
+    assert "ended too soon" in command("profile", script).stderr
+    assert "cannot write" in command("profile", "--html", script, script).stderr
+    assert script.read_text() == "print('no step')"

@@ -4,13 +4,15 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.jobs.report import bars  # noqa: E402
+from benchmarks.chart import headline  # noqa: E402
+from benchmarks.jobs.report import bars, steps_of  # noqa: E402
 from benchmarks.jobs.worker import busy_time  # noqa: E402
 
 
@@ -40,6 +42,17 @@ def test_a_job_that_takes_too_long_fails_the_run(tmp_path):
 
 def test_overlapping_kernels_count_once():
     assert busy_time([(10, 11), (0, 4), (3, 6), (1, 2)]) == 7
+
+
+def test_the_chart_shows_the_jobs_that_both_backends_ran():
+    rows = {
+        "a & b": {"inductor": {"step_ms": 8}, "nvfuser": {"step_ms": 2}},
+        "c": {"inductor": {"failed": "no"}, "nvfuser": {"step_ms": 2}},
+    }
+    picture = ElementTree.fromstring(headline(steps_of(rows), "a GPU"))
+    assert {"a & b", "2 ms, 0.25 of that", "c"} & set(picture.itertext()) == {"a & b", "2 ms, 0.25 of that"}
+    _, theirs, ours = picture.findall("{*}rect")
+    assert int(theirs.get("width")) == 4 * int(ours.get("width"))
 
 
 def test_the_bars_follow_the_figures():

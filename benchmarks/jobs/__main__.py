@@ -13,12 +13,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..chart import headline
 from ..models import BACKENDS, parser_for
 from ..page import replace_results
 from ..supervisor import environment_for, kill_group
 from ..tables import bars_table, figures_table
 from .catalog import JOBS
-from .report import bars, failures, jobs_table
+from .report import bars, failures, jobs_table, steps_of
 
 _MEASURING_SECONDS = 60
 # All the jobs compile at once, and would each start a worker for every core.
@@ -110,6 +111,8 @@ def main() -> int:
     is_whole = options.jobs == list(JOBS) and options.backends == BACKENDS and not options.small
     if options.report or (is_whole and not failed):
         replace_results(options.page, "benchmarks.jobs", [setting, figures_table(bars(rows)), jobs_table(rows)])
+        if steps := steps_of(rows):
+            options.page.with_name("headline.svg").write_text(headline(steps, results["setting"]), encoding="utf-8")
     return 1 if failed and not options.report else 0
 
 

@@ -37,6 +37,12 @@ def jobs_table(rows: Rows) -> str:
     return table(["", *(heading for heading, _ in _COLUMNS.values())], lines)
 
 
+def steps_of(rows: Rows) -> dict[str, dict[str, float]]:
+    """The step times of the jobs that both nvfuser and Inductor ran."""
+    both = _ratios(rows, "step_ms", "inductor")
+    return {job: {backend: rows[job][backend]["step_ms"] for backend in (OURS, "inductor")} for job in both}
+
+
 def _ratios(rows: Rows, key: str, peer: str, peers_key: str | None = None, least: float = 0) -> dict[str, float]:
     pairs = {job: (row.get(OURS, {}).get(key), row.get(peer, {}).get(peers_key or key)) for job, row in rows.items()}
     return {job: ours / theirs for job, (ours, theirs) in pairs.items() if ours and theirs and theirs > least}

@@ -19,7 +19,7 @@ _LEAST_SHARE = 0.005
 _COMPILE_IT = {
     "optimizer": 'Pass fused=True to the optimiser, or compile its step: torch.compile(step, backend="nvfuser").',
     "forward": 'Compile this code with backend="nvfuser". If you have, TORCH_LOGS=graph_breaks shows why it is not.',
-    "backward": "Compile the forward code that these are the gradients of, and clear gradients by setting them to None.",
+    "backward": "Compile the forward code that these are the gradients of, and clear gradients by setting None.",
 }
 
 

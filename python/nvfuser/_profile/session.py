@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.profiler import ProfilerActivity
 
 from .. import _C
+from .._backend.attention.stand_in import eager_attention_as_on_a_gpu
 from .._backend.common.report import GraphReport, report
 from .._backend.common.tensors import stand_ins
 from .activity import Launch, busy_ms, launches_in, timed_rows
@@ -114,7 +115,12 @@ def session(target: _C.Target) -> Session:
     if torch.autograd.profiler._is_profiler_enabled:
         raise RuntimeError("profile: torch's profiler is running, and there can be only one at a time")
     activities = ProfilerActivity.CPU, ProfilerActivity.CUDA
-    with _recording_launches(*activities) as followed, report() as compiled, Trace(target) as trace:
+    with (
+        _recording_launches(*activities) as followed,
+        eager_attention_as_on_a_gpu(),
+        report() as compiled,
+        Trace(target) as trace,
+    ):
         yield
     if not any(work.device_type == "cuda" for work in trace.works):
         return _estimate(trace, compiled.graphs, target)

@@ -152,8 +152,9 @@ class _Ops(Onlooker):
         if any(each is not Tensor for each in types):
             return NotImplemented  # the subclass, such as DTensor, goes first, and we then see the ops that it calls
         if _is_composite(op):
+            is_on_meta = _has_kernel(op, "AutogradMeta") and _device_type([*leaves(args, Tensor)]) == "meta"
             with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return op._op_dk(torch._C.DispatchKey.AutogradMeta if is_on_meta else _COMPOSITE, *args, **kwargs)
         return self._trace.call(op, args, kwargs)
 
 

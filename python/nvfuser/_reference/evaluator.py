@@ -16,7 +16,7 @@ from .._support.devices import CPU
 from .._support.dtypes import NUMBER_TYPES, TO_TORCH
 from .._support.op_tables import RANDOM, VIEWS
 from .._support.values import flattened
-from .ops import compute, convert
+from .ops import compute, convert, home_of_scalars
 from .partials import with_logical_axes
 
 # Gives each expression's results, from its operands and the function that computes it.
@@ -25,9 +25,8 @@ Observer = Callable[[_C.Expr, list[Tensor], Callable[[list[Tensor]], list[Tensor
 
 def scalar_tensor(number: complex, dtype: _C.DataType, device: torch.device) -> Tensor:
     widest = NUMBER_TYPES.get(type(number))
-    return convert(
-        torch.tensor(number, dtype=None if widest is None else TO_TORCH[widest], device=device), TO_TORCH[dtype]
-    )
+    exact = torch.tensor(number, dtype=None if widest is None else TO_TORCH[widest], device=home_of_scalars(device))
+    return convert(exact, TO_TORCH[dtype])
 
 
 def _is_packed(value: _C.Val) -> TypeGuard[_C.TensorView]:
@@ -109,7 +108,9 @@ def _compute(
         operands = [result_of(value) for value in expr.inputs()]
         apply = functools.partial(_apply, expr, random_state=random_state)
         results = observe(expr, operands, apply) if observe else apply(operands)
-        known.update(zip(expr.outputs(), results, strict=True))
+        for value, result in zip(expr.outputs(), results, strict=True):
+            # A tensor that is made of scalars alone is where they are.
+            known[value] = result.to(device) if device.type == "meta" and value.is_tensor() else result
         for value in expr.inputs():
             uses_left[value] -= 1
             if not uses_left[value]:

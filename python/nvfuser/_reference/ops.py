@@ -14,6 +14,11 @@ from .elementwise import elementwise
 from .reductions import reduction, scan
 
 
+def home_of_scalars(device: torch.device) -> torch.device:
+    """The meta device keeps no values, and sizes need theirs."""
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def _ints(scalars: Sequence[Tensor]) -> list[int]:
     return [int(scalar) for scalar in scalars]
 
@@ -37,7 +42,7 @@ def _slice(_: list[int], x: Tensor, *bounds: Tensor) -> Tensor:
 
 def _pad(_: list[int], x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:
     """Pads before it trims, so one side may trim into what the other added."""
-    numbers = _ints(widths)
+    numbers, fill = _ints(widths), fill.to(x.device)
     for axis, before, after in zip(reversed(range(x.ndim)), numbers[::2], numbers[1::2], strict=False):
         length = x.shape[axis] + before + after
         sides = [fill.expand(*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :]) for width in (before, after)]
@@ -81,7 +86,7 @@ def _tile_scales(_: list[int], x: Tensor, *offsets: Tensor) -> Tensor:
 _STRUCTURAL: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(reduction, name) for name in REDUCTIONS},
     **{name: functools.partial(scan, name) for name in SCANS},
-    "size": lambda attributes, x: torch.tensor(x.shape[attributes[0]], device=x.device),
+    "size": lambda attributes, x: torch.tensor(x.shape[attributes[0]], device=home_of_scalars(x.device)),
     "broadcast": _broadcast,
     "broadcast_in_dim": _expand,
     "expand": _expand,

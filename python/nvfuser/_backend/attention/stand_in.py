@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,3 +35,17 @@ def attend_as_on_a_gpu(call: Call) -> Tensor:
     keeps_sums = torch.is_grad_enabled()
     result = aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_sums, **settings)[0]
     return result
+
+
+def _attend(*args: Any, **kwargs: Any) -> Any:
+    if has_stand_in(call := Call(*args, **kwargs)):
+        return attend_as_on_a_gpu(call)
+    return aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def eager_attention_as_on_a_gpu() -> Iterator[None]:
+    """This goes through the dispatcher, because a function mode would make Dynamo compile again."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", _attend, "AutogradMeta")
+        yield
