@@ -1,6 +1,5 @@
 """The emulator's twins of Hopper's instructions notice when a large product's kernel misuses them."""
 
-
 import pytest
 from support import DEVICE, define
 from test_candidates import fixed

@@ -1,6 +1,5 @@
 """The emulator's twins of TMA notice when a kernel leaves out a fence, a barrier or a wait."""
 
-
 import pytest
 from support import DEVICE, assert_equal
 from test_schedules import scheduled
