@@ -115,6 +115,24 @@ def test_attention_is_estimated_as_a_gpu_runs_it(wrap, mode):
     ]
 
 
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda x: functional.cross_entropy(x, x.argmax(1)),
+        lambda x: functional.relu6(x).std(),
+        lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3, x @ x.T > 0).sum(),
+        lambda x: functional.linear(x, x).exp().sum(),
+    ],
+    ids=["cross entropy", "composite ops", "masked attention", "a library call in a fusion"],
+)
+def test_a_compiled_backward_pass_is_estimated(loss_of):
+    x = on_meta(1024, 64, dtype=torch.bfloat16).requires_grad_()
+    fast = compiled(loss_of)
+    profile = nvfuser.profile(lambda: torch.autograd.grad(fast(x), x))
+    assert ("backward", "generated") in {(row.phase, row.kind) for row in profile.rows}
+    assert torch._C.DispatchKey.AutogradMeta not in torch.ops.aten.nll_loss.default.py_kernels
+
+
 def test_a_slower_target_takes_longer():
     times = [nvfuser.profile(torch.exp, on_meta(ROWS, WIDTH), target=name).step_ms for name in ("sm_90", "sm_75")]
     assert times[1] > 4 * times[0]
@@ -127,7 +145,7 @@ def test_the_step_keeps_its_effects_and_later_calls_are_right():
     assert len(calls) == (12 if DEVICE == "cuda" else 3)
     with counting() as counted:
         result = fast(total)
-    assert counted()["kernel_launches"] == 1
+    assert counted["kernel_launches"] == 1
     torch.testing.assert_close(result, torch.full_like(total, len(calls) + 1).sin())
 
 

@@ -1,6 +1,7 @@
 """Torch's logs and profiler lead to our kernels and to the user's lines, and the report weighs ops by their bytes."""
 
 import inspect
+import io
 import logging
 import runpy
 
@@ -19,19 +20,19 @@ def gated(x):
 LINE = f"test_torchs_tools.py:{inspect.getsourcelines(gated)[1] + 1}"
 
 
-def test_output_code_prints_each_kernel_once(caplog):
-    logger = logging.getLogger("torch._dynamo")
+def test_output_code_prints_each_kernel_once():
+    logger, handler = logging.getLogger("torch._dynamo"), logging.StreamHandler(printed := io.StringIO())
     torch._logging.set_logs(output_code=True)
-    logger.addHandler(caplog.handler)
+    logger.addHandler(handler)
     try:
         fast = compiled(gated)
         for _ in range(3):
             fast(sample(8, 64))
     finally:
-        logger.removeHandler(caplog.handler)
+        logger.removeHandler(handler)
         torch._logging.set_logs()
-    assert caplog.text.count("__global__") == 1
-    assert f"aten.sort from {LINE}, because" in caplog.text
+    assert printed.getvalue().count("__global__") == 1
+    assert f"aten.sort from {LINE}, because" in printed.getvalue()
 
 
 def labels_of(function, x, **options):

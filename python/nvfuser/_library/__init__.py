@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._support.devices import is_autocasting
 from . import attention, block_scaled, products
 
 Layout: TypeAlias = tuple[Sequence[int], Sequence[int] | None, torch.dtype]
@@ -62,7 +63,7 @@ def _laid_out(name: str, result: Tensor, layout: Layout) -> Tensor:
 
 
 def _without_autocast(place: str) -> AbstractContextManager[object]:
-    return torch.autocast(place, enabled=False) if torch.is_autocast_enabled(place) else nullcontext()
+    return torch.autocast(place, enabled=False) if is_autocasting(place) else nullcontext()
 
 
 def multiply_into(result: Tensor, name: str, operands: Sequence[Tensor]) -> None:

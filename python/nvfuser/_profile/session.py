@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeAlias
 
 import torch
-from torch._subclasses.fake_tensor import fake_tensor_tls
 from torch.profiler import ProfilerActivity
 
 from .. import _C
@@ -20,6 +19,7 @@ from .activity import Launch, busy_ms, launches_in, timed_rows
 from .floors import Gpu
 from .losses import losses_of
 from .result import StepProfile
+from .standing_in import standing_in
 from .tracing import StandIn, Trace, Work
 
 #: It yields whenever the caller is to run the step once.
@@ -30,21 +30,6 @@ _TIMED_STEPS = 5
 
 def target_named(name: str | None) -> _C.Target:
     return _C.Target(name) if name else _C.target_of(-1)
-
-
-@contextlib.contextmanager
-def standing_in() -> Iterator[None]:
-    """Have graphs on the meta device compiled as for a GPU, and without a GPU those on the CPU too."""
-    added = ["meta"] if torch.cuda.is_available() else ["meta", "cpu"]
-    stand_ins.extend(added)
-    # While Dynamo traces, `torch.tensor` makes a real tensor on the meta device, which its fake mode would refuse.
-    allowed, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
-    try:
-        yield
-    finally:
-        fake_tensor_tls.allow_non_fake_inputs_override = allowed
-        for each in added:
-            stand_ins.remove(each)
 
 
 @contextlib.contextmanager

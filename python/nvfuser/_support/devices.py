@@ -26,6 +26,11 @@ def device_index(device: Device) -> int | None:
     return torch.cuda.current_device() if place.index is None and torch.cuda.is_available() else place.index or 0
 
 
+def is_autocasting(device_type: str) -> bool:
+    """Torch raises if it is asked about the meta device."""
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
 def is_cpu_scalar(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 0 and tensor.is_cpu
 

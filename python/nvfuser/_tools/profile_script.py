@@ -15,7 +15,8 @@ from torch._dynamo.utils import counters
 from .. import _C
 from .._backend.running.following import is_in_backward
 from .._profile.callers import call_site
-from .._profile.session import Session, session, standing_in
+from .._profile.session import Session, session
+from .._profile.standing_in import standing_in
 from .._profile.tracing import StandIn
 from .patching import Function, wrapping_compiled
 from .scripts import run_script

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..._support.biases import ALIGNMENT, MOST_BLOCKS
+from ..._support.devices import is_autocasting
 from ..common.tensors import estimate, is_always
 
 ATTENTION = torch._C._nn.scaled_dot_product_attention
@@ -100,7 +101,7 @@ def try_out(attend: Callable[[Call], Tensor], call: Call, fake_mode: FakeTensorM
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype != torch.float64
+    is_cast = is_autocasting(x.device.type) and x.is_floating_point() and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 

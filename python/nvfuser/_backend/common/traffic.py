@@ -20,6 +20,8 @@ _GATHERS = {"embedding", "index", "_unsafe_index", "index_select", "gather", "ta
 _SCATTERS = {"index_put", "_index_put_impl", "index_copy", "index_add", "scatter", "scatter_add", "scatter_reduce"}
 # These need only the shape of their first operand.
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "random", "exponential", "_foreach_zero", "_foreach_copy"}
+# These need only the shape of `self`, which is their second operand.
+_SPREADS = {"nll_loss_backward", "nll_loss2d_backward", "max_pool2d_with_indices_backward", "avg_pool2d_backward"}
 
 
 def distinct_bytes(tensor: Tensor) -> int:
@@ -51,6 +53,8 @@ def traffic_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: 
     first, others = _whole(args[:1]), _whole([args[1:], [each for key, each in kwargs.items() if key != "out"]])
     if name in _OVERWRITES or name.endswith("_like") or name.startswith("new_"):
         return others, written
+    if name in _SPREADS:
+        return first + others[1:], written
     if name in _GATHERS:
         return [(each, min(size, sum(size for _, size in written))) for each, size in first] + others, written
     if name in _SCATTERS and changed and others:

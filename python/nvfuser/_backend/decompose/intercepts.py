@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ..._support.devices import is_autocasting
 from ..common.tensors import is_always
 from .activations import softshrink
 from .resampling import keep_upsampling_gradient
@@ -58,11 +59,9 @@ def _weight_norm(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Eager writes some losses into a tensor like one operand, where torch's decompositions promote."""
-    device = x.device.type
-    is_widened_first = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if not dtype.is_floating_point:
         return x
-    return x.to(torch.promote_types(dtype, torch.float32) if is_widened_first else dtype)
+    return x.to(torch.promote_types(dtype, torch.float32) if is_autocasting(x.device.type) else dtype)
 
 
 def _loss_of_logits(function: _Function, /, *args: Any, **kwargs: Any) -> Tensor:
