@@ -220,17 +220,9 @@ def test_torchs_artifacts_carry_kernels_even_when_saved_twice(go_to_server):
     assert [cubin(1), cubin(2)] == [first, second]
 
 
-def test_a_server_without_nvrtc_takes_a_pack_a_cache_and_artifacts_loaded_before_the_import(tmp_path):
-
-    cubin(1)
-    nvfuser.save_kernels(tmp_path / "pack")
-    forget()
-    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
-        cubin(2)
-        (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
-    _C.clear_cache()
-    cubin(3)
-    (tmp_path / "hide.c").write_text("""
+def without_nvrtc(folder):
+    """The variables of a process in which nvfuser cannot open NVRTC, though torch may."""
+    (folder / "hide.c").write_text("""
         #define _GNU_SOURCE
         #include <dlfcn.h>
         #include <string.h>
@@ -242,7 +234,19 @@ def test_a_server_without_nvrtc_takes_a_pack_a_cache_and_artifacts_loaded_before
           return real(is_hidden ? "/none" : name, flags);
         }
     """)
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "hide.c", "-o", "hide.so", "-ldl"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "hide.c", "-o", "hide.so", "-ldl"], cwd=folder, check=True)
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {folder}/hide.so"}
+
+
+def test_a_server_without_nvrtc_takes_a_pack_a_cache_and_artifacts_loaded_before_the_import(tmp_path):
+    cubin(1)
+    nvfuser.save_kernels(tmp_path / "pack")
+    forget()
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        cubin(2)
+        (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+    _C.clear_cache()
+    cubin(3)
     finished = run_python(
         f"""
         import pathlib, sys, torch
@@ -252,8 +256,8 @@ def test_a_server_without_nvrtc_takes_a_pack_a_cache_and_artifacts_loaded_before
         print([len(cubin(constant)) > 0 for constant in (1, 2, 3)], nvfuser.stats()["nvrtc_compiles"])
         cubin(4)
         """,
-        LD_PRELOAD=f"{os.environ.get('LD_PRELOAD', '')} {tmp_path}/hide.so",
         NVFUSER_KERNELS=str(tmp_path / "pack"),
+        **without_nvrtc(tmp_path),
     )
     assert finished.stdout == "[True, True, True] 0\n", finished.stderr
     assert "was not built beforehand, and cannot be compiled: NVRTC was not found" in finished.stderr

@@ -1,4 +1,4 @@
-"""`python -m nvfuser`: doctor, profile, explain and cache."""
+"""`python -m nvfuser`: doctor, profile, explain, build and cache."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add = add_command("build", help="run a script, and pack the kernels that it needs; needs no GPU").add_argument
     add("--target", action="append", required=True, metavar="GPU", help="such as H100 or sm_80; it may be repeated")
     add("-o", "--output", type=_path, required=True, metavar="FILE", help="the kernel pack to write")
+    add("--writable", type=_path, action="append", default=[], metavar="DIR", help="let the script change this folder")
     add("script", type=_path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
 
@@ -121,6 +122,6 @@ if __name__ == "__main__":
     elif chosen.command == "explain":
         _explain(chosen)
     elif chosen.command == "build":
-        build(chosen.target, chosen.output, chosen.script, chosen.arguments)
+        build(chosen.target, chosen.output, chosen.script, chosen.arguments, chosen.writable)
     else:
         _cache(chosen.action)

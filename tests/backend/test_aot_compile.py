@@ -84,8 +84,9 @@ def test_damage_and_another_version_are_refused(monkeypatch):
 
 
 def reshaping(x):
-    x.unsqueeze_(0)
-    return x * x.ndim
+    y = x + 1
+    y.unsqueeze_(0)
+    return y * y.ndim
 
 
 def test_a_function_that_dynamo_may_misread_is_refused():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import runpy
 import subprocess
@@ -22,23 +23,25 @@ def _environment(scratch: Path) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",
         "NVFUSER_KERNELS": "",
         "NVFUSER_DISABLE": ",".join(disabled),
+        "TMPDIR": str(scratch),
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "torch"),
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     }
 
 
-def _pack_for(gpu: str, script: Path, arguments: Sequence[str]) -> Pack:
+def _pack_for(gpu: str, script: Path, arguments: Sequence[str], writable: Sequence[Path]) -> Pack:
     """Each GPU takes a process, since even the trace depends on it."""
     with tempfile.TemporaryDirectory(prefix="nvfuser-build-") as scratch:
         part = Path(scratch, "part")
-        command = [sys.executable, "-m", __name__, gpu, str(part), str(script), *arguments]
+        folders = json.dumps([*map(str, writable)])
+        command = [sys.executable, "-m", __name__, gpu, str(part), folders, str(script), *arguments]
         status = subprocess.run(command, env=_environment(Path(scratch)), check=False).returncode
         if status != 0 or not part.exists():
             raise RuntimeError(f"{script} did not finish for {gpu} (exit status {status}), so no pack is written")
         return Pack.from_bytes(part.read_bytes())
 
 
-def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[str]) -> None:
+def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[str], writable: Sequence[Path]) -> None:
     for gpu in gpus:
         _C.Target(gpu)
     if not script.is_file():
@@ -47,9 +50,12 @@ def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[
         raise RuntimeError(
             f"--output must name a file, other than the script, in a folder that exists, but is {output}"
         )
+    for folder in writable:
+        if not folder.is_dir():
+            raise RuntimeError(f"--writable must name a folder that exists, but is {folder}")
     whole = Pack()
     for gpu in dict.fromkeys(gpus):
-        part = _pack_for(gpu, script, arguments)
+        part = _pack_for(gpu, script, arguments, writable)
         if not part.targets:
             raise RuntimeError(f"{script} ran no fusion on CUDA tensors in its own process, so no pack is written")
         print(f"{gpu}: {counted(part.kernel_count, 'kernel')}", flush=True)
@@ -59,18 +65,18 @@ def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[
     print(f"Wrote {counted(whole.kernel_count, 'kernel')} to {output}")
 
 
-def build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[str]) -> None:
+def build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[str], writable: Sequence[Path]) -> None:
     try:
-        _build(gpus, output, script, arguments)
+        _build(gpus, output, script, arguments, writable)
     except (OSError, RuntimeError) as error:
         sys.exit(f"build: {error}")
 
 
-def _rehearse(gpu: str, part: str, script: str, *arguments: str) -> None:
+def _rehearse(gpu: str, part: str, writable: str, script: str, *arguments: str) -> None:
     """Run the script as `python SCRIPT ARGUMENTS` would."""
     from .absent_gpu import pretend  # it imports much of torch, which the other commands do not need
 
-    pretend(gpu)
+    pretend(gpu, [*map(Path, json.loads(writable))])
     sys.argv = [script, *arguments]
     sys.path[0] = str(Path(script).resolve().parent)
     try:

@@ -6,11 +6,14 @@ paths that they would take on a GPU, which they do not for CPU, meta or fake ten
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from ... import _C
-from . import attention, fusions, hooks, memory, operators, queries
+from . import attention, files, fusions, hooks, memory, operators, queries
 
 
-def pretend(name: str) -> None:
+def pretend(name: str, writable: Sequence[Path] = ()) -> None:
     """Call it before Dynamo is imported, which keeps some of the functions that this replaces."""
     target = _C.Target(name)
     _C.stand_in_for_gpus(target)
@@ -20,3 +23,4 @@ def pretend(name: str) -> None:
     operators.install()
     attention.install(target)
     fusions.install()
+    files.protect(writable)

@@ -18,6 +18,7 @@ from torch.backends import cuda
 from torch.nn import functional
 
 from ... import _C
+from .operators import lasting_library
 
 aten = torch.ops.aten
 
@@ -26,8 +27,6 @@ _NARROW = torch.float16, torch.bfloat16
 _ALIGNMENT = 8
 # What a boolean mask's False becomes for cuDNN.
 _LEAST_HALF = -65504.0
-
-_libraries: list[torch.library.Library] = []
 
 
 @dataclass
@@ -177,7 +176,7 @@ def _attend(
 def install(target: _C.Target) -> None:
     architecture = target.architecture
     attend = torch.compiler.disable(functools.partial(_attend, architecture))  # type: ignore[no-untyped-call]
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library = lasting_library("aten")
     for key in "AutogradCUDA", "CUDA":
         library.impl("scaled_dot_product_attention", attend, key)
     vars(cuda).update(

@@ -19,8 +19,8 @@ from . import memory
 
 def _result(inputs: list[Any], made: dict[int, Tensor], slot: int, new: Any, view: Any) -> Tensor:
     if new is not None and slot not in made:
-        layout, dtype = new
-        made[slot] = memory.zeros(*layout, dtype)
+        (sizes, strides), dtype = new
+        made[slot] = memory.zeros(sizes, strides, dtype)
     base: Tensor = inputs[slot] if new is None else made[slot]
     if view is None:
         return base

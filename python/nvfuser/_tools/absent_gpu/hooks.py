@@ -42,7 +42,7 @@ def _install_device_guard() -> None:
     guards = (ctypes.c_void_p * (CUDA + 1)).in_dll(_library("libc10.so"), "_ZN3c104impl26device_guard_impl_registryE")
     counting_none = ctypes.pointer(_Table(*[_address(_returning_zero)] * _MOST_METHODS))
     before, guards[CUDA] = guards[CUDA], ctypes.addressof(counting_none)
-    torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+    vars(torch._C)["_ensureCUDADeviceGuardSet"]()  # only some releases of torch declare it
     if guards[CUDA] == ctypes.addressof(counting_none):
         guards[CUDA] = before
         _refuse()

@@ -46,8 +46,12 @@ _NO_FAKE_RESULT = (
     fake_tensor.UnsupportedOperatorException,
 )
 
-# A library's kernels last as long as it does.
-_libraries: list[torch.library.Library] = []
+
+@functools.cache
+def lasting_library(namespace: str) -> Any:
+    """A library's kernels last only as long as it does."""
+    make: Any = torch.library.Library
+    return make(namespace, "IMPL")
 
 
 def _op_named(name: str) -> Any:
@@ -66,7 +70,7 @@ def _on_its_own() -> Iterator[None]:
     with (
         torch._C.DisableTorchFunction(),
         _disable_current_modes(),
-        torch._C._SetExcludeDispatchKeyGuard(_Key.Python, False),  # type: ignore[attr-defined]
+        vars(torch._C)["_SetExcludeDispatchKeyGuard"](_Key.Python, False),
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):
@@ -151,7 +155,7 @@ def _resize(x: Tensor, sizes: Any, *, memory_format: Any = None) -> Tensor:
     if (x.storage_offset() + like.numel()) * x.itemsize > x.untyped_storage().nbytes():
         memory.place(x, memory.zeros(like.shape, like.stride(), x.dtype), 0, like.shape, like.stride())
     elif x.shape != like.shape or memory_format is not None:
-        memory.place(x, x, x.storage_offset(), like.shape, like.stride())
+        memory.place(x, x, int(x.storage_offset()), like.shape, like.stride())
     return x
 
 
@@ -209,8 +213,7 @@ def install() -> None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     names = [name.removeprefix("aten::") for name in names if has_kernel(name, "CUDA") or has_kernel(name, "CPU")]
-    ops, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend([ops, others])
+    ops, others = lasting_library("aten"), lasting_library("_")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that its kernels are replaced
         for name in {*names, *_ALSO_REPLACED}:
