@@ -1,5 +1,6 @@
 """`nvfuser.profile`: what it finds in a step, how it joins the GPU's records to that, and what it writes."""
 
+import gc
 import html.parser
 import inspect
 import os
@@ -131,6 +132,33 @@ def test_a_compiled_backward_pass_is_estimated(loss_of):
     profile = nvfuser.profile(lambda: torch.autograd.grad(fast(x), x))
     assert ("backward", "generated") in {(row.phase, row.kind) for row in profile.rows}
     assert torch._C.DispatchKey.AutogradMeta not in torch.ops.aten.nll_loss.default.py_kernels
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_graph_break_is_pointed_out(is_cut):
+    def loss_of(x):
+        x = x.exp()
+        if is_cut:
+            torch._dynamo.graph_break()
+        return x.sin().sum()
+
+    fast, x = torch.compile(loss_of, backend="nvfuser"), on_meta(256, 64).requires_grad_()
+    profile = nvfuser.profile(lambda: torch.autograd.grad(fast(x), x))
+    assert [each.kind for each in profile.graphs] == ["forward"] * (1 + is_cut) + ["backward"] * (1 + is_cut)
+    assert ("The forward pass is 2 graphs" in str(profile)) == is_cut
+
+
+def test_the_peak_does_not_wait_for_the_garbage_collector():
+    def step(x):
+        for _ in range(4):
+            x = x.exp()
+
+    x = on_meta(ROWS, WIDTH)
+    gc.disable()
+    try:
+        assert nvfuser.profile(step, x).peak_bytes == 3 * x.nbytes
+    finally:
+        gc.enable()
 
 
 def test_a_slower_target_takes_longer():

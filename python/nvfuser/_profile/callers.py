@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Hashable, Iterator
+import traceback
+from collections.abc import Hashable
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -26,11 +27,9 @@ class Caller(NamedTuple):
     phase: str
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _frames() -> list[FrameType]:
+    """Those above the caller. Its own would make a cycle with the list, which would keep the step's tensors alive."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 
 def call_site() -> Hashable:
@@ -65,7 +64,7 @@ class Callers:
         return caller
 
     def _of_stack(self) -> Caller:
-        frames = list(_frames())
+        frames = _frames()
         own = next((each for each in frames if is_of_the_program(each.f_code.co_filename)), None)
         modules = [each.f_locals["self"] for each in frames if each.f_code is _CALL_OF_A_MODULE]
         origin = Origin(own.f_code.co_filename, own.f_lineno or 0) if own else Origin()

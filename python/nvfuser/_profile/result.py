@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._backend.common.report import GraphReport
 from .._messages import in_bytes
 from .page import page_of
 from .records import Loss, Row
@@ -32,6 +34,8 @@ class StepProfile:
     """In the order in which they started."""
     losses: list[Loss]
     """The largest comes first."""
+    graphs: Sequence[GraphReport]
+    """The compiled graphs that ran, as `nvfuser.report` gives them."""
 
     @property
     def floor_ms(self) -> float:
@@ -49,7 +53,12 @@ class StepProfile:
             if (rows := [row for row in self.rows if row.kind == kind])
         )
         memory = f"Peak memory is {'about ' * self.is_estimate}{in_bytes(self.peak_bytes)}."
-        return [step, f"Of the GPU's time: {', '.join(shares)}.", f"The floor is {in_time(self.floor_ms)}. {memory}"]
+        lines = [step, f"Of the GPU's time: {', '.join(shares)}.", f"The floor is {in_time(self.floor_ms)}. {memory}"]
+        # Gradients flow through forward graphs, so these are pieces of one model. An optimiser's graph is not one.
+        if (pieces := sum(each.kind == "forward" for each in self.graphs)) > 1:
+            lines.append(f"The forward pass is {pieces} graphs, and nothing fuses across them.")
+            lines[-1] += " TORCH_LOGS=graph_breaks shows what cuts it."
+        return lines
 
     def table(self, limit: int | None = 20) -> str:
         """The summary, the largest losses, and up to `limit` lines of work. Equal work from one line shares a line."""
@@ -81,6 +90,6 @@ class StepProfile:
 _KINDS = {
     "generated": "generated kernels",
     "library": "torch's ops within compiled graphs",
-    "eager": "ops outside them",
+    "eager": "eager ops",
     "unknown": "kernels of no torch op",
 }

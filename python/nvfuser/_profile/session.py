@@ -65,7 +65,7 @@ def _estimate(trace: Trace, graphs: Sequence[GraphReport], target: _C.Target) ->
         total += work.row.time_ms
     losses = losses_of(works, [], graphs, gpu, total, total)
     rows = [work.row for work in works]
-    return StepProfile(gpu.name, True, total, None, total, trace.memory.peak_bytes(device_type), rows, losses)
+    return StepProfile(gpu.name, True, total, None, total, trace.memory.peak_bytes(device_type), rows, losses, graphs)
 
 
 def _measure(trace: Trace, graphs: Sequence[GraphReport], followed: Sequence[Launch]) -> Session:
@@ -92,7 +92,7 @@ def _measure(trace: Trace, graphs: Sequence[GraphReport], followed: Sequence[Lau
     waits = [work.row for work in trace.works if work.makes_host_wait and work.device_type == "cuda"]
     step_ms, gpu_ms = statistics.median(steps), busy_ms(timed)
     losses = losses_of(works, waits, graphs, gpu, step_ms, gpu_ms)
-    return StepProfile(gpu.name, False, step_ms, statistics.median(hosts), gpu_ms, peak_bytes, rows, losses)
+    return StepProfile(gpu.name, False, step_ms, statistics.median(hosts), gpu_ms, peak_bytes, rows, losses, graphs)
 
 
 def session(target: _C.Target) -> Session:
