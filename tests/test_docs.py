@@ -49,7 +49,9 @@ def lacks_a_tool(commands):
     return needs_checkout or ("gdb " in commands and not shutil.which("gdb"))
 
 
-def without_what_varies(text):
+def without_what_varies(text, page):
+    if page.name == "tutorial.md":  # its figures and line numbers depend on the versions of torch and transformers
+        return " ".join(re.sub(r"\d[\d.]*", "0", text).split())
     return re.sub(r"\d+ registers", "some registers", text)
 
 
@@ -64,7 +66,7 @@ def test_blocks_run(page, tmp_path):
     printed, is_skipped = run_as_reader([sys.executable, script], tmp_path), False
     for block in blocks_of(page):
         if block.language in OUTPUTS and not is_skipped:
-            assert without_what_varies(block.text) in without_what_varies(printed)
+            assert without_what_varies(block.text, page) in without_what_varies(printed, page)
         is_skipped = block.language == "sh" and lacks_a_tool(block.text)
         if block.language == "sh" and not is_skipped:
             commands = block.text.replace("scripts/test ", "scripts/test --only includes ")  # the rest is running now
