@@ -123,7 +123,8 @@ SAVER = """
         try:
             attempt()
         except PermissionError as error:
-            assert "--writable" in str(error), (name, error)
+            remedy = str(error).split("`--writable ")[1].split("`")[0]
+            assert os.path.isdir(remedy) and not remedy.startswith(tempfile.gettempdir()), (name, error)
         else:
             sys.exit(f"{name} was allowed")
     if sys.argv[1:] == ["--native"]:

@@ -58,7 +58,9 @@ def _refusal(action: str, remedy: str) -> PermissionError:
 
 def _require_in(folders: Sequence[Path], path: Path, action: str = "change") -> None:
     if not any(map(path.is_relative_to, folders)):
-        raise _refusal(f"{action} {path}", str(next(filter(os.path.isdir, path.parents), path)))
+        scratch = _real(tempfile.gettempdir())  # it has another name in each build
+        lasting = (each for each in path.parents if os.path.isdir(each) and not each.is_relative_to(scratch))
+        raise _refusal(f"{action} {path}", str(next(lasting, "/")))
 
 
 def _real(name: Any) -> Path:
