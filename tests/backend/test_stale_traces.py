@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 from support import DEVICE, assert_close, assert_equal, sample
@@ -122,6 +123,19 @@ def test_overlaps_of_a_written_input_are_followed(wrap):
     for first, second in (0, 6), (0, 3), (0, 2), (3, 1), (6, 0):
         ours, theirs = counted(12), counted(12)
         results = [f(x[first : first + 6], x[second : second + 6]) for f, x in ((fast, ours), (function, theirs))]
+        assert_equal([results[0], ours], [results[1], theirs])
+
+
+@pytest.mark.parametrize("number", [float, np.float32])
+def test_overlaps_are_followed_beside_a_number_that_varies(number):
+    def function(scale, a, b):
+        a.mul_(3)
+        return b * scale
+
+    fast = compiled(function)
+    for scale, start in (2, 6), (3, 6), (4, 3), (5, 6):
+        ours, theirs = counted(12), counted(12)
+        results = [f(number(scale), x[:6], x[start : start + 6]) for f, x in ((fast, ours), (function, theirs))]
         assert_equal([results[0], ours], [results[1], theirs])
 
 

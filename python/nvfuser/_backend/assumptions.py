@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
@@ -61,6 +61,12 @@ def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def _is_callers_tensor(node: Node) -> bool:
+    """A Python float that varies is an input too, as a tensor that Dynamo makes anew for each call."""
+    is_tensor = getattr(node.meta.get("grapharg"), "is_tensor", True)
+    return bool(is_tensor and getattr(node, "_dynamo_source", None) and _dense_parts(_example(node)))
+
+
 def cache_key(inputs: Sequence[Any]) -> str:
     tensors = [
         each for each in _parts(inputs) if not isinstance(each, FakeTensor) or not each._has_symbolic_sizes_strides
@@ -75,7 +81,9 @@ def _add_guard(builder: GuardBuilder, _guard: Guard, *, describe: Any, sources: 
     # Dynamo builds guards once it has undone what the traced code did to torch's settings.
     expected = describe([builder.get(source) for source in sources])
     code = f"describe([{', '.join(builder.arg_ref(source.name) for source in sources)}]) == expected"
-    builder.add_python_lambda_leaf_guard_to_root([code], [complaint], {"describe": describe, "expected": expected})
+    # The name of a source may call Dynamo's helpers, as that of a NumPy array does.
+    names = {**_get_closure_vars(), "describe": describe, "expected": expected}
+    builder.add_python_lambda_leaf_guard_to_root([code], [complaint], names)
 
 
 def _guard(describe: Callable[[list[Any]], Any], sources: Sequence[Any], complaint: str) -> None:
@@ -130,7 +138,7 @@ def assumptions_of(module: GraphModule, can_recompile: bool) -> Iterator[Assumpt
     yield Assumption(getter if can_recompile else _users_settings, (), complaint)
 
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
-    nodes = {x: place for place, x in inputs if getattr(x, "_dynamo_source", None) and _dense_parts(_example(x))}
+    nodes = {x: place for place, x in inputs if _is_callers_tensor(x)}
     tensors = _parts([_example(node) for node in nodes])
     # Dynamo has run the graph on its examples. A write through `.data` counts in another tensor's version.
     storage = torch._C._storage_id  # type: ignore[attr-defined]
