@@ -105,7 +105,7 @@ def test_without_a_gpu_the_cpu_stands_in(tmp_path):
     assert finished.stdout.endswith("finished\n"), finished.stderr
     assert "given float16[8, 8]" in finished.stdout
     assert "==== cuda_kernel ====" in finished.stdout
-    assert "explain: there is no GPU" in finished.stderr.splitlines()[-1]
+    assert "there is no GPU, and the CPU may be unable" in finished.stderr.splitlines()[-1]
 
 
 def test_a_repro_for_meta_tensors_runs_on_a_gpu():
@@ -128,7 +128,7 @@ def test_explain_names_what_is_wrong(tmp_path):
     script = tmp_path / "empty.py"
     assert command("explain", script).stderr == f"explain: there is no file {script}\n"
     script.touch()
-    assert "sm_90, sm_100, sm_120, but got 'H100'" in command("explain", "--target", "H100", script).stderr
+    assert "but got 'H1000'" in command("explain", "--target", "H1000", script).stderr
     assert command("explain", script).stdout == f"{script} ran no fusion in its own process\n"
 
 

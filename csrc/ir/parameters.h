@@ -52,9 +52,9 @@ struct CompileParams {
   bool enable_magic_zero = true;
   bool enable_ptxas_verbose = false;
   /// The GPU to run on, which the inputs must agree with. Without it, they decide.
-  std::optional<int> device;
+  std::optional<int> device = std::nullopt;
   /// These are accepted, and have no effect: kernels include no headers.
-  std::vector<std::string> include_paths;
+  std::vector<std::string> include_paths = {};
 
   bool operator==(const CompileParams& other) const;
   bool operator!=(const CompileParams& other) const { return !(*this == other); }

@@ -31,12 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     add = add_command("profile", help="run a script, and show where the time of one of its steps goes").add_argument
     add("--html", type=_path, metavar="FILE", help="write a page with a timeline there")
     add("--stop", action="store_true", help="end the script once its step has been profiled")
-    add("--target", metavar="ARCH", help="without a GPU, estimate for this, such as sm_80; by default sm_90")
+    add("--target", metavar="GPU", help="without a GPU, estimate for this, such as A100 or sm_80; by default sm_90")
     add("script", type=_path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
 
     add = add_command("explain", help="run a script, and explain every fusion that it runs; needs no GPU").add_argument
-    add("--target", metavar="ARCH", help="plan for this, such as sm_80; by default for the script's GPU, or sm_90")
+    add("--target", metavar="GPU", help="plan for this, such as A100 or sm_80; by default the script's GPU, or sm_90")
     add("--source", action="store_true", help="print each kernel too")
     add("--draw", type=_path, metavar="DIR", help="write each fusion's graph there, for Graphviz")
     add("script", type=_path, metavar="SCRIPT")
