@@ -16,7 +16,7 @@ ENUMS = {
 
 
 def test_all_are_found():
-    assert len(ENUMS) == 8
+    assert len(ENUMS) == 13
 
 
 @pytest.mark.parametrize("kind", ENUMS.values(), ids=ENUMS)

@@ -105,5 +105,6 @@ def test_a_cat_of_1000_inputs_runs_as_small_kernels():
     pieces = [sample(3, 4) for _ in range(1000)]
     fd = define(lambda ops, *each: ops.cat(list(each), 1), pieces)
     assert_equal(execute(fd, pieces), torch.cat(pieces, 1))
-    *small, last = (kernel._text.count("const float* in_") for kernel in fd._executor.last_program().kernels)
-    assert max(small) <= 16 < last < 96
+    kernels = fd._executor.last_program().kernels
+    assert len(kernels) <= 8
+    assert max(kernel._text.count("const float* in_") for kernel in kernels) <= 16

@@ -144,7 +144,7 @@ class _Ops(Onlooker):
         super().__init__()  # type: ignore[no-untyped-call]
         self._trace = trace
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._trace.is_muted or FakeTensor in types or _launches_nothing(op):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,18 +23,16 @@ def has_stand_in(call: Call) -> bool:
 def attend_as_on_a_gpu(call: Call) -> Tensor:
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     settings = {"dropout_p": call.dropout_p, "is_causal": call.is_causal, "scale": call.scale}
-    result: Tensor
     if mask is None and query.dtype.itemsize == 2:
-        result = aten._scaled_dot_product_flash_attention(query, key, value, **settings)[0]
-        return result
+        return cast(Tensor, aten._scaled_dot_product_flash_attention(query, key, value, **settings)[0])
     if call.enable_gqa:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if mask is not None:
         mask = torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
         mask = mask.expand(*query.shape[:-1], key.shape[-2])
     keeps_sums = torch.is_grad_enabled()
-    result = aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_sums, **settings)[0]
-    return result
+    results = aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_sums, **settings)
+    return cast(Tensor, results[0])
 
 
 def _attend(*args: Any, **kwargs: Any) -> Any:
