@@ -195,6 +195,12 @@ def through_a_variable():
     return found()
 
 
+# This module's own globals lead, by pytest's loader, to every object of the test run, which takes minutes to read.
+through_a_variable = types.FunctionType(
+    through_a_variable.__code__, {"__name__": __name__, "PROGRAM": PROGRAM, "functools": functools}
+)
+
+
 @pytest.mark.parametrize(
     ("read", "message"),
     [
