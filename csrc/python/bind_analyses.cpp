@@ -2,6 +2,7 @@
 
 #include "executor/gradient_sources.h"
 #include "graph/bind.h"
+#include "graph/overlap.h"
 #include "graph/size_operands.h"
 #include "python/torch_reader.h"
 #include "upstream/kernel_text.h"
@@ -39,6 +40,14 @@ Binding bind(const Fusion& fusion, py::handle inputs, const std::vector<Val*>& a
   return binding;
 }
 
+/// For two views of one storage, which needs no memory.
+bool views_overlap(py::handle first, py::handle second) {
+  std::vector<Shape> storage;
+  Arguments views = TorchReader::instance().describe(py::make_tuple(first, second), storage);
+  for (Argument& view : views.values) view.has_address = true;
+  return shares_elements(views.values[0], views.values[1]);
+}
+
 /// The outputs of each group, where cuts fall only at the tensors that `cuts` names.
 std::vector<std::vector<Val*>> segment(const Fusion& fusion, py::handle inputs, const Options& options,
                                        const std::unordered_set<int64_t>& cuts) {
@@ -69,6 +78,7 @@ void bind_analyses(py::module_& module) {
   module.def("bind", &bind, "fusion"_a, "inputs"_a, "also_deciding"_a = py::tuple());
   module.def("decides_shapes",
              [](const Fusion& fusion, const std::vector<Val*>& also) { return decides_shapes(fusion, also); });
+  module.def("views_overlap", &views_overlap);
   module.def("segment", &segment);
   module.def("gradient_sources", &sources_of);
   module.def("kernel_text", &kernel_text);

@@ -204,3 +204,79 @@ def test_bad_inputs_and_reports_are_named():
     ):
         with pytest.raises(Exception, match=message):
             whole(call)[0]()
+
+
+@each_backend
+def test_a_written_view_of_an_input_that_starts_within_its_storage(backend):
+    def step(fd, x):
+        for each in x, fd.define_tensor([-1, -1]):
+            fd.add_output(each + 1, alias_input=each)
+
+    fd = defined(step)
+
+    def function(x, y):
+        fd.execute([x[:2], y[:, 1:]])
+        fd.execute([y[:, :2], y[:, 2:]])
+
+    fast = whole(function, backend, dynamic=False)[0]
+    for start in 2, 1:
+        ours = sample(8, 4)
+        theirs, other = ours.clone(), sample(3, 4)
+        function(theirs[start : start + 6], expected := other.clone())
+        fast(ours[start : start + 6], other)
+        assert_equal([ours, other], [theirs, expected])
+    with pytest.raises(Exception, match="inputs 0 and 1 are both written in place, but they overlap"):
+        whole(lambda x: fd.execute([x[:, :3], x[:, 2:]]), backend)[0](other)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_a_clone_of_an_input_that_starts_within_its_storage(dynamic):
+    fd, x = defined(lambda fd, x: fd.add_output(x + 1, alias_input=x)), sample(8, 4)[2:]
+
+    def function(x):
+        fd.execute([copy := x[:3].clone()])
+        return copy
+
+    assert_equal(whole(function, "inductor", dynamic=dynamic)[0](x), x[:3] + 1)
+
+
+def viewed(fd, x):
+    rows, columns = x.size(0), x.size(1)
+    return [
+        fd.ops.permute(x, [1, 0]),
+        x + 1,
+        fd.ops.reshape(x, [-1]),
+        fd.ops.squeeze(fd.ops.slice(x, [1, 0], [2, columns - 1], [1, 2]), [0]),
+        fd.ops.broadcast_in_dim(fd.ops.select(x, rows - 1, 0), [2, columns], [1]),
+        fd.ops.stride_order(x, [1, 0]),
+    ]
+
+
+@pytest.mark.parametrize("backend", ["eager", "nvfuser", "aot_eager"])
+def test_a_view_of_an_input_stays_one(backend):
+    fd = defined(viewed)
+
+    def function(x):
+        results = fd.execute([x])
+        results[0][0] += 1
+        x *= 2
+        return results
+
+    fast, counter = whole(function, backend, dynamic=True)
+    for ours in sample(4, 6), sample(5, 9):
+        theirs = ours.clone()
+        results = fast(ours), function(theirs)
+        assert_equal([*results[0], ours.neg_()], [*results[1], theirs.neg_()])
+    assert counter.frame_count == 1
+
+
+@each_backend
+def test_a_view_shows_the_old_values_of_memory_that_is_written(backend):
+    def step(fd, x):
+        fd.add_output(x + 1, alias_input=x)
+        return [fd.ops.permute(each, [1, 0]) for each in (x, fd.define_tensor([-1, -1]))]
+
+    fd, x = defined(step), sample(3, 4)
+    before = x.clone()
+    results = whole(lambda x: fd.execute([x, x[1:]]), backend)[0](x)
+    assert_equal([*results, x], [before.t(), before[1:].t(), before + 1])

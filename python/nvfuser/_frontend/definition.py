@@ -219,7 +219,7 @@ class Definition:
         if self._runs_as_defined():  # equal definitions share the graph, and this one may change or die
             definition = Definition()
             definition._runner, definition._is_dumped = runner, True
-        traced_definitions[self._graph_key] = runner._fusion, definition.execute
+        traced_definitions[self._graph_key] = runner._fusion, definition.execute, self._runs_as_defined()
         return True
 
     def _runner_for_shards(self) -> FusionExecutorCache:

@@ -13,8 +13,9 @@ from .._support.values import flattened
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-#: By its key, each definition that a graph calls. It is kept for good, since a backward pass may outlive its owner.
-traced_definitions: dict[str, tuple[Fusion, Callable[..., list[torch.Tensor]]]] = {}
+#: By its key, each definition that a graph calls, and whether it is planned automatically and as a whole.
+#: It is kept for good, since a backward pass may outlive its owner.
+traced_definitions: dict[str, tuple[Fusion, Callable[..., list[torch.Tensor]], bool]] = {}
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -31,11 +32,11 @@ def _decides_shapes(key: str) -> tuple[bool, ...]:
 @run_while_tracing
 def _op_for(
     key: str, kinds: tuple[str, ...], options: tuple[tuple[str, Any], ...]
-) -> tuple[str, bool, tuple[int, ...]]:
+) -> tuple[str, bool, tuple[str, ...], tuple[int, ...]]:
     from .torch_ops import op_for  # late, to keep `import nvfuser` quick
 
     op = op_for(key, *traced_definitions[key], kinds, dict(options))
-    return op.name, op.draws, tuple(op.places)
+    return op.name, op.draws, tuple(op.views), tuple(op.places)
 
 
 def execute_in_graph(key: str, inputs: Sequence[Any], **options: Any) -> list[torch.Tensor]:
@@ -51,15 +52,17 @@ def execute_in_graph(key: str, inputs: Sequence[Any], **options: Any) -> list[to
             kinds.append("float")
         else:
             kinds.append("number")
-    name, draws, places = _op_for(key, tuple(kinds), tuple(options.items()))
+    name, draws, views, places = _op_for(key, tuple(kinds), tuple(options.items()))
+    viewed = [getattr(torch.ops.nvfuser, each).default(*given) for each in views]
     op = getattr(torch.ops.nvfuser, name).default
     if draws:
         devices = [each.device for each in given if isinstance(each, torch.Tensor) and each.ndim]
         results = op(*given, torch.empty(0, device=devices[0] if devices else "cpu"))
     else:
         results = op(*given)
-    both = [*given, *([] if results is None else [results] if isinstance(results, torch.Tensor) else results)]
-    return [both[place] for place in places]
+    own = [] if results is None else [results] if isinstance(results, torch.Tensor) else results
+    tensors = [*given, *own, *viewed]
+    return [tensors[place] for place in places]
 
 
 def _varies(number: float) -> bool:

@@ -9,6 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .. import _C, _library
 from .._support.op_tables import ALL_ELEMENTWISE, INDEXED, RANDOM, REDUCTIONS, SCANS, SCATTERS
 
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
-_EXPANDS = "broadcast_in_dim", "expand", "expand_as", "full"
+EXPANDS = "broadcast_in_dim", "expand", "expand_as", "full"
 _WIDE_INTEGERS = _C.DataType.Int, _C.DataType.Index
 
 
@@ -77,9 +78,9 @@ class _Sizes:
                 self.shapes[expr.output(0)] = self._shape(expr)
 
     def _numbers(self, expr: _C.Expr, first: int) -> list[Any]:
-        return [self._number(each) for each in expr.inputs()[first:]]
+        return [self.number(each) for each in expr.inputs()[first:]]
 
-    def _number(self, value: _C.Val) -> Any:
+    def number(self, value: _C.Val) -> Any:
         expr = value.definition()
         if value.dtype() not in _WIDE_INTEGERS:
             raise _NeedsNumbers
@@ -108,7 +109,7 @@ class _Sizes:
             return shapes[1]
         if name in RANDOM or name == "iota":
             return self._numbers(expr, 2 if name in RANDOM else 0)
-        if name in _EXPANDS:
+        if name in EXPANDS:
             sizes = self._numbers(expr, 1)
             olds = [1] * (len(sizes) - len(own)) + own
             return [old if new == -1 else new for old, new in zip(olds, sizes, strict=True)]
@@ -134,34 +135,48 @@ class _Sizes:
         raise _NeedsNumbers
 
 
-def _as_it_is_now(value: Any) -> Any:
+def as_it_is_now(value: Any) -> Any:
     """Without a guard."""
     if isinstance(value, Tensor):
-        sizes, strides = ([*map(_as_it_is_now, each)] for each in (value.shape, value.stride()))
+        sizes, strides = ([*map(as_it_is_now, each)] for each in (value.shape, value.stride()))
+        offset = as_it_is_now(value.storage_offset())
         with torch._C._DisableTorchDispatch():
-            return torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+            blank = torch.empty(0, dtype=value.dtype, device="meta")
+            return blank.set_(blank.untyped_storage(), offset, sizes, strides)
     if isinstance(value, _SYMBOLS) and value.node.hint is None:
         raise RuntimeError("execute: under torch.compile, a size or a number must not depend on a tensor's elements")
     return value.node.hint if isinstance(value, _SYMBOLS) else value
 
 
-def shapes_of_outputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[list[Any]]:
-    """It raises whatever `execute` would for inputs of these sizes."""
-    bound = _C.bind(fusion, [_as_it_is_now(each) for each in inputs]).sizes
-    outputs = fusion.outputs()
-    shapes = [bound[each.name()] if each.is_tensor() else [] for each in outputs]
+def _in_symbols(
+    fusion: _C.Fusion, inputs: Sequence[Any], now: list[list[int]], find: Callable[[_Sizes], list[list[Any]]]
+) -> list[list[Any]]:
+    """What `find` makes of the inputs' symbols, if that comes to the numbers that the core has `now`."""
     deciding = [each for each, decides in zip(inputs, _C.decides_shapes(fusion, []), strict=True) if decides]
     numbers = [*deciding, *(size for each in inputs if isinstance(each, Tensor) for size in each.shape)]
     if symbols := [each for each in numbers if isinstance(each, _SYMBOLS)]:
-        try:
-            found = _Sizes(fusion, inputs).shapes
-            general = [list(found.get(each, [])) for each in outputs]
-            if [[*map(_as_it_is_now, each)] for each in general] != shapes:
-                raise _NeedsNumbers
-            shapes = general
-        except _NeedsNumbers:
-            for symbol in symbols:
-                bool(symbol == symbol.node.hint)  # so the graph serves these sizes alone
+        with suppress(_NeedsNumbers):
+            general = find(_Sizes(fusion, inputs))
+            if [[*map(as_it_is_now, each)] for each in general] == now:
+                return general
+        for symbol in symbols:
+            bool(symbol == symbol.node.hint)  # so the graph serves these sizes alone
+    return now
+
+
+def numbers_of(fusion: _C.Fusion, inputs: Sequence[Any], values: Sequence[_C.Val]) -> list[Any]:
+    """The values of scalars that decide sizes."""
+    bound = _C.bind(fusion, [as_it_is_now(each) for each in inputs]).numbers
+    now = [int(bound[each.name()].real) for each in values]
+    return _in_symbols(fusion, inputs, [now], lambda sizes: [[*map(sizes.number, values)]])[0]
+
+
+def shapes_of_outputs(fusion: _C.Fusion, inputs: Sequence[Any]) -> list[list[Any]]:
+    """It raises whatever `execute` would for inputs of these sizes."""
+    bound = _C.bind(fusion, [as_it_is_now(each) for each in inputs]).sizes
+    outputs = fusion.outputs()
+    now = [bound[each.name()] if each.is_tensor() else [] for each in outputs]
+    shapes = _in_symbols(fusion, inputs, now, lambda sizes: [list(sizes.shapes.get(each, [])) for each in outputs])
     for value, shape in zip(outputs, shapes, strict=True):
         if isinstance(value, _C.TensorView) and value.dtype() == _C.DataType.Float4_e2m1fn:
             shape[value._packed_axis()] //= 2
@@ -181,7 +196,7 @@ def _inherited(expr: _C.Expr, place: int, rank: int, paces: list[list[int]]) -> 
     name, attributes, own = expr.op_name(), expr.attributes(), paces[0]
     if name in ALL_ELEMENTWISE or name == "cast":
         own = min(([0] * (rank - len(each)) + each for each in paces), key=lambda each: each.count(0))
-    elif name in _EXPANDS:
+    elif name in EXPANDS:
         own = [0] * (rank - len(own)) + own
     elif name in REDUCTIONS or name in ("squeeze", "select"):
         own = _without(own, attributes[:1] if name == "select" else attributes)

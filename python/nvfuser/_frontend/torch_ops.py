@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from .. import _C
 from .._define.fusion import Fusion
@@ -24,11 +24,11 @@ from .._support.dtypes import TO_TORCH
 from .._support.float4 import copyable
 from .._support.locks import Lock
 from ..nvfuser_version import __version__
+from .input_views import InputView, input_view
 from .results import memory_orders, shapes_of_outputs
+from .traced_writes import functionalize, storage_of
 
 _MOST_LAYOUTS = 256
-
-_storage_of = torch._C._storage_id  # type: ignore[attr-defined]
 
 _lock = Lock()
 _library = torch.library.Library("nvfuser", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -81,13 +81,19 @@ def _sources_of_outputs(fusion: Fusion) -> list[int | None]:
 
 
 class FusionOp:
-    """Torch lets an op return no alias, so it leaves out the outputs that are inputs or repeats, and copies views.
+    """Torch lets an op return no alias, so it leaves out the outputs that are inputs, repeats or views of inputs.
 
     The kind of each input is "tensor", "number", or "float" for one that comes as a tensor of rank 0.
     """
 
     def __init__(
-        self, name: str, fusion: Fusion, execute: Callable[..., list[Tensor]], kinds: Sequence[str], device: Any
+        self,
+        name: str,
+        fusion: Fusion,
+        execute: Callable[..., list[Tensor]],
+        returns_views: bool,
+        kinds: Sequence[str],
+        device: Any,
     ) -> None:
         self.name = name
         self.execute = execute
@@ -97,39 +103,59 @@ class FusionOp:
         self._orders: dict[Hashable, list[list[int] | None]] = {}
         targets = {target for _, target in fusion.updates()}
         self._written = [place for place, value in enumerate(fusion.inputs()) if value in targets]
-        self._own: list[int] = []
+        outputs = list(zip(fusion.outputs(), _sources_of_outputs(fusion), strict=True))
+        made = {value: number for number, (value, source) in enumerate(outputs) if source is None}
+        views = {value: view for value in made if returns_views and (view := input_view(fusion, value))}
+        self._own = [number for value, number in made.items() if value not in views]
         """The outputs that the op returns."""
-        self.places: list[int] = []
-        """For each output, its place among the inputs followed by the op's results."""
-        made: dict[_C.Val, int] = {}
-        for number, (value, source) in enumerate(zip(fusion.outputs(), _sources_of_outputs(fusion), strict=True)):
-            if source is None and value not in made:
-                made[value] = len(kinds) + len(self._own)
-                self._own.append(number)
-            self.places.append(made[value] if source is None else source)
+        self.views = {f"{name}_view{made[value]}": view for value, view in views.items()}
+        """By its name, each further op that returns a view of an input. Torch traces through those."""
+        order = {value: place for place, value in enumerate(sorted(made, key=views.__contains__), len(kinds))}
+        self.places = [order[value] if source is None else source for value, source in outputs]
+        """For each output, its place among the inputs followed by the op's results and the views."""
 
     def register(self) -> None:
-        def declared(place: int, kind: str) -> str:
-            if kind == "number":
-                return f"Scalar x{place}"
-            return f"Tensor(a{place}!) x{place}" if place in self._written else f"Tensor x{place}"
+        def declared(aliases: dict[int, str]) -> list[str]:
+            return [
+                f"Scalar x{place}" if kind == "number" else f"Tensor{aliases.get(place, '')} x{place}"
+                for place, kind in enumerate(self._kinds)
+            ]
 
+        for name, view in self.views.items():
+            _library.define(f"{name}({', '.join(declared({view.source: '(a)'}))}) -> Tensor(a)")  # type: ignore[no-untyped-call]
+            _library.impl(name, functools.partial(self._take_view, view), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
         # Torch merges equal calls, even of an op that draws. It never merges calls of `empty`, so each call gets one.
-        arguments = [*map(declared, range(len(self._kinds)), self._kinds), *["Tensor unique"] * self.draws]
-        tags = [torch.Tag.needs_exact_strides, *[torch.Tag.nondeterministic_seeded] * self.draws]
+        arguments = [*declared({place: f"(a{place}!)" for place in self._written}), *["Tensor unique"] * self.draws]
+        # With exact strides, Inductor reads from the wrong offset when it copies a tensor that is to be written.
+        layout = torch.Tag.needs_fixed_stride_order if self._written else torch.Tag.needs_exact_strides
+        tags = [layout, *[torch.Tag.nondeterministic_seeded] * self.draws]
         results = ", ".join(["Tensor"] * len(self._own))
         _library.define(f"{self.name}({', '.join(arguments)}) -> ({results})", tags=tags)  # type: ignore[no-untyped-call]
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         _library.impl(self.name, self._run_under_autograd, "Autograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"nvfuser::{self.name}", self._describe, lib=_library)
         self._op = getattr(torch.ops.nvfuser, self.name).default
+        if self._written:
+            rule = functools.partial(functionalize, self._written)
+            torch.library.register_torch_dispatch(self._op, FunctionalTensorMode, rule, lib=_library)
+
+    def _without_floats(self, given: Sequence[Any]) -> list[Any]:
+        """A float that comes as a tensor decides no size."""
+        return [1.0 if kind == "float" else each for kind, each in zip(self._kinds, given, strict=False)]
+
+    def _take_view(self, view: InputView, *given: Any) -> Tensor:
+        x = given[view.source]
+        if any(storage_of(x) == storage_of(given[place]) for place in self._written):
+            x = x.clone()  # an output shows what the input was before the call
+        elif x.requires_grad and not torch.is_grad_enabled():
+            x = x.detach()
+        return view.take(x, self._fusion, self._without_floats(given))
 
     def _returned(self, results: list[Tensor]) -> Any:
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _describe(self, *given: Any) -> Any:
-        fusion = self._fusion
-        inputs = [1.0 if kind == "float" else each for kind, each in zip(self._kinds, given, strict=False)]
+        fusion, inputs = self._fusion, self._without_floats(given)
         shapes, orders = shapes_of_outputs(fusion, inputs), memory_orders(fusion, inputs)
         device, outputs = device_of_run(fusion, inputs, self._device), fusion.outputs()
         made = [
@@ -146,13 +172,13 @@ class FusionOp:
         if (orders := self._orders.get(key)) is None:
             found = [None if each == sorted(each) else each for each in memory_orders(self._fusion, inputs)]
             orders = remember(self._orders, key, found, _MOST_LAYOUTS)
-        storages, results = set(map(_storage_of, tensors)), []
+        storages, results = set(map(storage_of, tensors)), []
         for number in self._own:
             x, order = outputs[number], orders[number]
             is_laid_out = (x if order is None else x.permute(order)).is_contiguous() and not x.storage_offset()
-            if not is_laid_out or _storage_of(x) in storages:
+            if not is_laid_out or storage_of(x) in storages:
                 x = _copied(x, order)
-            storages.add(_storage_of(x))
+            storages.add(storage_of(x))
             results.append(x)
         return self._returned(results)
 
@@ -165,8 +191,9 @@ class FusionOp:
             return [results] if isinstance(results, Tensor) else list(results or ())
 
         def call_as_execute() -> list[Any]:
-            both = [*inputs, *call()]
-            return [both[place] for place in self.places]
+            # The guard leaves an input as it is, so each stands for its views.
+            tensors = [*inputs, *call(), *(inputs[view.source] for view in self.views.values())]
+            return [tensors[place] for place in self.places]
 
         if self._written:
             torch.autograd.graph.increment_version([given[place] for place in self._written])
@@ -183,7 +210,12 @@ def _copied(x: Tensor, order: list[int] | None) -> Tensor:
 
 
 def op_for(
-    key: str, fusion: Fusion, execute: Callable[..., list[Tensor]], kinds: Sequence[str], options: dict[str, Any]
+    key: str,
+    fusion: Fusion,
+    execute: Callable[..., list[Tensor]],
+    returns_views: bool,
+    kinds: Sequence[str],
+    options: dict[str, Any],
 ) -> FusionOp:
     """`key` is the same only for definitions of which any may run in another's place."""
     if len(kinds) != (count := len(fusion.inputs())):
@@ -192,7 +224,7 @@ def op_for(
     execute = functools.partial(execute, **options)
     with _lock:
         if name not in _ops:
-            op = FusionOp(name, fusion, execute, kinds, options["device"])
+            op = FusionOp(name, fusion, execute, returns_views, kinds, options["device"])
             op.register()
             _ops[name] = op
         _ops[name].execute = execute
