@@ -340,6 +340,26 @@ def test_a_copy_is_fused_and_has_its_own_parameters(make, duplicate):
     assert report.graphs
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_a_file])
+def test_a_module_and_its_twin_that_are_copied_together_stay_twins(duplicate):
+    module, x = nn.Dropout(), sample(40)
+    first = nvfuser.fuse(module)
+    plain, fused = duplicate((module, first))
+    shallow = copy.copy(fused)
+    plain.eval()
+    assert_close(fused(x), x)
+    assert [each.training for each in (module, first, shallow)] == [True] * 3
+    assert type(fused) is type(shallow) is type(first)
+
+
+def test_a_profile_on_the_meta_device_leaves_no_kernels_for_later_calls():
+    fused, x = nvfuser.fuse(Scale().to("meta")), torch.empty(3, 4, device="meta")
+    for _ in range(2):
+        assert "generated" in str(nvfuser.profile(fused, x)).splitlines()[-1]
+        result = fused(x)
+        assert (result.shape, result.device) == (x.shape, x.device)
+
+
 @pytest.mark.parametrize("make", [FusedScale, lambda: nvfuser.fuse(nn.Sequential(Scale()))])
 def test_no_trace_keeps_a_module_or_its_parameters_alive(make):
     module, survivor = make(), make()

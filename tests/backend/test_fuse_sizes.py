@@ -73,6 +73,27 @@ def test_integers_and_floats_that_change_with_the_sizes():
     assert traces_among(lambda x, count, rate: x[:count] * rate + count, calls) == [0, 1, 2]
 
 
+def test_an_open_integer_may_become_negative():
+    calls = [[sample(3), each] for each in (3, 4, 5, -3)]
+    assert traces_among(lambda x, n: x * int(abs(n) ** 0.5), calls)[-1] == 3
+
+
+def inverse_or_zero(rate):
+    try:
+        return 1 / (1 - rate)
+    except ZeroDivisionError:
+        return 0.0
+
+
+@pytest.mark.parametrize(("scale", "odd"), [(inverse_or_zero, 1.0), (lambda rate: rate**0.5, -4.0)])
+def test_an_open_float_fails_where_python_would(scale, odd):
+    def function(x, rate):
+        return x * scale(rate)
+
+    assert traces_among(function, [[sample(3), each] for each in (0.5, 0.25, 0.75, odd)]) == [0, 1, 3]
+    assert traces_among(function, [[sample(3), each] for each in (0.5, odd)]) == [0, 1]
+
+
 def handled(size):
     try:
         return {9: 2}.get(size, 1)

@@ -35,8 +35,12 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 stand_ins: list[str] = []
 
 
+def really_runs_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating())
+
+
 def runs_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and _C.is_emulating()) or device.type in stand_ins
+    return really_runs_kernels(device) or device.type in stand_ins
 
 
 def objection(result: Tensor, operands: Iterable[Tensor]) -> str | None:

@@ -114,7 +114,7 @@ class _Traces:
             return None
         key = call.structure, call.modes, holding, *call.signature, *of_held
         if variants := self._variants.get(key):
-            return variants
+            return variants if variants.can_run else None
 
         from .variants import Family, Variants, has_kernels
 

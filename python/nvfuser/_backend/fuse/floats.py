@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .guards import Guard, Read
+
 # These treat a float64 tensor of rank 0 as they treat a number, if another operand decides the dtype.
 _TAKE_A_TENSOR = {"add", "sub", "mul", "div", "truediv", "pow", "lerp", "where", "masked_fill"}
 _TAKE_A_TENSOR |= {"eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max"}
@@ -22,23 +24,43 @@ class NeedsValue(BaseException):
     """
 
 
-def _arithmetic(op: Callable[[Any, Any], Tensor], is_reflected: bool = False) -> Callable[[OpenFloat, Any], Any]:
+def _arithmetic(op: Callable[[Any, Any], Any], is_reflected: bool = False) -> Callable[[OpenFloat, Any], Any]:
     def apply(self: OpenFloat, other: Any) -> Any:
         if isinstance(other, Tensor):
             return NotImplemented
         if type(other) not in (int, float, OpenFloat):
             raise NeedsValue
-        operands = self.tensor, other.tensor if type(other) is OpenFloat else other
-        return OpenFloat(op(*(operands[::-1] if is_reflected else operands)))
+        return self._after(op, *((other, self) if is_reflected else (self, other)))
 
     return apply
+
+
+def open_float(place: int, tensor: Tensor, value: float, guards: list[Guard]) -> OpenFloat:
+    """For the argument at this place, where guards find a tensor."""
+    return OpenFloat(tensor, value, Read("call", (float, Read("argument", (place,)))), guards)
 
 
 class OpenFloat:
     """Passes for a float in arithmetic and some torch ops. Any other use raises; `supervision` sees to `type()`."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, value: float, read: Read, guards: list[Guard]) -> None:
+        """It has `value` in this call, and guards get it by `read`. Arithmetic that can fail adds to `guards`."""
+        self.tensor, self._value, self._read, self._guards = tensor, value, read, guards
+
+    def _after(self, op: Callable[..., Any], *operands: Any) -> OpenFloat:
+        """Where a tensor would become infinite or NaN, Python may raise an error or give a complex number."""
+        parts = [(x.tensor, x._value, x._read) if type(x) is OpenFloat else (x, x, x) for x in operands]
+        tensors, values, reads = zip(*parts, strict=True)
+        try:
+            value = op(*values)
+        except ArithmeticError:
+            raise NeedsValue from None
+        if type(value) is not float:
+            raise NeedsValue
+        read = Read("call", (op, *reads))
+        if op is operator.pow or (op is operator.truediv and type(operands[1]) is OpenFloat):
+            self._guards.append(Guard("type_is", (read, float), "a float argument"))
+        return OpenFloat(op(*tensors), value, read, self._guards)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -51,7 +73,7 @@ class OpenFloat:
     __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, is_reflected=True)
 
     def __neg__(self) -> OpenFloat:
-        return OpenFloat(-self.tensor)
+        return self._after(operator.neg, self)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise NeedsValue

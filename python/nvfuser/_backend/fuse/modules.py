@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copyreg
+import copy
 import weakref
 from collections.abc import Callable
 from functools import wraps
@@ -13,12 +13,31 @@ from torch.nn import Module
 
 # Twins of one class share their traces for as long as any of them lives.
 _classes: weakref.WeakValueDictionary[Any, type[Module]] = weakref.WeakValueDictionary()
+# By the id of its `__dict__`, each living module that was given a twin.
+_originals: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
-def _blank(base: type[Module], fuse: Callable[..., Any], options: dict[str, Any]) -> Module:
-    """Pickles name this function."""
+def _sharing(kind: type[Module], module: Module) -> Module:
+    other = object.__new__(kind)
+    object.__setattr__(other, "__dict__", vars(module))
+    return other
+
+
+def _twin(module: Module, fuse: Callable[..., Any], options: dict[str, Any]) -> Module:
+    """Pickles name this function, and may call it before the module has its state."""
+    base = vars(type(module)).get("_unfused_class", type(module))
+    if type(module) is base:
+        _originals[id(vars(module))] = module
     key = id(base), *options.items()
-    return object.__new__(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)))
+    return _sharing(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)), module)
+
+
+def _original(twin: Module, base: type[Module]) -> Module:
+    """The module that was fused, or one like it if that is gone."""
+    original = _originals.get(id(vars(twin)))
+    if original is None or type(original) is not base or vars(original) is not vars(twin):
+        original = _originals[id(vars(twin))] = _sharing(base, twin)
+    return original
 
 
 def _subclass(base: type[Module], fuse: Callable[..., Any], options: dict[str, Any]) -> type[Module]:
@@ -26,12 +45,15 @@ def _subclass(base: type[Module], fuse: Callable[..., Any], options: dict[str, A
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         return base.forward(self, *args, **kwargs)
 
-    def reduce(self: Module, protocol: SupportsIndex) -> Any:
-        """Pickle could not find the subclass by its name."""
-        reduced: Any = base.__reduce_ex__(self, max(int(protocol), 2))
-        return (_blank, (base, fuse, options), *reduced[2:]) if reduced[0] is vars(copyreg)["__newobj__"] else reduced
+    def reduce(self: Module, _protocol: SupportsIndex) -> Any:
+        """Pickle could not find the subclass by its name. A module and its twin that are copied together stay twins."""
+        return _twin, (_original(self, base), fuse, options)
 
-    members = {"forward": fuse(forward, **options), "__reduce_ex__": reduce, "_unfused_class": base}
+    def shallow_copy(self: Module) -> Module:
+        return _twin(copy.copy(_original(self, base)), fuse, options)
+
+    members = {"forward": fuse(forward, **options), "_unfused_class": base}
+    members |= {"__reduce_ex__": reduce, "__copy__": shallow_copy}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
 
@@ -44,6 +66,4 @@ def twin_of(module: Module, fuse: Callable[..., Any], options: dict[str, Any]) -
         raise TypeError(f"fuse: this {name} has a forward of its own; write module.forward = fuse(module.forward)")
     if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise TypeError(f"fuse: this {name} has lazy parameters; call it once first, so that it makes them")
-    twin = _blank(vars(type(module)).get("_unfused_class", type(module)), fuse, options)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+    return _twin(module, fuse, options)

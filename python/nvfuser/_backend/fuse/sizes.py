@@ -102,7 +102,7 @@ class OpenSizes:
             try:
                 is_like = all(leaves[place] == each for place, each in integers.items())
                 return is_like and all(eval(code, SYMPY_INTERP, scope) for code in codes)
-            except (ArithmeticError, ValueError):  # a guard may come before the one that keeps its divisor from 0
+            except (ArithmeticError, TypeError, ValueError):  # a guard may come before the one that keeps a size over 1
                 return False
 
         return fits

@@ -23,8 +23,8 @@ from ..aot.autograd import aot_settings
 from ..aot.unused import noting_unused_results
 from ..lowering.compiled import CompiledGraph
 from .arguments import CONSTANTS, flatten_arguments
-from .floats import NeedsValue, OpenFloat
-from .guards import check_of
+from .floats import NeedsValue, OpenFloat, open_float
+from .guards import Guard, check_of
 from .holdings import Loan, Path
 from .modes import guards_of_modes
 from .opaque import Refusal
@@ -116,7 +116,8 @@ class Trace:
         """Set once it is traced, unless what the function read is not known. It takes the sizes that are open."""
         self._subject = subject
         self._leaves = leaves
-        self._open_floats = open_floats
+        self._open_floats = {place: float(leaves[place]) for place in open_floats}
+        self._guards_of_floats: list[Guard] = []
         self._open_integers: dict[int, Any] = {}
         self._is_rehearsal = False
         self._rehearsal: Supervision | None = None
@@ -158,7 +159,10 @@ class Trace:
     def _on_tensors(self, *tensors: Tensor) -> list[Tensor]:
         leaves = [self._open_integers.get(place, leaf) for place, leaf in enumerate(self._leaves)]
         for place, tensor in zip(self._places, tensors, strict=True):
-            leaves[place] = OpenFloat(tensor) if place in self._open_floats else tensor
+            leaves[place] = tensor
+        self._guards_of_floats = []
+        for place, value in self._open_floats.items():
+            leaves[place] = open_float(place, leaves[place], value, self._guards_of_floats)
         results, structure = self._run_function(leaves)
         self.writes |= any(map(has_data_mutation, tensors))
         if any(type(each) is OpenFloat for each in results):
@@ -280,7 +284,7 @@ class Trace:
         has_other_ends = graph.arity != ((len(sizes.symbols) if sizes else 0) + views.arity[0], views.arity[1])
         has_other_ends |= self.writes and views.leaves_views_of_arguments
         is_wrapped = records or torch._C._is_any_autocast_enabled() or has_other_ends
-        guards = self._runs[-1].guards([op for op, _ in graph.report.left], trains)
+        guards = self._runs[-1].guards([op for op, _ in graph.report.left], trains) + self._guards_of_floats
         check, check_with_modes = check_of(guards), check_of(guards_of_modes() + guards)
 
         def version_for(values: list[int]) -> Version:

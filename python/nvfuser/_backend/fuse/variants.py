@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._messages import logger
 from ..._support.bounded import remember
 from ..common.memory import offsets, overlaps
-from ..common.tensors import runs_kernels
+from ..common.tensors import really_runs_kernels, runs_kernels
 from .arguments import require_dense
 from .floats import NeedsValue
 from .guards import Check
@@ -150,6 +150,13 @@ class Variants:
         self._constant_values = values if family.keeps_constant(values) else None
         self._traces: dict[Hashable, list[Version]] = {}
         """The newest version comes first."""
+        devices = {each.device for each in _tensors(leaves)}
+        self._stand_ins = [each for each in devices if runs_kernels(each) and not really_runs_kernels(each)]
+
+    @property
+    def can_run(self) -> bool:
+        """A device stands in for a GPU only while a profile is estimated."""
+        return all(map(runs_kernels, self._stand_ins))
 
     def find(self, leaves: Sequence[Any]) -> Callable[[], Any] | None:
         """The call, if some trace serves it."""
@@ -178,6 +185,8 @@ class Variants:
 
     def shortcuts(self, leaves: Sequence[Any]) -> list[Shortcut]:
         """Those of the traces for these floats and distinct tensors, wherever those lie."""
+        if self._stand_ins:
+            return []
         return [each.shortcut for each in self._traces.get((self._float_values(leaves), (), None, None), ())]
 
     def _float_values(self, leaves: Sequence[Any]) -> tuple[str, ...]:
