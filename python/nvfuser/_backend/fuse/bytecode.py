@@ -23,6 +23,7 @@ from .lookups import is_a, is_reflective, is_reflective_method
 from .names import builder_of, built, is_builder
 from .opaque import is_library
 from .reads import UNKNOWN, Reads
+from .reflection import Reflection
 
 _IDLE = {"NOP", "RESUME", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
 # These instructions and builtins may read every attribute of a `SimpleNamespace`.
@@ -58,6 +59,7 @@ class Observer(Protocol):
 class Watcher:
     def __init__(self, reads: Reads, observer: Observer) -> None:
         self.reads = reads
+        self.reflection = Reflection(reads)
         self.observer = observer
         self.calls = CallListener(self._on_heard_call)
         self.missed_calls = False
@@ -176,6 +178,7 @@ class _FrameTracer:
         self.pending: list[Callable[[], None]] = []
         """What to do once the present instruction is over."""
         self._reads = watcher.reads
+        self._reflection = watcher.reflection
         self._observer = watcher.observer
         self._instructions = instructions
         self._stack: list[Any] = []
@@ -210,13 +213,13 @@ class _FrameTracer:
             self._reads.escape(self._observer.original(value))
         for function, owner in itertools.pairwise(values):
             if (function is getattr or function is vars) and is_a(owner, types.ModuleType):
-                self._reads.any_variable(owner)
+                self._reflection.any_variable(owner)
         self._namespaces += [value for value in values if type(value) is types.SimpleNamespace]
         self._reflects |= self._reads.met_reflection or any(map(is_reflective, values))
         self._reads.met_reflection = False
         if any(value is attrgetter or type(value) is attrgetter for value in values):
             for value in values:
-                self._reads.note_spelling(value)
+                self._reflection.note_spelling(value)
         if any(value is each for value in values for each in _SHOWERS):
             self._show(values)
 
@@ -232,7 +235,7 @@ class _FrameTracer:
 
     def _reflect(self) -> None:
         """The call may run a generator that hands it more objects, so their attributes are read afterwards too."""
-        readers = [self._reads.spelt_attributes, *([self._reads.all_attributes] if self._reflects else [])]
+        readers = [self._reflection.spelt_attributes, *([self._reflection.all_attributes] if self._reflects else [])]
         for read in readers:
             read()
         self.pending += readers
@@ -290,12 +293,12 @@ class _FrameTracer:
             stack.append(frame.f_locals.get(argument[1], UNKNOWN))
         elif name == "LOAD_SUPER_ATTR":
             self._forget()
-            reads.attribute_of_any(argument)
+            self._reflection.attribute_of_any(argument)
         elif name in _SHOWING:
             self._show(stack[-2:] + (self._namespaces if argument in ("==", "!=") else []))
         self._forget()
         if name == "MATCH_CLASS":
-            reads.all_attributes()
+            self._reflection.all_attributes()
         elif name.startswith("CALL"):
             self._reflect()
             self._listen()
@@ -309,7 +312,7 @@ class _FrameTracer:
 
     def _item(self, container: Any, key: Any) -> Any:
         if key is UNKNOWN:
-            self.pending.append(functools.partial(self._reads.any_item, container))
+            self.pending.append(functools.partial(self._reflection.any_item, container))
         return self._reads.item(container, key)
 
     def _global(self, frame: types.FrameType, name: str, is_local: bool) -> Any:
@@ -319,9 +322,9 @@ class _FrameTracer:
     def _attribute(self, owner: Any, name: str, is_written: bool = False) -> Any:
         if is_reflective_method(owner, name):
             self._reflects = True
-            self._reads.note_spelling(owner)
+            self._reflection.note_spelling(owner)
         if owner is UNKNOWN or type(owner) is _Getter:
-            self._reads.attribute_of_any(name, is_written)
+            self._reflection.attribute_of_any(name, is_written)
             return UNKNOWN
         if name == "__class__":
             return self._observer.on_call(type, [owner])
@@ -349,7 +352,7 @@ class _FrameTracer:
             return self._attribute(arguments[0], "__dict__")
         if function is getattr and len(arguments) > 1 and arguments[1] is UNKNOWN:
             # The search comes last, when all that the look-up could reach has been read.
-            self.pending.append(functools.partial(self._reads.any_attribute, arguments[0]))
+            self.pending.append(functools.partial(self._reflection.any_attribute, arguments[0]))
         names_attribute = len(arguments) > 1 and type(arguments[1]) is str
         if names_attribute and any(function is each for each in (getattr, hasattr, setattr, delattr)):
             value = self._attribute(arguments[0], arguments[1], is_written=True)
