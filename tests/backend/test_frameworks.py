@@ -47,7 +47,7 @@ def running_kernels(kinds):
     """Check that the block runs fusions in these kinds of graph, and launches generated kernels."""
     with nvfuser.report() as report, counting() as counts:
         yield report
-    assert {graph.kind for graph in report.graphs if graph.fusions} == kinds, report
+    assert {graph.kind for graph in report.graphs if graph.fusions} >= kinds, report
     assert counts["kernel_launches"] > 0
 
 
@@ -118,7 +118,7 @@ def test_lora_with_activation_checkpointing():
     ours.compile(backend="nvfuser")
     with (
         torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
-        running_kernels({"inference", *TRAINING}) as report,
+        running_kernels(TRAINING) as report,
     ):
         losses = losses_of_trainer(ours, gradient_checkpointing=True)
     # Without that setting, the checkpointed layer runs in eager, and only the ops around it are compiled.

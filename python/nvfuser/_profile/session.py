@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeAlias
 
@@ -39,7 +40,10 @@ def _recording_launches(*activities: ProfilerActivity) -> Iterator[list[Launch]]
         yield launches
         return
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=activities) as recorded:
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")  # torch 2.11 says so even of a single cycle
+            recorded = stack.enter_context(torch.profiler.profile(activities=activities))
         yield launches
         torch.cuda.synchronize()
     launches += launches_in(recorded.profiler.kineto_results.events())
