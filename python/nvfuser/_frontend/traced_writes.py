@@ -1,7 +1,7 @@
 """Tracing a fusion's writes, where torch's treatment of a custom op would send them to the wrong elements.
 
 Torch finds a written view by its offset in the storage, which is wrong unless its base starts that storage. Inductor
-also misplaces its copy of a written tensor that comes from an input whose offset is a symbol.
+also misplaces its copy of a written tensor that comes from an input with an offset.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from .. import _C
 from .._support.float4 import copyable
@@ -29,12 +30,15 @@ def _copy(x: Tensor) -> Tensor:
 _copy.register_fake(lambda x: torch.empty_like(x))
 
 
-def _inductor_has_open_offsets() -> bool:
-    from torch._inductor.virtualized import V  # late, since only tracing needs it
+def _inductor_has_offsets() -> bool:
+    # These come late, since only tracing needs them.
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    shapes = getattr(V.fake_mode, "shape_env", None)
-    symbols = {} if shapes is None else shapes.source_to_var
-    return any(name.endswith("storage_offset()") and not each.is_number for name, each in symbols.items())
+    if not isinstance(V.fake_mode, FakeTensorMode):
+        return False
+    inputs = V.fake_mode.fake_tensor_converter.tensor_memo.values()
+    return any(x.layout == torch.strided and not statically_known_true(x.storage_offset() == 0) for x in inputs)
 
 
 def _require_apart(written: dict[int, Tensor]) -> None:
@@ -46,7 +50,7 @@ def _require_apart(written: dict[int, Tensor]) -> None:
 
 def functionalize(written: Sequence[int], mode: Any, op: Any, types: Any, given: Sequence[Any], _: Any) -> Any:
     """The op writes copies of the inputs that are at risk, which torch's own ops then put back."""
-    moved = [place for place in written if not given[place].is_base_tensor() or _inductor_has_open_offsets()]
+    moved = [place for place in written if not given[place].is_base_tensor() or _inductor_has_offsets()]
     if moved:
         _require_apart({place: given[place] for place in written})
     with mode, torch.no_grad():
