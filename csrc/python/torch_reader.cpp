@@ -136,6 +136,10 @@ Argument TorchReader::read_tensor(py::object& tensor, size_t position) const {
     dtype_of(tensor, position);
     NVF_REQUIRE(!tensor.attr("is_nested").cast<bool>(), "input {}: expected a dense tensor, but got a nested one",
                 position);
+    NVF_REQUIRE(!py::module_::import("torch._subclasses.fake_tensor").attr("is_fake")(tensor).cast<bool>(),
+                "input {} has no data, because it is being traced; torch.compile can trace a fusion's execute, but "
+                "nvfuser.fuse and other tracers cannot",
+                position);
     const std::string reason = py::str(cause.value());
     fail("input {}: expected a dense tensor on the CPU or a CUDA device, but got one with layout {} on {} ({})",
          position, std::string(py::str(tensor.attr("layout"))), std::string(py::str(tensor.attr("device"))),

@@ -240,6 +240,22 @@ def test_inductor_writes_a_clone_of_an_input_that_starts_within_its_storage(dyna
     assert_equal(whole(function, "inductor", dynamic=dynamic)[0](x), x[:3] + 1)
 
 
+def test_fuse_says_that_it_cannot_trace_execute():
+    fd = scaling(2)
+    with pytest.raises(RuntimeError, match="input 0 has no data, because it is being traced"):
+        nvfuser.fuse(lambda x: fd.execute([x]))(sample(3, 4))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_inductor_copies_a_written_input_only_if_an_offset_could_mislead_it(start):
+    fd, x = defined(lambda fd, x: fd.add_output(x + 1, alias_input=x)), sample(8, 4)[start:].detach()
+    function = whole(lambda x: fd.execute([x]), "inductor")[0]
+    function(x)
+    with torch.profiler.profile() as recorded:
+        function(x)
+    assert any(each.name == "nvfuser::copy" for each in recorded.events()) == bool(start)
+
+
 def viewed(fd, x):
     rows, columns = x.size(0), x.size(1)
     return [
