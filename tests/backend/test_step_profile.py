@@ -161,6 +161,29 @@ def test_the_peak_does_not_wait_for_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_a_value_that_is_read_on_the_meta_device_is_zero_and_is_named(wrap, caplog):
+    seen, loss_of = [], wrap(lambda x: x.exp().sum())
+
+    def step(x):
+        seen.append((loss_of(x).item(), bool((x > 0).all()), int(x.argmax())))
+
+    nvfuser.profile(step, on_meta(256, 64))
+    assert repr(seen) == repr([(0.0, False, 0)] * 3)
+    assert caplog.text.count(f"test_step_profile.py:{inspect.getsourcelines(step)[1] + 1} reads a value") == 1
+    with pytest.raises(RuntimeError, match="meta"):
+        on_meta().item()
+
+
+def test_modules_keep_their_names_under_a_decorator():
+    class Wrapped(Net):
+        def forward(*args, **kwargs):
+            return Net.forward(*args, **kwargs)
+
+    profile = nvfuser.profile(compiled(Wrapped().to("meta")), on_meta(ROWS, WIDTH))
+    assert [row.module for row in profile.rows] == ["Wrapped.linear", "Wrapped.gate"]
+
+
 def test_a_slower_target_takes_longer():
     times = [nvfuser.profile(torch.exp, on_meta(ROWS, WIDTH), target=name).step_ms for name in ("sm_90", "sm_75")]
     assert times[1] > 4 * times[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Hashable
@@ -17,8 +18,8 @@ from .._backend.common.origins import Origin, is_of_the_program
 
 _OPTIMIZERS = f"{Path(torch.optim.__file__).parent}{os.sep}"
 _CALL_OF_A_MODULE = nn.Module._call_impl.__code__
-# Dynamo calls the module that it compiles by one of these.
-_OWN_NAMES = "self", "fn"
+# Dynamo calls the module that it compiles by one of these names; by the last if a decorator wraps its `forward`.
+_OWN_NAME = re.compile(r"(self|fn|args\.0)?(\.|$)")
 
 
 class Caller(NamedTuple):
@@ -42,9 +43,8 @@ def call_site() -> Hashable:
 
 def within(outer: Origin, inner: Origin) -> Origin:
     """The origin of an op in a compiled graph, given that of the graph's caller."""
-    head, _, rest = inner.module.partition(".")
-    is_relative = head in _OWN_NAMES or not head
-    module = ".".join(filter(None, (outer.module, rest))) if is_relative else inner.module
+    own = _OWN_NAME.match(inner.module)
+    module = ".".join(filter(None, (outer.module, inner.module[own.end() :]))) if own else inner.module
     return (inner if inner.file else outer)._replace(module=module)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,8 @@ from torch._decomp import global_decomposition_table
 from torch._subclasses.fake_tensor import fake_tensor_tls
 
 from .._backend.common.tensors import stand_ins
+from .._messages import logger
+from .callers import Callers
 
 _KEY = DispatchKey.AutogradMeta
 
@@ -39,6 +42,24 @@ def _differentiating_composites() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _reading_zeros() -> Iterator[None]:
+    """Steps log their loss, and models look at their masks, which would otherwise be an error on the meta device."""
+    warned: set[str] = set()
+
+    def read(x: torch.Tensor) -> bool | int | float | complex:
+        if (source := Callers().now().origin.source) not in warned:
+            warned.add(source)
+            logger.warning("profile: %s reads a value on the meta device, which the estimate takes to be 0", source)
+        return torch.zeros((), dtype=x.dtype, device="cpu").item()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl("_local_scalar_dense", read, "Meta", allow_override=True)
+        yield
+
+
+@contextlib.contextmanager
 def standing_in() -> Iterator[None]:
     """Have graphs on the meta device compiled as for a GPU, and without a GPU those on the CPU too."""
     added = ["meta"] if torch.cuda.is_available() else ["meta", "cpu"]
@@ -46,7 +67,7 @@ def standing_in() -> Iterator[None]:
     # While Dynamo traces, `torch.tensor` makes a real tensor on the meta device, which its fake mode would refuse.
     allowed, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
     try:
-        with _differentiating_composites():
+        with _differentiating_composites(), _reading_zeros():
             yield
     finally:
         fake_tensor_tls.allow_non_fake_inputs_override = allowed
