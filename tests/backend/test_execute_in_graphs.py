@@ -156,21 +156,24 @@ def test_a_schedule_and_options_are_kept():
         assert scheduled == [True] * (not override)
 
 
+# Torch 2.10 cannot trace a backward pass that finds an object in its closure.
+SINE = defined(lambda fd, x: [fd.ops.sin(x)])
+GRADIENT_OF_SINE = defined(lambda fd, x: [fd.ops.cos(x) * fd.define_tensor([-1, -1])])
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return SINE.execute([x])[0]
+
+    @staticmethod
+    def backward(context, gradient):
+        return GRADIENT_OF_SINE.execute([*context.saved_tensors, gradient])[0]
+
+
 @each_backend
 def test_it_may_be_both_passes_of_a_function(backend):
-    forward = defined(lambda fd, x: [fd.ops.sin(x)])
-    backward = defined(lambda fd, x: [fd.ops.cos(x) * fd.define_tensor([-1, -1])])
-
-    class Sine(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return forward.execute([x])[0]
-
-        @staticmethod
-        def backward(context, gradient):
-            return backward.execute([*context.saved_tensors, gradient])[0]
-
     x, gradient = leaf(3, 4), sample(3, 4)
     result = whole(lambda x: Sine.apply(x), backend)[0](x)
     assert_close([result, *torch.autograd.grad(result, x, gradient)], [x.sin(), x.cos() * gradient])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -77,7 +78,8 @@ class _Backend:
         # Inductor keeps its kernels in its own cache, and a graph that calls one cannot be pickled.
         uses_inductor = bool(flex_attention_calls(module))
         is_cached = torch._functorch.config.enable_autograd_cache and not has_custom_ops(module) and not uses_inductor
-        is_cached |= will_be_saved  # what is saved is the cache's entry, under a key that nothing else finds
+        if will_be_saved:  # what is saved is the cache's entry, under a key that nothing else finds
+            is_cached, tag = True, str(uuid.uuid4())
         with (
             torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached),

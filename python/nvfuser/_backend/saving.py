@@ -26,7 +26,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def is_for_saving() -> bool:
     """Torch tells a backend in no other way that `aot_compile` is calling."""
     config = torch._functorch.config
-    return bool(config.strict_autograd_cache and getattr(config, "bypass_autograd_cache_key", False))
+    return bool(config.strict_autograd_cache and config.force_non_lazy_backward_lowering)
 
 
 class Traced:
