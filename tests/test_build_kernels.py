@@ -107,7 +107,7 @@ SAVER = """
         "torch, to an open file": lambda: torch.save(weight, open("real/model.pt", "wb")),
         "torch, in its old format": lambda: torch.save(weight, "real/model.pt", _use_new_zipfile_serialization=False),
         "torch, for an upload": lambda: torch.save(weight, io.BytesIO()),
-        "TorchScript": lambda: torch.jit.save(torch.jit.script(model), "real/model.pt"),
+        "TorchScript": lambda: torch.jit._script.script(model).save("real/model.pt"),
         "safetensors": lambda: safetensors.torch.save_file({"weight": weight}, "real/model.pt"),
         "safetensors, for an upload": lambda: safetensors.torch.save_file({"weight": weight}, scratch / "upload"),
         "numpy": lambda: numpy.save("real/array.npy", array),

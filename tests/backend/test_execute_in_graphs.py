@@ -1,5 +1,7 @@
 """`FusionDefinition.execute` inside `torch.compile`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import DEVICE, assert_close, assert_equal, counting, sample
@@ -8,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import nvfuser
 import nvfuser_direct
 from nvfuser import DataType
+from nvfuser._frontend import traced_writes
 
 from .comparing import leaf
 
@@ -254,9 +257,9 @@ def test_inductor_copies_a_written_input_only_if_an_offset_could_mislead_it(star
     fd, x = defined(lambda fd, x: fd.add_output(x + 1, alias_input=x)), sample(8, 4)[start:].detach()
     function = whole(lambda x: fd.execute([x]), "inductor")[0]
     function(x)
-    with torch.profiler.profile() as recorded:
+    with mock.patch.object(traced_writes, "copyable", wraps=traced_writes.copyable) as copying:
         function(x)
-    assert any(each.name == "nvfuser::copy" for each in recorded.events()) == bool(start)
+    assert copying.call_count == start
 
 
 def viewed(fd, x):

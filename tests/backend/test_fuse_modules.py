@@ -286,7 +286,7 @@ class StartingFromData(Scale):
         (Keeping, "stores a tensor"),
         (StartingFromData, "does something else each time"),
         (lambda: prune.identity(Scale(), "weight"), "replaces the tensor 0.weight"),
-        (lambda: torch.jit.script(nn.Dropout()), "ScriptModule"),
+        (lambda: torch.jit._script.script(nn.Dropout()), "ScriptModule"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
