@@ -333,3 +333,6 @@ def test_a_compiled_module_joins_the_trace():
     fused = nvfuser.fuse(lambda y: compiled(y) + 1)
     for module.negative_slope in 0.5, 0.25:
         assert_close(fused(x), module(x) + 1)
+    with nvfuser.report() as report:
+        torch.compile(lambda y: y.exp() + 1, backend="nvfuser")(x)
+    assert len(report.graphs) == 1, "torch.compile has stopped compiling"

@@ -61,7 +61,16 @@ class Subject:
 @contextmanager
 def _compiled_functions_inlined() -> Iterator[None]:
     """A function under `torch.compile` runs as plain PyTorch, so that its ops join the trace."""
-    with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        ExitStack() as stack,
+    ):
+        # Once torch 2.11 has inlined a function that has `fullgraph`, this override would stop all later compiles.
+        frames: Any = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_eval_frame_override"):
+            before = frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
+            stack.callback(frames.set_eval_frame_override, before)
         yield
 
 
