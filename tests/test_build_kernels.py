@@ -1,6 +1,5 @@
 """`python -m nvfuser build`, which runs a script on a pretended GPU."""
 
-import ctypes
 import json
 import os
 import subprocess
@@ -14,6 +13,7 @@ from support import run_python
 from test_kernel_packs import without_nvrtc
 
 from nvfuser._runtime.kernel_packs import Pack
+from nvfuser._tools import landlock
 from nvfuser._tools.build_kernels import build
 
 TRANSFORMER = """
@@ -57,7 +57,18 @@ TRANSFORMER = """
 
 def run_build(folder, script, options, arguments=(), **environment):
     (folder / "script.py").write_text(textwrap.dedent(script))
-    command = [sys.executable, "-m", "nvfuser", "build", "-o", "model.kernels", *options, "script.py", *arguments]
+    command = [
+        sys.executable,
+        "-m",
+        "nvfuser",
+        "build",
+        "--without-landlock",
+        "-o",
+        "model.kernels",
+        *options,
+        "script.py",
+        *arguments,
+    ]
     search_path = [str(Path(each).resolve()) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(search_path), **environment}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
@@ -155,16 +166,11 @@ def checkpoints(tmp_path, monkeypatch):
     return contents_of(tmp_path / "real")
 
 
-def has_landlock():
-    return ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) > 0
-
-
 def test_made_up_values_reach_only_the_folders_that_are_named(tmp_path, checkpoints):
-    arguments = ["--native"] if has_landlock() else []
+    arguments = ["--native"] if landlock.is_available() else []
     finished = run_build(tmp_path, SAVER, ["--target", "H100", "--writable", "logs"], arguments)
     assert contents_of(tmp_path / "real") == checkpoints
     assert finished.returncode == 0, finished.stderr
-    assert ("has no Landlock" in finished.stderr) != has_landlock()
     assert torch.load(tmp_path / "logs" / "zeros.pt", map_location="cpu").shape == (128, 128)
 
 
@@ -174,7 +180,7 @@ def test_without_landlock_the_usual_writers_are_still_refused(tmp_path, checkpoi
         f"""
         import os
         from nvfuser._tools import build_kernels
-        from nvfuser._tools.absent_gpu import landlock
+        from nvfuser._tools import landlock
 
         os.chdir({str(tmp_path)!r})
         landlock._CREATE_RULESET = -1
@@ -186,7 +192,6 @@ def test_without_landlock_the_usual_writers_are_still_refused(tmp_path, checkpoi
     )
     assert contents_of(tmp_path / "real") == checkpoints
     assert finished.returncode == 0, finished.stderr
-    assert "has no Landlock" in finished.stderr
 
 
 @pytest.mark.parametrize(
@@ -197,6 +202,7 @@ def test_without_landlock_the_usual_writers_are_still_refused(tmp_path, checkpoi
         ({"output": Path("script.py")}, "--output must name a file, other than the script"),
         ({"output": Path("absent/model.kernels")}, "in a folder that exists"),
         ({"writable": [Path("absent")]}, "--writable must name a folder that exists"),
+        ({"needs_landlock": True}, "this system has no Landlock"),
         ({}, r"script.py did not finish for H100 \(exit status 3\), so no pack is written"),
     ],
 )
@@ -206,6 +212,8 @@ def test_a_failed_build_leaves_the_old_pack(tmp_path, monkeypatch, change, messa
     script, output = Path("script.py"), Path("model.kernels")
     script.touch()
     output.write_text("old")
+    monkeypatch.setattr(landlock, "_CREATE_RULESET", -1)
+    usual = {"gpus": ["H100"], "output": output, "script": script, "arguments": [], "writable": []}
     with pytest.raises(SystemExit, match=f"build: .*{message}"):
-        build(**{"gpus": ["H100"], "output": output, "script": script, "arguments": [], "writable": []} | change)
+        build(**usual | {"needs_landlock": False} | change)
     assert contents_of(tmp_path) == {"script.py": b"", "model.kernels": b"old"}

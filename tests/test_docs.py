@@ -12,6 +12,7 @@ from hub import DECODER, pretrained
 from manual import PAGES, ROOT, blocks_of
 
 import nvfuser
+from nvfuser._tools import landlock
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 OUTPUTS = ("text", "cuda")
@@ -46,7 +47,8 @@ def python_of(page):
 
 def lacks_a_tool(commands):
     needs_checkout = "scripts/" in commands and not IS_THE_CHECKOUTS
-    return needs_checkout or ("gdb " in commands and not shutil.which("gdb"))
+    needs_landlock = "nvfuser build" in commands and not landlock.is_available()
+    return needs_checkout or needs_landlock or ("gdb " in commands and not shutil.which("gdb"))
 
 
 def without_what_varies(text, page):

@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", action="append", required=True, metavar="GPU", help="such as H100 or sm_80; it may be repeated")
     add("-o", "--output", type=_path, required=True, metavar="FILE", help="the kernel pack to write")
     add("--writable", type=_path, action="append", default=[], metavar="DIR", help="let the script change this folder")
+    add("--without-landlock", action="store_true", help="run even if Linux cannot make your files read-only to it")
     add("script", type=_path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="for the script").required = False
 
@@ -122,6 +123,8 @@ if __name__ == "__main__":
     elif chosen.command == "explain":
         _explain(chosen)
     elif chosen.command == "build":
-        build(chosen.target, chosen.output, chosen.script, chosen.arguments, chosen.writable)
+        build(
+            chosen.target, chosen.output, chosen.script, chosen.arguments, chosen.writable, not chosen.without_landlock
+        )
     else:
         _cache(chosen.action)

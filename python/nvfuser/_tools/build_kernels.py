@@ -14,6 +14,7 @@ from pathlib import Path
 from .. import _C
 from .._messages import counted
 from .._runtime.kernel_packs import Pack
+from . import landlock
 
 
 def _environment(scratch: Path) -> dict[str, str]:
@@ -65,7 +66,19 @@ def _build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[
     print(f"Wrote {counted(whole.kernel_count, 'kernel')} to {output}")
 
 
-def build(gpus: Sequence[str], output: Path, script: Path, arguments: Sequence[str], writable: Sequence[Path]) -> None:
+def build(
+    gpus: Sequence[str],
+    output: Path,
+    script: Path,
+    arguments: Sequence[str],
+    writable: Sequence[Path],
+    needs_landlock: bool,
+) -> None:
+    if needs_landlock and not landlock.is_available():
+        sys.exit(
+            "build: this system has no Landlock, so native code or a child process could write the pretended GPU's "
+            "made-up values over your files. Pass --without-landlock if the script saves nothing in those ways"
+        )
     try:
         _build(gpus, output, script, arguments, writable)
     except (OSError, RuntimeError) as error:

@@ -21,8 +21,7 @@ from typing import Any
 import torch
 
 from ... import _C
-from ..._messages import logger
-from . import landlock
+from .. import landlock
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event that changes a folder, the places among its arguments of each name and of that name's `dir_fd`.
@@ -123,14 +122,8 @@ def protect(writable: Sequence[Path]) -> None:
             each.mkdir(0o700 if each in kernels else 0o777, parents=True, exist_ok=True)
     # Multiprocessing keeps its locks and shared tensors in /dev/shm.
     folders = [*writable, *map(_real, [tempfile.gettempdir(), "/dev", *downloads])]
-    try:
+    if landlock.is_available():  # otherwise the user has passed --without-landlock
         landlock.write_only_in([*folders, *kernels])
-    except OSError as error:
-        logger.warning(
-            "this system has no Landlock (%s), so your files are protected from the script's Python, torch and "
-            "safetensors, but not from other native code or from programs that it starts",
-            error.strerror,
-        )
     _check_checkpoints(writable)
     skip_code(_audit.__code__)  # it is also called inside compiled functions
     sys.addaudithook(functools.partial(_audit, folders))

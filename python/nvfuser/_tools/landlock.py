@@ -27,6 +27,14 @@ def _call(name: str, *arguments: int | bytes) -> int:
     return result
 
 
+def is_available() -> bool:
+    try:
+        _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION)
+    except OSError:
+        return False
+    return True
+
+
 def write_only_in(folders: Iterable[Path]) -> None:
     """It binds this thread and those that it starts later. Raises OSError if the system has no Landlock."""
     version = _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION)
