@@ -83,6 +83,17 @@ def test_each_draw_advances_torchs_offset_by_4():
 
 
 @pytest.mark.gpu
+def test_a_draw_leaves_cudnns_dropout_state_alone():
+    layer, x = torch.nn.LSTM(8, 8, 2, dropout=0.3).cuda(), sample(4, 2, 8)
+    generator = torch.cuda.default_generators[x.device.index]
+    layer(x)
+    run(lambda ops, x: ops.rand_like(x), [x])
+    before = generator.get_offset()
+    layer(x)
+    assert generator.get_offset() == before  # a new state would draw its seed
+
+
+@pytest.mark.gpu
 def test_each_replay_of_a_graph_draws_afresh():
     x = sample(64)
     fd, graph = define(lambda ops, x: ops.rand_like(x), [x]), torch.cuda.CUDAGraph()

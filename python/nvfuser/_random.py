@@ -61,7 +61,9 @@ def next_state(device_index: int, draws: int) -> tuple[int, int] | tuple[Tensor,
         return seed, offset
     if not torch.cuda.default_generators:
         torch.cuda.init()
-    generator = torch.cuda.default_generators[device_index]
+    # This one shares the default generator's state. `set_offset` on that itself would make cuDNN's recurrent layers
+    # build their dropout state again.
+    generator = torch.cuda.default_generators[device_index].graphsafe_get_state()
     with _lock:
         used = generator.get_offset()
         generator.set_offset(used + _WORDS_PER_DRAW * draws)
