@@ -129,3 +129,30 @@ def test_replays_leave_an_unused_result_out_of_the_gradient():
         x = torch.tensor([0.0, step], device=DEVICE, requires_grad=True)
         function(x)[0].sum().backward()
         assert x.grad.tolist() == [0, 2 * step]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_outlive_the_next_replay(set_to_none):
+    first, second = (torch.nn.Linear(64, 64).cuda() for _ in range(2))
+    both, batches = torch.nn.ModuleList([first, second]), torch.randn(8, 16, 64, device="cuda")
+
+    def loss_of(x):
+        x = first(x).tanh()
+        torch._dynamo.graph_break()  # the first graph's replay reuses the second one's memory too
+        return second(x).square().mean()
+
+    def accumulated(function):
+        both.zero_grad()
+        sums = []
+        for number, x in enumerate(batches):
+            function(x).backward()
+            with torch.no_grad():
+                function(x)
+            if number % 2:
+                sums += [each.grad.clone() for each in both.parameters()]
+                both.zero_grad(set_to_none)
+        return sums
+
+    fast = torch.compile(loss_of, backend="nvfuser", mode="reduce-overhead")
+    assert_close(accumulated(fast), accumulated(loss_of))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +43,35 @@ def _obstacle(module: GraphModule, device: torch.device) -> str | None:
     return f"{unsafe.target} cannot be captured" if unsafe else None
 
 
+class _KeptGradients:
+    """Autograd keeps a backward graph's result as `.grad`, but the next step's replays reuse that memory.
+
+    A gradient that is still there by then, as when gradients are accumulated, is copied out first.
+    """
+
+    def __init__(self) -> None:
+        self.may_exist = False
+        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def watch(self, inputs: Sequence[Any]) -> None:
+        tensors = (each for each in inputs if isinstance(each, torch.Tensor))
+        self._leaves.update({id(each): each for each in tensors if each.requires_grad and each.is_leaf})
+
+    def copy_out(self, manager: Any) -> None:
+        self.may_exist = False
+        kept = [(leaf, grad) for leaf in self._leaves.values() if type(grad := leaf.grad) is torch.Tensor]
+        if not kept or manager is None or manager.current_node is None:
+            return
+        pooled = {each.data_ptr() for each in manager.current_node.path_live_weakrefs()}
+        with torch.inference_mode(False):
+            for leaf, grad in kept:
+                if grad.layout == torch.strided and grad.untyped_storage().data_ptr() in pooled:
+                    leaf.grad = grad.clone()
+
+
+_gradients_by_device: defaultdict[int, _KeptGradients] = defaultdict(_KeptGradients)
+
+
 @dataclass
 class Capture:
     kind: str
@@ -73,23 +104,44 @@ class Capture:
     def wrap(self, run: Callable[[list[Any]], Any], inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
         from torch._inductor import cudagraph_trees
 
+        gradients, is_backward = _gradients_by_device[self.device_index], self.kind == "backward"
+
+        def manager() -> Any:
+            return cudagraph_trees.get_manager(self.device_index, create_if_none_exists=False)
+
         def run_as_it_is(inputs: list[Any]) -> Any:
             # A captured forward graph's memory is reused only once its backward graph is known to have run.
-            manager = cudagraph_trees.get_manager(self.device_index, create_if_none_exists=False)
-            if manager is not None and self.kind == "backward":
-                manager.set_to_running_backward()
+            if is_backward and manager() is not None:
+                manager().set_to_running_backward()
+            elif self.kind == "forward":  # its backward graph may be captured
+                gradients.watch(inputs)
             return run(inputs)
+
+        def record(inputs: list[Any]) -> list[Any]:
+            # Other parameters need another recording, so a replay has none to add.
+            if self.kind == "forward":
+                gradients.watch(inputs)
+            return list(run(inputs))
 
         if not self.is_possible:
             return run_as_it_is
-        return cudagraph_trees.cudagraphify_impl(
-            lambda inputs: list(run(inputs)),
+        captured = cudagraph_trees.cudagraphify_impl(
+            record,
             list(inputs),
             self.static_inputs,
             device_index=self.device_index,
-            is_backward=self.kind == "backward",
+            is_backward=is_backward,
             is_inference=self.kind == "inference",
             stack_traces=self.stack_traces,
             placeholders=self.placeholders,
             mutated_input_idxs=self.written_inputs,
         )
+
+        def replay(inputs: list[Any]) -> Any:
+            if is_backward:
+                gradients.may_exist = True
+            elif gradients.may_exist:
+                gradients.copy_out(manager())
+            return captured(inputs)
+
+        return replay
