@@ -72,6 +72,15 @@ def _estimate(trace: Trace, graphs: Sequence[GraphReport], target: _C.Target) ->
     return StepProfile(gpu.name, True, total, None, total, trace.memory.peak_bytes(device_type), rows, losses, graphs)
 
 
+def _bytes_kept_for_graphs() -> int:
+    """A CUDA graph's replay allocates nothing, but uses memory that its pool keeps from everything else."""
+    segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+    pooled = (
+        each for each in segments if any(each["segment_pool_id"]) and each["device"] == torch.cuda.current_device()
+    )
+    return sum(each["total_size"] - each["allocated_size"] for each in pooled)
+
+
 def _measure(trace: Trace, graphs: Sequence[GraphReport], followed: Sequence[Launch]) -> Session:
     steps, hosts = [], []
     torch.cuda.reset_peak_memory_stats()
@@ -82,7 +91,7 @@ def _measure(trace: Trace, graphs: Sequence[GraphReport], followed: Sequence[Lau
         hosts.append(1e3 * (time.perf_counter() - start))
         torch.cuda.synchronize()
         steps.append(1e3 * (time.perf_counter() - start))
-    peak_bytes = torch.cuda.max_memory_allocated()
+    peak_bytes = torch.cuda.max_memory_allocated() + _bytes_kept_for_graphs()
     with _recording_launches(ProfilerActivity.CUDA) as timed:
         yield
     if not timed or not followed:
