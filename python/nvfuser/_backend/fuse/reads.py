@@ -280,8 +280,10 @@ class Reads(Places):
             return
         for read, key, item in zip(self._reads_of_items(source, len(items), label), labels, items, strict=True):
             self.note(read, item, f"{label}[{key!r}]" if is_constant(key) else label)
+        # A module's loader may lead to the whole state of whatever imported it, such as a test runner.
+        loader = container.get("__loader__") if self.is_namespace(container) else None
         for item in items:
-            self.escape(item)
+            self.escape(None if item is loader else item)
 
     def _reach(self, function: types.FunctionType) -> None:
         waiting = self.codes[id(function.__code__)]
