@@ -355,6 +355,7 @@ def test_validate_skips_the_padding_and_nothing_else():
     inputs = inputs_of_every_op()
     fd = define(every_op, inputs)
     fd.validate(inputs)
+    inputs[0] = sample(9, 96)  # in a block whose scale may round to zero, any value can be right
     for position, place in ((0, 3), (1, 16), (3, 128 * 8 + 16)):
         outputs = fd.execute(inputs)
         storage = outputs[position].new_empty(0, dtype=torch.uint8).set_(outputs[position].untyped_storage())

@@ -20,6 +20,8 @@ def run(function, cache, tool=None):
     if tool:
         # Torch asks the driver things that it expects to fail.
         options = [f"--tool={tool}", f"--error-exitcode={FOUND_ERRORS}", "--report-api-errors=no", "--print-limit=20"]
+        if tool == "memcheck":
+            options.append("--padding=4096")  # or a stray access may land in the next allocation
         filters = [word for name in OUR_KERNELS for word in ("--kernel-name", f"kns={name}")]
         command = ["compute-sanitizer", *options, *filters, *command]
     variables = {

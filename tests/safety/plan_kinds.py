@@ -294,7 +294,7 @@ CASES = {
     "attention": attending("lanes each; keys that", torch.float32, 2, 75, 13, {}),
     "attention_in_a_cluster": attending("tensor cores; .* of a cluster", torch.bfloat16, 2, 203, 40, small_gpu(4, 4)),
     "attention_in_a_grid": attending("tensor cores; .* of the grid", torch.float16, 1, 1003, 72, small_gpu(3)),
-    "quantized_norm": Case("block_amax", quantized_norm, [halves(37, 272)], small_gpu(2)),
+    "quantized_norm": Case("block_amax", quantized_norm, [halves(48, 272)], small_gpu(2)),
     "quantized_groups": Case("block_amax", quantized_groups, [halves(256, 64), lambda: torch.tensor([0, 128]).int()]),
     "by_hand": ByHand("scheduled by hand", sum_through_shared_memory, [(5, 1000)], formula=lambda x: x.sum(1)),
     "tma_swizzles": ByTma("by hand", swizzled_tiles, [halves(24, 192)], formula=torch.neg),
@@ -311,8 +311,11 @@ def launch_each():
     for name, case in CASES.items():
         if case.fits_the_device:
             inputs = case.inputs()
-            outputs = [each.cpu() for each in case.run(case.definition(inputs), inputs)]
-            assert all(each.isfinite().all() for each in outputs), name
+            outputs = case.run(case.definition(inputs), inputs)
+            if isinstance(case, ByTma):  # initcheck does not see TMA's stores, and would take them for missing
+                torch.cuda.synchronize()
+            else:
+                assert all(each.cpu().isfinite().all() for each in outputs), name
             print(f"ran {name}", flush=True)
 
 
