@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -119,7 +120,10 @@ struct Batch {
         const Busy busy;
         const size_t i = missing[taken];
         const double start = Period::now();
-        binaries[i] = compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
+        // NVRTC takes a lock as a thread that used it ends, so that thread must end before a fork may go ahead.
+        binaries[i] = std::async(std::launch::async, [&] {
+                        return compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
+                      }).get();
         binaries[i].compiling = {start, Period::now()};
         if (!toolchain.empty()) keep(i);
         ++done;
