@@ -156,3 +156,24 @@ def test_gradients_outlive_the_next_replay(set_to_none):
 
     fast = torch.compile(loss_of, backend="nvfuser", mode="reduce-overhead")
     assert_close(accumulated(fast), accumulated(loss_of))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_one_call", [True, False])
+def test_a_compiled_graph_may_write_the_gradients(is_one_call):
+    weight, x = torch.nn.Parameter(torch.ones(64, device="cuda")), torch.full((64,), 3.0, device="cuda")
+
+    def differentiate():
+        (weight * x).square().sum().backward()
+
+    @torch.no_grad()
+    def clip():
+        weight.grad.clamp_(-1, 1)
+
+    parts = [lambda: (differentiate(), clip())] if is_one_call else [differentiate, clip]
+    parts = [torch.compile(each, backend="nvfuser", mode="reduce-overhead") for each in parts]
+    for _ in range(4):
+        weight.grad = None
+        for part in parts:
+            part()
+        assert_equal(weight.grad, torch.ones_like(x))

@@ -142,7 +142,7 @@ class AtenHost final : public TensorHost {
     at::Generator generator = at::globalContext().defaultGenerator(deviceAt(device));
     const std::scoped_lock lock(generator.mutex());
     const uint64_t used = generator.get_offset();
-    // Through a twin that shares the state, or cuDNN's recurrent layers would build their dropout state again.
+    // A second Generator shares the state. Setting the default one would make cuDNN rebuild its RNN dropout state.
     generator.graphsafe_get_state().set_offset(used + kWordsPerDraw * static_cast<uint64_t>(draws));
     state.seed.number = static_cast<int64_t>(generator.current_seed());
     state.offset.number = static_cast<int64_t>(used / kWordsPerDraw);

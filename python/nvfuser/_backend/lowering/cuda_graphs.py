@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,20 +53,31 @@ class _KeptGradients:
         self.may_exist = False
         self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def watch(self, inputs: Sequence[Any]) -> None:
-        tensors = (each for each in inputs if isinstance(each, torch.Tensor))
-        self._leaves.update({id(each): each for each in tensors if each.requires_grad and each.is_leaf})
+    def watch(self, inputs: Iterable[Any]) -> None:
+        for each in inputs:
+            if isinstance(each, torch.Tensor) and each.requires_grad:
+                leaf = each if each.is_leaf or each._base is None else each._base
+                if leaf.is_leaf:
+                    self._leaves[id(leaf)] = leaf
 
-    def copy_out(self, manager: Any) -> None:
-        self.may_exist = False
-        kept = [(leaf, grad) for leaf in self._leaves.values() if type(grad := leaf.grad) is torch.Tensor]
-        if not kept or manager is None or manager.current_node is None:
+    def copy_out(self, manager: Any, inputs: Sequence[Any]) -> None:
+        """Within a step the program may hold a gradient and write it, so that must stay the tensor that it is."""
+        if manager is None or manager.current_node is None or not manager.can_start_new_generation():
             return
-        pooled = {each.data_ptr() for each in manager.current_node.path_live_weakrefs()}
-        with torch.inference_mode(False):
-            for leaf, grad in kept:
-                if grad.layout == torch.strided and grad.untyped_storage().data_ptr() in pooled:
-                    leaf.grad = grad.clone()
+        if kept := [(leaf, _address(leaf.grad)) for leaf in self._leaves.values() if leaf.grad is not None]:
+            pooled = {each.data_ptr() for each in manager.current_node.path_live_weakrefs()}
+            if not pooled.intersection(address for _, address in kept).isdisjoint(map(_address, inputs)):
+                return  # this graph works on the gradients, as an optimiser does
+            with torch.inference_mode(False):
+                for leaf, address in kept:
+                    if address in pooled and leaf.grad is not None:
+                        leaf.grad = leaf.grad.clone()
+        self.may_exist = False
+
+
+def _address(value: Any) -> int | None:
+    is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+    return value.untyped_storage().data_ptr() if is_plain else None
 
 
 _gradients_by_device: defaultdict[int, _KeptGradients] = defaultdict(_KeptGradients)
@@ -118,7 +129,7 @@ class Capture:
             return run(inputs)
 
         def record(inputs: list[Any]) -> list[Any]:
-            # Other parameters need another recording, so a replay has none to add.
+            # Other parameters need another recording, so a replay has only the other inputs to add.
             if self.kind == "forward":
                 gradients.watch(inputs)
             return list(run(inputs))
@@ -137,11 +148,13 @@ class Capture:
             mutated_input_idxs=self.written_inputs,
         )
 
+        changing = sorted({*range(len(inputs))} - {*self.static_inputs}) if self.kind == "forward" else []
+
         def replay(inputs: list[Any]) -> Any:
-            if is_backward:
-                gradients.may_exist = True
-            elif gradients.may_exist:
-                gradients.copy_out(manager())
+            if gradients.may_exist:
+                gradients.copy_out(manager(), inputs)
+            gradients.may_exist |= is_backward
+            gradients.watch(inputs[place] for place in changing)
             return captured(inputs)
 
         return replay
