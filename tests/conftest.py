@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 os.environ["NVFUSER_VERIFY"] = "1"  # each IR is checked after every pass
 
@@ -34,6 +35,13 @@ def _private_environment(tmp_path_factory):
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         patch.delenv("NVFUSER_DISABLE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fake_tensors_start_on_the_main_thread():
+    """A CUDA build of torch without a GPU keeps a pointer into the first thread that uses them, even after it ends."""
+    with FakeTensorMode():
+        pass
 
 
 @pytest.fixture(autouse=True)
