@@ -435,6 +435,12 @@ def test_by_default_logits_that_are_only_reduced_are_not_stored(words, depth):
     assert "library call" not in str(define(log_sum_exp, inputs).compile_for(inputs))
 
 
+def test_a_product_of_many_tiles_shares_its_operands_in_a_cluster():
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((8192, 2048), (128256, 2048))]
+    fd = define(lambda ops, x, w: ops.max(ops.linear(x, w), [1]), inputs)
+    assert "a cluster of 2 shares" in str(fd.compile_for(inputs, "H100"))
+
+
 def test_the_default_and_its_switch(monkeypatch):
     inputs = [meta(8192, 1024), meta(4096, 1024)]
     assert "nvfuser_matmul_relu" in str(define(with_relu, inputs).compile_for(inputs, target="sm_90"))

@@ -231,7 +231,7 @@ def test_rows_are_prefetched_only_if_memory_would_be_idle(gigabytes_per_second, 
 
     x = sample(150, 72, dtype=torch.int32).double()
     target = shrunken_target(**SMALL | {"sm_count": 4}, bytes_per_second=gigabytes_per_second * 10**9)
-    fd = define(body, [x], target=target)
+    fd = define(body, [x], target=target, early_starts=False)  # an early start prefetches too
     centred = x - x.amax(1, True)
     assert_equal(execute(fd, [x], kernels=2), [centred, centred.sum(0)])
     assert ("prefetch their next rows" in plan_of(fd)) == prefetches

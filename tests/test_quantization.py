@@ -305,7 +305,7 @@ def test_a_norm_is_read_once_and_moved_in_vectors(target):
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((8192, 4096), (4096,))]
     fd = define(lambda ops, x, weight: ops.nv_block_quantize(rms_norm(ops, x, weight), None, True), inputs)
     (kernel,) = fd.compile_for(inputs, target).kernels
-    accesses = re.findall(r"(\w+_vector<\d+>\(&)?\b((?:in|out)_\d)\[", kernel._text)
+    accesses = re.findall(r"(\w+_vector<\d+>\(&)?\b((?:in|out)_\d)\[", re.sub(r"prefetch\(.*", "", kernel._text))
     assert sorted(accesses) == [
         ("", "out_0"),  # a scale
         *[("load_vector<8>(&", name) for name in ("in_0", "in_0", "in_1", "in_1")],

@@ -87,7 +87,7 @@ void fields(auto& archive, Is<Plan> auto& plan) {
     static_assert(sizeof(Plan) == (sizeof(Choices) + ... + sizeof(each)), "a field of Plan is missing here");
     archive(each...);
   };
-  all(plan.work, plan.peeled_for, plan.staged_loads, plan.kept, plan.shared_bytes);
+  all(plan.work, plan.peeled_for, plan.staged_loads, plan.prefetched_loads, plan.kept, plan.shared_bytes);
 }
 
 void fields(auto& archive, Is<attributes::Elementwise> auto& elementwise) {

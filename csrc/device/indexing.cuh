@@ -17,6 +17,10 @@ struct Divisor {
 inline int divide(int x, Divisor by) { return int(multiply_high(x, by.multiplier) >> by.shift); }
 inline int modulo(int x, Divisor by) { return int(x - divide(x, by) * by.value); }
 
+//: block_number
+// In practice, blocks start in this order.
+inline unsigned block_number() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
+
 //: edge_column
 // The elements of a row that no aligned vector holds: `head` of them at its start, and the rest at its end.
 template <int Width, class Position>

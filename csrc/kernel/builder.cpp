@@ -132,8 +132,8 @@ Kernel Builder::finish(std::string name, const LaunchShape& launch) && {
   kernel_.name = std::move(name);
   kernel_.launch = launch;
   kernel_.body = std::move(open_.front());
-  // Under programmatic dependent launch, a whole grid lands wherever there is room first, which loads the SMs unevenly.
-  const bool admits_next = launch.launches - (launch.ends_unsplit ? 1 : 0) == 1;
+  // A grid that is admitted early lands wherever there is room first, which can load the SMs unevenly.
+  const bool admits_next = launch.launches - (launch.ends_unsplit ? 1 : 0) == 1 || launch.fills_sm;
   if (launch.uses_dependent_launch) {
     const auto wait = kernel_.body.insert(kernel_.body.begin() + early_statements_, {WaitForPreviousKernel{}});
     if (admits_next) kernel_.body.insert(wait + 1, {AdmitNextKernel{}});

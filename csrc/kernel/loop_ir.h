@@ -286,6 +286,8 @@ struct LaunchShape {
   bool ends_unsplit = false;
   /// It may start before the kernel ahead of it in the stream has finished.
   bool uses_dependent_launch = false;
+  /// No SM has room for more than its even share of blocks, so even one of several launches admits the next early.
+  bool fills_sm = false;
   /// How many blocks must fit on an SM together; 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
   /// The threads are launched along x alone. This is how the kernel divides them among a y and a z of its own.

@@ -36,12 +36,16 @@ class PlanLowering {
 
   Kernel lower() && {
     const std::vector<std::vector<ValueId>> passes = work_.passes();
+    if (plan_.early_blocks) {
+      tile_.at_early_tile([&] { sweeper_.prefetch(std::nullopt); });
+      builder_.end_early_part();
+    }
     for (ValueId id = 0; id < flow_.size(); ++id) {
       if (flow_[id].kind == FlowKind::Partial) partial_sums_.emplace(id, accumulator_for(id, kPerColumn));
     }
     if (plan_.stages > 0) stager_.emplace(builder_, tile_);
     tile_.for_each_row_tile([&] {
-      if (plan_.prefetches) prefetch_next_rows(passes);
+      if (plan_.prefetches) sweeper_.prefetch(tile_.iteration().stride);
       for (size_t phase = 0; phase < passes.size(); ++phase) {
         sweeper_.keep_row_values(passes[phase]);
         lower_pass(static_cast<int>(phase), std::span(passes).subspan(phase));
@@ -94,12 +98,6 @@ class PlanLowering {
     values.reserve(buffers.size());
     for (const BufferId buffer : buffers) values.push_back(builder_.load(buffer, slot));
     return values;
-  }
-
-  void prefetch_next_rows(const std::vector<std::vector<ValueId>>& passes) {
-    std::vector<ValueId> targets;
-    for (const std::vector<ValueId>& pass : passes) targets.insert(targets.end(), pass.begin(), pass.end());
-    sweeper_.prefetch(targets, tile_.iteration().stride);
   }
 
   Pass begin_pass(int phase, bool is_last) {

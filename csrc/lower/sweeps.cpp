@@ -329,17 +329,18 @@ void Sweeper::keep_row_values(std::span<const ValueId> targets) {
   fragments.insert(sinks.kept.begin(), sinks.kept.end());
 }
 
-void Sweeper::prefetch(std::span<const ValueId> targets, Number rows_ahead) {
-  for (const ValueId id : work_.backward_slice(targets, [](ValueId) { return false; })) {
+void Sweeper::prefetch(std::optional<Number> rows_ahead) {
+  for (const ValueId id : tile_.plan().prefetched_loads) {
     const Flow& value = flow_[id];
     const Span span = span_of(id);
-    if (value.kind != FlowKind::Load || !span.rows || !value.gathered.empty() || !value.when.is_true() ||
-        work_.tables.contains(id))
-      continue;
-    tile_.for_each_vector(span, [&](Point vector) {
-      vector.row += rows_ahead;
-      const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};
-      builder_.guard(tile_.is_inside(span, vector), [&] { builder_.add(asked); });
+    if (rows_ahead && !span.rows) continue;
+    builder_.guard(tile_.leads(span), [&] {
+      tile_.for_each_vector(span, [&](Point vector) {
+        if (vector.is_edge) return;
+        if (rows_ahead) vector.row += *rows_ahead;
+        const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};
+        builder_.guard(tile_.is_inside(span, vector), [&] { builder_.add(asked); });
+      });
     });
   }
 }

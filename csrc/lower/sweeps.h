@@ -46,8 +46,8 @@ class Sweeper {
   void sweep(const Sinks& sinks, Span span);
   /// Computes, once for each row, what sweeps towards `targets` would otherwise repeat for each element.
   void keep_row_values(std::span<const ValueId> targets);
-  /// Asks the cache for what sweeps towards `targets` will load `rows_ahead` rows further on.
-  void prefetch(std::span<const ValueId> targets, Number rows_ahead);
+  /// Asks L2 for what the current tile will load, or for what will be new in the one `rows_ahead` rows further on.
+  void prefetch(std::optional<Number> rows_ahead);
   /// Until its fragment is dropped, a value comes from the Load `source`.
   void load_in_place_of(ValueId id, ValueId source);
   /// Reads one vector of a Load into its place in `buffer`.

@@ -41,9 +41,15 @@ Tile::Tile(Builder& builder, const Plan& plan)
     column_block_ = builder.let_index("column_block", tile % Number::dynamic(plan.blocks_per_row));
   }
   if (plan.is_persistent) enter_columns(column_block_ * plan.columns.tile());
+  if (!work_.row_blocks) enter_rows(first_row_origin());
 }
 
 Condition Tile::leads_row() const { return Condition::below(column_thread_, 1) & Condition::below(column_block_, 1); }
+
+Condition Tile::leads(Span span) const {
+  return (span.columns ? Condition() : leads_row()) &
+         (span.rows ? Condition() : leads_column() & Condition::below(block_, 1));
+}
 
 LaunchShape Tile::launch() const {
   return {.threads = plan_.threads(),
@@ -51,42 +57,54 @@ LaunchShape Tile::launch() const {
           .launches = plan_.launches(),
           .ends_unsplit = plan_.split == Split::Grid && plan_.launches() > std::ssize(work_.passes()),
           .uses_dependent_launch = plan_.uses_dependent_launch,
+          .fills_sm = plan_.fills_sm,
           .blocks_per_sm = plan_.blocks_per_sm,
           .block_yz = {(work_.columns_are_inner ? plan_.rows : plan_.columns).threads, 1},
           .most_threads = plan_.most_threads};
 }
 
-void Tile::enter_rows(const Index& origin) {
+void Tile::enter_rows(const Index& origin, const std::string& prefix) {
   row_origin_ = origin;
-  first_row_ =
-      builder_.let_index(plan_.rows.unroll == 1 ? "row" : "first_row", origin + row_thread_ * plan_.rows.vector_width);
+  first_row_ = builder_.let_index(prefix + (plan_.rows.unroll == 1 || !prefix.empty() ? "row" : "first_row"),
+                                  origin + row_thread_ * plan_.rows.vector_width);
   if (!plan_.peeled_for) return;
   const int64_t width = plan_.columns.vector_width;
   row_start_ = plan_.peeled_for->substitute({{Workload::kRow, first_row_}, {Workload::kColumn, 0}});
   // It is not an index expression, which would be simplified differently for each remainder of the row's length.
-  builder_.add(Let{"head", call(fmt::format("-({{0}}) & {}", width - 1), DataType::Null, {index_value(row_start_)})});
-  head_ = Index::symbol("head", {0, width - 1});
-  builder_.add(Let{"boundary", index_value(row_start_ + head_)});
-  boundary_ = Index::symbol("boundary", (row_start_ + head_).range(), width);
+  builder_.add(
+      Let{prefix + "head", call(fmt::format("-({{0}}) & {}", width - 1), DataType::Null, {index_value(row_start_)})});
+  head_ = Index::symbol(prefix + "head", {0, width - 1});
+  builder_.add(Let{prefix + "boundary", index_value(row_start_ + head_)});
+  boundary_ = Index::symbol(prefix + "boundary", (row_start_ + head_).range(), width);
 }
 
-void Tile::enter_columns(const Index& origin) {
+void Tile::enter_columns(const Index& origin, const std::string& prefix) {
   column_origin_ = origin;
-  first_column_ = builder_.let_index(plan_.columns.unroll == 1 ? "column" : "first_column",
-                                     origin + column_thread_ * plan_.columns.vector_width);
+  first_column_ =
+      builder_.let_index(prefix + (plan_.columns.unroll == 1 || !prefix.empty() ? "column" : "first_column"),
+                         origin + column_thread_ * plan_.columns.vector_width);
+}
+
+Index Tile::first_row_origin() {
+  const int64_t rows = plan_.rows.tile();
+  if (!plan_.most_threads) return block_ * rows;
+  const Value origin = call("{0} * {1}", DataType::Null, {index_value(block_), opaque_size("rows", rows)});
+  return builder_.let_computed("origin", origin, (block_ * rows).range());
+}
+
+void Tile::at_early_tile(const std::function<void()>& body) {
+  const Value test = call("block_number() >= {0}", DataType::Null, {opaque_size("early", plan_.early_blocks)});
+  Condition is_early = Condition::below(builder_.let_computed("is_late", test, {0, 1}), 1);
+  if (plan_.split == Split::Grid) is_early &= is_launch(0);
+  builder_.guard(is_early, [&] {
+    if (work_.row_blocks) enter_rows(first_row_origin(), "l2_");
+    if (!plan_.is_persistent) enter_columns(column_block_ * plan_.columns.tile(), "l2_");
+    body();
+  });
 }
 
 void Tile::for_each_row_tile(const std::function<void()>& body) {
-  if (plan_.most_threads) {
-    const int64_t rows = plan_.rows.tile();
-    const Value origin = call("{0} * {1}", DataType::Null, {index_value(block_), opaque_size("rows", rows)});
-    enter_rows(builder_.let_computed("origin", origin, (block_ * rows).range()));
-    return body();
-  }
-  if (!work_.row_blocks) {
-    enter_rows(block_ * plan_.rows.tile());
-    return body();
-  }
+  if (!work_.row_blocks) return body();
   const Number stride = Number::dynamic(row_blocks_) * plan_.rows.tile();
   builder_.strided_loop("row_iteration", 0, Number::dynamic(ceil_div(work_.rows, stride.value)), 1,
                         [&](const Index& row_iteration) {

@@ -57,6 +57,8 @@ class Tile {
   void for_each_column_tile(bool backwards, const std::function<void()>& body);
   /// Runs `body` for only the first iteration of that loop.
   void at_first_column_tile(bool backwards, const std::function<void()>& body);
+  /// Runs `body` for the first tile, in the plan's early blocks. Call it before any loop over tiles.
+  void at_early_tile(const std::function<void()>& body);
   void for_each_vector(Span span, const Visit& body);
   void for_each_element(Span span, Point vector, LoopKind kind, const Visit& body);
   /// Deals the whole tile out afresh, with neighbouring threads and vectors of `width` elements going down the rows.
@@ -90,6 +92,8 @@ class Tile {
   /// Whether this is the one thread that writes the results of its row, or of its column.
   Condition leads_row() const;
   Condition leads_column() const { return Condition::below(row_thread_, 1); }
+  /// Whether this thread is the first in the grid of those that have the same points of a span.
+  Condition leads(Span span) const;
   /// It leaves out the grid.
   LaunchShape launch() const;
   /// Where this block is in the grid of a reduction.
@@ -111,8 +115,10 @@ class Tile {
   int64_t edge_steps() const;
   void for_each_edge(const Visit& body);
   void for_column_tiles(Number count, bool backwards, const std::function<void()>& body);
-  void enter_rows(const Index& origin);
-  void enter_columns(const Index& origin);
+  Index first_row_origin();
+  /// The names that these declare start with `prefix`.
+  void enter_rows(const Index& origin, const std::string& prefix = "");
+  void enter_columns(const Index& origin, const std::string& prefix = "");
   Index row_at(const Point& point) const;
   Index column_at(const Point& point) const;
 

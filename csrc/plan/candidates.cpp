@@ -65,6 +65,7 @@ std::vector<Choices> other_occupancies(const Choices& proposal, const Target& ta
       continue;
     Choices& other = all.emplace_back(proposal);
     other.blocks_per_sm = blocks;
+    other.fills_sm &= blocks > usual;
     if (other.split == Split::Grid) other.blocks_per_row = std::max<int64_t>(other.blocks_per_row * blocks / usual, 2);
   }
   return all;
@@ -75,6 +76,7 @@ std::vector<Choices> variants_of(const Choices& proposal, const Workload& work) 
   std::vector<Choices> all;
   const auto flip = [&](bool Choices::* field) { all.emplace_back(proposal).*field = !(proposal.*field); };
   if (work.family() == Family::Transpose) all.emplace_back(proposal).transposed_width = 1;
+  all.emplace_back(proposal).early_blocks = 0;
   if (work.is_pointwise) return all;
   for (const auto field : {&Choices::is_online, &Choices::reads_back}) {
     // Which loads can be staged depends on both.
@@ -85,6 +87,7 @@ std::vector<Choices> variants_of(const Choices& proposal, const Workload& work) 
   if (work.row_blocks && column_group(work, proposal).can_regroup()) flip(&Choices::regroups_columns);
   Choices& unstaged = all.emplace_back(proposal);
   unstaged.stages = unstaged.persistent_tiles = 0;
+  unstaged.fills_sm = false;
   return all;
 }
 

@@ -33,6 +33,8 @@ std::string Choices::to_string() const {
   add("regroups_rows", &Choices::regroups_rows);
   add("regroups_columns", &Choices::regroups_columns);
   add("uses_dependent_launch", &Choices::uses_dependent_launch);
+  add("early_blocks", &Choices::early_blocks);
+  add("fills_sm", &Choices::fills_sm);
   add("most_threads", &Choices::most_threads);
   return text + ")";
 }
@@ -40,7 +42,7 @@ std::string Choices::to_string() const {
 std::string Choices::name() const {
   Choices general = *this;
   general.persistent_tiles = 0;
-  general.folds_grid_y = false;
+  general.folds_grid_y = general.fills_sm = false;
   if (split != Split::Cluster) general.blocks_per_row = 1;
   return general.to_string();
 }

@@ -64,6 +64,11 @@ struct Choices {
   bool regroups_columns = false;
   /// The kernel uses programmatic dependent launch: it starts while the one before it drains.
   bool uses_dependent_launch = false;
+  /// The first this many blocks prefetch their first tiles to L2 before they wait for the previous kernel.
+  int64_t early_blocks = 0;
+  /// Its shared memory keeps an SM from holding more than `blocks_per_sm`. The next launch can then be admitted early,
+  /// since its blocks cannot crowd onto the SMs that are free first.
+  bool fills_sm = false;
   /// If it is not 0, the kernel is general: it takes the numbers of threads for the rows and for the columns as
   /// arguments, and its blocks may have up to this many. See plan/general.h.
   int64_t most_threads = 0;

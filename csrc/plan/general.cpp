@@ -18,6 +18,8 @@ Choices generalized(const Graph& graph, const Workload& work, const Target& targ
   const int64_t usual = problem.most_unroll_for(choices.columns.vector_width, fitted::kBytesInFlight) + 1;
   choices.columns.unroll = choices.columns.unroll <= usual ? usual : round_up(choices.columns.unroll, 4);
   choices.rows.unroll = 1;
+  // Whether single elements are scattered depends on the number of threads, which the text must not.
+  if (choices.columns.vector_width == 1) choices.early_blocks = 0;
   choices.most_threads = problem.block(fitted::kLargeBlock);
   return choices;
 }

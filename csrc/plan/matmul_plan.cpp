@@ -186,6 +186,14 @@ MatmulChoices constrained(const MatmulShape& shape, const MatmulConstraints& fix
   return chosen;
 }
 
+/// What a product of many tiles loses by the operands that its clusters each read from L2.
+int64_t operand_percent(const MatmulTiling& tiling) {
+  constexpr int64_t kSide = 2 * kBox;
+  const int64_t read =
+      50 * kSide / (tiling.tile_rows() * tiling.cluster_down) + 50 * kSide / (tiling.columns * tiling.cluster_across);
+  return std::max<int64_t>(read - fitted::kFreeOperandPercent, 0) * fitted::kOperandCostPercent / 100;
+}
+
 int64_t nanoseconds_of(int64_t clocks) { return clocks * 1000 / fitted::kLoadedMegahertz; }
 
 }  // namespace
@@ -235,7 +243,9 @@ int64_t expected_nanoseconds(const MatmulTiling& tiling) {
   const int64_t epilogue =
       elements / fitted::kStagedSumsInClock + issued * (warps > 4 ? 11 : 15) / 10 + moving + waiting;
   const bool suits_cluster = shape.steps >= fitted::kLongMatmul && 16 * issued < products;
-  const int64_t percent = 100 + (suits_cluster != (tiling.cluster() > 1) ? fitted::kClusterPercent : 0);
+  const int64_t percent = 100 + (tiling.iterations() >= fitted::kManyMatmulTiles ? operand_percent(tiling)
+                                 : suits_cluster != (tiling.cluster() > 1)       ? fitted::kClusterPercent
+                                                                                 : 0);
   const int64_t tile =
       std::max(products + issued * fitted::kHiddenIssuePercent / 100,
                (epilogue * fitted::kLoneEpiloguePercent + products * fitted::kHiddenProductPercent) / 100);

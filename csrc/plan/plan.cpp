@@ -14,6 +14,7 @@ Plan make_plan(const Graph& graph, Workload work, const Choices& choices) {
   if (choices.is_online) join_online_reductions(graph, work);
   Plan plan{choices, std::move(work)};
   if (plan.peels) plan.peeled_for = Traffic(graph, plan.work).misaligned_rows();
+  if (plan.prefetches || plan.early_blocks) plan.prefetched_loads = prefetchable_loads(graph, plan.work);
   if (plan.reads_back) read_back_results(graph, plan.work);
   if (plan.keeps_values) plan.kept = values_to_keep(graph, plan.work);
   if (plan.stages > 0) plan.staged_loads = stageable_loads(graph, plan.work, choices);
@@ -116,6 +117,7 @@ std::optional<std::string> fault_in(const Plan& plan, const Target& target) {
       {!plan.regroups_rows || row_group(work, plan).can_regroup(), "the threads of a row can regroup"},
       {!plan.regroups_columns || column_group(work, plan).can_regroup(), "the threads of a column can regroup"},
       {!plan.uses_dependent_launch || target.has_dependent_launch(), "the GPU has programmatic dependent launch"},
+      {!plan.early_blocks || plan.uses_dependent_launch, "only a kernel that starts early has early blocks"},
       {!plan.most_threads ||
            (can_be_general(work, plan) && plan.rows.unroll == 1 && plan.threads() <= plan.most_threads),
        "a general kernel keeps whole rows in the registers of one block"},

@@ -15,6 +15,8 @@ struct Plan : Choices {
   std::optional<Index> peeled_for;
   /// These loads go through the pipeline stages.
   std::vector<ValueId> staged_loads;
+  /// L2 is asked for these ahead of their use.
+  std::vector<ValueId> prefetched_loads;
   /// Each pass leaves these values in registers for later ones.
   std::vector<std::vector<ValueId>> kept;
   int64_t shared_bytes = 0;

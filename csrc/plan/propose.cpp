@@ -58,6 +58,13 @@ bool leaves_memory_idle(const Problem& problem, const Choices& choices) {
   return bytes < problem.target.bytes_per_second / 1'000'000'000 * fitted::kNanosecondsInFlight;
 }
 
+/// The blocks of a bundle would first have to find their tasks. Scattered elements would each be a request to L2.
+bool gains_by_early_tiles(const Problem& problem, const Choices& choices) {
+  const Workload& work = problem.work;
+  const Tiling& inner = work.columns > 1 && work.columns_are_inner ? choices.columns : choices.rows;
+  return !problem.constraints.bundle && work.transposed.empty() && (inner.vector_width > 1 || inner.threads >= kWarp);
+}
+
 /// Makes the choices that follow from how the work is covered.
 Choices completed(const Graph& graph, Problem& problem, Choices choices) {
   const Workload& work = problem.work;
@@ -68,6 +75,8 @@ Choices completed(const Graph& graph, Problem& problem, Choices choices) {
   }
   choices.is_online = work.has_online_reductions();
   choices.uses_dependent_launch = problem.target.has_dependent_launch();
+  if (choices.uses_dependent_launch && gains_by_early_tiles(problem, choices))
+    choices.early_blocks = problem.target.sm_count * ceil_div(fitted::kEarlyThreads, choices.threads());
   choices.prefetches = work.row_blocks && leaves_memory_idle(problem, choices);
   choices.keeps_values = choices.is_persistent && !work.is_pointwise;
   if (choices.is_persistent) return choices;

@@ -40,6 +40,19 @@ std::vector<ValueId> stageable_loads(const Graph& graph, const Workload& work, c
   return loads;
 }
 
+std::vector<ValueId> prefetchable_loads(const Graph& graph, const Workload& work) {
+  std::vector<ValueId> loads;
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    const Flow& value = work.flow[id];
+    if (value.kind != FlowKind::Load || !value.gathered.empty() || !value.when.is_true() || work.tables.contains(id))
+      continue;
+    const Variation& varies = work.variations[id];
+    const int64_t places = (varies.by_row ? work.rows : Traced(1)) * (varies.by_column ? work.columns : Traced(1));
+    if (places <= 2 * graph[value.node].elements()) loads.push_back(id);
+  }
+  return loads;
+}
+
 int64_t staged_tile_bytes(const Workload& work, const Choices& choices, std::span<const ValueId> loads) {
   const auto with_idle = [](const Tiling& tiling) { return tiling.vector_width * tiling.threads * tiling.unroll; };
   int64_t bytes = 0;
@@ -56,13 +69,17 @@ void choose_stages(Choices& choices, const Graph& graph, const Workload& work, c
   const int64_t blocks_per_sm = std::max<int64_t>(choices.blocks_per_sm, 1);
   const int64_t room = std::min((target.shared_bytes_for_each(blocks_per_sm) - used_bytes) / tile_bytes,
                                 ceil_pow2(choices.column_iterations(work.columns)));
-  // No tile outlasts a launch, so there more of the room goes to tiles that are on their way.
-  const bool is_one_launch = choices.split != Split::Grid;
-  const int64_t in_flight = (is_one_launch ? 1 : 2) * fitted::kStagedBytesInFlight;
-  const int64_t ahead = std::min(ceil_div(in_flight, tile_bytes * blocks_per_sm), fitted::kMostTilesAhead);
   if (room < 2) return;
+  if (choices.split == Split::Grid) {
+    // No tile outlasts a launch, so all the room goes to tiles that are on their way.
+    choices.stages = std::min(room, 2 * fitted::kMostTilesAhead);
+    choices.fills_sm = used_bytes + choices.stages * tile_bytes > target.shared_bytes_for_each(blocks_per_sm + 1);
+    return;
+  }
+  const int64_t ahead =
+      std::min(ceil_div(fitted::kStagedBytesInFlight, tile_bytes * blocks_per_sm), fitted::kMostTilesAhead);
   choices.stages = std::min(room, ahead + 1);
-  choices.persistent_tiles = is_one_launch ? room - choices.stages : 0;
+  choices.persistent_tiles = room - choices.stages;
 }
 
 }  // namespace nvfuser

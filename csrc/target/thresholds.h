@@ -116,6 +116,8 @@ constexpr int64_t kLeastBlockBytes = 6 << 10;  // bytes
 constexpr int64_t kMostBlocksPerSm = 16;  // blocks
 /// Below this, a kernel gives up unrolling for more threads.
 constexpr int64_t kBusyThreads = 512;  // threads for each SM
+/// If this many threads prefetch their first tiles, memory stays busy between two kernels. More do no better.
+constexpr int64_t kEarlyThreads = 1024;  // threads for each SM
 /// Loads of this much hide the latency of memory.
 constexpr int64_t kBytesInFlight = 64;  // bytes for each thread
 /// Unrolling further only costs registers and time to compile.
@@ -169,6 +171,10 @@ constexpr int64_t kLeastGridSplit = 4;  // blocks for each row
 constexpr int64_t kExchangeBytes = 512;  // bytes
 /// Asynchronous copies of this much keep memory busy.
 constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
+/// A streamed outer reduction that also writes takes two cache lines side by side if it is this wide.
+constexpr int64_t kWideOuterReduction = 256;  // vectors
+/// Beyond this width, one large block on an SM gains by leaving half the partial sums of two medium ones.
+constexpr int64_t kWidePartialSums = 1024;  // columns
 /// A deeper pipeline only takes room from the tiles that stay for later passes.
 constexpr int64_t kMostTilesAhead = 4;  // tiles
 /// A streamed variance moves its pivot to the mean so far this often, which bounds its error at little cost.
@@ -264,6 +270,13 @@ constexpr int64_t kUnstoredProductPercent = 125;  // percent of the library's ti
 /// Multicast gains about this much in a long product with a light epilogue. Elsewhere blocks lose as much by waiting
 /// for each other.
 constexpr int64_t kClusterPercent = 3;  // percent
+/// A product with this many tiles, such as a language model's head, is slowed by the operands that it reads from L2.
+/// The slowdown is (bytes read - kFreeOperandPercent) * kOperandCostPercent, which was fitted on an H100.
+constexpr int64_t kManyMatmulTiles = 64;  // tiles for each block
+/// Reading this much costs nothing.
+constexpr int64_t kFreeOperandPercent = 65;  // percent of what tiles of 128 x 128 read
+/// The time grows by this share of the excess.
+constexpr int64_t kOperandCostPercent = 70;  // percent
 /// A shorter product is not long, and its side inputs are worth prefetching.
 constexpr int64_t kLongMatmul = 32;  // steps
 /// Staging a tile's sums takes a clock for each this many.

@@ -15,13 +15,19 @@ struct RowCover {
 };
 
 RowCover cover_of(int64_t columns, const Target& target, const Constraints& constraints, int64_t most_threads) {
-  const int64_t own = constraints.has_register_pressure ? fitted::kFewOwnColumns : fitted::kMostOwnColumns;
+  // Narrow rows do best with few columns for each thread, unless rounding up to a power of two idles over a quarter.
+  const int64_t covered = ceil_pow2(std::max(columns, fitted::kFewOwnColumns));
+  const bool is_narrow = covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
+  const int64_t own = is_narrow || constraints.has_register_pressure ? fitted::kFewOwnColumns : fitted::kMostOwnColumns;
   const int64_t most = constraints.unroll ? 8 * constraints.unroll : own;
   const bool needs_large_block = columns > most * fitted::kMediumBlock && target.cluster_size == 1;
-  const int64_t block = std::min(needs_large_block ? fitted::kLargeBlock : fitted::kMediumBlock, most_threads);
+  const bool suits_large_block = is_narrow && columns > fitted::kWidePartialSums && !constraints.has_register_pressure;
+  const int64_t block =
+      std::min(needs_large_block || suits_large_block ? fitted::kLargeBlock : fitted::kMediumBlock, most_threads);
   const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
   const int64_t blocks = ceil_div(columns, threads * most);
-  const bool is_light = columns <= threads * blocks * fitted::kFewOwnColumns && !constraints.has_register_pressure;
+  const bool is_light =
+      !is_narrow && columns <= threads * blocks * fitted::kFewOwnColumns && !constraints.has_register_pressure;
   const int64_t registers = is_light ? fitted::kLightRegisters : fitted::kManyRegisters;
   return {block, threads, blocks, target.blocks_per_sm_with(registers, block)};
 }

@@ -59,8 +59,10 @@ Choices propose_outer_reduction(const Problem& problem) {
   // Half lines cost less than a second read of memory.
   if (const auto choices = keeps ? persistent_across(problem, persistent_width, line / 2) : std::nullopt)
     return *choices;
+  const bool is_wide = problem.work.rows >= fitted::kWideOuterReduction * width;
+  const int64_t lines = is_wide && !keeps && problem.work.writes_elements() ? 2 : 1;
   return problem.streamed(
-      tile_across(problem, width, problem.threads_in_line(width)),
+      tile_across(problem, width, std::min(lines * problem.threads_in_line(width), kWarp)),
       keeps || problem.work.has_online_reductions() ? fitted::kManyRegisters : fitted::kStreamingRegisters);
 }
 

@@ -1,0 +1,46 @@
+"""What a memory-bound kernel does while the one before it drains."""
+
+import re
+
+import pytest
+import torch
+from norms import standardize
+from support import define
+
+
+def source_of(body, *shapes, target="H100"):
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    return define(body, inputs).compile_for(inputs, target).kernels[0]._text
+
+
+def prefetched_early(source):
+    early, _ = source.split("wait_for_previous_kernel();")
+    assert set(re.findall(r"(\w+)\S*in_\d\[", early)) <= {"prefetch"}  # nothing may be read before the wait
+    return re.findall(r"prefetch\(&(in_\d)", early)
+
+
+def layer_norm(ops, x, weight):
+    return ops.layer_norm(x, [x.size(1)], weight)
+
+
+def test_the_first_blocks_ask_for_their_tiles():
+    assert prefetched_early(source_of(layer_norm, (4096, 1024), (1024,))) == ["in_0", "in_1"]
+
+
+def test_a_tensor_that_repeats_along_the_loop_is_not_asked_for():
+    assert prefetched_early(source_of(lambda ops, x, bias: ops.add(x, bias), (4096, 1024), (1024,))) == ["in_0"]
+
+
+def test_scattered_elements_are_not_asked_for():
+    assert prefetched_early(source_of(lambda ops, x: ops.sum(x, [1]), (400000, 15))) == []
+
+
+def test_a_gpu_without_early_starts_asks_for_nothing():
+    assert "prefetch" not in source_of(layer_norm, (4096, 1024), (1024,), target="A100")
+
+
+@pytest.mark.parametrize(("rows", "admits"), [(100000, True), (20000, False)])
+def test_a_second_launch_is_admitted_early_only_where_it_cannot_crowd(rows, admits):
+    source = source_of(lambda ops, x: standardize(ops, x, [0]), (rows, 64 if rows < 50000 else 256))
+    assert "grid_collect" in source
+    assert ("admit_next_kernel" in source) == admits
