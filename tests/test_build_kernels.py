@@ -88,6 +88,15 @@ def test_a_transformer_is_built_even_under_the_servers_variables(tmp_path):
     assert all(b"\nsm_89 " in entry and b"\x7fELF" in entry for entry in pack.entries.values())
 
 
+def test_a_kernel_that_draws_can_be_dumped(tmp_path):
+    script = """
+        import torch, nvfuser
+        nvfuser.fuse(lambda x: torch.nn.functional.dropout(x))(torch.ones(64, device="cuda"))
+    """
+    finished = run_build(tmp_path, script, ["--target", "H100"], NVFUSER_ENABLE="", NVFUSER_DUMP="segmented_fusion")
+    assert "uniform" in finished.stdout, finished.stderr
+
+
 @pytest.mark.gpu
 def test_a_pack_built_without_the_gpu_serves_it_without_nvrtc(tmp_path):
     path = transformer_pack(tmp_path, "sm_{}{}".format(*torch.cuda.get_device_capability()))

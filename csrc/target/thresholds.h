@@ -173,6 +173,8 @@ constexpr int64_t kExchangeBytes = 512;  // bytes
 constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
 /// A streamed outer reduction that also writes takes two cache lines side by side if it is this wide.
 constexpr int64_t kWideOuterReduction = 256;  // vectors
+/// A block with no more spends most of its time combining online accumulators, so narrower vectors are quicker.
+constexpr int64_t kFewStreamedTiles = 3;  // tiles
 /// Beyond this width, one large block on an SM gains by leaving half the partial sums of two medium ones.
 constexpr int64_t kWidePartialSums = 1024;  // columns
 /// A deeper pipeline only takes room from the tiles that stay for later passes.

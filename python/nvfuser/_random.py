@@ -59,6 +59,8 @@ def next_state(device_index: int, draws: int) -> tuple[int, int] | tuple[Tensor,
         words = torch.empty(2, dtype=torch.int64, device=torch.device("cuda", device_index))
         seed, offset = words.random_() if draws else words
         return seed, offset
+    if not draws:  # the caller only looks for a program, which any two numbers find
+        return 0, 0
     if not torch.cuda.default_generators:
         torch.cuda.init()
     # This one shares the default generator's state. `set_offset` on that itself would make cuDNN's recurrent layers

@@ -39,7 +39,9 @@ std::optional<Choices> persistent_across(const Problem& problem, int64_t width, 
   const int64_t large = std::min(fitted::kLargeBlock, problem.most_threads) / line;
   const int64_t blocks = ceil_pow2(ceil_div(needed, large));
   const bool leaves_gpu_idle = ceil_div(vectors, line) * blocks <= 2 * problem.target.sm_count;
-  if (!leaves_gpu_idle || blocks > (problem.work.scan ? 1 : problem.target.cluster_size)) return std::nullopt;
+  const bool saves_a_read = blocks == 1 && problem.traffic.kept_bytes() > 0;
+  if (!(leaves_gpu_idle || saves_a_read) || blocks > (problem.work.scan ? 1 : problem.target.cluster_size))
+    return std::nullopt;
   return Choices{.rows = {width, line},
                  .columns = {1, large, ceil_div(problem.work.columns, large * blocks)},
                  .split = blocks > 1 ? Split::Cluster : Split::Block,
@@ -61,9 +63,14 @@ Choices propose_outer_reduction(const Problem& problem) {
     return *choices;
   const bool is_wide = problem.work.rows >= fitted::kWideOuterReduction * width;
   const int64_t lines = is_wide && !keeps && problem.work.writes_elements() ? 2 : 1;
-  return problem.streamed(
-      tile_across(problem, width, std::min(lines * problem.threads_in_line(width), kWarp)),
-      keeps || problem.work.has_online_reductions() ? fitted::kManyRegisters : fitted::kStreamingRegisters);
+  const int64_t registers =
+      keeps || problem.work.has_online_reductions() ? fitted::kManyRegisters : fitted::kStreamingRegisters;
+  Choices tile = tile_across(problem, width, std::min(lines * problem.threads_in_line(width), kWarp));
+  const Choices widest = problem.streamed(tile, registers);
+  if (widest.split == Split::Grid && problem.work.least_vector_width == 1 &&
+      widest.column_iterations(problem.work.columns) <= fitted::kFewStreamedTiles)
+    tile.rows.vector_width = persistent_width;
+  return problem.streamed(tile, registers);
 }
 
 }  // namespace nvfuser
