@@ -60,19 +60,21 @@ class _KeptGradients:
                 if leaf.is_leaf:
                     self._leaves[id(leaf)] = leaf
 
-    def copy_out(self, manager: Any, inputs: Sequence[Any]) -> None:
-        """Within a step the program may hold a gradient and write it, so that must stay the tensor that it is."""
+    def make_safe(self, manager: Any, inputs: Sequence[Any]) -> bool:
+        """Returns whether a graph may be replayed, which it may not if its inputs are those gradients."""
+        # Within a step nothing is reused, and the program may hold a gradient and write it.
         if manager is None or manager.current_node is None or not manager.can_start_new_generation():
-            return
+            return True
         if kept := [(leaf, _address(leaf.grad)) for leaf in self._leaves.values() if leaf.grad is not None]:
             pooled = {each.data_ptr() for each in manager.current_node.path_live_weakrefs()}
             if not pooled.intersection(address for _, address in kept).isdisjoint(map(_address, inputs)):
-                return  # this graph works on the gradients, as an optimiser does
+                return False
             with torch.inference_mode(False):
                 for leaf, address in kept:
                     if address in pooled and leaf.grad is not None:
                         leaf.grad = leaf.grad.clone()
         self.may_exist = False
+        return True
 
 
 def _address(value: Any) -> int | None:
@@ -151,8 +153,8 @@ class Capture:
         changing = sorted({*range(len(inputs))} - {*self.static_inputs}) if self.kind == "forward" else []
 
         def replay(inputs: list[Any]) -> Any:
-            if gradients.may_exist:
-                gradients.copy_out(manager(), inputs)
+            if gradients.may_exist and not gradients.make_safe(manager(), inputs):
+                return run_as_it_is(inputs)
             gradients.may_exist |= is_backward
             gradients.watch(inputs[place] for place in changing)
             return captured(inputs)
