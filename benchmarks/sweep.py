@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import itertools
 import json
 import logging
 import multiprocessing
@@ -11,8 +13,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import geometric_mean
@@ -37,17 +39,23 @@ from .timing import gpu_microseconds, setting
 _MOST_ERROR = 0.01  # of a result's length
 
 
-def _engines(kind: str, with_inductor: bool) -> dict[str, Callable[..., Any]]:
+def _tuned(kind: str) -> Callable[..., Any]:
+    return nvfuser.fuse(KINDS[kind].function, autotune=True)
+
+
+@functools.cache
+def _untuned(kind: str, shape: Shape, with_inductor: bool) -> dict[str, Callable[..., Any]]:
+    """A worker keeps these, so that it need not trace them again when its turn on the GPU comes."""
     function = KINDS[kind].function
-    torch.compiler.reset()
-    ours = {"default": nvfuser.fuse(function), "tuned": nvfuser.fuse(function, autotune=True)}
-    return ours | ({"inductor": torch.compile(function, dynamic=False, fullgraph=True)} if with_inductor else {})
+    torch._dynamo.config.recompile_limit += 1
+    inductor = {"inductor": torch.compile(function, dynamic=False, fullgraph=True)} if with_inductor else {}
+    return {"default": nvfuser.fuse(function), **inductor}
 
 
 def _compile(kind: str, shape: Shape, with_inductor: bool) -> None:
-    """Fill the caches on disk. What fails here fails again when it is measured."""
+    """What fails here fails again when it is measured."""
     with suppress(Exception):
-        for function in _engines(kind, with_inductor).values():
+        for function in _tuned(kind), *_untuned(kind, shape, with_inductor).values():
             function(*KINDS[kind].inputs(shape))
     torch.cuda.empty_cache()
 
@@ -62,24 +70,23 @@ def _measure(kind: str, shape: Shape, with_inductor: bool) -> Row:
     # The records so far were made on a shared GPU, or for another size of the same class.
     for record in Path(os.environ["NVFUSER_CACHE_DIR"]).glob("*.tuned"):
         record.unlink()
+    nvfuser.FusionCache.reset()
     log, logger = BufferingHandler(10**6), logging.getLogger("nvfuser")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [log], False
     inputs = KINDS[kind].inputs(shape)
     expected = as_list(KINDS[kind].function(*(x.float() if x.dtype == torch.bfloat16 else x for x in inputs)))
     row: Row = {}
-    for engine, function in _engines(kind, with_inductor).items():
+    for engine, function in (_untuned(kind, shape, with_inductor) | {"tuned": _tuned(kind)}).items():
         row["bytes"] = bytes_of(inputs + as_list(function(*inputs)))
         row[engine], outputs = gpu_microseconds(function, inputs, row["bytes"])
         if "dropout" not in kind:
             _check(outputs, expected)
     row["copy"], _ = gpu_microseconds(torch.neg, [torch.randn(row["bytes"] // 8, device=DEVICE)], row["bytes"])
     row["choices"] = [message for each in log.buffer if (message := each.getMessage()).startswith("tuned")]
+    del inputs, expected, outputs
+    torch.cuda.empty_cache()  # the other workers need that memory
     return row
-
-
-def _in_processes(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def _ratios(rows: dict[str, Row], engine: str, to: str) -> dict[str, float]:
@@ -109,18 +116,20 @@ def _kinds_table(rows: dict[str, Row]) -> str:
 
 def _sweep(cases: list[tuple[str, Shape]], with_inductor: bool, saved: Path) -> dict[str, Row]:
     """All compile at once, and are then measured one at a time."""
-    with _in_processes(min(len(os.sched_getaffinity(0)), len(cases))) as pool:
-        for case in cases if DEVICE == "cuda" else ():
-            pool.submit(_compile, *case, with_inductor)
     rows: dict[str, Row] = {}
-    for kind, shape in cases:
-        name = f"{kind} {'x'.join(map(str, shape))}"
-        try:
-            rows[name] = _measure(kind, shape, with_inductor)
-        except Exception as error:
-            rows[name] = {"failed": f"{type(error).__name__}: {error}"[:300]}
-        print(name, json.dumps(rows[name]), flush=True)
-        saved.write_text(json.dumps({"setting": setting(), "rows": rows}, indent=1), encoding="utf-8")
+    with ExitStack() as stack:
+        count, spawn = min(len(os.sched_getaffinity(0)), len(cases)), multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
+        owned = list(zip(itertools.cycle(workers), cases))
+        wait([worker.submit(_compile, *case, with_inductor) for worker, case in owned])
+        for worker, (kind, shape) in owned:
+            name = f"{kind} {'x'.join(map(str, shape))}"
+            try:
+                rows[name] = worker.submit(_measure, kind, shape, with_inductor).result()
+            except Exception as error:
+                rows[name] = {"failed": f"{type(error).__name__}: {error}"[:300]}
+            print(name, json.dumps(rows[name]), flush=True)
+            saved.write_text(json.dumps({"setting": setting(), "rows": rows}, indent=1), encoding="utf-8")
     return rows
 
 
