@@ -1,6 +1,7 @@
 """What may be captured, and our calls of torch's CUDA graph trees. Most of it needs no GPU."""
 
 import inspect
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from nvfuser._backend.lowering import cuda_graphs
 from nvfuser._backend.lowering.cuda_graphs import Capture
 
 from .comparing import compiled
@@ -55,6 +57,34 @@ def test_the_trees_take_our_arguments(kind, monkeypatch):
     assert (given["is_inference"], given["is_backward"]) == (kind == "inference", kind == "backward")
     assert list(given["static_input_idxs"]) == ([0, 1] if kind == "backward" else [1])
     assert given["mutated_input_idxs"] == (0,)
+
+
+@pytest.mark.parametrize(
+    ("starts_a_step", "takes_the_gradient", "is_copied", "is_replayed"),
+    [(True, False, True, True), (True, True, False, False), (False, False, False, True), (False, True, False, True)],
+)
+def test_a_pooled_gradient_is_copied_only_between_steps(
+    starts_a_step, takes_the_gradient, is_copied, is_replayed, monkeypatch
+):
+    weight, gradient, replays = torch.nn.Parameter(torch.ones(())), torch.tensor(2.0), []
+    node = SimpleNamespace(path_live_weakrefs=lambda: [gradient.untyped_storage()])
+    manager = SimpleNamespace(current_node=node, can_start_new_generation=lambda: starts_a_step)
+    monkeypatch.setattr(cudagraph_trees, "get_manager", lambda *_args, **_kwargs: manager)
+    monkeypatch.setattr(cuda_graphs, "_gradients_by_device", defaultdict(cuda_graphs._KeptGradients))
+
+    def replaying(run, *_args, **_kwargs):
+        return lambda inputs: (replays.append(run), run(inputs))
+
+    def call(kind, tensor):
+        capture_of(torch.neg, "cuda:0", kind=kind).wrap(list, [tensor])([tensor])
+
+    monkeypatch.setattr(cudagraph_trees, "cudagraphify_impl", replaying)
+    call("forward", weight)
+    call("backward", torch.ones(()))
+    weight.grad = gradient
+    call("inference", gradient if takes_the_gradient else torch.ones(()))
+    assert (weight.grad is not gradient, len(replays) == 3) == (is_copied, is_replayed)
+    assert weight.grad == 2
 
 
 def test_a_backward_graph_that_cannot_be_captured_runs_as_it_is():
