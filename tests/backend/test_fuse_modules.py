@@ -390,3 +390,21 @@ def test_a_thread_waits_while_another_has_lent_the_module_examples():
     for each in threads:
         each.join()
     assert_close([results[x.ndim] for x in inputs], [(x * fused[0].weight) ** 3 for x in inputs])
+
+
+def test_a_twin_refuses_to_run_once_its_module_has_another_class():
+    class Doubling(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    class Tripling(Doubling):
+        def forward(self, x):
+            return x * 3
+
+    model, x = Doubling(), torch.ones(8, device=DEVICE)
+    twin = nvfuser.fuse(model)
+    assert torch.equal(twin(x), x * 2)
+    model.__class__ = Tripling
+    with pytest.raises(RuntimeError, match="this Doubling has become a Tripling"):
+        twin(x)
+    assert torch.equal(nvfuser.fuse(model)(x), x * 3)

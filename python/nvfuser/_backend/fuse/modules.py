@@ -11,10 +11,10 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn import Module
 
+from .originals import call_twin, originals
+
 # Twins of one class share their traces for as long as any of them lives.
 _classes: weakref.WeakValueDictionary[Any, type[Module]] = weakref.WeakValueDictionary()
-# By the id of its `__dict__`, each living module that was given a twin.
-_originals: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 def _sharing(kind: type[Module], module: Module) -> Module:
@@ -27,16 +27,16 @@ def _twin(module: Module, fuse: Callable[..., Any], options: dict[str, Any]) -> 
     """Pickles name this function, and may call it before the module has its state."""
     base = vars(type(module)).get("_unfused_class", type(module))
     if type(module) is base:
-        _originals[id(vars(module))] = module
+        originals[id(vars(module))] = module
     key = id(base), *options.items()
     return _sharing(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)), module)
 
 
 def _original(twin: Module, base: type[Module]) -> Module:
     """The module that was fused, or one like it if that is gone."""
-    original = _originals.get(id(vars(twin)))
+    original = originals.get(id(vars(twin)))
     if original is None or type(original) is not base or vars(original) is not vars(twin):
-        original = _originals[id(vars(twin))] = _sharing(base, twin)
+        original = originals[id(vars(twin))] = _sharing(base, twin)
     return original
 
 
@@ -52,7 +52,7 @@ def _subclass(base: type[Module], fuse: Callable[..., Any], options: dict[str, A
     def shallow_copy(self: Module) -> Module:
         return _twin(copy.copy(_original(self, base)), fuse, options)
 
-    members = {"forward": fuse(forward, **options), "_unfused_class": base}
+    members = {"forward": fuse(forward, **options), "_unfused_class": base, "_call_impl": call_twin}
     members |= {"__reduce_ex__": reduce, "__copy__": shallow_copy}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
