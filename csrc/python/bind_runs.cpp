@@ -5,6 +5,7 @@
 #include "python/native_function.h"
 #include "python/planned_run.h"
 #include "python/torch_host.h"
+#include "python/torch_reader.h"
 #include "support/stats.h"
 
 namespace nvfuser::python {
@@ -119,6 +120,32 @@ py::object load_run(py::handle record, py::handle prepare_capture) {
   return native_function(RunCall{std::move(run)}, owners);
 }
 
+/// Whether all are plain tensors, and no two have interleaved or common bytes.
+bool lie_apart(const py::list& tensors) {
+  const py::module_ torch = py::module_::import("torch");
+  const py::object plain = torch.attr("Tensor");
+  const py::object parameter = torch.attr("nn").attr("Parameter");
+  const auto lend = TorchReader::instance().exchange().dltensor_from_py_object_no_sync;
+  std::vector<std::pair<uint64_t, uint64_t>> spans;
+  spans.reserve(tensors.size());
+  for (const py::handle tensor : tensors) {
+    const py::handle type = py::type::handle_of(tensor);
+    DLTensor view{};
+    if ((!type.is(plain) && !type.is(parameter)) || lend(tensor.ptr(), &view) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    int64_t elements = 1;
+    for (int32_t axis = 0; axis < view.ndim; ++axis)
+      elements += std::max<int64_t>(view.shape[axis] - 1, 0) * view.strides[axis];
+    const uint64_t begin = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+    spans.emplace_back(begin, begin + elements * ceil_div(view.dtype.bits * view.dtype.lanes, 8));
+  }
+  std::ranges::sort(spans);
+  return std::ranges::adjacent_find(spans, [](const auto& a, const auto& b) { return b.first < a.second; }) ==
+         spans.end();
+}
+
 }  // namespace
 
 void bind_runs(py::module_& module) {
@@ -128,7 +155,7 @@ void bind_runs(py::module_& module) {
     return places;
   });
   module.def("dissect", &dissect).def("describe_value", &describe).def("hash_of_sizes", &hash_of_sizes);
-  module.def("load_run", &load_run);
+  module.def("load_run", &load_run).def("lie_apart", &lie_apart);
   module.def("new_stream", [](int device) {
     const auto activation = device_at(device).activate();
     return reinterpret_cast<uintptr_t>(new_stream());

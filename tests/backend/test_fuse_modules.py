@@ -392,19 +392,45 @@ def test_a_thread_waits_while_another_has_lent_the_module_examples():
     assert_close([results[x.ndim] for x in inputs], [(x * fused[0].weight) ** 3 for x in inputs])
 
 
-def test_a_twin_refuses_to_run_once_its_module_has_another_class():
-    class Doubling(torch.nn.Module):
-        def forward(self, x):
-            return x * 2
+class Twice(torch.nn.Module):
+    factor = 2
 
-    class Tripling(Doubling):
-        def forward(self, x):
-            return x * 3
+    def forward(self, x):
+        return x * 2
 
-    model, x = Doubling(), torch.ones(8, device=DEVICE)
+
+class Thrice(Twice):
+    factor = 3
+
+    def forward(self, x):
+        return x * 3
+
+
+@pytest.mark.parametrize("caller", ["eager", "compiled function", "compiled parent", "fused function"])
+def test_a_twin_refuses_to_run_once_its_module_has_another_class(caller):
+    model, x = Twice(), torch.ones(8, device=DEVICE)
     twin = nvfuser.fuse(model)
-    assert torch.equal(twin(x), x * 2)
-    model.__class__ = Tripling
-    with pytest.raises(RuntimeError, match="this Doubling has become a Tripling"):
-        twin(x)
+    call = {
+        "eager": twin,
+        "compiled function": torch.compile(lambda x: twin(x), backend="nvfuser"),
+        "compiled parent": torch.compile(torch.nn.Sequential(twin), backend="nvfuser"),
+        "fused function": nvfuser.fuse(lambda x: twin(x)),
+    }[caller]
+    assert torch.equal(call(x), x * 2)
+    model.__class__ = Thrice
+    with pytest.raises(RuntimeError, match="this Twice has become a Thrice"):
+        call(x)
     assert torch.equal(nvfuser.fuse(model)(x), x * 3)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda held, x: held(x), lambda held, x: x * held.factor, lambda held, x: x * (2 + isinstance(held, Thrice))],
+    ids=["call", "attribute", "isinstance"],
+)
+def test_a_function_follows_an_object_that_it_holds_into_another_class(use):
+    held, x = Twice(), torch.ones(8, device=DEVICE)
+    fused = nvfuser.fuse(lambda x: use(held, x))
+    assert torch.equal(fused(x), x * 2)
+    held.__class__ = Thrice
+    assert torch.equal(fused(x), x * 3)

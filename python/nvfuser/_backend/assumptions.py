@@ -101,7 +101,8 @@ def _training_settings(_inputs: list[Any]) -> list[Any]:
 
 def _memory(inputs: list[Any], *, are_plain: bool, written: frozenset[int], has_offsets: bool) -> Hashable:
     tensors = inputs if are_plain else _parts(inputs)
-    return overlaps(tensors, written), has_offsets and offsets(tensors)
+    # A decoder's call has hundreds of inputs, which the core looks through several times as quickly.
+    return () if _C.lie_apart(tensors) else overlaps(tensors, written), has_offsets and offsets(tensors)
 
 
 def _stands_in(_inputs: list[Any], *, types: frozenset[str]) -> Hashable:

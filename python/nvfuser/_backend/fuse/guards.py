@@ -22,6 +22,7 @@ from ..._C import load_guards, load_reads
 Check: TypeAlias = Callable[[Sequence[Any]], "str | None"]
 
 MISSING: Any = object()
+IMMUTABLE_TYPE = 1 << 8
 CONTAINERS = list, tuple, dict, set, frozenset, deque, types.MappingProxyType
 
 _ATOMS = {bool, int, float, complex, str, bytes, range, type(None), type(...)}
@@ -173,6 +174,10 @@ class GuardWriter:
             self.require(read, "is", value, label)
         else:
             self.require(read, "is_referent", reference, label)
+        # The program may assign to `__class__`. A class can hold its object, so the guard must not hold the class.
+        if not type(value).__flags__ & IMMUTABLE_TYPE and not issubclass(type(value), type):
+            kind = weakref.ref(type(value))
+            self.require(self.read("call", type, read), "is_referent", kind, f"the class of {label}")
 
     def note(self, read: Read, value: Any, label: str) -> Any:
         """Require that the read gives this value again, or one that no later read can tell from it."""

@@ -11,8 +11,6 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn import Module
 
-from .originals import call_twin, originals
-
 # Twins of one class share their traces for as long as any of them lives.
 _classes: weakref.WeakValueDictionary[Any, type[Module]] = weakref.WeakValueDictionary()
 
@@ -26,18 +24,27 @@ def _sharing(kind: type[Module], module: Module) -> Module:
 def _twin(module: Module, fuse: Callable[..., Any], options: dict[str, Any]) -> Module:
     """Pickles name this function, and may call it before the module has its state."""
     base = vars(type(module)).get("_unfused_class", type(module))
-    if type(module) is base:
-        originals[id(vars(module))] = module
     key = id(base), *options.items()
-    return _sharing(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)), module)
+    twin = _sharing(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)), module)
+    object.__setattr__(twin, "_unfused", module if type(module) is base else _original(module, base))
+    return twin
 
 
 def _original(twin: Module, base: type[Module]) -> Module:
-    """The module that was fused, or one like it if that is gone."""
-    original = originals.get(id(vars(twin)))
-    if original is None or type(original) is not base or vars(original) is not vars(twin):
-        original = originals[id(vars(twin))] = _sharing(base, twin)
-    return original
+    """The module that was fused, or one like it if that has changed."""
+    original: Any = getattr(twin, "_unfused", None)
+    return original if type(original) is base and vars(original) is vars(twin) else _sharing(base, twin)
+
+
+def _call_twin(twin: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A twin shares its module's state, but cannot follow it into another class."""
+    base: Any = twin._unfused_class
+    original = getattr(twin, "_unfused", None)  # a replica for DataParallel has none
+    if original is not None and type(original) is not base:
+        raise RuntimeError(
+            f"fuse: this {base.__name__} has become a {type(original).__name__} since it was fused; fuse it again"
+        )
+    return base._call_impl(twin, *args, **kwargs)
 
 
 def _subclass(base: type[Module], fuse: Callable[..., Any], options: dict[str, Any]) -> type[Module]:
@@ -52,7 +59,8 @@ def _subclass(base: type[Module], fuse: Callable[..., Any], options: dict[str, A
     def shallow_copy(self: Module) -> Module:
         return _twin(copy.copy(_original(self, base)), fuse, options)
 
-    members = {"forward": fuse(forward, **options), "_unfused_class": base, "_call_impl": call_twin}
+    members = {"forward": fuse(forward, **options), "_unfused_class": base, "_call_impl": _call_twin}
+    members |= {"__slots__": ("_unfused",)}  # anything in its __dict__ would be the original's too
     members |= {"__reduce_ex__": reduce, "__copy__": shallow_copy}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from .guards import MISSING, GuardWriter, Read, is_constant
+from .guards import IMMUTABLE_TYPE, MISSING, GuardWriter, Read, is_constant
 from .lookups import is_a, is_wrapper_of_fx
 from .objects import is_interchangeable
 from .opaque import (
@@ -18,8 +18,6 @@ from .opaque import (
 
 #: By its id, a dict and a copy of it.
 Contents: TypeAlias = dict[int, tuple[dict[Any, Any], dict[Any, Any]]]
-
-IMMUTABLE_TYPE = 1 << 8
 
 
 class Places(GuardWriter):

@@ -23,7 +23,7 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from .caches import entries_of
-from .guards import CONTAINERS, MISSING, check_of, is_constant
+from .guards import CONTAINERS, IMMUTABLE_TYPE, MISSING, check_of, is_constant
 from .lookups import cell_value, in_classes, is_a, is_array, is_compiled_field, is_reflective, vars_of
 from .opaque import (
     BUFFERS,
@@ -35,7 +35,7 @@ from .opaque import (
     why_not_asked,
     why_not_used,
 )
-from .places import IMMUTABLE_TYPE, Contents, Places
+from .places import Contents, Places
 
 UNKNOWN: Any = object()
 
