@@ -83,3 +83,13 @@ def test_small_cats_still_share_a_launch():
     pieces = [sample(2, 64) for _ in range(12)]
     outputs = run(lambda ops, *each: [ops.cat(list(each[i : i + 4]), 0) for i in (0, 4, 8)], pieces, kernels=1)
     assert_equal(outputs, [torch.cat(pieces[i : i + 4]) for i in (0, 4, 8)])
+
+
+def test_narrow_pieces_get_a_table_where_a_thread_keeps_to_one():
+    pieces = [sample(300, 8) for _ in range(8)]
+    fd = define(lambda ops, *each: standardize(ops, ops.cat(list(each), 1), [0]), pieces)
+    whole = torch.cat(pieces, 1).double()
+    assert_close(
+        execute(fd, pieces, kernels=1), torch.nn.functional.batch_norm(whole, None, None, training=True).float()
+    )
+    assert tables_in(fd) == 1

@@ -8,7 +8,7 @@ import torch
 from support import DEVICE, assert_close, assert_equal, counting, define, execute, plan_of, sample, shrunken_target
 from torch.nn import functional
 
-from nvfuser import DataType
+from nvfuser import DataType, FusionDefinition
 
 SMALL = {"sm_count": 2, "threads_per_block": 64, "threads_per_sm": 128}
 STREAMING = shrunken_target(**SMALL, cluster_size=1)
@@ -278,7 +278,7 @@ def test_a_norm_of_a_transposed_operand_gives_each_block_many_rows():
     fd = define(
         lambda ops, x, y: ops.cast(ops.softmax(ops.add(x, ops.permute(y, [0, 2, 1])), 2), DataType.BFloat16), inputs
     )
-    assert "rows by 8 threads" in str(fd.compile_for(inputs))
+    assert "rows by 16 threads" in str(fd.compile_for(inputs))
 
 
 def test_random_numbers_are_drawn_once_for_all_passes():
@@ -336,3 +336,37 @@ def test_a_kernel_that_needs_too_much_shared_memory_gets_smaller_blocks():
     fd = define(body, [x], target=shrunken_target(shared_bytes_per_block=8192))
     assert_equal(execute(fd, [x]), [(x * k).sum(0) for k in range(2, 22)])
     assert max(map(int, re.findall(r"(\d+) bytes of shared", plan_of(fd)))) <= 8192
+
+
+@pytest.mark.parametrize(("first", "second", "products"), [(32, 32, 2), (40, 24, 2), (24, 40, 3), (12, 12, 3)])
+def test_the_halves_of_a_rotation_are_computed_once(first, second, products):
+    def body(ops, x, weight):
+        scaled, width = ops.mul(ops.sub(x, ops.max(x, [1], True)), weight), first + second
+        halves = [ops.neg(ops.slice(scaled, [0, second], [9, width])), ops.slice(scaled, [0, 0], [9, second])]
+        return ops.add(scaled, ops.cat(halves, 1))
+
+    x, weight = sample(9, first + second, dtype=torch.int32), sample(first + second, dtype=torch.int32)
+    fd, scaled = define(body, [x, weight]), (x - x.amax(1, True)) * weight
+    assert_equal(execute(fd, [x, weight], kernels=1), scaled + torch.cat([-scaled[:, second:], scaled[:, :second]], 1))
+    assert len(re.findall(r" mul_\d+ =", fd.last_cuda_code())) == products
+
+
+@pytest.mark.parametrize(("stride_order", "kernels"), [([3, 0, 2, 1], 1), ([3, 2, 1, 0], 3)], ids=["same", "another"])
+def test_a_norm_that_is_written_in_another_order_reads_whole_vectors(stride_order, kernels):
+    x = sample(3, 104, 7, 7).to(memory_format=torch.channels_last)
+    with FusionDefinition() as fd:
+        fd._options.target = shrunken_target(sm_count=2)
+        groups = fd.ops.reshape(fd.from_pytorch(x), [3, 2, 52, 49])
+        lowered = fd.ops.reshape(fd.ops.sub(groups, fd.ops.max(groups, [2, 3], True)), [*x.shape])
+        fd.add_output(fd.ops.neg(lowered), stride_order=stride_order)
+    peaks = x.reshape(3, 2, -1).amax(2).repeat_interleave(52, 1)
+    assert_equal(execute(fd, [x], kernels=kernels), peaks[..., None, None] - x)
+
+
+@pytest.mark.parametrize(
+    ("length", "words"), [(8640, "registers$"), (40000, "registers, each shared by 4"), (90000, "streamed")]
+)
+def test_few_rows_are_summed_as_one_tile_if_a_cluster_holds_them(length, words):
+    x = torch.empty(60, length, dtype=torch.bfloat16, device="meta")
+    program = define(lambda ops, x: ops.sum(x, [1]), [x]).compile_for([x], "H100")
+    assert re.search(words, str(program), re.MULTILINE)

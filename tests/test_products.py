@@ -379,7 +379,7 @@ def test_a_quantised_gate_compiles_for_each_gpu(target):
     assert kernel.spill_bytes == 0
 
 
-@pytest.mark.parametrize(("features", "is_short"), [(8192, True), (131072, False)])
+@pytest.mark.parametrize(("features", "is_short"), [(4096, True), (8192, False)])
 def test_a_short_product_leaves_half_of_an_sm(features, is_short):
     inputs = [meta(1, 2048), meta(features, 2048)]
     program = define(linear, inputs).compile_for(inputs, "sm_90")

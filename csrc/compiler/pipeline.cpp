@@ -20,6 +20,7 @@
 #include "plan/attention_plan.h"
 #include "plan/column_sums.h"
 #include "plan/general.h"
+#include "plan/join_halves.h"
 #include "plan/matmul_plan.h"
 #include "plan/product_plan.h"
 #include "plan/propose.h"
@@ -274,8 +275,9 @@ BundleSize size_of(const Partitioned& fusion, const Bundle& segments) {
 }
 
 Workload workload_of(const Partitioned& fusion, const Segment& segment, const Constraints& constraints) {
+  Workload work = join_halves(fusion.graph, flatten(fusion.graph, fusion.parts, segment, fusion.choices, constraints));
   // A kernel with a table shares no launch, which only a long cat is worth.
-  return tabulate_cats(fusion.graph, flatten(fusion.graph, fusion.parts, segment, fusion.choices, constraints),
+  return tabulate_cats(fusion.graph, std::move(work),
                        constraints.bundle ? fitted::kMostCatPieces + 1 : fitted::kLeastTabledPieces);
 }
 

@@ -80,6 +80,26 @@ std::vector<int64_t> spreads_of(const Graph& graph) {
   return spreads;
 }
 
+/// For each node, whether a result that is computed from it element by element has another innermost axis than its
+/// operands.
+std::vector<bool> reorderings_of(const Graph& graph) {
+  const auto innermost = [](const Node& node) {
+    size_t axis = 0;
+    while (axis < node.shape.size() && (node.shape[axis] == 1 || node.strides[axis] != 1)) ++axis;
+    return axis;
+  };
+  std::vector<bool> is_reordered(graph.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (node.is_always_anchor()) continue;
+    const auto agrees = [&](NodeId operand) { return innermost(graph[operand]) == innermost(node); };
+    const bool reorders = (node.op() || node.kind == NodeKind::Cast) && std::ranges::none_of(node.operands, agrees);
+    for (const NodeId operand : node.operands)
+      is_reordered[operand] = is_reordered[operand] || is_reordered[id] || reorders;
+  }
+  return is_reordered;
+}
+
 struct Steps {
   /// The axes of the first step.
   Shape outer;
@@ -96,9 +116,14 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
   const std::vector<int64_t> spreads = spreads_of(graph);
   // A result that is spread over its operand again is better made in the kernel that uses it, and so are its siblings.
   std::set<std::pair<Shape, Shape>> spread;
+  // That is, unless it is spread in another order: one kernel would then read or write scattered elements.
+  std::set<std::pair<Shape, Shape>> reordered;
+  const std::vector<bool> is_reordered = reorderings_of(graph);
   for (NodeId id = 0; const Node& node : graph.nodes) {
-    if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements())
+    if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements()) {
       spread.emplace(graph[node.operands[0]].shape, node.reduction().axes);
+      if (is_reordered[id]) reordered.emplace(graph[node.operands[0]].shape, node.reduction().axes);
+    }
     ++id;
   }
   std::map<NodeId, Steps> chosen;
@@ -106,12 +131,14 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
     if (!is_large(graph[id])) continue;
     const Node& operand = graph[graph[id].operands[0]];
     const Runs runs = runs_of(graph[id], operand);
-    if (runs.outer_extent < fitted::kLeastFirstStepRows) continue;
+    const bool is_scattered = runs.starts_reduced && runs.first_extent >= fitted::kShortestTransposed &&
+                              reordered.contains({operand.shape, graph[id].reduction().axes});
+    if (runs.outer_extent < (is_scattered ? fitted::kLeastReorderedRows : fitted::kLeastFirstStepRows)) continue;
     const int64_t innermost = operand.shape[runs.outer[0]];
     const bool is_odd = runs.first_extent % kHalfVector != 0;
     if (runs.starts_reduced) {
       const bool is_slow =
-          runs.first_extent < fitted::kLongReducedRun ||
+          is_scattered || runs.first_extent < fitted::kLongReducedRun ||
           (is_odd && runs.first_extent < fitted::kLongOddReducedRun && operand.elements() >= 4 * least_elements);
       if (is_slow)
         chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)))};

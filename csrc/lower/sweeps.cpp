@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/runs.h"
+
 namespace nvfuser::kir {
 
 std::vector<ValueId> Sinks::values() const {
@@ -103,7 +105,7 @@ void Sweeper::load_in_place_of(ValueId id, ValueId source) {
 }
 
 // Each is read in its own order, and changes hands in shared memory.
-void Sweeper::load_transposed(std::span<const ValueId> ids) {
+void Sweeper::load_transposed(std::span<const ValueId> ids, const std::function<void()>& before_barrier) {
   const LaunchShape launch = tile_.launch();
   const Plan& plan = tile_.plan();
   const int64_t width = plan.transposed_width;
@@ -136,6 +138,7 @@ void Sweeper::load_transposed(std::span<const ValueId> ids) {
       });
     });
   }
+  before_barrier();
   for (size_t i = 0; i < ids.size(); ++i) {
     const BufferId buffer =
         builder_.local("transposed", flow_[ids[i]].dtype, tile_.elements(kPerElement), plan.peeled_for.has_value());
@@ -270,6 +273,10 @@ void Sweeper::compute_vector(const Sinks& sinks, Span span, const Point& vector,
     compute(false);
   }
   for (size_t i = 0; const Write* write : in_order) {
+    if (const auto run = written_runs_.find(write); run != written_runs_.end()) {
+      run->second.put(vector, builder_.load(staged[i++].buffer, 0));
+      continue;
+    }
     const BufferId tensor = builder_.tensor(write->node, true);
     const Substitution gathered = gathered_for(*write, vector);
     tile_.for_each_element(staged[i].span, vector, LoopKind::Vector, [&](const Point& point) {
@@ -294,17 +301,29 @@ void Sweeper::sweep(const Sinks& sinks, Span span) {
 
   std::vector<ValueId> late;
   std::vector<ValueId> transposed;
+  std::map<ValueId, Run> runs;
+  const auto moves_as_run = [&](const auto& access) {
+    return tile_.plan().moves_runs && is_run(graph_, work_, access);
+  };
   for (const ValueId id : needed) {
     if (flow_[id].kind != FlowKind::Load) continue;
     if (std::ranges::count(work_.transposed, id) != 0) {
       transposed.push_back(id);
+    } else if (moves_as_run(flow_[id])) {
+      runs.try_emplace(id, builder_, tile_, graph_, flow_[id].node, false).first->second.request();
     } else if (work_.is_shared_by_rows(id) && !checks_indices) {
       late.push_back(id);
     } else {
       load(id);
     }
   }
-  load_transposed(transposed);
+  load_transposed(transposed, [&] {
+    for (auto& entry : runs) entry.second.share();
+  });
+  for (auto& [id, run] : runs) fragments[id] = {run.deal(), kPerElement};
+  for (const Write* write : sinks.written) {
+    if (moves_as_run(*write)) written_runs_.try_emplace(write, builder_, tile_, graph_, write->node, true);
+  }
   tile_.for_each_vector(span, [&](const Point& vector) {
     builder_.guard(tile_.is_inside(span, vector), [&] {
       for (const ValueId id : late) load(id, &vector);
@@ -314,6 +333,8 @@ void Sweeper::sweep(const Sinks& sinks, Span span) {
     });
   });
   for (const ValueId id : late) fragments.erase(id);
+  for (auto& entry : written_runs_) entry.second.store();
+  written_runs_.clear();
 }
 
 void Sweeper::keep_row_values(std::span<const ValueId> targets) {

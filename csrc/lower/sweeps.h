@@ -2,6 +2,7 @@
 
 #include "lower/emitter.h"
 #include "lower/piece_lookup.h"
+#include "lower/runs.h"
 #include "lower/tile.h"
 
 namespace nvfuser::kir {
@@ -64,7 +65,7 @@ class Sweeper {
   void copy_in(ValueId id, const Point& point, Substitution symbols, BufferId buffer, const Index& slot,
                const FoundPiece* piece = nullptr);
   void load(ValueId id, const Point* only_vector = nullptr);
-  void load_transposed(std::span<const ValueId> ids);
+  void load_transposed(std::span<const ValueId> ids, const std::function<void()>& before_barrier);
   ValueId staged_value(const Write& write) const;
   bool is_stored_singly(const Write& write) const;
   void store_singly(const Write& write, Emitter& emitter);
@@ -81,6 +82,8 @@ class Sweeper {
   const Dataflow& flow_;
   Tile& tile_;
   std::vector<bool> varies_by_element_;
+  /// The writes of the current sweep that go through shared memory.
+  std::map<const Write*, Run> written_runs_;
 };
 
 }  // namespace nvfuser::kir

@@ -184,12 +184,32 @@ void Tile::for_each_vector_down_rows(int64_t width,
                                      const std::function<void(const Index&, const Index&, const Index&)>& body) {
   const int64_t down = plan_.rows.tile() / width;
   const int64_t across = plan_.threads() / down;
-  NVF_ENSURE(across > 0 && plan_.columns.tile() % across == 0);
+  NVF_ENSURE(across * down == plan_.threads());
   builder_.loop("step", ceil_div(columns_spanned(plan_), across), LoopKind::Unrolled, [&](const Index& step) {
     const Index column = thread_ / down + step * across;
     builder_.guard(Condition::below(column, columns_spanned(plan_)),
                    [&] { body(step, thread_ % down * width, column); });
   });
+}
+
+void Tile::for_each_element_of_run(int64_t width,
+                                   const std::function<void(const Index&, const Index&, const Index&)>& body) {
+  const Number columns = Number::dynamic(work_.columns);
+  builder_.loop("step", elements_of_run(width) / width, LoopKind::Unrolled, [&](const Index& step) {
+    const Index first = (thread_ + step * plan_.threads()) * width;
+    builder_.guard(Condition::always_tested({first, columns * plan_.rows.tile()}), [&] {
+      builder_.loop("element", width, LoopKind::Vector, [&](const Index& element) {
+        body(step * width + element, first + element, row_origin_ * columns + first + element);
+      });
+    });
+  });
+}
+
+int64_t Tile::elements_of_run(int64_t width) const { return round_up(plan_.rows.unroll * plan_.columns.unroll, width); }
+
+Index Tile::within_run(const Point& point) const {
+  const auto [down, across] = within_tile(point);
+  return down * Number::dynamic(work_.columns) + across;
 }
 
 int64_t Tile::width(Span span) const {

@@ -66,6 +66,14 @@ class Tile {
   void for_each_vector_down_rows(int64_t width,
                                  const std::function<void(const Index&, const Index&, const Index&)>& body);
 
+  /// Deals the tile's rows out afresh, as one run of vectors of `width` elements. `body` gets the number of an element
+  /// among the thread's, its offset in the run, and its offset in the tensor.
+  void for_each_element_of_run(int64_t width,
+                               const std::function<void(const Index&, const Index&, const Index&)>& body);
+  /// How many elements a thread gets of that.
+  int64_t elements_of_run(int64_t width) const;
+  Index within_run(const Point& point) const;
+
   int64_t width(Span span) const;
   int64_t elements(Span span) const;
   /// Counts those of the elements that are in vectors, which come first.

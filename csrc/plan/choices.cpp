@@ -21,6 +21,8 @@ std::string Choices::to_string() const {
   add("blocks_per_row", &Choices::blocks_per_row);
   add("is_persistent", &Choices::is_persistent);
   add("blocks_per_sm", &Choices::blocks_per_sm);
+  add("transposes", &Choices::transposes);
+  add("moves_runs", &Choices::moves_runs);
   add("transposed_width", &Choices::transposed_width);
   add("grid_order", &Choices::grid_order);
   add("folds_grid_y", &Choices::folds_grid_y);

@@ -41,6 +41,12 @@ struct Choices {
   bool is_persistent = true;
   /// This many blocks must fit on an SM together, which caps their registers. 0 leaves that to the compiler.
   int64_t blocks_per_sm = 0;
+  /// A persistent kernel that reduces inner rows transposes the operands that run down them in shared memory, as
+  /// pointwise work always does.
+  bool transposes = false;
+  /// A block's rows are too short and odd for vectors, but together they are one run of memory. It moves that run in
+  /// vectors, through shared memory. See plan/runs.h.
+  bool moves_runs = false;
   /// Transposed operands are read in vectors of this width.
   int64_t transposed_width = 1;
   GridOrder grid_order = GridOrder::Flat;

@@ -79,7 +79,7 @@ bool split_column_sums(Graph& graph, const Partition& parts, const Target& targe
     const Workload work = flatten(graph, parts, segment);
     const int64_t count = work.columns_are_inner || work.passes().size() > 1
                               ? 0
-                              : row_blocks_for(work.columns, work.rows, target, constraints);
+                              : row_blocks_for(work.columns, work.rows, std::ssize(sums), target, constraints);
     for (const NodeId sum : sums) total_bytes[partner] += count ? dataTypeSize(graph[sum].dtype) : 0;
     if (count == 0 || total_bytes[partner] > fitted::kMostPartialBytes) continue;
     for (const NodeId sum : sums) blocks[sum] = count;

@@ -83,6 +83,8 @@ struct Constraints {
   int64_t least_registers = 0;
   /// A kernel with partial sums has spilled, so each thread gets fewer columns and more registers.
   bool has_register_pressure = false;
+  /// The choices are for a general kernel, which passes no operand through shared memory.
+  bool is_general = false;
   std::optional<BundleSize> bundle;
 
   /// Whether they come from a built-in scheduler's parameters, which describe a fusion of one kernel.

@@ -19,7 +19,8 @@ std::string describe(const Plan& plan) {
   std::string text = fmt::format("{} of {} elements, in {}; a block takes rows by {} and columns by {}; ",
                                  counted(int64_t{work.rows}, "row"), work.columns,
                                  counted(work.passes().size(), "pass"), describe(plan.rows), describe(plan.columns));
-  if (!work.transposed.empty()) return text + "operands in another order are transposed in shared memory" + tables;
+  const char* const transposes = "operands in another order are transposed in shared memory";
+  if (work.family() == Family::Transpose) return text + transposes + tables;
   text += work.is_pointwise    ? "nothing is reduced"
           : plan.is_persistent ? "rows stay in registers"
                                : "rows are streamed";
@@ -28,6 +29,8 @@ std::string describe(const Plan& plan) {
         ", each shared by {} blocks of {}", plan.blocks_per_row,
         plan.split == Split::Cluster ? "a cluster" : fmt::format("the grid, over {} launches", plan.launches()));
   }
+  if (plan.transposes) text += fmt::format("; {}", transposes);
+  if (plan.moves_runs) text += "; the rows of a block move as one run, through shared memory";
   if (plan.stages > 0) text += fmt::format("; {} tiles wait in shared memory", plan.persistent_tiles + plan.stages);
   if (!work.read_back.empty()) text += "; later passes read back what earlier ones wrote";
   if (plan.peeled_for) text += "; their ends are peeled to align the vectors";

@@ -32,12 +32,12 @@ struct Arrangement {
 // The planner chooses among these. A user may ask for others.
 constexpr std::array<Arrangement, 8> kArrangements = {{{2, 192, 0, 100},
                                                        {3, 128, 0, 101},
-                                                       {1, 256, 0, 105},
-                                                       {2, 128, 0, 103},
+                                                       {1, 256, 0, 103},
+                                                       {2, 128, 0, 104},
                                                        {2, 64, 0, 135},
-                                                       {1, 192, 4, 103},
-                                                       {2, 128, 8, 109},
-                                                       {1, 128, 8, 111}}};
+                                                       {1, 192, 4, 102},
+                                                       {2, 128, 8, 107},
+                                                       {1, 128, 8, 110}}};
 
 const Arrangement* arrangement_of(const MatmulChoices& choices) {
   const auto* const found = std::ranges::find_if(kArrangements, [&](const Arrangement& each) {
@@ -242,9 +242,8 @@ int64_t expected_nanoseconds(const MatmulTiling& tiling) {
   const int64_t waiting = shape.side_bytes > 0 ? rows / tiling.unroll * fitted::kSideLoadClocks * 4 / warps : 0;
   const int64_t epilogue =
       elements / fitted::kStagedSumsInClock + issued * (warps > 4 ? 11 : 15) / 10 + moving + waiting;
-  const bool suits_cluster = shape.steps >= fitted::kLongMatmul && 16 * issued < products;
   const int64_t percent = 100 + (tiling.iterations() >= fitted::kManyMatmulTiles ? operand_percent(tiling)
-                                 : suits_cluster != (tiling.cluster() > 1)       ? fitted::kClusterPercent
+                                 : tiling.cluster() > 1                          ? fitted::kClusterPercent
                                                                                  : 0);
   const int64_t tile =
       std::max(products + issued * fitted::kHiddenIssuePercent / 100,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/general.h"
+#include "plan/runs.h"
 #include "plan/staging.h"
 #include "plan/traffic.h"
 #include "support/require.h"
@@ -12,6 +13,7 @@ namespace nvfuser {
 
 Plan make_plan(const Graph& graph, Workload work, const Choices& choices) {
   if (choices.is_online) join_online_reductions(graph, work);
+  if (choices.transposes) work.transposed = Traffic(graph, work).loads_down_rows();
   Plan plan{choices, std::move(work)};
   if (plan.peels) plan.peeled_for = Traffic(graph, plan.work).misaligned_rows();
   if (plan.prefetches || plan.early_blocks) plan.prefetched_loads = prefetchable_loads(graph, plan.work);
@@ -82,7 +84,7 @@ int64_t exchanged_bytes(const Graph& graph, const Workload& work, const Choices&
   if (work.scan) bytes += buffer_bytes(choices.columns.unroll * rows.warps() * rows.results(), size_of(*work.scan));
   for (const ValueId id : work.transposed)
     bytes += buffer_bytes(columns_spanned(choices) * transposed_pitch(choices, work.flow[id].dtype), size_of(id));
-  return bytes;
+  return bytes + (choices.moves_runs ? bytes_of_runs(graph, work, choices) : 0);
 }
 
 std::optional<std::string> fault_in(const Plan& plan, const Target& target) {
@@ -104,10 +106,18 @@ std::optional<std::string> fault_in(const Plan& plan, const Target& target) {
        "the blocks that reduce a row are a cluster or the grid"},
       {plan.split != Split::Cluster || plan.blocks_per_row <= target.cluster_size, "a cluster is within the limit"},
       {plan.split != Split::Grid || !plan.is_persistent, "no register outlasts a launch"},
+      {!plan.transposes || (work.family() == Family::InnerReduction && plan.is_persistent && !work.scan &&
+                            plan.split == Split::Block && plan.columns.idle == 0),
+       "a reduction that transposes keeps whole rows in the registers of one block"},
+      {!plan.moves_runs || (work.family() == Family::InnerReduction && plan.is_persistent && plan.blocks_per_row == 1 &&
+                            !work.scan && !plan.most_threads && plan.columns.vector_width == 1 &&
+                            plan.columns.idle == 0 && plan.rows.tile() % Node::kVectorBytes == 0),
+       "a block that moves runs takes single elements of whole rows, which start at a whole vector"},
       {!work.scan || plan.split == Split::Block, "one block scans a row"},
       {!work.row_blocks || plan.is_persistent, "a kernel with partial sums does not stream its rows"},
       {!plan.prefetches || work.row_blocks, "only blocks that loop over the rows prefetch"},
       {plan.peels == plan.peeled_for.has_value(), "only misaligned rows are peeled"},
+      {!plan.peels || plan.rows.unroll == 1, "a thread finds the ends of only one peeled row"},
       {plan.is_persistent ? plan.stages == 0 && !plan.reads_back : !plan.keeps_values,
        "streamed rows are staged or read back, and persistent ones keep values"},
       {plan.stages == 0 ? plan.persistent_tiles == 0

@@ -55,16 +55,16 @@ int64_t cost_of(const ProductTiling& tiling, const Target& target) {
          (tiling.shares_sm ? fitted::kBoundaryBytes : 0);
 }
 
-/// A deeper step pays where it covers a wait: for a norm, or for the other blocks of a cluster.
+/// A deeper step pays where a kernel has the SM's registers to itself and little to compute, or where it covers a norm.
 int64_t choose_runs(const ProductTiling& tiling, const Constraints& constraints) {
   const ProductShape& shape = tiling.shape;
   const int64_t needed = ceil_pow2(ceil_div(tiling.share(), tiling.depth_warps * shape.run()));
   const int64_t in_flight =
       fitted::kWeightBytesInFlight / kWarp / std::max(warps_on_sm(tiling, constraints), fitted::kProductWarps);
   const int64_t usual = floor_pow2(in_flight / (shape.weight_fragments() * shape.lane_bytes));
-  const bool covers_wait =
-      tiling.shares_sm ? shape.has_norm || needed == 2 * usual : tiling.cluster > 1 && !converts_weights(shape);
-  return std::clamp<int64_t>(constraints.least_registers ? usual / 2 : covers_wait ? 2 * usual : usual, 1, needed);
+  const bool is_light = tiling.cluster > 1 || shape.accumulators() <= fitted::kFewAccumulators / 2;
+  const bool is_deep = tiling.shares_sm ? shape.has_norm || needed == 2 * usual : is_light && !converts_weights(shape);
+  return std::clamp<int64_t>(constraints.least_registers ? usual / 2 : is_deep ? 2 * usual : usual, 1, needed);
 }
 
 /// Makes the other choices, given how warps and blocks are arranged. Returns whether the result can run.

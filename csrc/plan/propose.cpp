@@ -58,11 +58,15 @@ bool leaves_memory_idle(const Problem& problem, const Choices& choices) {
   return bytes < problem.target.bytes_per_second / 1'000'000'000 * fitted::kNanosecondsInFlight;
 }
 
-/// The blocks of a bundle would first have to find their tasks. Scattered elements would each be a request to L2.
+/// The blocks of a bundle would first have to find their tasks. Scattered elements would each be a request to L2. Of
+/// a window with padding, only the centre could be asked for.
 bool gains_by_early_tiles(const Problem& problem, const Choices& choices) {
   const Workload& work = problem.work;
   const Tiling& inner = work.columns > 1 && work.columns_are_inner ? choices.columns : choices.rows;
-  return !problem.constraints.bundle && work.transposed.empty() && (inner.vector_width > 1 || inner.threads >= kWarp);
+  const auto is_padded = [](const Flow& value) { return value.kind == FlowKind::Load && !value.when.is_true(); };
+  const bool is_window = std::ranges::count_if(work.flow.values, is_padded) >= fitted::kLeastWindow;
+  return !problem.constraints.bundle && work.transposed.empty() && !choices.transposes && !is_window &&
+         (inner.vector_width > 1 || inner.threads >= kWarp);
 }
 
 /// Makes the choices that follow from how the work is covered.
@@ -94,6 +98,9 @@ Choices propose(const Graph& graph, const Workload& work, const Target& target, 
   if (!constraints.candidate.empty() && !constraints.is_edited())
     return named_candidate(candidates(graph, work, target, constraints), constraints.candidate);
   Problem problem{work, target, constraints, {graph, work}, target.threads_per_block};
+  if (work.family() == Family::InnerReduction) {
+    if (const auto choices = propose_through_shared_memory(graph, problem)) return completed(graph, problem, *choices);
+  }
   const Choices choices = tiled(problem);
   if (has_expensive_passes(work, choices)) {
     if (Workload paired = work; join_online_reductions(graph, paired)) {

@@ -48,7 +48,10 @@ std::vector<ValueId> prefetchable_loads(const Graph& graph, const Workload& work
       continue;
     const Variation& varies = work.variations[id];
     const int64_t places = (varies.by_row ? work.rows : Traced(1)) * (varies.by_column ? work.columns : Traced(1));
-    if (places <= 2 * graph[value.node].elements()) loads.push_back(id);
+    const auto covers_it = [&](ValueId other) {
+      return work.flow[other].node == value.node && places >= graph[value.node].elements();
+    };
+    if (places <= 2 * graph[value.node].elements() && std::ranges::none_of(loads, covers_it)) loads.push_back(id);
   }
   return loads;
 }

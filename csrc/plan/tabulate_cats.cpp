@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "plan/renaming.h"
 #include "target/thresholds.h"
 
 namespace nvfuser {
@@ -59,8 +60,9 @@ struct Cat {
 };
 
 /// The threads of a warp take turns to read different entries of a table. For a few narrow pieces, testing each is
-/// quicker.
+/// quicker, unless a thread keeps to one piece as it goes down the columns.
 bool changes_often_in_warp(const Workload& work, const Cat& cat) {
+  if (!work.columns_are_inner && work.columns > 1 && !cat.position.mentions(Workload::kColumn)) return false;
   const Symbol fastest = work.columns_are_inner ? Workload::kColumn : Workload::kRow;
   const int64_t extent = work.columns_are_inner ? work.columns : work.rows;
   int64_t changes = 0;
@@ -233,42 +235,6 @@ class Merger {
   int64_t least_pieces_;
   std::map<std::vector<int64_t>, ValueId> merged_;
 };
-
-void rename(std::vector<ValueId>& ids, std::span<const ValueId> renamed) {
-  for (ValueId& id : ids) id = renamed[id];
-}
-
-/// Renames all but the operands of values. A new name of -1 drops a load.
-void rename_uses(Workload& work, std::span<const ValueId> renamed) {
-  for (Write& write : work.flow.writes) {
-    write.value = renamed[write.value];
-    if (write.address >= 0) write.address = renamed[write.address];
-  }
-  if (work.scan) work.scan = renamed[*work.scan];
-  rename(work.transposed, renamed);
-  std::erase(work.transposed, -1);
-}
-
-void remove_dead_values(Workload& work) {
-  std::vector<ValueId> targets;
-  for (const Write& write : work.flow.writes) targets.insert(targets.end(), {write.value, write.address});
-  std::erase(targets, -1);
-  for (ValueId id = 0; id < work.flow.size(); ++id) {
-    if (work.flow[id].combines()) targets.push_back(id);
-  }
-  const std::vector<ValueId> live = work.backward_slice(targets, [](ValueId) { return false; });
-  std::vector<Flow> values = std::exchange(work.flow.values, {});
-  std::map<ValueId, PieceTable> tables = std::exchange(work.tables, {});
-  std::vector<ValueId> renamed(values.size(), -1);
-  for (const ValueId id : live) {
-    renamed[id] = work.flow.size();
-    Flow& value = work.flow.values.emplace_back(std::move(values[id]));
-    rename(value.operands, renamed);
-    rename(value.gathered, renamed);
-    if (const auto found = tables.find(id); found != tables.end()) work.tables.emplace(renamed[id], found->second);
-  }
-  rename_uses(work, renamed);
-}
 
 int64_t argument_bytes(const Workload& work) {
   int64_t bytes = (std::ranges::count(work.flow.values, FlowKind::Load, &Flow::kind) + std::ssize(work.flow.writes)) *

@@ -79,9 +79,10 @@ bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool o
     const int64_t sharing = of_transposed ? 1 : elements_sharing(offset, "element", width);
     const int64_t moved = width / sharing;
     if (sharing > 1) offset = offset.substitute({{"element", Index::counter("element", moved) * sharing}});
-    // A load that is only misaligned can still be a vector, at twice the cost.
-    const bool can_shift = !stream.is_write && !of_transposed && is_contiguous(offset, "element", moved) &&
-                           extent >= fitted::kLongVectorRun * width;
+    // A load that is only misaligned can still be a vector, at twice the cost. Down columns, single words are quicker.
+    const bool is_down_columns = !work_.is_pointwise && !work_.columns_are_inner;
+    const bool can_shift = !stream.is_write && !of_transposed && (bytes < 4 || !is_down_columns) &&
+                           is_contiguous(offset, "element", moved) && extent >= fitted::kLongVectorRun * width;
     if (vector_width(offset, "element", moved, stream.node->alignment / bytes) == moved) {
       balance += bytes;
     } else if (!can_shift) {
@@ -120,15 +121,20 @@ bool Traffic::is_aligned_stream(ValueId load, int64_t row_width, int64_t column_
   return alignment > 0 && vector_width(across_vector, "element", width, alignment) == width;
 }
 
-bool Traffic::reads_down_rows() const {
-  return std::ranges::any_of(streams_, [](const Stream& stream) {
-    return !stream.is_write && std::ranges::any_of(stream.offset->terms(), [](const Term& term) {
-      const Atom& atom = *term.atom;
-      const bool is_low_digit = atom.divisor == 1 && atom.modulus != 0 && atom.of.mentions(Workload::kRow) &&
-                                !atom.of.mentions(Workload::kColumn);
-      return term.scale == 1 && (atom.symbol == Workload::kRow || is_low_digit);
-    });
-  });
+std::vector<ValueId> Traffic::loads_down_rows() const {
+  const auto goes_down = [](const Term& term) {
+    const Atom& atom = *term.atom;
+    const bool is_low_digit = atom.divisor == 1 && atom.modulus != 0 && atom.of.mentions(Workload::kRow) &&
+                              !atom.of.mentions(Workload::kColumn);
+    return term.scale == 1 && (atom.symbol == Workload::kRow || is_low_digit);
+  };
+  std::vector<ValueId> loads;
+  for (ValueId id = 0; id < work_.flow.size(); ++id) {
+    const Index& offset = work_.flow[id].index;
+    if (std::ranges::count(streams_, &offset, &Stream::offset) != 0 && std::ranges::any_of(offset.terms(), goes_down))
+      loads.push_back(id);
+  }
+  return loads;
 }
 
 std::optional<int64_t> Traffic::run_in_row() const {

@@ -25,8 +25,8 @@ class Traffic {
   int64_t transposed_width() const;
   /// The offset of the main stream, if its rows start off vector boundaries but are otherwise contiguous.
   std::optional<Index> misaligned_rows() const;
-  /// Whether the neighbours in some large operand's memory are in neighbouring rows.
-  bool reads_down_rows() const;
+  /// The loads of large operands whose neighbours in memory are in neighbouring rows.
+  std::vector<ValueId> loads_down_rows() const;
   /// How many of a row's elements lie together in the main stream, if that is not all of them.
   std::optional<int64_t> run_in_row() const;
   /// Whether a load is of a large tensor, and each thread's vectors of it are aligned.

@@ -34,7 +34,7 @@ int64_t elements_sharing(const Index& offset, Symbol element, int64_t width) {
 
 Family Workload::family() const {
   if (columns == 1) return Family::Pointwise;
-  if (!transposed.empty()) return Family::Transpose;
+  if (is_pointwise && !transposed.empty()) return Family::Transpose;
   if (is_pointwise) return columns_are_inner ? Family::PointwiseRows : Family::PointwiseColumns;
   if (row_blocks) return Family::InnerOuterReduction;
   return columns_are_inner ? Family::InnerReduction : Family::OuterReduction;

@@ -20,6 +20,8 @@ constexpr int64_t kLongReducedRun = 32;  // elements
 constexpr int64_t kLongOddReducedRun = 256;  // elements
 /// A block holds this many in registers, so the blocks of a first step need not combine their results.
 constexpr int64_t kFirstStepRows = 256;  // rows
+/// A reduction that is written back in another order than it is read gains by two steps even with this few.
+constexpr int64_t kLeastReorderedRows = 32;  // rows
 /// With fewer, the second step of a reduction costs more than the first saves.
 constexpr int64_t kLeastFirstStepRows = 64;  // rows
 /// A smaller reduction does not repay a second launch.
@@ -132,6 +134,18 @@ constexpr int64_t kMostScalarUnroll = 20;  // elements
 constexpr int64_t kLongVectorRun = 16;  // vectors
 /// A tile of this size has whole cache lines both ways, and several fit an SM.
 constexpr int64_t kTransposedBytes = 16 << 10;  // bytes
+/// A block that reduces its rows can also transpose an operand if a thread has no more than this.
+constexpr int64_t kMostTransposedInRow = 64;  // elements for each thread
+/// Where short rows move through shared memory as one run, a thread takes about this many.
+constexpr int64_t kElementsOfRun = 16;  // elements
+/// A longer row is as quick with its ends peeled.
+constexpr int64_t kLongestRowOfRun = 100;  // elements
+/// A smaller reduction passes nothing through shared memory.
+constexpr int64_t kLeastDealtElements = 4 << 10;  // elements for each SM
+/// A single pass over few rows is quickest as one tile, if a thread has no more than this.
+constexpr int64_t kMostLoneUnroll = 5;  // vectors
+/// This many guarded loads are taken for a window.
+constexpr int64_t kLeastWindow = 5;  // loads
 /// Where a user fixes other choices, a thread takes this many before more threads are called on.
 constexpr int64_t kComfortableUnroll = 16;  // vectors
 /// A user may ask for up to this many; more would spill for certain.
@@ -143,6 +157,8 @@ constexpr int64_t kMostFixedUnroll = 64;  // vectors
 constexpr int64_t kPersistentBytes = 128;  // bytes for each thread
 /// Blocks that share a streamed row should run as one wave, so they are capped at this.
 constexpr int64_t kStreamingRegisters = 64;  // registers
+/// Those that stream single elements need no more than this, and more of them keep more loads in flight.
+constexpr int64_t kScalarRegisters = 40;  // registers
 /// This is enough for a few partial sums beside a row, and lets three medium blocks share an SM.
 constexpr int64_t kLightRegisters = 80;  // registers
 /// This is enough for many accumulators, and lets two medium blocks share an SM.
@@ -151,6 +167,8 @@ constexpr int64_t kManyRegisters = 128;  // registers
 constexpr int64_t kFewOwnColumns = 16;  // columns for each thread
 /// The partial sums of this many fit in kManyRegisters.
 constexpr int64_t kMostOwnColumns = 24;  // columns for each thread
+/// A single partial sum leaves room for this many.
+constexpr int64_t kMostOwnColumnsOfOneSum = 32;  // columns for each thread
 /// A value that costs this much is worth extra registers between passes.
 constexpr int64_t kExpensiveValue = 24;  // operations for each element
 /// A function of the maths library counts as this much towards that.
@@ -160,6 +178,8 @@ constexpr int64_t kMathFunctionCost = 10;  // operations
 
 /// With fewer, a block's partial sums are too large a share of the traffic.
 constexpr int64_t kLeastRowsPerBlock = 4;  // rows
+/// Odd columns are so slow to sum apart that this many do.
+constexpr int64_t kLeastOddRowsPerBlock = 2;  // rows
 /// Blocks that ask for less than memory delivers in this time gain by prefetching, and others lose up to a tenth. It
 /// was fitted to the backward passes of norms on an H100.
 constexpr int64_t kNanosecondsInFlight = 1800;  // nanoseconds
@@ -202,14 +222,14 @@ constexpr int64_t kMostEpilogueNodes = 96;  // nodes
 constexpr int64_t kMostNormedInput = 16 << 10;  // elements
 /// With at most this many, a thread has kManyRegisters.
 constexpr int64_t kProductWarps = 16;  // warps for each SM
-/// Loads of this much keep memory busy, and with twice as much it is slower.
+/// Loads of this much keep memory nearly busy. Twice as much is up to 6% quicker, where there are registers for it.
 constexpr int64_t kWeightBytesInFlight = 64 << 10;  // bytes for each SM
 /// Memory is this much slower each time that the warps which read different rows double, beyond two.
 constexpr int64_t kScatteredPercent = 4;  // percent
 /// It is up to this much slower if the SM's warps are in small blocks, or are too few.
 constexpr int64_t kSmallBlockPercent = 16;  // percent
 /// A kernel on half of each SM streams this much more slowly.
-constexpr int64_t kSharingPercent = 8;  // percent
+constexpr int64_t kSharingPercent = 20;  // percent
 /// Such a kernel stages no more of its input than this, unless it is short.
 constexpr int64_t kMostSharedInput = 16 << 10;  // bytes
 /// A larger input leaves so little L1 for loads in flight that the stream is slower.
@@ -235,7 +255,7 @@ constexpr int64_t kStoredWeightPercent = 150;  // percent of the same
 /// A product is short if it takes no longer than this many.
 constexpr int64_t kShortProduct = 6;  // round trips
 
-// ---- Large products. These were fitted to 15 products and epilogues on an H200.
+// ---- Large products. These were fitted to 46 products and epilogues on an H200.
 
 /// Each has two tensor maps and a loop of its own. The gradient of Q, K and V's input has three.
 constexpr int64_t kMostMatmulTerms = 4;  // products
@@ -269,9 +289,8 @@ constexpr int64_t kLibraryPercent = 102;  // percent
 constexpr int64_t kLeastReduction = 8;  // times
 /// That saves so much memory that it is generated unless it is expected to take this long.
 constexpr int64_t kUnstoredProductPercent = 125;  // percent of the library's time with a separate kernel
-/// Multicast gains about this much in a long product with a light epilogue. Elsewhere blocks lose as much by waiting
-/// for each other.
-constexpr int64_t kClusterPercent = 3;  // percent
+/// The blocks of a cluster lose up to this much by waiting for each other, which multicast repays only with many tiles.
+constexpr int64_t kClusterPercent = 2;  // percent
 /// A product with this many tiles, such as a language model's head, is slowed by the operands that it reads from L2.
 /// The slowdown is (bytes read - kFreeOperandPercent) * kOperandCostPercent, which was fitted on an H100.
 constexpr int64_t kManyMatmulTiles = 64;  // tiles for each block
@@ -279,7 +298,7 @@ constexpr int64_t kManyMatmulTiles = 64;  // tiles for each block
 constexpr int64_t kFreeOperandPercent = 65;  // percent of what tiles of 128 x 128 read
 /// The time grows by this share of the excess.
 constexpr int64_t kOperandCostPercent = 70;  // percent
-/// A shorter product is not long, and its side inputs are worth prefetching.
+/// The side inputs of a shorter product are worth prefetching.
 constexpr int64_t kLongMatmul = 32;  // steps
 /// Staging a tile's sums takes a clock for each this many.
 constexpr int64_t kStagedSumsInClock = 16;  // elements

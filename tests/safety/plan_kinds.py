@@ -254,6 +254,15 @@ CASES = {
     "rows_in_a_block": Case(IN_REGISTERS, norms(1), [(3, 1000)], small_gpu(1)),
     "general_rows": General("the kernel is general", norms(1), [(3, 400)]),
     "peeled_rows": Case("peeled", lambda ops, x, w: ops.layer_norm(x, [x.size(1)], w), [(9, 1023), (1023,)]),
+    "rows_as_one_run": Case(
+        "one run", lambda ops, x: ops.cast(softmax(ops, x), DataType.BFloat16), [halves(331, 13)], {"sm_count": 1}
+    ),
+    "transposed_rows": Case(
+        IN_REGISTERS + ".* transposed",
+        lambda ops, a, b: softmax(ops, ops.add(a, ops.permute(b, [1, 0]))),
+        [(35, 131), (131, 35)],
+        {"sm_count": 1},
+    ),
     "rows_in_a_cluster": Case(IN_REGISTERS + CLUSTER, norms(1), [(3, 5000)], small_gpu(8, 8)),
     "streamed_rows": Case(STREAMED + "; chained .* online", norms(1), [(3, 5000)], small_gpu(1, **NO_ROOM)),
     "rows_streamed_by_a_cluster": Case(STREAMED + CLUSTER, norms(1), [(3, 9000)], small_gpu(6, 2)),
@@ -274,7 +283,7 @@ CASES = {
     "product_in_a_cluster": Case(
         "a cluster of 2 shares",
         lambda ops, x, w: ops.linear(x, w),
-        [halves(9, 1032), halves(12, 1032)],
+        [halves(9, 2056), halves(12, 2056)],
         small_gpu(4, 2, shared_bytes_per_block=64 << 10),
     ),
     "matmul_in_a_cluster": LargeProduct(

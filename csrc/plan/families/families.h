@@ -43,9 +43,13 @@ Choices propose_transpose(const Problem& problem);
 Choices propose_inner_reduction(const Problem& problem);
 Choices propose_outer_reduction(const Problem& problem);
 Choices propose_inner_outer_reduction(const Problem& problem);
+/// For an inner reduction of short rows, if some of its tensors are better moved through shared memory.
+std::optional<Choices> propose_through_shared_memory(const Graph& graph, const Problem& problem);
 
-/// How many blocks should loop over these rows if they keep partial sums of the columns; 0 if they should not.
-int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const Constraints& constraints);
+/// How many blocks should loop over these rows if they keep this many partial sums of the columns; 0 if they should
+/// not.
+int64_t row_blocks_for(int64_t rows, int64_t columns, int64_t sums, const Target& target,
+                       const Constraints& constraints);
 
 /// `choices` with what the constraints fix, and as few other changes as that needs. Refuses, naming it, what cannot be.
 Choices constrained(Choices choices, const Problem& problem);

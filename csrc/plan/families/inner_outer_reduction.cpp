@@ -14,20 +14,30 @@ struct RowCover {
   int64_t blocks_per_sm;
 };
 
-RowCover cover_of(int64_t columns, const Target& target, const Constraints& constraints, int64_t most_threads) {
+RowCover cover_of(int64_t columns, int64_t sums, const Target& target, const Constraints& constraints,
+                  int64_t most_threads) {
   // Narrow rows do best with few columns for each thread, unless rounding up to a power of two idles over a quarter.
   const int64_t covered = ceil_pow2(std::max(columns, fitted::kFewOwnColumns));
   const bool is_narrow = covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
-  const int64_t own = is_narrow || constraints.has_register_pressure ? fitted::kFewOwnColumns : fitted::kMostOwnColumns;
+  const bool has_pressure = constraints.has_register_pressure;
+  const bool is_wide = columns > fitted::kMostOwnColumns * fitted::kMediumBlock;
+  const int64_t own = is_narrow || has_pressure || columns <= fitted::kMediumBlock ? fitted::kFewOwnColumns
+                      : is_wide && sums == 1                                       ? fitted::kMostOwnColumnsOfOneSum
+                                                                                   : fitted::kMostOwnColumns;
   const int64_t most = constraints.unroll ? 8 * constraints.unroll : own;
-  const bool needs_large_block = columns > most * fitted::kMediumBlock && target.cluster_size == 1;
-  const bool suits_large_block = is_narrow && columns > fitted::kWidePartialSums && !constraints.has_register_pressure;
+  // For one sum, a large block is quicker than a cluster of two.
+  const bool needs_large_block = columns > most * fitted::kMediumBlock &&
+                                 (target.cluster_size == 1 || (sums == 1 && columns <= most * fitted::kLargeBlock));
+  const bool suits_large_block = is_narrow && columns > fitted::kWidePartialSums && !has_pressure;
   const int64_t block =
       std::min(needs_large_block || suits_large_block ? fitted::kLargeBlock : fitted::kMediumBlock, most_threads);
-  const int64_t threads = std::min(ceil_pow2(ceil_div(columns, most)), block);
+  // A row's threads should cover a whole line of the cache.
+  const int64_t line = std::min<int64_t>(ceil_pow2(ceil_div(columns, 8)), 8);
+  const int64_t threads = std::min(std::max(ceil_pow2(ceil_div(columns, most)), line), block);
   const int64_t blocks = ceil_div(columns, threads * most);
-  const bool is_light =
-      !is_narrow && columns <= threads * blocks * fitted::kFewOwnColumns && !constraints.has_register_pressure;
+  const bool is_light = !is_narrow && fitted::kMediumBlock < columns &&
+                        columns <= threads * blocks * fitted::kFewOwnColumns && !has_pressure &&
+                        block < fitted::kLargeBlock;
   const int64_t registers = is_light ? fitted::kLightRegisters : fitted::kManyRegisters;
   return {block, threads, blocks, target.blocks_per_sm_with(registers, block)};
 }
@@ -38,7 +48,8 @@ RowCover cover_of(int64_t columns, const Target& target, const Constraints& cons
 Choices propose_inner_outer_reduction(const Problem& problem) {
   const int64_t columns = problem.work.columns;
   const int64_t width = problem.traffic.width_along(Workload::kColumn, columns);
-  const RowCover cover = cover_of(columns, problem.target, problem.constraints, problem.most_threads);
+  const int64_t sums = std::ranges::count(problem.work.flow.values, FlowKind::Partial, &Flow::kind);
+  const RowCover cover = cover_of(columns, sums, problem.target, problem.constraints, problem.most_threads);
   const int64_t blocks = std::min(cover.blocks, problem.target.cluster_size);
   return {.rows = {1, cover.block / cover.threads},
           .columns = {width, cover.threads, ceil_div(columns, width * cover.threads * blocks)},
@@ -47,12 +58,14 @@ Choices propose_inner_outer_reduction(const Problem& problem) {
           .blocks_per_sm = cover.blocks_per_sm};
 }
 
-int64_t row_blocks_for(int64_t rows, int64_t columns, const Target& target, const Constraints& constraints) {
-  const RowCover cover = cover_of(columns, target, constraints, target.threads_per_block);
+int64_t row_blocks_for(int64_t rows, int64_t columns, int64_t sums, const Target& target,
+                       const Constraints& constraints) {
+  const RowCover cover = cover_of(columns, sums, target, constraints, target.threads_per_block);
   int64_t blocks = cover.blocks_per_sm * target.sm_count / cover.blocks;
   // A cluster stays within one group of SMs, so some SMs go unused, and one block too many is a second wave.
   if (cover.blocks > 2) blocks -= blocks / 7;
-  return cover.blocks <= target.cluster_size && blocks > 1 && rows >= fitted::kLeastRowsPerBlock * blocks ? blocks : 0;
+  const int64_t least = columns % 4 == 0 ? fitted::kLeastRowsPerBlock : fitted::kLeastOddRowsPerBlock;
+  return cover.blocks <= target.cluster_size && blocks > 1 && rows >= least * blocks ? blocks : 0;
 }
 
 }  // namespace nvfuser

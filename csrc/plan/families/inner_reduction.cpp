@@ -28,6 +28,10 @@ int64_t threads_along(const Problem& problem, int64_t width, int64_t vectors, in
   // With this many, one iteration takes both ends of a peeled row.
   if (is_peeled && vectors > 2 * width) least = std::max(least, 2 * width);
   const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, unroll), std::min(vectors, least)));
+  // Three whole steps are quicker than two with a quarter of the threads idle, where a row has several passes.
+  if (ceil_div(2 * vectors, threads) == 3 && unroll > 1 && width * problem.traffic.widest() == Node::kVectorBytes &&
+      threads >= std::max<int64_t>(least, 8) && problem.traffic.kept_bytes() > 0)
+    return threads / 2;
   // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
   return has_spare_threads && unroll == 1 && (threads == 2 || threads == 8) ? 2 * threads : threads;
 }
@@ -54,7 +58,13 @@ std::optional<Holders> holders_of_row(const Problem& problem, int64_t width, int
     return Holders{medium, 2 * to_fill_gpu};
   // Single elements are too little work to repay a cluster's exchange.
   const int64_t alone = width == 1 && has_registers(problem.most_threads) ? problem.most_threads : large;
-  if (!rows_are_few && needed <= alone) return Holders{std::max(ceil_pow2(needed), medium), 1};
+  if (!rows_are_few && needed <= alone) {
+    const int64_t threads = std::max(ceil_pow2(needed), medium);
+    // With registers for a third, blocks that start early would crowd onto some of the SMs.
+    const bool is_one_wave = threads == fitted::kLargeBlock && problem.work.rows <= 2 * problem.target.sm_count;
+    return Holders{threads, 1,
+                   is_one_wave ? problem.target.blocks_per_sm_with(fitted::kStreamingRegisters, threads) : 0};
+  }
   // Twice the elements cost less than larger blocks or passing through shared memory, unless they spill.
   const int64_t in_cluster = medium * problem.target.cluster_size;
   const bool may_crowd =
@@ -116,7 +126,7 @@ Choices propose_inner_reduction(const Problem& problem) {
   const int64_t width = problem.width_along_columns(peeled_for);
   const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);
   // With fewer threads for each row, a block has more rows, and uses more of each sector of a transposed operand.
-  const int64_t bytes = fitted::kBytesInFlight * (problem.traffic.reads_down_rows() ? fitted::kMostUnroll : 1);
+  const int64_t bytes = fitted::kBytesInFlight * (problem.traffic.loads_down_rows().empty() ? 1 : fitted::kMostUnroll);
   const int64_t unroll = problem.unroll_for(width, bytes, width * problem.traffic.widest() < Node::kVectorBytes);
   const int64_t threads = threads_along(problem, width, vectors, unroll, peeled_for.has_value());
   const auto one_tile = [&](int64_t row_threads, int64_t blocks, int64_t blocks_per_sm = 0) {
@@ -138,7 +148,13 @@ Choices propose_inner_reduction(const Problem& problem) {
     return one_tile(threads, 1);
   const Choices looping{.columns = {width, problem.block(fitted::kMediumBlock), unroll},
                         .peels = peeled_for.has_value()};
-  if (problem.traffic.kept_bytes() == 0) return problem.streamed(looping, fitted::kStreamingRegisters);
+  if (problem.traffic.kept_bytes() == 0) {
+    const Choices streamed = problem.streamed(looping, fitted::kStreamingRegisters);
+    const int64_t needed = ceil_div(vectors, looping.columns.threads * fitted::kMostLoneUnroll);
+    const int64_t blocks = needed == 1 ? 1 : std::max(ceil_pow2(needed), fitted::kLeastGridSplit);
+    const bool is_one_tile = streamed.split != Split::Block && width > 1 && blocks <= problem.target.cluster_size;
+    return is_one_tile ? one_tile(looping.columns.threads, blocks) : streamed;
+  }
   const std::optional<Choices> in_shared = in_shared_memory(problem, looping);
   if (const auto holders = holders_of_row(problem, width, vectors, threads, in_shared && in_shared->blocks_per_sm > 1))
     return one_tile(holders->threads, holders->blocks, holders->blocks_per_sm);

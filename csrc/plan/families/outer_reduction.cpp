@@ -63,9 +63,12 @@ Choices propose_outer_reduction(const Problem& problem) {
     return *choices;
   const bool is_wide = problem.work.rows >= fitted::kWideOuterReduction * width;
   const int64_t lines = is_wide && !keeps && problem.work.writes_elements() ? 2 : 1;
-  const int64_t registers =
-      keeps || problem.work.has_online_reductions() ? fitted::kManyRegisters : fitted::kStreamingRegisters;
   Choices tile = tile_across(problem, width, std::min(lines * problem.threads_in_line(width), kWarp));
+  const bool has_medium_block = tile.threads() == fitted::kMediumBlock;
+  const int64_t registers = keeps || problem.work.has_online_reductions()        ? fitted::kManyRegisters
+                            : width == 1 && !has_medium_block                    ? fitted::kScalarRegisters
+                            : has_medium_block && problem.work.writes_elements() ? fitted::kLightRegisters
+                                                                                 : fitted::kStreamingRegisters;
   const Choices widest = problem.streamed(tile, registers);
   if (widest.split == Split::Grid && problem.work.least_vector_width == 1 &&
       widest.column_iterations(problem.work.columns) <= fitted::kFewStreamedTiles)

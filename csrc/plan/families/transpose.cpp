@@ -6,11 +6,17 @@
 namespace nvfuser {
 
 Choices propose_transpose(const Problem& problem) {
-  const int64_t threads = problem.block(problem.work.columns > kWarp ? fitted::kLargeBlock : fitted::kMediumBlock);
+  // What a thread computes once for each of its rows, such as a channel's scale, is best spread over many columns of
+  // one.
+  const auto is_per_row = [](const Variation& each) { return each.by_row && !each.by_column; };
+  const bool has_row_work = problem.work.columns > 2 * kWarp &&
+                            std::ranges::count_if(problem.work.variations, is_per_row) >= fitted::kManyRepeated;
+  const int64_t threads =
+      problem.block(problem.work.columns > kWarp && !has_row_work ? fitted::kLargeBlock : fitted::kMediumBlock);
   const int64_t widest = problem.traffic.widest();
   const int64_t edge =
       std::min(std::max(kCacheLineBytes / widest, widest > 4 ? kWarp : 2 * kWarp), std::max(threads / 2, kWarp));
-  const int64_t rows = std::min(edge, threads);
+  const int64_t rows = has_row_work ? kWarp : std::min(edge, threads);
   // Elements that are read singly take a register each.
   const int64_t bytes =
       problem.traffic.transposed_width() > 1 ? fitted::kTransposedBytes : fitted::kTransposedBytes / 2;
@@ -20,7 +26,9 @@ Choices propose_transpose(const Problem& problem) {
   const bool may_peel = threads / rows * Node::kVectorBytes / widest <= columns && problem.work.columns >= 2 * columns;
   const std::optional<Index> peeled_for = may_peel ? problem.traffic.misaligned_rows() : std::nullopt;
   const int64_t width = problem.width_along_columns(peeled_for);
-  const int64_t across = peeled_for ? threads / rows : std::min(columns / width, kWarp);
+  const int64_t across = peeled_for || (has_row_work && threads / rows * width <= columns)
+                             ? threads / rows
+                             : std::min(columns / width, kWarp);
   Choices choices{.rows = {1, threads / across, rows * across / threads},
                   .columns = {width, across, columns / width / across},
                   .peels = peeled_for.has_value(),
