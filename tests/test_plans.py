@@ -351,6 +351,21 @@ def test_the_halves_of_a_rotation_are_computed_once(first, second, products):
     assert len(re.findall(r" mul_\d+ =", fd.last_cuda_code())) == products
 
 
+def test_joined_halves_stay_under_the_guard_of_a_pad_around_them():
+    def body(ops, x):
+        def rows(tensor, start, end):
+            return ops.slice(tensor, [start, 0], [end, 1 << 18])
+
+        square = ops.mul(x, x)
+        padded = ops.pad(rows(ops.cat([rows(square, 0, 8), rows(square, 7, 9)], 0), 0, 8), [0, 0, 0, 8])
+        return ops.add(padded, padded)
+
+    x = sample(10, 1 << 18, dtype=torch.int32)
+    fd = define(body, [x])
+    assert_equal(execute(fd, [x]), functional.pad(2 * x[:8] * x[:8], [0, 0, 0, 8]))
+    assert len(re.findall(r" mul_\d+ =", fd.last_cuda_code())) == 2
+
+
 @pytest.mark.parametrize(("stride_order", "kernels"), [([3, 0, 2, 1], 1), ([3, 2, 1, 0], 3)], ids=["same", "another"])
 def test_a_norm_that_is_written_in_another_order_reads_whole_vectors(stride_order, kernels):
     x = sample(3, 104, 7, 7).to(memory_format=torch.channels_last)

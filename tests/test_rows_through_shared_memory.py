@@ -60,7 +60,7 @@ def test_a_run_that_is_written_in_place_leaves_the_memory_after_it_alone():
 @pytest.mark.parametrize(
     ("dtype", "length"), [(torch.int16, 57), (torch.int16, 216), (torch.int16, 233), (torch.int32, 64)], ids=str
 )
-@pytest.mark.parametrize("tokens", [19, 48])
+@pytest.mark.parametrize("tokens", [37, 48])
 def test_an_operand_that_runs_down_the_rows_is_transposed(tokens, dtype, length):
     x, y = sample(5, tokens, length, dtype=dtype), sample(5, length, tokens, dtype=dtype).mT
     plan = check_lowered(x, y)

@@ -61,8 +61,8 @@ class Joiner {
     if (value.kind != other.kind || value.node != other.node) return std::nullopt;
     if (value.kind == FlowKind::Load) {
       const Index distance = other.index - value.index;
-      value.when = without_boundary(value.when);
-      if (!distance.is_constant() || value.when != without_boundary(other.when)) return std::nullopt;
+      value.when = without_boundary(value.when, true);
+      if (!distance.is_constant() || value.when != without_boundary(other.when, false)) return std::nullopt;
       value.index += boundary_.index / Number::dynamic(boundary_.limit.value) * distance.constant();
     } else if (value.kind != FlowKind::Apply) {
       return std::nullopt;
@@ -76,10 +76,10 @@ class Joiner {
     return joined_[{a, b}] = add(std::move(value));
   }
 
-  Condition without_boundary(const Condition& condition) const {
+  /// A bound on the other side comes from a pad or a cat around this one, and must stay.
+  Condition without_boundary(const Condition& condition, bool is_upper) const {
     std::vector<Bound> bounds = condition.bounds();
-    std::erase_if(bounds,
-                  [&](const Bound& bound) { return bound.index == boundary_.index && bound.limit == boundary_.limit; });
+    std::erase(bounds, Bound{boundary_.index, boundary_.limit, is_upper});
     return Condition::of_bounds(std::move(bounds));
   }
 

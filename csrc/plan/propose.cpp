@@ -44,10 +44,12 @@ Choices tiled(const Problem& problem) {
   return choices;
 }
 
-/// Whether a pass reads memory again, waits for other blocks, or is all that a large block keeps its row for.
+/// Whether a pass reads memory again, waits for other blocks, keeps a long transposed row in registers, or is all that
+/// a large block keeps its row for.
 bool has_expensive_passes(const Workload& work, const Choices& choices) {
   if (work.is_pointwise) return false;
   return !choices.is_persistent || choices.blocks_per_row > 1 ||
+         (choices.transposes && !choices.moves_runs && choices.columns.unroll > fitted::kMostUnroll / 2) ||
          (choices.columns.threads > fitted::kMediumBlock && choices.columns.unroll > 1 && !work.writes_elements());
 }
 
@@ -58,15 +60,19 @@ bool leaves_memory_idle(const Problem& problem, const Choices& choices) {
   return bytes < problem.target.bytes_per_second / 1'000'000'000 * fitted::kNanosecondsInFlight;
 }
 
-/// The blocks of a bundle would first have to find their tasks. Scattered elements would each be a request to L2. Of
-/// a window with padding, only the centre could be asked for.
-bool gains_by_early_tiles(const Problem& problem, const Choices& choices) {
-  const Workload& work = problem.work;
+/// Scattered elements would each be a request to L2.
+bool can_prefetch(const Workload& work, const Choices& choices) {
   const Tiling& inner = work.columns > 1 && work.columns_are_inner ? choices.columns : choices.rows;
+  return work.transposed.empty() && !choices.transposes && (inner.vector_width > 1 || inner.threads >= kWarp);
+}
+
+/// The blocks of a bundle would first have to find their tasks. Of a window with padding, only the centre could be
+/// asked for, which pays only in a small kernel.
+bool gains_by_early_tiles(const Problem& problem, const Choices& choices) {
   const auto is_padded = [](const Flow& value) { return value.kind == FlowKind::Load && !value.when.is_true(); };
-  const bool is_window = std::ranges::count_if(work.flow.values, is_padded) >= fitted::kLeastWindow;
-  return !problem.constraints.bundle && work.transposed.empty() && !choices.transposes && !is_window &&
-         (inner.vector_width > 1 || inner.threads >= kWarp);
+  const bool is_window = std::ranges::count_if(problem.work.flow.values, is_padded) >= fitted::kLeastWindow;
+  const bool fills_gpu = problem.work.rows > choices.rows.vector_width * fitted::kBusyThreads * problem.target.sm_count;
+  return !problem.constraints.bundle && can_prefetch(problem.work, choices) && !(is_window && fills_gpu);
 }
 
 /// Makes the choices that follow from how the work is covered.
@@ -81,7 +87,7 @@ Choices completed(const Graph& graph, Problem& problem, Choices choices) {
   choices.uses_dependent_launch = problem.target.has_dependent_launch();
   if (choices.uses_dependent_launch && gains_by_early_tiles(problem, choices))
     choices.early_blocks = problem.target.sm_count * ceil_div(fitted::kEarlyThreads, choices.threads());
-  choices.prefetches = work.row_blocks && leaves_memory_idle(problem, choices);
+  choices.prefetches = work.row_blocks && can_prefetch(work, choices) && leaves_memory_idle(problem, choices);
   choices.keeps_values = choices.is_persistent && !work.is_pointwise;
   if (choices.is_persistent) return choices;
   Workload streamed = work;
@@ -98,14 +104,16 @@ Choices propose(const Graph& graph, const Workload& work, const Target& target, 
   if (!constraints.candidate.empty() && !constraints.is_edited())
     return named_candidate(candidates(graph, work, target, constraints), constraints.candidate);
   Problem problem{work, target, constraints, {graph, work}, target.threads_per_block};
-  if (work.family() == Family::InnerReduction) {
-    if (const auto choices = propose_through_shared_memory(graph, problem)) return completed(graph, problem, *choices);
-  }
-  const Choices choices = tiled(problem);
+  const auto covered = [&](const Problem& own) {
+    const std::optional<Choices> dealt =
+        work.family() == Family::InnerReduction ? propose_through_shared_memory(graph, own) : std::nullopt;
+    return dealt ? *dealt : tiled(own);
+  };
+  const Choices choices = covered(problem);
   if (has_expensive_passes(work, choices)) {
     if (Workload paired = work; join_online_reductions(graph, paired)) {
       Problem online{paired, target, constraints, {graph, paired}, target.threads_per_block};
-      return completed(graph, online, tiled(online));
+      return completed(graph, online, covered(online));
     }
   }
   return completed(graph, problem, choices);

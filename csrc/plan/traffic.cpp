@@ -82,7 +82,8 @@ bool Traffic::suits_vectors(Symbol symbol, int64_t extent, int64_t width, bool o
     // A load that is only misaligned can still be a vector, at twice the cost. Down columns, single words are quicker.
     const bool is_down_columns = !work_.is_pointwise && !work_.columns_are_inner;
     const bool can_shift = !stream.is_write && !of_transposed && (bytes < 4 || !is_down_columns) &&
-                           is_contiguous(offset, "element", moved) && extent >= fitted::kLongVectorRun * width;
+                           is_contiguous(offset, "element", moved) &&
+                           extent >= fitted::kLongVectorRun * width * (is_down_columns ? 2 : 1);
     if (vector_width(offset, "element", moved, stream.node->alignment / bytes) == moved) {
       balance += bytes;
     } else if (!can_shift) {

@@ -142,8 +142,11 @@ constexpr int64_t kElementsOfRun = 16;  // elements
 constexpr int64_t kLongestRowOfRun = 100;  // elements
 /// A smaller reduction passes nothing through shared memory.
 constexpr int64_t kLeastDealtElements = 4 << 10;  // elements for each SM
-/// A single pass over few rows is quickest as one tile, if a thread has no more than this.
+/// A single pass over few rows is quickest as one tile, if a thread has no more than this. Where each SM has a row,
+/// twice as many are.
 constexpr int64_t kMostLoneUnroll = 5;  // vectors
+/// With this many in a row's last pass, a thread has registers for half as many steps.
+constexpr int64_t kManyLoads = 6;  // loads for each element
 /// This many guarded loads are taken for a window.
 constexpr int64_t kLeastWindow = 5;  // loads
 /// Where a user fixes other choices, a thread takes this many before more threads are called on.

@@ -434,3 +434,29 @@ def test_a_function_follows_an_object_that_it_holds_into_another_class(use):
     assert torch.equal(fused(x), x * 2)
     held.__class__ = Thrice
     assert torch.equal(fused(x), x * 3)
+
+
+def test_a_deep_copy_of_a_parametrized_twin_has_only_its_own_state():
+    model, x = (
+        torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4)).to(DEVICE),
+        torch.ones(4, device=DEVICE),
+    )
+    copied = copy.deepcopy(nvfuser.fuse(model))
+    assert list(copied.state_dict()) == list(model.state_dict())
+    torch.testing.assert_close(copied(x), model(x))
+
+
+def test_a_replica_does_not_take_the_original_of_a_child_for_its_own():
+    class Forwarding(torch.nn.Module):
+        def __init__(self, child):
+            super().__init__()
+            self.child = child
+
+        def __getattr__(self, name):
+            return super().__getattr__(name) if name == "child" else getattr(self.child, name)
+
+        def forward(self, x):
+            return self.child(x)
+
+    x = torch.ones(8, device=DEVICE)
+    assert torch.equal(nvfuser.fuse(Forwarding(nvfuser.fuse(Twice())))._replicate_for_data_parallel()(x), x * 2)

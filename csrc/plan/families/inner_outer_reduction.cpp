@@ -6,6 +6,9 @@
 namespace nvfuser {
 namespace {
 
+/// Such rows are read singly, which takes a register for each element.
+bool is_odd(int64_t columns) { return columns % 4 != 0; }
+
 /// How the blocks of a kernel that keeps partial sums cover a row.
 struct RowCover {
   int64_t block;
@@ -21,9 +24,10 @@ RowCover cover_of(int64_t columns, int64_t sums, const Target& target, const Con
   const bool is_narrow = covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
   const bool has_pressure = constraints.has_register_pressure;
   const bool is_wide = columns > fitted::kMostOwnColumns * fitted::kMediumBlock;
-  const int64_t own = is_narrow || has_pressure || columns <= fitted::kMediumBlock ? fitted::kFewOwnColumns
-                      : is_wide && sums == 1                                       ? fitted::kMostOwnColumnsOfOneSum
-                                                                                   : fitted::kMostOwnColumns;
+  const int64_t own = is_narrow || has_pressure || columns <= fitted::kMediumBlock || is_odd(columns)
+                          ? fitted::kFewOwnColumns
+                      : is_wide && sums == 1 ? fitted::kMostOwnColumnsOfOneSum
+                                             : fitted::kMostOwnColumns;
   const int64_t most = constraints.unroll ? 8 * constraints.unroll : own;
   // For one sum, a large block is quicker than a cluster of two.
   const bool needs_large_block = columns > most * fitted::kMediumBlock &&
@@ -36,7 +40,7 @@ RowCover cover_of(int64_t columns, int64_t sums, const Target& target, const Con
   const int64_t threads = std::min(std::max(ceil_pow2(ceil_div(columns, most)), line), block);
   const int64_t blocks = ceil_div(columns, threads * most);
   const bool is_light = !is_narrow && fitted::kMediumBlock < columns &&
-                        columns <= threads * blocks * fitted::kFewOwnColumns && !has_pressure &&
+                        columns <= threads * blocks * fitted::kFewOwnColumns && !has_pressure && !is_odd(columns) &&
                         block < fitted::kLargeBlock;
   const int64_t registers = is_light ? fitted::kLightRegisters : fitted::kManyRegisters;
   return {block, threads, blocks, target.blocks_per_sm_with(registers, block)};
@@ -64,7 +68,7 @@ int64_t row_blocks_for(int64_t rows, int64_t columns, int64_t sums, const Target
   int64_t blocks = cover.blocks_per_sm * target.sm_count / cover.blocks;
   // A cluster stays within one group of SMs, so some SMs go unused, and one block too many is a second wave.
   if (cover.blocks > 2) blocks -= blocks / 7;
-  const int64_t least = columns % 4 == 0 ? fitted::kLeastRowsPerBlock : fitted::kLeastOddRowsPerBlock;
+  const int64_t least = is_odd(columns) ? fitted::kLeastOddRowsPerBlock : fitted::kLeastRowsPerBlock;
   return cover.blocks <= target.cluster_size && blocks > 1 && rows >= least * blocks ? blocks : 0;
 }
 

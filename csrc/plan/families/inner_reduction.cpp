@@ -29,8 +29,9 @@ int64_t threads_along(const Problem& problem, int64_t width, int64_t vectors, in
   if (is_peeled && vectors > 2 * width) least = std::max(least, 2 * width);
   const int64_t threads = ceil_pow2(std::max(ceil_div(most_of_them, unroll), std::min(vectors, least)));
   // Three whole steps are quicker than two with a quarter of the threads idle, where a row has several passes.
-  if (ceil_div(2 * vectors, threads) == 3 && unroll > 1 && width * problem.traffic.widest() == Node::kVectorBytes &&
-      threads >= std::max<int64_t>(least, 8) && problem.traffic.kept_bytes() > 0)
+  if (ceil_div(2 * vectors, threads) == 3 && !is_peeled && unroll > 1 &&
+      width * problem.traffic.widest() == Node::kVectorBytes && threads >= std::max<int64_t>(least, 8) &&
+      problem.traffic.kept_bytes() > 0)
     return threads / 2;
   // Where the GPU has threads to spare, leaving some idle lets short rows share kernels.
   return has_spare_threads && unroll == 1 && (threads == 2 || threads == 8) ? 2 * threads : threads;
@@ -126,7 +127,9 @@ Choices propose_inner_reduction(const Problem& problem) {
   const int64_t width = problem.width_along_columns(peeled_for);
   const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);
   // With fewer threads for each row, a block has more rows, and uses more of each sector of a transposed operand.
-  const int64_t bytes = fitted::kBytesInFlight * (problem.traffic.loads_down_rows().empty() ? 1 : fitted::kMostUnroll);
+  int64_t bytes = fitted::kBytesInFlight * (problem.traffic.loads_down_rows().empty() ? 1 : fitted::kMostUnroll);
+  // Loads that come from the cache take registers too.
+  if (std::ssize(problem.work.element_loads(problem.work.passes().back())) >= fitted::kManyLoads) bytes /= 2;
   const int64_t unroll = problem.unroll_for(width, bytes, width * problem.traffic.widest() < Node::kVectorBytes);
   const int64_t threads = threads_along(problem, width, vectors, unroll, peeled_for.has_value());
   const auto one_tile = [&](int64_t row_threads, int64_t blocks, int64_t blocks_per_sm = 0) {
@@ -150,8 +153,10 @@ Choices propose_inner_reduction(const Problem& problem) {
                         .peels = peeled_for.has_value()};
   if (problem.traffic.kept_bytes() == 0) {
     const Choices streamed = problem.streamed(looping, fitted::kStreamingRegisters);
-    const int64_t needed = ceil_div(vectors, looping.columns.threads * fitted::kMostLoneUnroll);
-    const int64_t blocks = needed == 1 ? 1 : std::max(ceil_pow2(needed), fitted::kLeastGridSplit);
+    const int64_t needed = ceil_pow2(ceil_div(vectors, looping.columns.threads * fitted::kMostLoneUnroll));
+    if (width > 1 && needed <= 2 && problem.work.rows >= problem.target.sm_count && !problem.work.scan)
+      return one_tile(looping.columns.threads, 1);
+    const int64_t blocks = needed == 1 ? 1 : std::max(needed, fitted::kLeastGridSplit);
     const bool is_one_tile = streamed.split != Split::Block && width > 1 && blocks <= problem.target.cluster_size;
     return is_one_tile ? one_tile(looping.columns.threads, blocks) : streamed;
   }

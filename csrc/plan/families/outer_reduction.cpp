@@ -57,7 +57,14 @@ Choices propose_outer_reduction(const Problem& problem) {
   // Each element of a vector has accumulators of its own, and those of an online softmax take six registers.
   const int64_t persistent_width = problem.work.has_online_reductions() ? std::min<int64_t>(width, 4) : width;
   const int64_t line = problem.threads_in_line(persistent_width);
-  if (const auto choices = persistent_across(problem, persistent_width, line)) return *choices;
+  if (const auto choices = persistent_across(problem, persistent_width, line)) {
+    // Half lines cost less than leaving most of the SMs idle.
+    const int64_t blocks = ceil_div(problem.work.rows, choices->rows.tile()) * choices->blocks_per_row;
+    Choices halved = *choices;
+    halved.rows.threads /= 2;
+    const bool is_sparse = keeps && choices->split == Split::Cluster && 2 * blocks <= problem.target.sm_count;
+    return is_sparse && halved.rows.threads > 1 && halved.threads() >= kWarp ? halved : *choices;
+  }
   // Half lines cost less than a second read of memory.
   if (const auto choices = keeps ? persistent_across(problem, persistent_width, line / 2) : std::nullopt)
     return *choices;
@@ -73,7 +80,12 @@ Choices propose_outer_reduction(const Problem& problem) {
   if (widest.split == Split::Grid && problem.work.least_vector_width == 1 &&
       widest.column_iterations(problem.work.columns) <= fitted::kFewStreamedTiles)
     tile.rows.vector_width = persistent_width;
-  return problem.streamed(tile, registers);
+  Choices choices = problem.streamed(tile, registers);
+  // A second block on an SM leaves more partial results than a single tile repays.
+  if (choices.split == Split::Grid && !keeps && choices.column_iterations(problem.work.columns) == 1)
+    choices.blocks_per_row =
+        std::clamp(problem.blocks_with_room(choices, 1), (choices.blocks_per_row + 1) / 2, choices.blocks_per_row);
+  return choices;
 }
 
 }  // namespace nvfuser

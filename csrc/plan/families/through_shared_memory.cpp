@@ -22,10 +22,13 @@ bool gains_by_runs(const Graph& graph, const Problem& problem) {
   const int64_t stores = std::ranges::count_if(work.flow.writes, is_a_run);
   // Scattered loads find their lines in the cache, so only stores gain over single elements.
   if (!problem.traffic.misaligned_rows()) return stores > 0;
-  // What all rows share would be loaded singly, where a peeled row loads it in vectors.
-  int64_t balance = stores + std::ranges::count_if(work.flow.values, is_a_run);
-  for (ValueId id = 0; id < work.flow.size(); ++id)
-    balance -= work.flow[id].kind == FlowKind::Load && work.is_shared_by_rows(id) ? 1 : 0;
+  // Other operands would be loaded singly, where a peeled row loads them in vectors.
+  int64_t balance = stores;
+  for (ValueId id = 0; id < work.flow.size(); ++id) {
+    const Flow& value = work.flow[id];
+    if (value.kind == FlowKind::Load && work.variations[id].by_column && std::ranges::count(work.transposed, id) == 0)
+      balance += is_a_run(value) ? 1 : -1;
+  }
   return balance > 0;
 }
 
@@ -34,7 +37,8 @@ Choices moving_runs(const Problem& problem) {
   const int64_t columns = problem.work.columns;
   const bool transposes = !problem.work.transposed.empty();
   const int64_t threads = ceil_pow2(ceil_div(columns, fitted::kElementsOfRun / (transposes ? 2 : 1)));
-  const int64_t unroll = std::max<int64_t>(round_up(ceil_div(columns, threads), 2), 6);  // fewer kernels
+  // Rounding lets neighbouring lengths share a kernel.
+  const int64_t unroll = std::max<int64_t>(round_up(ceil_div(columns, threads), 2), 6);
   const int64_t row_unroll = !transposes && 2 * unroll < fitted::kElementsOfRun ? 2 : 1;
   const int64_t block = transposes ? fitted::kMediumBlock : fitted::kSmallBlock;
   return {.rows = {1, std::max(block / threads, Node::kVectorBytes), row_unroll},
@@ -70,7 +74,10 @@ std::optional<Choices> propose_through_shared_memory(const Graph& graph, const P
       constraints.least_registers || constraints.is_general ||
       std::ranges::count(work.flow.values, FlowKind::CheckedIndex, &Flow::kind) != 0)
     return std::nullopt;
-  const std::vector<ValueId> loads = plain.traffic.loads_down_rows();
+  std::vector<ValueId> loads = plain.traffic.loads_down_rows();
+  // Where the columns of an operand are close together, the cache serves as well.
+  const auto is_close = [&](ValueId id) { return work.flow[id].index.scale_of(Workload::kColumn) < kWarp; };
+  if (std::ranges::all_of(loads, is_close)) loads.clear();
   if (std::ssize(loads) > fitted::kMostTransposed) return std::nullopt;
   const auto chosen = [&](const Problem& problem) -> std::optional<Choices> {
     const std::optional<Choices> choices = gains_by_runs(graph, problem)     ? moving_runs(problem)

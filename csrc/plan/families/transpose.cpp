@@ -6,8 +6,7 @@
 namespace nvfuser {
 
 Choices propose_transpose(const Problem& problem) {
-  // What a thread computes once for each of its rows, such as a channel's scale, is best spread over many columns of
-  // one.
+  // A thread that has work for each row, such as a channel's scale, takes many columns of a single row.
   const auto is_per_row = [](const Variation& each) { return each.by_row && !each.by_column; };
   const bool has_row_work = problem.work.columns > 2 * kWarp &&
                             std::ranges::count_if(problem.work.variations, is_per_row) >= fitted::kManyRepeated;

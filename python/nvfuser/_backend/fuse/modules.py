@@ -26,21 +26,23 @@ def _twin(module: Module, fuse: Callable[..., Any], options: dict[str, Any]) -> 
     base = vars(type(module)).get("_unfused_class", type(module))
     key = id(base), *options.items()
     twin = _sharing(_classes.get(key) or _classes.setdefault(key, _subclass(base, fuse, options)), module)
-    object.__setattr__(twin, "_unfused", module if type(module) is base else _original(module, base))
+    # Outside a tuple, a copy that uses `setattr` would take the module for a child.
+    object.__setattr__(twin, "_unfused", (module if type(module) is base else _original(module, base), base))
     return twin
 
 
 def _original(twin: Module, base: type[Module]) -> Module:
     """The module that was fused, or one like it if that has changed."""
-    original: Any = getattr(twin, "_unfused", None)
+    original: Any = getattr(twin, "_unfused", (None,))[0]
     return original if type(original) is base and vars(original) is vars(twin) else _sharing(base, twin)
 
 
 def _call_twin(twin: Module, /, *args: Any, **kwargs: Any) -> Any:
     """A twin shares its module's state, but cannot follow it into another class."""
     base: Any = twin._unfused_class
-    original = getattr(twin, "_unfused", None)  # a replica for DataParallel has none
-    if original is not None and type(original) is not base:
+    # A replica for DataParallel has none of its own, and its class may forward the question to a child.
+    original, fused_as = getattr(twin, "_unfused", (None, None))
+    if fused_as is base and type(original) is not base:
         raise RuntimeError(
             f"fuse: this {base.__name__} has become a {type(original).__name__} since it was fused; fuse it again"
         )
