@@ -1,4 +1,4 @@
-"""Reductions of short rows, whose blocks move some tensors in the order of memory and deal them out in shared memory."""
+"""Reductions of short rows, whose blocks move tensors in the order of memory and deal them out in shared memory."""
 
 import pytest
 import torch

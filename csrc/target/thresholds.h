@@ -179,6 +179,8 @@ constexpr int64_t kMathFunctionCost = 10;  // operations
 
 // ---- Reductions and shared memory
 
+/// An H100's memory is slower than this, and an H200's is quicker.
+constexpr int64_t kQuickMemory = 30'000'000'000;  // bytes a second for each SM
 /// With fewer, a block's partial sums are too large a share of the traffic.
 constexpr int64_t kLeastRowsPerBlock = 4;  // rows
 /// Odd columns are so slow to sum apart that this many do.

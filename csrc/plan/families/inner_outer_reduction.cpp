@@ -20,8 +20,10 @@ struct RowCover {
 RowCover cover_of(int64_t columns, int64_t sums, const Target& target, const Constraints& constraints,
                   int64_t most_threads) {
   // Narrow rows do best with few columns for each thread, unless rounding up to a power of two idles over a quarter.
+  // Where memory is quicker, the instructions for their exchanges are the limit instead.
   const int64_t covered = ceil_pow2(std::max(columns, fitted::kFewOwnColumns));
-  const bool is_narrow = covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
+  const bool is_narrow = target.bytes_per_second < fitted::kQuickMemory * target.sm_count &&
+                         covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
   const bool has_pressure = constraints.has_register_pressure;
   const bool is_wide = columns > fitted::kMostOwnColumns * fitted::kMediumBlock;
   const int64_t own = is_narrow || has_pressure || columns <= fitted::kMediumBlock || is_odd(columns)

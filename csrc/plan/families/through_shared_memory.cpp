@@ -71,8 +71,7 @@ std::optional<Choices> propose_through_shared_memory(const Graph& graph, const P
   const bool is_small =
       !constraints.unroll && work.rows * work.columns < fitted::kLeastDealtElements * plain.target.sm_count;
   if (is_small || work.rows == 1 || work.scan || work.least_vector_width > 1 || constraints.is_edited() ||
-      constraints.least_registers || constraints.is_general ||
-      std::ranges::count(work.flow.values, FlowKind::CheckedIndex, &Flow::kind) != 0)
+      constraints.is_general || std::ranges::count(work.flow.values, FlowKind::CheckedIndex, &Flow::kind) != 0)
     return std::nullopt;
   std::vector<ValueId> loads = plain.traffic.loads_down_rows();
   // Where the columns of an operand are close together, the cache serves as well.
@@ -80,16 +79,20 @@ std::optional<Choices> propose_through_shared_memory(const Graph& graph, const P
   if (std::ranges::all_of(loads, is_close)) loads.clear();
   if (std::ssize(loads) > fitted::kMostTransposed) return std::nullopt;
   const auto chosen = [&](const Problem& problem) -> std::optional<Choices> {
-    const std::optional<Choices> choices = gains_by_runs(graph, problem)     ? moving_runs(problem)
-                                           : problem.work.transposed.empty() ? std::nullopt
-                                                                             : transposing(problem);
+    std::optional<Choices> choices = gains_by_runs(graph, problem)     ? moving_runs(problem)
+                                     : problem.work.transposed.empty() ? std::nullopt
+                                                                       : transposing(problem);
     const bool fits = choices && choices->threads() <= problem.most_threads &&
                       exchanged_bytes(graph, problem.work, *choices) <= problem.target.shared_bytes_for_each(2);
-    return fits ? choices : std::nullopt;
+    if (!fits || choices->threads() * constraints.least_registers > problem.target.registers_per_sm)
+      return std::nullopt;
+    if (constraints.least_registers)
+      choices->blocks_per_sm = problem.target.blocks_per_sm_with(constraints.least_registers, choices->threads());
+    return choices;
   };
   if (loads.empty()) return chosen(plain);
   Workload staged = work;
-  staged.transposed = loads;
+  staged.transposed = std::move(loads);
   return chosen({staged, plain.target, constraints, {graph, staged}, plain.most_threads});
 }
 

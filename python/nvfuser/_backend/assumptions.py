@@ -116,6 +116,16 @@ def guard_stand_ins(devices: Collection[torch.device]) -> None:
         _guard(partial(_stands_in, types=types), (), "an estimated profile began or ended")
 
 
+def _classes(values: list[Any]) -> list[int]:
+    return [id(type(each)) for each in values]
+
+
+def guard_class(source: Any) -> None:
+    """Torch 2.10 and 2.11 skip their own guard on a module's class for as long as its attributes stay the same."""
+    if source is not None:
+        _guard(_classes, [source], "a fused module changed its class")
+
+
 def _users_settings(_inputs: list[Any]) -> list[Any]:
     return users_settings()
 
