@@ -287,6 +287,21 @@ def test_random_numbers_are_drawn_once_for_all_passes():
     assert fd.last_cuda_code().count("philox(") == 1
 
 
+@pytest.mark.parametrize("spacing", [0, 2])
+def test_the_vectors_of_a_peeled_row_share_their_draws_if_it_is_dense(spacing):
+    def draws(ops, x):
+        return ops.add(x, ops.rand_like(x))
+
+    x = sample(9, 131 + spacing)[:, :131]
+    torch.manual_seed(0)
+    (expected,) = execute(define(draws, [x]), [x])
+    fd = define(lambda ops, x: ops.max(draws(ops, x), [1]), [x])
+    torch.manual_seed(0)
+    assert_equal(execute(fd, [x]), expected.amax(1))
+    assert "peeled" in plan_of(fd)
+    assert bool(re.search(r"position_\d+ = convert<int64>\(element\)", fd.last_cuda_code())) == (spacing == 0)
+
+
 def compiles(counts):
     return counts["nvrtc_compiles"] + counts["emulator_compiles"] + counts["disk_cache_hits"]
 

@@ -41,10 +41,14 @@ Index Sweeper::slot_in(const Fragment& fragment, const Point& point) const {
 }
 
 Emitter Sweeper::emitter_at(const Point& point, Substitution symbols) {
-  return {builder_, graph_, flow_, std::move(symbols), [this, point](Emitter&, ValueId id) -> std::optional<Value> {
-            const auto found = fragments.find(id);
-            if (found == fragments.end()) return std::nullopt;
-            return builder_.load(found->second.buffer, slot_in(found->second, point));
+  return {builder_, graph_, flow_, std::move(symbols),
+          [this, point](Emitter& self, ValueId id) -> std::optional<Value> {
+            if (const auto found = fragments.find(id); found != fragments.end())
+              return builder_.load(found->second.buffer, slot_in(found->second, point));
+            if (flow_[id].kind != FlowKind::Position || !tile_.plan().peeled_for) return std::nullopt;
+            // Once its alignment shows, the elements of a vector share their draws of random numbers.
+            const Index position = tile_.realigned_within(self.index_of(id));
+            return builder_.let("position", convert(index_value(position), flow_[id].dtype));
           }};
 }
 

@@ -255,6 +255,12 @@ Index Tile::realigned(const Index& offset) const {
   return rest.mentions(Workload::kRow) ? offset : rest + boundary_;
 }
 
+Index Tile::realigned_within(const Index& index) const {
+  if (!plan_.peeled_for || row_start_.constant() != 0) return index;
+  const Index aligned = index.substitute({{head_.as_symbol(), boundary_ - row_start_}});
+  return aligned.mentions(Workload::kRow) ? index : aligned;
+}
+
 Substitution Tile::at_any_element() const {
   const auto anywhere = [&](Symbol name, Traced extent, int64_t count) {
     const Index first = Index::symbol(name, {0, round_up(extent, count) + count}, plan_.peeled_for ? 1 : count);

@@ -86,6 +86,8 @@ class Tile {
   std::pair<Index, Index> origin() const { return {row_origin_, column_origin_}; }
   /// The same offset, written so that its alignment shows if peeling gave it one.
   Index realigned(const Index& offset) const;
+  /// The same for an index that divides such an offset, as that of a random draw does.
+  Index realigned_within(const Index& index) const;
   /// For each value of the workload, whether the elements of a vector differ in it.
   std::vector<bool> element_variation() const;
 

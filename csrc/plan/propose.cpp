@@ -49,7 +49,8 @@ Choices tiled(const Problem& problem) {
 bool has_expensive_passes(const Workload& work, const Choices& choices) {
   if (work.is_pointwise) return false;
   return !choices.is_persistent || choices.blocks_per_row > 1 ||
-         (choices.transposes && !choices.moves_runs && choices.columns.unroll > fitted::kMostUnroll / 2) ||
+         (choices.transposes && !choices.moves_runs &&
+          choices.columns.unroll > (choices.peels ? 2 : fitted::kMostUnroll / 2)) ||
          (choices.columns.threads > fitted::kMediumBlock && choices.columns.unroll > 1 && !work.writes_elements());
 }
 

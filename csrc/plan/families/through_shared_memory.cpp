@@ -36,7 +36,9 @@ bool gains_by_runs(const Graph& graph, const Problem& problem) {
 Choices moving_runs(const Problem& problem) {
   const int64_t columns = problem.work.columns;
   const bool transposes = !problem.work.transposed.empty();
-  const int64_t threads = ceil_pow2(ceil_div(columns, fitted::kElementsOfRun / (transposes ? 2 : 1)));
+  // A block that stores no elements needs twice as many to move enough.
+  const int64_t own = fitted::kElementsOfRun * (problem.work.writes_elements() ? 1 : 2);
+  const int64_t threads = ceil_pow2(ceil_div(columns, transposes ? fitted::kElementsOfRun / 2 : own));
   // Rounding lets neighbouring lengths share a kernel.
   const int64_t unroll = std::max<int64_t>(round_up(ceil_div(columns, threads), 2), 6);
   const int64_t row_unroll = !transposes && 2 * unroll < fitted::kElementsOfRun ? 2 : 1;

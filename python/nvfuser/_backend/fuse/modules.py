@@ -9,11 +9,8 @@ from functools import wraps
 from typing import Any, SupportsIndex
 
 import torch
-from torch._dynamo.comptime import comptime
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-
-from ..assumptions import guard_class
 
 # Twins of one class share their traces for as long as any of them lives.
 _classes: weakref.WeakValueDictionary[Any, type[Module]] = weakref.WeakValueDictionary()
@@ -42,6 +39,8 @@ def _original(twin: Module, base: type[Module]) -> Module:
 
 
 def _guard_class_of_original(context: Any) -> None:
+    from ..assumptions import guard_class
+
     guard_class(context.get_local("original")._i_will_not_complain_if_bc_breaks_VariableTracker().source)
 
 
@@ -52,6 +51,8 @@ def _call_twin(twin: Module, /, *args: Any, **kwargs: Any) -> Any:
     held: Any = getattr(twin, "_unfused", (None, None))
     original, fused_as = held
     if original is not None and is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime  # importing nvfuser must not load Dynamo
+
         comptime(_guard_class_of_original)
     if fused_as is base and type(original) is not base:
         raise RuntimeError(
