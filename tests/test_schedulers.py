@@ -191,11 +191,11 @@ def test_reduction_edit_takes_effect(body, edits, in_plan):
         (row_sum, {"threads_per_row": 48}, "threads_per_row: expected a power of two"),
         (row_sum, {"threads_per_block": 64, "threads_per_row": 128}, "threads_per_row: expected 1 to 64"),
         (row_sum, {"cluster_size": 32}, "cluster_size: expected 1 to 8"),
-        (row_sum, {"is_resident": True, "threads_per_row": 4}, "is_resident: a row has 30000 elements"),
+        (row_sum, {"is_resident": True, "threads_per_row": 4}, "is_resident: a row has 100000 elements"),
     ],
 )
 def test_impossible_edit_is_refused_by_name(body, edits, message):
-    inputs = [meta(64, 30000)]
+    inputs = [meta(64, 100000)]
     fd = define(body, inputs)
     params = edited(fd, inputs, edits)
 
