@@ -460,3 +460,15 @@ def test_a_replica_does_not_take_the_original_of_a_child_for_its_own():
 
     x = torch.ones(8, device=DEVICE)
     assert torch.equal(nvfuser.fuse(Forwarding(nvfuser.fuse(Twice())))._replicate_for_data_parallel()(x), x * 2)
+
+
+@pytest.mark.parametrize("skips_guards", [False, True])
+def test_a_compiled_model_follows_a_child_into_another_class(skips_guards):
+    models, x = [torch.nn.Sequential(Twice(), Twice()) for _ in range(2)], torch.ones(8, device=DEVICE)
+    compiled = torch.compile(lambda model, x: model(x), backend="nvfuser")
+    with torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=skips_guards):
+        for model in 2 * models:
+            assert torch.equal(compiled(model, x), x * 4)
+        models[1][1].__class__ = Thrice
+        assert torch.equal(compiled(models[1], x), x * 6)
+        assert torch.equal(compiled(models[0], x), x * 4)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -116,14 +116,23 @@ def guard_stand_ins(devices: Collection[torch.device]) -> None:
         _guard(partial(_stands_in, types=types), (), "an estimated profile began or ended")
 
 
-def _classes(values: list[Any]) -> list[int]:
-    return [id(type(each)) for each in values]
+def _classes(modules: list[Any]) -> list[int]:
+    """Ids do not keep a class alive, and Dynamo drops a graph once a class that it guards is gone."""
+    return [*map(id, map(type, modules))]
 
 
-def guard_class(source: Any) -> None:
-    """Torch 2.10 and 2.11 skip their own guard on a module's class for as long as its attributes stay the same."""
-    if source is not None:
-        _guard(_classes, [source], "a fused module changed its class")
+def _add_guard_on_classes(builder: GuardBuilder, guard: Guard, *, others: Iterable[Guard]) -> None:
+    typed = {each.name: each.originating_source for each in others if each.create_fn_name() == "TYPE_MATCH"}
+    if sources := [typed[name] for name in sorted(typed) if isinstance(builder.get(typed[name]), torch.nn.Module)]:
+        _add_guard(builder, guard, describe=_classes, sources=sources, complaint="nvfuser: a module changed its class")
+
+
+def guard_classes_of_modules() -> None:
+    """With this setting, the default in torch 2.10 and 2.11, Dynamo checks a class only once an attribute changes."""
+    context = TracingContext.try_get()
+    if context is not None and getattr(torch._dynamo.config, "use_recursive_dict_tags_for_guards", False):
+        create = partial(_add_guard_on_classes, others=context.guards_context.dynamo_guards)
+        install_guard(GlobalStateSource().make_guard(create))
 
 
 def _users_settings(_inputs: list[Any]) -> list[Any]:

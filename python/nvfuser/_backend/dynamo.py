@@ -18,7 +18,15 @@ from .aliasing.shared_inputs import compile_merged
 from .aliasing.written_scalars import keeping_written_scalars
 from .aot.autograd import aot_settings
 from .aot.unused import noting_unused_results
-from .assumptions import assumptions_of, cache_key, guard_stand_ins, has_custom_ops, install_guards, own_digest
+from .assumptions import (
+    assumptions_of,
+    cache_key,
+    guard_classes_of_modules,
+    guard_stand_ins,
+    has_custom_ops,
+    install_guards,
+    own_digest,
+)
 from .common.origins import noting_origins
 from .common.report import GraphReport, note_run, open_reports
 from .common.switches import switches_of
@@ -67,6 +75,7 @@ class _Backend:
         devices = _devices_of(module)
         if not will_be_saved:
             guard_stand_ins(devices)
+            guard_classes_of_modules()
             if not any(map(runs_kernels, devices)):
                 return _as_it_is(module)
         install_guards(module)

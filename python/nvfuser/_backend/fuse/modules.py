@@ -9,7 +9,6 @@ from functools import wraps
 from typing import Any, SupportsIndex
 
 import torch
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 # Twins of one class share their traces for as long as any of them lives.
@@ -38,22 +37,12 @@ def _original(twin: Module, base: type[Module]) -> Module:
     return original if type(original) is base and vars(original) is vars(twin) else _sharing(base, twin)
 
 
-def _guard_class_of_original(context: Any) -> None:
-    from ..assumptions import guard_class
-
-    guard_class(context.get_local("original")._i_will_not_complain_if_bc_breaks_VariableTracker().source)
-
-
 def _call_twin(twin: Module, /, *args: Any, **kwargs: Any) -> Any:
     """A twin shares its module's state, but cannot follow it into another class."""
     base: Any = twin._unfused_class
     # A replica for DataParallel has none of its own, and its class may forward the question to a child.
     held: Any = getattr(twin, "_unfused", (None, None))
     original, fused_as = held
-    if original is not None and is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime  # importing nvfuser must not load Dynamo
-
-        comptime(_guard_class_of_original)
     if fused_as is base and type(original) is not base:
         raise RuntimeError(
             f"fuse: this {base.__name__} has become a {type(original).__name__} since it was fused; fuse it again"
