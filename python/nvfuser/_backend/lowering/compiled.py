@@ -23,6 +23,7 @@ from ..passes.custom_writes import write_through_custom_ops
 from ..passes.few_queries import fuse_attention_of_few_queries
 from ..passes.in_place import write_in_place
 from ..passes.padding import pad_products
+from ..passes.patches import multiply_patches
 from ..passes.pooling import expand_max_pools
 from ..passes.tuples import split_tuples
 from ..passes.view_copies import respell_view_copies
@@ -113,6 +114,7 @@ def compile_graph(
         skip_copies_around_attention(graph)
         pad_batched_products(graph)
         keep_images_channels_last(graph)
+        multiply_patches(graph)
     if kind == "backward" and budget_of(graph) < 1:
         chunk_wide_products(graph)
     split_tuples(graph)

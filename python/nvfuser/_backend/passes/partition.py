@@ -14,6 +14,7 @@ from .channels_last import keep_images_channels_last
 from .chunking import budget_of, recompute_wide_products
 from .complex_pairs import split_complex_values
 from .one_hots import compare_for_one_hots, skip_sums_of_one_hots
+from .patches import multiply_patches
 from .pooling import expand_max_pools
 from .recomputing import save_copies_of_inputs, save_draws, save_what_is_matched
 from .reloading import reload_every_op
@@ -29,6 +30,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphMod
     pad_batched_products(joint.graph)
     respell_views(joint.graph)
     keep_images_channels_last(joint.graph)
+    multiply_patches(joint.graph)
     if budget < 1:
         compare_for_one_hots(joint.graph)
     skip_sums_of_one_hots(joint.graph)
