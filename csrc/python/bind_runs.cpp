@@ -146,6 +146,27 @@ bool lie_apart(const py::list& tensors) {
          spans.end();
 }
 
+/// The addresses of some modules' classes. Each of `families` is the number of a module that has been reached and the
+/// names of its children, which are reached next. The result is None if a child is missing.
+py::object classes_within(const py::list& roots, const py::tuple& families) {
+  const py::str attribute("_modules");
+  std::vector<py::object> modules;
+  for (const py::handle root : roots) modules.push_back(py::reinterpret_borrow<py::object>(root));
+  try {
+    for (const py::handle family : families) {
+      const auto [parent, names] = family.cast<std::pair<size_t, py::tuple>>();
+      const py::object children = modules.at(parent).attr(attribute);
+      for (const py::handle name : names) modules.emplace_back(children[name]);
+    }
+  } catch (const py::error_already_set&) {
+    return py::none();
+  }
+  std::vector<const void*> classes;
+  classes.reserve(modules.size());
+  for (const py::object& module : modules) classes.push_back(Py_TYPE(module.ptr()));
+  return py::bytes(reinterpret_cast<const char*>(classes.data()), classes.size() * sizeof(void*));
+}
+
 }  // namespace
 
 void bind_runs(py::module_& module) {
@@ -155,7 +176,7 @@ void bind_runs(py::module_& module) {
     return places;
   });
   module.def("dissect", &dissect).def("describe_value", &describe).def("hash_of_sizes", &hash_of_sizes);
-  module.def("load_run", &load_run).def("lie_apart", &lie_apart);
+  module.def("load_run", &load_run).def("lie_apart", &lie_apart).def("classes_within", &classes_within);
   module.def("new_stream", [](int device) {
     const auto activation = device_at(device).activate();
     return reinterpret_cast<uintptr_t>(new_stream());

@@ -116,15 +116,30 @@ def guard_stand_ins(devices: Collection[torch.device]) -> None:
         _guard(partial(_stands_in, types=types), (), "an estimated profile began or ended")
 
 
-def _classes(modules: list[Any]) -> list[int]:
-    """Ids do not keep a class alive, and Dynamo drops a graph once a class that it guards is gone."""
-    return [*map(id, map(type, modules))]
+def _classes(roots: list[Any], *, families: tuple[tuple[int, tuple[str, ...]], ...]) -> Hashable:
+    """Addresses do not keep a class alive, and Dynamo drops a graph once a class that it guards is gone."""
+    return _C.classes_within(roots, families)
 
 
 def _add_guard_on_classes(builder: GuardBuilder, guard: Guard, *, others: Iterable[Guard]) -> None:
     typed = {each.name: each.originating_source for each in others if each.create_fn_name() == "TYPE_MATCH"}
-    if sources := [typed[name] for name in sorted(typed) if isinstance(builder.get(typed[name]), torch.nn.Module)]:
-        _add_guard(builder, guard, describe=_classes, sources=sources, complaint="nvfuser: a module changed its class")
+    modules = {name: value for name in sorted(typed) if isinstance(value := builder.get(typed[name]), torch.nn.Module)}
+    # The core goes from parents to children several times as quickly as Python evaluates their sources.
+    children = {
+        name: {
+            key: child for key in vars(module).get("_modules", ()) if (child := f"{name}._modules[{key!r}]") in modules
+        }
+        for name, module in modules.items()
+    }
+    inner = {child for each in children.values() for child in each.values()}
+    roots = [name for name in modules if name not in inner]
+    reached = list(roots)
+    for name in reached:
+        reached += children[name].values()
+    families = tuple((number, tuple(children[name])) for number, name in enumerate(reached) if children[name])
+    if roots:
+        describe, sources = partial(_classes, families=families), [typed[name] for name in roots]
+        _add_guard(builder, guard, describe=describe, sources=sources, complaint="nvfuser: a module changed its class")
 
 
 def guard_classes_of_modules() -> None:
