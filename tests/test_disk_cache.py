@@ -100,3 +100,12 @@ def test_processes_share_the_bound(folder):
         runs = list(pool.map(lambda first: run_python(script.format(first), NVFUSER_CACHE_BYTES=str(limit)), (20, 24)))
     assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 2
     assert 0 < size_of(folder) <= limit
+
+
+def test_threads_that_need_one_kernel_at_once_compile_it_once():
+    x = torch.ones(8)
+    definitions = [define(lambda ops, x: ops.add(ops.erfinv(x), 31), [x]) for _ in range(4)]
+    with counting() as counts, ThreadPoolExecutor(4) as pool:
+        programs = [*pool.map(lambda fd: fd.compile_for([x]), definitions)]
+    assert (counts["nvrtc_compiles"], counts["disk_cache_hits"]) == (1, 3)
+    assert len({program.kernels[0].cubin for program in programs}) == 1

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <future>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -34,6 +35,40 @@ class Busy {
   ~Busy() {
     if (--busy_threads == 0) busy_threads.notify_all();
   }
+};
+
+/// While one lives, no other thread compiles this source. There are never more than cores, however many callers wait.
+/// Only a busy thread may make one, so that none is left at a fork.
+class Turn {
+ public:
+  explicit Turn(std::string_view source) : source_(source) {
+    std::unique_lock lock(state().mutex);
+    state().ended.wait(lock, [&] {
+      return state().sources.size() < std::max(std::thread::hardware_concurrency(), 1U) &&
+             state().sources.insert(source).second;
+    });
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    const std::scoped_lock lock(state().mutex);
+    state().sources.erase(source_);
+    state().ended.notify_all();
+  }
+
+ private:
+  struct State {
+    std::mutex mutex;
+    std::condition_variable ended;
+    std::set<std::string_view> sources;
+  };
+
+  static State& state() {
+    static auto* const kept = new State;  // detached threads may outlive static objects
+    return *kept;
+  }
+
+  std::string_view source_;
 };
 
 std::string key_of(std::string_view release, std::string_view toolchain, std::string_view source) {
@@ -82,18 +117,21 @@ struct Batch {
   size_t working = 0;
   std::exception_ptr failure;
 
+  bool read(size_t i) {
+    std::optional<Found> found = find_binary(compiler, toolchain, sources[i].text);
+    if (!found) return false;
+    ++stats().disk_cache_hits;
+    note_used(kernel_entry(found->key, found->binary));
+    binaries[i] = std::move(found->binary);
+    return true;
+  }
+
   void read_disk() {
     const Busy busy;
     toolchain = compiler.toolchain();
     binaries.resize(sources.size());
     for (size_t i = 0; i < sources.size(); ++i) {
-      if (std::optional<Found> found = find_binary(compiler, toolchain, sources[i].text)) {
-        ++stats().disk_cache_hits;
-        note_used(kernel_entry(found->key, found->binary));
-        binaries[i] = std::move(found->binary);
-      } else {
-        missing.push_back(i);
-      }
+      if (!read(i)) missing.push_back(i);
     }
     if (!missing.empty()) require_compiler();
   }
@@ -114,18 +152,24 @@ struct Batch {
     if (!write_cached(key, binaries[i])) was_not_written = true;
   }
 
+  void compile(size_t i) {
+    const double start = Period::now();
+    // NVRTC takes a lock as a thread that used it ends, so that thread must end before a fork may go ahead.
+    binaries[i] = std::async(std::launch::async, [&] {
+                    return compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
+                  }).get();
+    binaries[i].compiling = {start, Period::now()};
+    if (!toolchain.empty()) keep(i);
+  }
+
   void work() {
     try {
       for (size_t taken = next++; taken < missing.size() && !is_abandoned; taken = next++) {
         const Busy busy;
         const size_t i = missing[taken];
-        const double start = Period::now();
-        // NVRTC takes a lock as a thread that used it ends, so that thread must end before a fork may go ahead.
-        binaries[i] = std::async(std::launch::async, [&] {
-                        return compiler.compile(sources[i], [this] { return is_abandoned || is_stopped; });
-                      }).get();
-        binaries[i].compiling = {start, Period::now()};
-        if (!toolchain.empty()) keep(i);
+        const Turn turn(sources[i].text);
+        // Another thread may have compiled it meanwhile.
+        if (!is_abandoned && !read(i)) compile(i);
         ++done;
       }
     } catch (...) {
@@ -147,7 +191,8 @@ struct Batch {
 void log_outcome(const Batch& batch, Host& host) {
   for (const size_t i : batch.missing) {
     const auto [start, end] = batch.binaries[i].compiling;
-    host.log(LogLevel::Info, fmt::format("compiled {} in {:.2f} s", batch.sources[i].name, end - start));
+    if (end > start)
+      host.log(LogLevel::Info, fmt::format("compiled {} in {:.2f} s", batch.sources[i].name, end - start));
   }
   static std::atomic_flag has_warned;
   if (!batch.was_not_written || has_warned.test_and_set()) return;
