@@ -136,7 +136,7 @@ def _sweep(cases: list[tuple[str, Shape]], with_inductor: bool, saved: Path) -> 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--shapes", type=int, default=10 * len(KINDS), help="how many to draw")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=5)
     parser.add_argument("--only", default="", help="a pattern for the kinds' names; the page is then left alone")
     parser.add_argument("--without-inductor", action="store_true", help="the page is then left alone")
     parser.add_argument("--small", action="store_true", help="tiny tensors, which run without a GPU")

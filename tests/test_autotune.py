@@ -188,3 +188,14 @@ def test_without_memory_for_copies_the_call_still_runs():
     """)
     assert finished.stdout == "2.0 2.0\n", finished.stderr
     assert "too little memory" in finished.stderr
+
+
+def test_a_kernel_too_small_to_matter_to_its_fusion_has_no_candidates():
+    def kernels_built(elements):
+        inputs = [torch.empty(elements, device="meta"), torch.empty(5, 77, device="meta")]
+        fd = define(lambda ops, x, y: [ops.neg(x), ops.sum(y, [1])], inputs, autotune=True)
+        with counting() as counts:
+            fd.compile_for(inputs)
+        return counts["nvrtc_compiles"] + counts["disk_cache_hits"]
+
+    assert kernels_built(2**30) + 5 < kernels_built(2**24)

@@ -7,6 +7,8 @@ import torch
 from norms import standardize
 from support import define
 
+from nvfuser import DataType
+
 
 def source_of(body, *shapes, target="H100"):
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
@@ -44,3 +46,17 @@ def test_a_second_launch_is_admitted_early_only_where_it_cannot_crowd(rows, admi
     source = source_of(lambda ops, x: standardize(ops, x, [0]), (rows, 64 if rows < 50000 else 256))
     assert "grid_collect" in source
     assert ("admit_next_kernel" in source) == admits
+
+
+def launch_on(target, fd, inputs):
+    return [*map(int, re.search(r"grid (\d+) .* (\d+) bytes of shared", str(fd.compile_for(inputs, target))).groups())]
+
+
+@pytest.mark.parametrize(("blocks_for_sm", "is_padded"), [(4, False), (8, False), (9, True), (15, True), (17, False)])
+def test_one_wave_that_fills_over_half_the_gpu_cannot_crowd(blocks_for_sm, is_padded):
+    inputs = [torch.empty(blocks_for_sm * 132 * 2048, dtype=torch.bfloat16, device="meta")]
+    fd = define(lambda ops, x: ops.cast(ops.neg(x), DataType.BFloat16), inputs)
+    blocks, shared_bytes = launch_on("H100", fd, inputs)
+    assert blocks == 132 * blocks_for_sm
+    assert 228 * 1024 // (shared_bytes + 1024) == blocks_for_sm if is_padded else shared_bytes == 0
+    assert launch_on("A100", fd, inputs)[1] == 0

@@ -167,7 +167,7 @@ PLANS = {
     "rows_persistent": (small_gpu(1, 1), (3, 1000), 1, "stay in registers(;|$)"),
     "rows_persistent_in_a_cluster": (small_gpu(8, 8), (3, 5000), 1, "stay in registers, .* of a cluster"),
     "rows_streamed": (STREAMING, (3, 5000), 1, "streamed(;|$)"),
-    "rows_streamed_by_a_cluster": (small_gpu(6, 2), (3, 9000), 1, "streamed, .* of a cluster"),
+    "rows_streamed_by_a_cluster": (small_gpu(6, 2), (3, 10500), 1, "streamed, .* of a cluster"),
     "rows_streamed_by_a_grid": (small_gpu(9, 1), (3, 5000), 1, "streamed, .* of the grid"),
     "columns_persistent": (small_gpu(1, 1), (30, 40), 0, "stay in registers(;|$)"),
     "columns_streamed": (STREAMING, (1000, 40), 0, "streamed(;|$)"),

@@ -202,10 +202,10 @@ def test_unrolled_iterations_move_on_by_whole_runs_of_memory(threads):
     assert re.search(r"column_step \* (60|120|255)\b", fd.last_cuda_code())
 
 
-@pytest.mark.parametrize("length", [3, 17, 21, 31])
+@pytest.mark.parametrize("length", [3, 11, 17, 31])
 def test_many_short_rows_are_summed_by_few_threads(length):
     x = sample(3000, length, dtype=torch.int32).float()
-    words = f"columns by {1 + length // 21} thread"
+    words = f"columns by {1 + (length > 12)} thread"
     assert_equal(planned(words, lambda ops, x: ops.sum(x, [1]), [x], target=STREAMING), x.sum(1))
 
 

@@ -117,3 +117,21 @@ def test_nvrtc_accepts_every_distribution():
     inputs = [torch.empty(9, 64, dtype=dtype) for dtype in (torch.float64, torch.float32, torch.float16)]
     fd = define(lambda ops, *xs: [draw(x) for x in xs for draw in (ops.rand_like, ops.randn_like)], inputs)
     assert all(kernel.cubin for kernel in fd.compile_for(inputs).kernels)
+
+
+# With the seed 0, the fourth word at this offset is so large that it rounds up to 1, and so gives 0.
+WRAPPING_OFFSET = 11031643
+
+
+@pytest.mark.parametrize("name", ["lt", "le", "gt", "ge"])
+def test_a_draw_that_is_only_compared_gives_the_same_answers(name):
+    def draw(ops):
+        return ops.uniform(0, 1, [12], rng_seed=0, rng_offset=WRAPPING_OFFSET)
+
+    (values,) = run_on_reference(draw, [])
+    assert values[3] == 0
+    near = torch.stack([values[:2].nextafter(torch.tensor(side)) for side in (0.0, 1.0)]).flatten()
+    for bound in *values[:2].tolist(), *near.tolist(), 0.0, 1e-30, 0.1, 1.0, -1.0, float("nan"):
+        fd = define(lambda ops, bound=bound: getattr(ops, name)(draw(ops), bound), [])
+        assert_equal(execute(fd, []), getattr(values, name)(bound))
+        assert not 0 < bound < 1 or "uniform_float" not in fd.compile_for([]).kernels[0]._text

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_close, assert_equal, define, execute, plan_of, sample, shrunken_target
+from support import assert_close, assert_equal, define, execute, plan_of, run_on_reference, sample, shrunken_target
 from torch.nn import functional
 
 from nvfuser import DataType, FusionDefinition
@@ -77,3 +77,14 @@ def test_a_norm_after_token_mixing_is_right():
     expected = functional.layer_norm(x.double() + mixed.double().mT, [192], weight.double())
     assert_close(execute(fd, [x, mixed, weight], kernels=1), expected.float())
     assert TRANSPOSED in plan_of(fd)
+
+
+def test_small_operands_do_not_make_a_norm_scatter_its_stores():
+    def body(ops, x, weight):
+        centred = ops.sub(x, ops.max(x, [2], True))
+        return ops.stride_order(ops.mul(centred, ops.broadcast_in_dim(weight, ops.shape(x), [1])), [2, 1, 0])
+
+    inputs = [sample(3, 196, 32).mT, sample(32)]
+    fd = define(body, inputs, target=shrunken_target(sm_count=1))
+    assert_close(execute(fd, inputs, kernels=1), run_on_reference(body, inputs))
+    assert "transposed in shared memory" in plan_of(fd)

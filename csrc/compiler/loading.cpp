@@ -43,6 +43,21 @@ bool replan_spills(Draft& made, const Options& options, const Target& target) {
   return has_replanned;
 }
 
+/// Pads a kernel's shared memory if it would crowd the SMs, until none has room for more than its share.
+void spread_evenly(Program::Kernel& kernel, const Target& target) {
+  const kir::LaunchShape& launch = kernel.printed.launch;
+  if (!launch.uses_dependent_launch || launch.launches > 1) return;
+  const int64_t blocks = launch.grid[0] * launch.grid[1] * launch.grid[2];
+  const int64_t registers = round_up(std::max<int64_t>(kernel.compiled->binary.registers, 1), 8);
+  int64_t room = target.blocks_per_sm_with(registers, launch.threads);
+  while (room > 1 && kernel.printed.shared_bytes > target.shared_bytes_for_each(room)) --room;
+  // Clusters cannot be dealt out exactly, and one too many would be a second wave.
+  const int64_t share = ceil_div(blocks + (launch.cluster > 1 ? blocks / 8 : 0), target.sm_count);
+  if (!target.is_crowded_by(blocks, room) || share >= room) return;
+  kernel.printed.shared_bytes = target.shared_bytes_for_each(share + 1) + kSharedGrain;
+  kernel.description += fmt::format("; its shared memory is padded, so that an SM takes at most {} blocks", share);
+}
+
 }  // namespace
 
 bool fits_grid(const Program::Kernel& kernel) {
@@ -51,18 +66,22 @@ bool fits_grid(const Program::Kernel& kernel) {
 }
 
 void Loader::load(std::span<Draft::Step* const> steps, const Options& options) const {
-  std::vector<Program::Kernel*> kernels;
+  std::vector<Draft::Step*> missing;
   std::vector<const kir::PrintedKernel*> printed;
   for (Draft::Step* step : steps) {
     if (!step->kernel || step->kernel->compiled) continue;
     NVF_REQUIRE(fits_grid(*step->kernel),
                 "the tensors are too large: a kernel would need a grid of {} blocks, but the most is {} x {} x {}",
                 fmt::join(step->kernel->printed.launch.grid, " x "), INT32_MAX, kMostGridY, kMostGridY);
-    printed.push_back(&kernels.emplace_back(&*step->kernel)->printed);
+    printed.push_back(&step->kernel->printed);
+    missing.push_back(step);
   }
   for (size_t i = 0; auto& compiled : device.kernels_for(printed, host, options.debug_info())) {
-    kernels[i]->compiled = std::move(compiled);
-    std::string().swap(kernels[i++]->printed.text);  // every signature would hold a copy
+    Draft::Step& step = *missing[i++];
+    if (!step.kernel) NVF_UNREACHABLE();
+    step.kernel->compiled = std::move(compiled);
+    std::string().swap(step.kernel->printed.text);  // every signature would hold a copy
+    if (step.may_pad && fusion.expectedDynamicSmemBytes() < 0) spread_evenly(*step.kernel, target);
   }
 }
 

@@ -236,6 +236,7 @@ Graph rewritten(Graph graph, const Options& options, const Target& target, const
     graph = checked(simplify(settle_repeated_indices(std::move(graph), options.is_deterministic)));
     graph = checked(pass_loop_constants(remove_dead_nodes(scatter_through_views(std::move(graph)))));
   }
+  graph = checked(compare_draws_as_integers(std::move(graph)));
   // It follows the sharing of equal nodes, so that a product which is used twice is rounded the same way both times.
   if (options.fma) graph = checked(remove_dead_nodes(contract_products(std::move(graph))));
   if (options.hardware_math) graph = checked(use_hardware_math(std::move(graph)));
@@ -306,6 +307,8 @@ std::vector<Draft::Step> write_kernels(const Partitioned& fusion, const Bundle& 
   for (Constraints own = constraints; const size_t position : alone) {
     steps.push_back(written_alone(fusion, position, options, target, own));
     steps.back().constraints = own;
+    steps.back().may_pad = fusion.parts.segments.size() == 1 && fusion.parts.segments[0].form == Form::Sweeps &&
+                           std::holds_alternative<std::monostate>(own.fixed);
     own.fixed = {};
   }
   return steps;

@@ -45,6 +45,9 @@ struct Draft {
     std::optional<Constraints> constraints;
     /// Its loop IR as CUDA, if a dump asks for that.
     std::string loop_ir;
+    /// Its shared memory may be padded. A kernel that starts early after it inherits the smaller L1 and takes up to 6%
+    /// longer, so this holds only for the one kernel of a fusion, which a library call usually follows.
+    bool may_pad = false;
   };
 
   Partitioned fusion;

@@ -4,6 +4,7 @@
 #include "compiler/tuner.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "compiler/alternatives.h"
 #include "compiler/assemble.h"
@@ -47,6 +48,24 @@ int64_t bytes_made(const Draft& made) {
   for (const Program program = program_of(made); const TensorLayout& layout : program.layouts)
     bytes += product(layout.sizes) * dataTypeSize(layout.dtype);
   return bytes;
+}
+
+/// Which of the steps are worth tuning. It goes by their sizes, so that every process tunes the same ones.
+std::vector<bool> steps_that_matter(const Draft& made, const Target& target) {
+  constexpr int64_t kBytesForElement = 4;
+  std::vector<double> seconds;
+  for (const Draft::Step& step : made.steps) {
+    const int64_t bytes = kBytesForElement * size_of(made.fusion, step.segments).elements;
+    seconds.push_back(fitted::kLaunchNanoseconds / 1e9 +
+                      static_cast<double>(bytes) / static_cast<double>(target.bytes_per_second));
+  }
+  const double least_gain = std::reduce(seconds.begin(), seconds.end()) * fitted::kLeastGainPermille / 1e3;
+  std::vector<bool> matters;
+  for (size_t position = 0; const Draft::Step& step : made.steps) {
+    const bool is_bound_by_bytes = made.fusion.parts.segments[step.segments[0]].form == Form::Sweeps;
+    matters.push_back(seconds[position++] * fitted::kMostGainPercent / 100 > least_gain || !is_bound_by_bytes);
+  }
+  return matters;
 }
 
 /// The first time is that of the choice in hand, which stays unless another is clearly quicker.
@@ -153,32 +172,41 @@ class Tuner {
     std::string names;
     Options options = options_;
     std::set<std::string> tried = {classes_of(first)};
-    Draft best = with_tuned_kernels(first);
+    std::vector<Draft> ahead;
+    for (const GraphAlternative& alternative : alternatives) {
+      Options changed = options;
+      alternative.apply(changed);
+      ahead.push_back(draft(loader_.fusion, loader_.arguments, changed, loader_.target));
+    }
+    Program untuned = program_of(first);
+    Program best = program_of(with_tuned_kernels(first, ahead));
     for (const GraphAlternative& alternative : alternatives) {
       if (must_skip()) break;
       Options changed = options;
       alternative.apply(changed);
-      Draft other = loader_.loaded_draft(changed);
+      const Draft other = loader_.loaded_draft(changed);
       const int64_t most_bytes = std::max(fitted::kMostMemoryGrowth * bytes_made(first), fitted::kLittleMemory);
       if (!tried.insert(classes_of(other)).second || bytes_made(other) > most_bytes) continue;
-      std::vector<double> seconds = seconds_of({program_of(best), program_of(other)});
+      std::vector<double> seconds = seconds_of({untuned, program_of(other)});
       if (seconds.empty() || 100 * seconds[1] > fitted::kWorthTuningPercent * seconds[0]) continue;
-      other = with_tuned_kernels(std::move(other));
-      seconds = seconds_of({program_of(best), program_of(other)});
+      Program tuned = program_of(with_tuned_kernels(other));
+      seconds = seconds_of({best, tuned});
       if (seconds.empty() || quickest_of(seconds) == 0) continue;
       log_choice(alternative.name, seconds);
       names += alternative.name + '\n';
       options = std::move(changed);
-      best = std::move(other);
+      untuned = program_of(other);
+      best = std::move(tuned);
     }
     return must_skip() || !timer_ ? "" : keep_record(key, names);
   }
 
   /// Without a device that can launch them, the candidates are still compiled, for a later call to find on disk.
-  Draft with_tuned_kernels(Draft made) {
+  /// The kernels of the drafts `ahead` are compiled beside them, which keeps more cores busy.
+  Draft with_tuned_kernels(Draft made, std::span<Draft> ahead = {}) {
     std::vector<Decision> decisions = decisions_of(made);
     Progress progress(host_, timer_ ? std::ranges::count_if(decisions, &Decision::is_open) : 0);
-    load_candidates(decisions);
+    load_candidates(decisions, ahead);
     Replacements chosen;
     for (Decision& decision : decisions) {
       if (decision.is_open()) {
@@ -195,8 +223,9 @@ class Tuner {
   /// A decision that has a record gets no candidate but that.
   std::vector<Decision> decisions_of(const Draft& made) {
     std::vector<Decision> decisions;
+    const std::vector<bool> matters = steps_that_matter(made, loader_.target);
     for (size_t position = 0; position < made.steps.size(); ++position) {
-      if (!made.steps[position].constraints) continue;
+      if (!made.steps[position].constraints || !matters[position]) continue;
       std::string key = key_of(class_of(made.fusion, made.steps[position]));
       auto found = std::ranges::find(decisions, key, &Decision::key);
       if (found == decisions.end()) found = decisions.insert(found, {std::move(key)});
@@ -229,8 +258,11 @@ class Tuner {
     decision.candidates.emplace_back(name, std::move(replacements));
   }
 
-  void load_candidates(std::vector<Decision>& decisions) const {
+  void load_candidates(std::vector<Decision>& decisions, std::span<Draft> ahead) const {
     std::vector<Draft::Step*> steps;
+    for (Draft& other : ahead) {
+      for (Draft::Step& step : other.steps) steps.push_back(&step);
+    }
     for (Decision& decision : decisions) {
       for (auto& candidate : decision.candidates) {
         for (auto& written : candidate.second) {

@@ -11,10 +11,10 @@ inline RandomWords philox(uint64 seed, uint64 offset, uint64 position) {
   RandomWords x = {{unsigned(offset), unsigned(offset >> 32), unsigned(position), unsigned(position >> 32)}};
 #pragma unroll
   for (unsigned i = 0; i < 10; ++i) {
-    const uint64 first = uint64(x.at[0]) * 0xD2511F53U;
-    const uint64 second = uint64(x.at[2]) * 0xCD9E8D57U;
-    x = {{unsigned(second >> 32) ^ x.at[1] ^ (unsigned(seed) + i * 0x9E3779B9U), unsigned(second),
-          unsigned(first >> 32) ^ x.at[3] ^ (unsigned(seed >> 32) + i * 0xBB67AE85U), unsigned(first)}};
+    // Written in 64 bits, each product costs an addition as well.
+    x = {{multiply_high(x.at[2], 0xCD9E8D57U) ^ x.at[1] ^ (unsigned(seed) + i * 0x9E3779B9U), x.at[2] * 0xCD9E8D57U,
+          multiply_high(x.at[0], 0xD2511F53U) ^ x.at[3] ^ (unsigned(seed >> 32) + i * 0xBB67AE85U),
+          x.at[0] * 0xD2511F53U}};
   }
   return x;
 }
@@ -28,6 +28,10 @@ inline float uniform_float(RandomWords words, int which) {
   const float value = positive_float(words[which]);
   return value == 1 ? 0 : value;
 }
+
+//: uniform_rank
+// It orders draws as `uniform_float` does, where the last 128 words round up to 1 and so give 0.
+inline unsigned uniform_rank(RandomWords words, int which) { return words[which] + 128; }
 
 //: uniform_double normal_double
 // The result is in (0, 1), and comes from the top 52 bits of a pair of words.

@@ -35,6 +35,10 @@ Graph pass_loop_constants(Graph graph);
 /// `remove_dead_nodes`.
 Graph contract_products(Graph graph);
 
+/// Where a uniform draw is only compared with a constant, as in dropout, compares its random bits with the integer that
+/// gives the same answer. That saves converting them.
+Graph compare_draws_as_integers(Graph graph);
+
 /// Uses the hardware's exp, division and tanh on values whose largest inputs are 16-bit or narrower,
 /// unless a comparison or a rounding to integers could magnify their error.
 Graph use_hardware_math(Graph graph);

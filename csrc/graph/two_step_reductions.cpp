@@ -105,7 +105,21 @@ struct Steps {
   Shape outer;
   /// The first of them is cut in two, and an inner part of this extent is left for the second step.
   int64_t fold = 1;
+  /// They are merged before that, and their last few rows, which fill no such part, also wait for the second step.
+  bool leaves_rows = false;
 };
+
+/// The most elements that the graph has to store, but for the results of its reductions.
+int64_t most_stored(const Graph& graph) {
+  int64_t most = 0;
+  for (const Output& output : graph.outputs) most = std::max(most, output.node ? graph[*output.node].elements() : 0);
+  for (const Node& node : graph.nodes) {
+    if (node.kind == NodeKind::Reduce || node.kind == NodeKind::Result || !node.is_always_anchor()) continue;
+    for (const NodeId operand : node.operands)
+      most = std::max(most, graph[operand].operands.empty() ? 0 : graph[operand].elements());
+  }
+  return most;
+}
 
 std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements) {
   const auto is_large = [&](const Node& node) {
@@ -114,12 +128,17 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
   if (std::ranges::none_of(graph.nodes, is_large)) return {};
   const std::vector<bool> has_gaps = gaps_in(graph);
   const std::vector<int64_t> spreads = spreads_of(graph);
+  const int64_t stored = most_stored(graph);
   // A result that is spread over its operand again is better made in the kernel that uses it, and so are its siblings.
   std::set<std::pair<Shape, Shape>> spread;
   // That is, unless it is spread in another order: one kernel would then read or write scattered elements.
   std::set<std::pair<Shape, Shape>> reordered;
   const std::vector<bool> is_reordered = reorderings_of(graph);
+  // The kernel that reduces rows of these lengths can keep partial sums of their columns, and so save a read.
+  std::set<std::pair<Shape, int64_t>> along_rows;
   for (NodeId id = 0; const Node& node : graph.nodes) {
+    if (const Runs runs = is_large(node) ? runs_of(node, graph[node.operands[0]]) : Runs(); runs.starts_reduced)
+      along_rows.emplace(graph[node.operands[0]].shape, runs.first_extent);
     if (is_large(node) && spreads[id] >= graph[node.operands[0]].elements()) {
       spread.emplace(graph[node.operands[0]].shape, node.reduction().axes);
       if (is_reordered[id]) reordered.emplace(graph[node.operands[0]].shape, node.reduction().axes);
@@ -131,23 +150,32 @@ std::map<NodeId, Steps> choose_steps(const Graph& graph, int64_t least_elements)
     if (!is_large(graph[id])) continue;
     const Node& operand = graph[graph[id].operands[0]];
     const Runs runs = runs_of(graph[id], operand);
-    const bool is_scattered = runs.starts_reduced && runs.first_extent >= fitted::kShortestTransposed &&
+    const bool is_scattered = runs.first_extent >= fitted::kShortestTransposed &&
                               reordered.contains({operand.shape, graph[id].reduction().axes});
     if (runs.outer_extent < (is_scattered ? fitted::kLeastReorderedRows : fitted::kLeastFirstStepRows)) continue;
     const int64_t innermost = operand.shape[runs.outer[0]];
     const bool is_odd = runs.first_extent % kHalfVector != 0;
+    const int64_t for_one_block = std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)));
     if (runs.starts_reduced) {
       const bool is_slow =
           is_scattered || runs.first_extent < fitted::kLongReducedRun ||
           (is_odd && runs.first_extent < fitted::kLongOddReducedRun && operand.elements() >= 4 * least_elements);
-      if (is_slow)
-        chosen[id] = {runs.outer, std::gcd(innermost, ceil_pow2(ceil_div(runs.outer_extent, fitted::kFirstStepRows)))};
-    } else if (is_odd && !has_gaps[graph[id].operands[0]] &&
+      if (is_slow) chosen[id] = {runs.outer, for_one_block};
+    } else if (is_scattered) {
+      if (for_one_block > 1) chosen[id] = {runs.outer, for_one_block};
+    } else if (is_odd && !has_gaps[graph[id].operands[0]] && !along_rows.contains({operand.shape, runs.first_extent}) &&
                !spread.contains({operand.shape, graph[id].reduction().axes})) {
       const int64_t most = std::min(floor_pow2(runs.outer_extent / fitted::kLeastFirstStepRows),
                                     kLine / std::gcd(runs.first_extent, kLine));
       const int64_t fold = std::gcd(innermost, most);
-      if (fold * runs.first_extent % kHalfVector == 0) chosen[id] = {runs.outer, fold};
+      // A step over only some of the rows could not share its kernel with a store of them all.
+      const bool may_leave_rows = runs.first_extent == graph[id].elements() && !graph[id].is_mean() &&
+                                  stored < operand.elements() && most >= kHalfVector;
+      if (fold < most && may_leave_rows) {
+        chosen[id] = {runs.outer, most, true};
+      } else if (fold * runs.first_extent % kHalfVector == 0) {
+        chosen[id] = {runs.outer, fold};
+      }
     }
   }
   return chosen;
@@ -159,6 +187,7 @@ class Splitter {
 
   /// Makes `reduction` the second step.
   void split(Node& reduction, Steps steps) {
+    if (steps.leaves_rows) return split_leaving_rows(reduction, steps);
     const Fold fold{steps.outer[0], steps.fold};
     const Shape unfolded = steps.outer;
     auto& [op, reduced] = reduction.as<attributes::Reduction>();
@@ -179,6 +208,33 @@ class Splitter {
     int64_t axis;
     int64_t rows;
   };
+
+  void split_leaving_rows(Node& reduction, const Steps& steps) {
+    auto& [op, reduced] = reduction.as<attributes::Reduction>();
+    const Node operand = graph_[reduction.operands[0]];
+    Shape order(steps.outer.rbegin(), steps.outer.rend());
+    for (int64_t axis = 0; axis < std::ssize(operand.shape); ++axis) {
+      if (!is_among(order, axis)) order.push_back(axis);
+    }
+    const int64_t rows = operand.elements() / reduction.elements();
+    const int64_t whole = rows - rows % steps.fold;
+    Shape shape = reduction.shape;
+    Shape strides = without_axes(operand.strides, reduced);
+    shape.insert(shape.begin(), rows);
+    strides.insert(strides.begin(), operand.elements());
+    const NodeId permuted = laid_out(add_permute(graph_, reduction.operands[0], order), Shape(order.size()));
+    const NodeId merged = laid_out(add_reshape(graph_, permuted, shape), strides);
+    const auto some_rows = [&](int64_t first, int64_t count) {
+      shape[0] = count;
+      IndexMap map{coordinates_of(shape)};
+      if (first > 0) map.coordinates[0] += Number::dynamic(first);
+      return laid_out(add_view(graph_, merged, shape, std::move(map)), strides);
+    };
+    NodeId left = reduce(*op, folded(some_rows(0, whole), {0, steps.fold}), {0});
+    if (whole < rows) left = laid_out(add_cat(graph_, std::array{left, some_rows(whole, rows - whole)}, 0), strides);
+    reduction.operands = {left};
+    reduced = {0};
+  }
 
   /// Sees each `fold.rows` rows as one long row.
   NodeId folded(NodeId x, Fold fold) {

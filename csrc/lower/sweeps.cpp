@@ -359,13 +359,18 @@ void Sweeper::prefetch(std::optional<Number> rows_ahead) {
     const Flow& value = flow_[id];
     const Span span = span_of(id);
     if (rows_ahead && !span.rows) continue;
+    const auto ask = [&](Point vector) {
+      if (vector.is_edge) return;
+      if (rows_ahead) vector.row += *rows_ahead;
+      const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};
+      builder_.guard(tile_.is_inside(span, vector), [&] { builder_.add(asked); });
+    };
+    // Where a thread takes single elements of a dense row, one request serves for many.
+    const bool is_dense =
+        work_.row_blocks && tile_.plan().columns.vector_width == 1 && value.index.scale_of(Workload::kColumn) == 1;
     builder_.guard(tile_.leads(span), [&] {
-      tile_.for_each_vector(span, [&](Point vector) {
-        if (vector.is_edge) return;
-        if (rows_ahead) vector.row += *rows_ahead;
-        const Prefetch asked{builder_.tensor(value.node, false), value.index.substitute(tile_.symbols_at(vector))};
-        builder_.guard(tile_.is_inside(span, vector), [&] { builder_.add(asked); });
-      });
+      is_dense ? tile_.for_each_stretch(span, kSectorBytes / dataTypeSize(value.dtype), ask)
+               : tile_.for_each_vector(span, ask);
     });
   }
 }

@@ -155,6 +155,17 @@ void Tile::for_each_vector(Span span, const Visit& body) {
   if (span.columns && plan_.peeled_for) for_each_edge(body);
 }
 
+void Tile::for_each_stretch(Span span, int64_t length, const Visit& body) {
+  const int64_t steps = ceil_div(plan_.columns.unroll, length);
+  for_each_vector({.rows = span.rows}, [&](Point point) {
+    builder_.loop("column_step", steps, LoopKind::Unrolled, [&](const Index& step) {
+      point.column =
+          column_origin_ + (column_thread_ + step * plan_.columns.threads) * ceil_div(plan_.columns.unroll, steps);
+      body(point);
+    });
+  });
+}
+
 int64_t Tile::edge_steps() const {
   return plan_.peeled_for ? ceil_div(2 * (plan_.columns.vector_width - 1), plan_.columns.threads) : 0;
 }

@@ -60,6 +60,8 @@ class Tile {
   /// Runs `body` for the first tile, in the plan's early blocks. Call it before any loop over tiles.
   void at_early_tile(const std::function<void()>& body);
   void for_each_vector(Span span, const Visit& body);
+  /// Deals a tile of single columns out afresh, in stretches of at most `length`. `body` gets the start of each.
+  void for_each_stretch(Span span, int64_t length, const Visit& body);
   void for_each_element(Span span, Point vector, LoopKind kind, const Visit& body);
   /// Deals the whole tile out afresh, with neighbouring threads and vectors of `width` elements going down the rows.
   /// `body` gets the number of the vector, and its first row and its column within the tile.

@@ -52,6 +52,11 @@ NVF_OP(random_normal_float, 4, Promoted, "i", "normal_float(philox({0}, {1}, {2}
        .traits = Random, .shown_as = "normal")
 NVF_OP(random_normal_double, 4, Promoted, "i", "normal_double(philox({0}, {1}, {2}), {3})", "", "",
        .traits = Random, .shown_as = "normal")
+// These take a rank too, and compare a uniform draw's with it.
+NVF_OP(random_below, 5, Boolean, "i", "uniform_rank(philox({0}, {1}, {2}), {3}) < unsigned({4})", "", "",
+       .traits = Random, .shown_as = "uniform")
+NVF_OP(random_at_least, 5, Boolean, "i", "uniform_rank(philox({0}, {1}, {2}), {3}) >= unsigned({4})", "", "",
+       .traits = Random, .shown_as = "uniform")
 // Block quantisation has the same bits on every GPU, so its divisions have no form in hardware.
 NVF_OP(rounded_div, 2, Promoted, "f", "{0} / {1}", "", "a / b, correctly rounded.", .traits = Commonplace,
        .shown_as = "div", .torch_formula = "a / b")

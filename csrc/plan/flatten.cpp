@@ -8,9 +8,6 @@
 namespace nvfuser {
 namespace {
 
-/// A multiple of this many elements is a whole number of vectors, in any type of 16 bits or more.
-constexpr int64_t kWholeVectors = 8;
-
 /// How one access moves through memory along each axis of the segment; 0 where it stays.
 struct Walk {
   /// It is -1 for a write.
@@ -42,10 +39,12 @@ std::vector<Walk> walks_of(const Segment& segment, const Dataflow& flow) {
   return walks;
 }
 
-/// The largest of the walks along the axis that most bytes run along. Writes come first, so they win ties.
+/// The largest of the walks along the axis that most bytes run along. Writes come first, so they win ties: scattered
+/// stores cost several times what scattered loads do. Small operands come from the cache, and break no tie.
 const Walk& most_common(std::span<const Walk> walks) {
   Shape votes(walks[0].strides.size());
-  for (const Walk& walk : walks) votes[walk.fastest] += walk.bytes;
+  const int64_t largest = std::ranges::max(walks, {}, &Walk::bytes).bytes;
+  for (const Walk& walk : walks) votes[walk.fastest] += fitted::kSmallShare * walk.bytes > largest ? walk.bytes : 0;
   return *std::ranges::max_element(walks, {},
                                    [&](const Walk& walk) { return std::pair(votes[walk.fastest], walk.bytes); });
 }

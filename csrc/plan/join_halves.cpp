@@ -7,9 +7,6 @@
 namespace nvfuser {
 namespace {
 
-/// No vector straddles a boundary at a multiple of this.
-constexpr int64_t kWholeVectors = 8;
-
 /// A value, and then the operand of each op of one operand that leads to it.
 std::vector<ValueId> unary_chain(const Dataflow& flow, ValueId id) {
   std::vector<ValueId> chain{id};

@@ -64,7 +64,8 @@ bool leaves_memory_idle(const Problem& problem, const Choices& choices) {
 /// Scattered elements would each be a request to L2.
 bool can_prefetch(const Workload& work, const Choices& choices) {
   const Tiling& inner = work.columns > 1 && work.columns_are_inner ? choices.columns : choices.rows;
-  return work.transposed.empty() && !choices.transposes && (inner.vector_width > 1 || inner.threads >= kWarp);
+  return work.transposed.empty() && !choices.transposes &&
+         (inner.vector_width > 1 || inner.threads >= (work.row_blocks ? kWarp / 2 : kWarp));
 }
 
 /// The blocks of a bundle would first have to find their tasks. Of a window with padding, only the centre could be
@@ -73,7 +74,11 @@ bool gains_by_early_tiles(const Problem& problem, const Choices& choices) {
   const auto is_padded = [](const Flow& value) { return value.kind == FlowKind::Load && !value.when.is_true(); };
   const bool is_window = std::ranges::count_if(problem.work.flow.values, is_padded) >= fitted::kLeastWindow;
   const bool fills_gpu = problem.work.rows > choices.rows.vector_width * fitted::kBusyThreads * problem.target.sm_count;
-  return !problem.constraints.bundle && can_prefetch(problem.work, choices) && !(is_window && fills_gpu);
+  // A deep tile of a plain sum has enough in flight, and would only double its requests.
+  const bool is_deep = problem.work.family() == Family::OuterReduction && choices.is_persistent &&
+                       choices.rows.threads >= kWarp && choices.rows.vector_width > 1 &&
+                       choices.columns.unroll > fitted::kMostLoneUnroll && problem.traffic.kept_bytes() == 0;
+  return !problem.constraints.bundle && !is_deep && can_prefetch(problem.work, choices) && !(is_window && fills_gpu);
 }
 
 /// Makes the choices that follow from how the work is covered.

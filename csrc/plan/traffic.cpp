@@ -28,6 +28,7 @@ Traffic::Traffic(const Graph& graph, const Workload& work) : work_(work) {
     add({&graph[write.node], &write.offset, true, false, graph[write.node].elements()}, write.offset);
   for (ValueId id = 0; id < work.flow.size(); ++id) {
     const Flow& value = work.flow[id];
+    draws_ |= value.kind == FlowKind::Apply && graph[value.node].has(Trait::Random);
     if (value.kind != FlowKind::Load) continue;
     Stream stream{&graph[value.node], &value.index, false, std::ranges::count(work.transposed, id) != 0};
     if (const auto table = work.tables.find(id); table != work.tables.end()) {
@@ -145,6 +146,15 @@ std::optional<int64_t> Traffic::run_in_row() const {
       return atom->modulus.value;
   }
   return std::nullopt;
+}
+
+bool Traffic::wraps_within(int64_t width) const {
+  const auto wraps = [&](const Term& term) {
+    return term.atom->divisor == 1 && term.atom->modulus != 0 && term.atom->modulus.value % width != 0;
+  };
+  return std::ranges::any_of(work_.flow.values, [&](const Flow& value) {
+    return value.kind == FlowKind::Load && std::ranges::any_of(value.index.terms(), wraps);
+  });
 }
 
 std::optional<Index> Traffic::misaligned_rows() const {

@@ -16,6 +16,8 @@ class Traffic {
   int64_t distinct_bytes() const;
   /// The bytes that more than one pass reads.
   int64_t kept_bytes() const { return kept_bytes_; }
+  /// Whether it draws random numbers.
+  bool draws() const { return draws_; }
 
   /// The widest vector along a symbol that most of the bytes can be moved in.
   int64_t width_along(Symbol symbol, int64_t extent) const;
@@ -29,6 +31,9 @@ class Traffic {
   std::vector<ValueId> loads_down_rows() const;
   /// How many of a row's elements lie together in the main stream, if that is not all of them.
   std::optional<int64_t> run_in_row() const;
+  /// Whether an operand of flat pointwise work starts again within some vectors, so that its elements are loaded
+  /// singly.
+  bool wraps_within(int64_t width) const;
   /// Whether a load is of a large tensor, and each thread's vectors of it are aligned.
   bool is_aligned_stream(ValueId load, int64_t row_width, int64_t column_width,
                          const std::optional<Index>& peeled_for) const;
@@ -52,6 +57,7 @@ class Traffic {
   int64_t widest_ = 1;
   int64_t read_bytes_ = 0;
   int64_t kept_bytes_ = 0;
+  bool draws_ = false;
 };
 
 }  // namespace nvfuser

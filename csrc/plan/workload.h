@@ -9,6 +9,9 @@
 
 namespace nvfuser {
 
+/// A multiple of this many elements is a whole number of vectors, in any type of 16 bits or more.
+constexpr int64_t kWholeVectors = 8;
+
 /// How a value varies, and when it can be computed.
 struct Variation {
   bool by_row = false;

@@ -11,11 +11,12 @@ namespace {
 /// Each stage runs the programs that are left this many times, and then keeps those within a margin of the quickest.
 struct Stage {
   int runs;
-  double margin;
+  double margin_share;
+  double margin_seconds;
 };
-constexpr std::array<Stage, 3> kStages = {{{3, 1.08}, {6, 1.03}, {12, 1}}};
+constexpr std::array<Stage, 3> kStages = {{{3, 0.01, 1e-6}, {6, 0.004, 0.3e-6}, {12, 0, 0}}};
 /// A program that has been timed for this long is known well enough.
-constexpr double kEnoughSeconds = 0.02;
+constexpr double kEnoughSeconds = 0.002;
 
 double median(std::vector<double> samples) {
   const auto middle = samples.begin() + std::ssize(samples) / 2;
@@ -96,7 +97,8 @@ std::vector<double> Trials::seconds_of(std::span<const Program> programs) {
     }
     for (const size_t i : left) seconds[i] = median(samples[i]);
     const double least = std::ranges::min(seconds);
-    std::erase_if(left, [&](size_t i) { return i > 0 && seconds[i] > stage.margin * least; });
+    const double most = least * (1 + stage.margin_share) + stage.margin_seconds;
+    std::erase_if(left, [&](size_t i) { return i > 0 && seconds[i] > most; });
     if (left.size() < 2 || least * static_cast<double>(samples[left[0]].size()) > kEnoughSeconds) break;
   }
   return seconds;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "support/arithmetic.h"
 #include "support/require.h"
 #include "target/thresholds.h"
 
@@ -54,10 +55,14 @@ int64_t Target::blocks_per_sm_with(int64_t registers, int64_t threads) const {
                              fitted::kMostBlocksPerSm);
 }
 
+bool Target::is_crowded_by(int64_t blocks, int64_t room) const {
+  const int64_t needed = ceil_div(blocks, sm_count);
+  return has_dependent_launch() && needed < room && room < 2 * needed;
+}
+
 int64_t Target::shared_bytes_for_each(int64_t blocks_per_sm) const {
   constexpr int64_t kReservedByDriver = 1024;
-  constexpr int64_t kGrain = 256;
-  return (shared_bytes_per_block + kReservedByDriver) / blocks_per_sm / kGrain * kGrain - kReservedByDriver;
+  return (shared_bytes_per_block + kReservedByDriver) / blocks_per_sm / kSharedGrain * kSharedGrain - kReservedByDriver;
 }
 
 Target Target::named(std::string_view name) {

@@ -7,6 +7,9 @@ namespace nvfuser {
 
 constexpr int64_t kWarp = 32;
 constexpr int64_t kCacheLineBytes = 128;
+constexpr int64_t kSectorBytes = 32;
+/// No GPU hands out shared memory in larger pieces.
+constexpr int64_t kSharedGrain = 256;
 constexpr int64_t kMostGridY = 65535;
 
 /// A GPU, as far as planning needs to know it.
@@ -36,6 +39,9 @@ struct Target {
 
   /// How many blocks an SM holds if each thread has this many registers.
   int64_t blocks_per_sm_with(int64_t registers, int64_t threads) const;
+  /// Whether so many blocks are one wave that fills over half of the SMs' `room`. Under dependent launch such blocks
+  /// start wherever the kernel before leaves room first, so they crowd onto some SMs, which takes up to 30% longer.
+  bool is_crowded_by(int64_t blocks, int64_t room) const;
   /// The shared memory that each block can have if this many are to fit on an SM.
   int64_t shared_bytes_for_each(int64_t blocks_per_sm) const;
 

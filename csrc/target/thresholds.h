@@ -118,6 +118,11 @@ constexpr int64_t kLeastBlockBytes = 6 << 10;  // bytes
 constexpr int64_t kMostBlocksPerSm = 16;  // blocks
 /// Below this, a kernel gives up unrolling for more threads.
 constexpr int64_t kBusyThreads = 512;  // threads for each SM
+/// A reduction that would crowd the SMs with between these numbers runs as one nearly full wave with twice as many.
+constexpr int64_t kLeastDoubledThreads = 700;  // threads for each SM
+constexpr int64_t kMostDoubledThreads = 1024;  // threads for each SM
+/// With this many, a kernel runs in so many waves that instructions matter more than latency.
+constexpr int64_t kManyThreads = 4096;  // threads for each SM
 /// If this many threads prefetch their first tiles, memory stays busy between two kernels. More do no better.
 constexpr int64_t kEarlyThreads = 1024;  // threads for each SM
 /// Loads of this much hide the latency of memory.
@@ -130,14 +135,23 @@ constexpr int64_t kMostUnrolledOperations = 4096;  // operations
 constexpr int64_t kLeastScalarThreads = 4;  // threads for each row
 /// A thread takes up to this many of a short row that cannot be read in vectors.
 constexpr int64_t kMostScalarUnroll = 20;  // elements
+/// With more in a row of its own, each load of a warp touches too many cache lines.
+constexpr int64_t kMostInOwnRow = 12;  // elements
 /// In a shorter run, its two ragged ends cost more than vectors save.
 constexpr int64_t kLongVectorRun = 16;  // vectors
 /// A tile of this size has whole cache lines both ways, and several fit an SM.
 constexpr int64_t kTransposedBytes = 16 << 10;  // bytes
+/// A smaller transpose has too few large tiles to spread evenly over the SMs.
+constexpr int64_t kSmallTranspose = 32 << 10;  // elements for each SM
 /// A block that reduces its rows can also transpose an operand if a thread has no more than this.
-constexpr int64_t kMostTransposedInRow = 64;  // elements for each thread
+constexpr int64_t kMostTransposedInRow = 56;  // elements for each thread
+/// Up to this many fit in kLightRegisters.
+constexpr int64_t kFewTransposedInRow = 32;  // elements for each thread
 /// Where short rows move through shared memory as one run, a thread takes about this many.
 constexpr int64_t kElementsOfRun = 16;  // elements
+/// A row that is written is also quicker peeled if it has between these numbers, which nearly fill a line of threads.
+constexpr int64_t kShortestPeeledLine = 40;  // elements
+constexpr int64_t kLongestPeeledLine = 71;   // elements
 /// A longer row is as quick with its ends peeled.
 constexpr int64_t kLongestRowOfRun = 100;  // elements
 /// A smaller reduction passes nothing through shared memory.
@@ -170,8 +184,19 @@ constexpr int64_t kManyRegisters = 128;  // registers
 constexpr int64_t kFewOwnColumns = 16;  // columns for each thread
 /// The partial sums of this many fit in kManyRegisters.
 constexpr int64_t kMostOwnColumns = 24;  // columns for each thread
-/// A single partial sum leaves room for this many.
-constexpr int64_t kMostOwnColumnsOfOneSum = 32;  // columns for each thread
+/// A wide row gains more by fewer blocks than it loses by this many.
+constexpr int64_t kMostOwnColumnsOfWideRow = 32;  // columns for each thread
+/// A warp reads an odd row in longer stretches if its threads take as few as this.
+constexpr int64_t kLeastOddColumns = 5;  // columns for each thread
+/// This many single elements and their partial sums fit in kLightRegisters.
+constexpr int64_t kFewOddColumns = 12;  // columns for each thread
+/// A persistent kernel takes about this many, and then these for each vector that it loads and each operand that its
+/// rows share.
+constexpr int64_t kBaseRegisters = 18;    // registers
+constexpr int64_t kVectorRegisters = 3;   // registers
+constexpr int64_t kOperandRegisters = 4;  // registers
+/// A block that deals out this much in shared memory keeps more loads in flight if it may have kLightRegisters.
+constexpr int64_t kManyDealtBytes = 28;  // bytes for each thread
 /// A value that costs this much is worth extra registers between passes.
 constexpr int64_t kExpensiveValue = 24;  // operations for each element
 /// A function of the maths library counts as this much towards that.
@@ -198,8 +223,16 @@ constexpr int64_t kExchangeBytes = 512;  // bytes
 constexpr int64_t kStagedBytesInFlight = 48 << 10;  // bytes for each SM
 /// A streamed outer reduction that also writes takes two cache lines side by side if it is this wide.
 constexpr int64_t kWideOuterReduction = 256;  // vectors
+/// A smaller result stays in L2 until neighbouring blocks have written all parts of its sectors.
+constexpr int64_t kLeastSplitSectors = 64 << 10;  // elements for each SM
+/// A thread that sums several operands down a column takes up to this many at once.
+constexpr int64_t kMostSummedUnroll = 6;  // vectors
+/// Heavy threads are worth halving in an outer reduction of up to this size, which has only a wave or two.
+constexpr int64_t kFewOuterBlocks = 6;  // blocks for each SM
 /// A block with no more spends most of its time combining online accumulators, so narrower vectors are quicker.
 constexpr int64_t kFewStreamedTiles = 3;  // tiles
+/// The last tiles of a staged row may leave this share of its blocks' turns empty, before the tiles are made smaller.
+constexpr int64_t kMostIdlePercent = 5;  // percent
 /// Beyond this width, one large block on an SM gains by leaving half the partial sums of two medium ones.
 constexpr int64_t kWidePartialSums = 1024;  // columns
 /// A deeper pipeline only takes room from the tiles that stay for later passes.
@@ -354,7 +387,9 @@ constexpr int64_t kMostMemoryGrowth = 4;  // times
 /// That is, unless it allocates less than this.
 constexpr int64_t kLittleMemory = 32 << 20;  // bytes
 /// It is tuned in its turn only if it takes less than this untuned.
-constexpr int64_t kWorthTuningPercent = 115;  // percent of the best time so far
+constexpr int64_t kWorthTuningPercent = 103;  // percent of the untuned time of the best so far
+/// A kernel is not tuned if its program could not tell a gain of this much from noise.
+constexpr int64_t kMostGainPercent = 25;  // percent of the kernel's time
 
 // ---- Assembling a program
 

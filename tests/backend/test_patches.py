@@ -33,7 +33,9 @@ def convolves(report):
     return any("convolution" in op for op in left_to_torch(report))
 
 
-@pytest.mark.parametrize("function", [embedding, tokens, lambda *given: checkpoint(tokens, *given, use_reentrant=False)])
+@pytest.mark.parametrize(
+    "function", [embedding, tokens, lambda *given: checkpoint(tokens, *given, use_reentrant=False)]
+)
 @pytest.mark.parametrize(
     ("image", "window"),
     [((2, 3, 16, 24), (8, 8)), ((1, 3, 7, 18), (7, 9)), ((2, 2, 192), (64,)), ((2, 3, 4, 10, 6), (2, 5, 6))],

@@ -97,7 +97,7 @@ TEST(a_row_stays_in_a_block_then_a_cluster_then_is_streamed) {
   CHECK(plan.is_persistent && plan.split == Split::Block);
   const Plan longer = planned(row_softmax, {4096, 65536}).plan;
   CHECK(longer.is_persistent && longer.split == Split::Cluster);
-  const Plan in_shared = planned(row_softmax, {4096, 147456}).plan;
+  const Plan in_shared = planned(row_softmax, {4096, 172032}).plan;
   CHECK(!in_shared.is_persistent && in_shared.split == Split::Cluster);
   CHECK(!planned(row_softmax, {4096, 1 << 24}).plan.is_persistent);
 }

@@ -265,7 +265,7 @@ CASES = {
     ),
     "rows_in_a_cluster": Case(IN_REGISTERS + CLUSTER, norms(1), [(3, 5000)], small_gpu(8, 8)),
     "streamed_rows": Case(STREAMED + "; chained .* online", norms(1), [(3, 5000)], small_gpu(1, **NO_ROOM)),
-    "rows_streamed_by_a_cluster": Case(STREAMED + CLUSTER, norms(1), [(3, 9000)], small_gpu(6, 2)),
+    "rows_streamed_by_a_cluster": Case(STREAMED + CLUSTER, norms(1), [(3, 10500)], small_gpu(6, 2)),
     "rows_streamed_by_a_grid": Case(STREAMED + GRID, norms(1), [(3, 5000)], small_gpu(9)),
     "staged_rows": Case("tiles wait", softmax, [(3, 20003)], small_gpu(2, shared_bytes_per_block=40 << 10)),
     "read_back": Case("read back", read_back, [(3, 20000)] * 3, small_gpu(2)),

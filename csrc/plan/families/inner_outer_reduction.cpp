@@ -25,26 +25,35 @@ RowCover cover_of(int64_t columns, int64_t sums, const Target& target, const Con
   const bool is_narrow = target.bytes_per_second < fitted::kQuickMemory * target.sm_count &&
                          covered <= fitted::kFewOwnColumns * fitted::kMediumBlock && 4 * columns >= 3 * covered;
   const bool has_pressure = constraints.has_register_pressure;
-  const bool is_wide = columns > fitted::kMostOwnColumns * fitted::kMediumBlock;
+  const bool is_wide = sums <= 2 && columns > (sums == 1 ? fitted::kMostOwnColumns : fitted::kMostOwnColumnsOfWideRow) *
+                                                  fitted::kMediumBlock;
   const int64_t own = is_narrow || has_pressure || columns <= fitted::kMediumBlock || is_odd(columns)
                           ? fitted::kFewOwnColumns
-                      : is_wide && sums == 1 ? fitted::kMostOwnColumnsOfOneSum
-                                             : fitted::kMostOwnColumns;
+                      : is_wide ? fitted::kMostOwnColumnsOfWideRow
+                                : fitted::kMostOwnColumns;
   const int64_t most = constraints.unroll ? 8 * constraints.unroll : own;
-  // For one sum, a large block is quicker than a cluster of two.
-  const bool needs_large_block = columns > most * fitted::kMediumBlock &&
-                                 (target.cluster_size == 1 || (sums == 1 && columns <= most * fitted::kLargeBlock));
+  // A large block is quicker than a cluster of two.
+  const bool fills_large_block =
+      (sums == 1 || (!has_pressure && own != fitted::kMostOwnColumns)) && columns <= most * fitted::kLargeBlock;
+  const bool needs_large_block =
+      columns > most * fitted::kMediumBlock && (target.cluster_size == 1 || fills_large_block);
   const bool suits_large_block = is_narrow && columns > fitted::kWidePartialSums && !has_pressure;
   const int64_t block =
       std::min(needs_large_block || suits_large_block ? fitted::kLargeBlock : fitted::kMediumBlock, most_threads);
   // A row's threads should cover a whole line of the cache.
-  const int64_t line = std::min<int64_t>(ceil_pow2(ceil_div(columns, 8)), 8);
+  const int64_t line =
+      std::max(std::min<int64_t>(ceil_pow2(ceil_div(columns, 8)), 8),
+               is_odd(columns) ? std::min(floor_pow2(ceil_div(columns, fitted::kLeastOddColumns)), kWarp) : 1);
   const int64_t threads = std::min(std::max(ceil_pow2(ceil_div(columns, most)), line), block);
   const int64_t blocks = ceil_div(columns, threads * most);
-  const bool is_light = !is_narrow && fitted::kMediumBlock < columns &&
-                        columns <= threads * blocks * fitted::kFewOwnColumns && !has_pressure && !is_odd(columns) &&
-                        block < fitted::kLargeBlock;
-  const int64_t registers = is_light ? fitted::kLightRegisters : fitted::kManyRegisters;
+  // Single elements need more threads on an SM, to keep as much in flight.
+  const bool is_light = !has_pressure && (is_odd(columns) ? columns <= threads * blocks * fitted::kFewOddColumns
+                                                          : !is_narrow && fitted::kMediumBlock < columns &&
+                                                                columns <= threads * blocks * fitted::kFewOwnColumns &&
+                                                                block < fitted::kLargeBlock);
+  const int64_t registers = !is_light                     ? fitted::kManyRegisters
+                            : block < fitted::kLargeBlock ? fitted::kLightRegisters
+                                                          : fitted::kStreamingRegisters;
   return {block, threads, blocks, target.blocks_per_sm_with(registers, block)};
 }
 

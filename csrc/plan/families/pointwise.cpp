@@ -10,7 +10,9 @@ Choices propose_pointwise(const Problem& problem) {
   const bool has_atomics =
       std::ranges::any_of(problem.work.flow.writes, [](const Write& write) { return write.combiner != nullptr; });
   const int64_t width = has_atomics ? 1 : problem.traffic.width_along(Workload::kRow, problem.work.rows);
-  const int64_t unroll = problem.unroll_for(width, fitted::kBytesInFlight / 2);
+  // An operand that is loaded singly takes a register and an address for each element.
+  const int64_t unroll =
+      problem.unroll_for(width, fitted::kBytesInFlight / (problem.traffic.wraps_within(width) ? 4 : 2));
   return {.rows = {width, problem.small_block(width * unroll), unroll}};
 }
 

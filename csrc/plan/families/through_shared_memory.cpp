@@ -22,6 +22,9 @@ bool gains_by_runs(const Graph& graph, const Problem& problem) {
   const int64_t stores = std::ranges::count_if(work.flow.writes, is_a_run);
   // Scattered loads find their lines in the cache, so only stores gain over single elements.
   if (!problem.traffic.misaligned_rows()) return stores > 0;
+  // Single elements would each make a whole draw of random numbers.
+  const bool fills_line = fitted::kShortestPeeledLine < work.columns && work.columns <= fitted::kLongestPeeledLine;
+  if (work.transposed.empty() && (problem.traffic.draws() || (fills_line && stores > 0))) return false;
   // Other operands would be loaded singly, where a peeled row loads them in vectors.
   int64_t balance = stores;
   for (ValueId id = 0; id < work.flow.size(); ++id) {
@@ -56,6 +59,8 @@ std::optional<Choices> transposing(const Problem& problem) {
   const int64_t vectors = peeled_for ? problem.work.columns / width : ceil_div(problem.work.columns, width);
   const int64_t threads = std::clamp(ceil_pow2(vectors), fitted::kLeastScalarThreads, fitted::kShortestTransposed);
   const int64_t unroll = ceil_div(vectors, threads);
+  // With over a quarter of its threads idle, a tile gains nothing.
+  if (unroll == 1 && threads == fitted::kShortestTransposed && 4 * vectors < 3 * threads) return std::nullopt;
   if (unroll * width * std::ssize(problem.work.transposed) > fitted::kMostTransposedInRow) return std::nullopt;
   return Choices{.rows = {1, fitted::kShortestTransposed * (unroll <= 2 ? 2 : 1)},
                  .columns = {width, threads, unroll},
@@ -88,8 +93,13 @@ std::optional<Choices> propose_through_shared_memory(const Graph& graph, const P
                       exchanged_bytes(graph, problem.work, *choices) <= problem.target.shared_bytes_for_each(2);
     if (!fits || choices->threads() * constraints.least_registers > problem.target.registers_per_sm)
       return std::nullopt;
-    if (constraints.least_registers)
-      choices->blocks_per_sm = problem.target.blocks_per_sm_with(constraints.least_registers, choices->threads());
+    // Left to itself, the compiler saves registers by making such loads wait for each other.
+    const int64_t own = choices->columns.unroll * choices->columns.vector_width;
+    const bool loads_much =
+        choices->transposes ? own <= fitted::kFewTransposedInRow
+                            : work.writes_elements() && own * problem.traffic.read_bytes() >= fitted::kManyDealtBytes;
+    if (const int64_t registers = std::max(constraints.least_registers, loads_much ? fitted::kLightRegisters : 0))
+      choices->blocks_per_sm = problem.target.blocks_per_sm_with(registers, choices->threads());
     return choices;
   };
   if (loads.empty()) return chosen(plain);

@@ -10,15 +10,19 @@ Choices propose_transpose(const Problem& problem) {
   const auto is_per_row = [](const Variation& each) { return each.by_row && !each.by_column; };
   const bool has_row_work = problem.work.columns > 2 * kWarp &&
                             std::ranges::count_if(problem.work.variations, is_per_row) >= fitted::kManyRepeated;
-  const int64_t threads =
-      problem.block(problem.work.columns > kWarp && !has_row_work ? fitted::kLargeBlock : fitted::kMediumBlock);
+  const bool is_small = !has_row_work && problem.work.columns > kWarp && !problem.constraints.unroll &&
+                        problem.work.rows * problem.work.columns < fitted::kSmallTranspose * problem.target.sm_count;
+  const int64_t threads = problem.block(
+      problem.work.columns > kWarp && !has_row_work && !is_small ? fitted::kLargeBlock : fitted::kMediumBlock);
   const int64_t widest = problem.traffic.widest();
   const int64_t edge =
       std::min(std::max(kCacheLineBytes / widest, widest > 4 ? kWarp : 2 * kWarp), std::max(threads / 2, kWarp));
-  const int64_t rows = has_row_work ? kWarp : std::min(edge, threads);
+  const bool is_tiny = problem.traffic.transposed_width() > 1 &&
+                       2 * problem.work.rows * problem.work.columns < fitted::kSmallTranspose * problem.target.sm_count;
+  const int64_t rows = has_row_work || (is_small && !is_tiny) ? kWarp : std::min(edge, threads);
   // Elements that are read singly take a register each.
   const int64_t bytes =
-      problem.traffic.transposed_width() > 1 ? fitted::kTransposedBytes : fitted::kTransposedBytes / 2;
+      problem.traffic.transposed_width() > 1 && !is_small ? fitted::kTransposedBytes : fitted::kTransposedBytes / 2;
   const int64_t columns = std::max(std::min({bytes / (edge * widest), threads / 2, ceil_pow2(problem.work.columns)}),
                                    ceil_div(threads * Node::kVectorBytes / widest, rows));
   // A thread finds the head of one row, so in a peeled tile it has no other.
