@@ -48,7 +48,7 @@ Graph use_hardware_math(Graph graph);
 Graph choose_layouts(Graph graph);
 
 /// Reduces in two steps where memory holds only a few reduced elements in a row, as in a channels-last group norm, or
-/// where rows of odd length are summed down their columns. Expects `choose_layouts`.
+/// where misaligned rows are summed down their columns. Expects `choose_layouts`.
 Graph reduce_in_two_steps(Graph graph, int64_t sm_count);
 
 /// Gives each scatter a base that it may overwrite: an earlier scatter, the input that it is written back to, or else a

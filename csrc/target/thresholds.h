@@ -118,7 +118,7 @@ constexpr int64_t kLeastBlockBytes = 6 << 10;  // bytes
 constexpr int64_t kMostBlocksPerSm = 16;  // blocks
 /// Below this, a kernel gives up unrolling for more threads.
 constexpr int64_t kBusyThreads = 512;  // threads for each SM
-/// A reduction that would crowd the SMs with between these numbers runs as one nearly full wave with twice as many.
+/// In this range, a reduction that would crowd the SMs doubles its threads, and so runs as one nearly full wave.
 constexpr int64_t kLeastDoubledThreads = 700;  // threads for each SM
 constexpr int64_t kMostDoubledThreads = 1024;  // threads for each SM
 /// With this many, a kernel runs in so many waves that instructions matter more than latency.
@@ -135,7 +135,7 @@ constexpr int64_t kMostUnrolledOperations = 4096;  // operations
 constexpr int64_t kLeastScalarThreads = 4;  // threads for each row
 /// A thread takes up to this many of a short row that cannot be read in vectors.
 constexpr int64_t kMostScalarUnroll = 20;  // elements
-/// With more in a row of its own, each load of a warp touches too many cache lines.
+/// One thread takes a whole row of up to this length. Beyond it, each load of a warp touches too many cache lines.
 constexpr int64_t kMostInOwnRow = 12;  // elements
 /// In a shorter run, its two ragged ends cost more than vectors save.
 constexpr int64_t kLongVectorRun = 16;  // vectors
@@ -149,7 +149,7 @@ constexpr int64_t kMostTransposedInRow = 56;  // elements for each thread
 constexpr int64_t kFewTransposedInRow = 32;  // elements for each thread
 /// Where short rows move through shared memory as one run, a thread takes about this many.
 constexpr int64_t kElementsOfRun = 16;  // elements
-/// A row that is written is also quicker peeled if it has between these numbers, which nearly fill a line of threads.
+/// A written row whose length is in this range is quicker peeled, since its vectors nearly fill eight threads.
 constexpr int64_t kShortestPeeledLine = 40;  // elements
 constexpr int64_t kLongestPeeledLine = 71;   // elements
 /// A longer row is as quick with its ends peeled.
@@ -184,7 +184,7 @@ constexpr int64_t kManyRegisters = 128;  // registers
 constexpr int64_t kFewOwnColumns = 16;  // columns for each thread
 /// The partial sums of this many fit in kManyRegisters.
 constexpr int64_t kMostOwnColumns = 24;  // columns for each thread
-/// A wide row gains more by fewer blocks than it loses by this many.
+/// A thread takes this many of a wide row, since that lets fewer blocks share the row.
 constexpr int64_t kMostOwnColumnsOfWideRow = 32;  // columns for each thread
 /// A warp reads an odd row in longer stretches if its threads take as few as this.
 constexpr int64_t kLeastOddColumns = 5;  // columns for each thread

@@ -65,7 +65,7 @@ bool gains_by_doubling(const Problem& problem, const Choices& choices) {
       columns.vector_width == 1 || columns.unroll == 1 || 2 * columns.threads > problem.block(fitted::kLargeBlock) ||
       problem.constraints.unroll || problem.constraints.bundle || problem.constraints.is_edited())
     return false;
-  // Each thread would have the ends of a row to work on, in every pass.
+  // The peeled ends cost each thread instructions in every pass, so more threads would add too many.
   if (choices.peels && work.passes().size() > 2) return false;
   int64_t registers = fitted::kBaseRegisters;
   for (ValueId id = 0; id < work.flow.size(); ++id) {
@@ -182,7 +182,7 @@ Choices propose_inner_reduction(const Problem& problem) {
   // With fewer threads for each row, a block has more rows, and uses more of each sector of a transposed operand.
   int64_t bytes = fitted::kBytesInFlight * (problem.traffic.loads_down_rows().empty() ? 1 : fitted::kMostUnroll);
   // Loads that come from the cache take registers too.
-  // So do those of a peeled row that each element must divide to find.
+  // So do loads in a peeled row whose offsets need a division for each element.
   const std::vector<ValueId> loads = problem.work.element_loads(problem.work.passes().back());
   const auto divides = [&](ValueId id) { return !problem.work.flow[id].index.is_affine(); };
   if (std::ssize(loads) >= fitted::kManyLoads || (peeled_for && std::ranges::count_if(loads, divides) > 1)) bytes /= 2;

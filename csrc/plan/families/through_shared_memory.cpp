@@ -22,7 +22,7 @@ bool gains_by_runs(const Graph& graph, const Problem& problem) {
   const int64_t stores = std::ranges::count_if(work.flow.writes, is_a_run);
   // Scattered loads find their lines in the cache, so only stores gain over single elements.
   if (!problem.traffic.misaligned_rows()) return stores > 0;
-  // Single elements would each make a whole draw of random numbers.
+  // Peeling is quicker if it keeps the threads busy, or if it lets the elements of a vector share a random draw.
   const bool fills_line = fitted::kShortestPeeledLine < work.columns && work.columns <= fitted::kLongestPeeledLine;
   if (work.transposed.empty() && (problem.traffic.draws() || (fills_line && stores > 0))) return false;
   // Other operands would be loaded singly, where a peeled row loads them in vectors.
